@@ -1,0 +1,71 @@
+"""omni-run's public names. Every module below this one is private, except `testing`.
+
+Names load on first use, so that a worker does not pay for the orchestrator's imports.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from orchestrator.api.async_omni import AsyncOmni
+    from orchestrator.api.omni import Omni
+    from orchestrator.api.outputs import OmniRequestOutput
+    from orchestrator.api.params import LoRARequest, OmniDiffusionSamplingParams, SamplingParams
+    from orchestrator.errors import (
+        ConfigError,
+        EngineDeadError,
+        InvalidRequest,
+        OmniError,
+        RequestFailed,
+        RpcError,
+        StartupError,
+    )
+    from orchestrator.wire.values import Audio, Output, Video
+    from orchestrator.worker.request import Companion, Request, StepEvent
+    from orchestrator.worker.stage import Stage, StepStage
+
+__all__ = [
+    "AsyncOmni",
+    "Audio",
+    "Companion",
+    "ConfigError",
+    "EngineDeadError",
+    "InvalidRequest",
+    "LoRARequest",
+    "Omni",
+    "OmniDiffusionSamplingParams",
+    "OmniError",
+    "OmniRequestOutput",
+    "Output",
+    "Request",
+    "RequestFailed",
+    "RpcError",
+    "SamplingParams",
+    "Stage",
+    "StartupError",
+    "StepEvent",
+    "StepStage",
+    "Video",
+]
+
+_HOMES = {
+    "api.async_omni": ("AsyncOmni",),
+    "api.omni": ("Omni",),
+    "api.outputs": ("OmniRequestOutput",),
+    "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
+    "wire.values": ("Audio", "Output", "Video"),
+    "worker.request": ("Companion", "Request", "StepEvent"),
+    "worker.stage": ("Stage", "StepStage"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names), "errors")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
+        return value
+
+    def __dir__():
+        return __all__

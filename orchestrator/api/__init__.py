@@ -1,0 +1,1 @@
+"""The fronts that users call, with their parameters and outputs."""

@@ -1,0 +1,149 @@
+"""Sampling parameters. Only the fields that the caller set override the pipeline file's."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import InvalidRequest, suggest
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names a LoRA adapter and where its weights are."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
+@dataclass(kw_only=True)
+class Params:
+    """Remembers which fields were set, by the constructor or afterwards."""
+
+    def __new__(cls, **given: Any) -> Self:
+        names = [each.name for each in fields(cls)]
+        for name in given:
+            if name not in names:
+                raise InvalidRequest(f"{cls.__name__} has no {name!r}. {suggest(name, names)}")
+        self = super().__new__(cls)
+        vars(self)["_given"] = frozenset(given)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state = vars(self)
+        if name not in self.__dataclass_fields__:
+            hint = suggest(name, self.__dataclass_fields__)
+            raise InvalidRequest(f"{type(self).__name__} has no {name!r}. {hint}")
+        if name in state:  # The constructor's own assignment is the first.
+            state["_given"] |= {name}
+        state[name] = value
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
+
+    def _number(
+        self, name: str, kind: type, low: float = -math.inf, high: float = math.inf
+    ) -> None:
+        value = vars(self)[name]
+        if value is None and self.__dataclass_fields__[name].default is None:
+            return
+        number: Any = value if isinstance(value, kind) and not isinstance(value, bool) else math.nan
+        if not low <= number <= high or abs(number) == math.inf:
+            what = "a whole number" if kind is Integral else "a number"
+            if high < math.inf:
+                what += f" from {low} to {high}"
+            elif low > -math.inf:
+                what += f" of at least {low}"
+            raise InvalidRequest(f"{name} must be {what}, not {value!r}")
+
+    def _typed(self, name: str, what: str, *kinds: type, items: type = object) -> None:
+        value = vars(self)[name]
+        if value is None and self.__dataclass_fields__[name].default is None:
+            return
+        listed = value if isinstance(value, list | tuple) else ()
+        if not isinstance(value, kinds) or not all(isinstance(item, items) for item in listed):
+            raise InvalidRequest(f"{name} must be {what}, not {value!r}")
+
+
+def given_fields(params: Params) -> dict[str, Any]:
+    """The fields that were set, counting a default dict that was filled in place."""
+    state = vars(params)
+    return {
+        each.name: value
+        for each in fields(params)
+        if (isinstance(value := state[each.name], dict) and value) or each.name in state["_given"]
+    }
+
+
+@dataclass(kw_only=True)
+class SamplingParams(Params):
+    """How a language model picks its tokens."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    n: int = 1
+    logprobs: int | None = None
+    detokenize: bool = True
+    guidance_scale: float | None = None
+    output_hidden_states: bool = False
+
+    def __post_init__(self) -> None:
+        self._number("temperature", Real, 0)
+        self._number("top_p", Real, 0, 1)
+        self._number("top_k", Integral, -1)
+        self._number("min_p", Real, 0, 1)
+        self._number("max_tokens", Integral, 1)
+        self._number("min_tokens", Integral, 0)
+        self._number("repetition_penalty", Real, 1e-6)
+        self._number("seed", Integral, -(2**63), 2**64 - 1)
+        self._number("n", Integral, 1)
+        self._number("logprobs", Integral, 0)
+        self._number("guidance_scale", Real)
+        self._typed("stop", "text or a list of texts", str, list, tuple, items=str)
+        self._typed("stop_token_ids", "a list of token ids", list, tuple, items=Integral)
+        self._typed("logit_bias", "a dict from token id to number", dict)
+        for name in ("ignore_eos", "detokenize", "output_hidden_states"):
+            self._typed(name, "true or false", bool)
+
+
+@dataclass(kw_only=True)
+class OmniDiffusionSamplingParams(Params):
+    """What a diffusion model makes, and how. None leaves the choice to the model."""
+
+    height: int | None = None
+    width: int | None = None
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    true_cfg_scale: float | None = None
+    seed: int | None = None
+    num_outputs_per_prompt: int = 1
+    num_frames: int | None = None
+    fps: float | None = None
+    extra_args: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        counts = ("height", "width", "num_inference_steps", "num_outputs_per_prompt", "num_frames")
+        for name in counts:
+            self._number(name, Integral, 1)
+        self._number("guidance_scale", Real)
+        self._number("true_cfg_scale", Real)
+        self._number("seed", Integral, -(2**63), 2**64 - 1)
+        self._number("fps", Real, 0.001)
+        self._typed("extra_args", "a dict", dict)

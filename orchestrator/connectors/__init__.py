@@ -1,0 +1,1 @@
+"""How a large payload crosses an edge."""

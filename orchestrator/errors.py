@@ -1,0 +1,68 @@
+"""The errors that users catch. Each says whose fault it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class OmniError(Exception):
+    """The base of all of omni-run's errors."""
+
+
+class ConfigError(OmniError):
+    """The pipeline file or the arguments are wrong."""
+
+
+class StartupError(OmniError):
+    """A stage did not come up. `traceback` is the stage's own, if its code raised."""
+
+    def __init__(self, message: str, stage_id: int | None = None, traceback: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.stage_id = stage_id
+        self.traceback = traceback
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.traceback}".rstrip()
+
+
+class InvalidRequest(OmniError, ValueError):
+    """A prompt or its parameters are wrong. A stage raises it to blame its input."""
+
+
+class RequestFailed(OmniError):
+    """Why one request ended without its results."""
+
+    def __init__(
+        self, code: str, message: str, stage_id: int | None = None, traceback: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.stage_id = stage_id
+        self.traceback = traceback
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, self.message, self.stage_id, self.traceback)
+
+    def __repr__(self) -> str:
+        return f"RequestFailed({self.code!r}, {self.message!r}, stage_id={self.stage_id})"
+
+
+class RpcError(OmniError):
+    """A call on the workers failed."""
+
+
+class EngineDeadError(OmniError):
+    """The engine is closed, or one of its stages has been given up."""
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or else all of them."""
+    from difflib import get_close_matches
+
+    names = sorted(valid)
+    if nearest := get_close_matches(wrong, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "It takes none."

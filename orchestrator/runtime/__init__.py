@@ -1,0 +1,1 @@
+"""The event loop, and the workers' start, supervision and end."""

@@ -1,0 +1,1 @@
+"""Decides where each request goes next. No sockets and no clock."""

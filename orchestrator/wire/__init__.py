@@ -1,0 +1,1 @@
+"""The messages between processes, and the codec for the values inside them."""

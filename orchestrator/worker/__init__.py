@@ -1,0 +1,1 @@
+"""The classes that stage authors extend, and the loop that drives them."""

@@ -1,0 +1,31 @@
+"""Care of the accelerator. Nothing here imports torch or wakes a device that is not in use."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from typing import Any
+
+
+def _cuda_in_use() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+def probe() -> None:
+    """Raise if a device can no longer compute, as after an illegal access or a failed assert.
+
+    Running out of memory leaves the context sound, so the probe allocates nothing.
+    """
+    if torch := _cuda_in_use():
+        for device in range(torch.cuda.device_count()):
+            if torch.cuda.memory_reserved(device):
+                torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+
+
+def free_memory() -> None:
+    """Give back what a closed stage held."""
+    gc.collect()
+    if torch := _cuda_in_use():
+        torch.cuda.empty_cache()

@@ -1,0 +1,85 @@
+"""What a stage is handed for each request, and what it hands back from a step or a hook."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+
+
+class Request:
+    """One request's visit to one stage. Make one yourself to call a stage in a test."""
+
+    id: str
+    input: Any
+    cancelled = False
+    """Turns true on abort or timeout, even while the stage computes."""
+    paused = False
+    """True while this request's reader is behind. A `StepStage` should then skip it."""
+    streaming = False
+    """True if the input arrives in chunks; `input` is then None."""
+    session: dict[str, Any] | None = None
+
+    prompt: dict[str, Any]
+    params: Any
+    meta: dict[str, Any]
+    companions: dict[str, Any]
+
+    def __init__(
+        self,
+        input: Any = None,
+        *,
+        id: str = "request",
+        prompt: dict[str, Any] | None = None,
+        params: Any = None,
+        meta: dict[str, Any] | None = None,
+        companions: dict[str, Any] | None = None,
+    ) -> None:
+        self.id = id
+        self.input = input
+        self.prompt = {"prompt": input} if prompt is None else prompt
+        self.params = {} if params is None else params
+        self.meta = meta or {}
+        self.companions = companions or {}
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """The stage's own notes, kept for as long as the request lasts."""
+        return {}
+
+    def chunk(self, value: Any) -> StepEvent:
+        """For `StepStage.step`: the next part of this request's output."""
+        return StepEvent("chunk", self, value)
+
+    def done(self, value: Any = None) -> StepEvent:
+        """For `StepStage.step`: the end. After chunks, a value other than None is the last one."""
+        return StepEvent("done", self, value)
+
+    def fail(self, exception: Exception) -> StepEvent:
+        """For `StepStage.step`: this request fails, and the others go on."""
+        return StepEvent("fail", self, exception)
+
+    def __repr__(self) -> str:
+        return f"<Request {self.id}>"
+
+
+class StepEvent(msgspec.Struct, frozen=True):
+    """What one step did for one request. Made by `Request.chunk`, `done` and `fail`."""
+
+    kind: Literal["chunk", "done", "fail"]
+    request: Request
+    value: Any
+
+
+@dataclass
+class Companion:
+    """A second prompt that runs stage 0 beside its parent, such as a negative prompt."""
+
+    prompt: Any
+    role: str
+    request_id_suffix: str = ""
+
+    def __post_init__(self) -> None:
+        self.request_id_suffix = self.request_id_suffix or f"__{self.role}"

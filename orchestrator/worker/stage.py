@@ -1,0 +1,89 @@
+"""The classes that a stage author extends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from orchestrator.worker import accelerator
+from orchestrator.worker.request import Request, StepEvent
+
+
+class Stage:
+    """A step of a pipeline. The constructor runs in the worker and takes the `engine_args`.
+
+    Override `process`, `process_batch`, or `process_chunk` with `finish`.
+    """
+
+    max_batch_size: int = 1
+    """The most requests to hand over at once, unless the pipeline file says otherwise."""
+
+    output_type: ClassVar[str | None] = None
+    """The `final_output_type`, unless the pipeline file says otherwise."""
+
+    params_type: ClassVar[type | None] = None
+    """A dataclass for `request.params`, whose unknown keys are then refused. None gives a dict."""
+
+    @classmethod
+    def fetch_models(cls, engine_args: dict[str, Any]) -> dict[str, Any]:
+        """Download what the constructor will need, and return the arguments to call it with.
+
+        Runs once for all replicas, before any stage loads and outside the start-up timeouts.
+        """
+        return engine_args
+
+    def process(self, request: Request) -> Any:
+        """Return the request's output, or yield it in chunks."""
+        raise NotImplementedError
+
+    def process_batch(self, requests: list[Request]) -> Sequence[Any]:
+        """Return an output for each request, in order. An exception in its place fails that one."""
+        raise NotImplementedError
+
+    def process_chunk(self, request: Request, chunk: Any) -> Any:
+        """Take the next part of a streamed input; yield chunks, return one, or return None."""
+        raise NotImplementedError
+
+    def finish(self, request: Request) -> Any:
+        """Runs once, after the last chunk; yield chunks, or return the rest of the output."""
+
+    def abort(self, request: Request) -> None:
+        """Forget a request that was started here and will not be finished."""
+
+    def warmup(self) -> None:
+        """Runs once, after the constructor and before the first request."""
+
+    def close(self) -> None:
+        """Runs once, when the worker stops."""
+
+    def probe_device(self) -> None:
+        """Runs after the stage has raised. If this raises too, the worker is replaced."""
+        accelerator.probe()
+
+
+class StepStage(Stage):
+    """Continuous batching: up to `max_batch_size` requests join and leave between steps."""
+
+    max_batch_size = 32
+
+    def add(self, request: Request) -> None:
+        """Take in a request. Raising fails that request alone."""
+        raise NotImplementedError
+
+    def step(self) -> Sequence[StepEvent] | None:
+        """Advance the requests, and return a `request.chunk`, `done` or `fail` for any news."""
+        raise NotImplementedError
+
+    def feed(self, request: Request, chunk: Any) -> None:
+        """Take the next part of a streamed input."""
+        raise NotImplementedError
+
+    def end_input(self, request: Request) -> None:
+        """The streamed input is complete."""
+
+    def wake_fd(self) -> int | None:
+        """For a stage that waits on others: a descriptor that turns readable when it has news.
+
+        After a step with no events, the worker then waits on it instead of stepping again.
+        """
+        return None

@@ -1,0 +1,1 @@
+"""Bundled pipelines and sample prompts, installed as `omni_run_stage_configs`."""

@@ -1,0 +1,1 @@
+"""Qwen2.5-Omni as thinker, talker and code2wav."""
