@@ -1,0 +1,165 @@
+"""Picks one completion's tokens from a model's logits, as its `SamplingParams` ask.
+
+The order is that of transformers' `generate`: guidance, bias, repetition penalty, `min_tokens`,
+temperature, top-k, top-p, min-p. Text is not known here, so `stop` is the caller's to apply.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from orchestrator import InvalidRequest, SamplingParams
+
+_BLOCK = 256
+
+
+class Sampler:
+    """One completion's choices. It has a random stream of its own, so no neighbour affects it.
+
+    Call `sample` until `finish_reason` is set. Parameters that don't suit the vocabulary raise
+    `InvalidRequest` from the constructor. Completion `index` of a request uses `seed + index`.
+    """
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        *,
+        vocab_size: int,
+        eos_token_ids: Iterable[int] = (),
+        prompt_token_ids: Iterable[int] = (),
+        max_tokens: int | None = None,
+        index: int = 0,
+    ) -> None:
+        self.token_ids: list[int] = []
+        self.logprobs: list[dict[int, float]] = []
+        """For each token, if asked: its own and the likeliest tokens' unadjusted values."""
+        self.finish_reason: str | None = None
+
+        limits = [limit for limit in (params.max_tokens, max_tokens) if limit is not None]
+        self._max_tokens = min(limits, default=math.inf)
+        if params.min_tokens > self._max_tokens:
+            raise InvalidRequest(
+                f"min_tokens is {params.min_tokens}, but at most {self._max_tokens} tokens can be "
+                "written. Lower it, or raise max_tokens."
+            )
+        if (params.logprobs or 0) > vocab_size:
+            raise InvalidRequest(f"logprobs must be at most {vocab_size}, the vocabulary's size")
+        self._params = params
+        self._bias = _read_bias(params.logit_bias or {}, vocab_size)
+        self._stops = set(check_tokens("stop_token_ids", params.stop_token_ids or (), vocab_size))
+        if not params.ignore_eos:
+            self._stops.update(token for token in eos_token_ids if 0 <= token < vocab_size)
+        self._seen = set(prompt_token_ids) if params.repetition_penalty != 1 else set()
+        seed = None if params.seed is None else (int(params.seed) + index) % 2**64
+        self._random = np.random.default_rng(seed)
+
+    def sample(self, logits: Tensor, unconditional: Tensor | None = None) -> int:
+        """Pick and record the next token. `logits` is one row, and is left as it was.
+
+        With `unconditional`, the negative prompt's row, `guidance_scale` applies.
+        """
+        scores = logits.to(torch.float32, copy=True)
+        if unconditional is not None and self._params.guidance_scale is not None:
+            base = unconditional.float().log_softmax(-1)
+            scores = self._params.guidance_scale * (scores.log_softmax(-1) - base) + base
+        self._adjust(scores)
+        best = float(scores.amax())
+        if not math.isfinite(best):
+            raise ValueError(
+                f"No token can be picked: the best score is {best}. If the parameters allow one, "
+                "the model overflowed: try dtype float32."
+            )
+        token = _argmax(scores) if self._params.temperature < 1e-6 else self._draw(scores - best)
+        self._record(token, logits)
+        return token
+
+    def _adjust(self, scores: Tensor) -> None:
+        if self._bias:
+            scores[list(self._bias)] += scores.new_tensor(list(self._bias.values()))
+        if self._seen:
+            penalty = self._params.repetition_penalty
+            seen = torch.tensor(list(self._seen), device=scores.device)
+            old = scores[seen]
+            scores[seen] = torch.where(old < 0, old * penalty, old / penalty)
+        if len(self.token_ids) < self._params.min_tokens and self._stops:
+            scores[list(self._stops)] = -math.inf
+
+    def _draw(self, scores: Tensor) -> int:
+        params = self._params
+        weights = scores.div_(params.temperature).exp_()  # The likeliest token weighs 1.
+        if 0 < params.top_k < len(weights):
+            weights *= weights >= weights.topk(params.top_k).values[-1]
+        floor = max(params.min_p, _nucleus_floor(weights, params.top_p))
+        if floor > 0:
+            weights *= weights >= floor
+        # A batch changes logits in their last bits. That would often carry a point on the
+        # cumulative distribution into the next token, but it almost never changes the winner of a
+        # race. A race among blocks and one inside the winner need few random numbers.
+        blocks = torch.nn.functional.pad(weights, (0, -len(weights) % _BLOCK)).view(-1, _BLOCK)
+        block = self._race(blocks.sum(-1))
+        return block * _BLOCK + self._race(blocks[block])
+
+    def _race(self, weights: Tensor) -> int:
+        times = self._random.standard_exponential(len(weights)) + 1e-300
+        return int((weights.numpy(force=True) / times).argmax())
+
+    def _record(self, token: int, logits: Tensor) -> None:
+        self.token_ids.append(token)
+        if self._params.repetition_penalty != 1:
+            self._seen.add(token)
+        if self._params.logprobs is not None:
+            logprobs = logits.float().log_softmax(-1)
+            tokens = [token, *logprobs.topk(self._params.logprobs).indices.tolist()]
+            self.logprobs.append(dict(zip(tokens, logprobs[tokens].tolist(), strict=True)))
+        if token in self._stops:
+            self.finish_reason = "stop"
+        elif len(self.token_ids) >= self._max_tokens:
+            self.finish_reason = "length"
+
+
+def check_tokens(name: str, tokens: Iterable[Any], vocab_size: int) -> list[int]:
+    """The tokens as ints. One that is not in the vocabulary raises `InvalidRequest`."""
+    checked = []
+    for token in tokens:
+        is_whole = isinstance(token, Integral) and not isinstance(token, bool)
+        if not is_whole or not 0 <= int(token) < vocab_size:
+            raise InvalidRequest(
+                f"{name} has {token!r}, but token ids are whole numbers from 0 to {vocab_size - 1}"
+            )
+        checked.append(int(token))
+    return checked
+
+
+def _read_bias(bias: Mapping[Any, Any], vocab_size: int) -> dict[int, float]:
+    # JSON has only text keys.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in bias]
+    for key, value in bias.items():
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if not is_number or not float(value) < 1e30:
+            raise InvalidRequest(f"logit_bias[{key!r}] must be a number below 1e30, not {value!r}")
+    tokens = check_tokens("logit_bias", keys, vocab_size)
+    return {token: float(value) for token, value in zip(tokens, bias.values(), strict=True)}
+
+
+def _argmax(scores: Tensor) -> int:
+    # On a CPU, NumPy's is vectorized and torch's is not.
+    return int(scores.numpy(force=True).argmax() if scores.is_cpu else scores.argmax())
+
+
+def _nucleus_floor(weights: Tensor, top_p: float) -> float:
+    """The weight of the last of the fewest tokens that together hold `top_p` of the total."""
+    if top_p >= 1:
+        return 0.0
+    total = float(weights.sum())
+    # Tokens below this bound hold under 1 - top_p between them, so they need no sorting.
+    likely = weights[weights >= min(1.0, total * (1 - top_p) / len(weights))]
+    ordered = np.sort(likely.numpy(force=True))[::-1]
+    last = int(np.searchsorted(ordered.cumsum(dtype=np.float64), top_p * total))
+    return float(ordered[min(last, len(ordered) - 1)])
