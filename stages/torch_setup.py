@@ -1,0 +1,81 @@
+"""The device, dtype and quantization of the stages that run on torch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from orchestrator import ConfigError
+
+_DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "fp32": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "fp16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float64": torch.float64,
+}
+_INT8_NAMES = ("int8", "int8_weight_only", "int8wo")
+
+
+def pick_device() -> torch.device:
+    """The first GPU that this worker can see, or else the CPU."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def pick_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+    """The dtype asked for. None and "auto" give float32 on a CPU, and 16 bits on a GPU."""
+    if dtype is None or dtype == "auto":
+        if device.type != "cuda":
+            return torch.float32  # There, bfloat16 is slower and its results change with the batch.
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    if picked := _DTYPES.get(str(dtype).removeprefix("torch.")):
+        return picked
+    raise ConfigError(f"dtype must be auto, float32, bfloat16, float16 or float64, not {dtype!r}")
+
+
+def quantize(module: torch.nn.Module, quantization_config: Any) -> None:
+    """Store the weights of `module`'s linear layers as int8, in place. None does nothing.
+
+    `quantization_config` is "int8" or `{"method": "int8"}`, which may be JSON text.
+    """
+    if quantization_config is None:
+        return
+    _check_quantization(quantization_config)
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    # An output layer that shares the embedding's weights would gain a second copy of them.
+    embeddings = {
+        id(layer.weight) for layer in module.modules() if isinstance(layer, torch.nn.Embedding)
+    }
+
+    def is_own_linear(layer: torch.nn.Module, name: str) -> bool:
+        return isinstance(layer, torch.nn.Linear) and id(layer.weight) not in embeddings
+
+    if not any(is_own_linear(layer, name) for name, layer in module.named_modules()):
+        raise ConfigError(
+            f"quantization_config cannot act on {type(module).__name__}, which has no linear "
+            "layers. Remove it."
+        )
+    quantize_(module, Int8WeightOnlyConfig(set_inductor_config=False), filter_fn=is_own_linear)
+
+
+def _check_quantization(config: Any) -> None:
+    method = config
+    if isinstance(method, str):
+        with suppress(json.JSONDecodeError):
+            method = json.loads(method)
+    if isinstance(method, Mapping) and set(method) in ({"method"}, {"quant_method"}):
+        (method,) = method.values()
+    if method not in _INT8_NAMES:
+        raise ConfigError(
+            f'quantization_config must be "int8" or {{"method": "int8"}}, not {config!r}'
+        )
