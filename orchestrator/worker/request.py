@@ -49,6 +49,9 @@ class Request:
         """The stage's own notes, kept for as long as the request lasts."""
         return {}
 
+    def progress(self, done: int, total: int) -> None:
+        """Tell a streaming caller how far the work is. It also restarts the `timeout_s` clock."""
+
     def chunk(self, value: Any) -> StepEvent:
         """For `StepStage.step`: the next part of this request's output."""
         return StepEvent("chunk", self, value)

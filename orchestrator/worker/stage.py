@@ -18,7 +18,7 @@ class Stage:
     max_batch_size: int = 1
     """The most requests to hand over at once, unless the pipeline file says otherwise."""
 
-    output_type: ClassVar[str | None] = None
+    output_type: str | None = None
     """The `final_output_type`, unless the pipeline file says otherwise."""
 
     params_type: ClassVar[type | None] = None

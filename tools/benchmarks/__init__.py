@@ -1,0 +1,1 @@
+"""What `tools/bench` measures. Each module has a `run` that returns rows."""
