@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -9,22 +11,57 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+_MAX_CHANNELS = 64
+
 
 @dataclass(eq=False)
 class Audio:
-    """Sound: float32 samples from -1 to 1, shaped `(n,)` or `(n, channels)`."""
+    """Sound: float32 samples from -1 to 1, shaped `(n,)` or `(n, channels)`.
+
+    Other floats, lists and tensors are converted, and 8, 16 and 32-bit PCM is scaled.
+    """
 
     samples: NDArray[np.float32]
     sample_rate: int
 
+    def __post_init__(self) -> None:
+        self.samples = _as_samples(self.samples)
+        rate = _positive(self.sample_rate, "Audio's sample_rate", 24000)
+        if not rate.is_integer():
+            raise ValueError(f"Audio's sample_rate must be a whole number, not {rate}")
+        self.sample_rate = int(rate)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Audio):
+            return NotImplemented
+        return self.sample_rate == other.sample_rate and _same(self.samples, other.samples)
+
 
 @dataclass(eq=False)
 class Video:
-    """Moving pictures: uint8 RGB frames, shaped `(n, height, width, 3)`."""
+    """Moving pictures: uint8 RGB frames, shaped `(n, height, width, 3)`.
+
+    Lists of frames or of PIL images and tensors are converted, and floats from 0 to 1 are scaled.
+    """
 
     frames: NDArray[np.uint8]
     fps: float
     audio: Audio | None = None
+
+    def __post_init__(self) -> None:
+        self.frames = _as_frames(self.frames)
+        self.fps = _positive(self.fps, "Video's fps", 24)
+        if not isinstance(self.audio, Audio | None):
+            raise ValueError(
+                f"Video's audio is a {type(self.audio).__name__}; "
+                "wrap it as Audio(samples, sample_rate)"
+            )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Video):
+            return NotImplemented
+        alike = self.fps == other.fps and self.audio == other.audio
+        return alike and _same(self.frames, other.frames)
 
 
 @dataclass
@@ -35,3 +72,78 @@ class Output:
     value: Any
     meta: dict[str, Any] = field(default_factory=dict)
     params: dict[str, Any] = field(default_factory=dict)
+
+
+def _same(left: NDArray[Any], right: NDArray[Any]) -> bool:
+    import numpy as np
+
+    return np.array_equal(left, right, equal_nan=True)
+
+
+def _positive(number: Any, what: str, example: int) -> float:
+    try:
+        if not isinstance(number, bool | str | bytes) and 0 < float(number) < math.inf:
+            return float(number)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{what} must be a positive number, such as {example}, not {number!r:.40}")
+
+
+def _as_array(data: Any, what: str) -> NDArray[Any]:
+    import numpy as np
+
+    if (torch := sys.modules.get("torch")) and isinstance(data, vars(torch).get("Tensor", ())):
+        data = data.detach().cpu()
+        data = data.float() if data.is_floating_point() else data  # NumPy has no bfloat16.
+        data = data.numpy()
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        raise ValueError(f"{what} differ in size; make them all alike") from None
+    if array.dtype.kind not in "fiu":
+        found = f"{array.dtype} values" if array.ndim else f"a {type(data).__name__}"
+        raise ValueError(f"{what} must be an array of numbers, not {found}; decode them first")
+    return array
+
+
+def _as_samples(data: Any) -> NDArray[np.float32]:
+    import numpy as np
+
+    samples = _as_array(data, "Audio's samples")
+    shape = samples.shape
+    if samples.ndim not in (1, 2) or (samples.ndim == 2 and not 0 < shape[1] <= _MAX_CHANNELS):
+        cure = "transpose them with .T" if samples.ndim == 2 else "squeeze or reshape them"
+        raise ValueError(
+            f"Audio's samples must be shaped (n,) or (n, channels), not {shape}; {cure}"
+        )
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    pcm = {"u1": (128, 2**7), "i1": (0, 2**7), "i2": (0, 2**15), "i4": (0, 2**31)}
+    zero, full = pcm.get(samples.dtype.str[1:], (0, 1))
+    scaled = (samples.astype(np.float32) - np.float32(zero)) / np.float32(full)
+    if scaled.size and np.abs(scaled).max() > 1:
+        raise ValueError(
+            f"Audio's samples are {samples.dtype} values beyond -1 to 1; "
+            "pass floats, or PCM as an int16 array"
+        )
+    return scaled.astype(np.float32, copy=False)
+
+
+def _as_frames(data: Any) -> NDArray[np.uint8]:
+    import numpy as np
+
+    frames = _as_array(data, "Video's frames")
+    if frames.ndim != 4 or frames.shape[3] != 3:
+        raise ValueError(
+            f"Video's frames must be shaped (n, height, width, 3), not {frames.shape}; "
+            "stack RGB frames, with the channels last"
+        )
+    if frames.dtype == np.uint8:
+        return frames
+    scaled = np.rint(frames * 255.0) if frames.dtype.kind == "f" else frames
+    if scaled.size and not 0 <= scaled.min() <= scaled.max() <= 255:
+        raise ValueError(
+            f"Video's frames are {frames.dtype} values from {frames.min()} to {frames.max()}; "
+            "pass uint8, or floats from 0 to 1"
+        )
+    return scaled.astype(np.uint8)

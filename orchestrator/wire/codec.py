@@ -1,0 +1,253 @@
+"""Values to a msgpack header and out-of-band buffers, and back.
+
+What msgpack keeps exactly (None, bool, int, float, str, bytes, list, dict) is plain msgpack.
+Anything else is taken apart into parts, which are values again, and travels as an extension
+whose payload is the msgpack of those parts. Types are matched exactly, because msgspec on its own
+would quietly turn a tuple, a set or an enum into something else.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import msgspec
+from msgspec.msgpack import Ext
+
+from orchestrator.wire import records
+from orchestrator.wire.errors import CodecError, Refused
+
+__all__ = ["CodecError", "decode", "encode"]
+
+MAX_DEPTH = 100
+_OUT_OF_BAND_BYTES = 16384
+_ACCEPTED = (
+    "use None, bool, int, float, str, bytes, list, tuple, dict, NumPy arrays and scalars, torch "
+    "tensors, PIL images, Audio, Video, or dataclasses, msgspec structs and namedtuples of these"
+)
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it"
+
+_TUPLE, _PAIRS, _BIG_INT, _RAW_STR, _BYTES, _BUFFER, _RECORD, _UNSET, _NUMPY, _TORCH, _IMAGE = (
+    range(11)
+)
+# Each of these modules imports its library, and has `flatten(value)` and `rebuild(parts)`.
+_LIBRARY_MODULES = {_NUMPY: "arrays", _TORCH: "tensors", _IMAGE: "images"}
+_LIBRARY_TYPES = (
+    (_NUMPY, "numpy", ("ndarray", "generic")),
+    (_TORCH, "torch", ("Tensor", "dtype", "Size")),
+    (_IMAGE, "PIL.Image", ("Image",)),
+)
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_ALWAYS_EXACT = _SCALARS - {str, int}
+_BEYOND_MSGPACK = (OverflowError, UnicodeEncodeError)  # Ints over 64 bits, and lone surrogates.
+
+_pack = msgspec.msgpack.Encoder().encode
+_only_scalars = _SCALARS.issuperset
+
+
+def encode(value: Any, root: str = "value") -> tuple[bytes, Sequence[memoryview]]:
+    """A header, and flat byte views that alias the value's memory: copy them before it changes.
+
+    `root` is what the value is called in a `CodecError`.
+    """
+    kind = type(value)
+    try:
+        try:
+            if kind in _SCALARS or (
+                kind is dict
+                and _only_scalars(map(type, value.values()))
+                and _only_scalars(map(type, value))
+            ):
+                return _pack(value), ()
+            return _Writer(_SCALARS).write(value)
+        except _BEYOND_MSGPACK:
+            return _Writer(_ALWAYS_EXACT).write(value)
+    except Refused as refusal:
+        raise CodecError(_explain(refusal, root)) from None
+    except RecursionError:
+        raise CodecError(f"{root} is nested too deeply; flatten it") from None
+
+
+def decode(header: bytes | memoryview, buffers: Sequence[memoryview | bytearray]) -> Any:
+    """The value. Its arrays and tensors are views that keep the memory of `buffers` alive."""
+    try:
+        return _Reader(buffers).read(header) if buffers else _read_in_band(header)
+    except msgspec.DecodeError as error:
+        raise CodecError(f"the encoded value is damaged: {error}") from None
+
+
+def _explain(refusal: Refused, root: str) -> str:
+    path = root
+    seen: dict[int, str] = {}
+    for container, step in reversed(refusal.steps):
+        if container in seen:
+            return f"{path} refers back to {seen[container]}; a value cannot contain itself"
+        seen[container] = path
+        path += step
+    return f"{path if len(path) <= 200 else path[:200] + '...'} {refusal.reason}"
+
+
+@cache
+def _library(tag: int) -> Any:
+    return import_module(f"{__package__}.{_LIBRARY_MODULES[tag]}")
+
+
+def _library_tag(kind: type) -> int | None:
+    """Only a library that is loaded already can have made the value."""
+    for tag, library, names in _LIBRARY_TYPES:
+        if (module := sys.modules.get(library)) is not None:
+            # Another thread may be halfway through importing it.
+            bases = tuple(filter(None, map(vars(module).get, names)))
+            if issubclass(kind, bases):
+                return tag
+    return None
+
+
+def _unsupported(kind: type) -> Refused:
+    name = kind.__qualname__
+    if kind.__module__ not in ("builtins", "__main__"):
+        name = f"{kind.__module__}.{name}"
+    what = f"is {'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
+    for base in (str, int, float, bytes, list, tuple, dict):
+        if issubclass(kind, base):
+            plain = base.__name__
+            return Refused(f"{what}, which would not arrive as itself; make it a plain {plain}")
+    return Refused(f"{what}; {_ACCEPTED}")
+
+
+class _Writer:
+    """One pass over one value. Types in `plain` are left to msgspec without a look."""
+
+    def __init__(self, plain: frozenset[type]) -> None:
+        self.plain = plain
+        self.buffers: list[memoryview] = []
+
+    def write(self, value: Any) -> tuple[bytes, Sequence[memoryview]]:
+        return _pack(self.walk(value, 0)), self.buffers
+
+    def walk(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in self.plain:
+            return value
+        if depth > MAX_DEPTH:
+            raise Refused(_TOO_DEEP)
+        if kind is dict:
+            return self._dict(value, depth + 1)
+        if kind is list:
+            return self._items(value, depth + 1)
+        if kind is tuple:
+            return Ext(_TUPLE, _pack(self._items(value, depth + 1)))
+        if kind is bytes:
+            small = len(value) < _OUT_OF_BAND_BYTES
+            return value if small else self._buffer(_BYTES, memoryview(value))
+        if kind is int:
+            return value if -(2**63) <= value < 2**64 else Ext(_BIG_INT, b"%x" % value)
+        if kind is str:
+            return value if value.isascii() else Ext(_RAW_STR, value.encode(errors="surrogatepass"))
+        return self._object(value, depth + 1)
+
+    def _object(self, value: Any, depth: int) -> Ext:
+        kind = type(value)
+        if (record := records.describe(kind)) is not None:
+            fields = self._parts(value, record.flatten(value), depth)
+            return Ext(_RECORD, _pack((record.reference, fields)))
+        if (tag := _library_tag(kind)) is not None:
+            parts = _library(tag).flatten(value)
+            data = parts.pop("buffer", None)
+            parts = self._parts(value, parts, depth)
+            if data is not None:
+                parts["buffer"] = self._buffer(_BUFFER, data)
+            return Ext(tag, _pack(parts))
+        if value is msgspec.UNSET:
+            return Ext(_UNSET, b"")
+        raise _unsupported(kind)
+
+    def _buffer(self, tag: int, data: memoryview) -> Ext:
+        self.buffers.append(data)
+        return Ext(tag, _pack(len(self.buffers) - 1))
+
+    def _items(self, items: Sequence[Any], depth: int) -> Sequence[Any]:
+        if self.plain.issuperset(map(type, items)):
+            return items
+        done: list[Any] = []
+        try:
+            for item in items:
+                done.append(self.walk(item, depth))
+        except Refused as refusal:
+            refusal.steps.append((id(items), f"[{len(done)}]"))
+            raise
+        return done
+
+    def _dict(self, value: dict[Any, Any], depth: int) -> Any:
+        items = self._values(value, value, depth, "[{!r}]")
+        if self.plain.issuperset(map(type, value)):
+            return items
+        keys = []
+        for key in value:
+            try:
+                keys.append(self.walk(key, depth))
+            except Refused as refusal:
+                refusal.steps.append((id(value), f".keys()[{len(keys)}]"))
+                raise
+        return Ext(_PAIRS, _pack((keys, list(items.values()))))
+
+    def _parts(self, owner: Any, parts: dict[str, Any], depth: int) -> dict[str, Any]:
+        return self._values(owner, parts, depth, ".{}")
+
+    def _values(self, owner: Any, items: dict[Any, Any], depth: int, step: str) -> dict[Any, Any]:
+        plain = self.plain
+        done = {}
+        for key, item in items.items():
+            try:
+                done[key] = item if type(item) in plain else self.walk(item, depth)
+            except Refused as refusal:
+                refusal.steps.append((id(owner), step.format(key)))
+                raise
+        return done
+
+
+class _Reader:
+    """Holds no decoder, as the decoder's hook would hold it: that cycle would pin the buffers."""
+
+    def __init__(self, buffers: Sequence[memoryview | bytearray]) -> None:
+        self.buffers = buffers
+
+    def read(self, data: bytes | memoryview) -> Any:
+        return msgspec.msgpack.decode(data, ext_hook=self.extension)
+
+    def extension(self, tag: int, data: memoryview) -> Any:
+        if tag == _BIG_INT:
+            return int(bytes(data), 16)
+        if tag == _RAW_STR:
+            return str(data, "utf-8", "surrogatepass")
+        if tag == _UNSET:
+            return msgspec.UNSET
+        parts = self.read(data)
+        if tag == _RECORD:
+            return records.resolve(parts[0]).rebuild(parts[1])
+        if tag == _TUPLE:
+            return tuple(parts)
+        if tag == _PAIRS:
+            return dict(zip(*parts, strict=True))
+        if tag in _LIBRARY_MODULES:
+            return self._from_library(tag, parts)
+        if tag in (_BUFFER, _BYTES) and parts < len(self.buffers):
+            return self.buffers[parts] if tag == _BUFFER else bytes(self.buffers[parts])
+        raise CodecError("the encoded value is damaged, or lacks one of its buffers")
+
+    @staticmethod
+    def _from_library(tag: int, parts: dict[str, Any]) -> Any:
+        try:
+            library = _library(tag)
+        except ImportError as error:
+            raise CodecError(f"the value needs a package that this Python lacks: {error}") from None
+        return library.rebuild(parts)
+
+
+_read_in_band: Callable[[bytes | memoryview], Any] = msgspec.msgpack.Decoder(
+    ext_hook=_Reader(()).extension
+).decode

@@ -1,0 +1,77 @@
+"""Putting a stream's chunks together, and naming the type of a value."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from orchestrator.wire.values import Audio, Video
+
+
+def merge(chunks: list[Any]) -> Any:
+    """Text and bytes joined, Audio and Video concatenated, anything else as a list."""
+    if chunks:
+        for kind, join in _JOINS:
+            if all(isinstance(chunk, kind) for chunk in chunks):
+                return join(chunks)
+    return list(chunks)
+
+
+def type_of(value: Any) -> str:
+    """The `final_output_type` that a value has when its stage names none."""
+    if isinstance(value, str):
+        return "text"
+    if isinstance(value, list):
+        kinds = set(map(_media_type, value)) if value and _media_type(value[0]) else set()
+        return (kinds.pop() if len(kinds) == 1 else None) or "data"
+    if _is(value, "numpy", "ndarray") or _is(value, "torch", "Tensor"):
+        return "tensor"
+    return _media_type(value) or "data"
+
+
+def _media_type(value: Any) -> str | None:
+    if isinstance(value, Audio):
+        return "audio"
+    if isinstance(value, Video):
+        return "video"
+    return "image" if _is(value, "PIL.Image", "Image") else None
+
+
+def _is(value: Any, library: str, name: str) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, vars(module).get(name, ()))
+
+
+def _agreed(what: str, found: list[Any]) -> Any:
+    for other in found:
+        if other != found[0]:
+            raise ValueError(f"cannot join chunks with different {what}: {found[0]} and {other}")
+    return found[0]
+
+
+def _join_audio(chunks: list[Audio]) -> Audio:
+    import numpy as np
+
+    rate = _agreed("sample rates", [chunk.sample_rate for chunk in chunks])
+    parts = [chunk.samples for chunk in chunks if len(chunk.samples)] or [chunks[0].samples]
+    _agreed("numbers of channels", [part.shape[1] if part.ndim == 2 else 1 for part in parts])
+    shape = (-1, *parts[0].shape[1:])  # Mono may be (n,) in one chunk and (n, 1) in the next.
+    return Audio(np.concatenate([part.reshape(shape) for part in parts]), rate)
+
+
+def _join_video(chunks: list[Video]) -> Video:
+    import numpy as np
+
+    fps = _agreed("frame rates", [chunk.fps for chunk in chunks])
+    parts = [chunk.frames for chunk in chunks if len(chunk.frames)] or [chunks[0].frames]
+    _agreed("frame sizes", [f"{part.shape[2]}x{part.shape[1]}" for part in parts])
+    sound = [chunk.audio for chunk in chunks if chunk.audio is not None]
+    return Video(np.concatenate(parts), fps, _join_audio(sound) if sound else None)
+
+
+_JOINS: tuple[tuple[type, Any], ...] = (
+    (str, "".join),
+    (bytes, b"".join),
+    (Audio, _join_audio),
+    (Video, _join_video),
+)

@@ -1,0 +1,115 @@
+"""Loading users' Python files, once each, without taking a name that means something else."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+import threading
+from importlib import import_module
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+
+_lock = threading.RLock()  # A file may load another while it is being imported.
+
+
+def module_from_file(path: str) -> ModuleType:
+    """The module that this file defines. While it loads, it can import the files beside it."""
+    path = os.path.abspath(path)
+    with _lock:
+        return loaded_from(path) or _load(path)
+
+
+def loaded_from(path: str) -> ModuleType | None:
+    """The module that was already loaded from this file, under whatever name."""
+    real = os.path.realpath(path)
+    endings = (os.path.basename(path), os.path.basename(real))
+    with _lock:
+        for name, module in sys.modules.copy().items():
+            file = file_of(module)
+            if file and file.endswith(endings) and os.path.realpath(file) == real:
+                return import_module(name)  # Waits, if another thread is still importing it.
+    return None
+
+
+def counterpart(name: str, file: str | None) -> ModuleType | None:
+    """This process's version of a module that another one knows by this name and file."""
+    if file is None:
+        return import_module(name) if name in sys.modules or _origin(name) else None
+    if (module := loaded_from(file)) is not None:
+        return module
+    if (origin := _origin(name)) is not None:
+        # Another interpreter or host keeps the same package in another place.
+        elsewhere = _installed(file) or not os.path.exists(file)
+        if elsewhere or os.path.realpath(origin) == file:
+            return import_module(name)
+    return _from_package(name, file) or module_from_file(file)
+
+
+def file_of(module: object) -> str | None:
+    # Not getattr, which would make a lazy module import everything that it offers.
+    if not issubclass(type(module), ModuleType):
+        return None
+    file = object.__getattribute__(module, "__dict__").get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def _installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def _origin(name: str) -> str | None:
+    """Where `import name` would lead: a file, or a word for what has none."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    return None if spec is None else spec.origin or "namespace"
+
+
+def _from_package(name: str, file: str) -> ModuleType | None:
+    """Load a package's module through the package, so that its relative imports work."""
+    _, *inner = name.split(".")
+    root = os.path.dirname(file) if os.path.basename(file) == "__init__.py" else file
+    for _ in inner:
+        root = os.path.dirname(root)
+    if not inner or not os.path.isfile(init := os.path.join(root, "__init__.py")):
+        return None
+    return import_module(".".join([module_from_file(init).__name__, *inner]))
+
+
+def _load(path: str) -> ModuleType:
+    os.stat(path)  # Says which file is missing, before anything changes.
+    location = os.path.dirname(path) if os.path.basename(path) == "__init__.py" else path
+    folder, base = os.path.split(location)
+    name = _free_name(os.path.splitext(base)[0], path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, path))
+    assert spec is not None and spec.loader is not None
+    if location != path:
+        spec.submodule_search_locations = [location]
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    borrowed = folder not in sys.path
+    if borrowed:
+        sys.path.insert(0, folder)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        for loaded in sys.modules.copy():
+            if loaded == name or loaded.startswith(f"{name}."):
+                del sys.modules[loaded]
+        raise
+    finally:
+        if borrowed and folder in sys.path:
+            sys.path.remove(folder)
+    return module
+
+
+def _free_name(stem: str, path: str) -> str:
+    if stem.isidentifier() and stem not in sys.modules:
+        origin = _origin(stem)
+        if origin is None or os.path.realpath(origin) == os.path.realpath(path):
+            return stem
+    from hashlib import sha256
+
+    digest = sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:12]
+    return f"{''.join(c if c.isalnum() else '_' for c in stem)}_{digest}"

@@ -1,0 +1,197 @@
+"""Dataclasses, msgspec structs and namedtuples: their fields, and how their classes are found.
+
+A class travels as a reference to where it is defined. One that another process cannot import (it
+lives in a function, or in the script that is running) is represented there by a stand-in with the
+same name and fields. The stand-in keeps the original reference, so it comes home as the real class.
+
+Instances are rebuilt without running their constructors, which have run once already. msgspec has
+no way to skip a struct's `__post_init__`, so its fields are set back afterwards.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections import namedtuple
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+
+from orchestrator.wire import modules
+from orchestrator.wire.errors import CodecError
+from orchestrator.wire.values import Audio, Output, Video
+
+Kind = Literal["dataclass", "struct", "namedtuple"]
+_MISSING = object()
+_HEAP_TYPE = 1 << 9
+
+
+class _Origin(msgspec.Struct, frozen=True, array_like=True):
+    module: str
+    qualname: str
+    file: bytes | None  # Bytes, as a path need not be valid UTF-8.
+    importable: bool
+    kind: Kind
+    fields: tuple[str, ...]
+    frozen: bool
+    token: bytes  # Tells apart classes of one name, such as those from two calls of a function.
+
+
+@dataclasses.dataclass
+class _Members:
+    """A frozenset in a record's private state, where `SamplingParams` notes what was set."""
+
+    items: list[Any]
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A class in this process, and the reference that it travels under."""
+
+    cls: Any
+    kind: Kind
+    fields: tuple[str, ...]
+    reference: bytes
+
+    def flatten(self, value: Any) -> dict[str, Any]:
+        if self.kind == "namedtuple":
+            state = dict(zip(self.fields, value, strict=True))
+        else:  # A field with init=False may never have been set.
+            found = ((name, getattr(value, name, _MISSING)) for name in self.fields)
+            state = {name: item for name, item in found if item is not _MISSING}
+        for name, item in getattr(value, "__dict__", {}).items():
+            if name not in state and not _derived(self.cls, name):
+                state[name] = _Members(list(item)) if type(item) is frozenset else item
+        return state
+
+    def rebuild(self, state: dict[str, Any]) -> Any:
+        if self.cls is _Members:
+            return frozenset(state["items"])
+        if self.kind == "dataclass":
+            value = object.__new__(self.cls)
+        elif self.kind == "namedtuple":
+            value = tuple.__new__(self.cls, [state.pop(name) for name in self.fields])
+        else:
+            return self._rebuild_struct(state)
+        for name, item in state.items():
+            object.__setattr__(value, name, item)
+        return value
+
+    def _rebuild_struct(self, state: dict[str, Any]) -> Any:
+        fields = {name: state.pop(name) for name in self.fields if name in state}
+        try:
+            value = self.cls(**fields)
+        except Exception as error:  # Its __post_init__ is the user's code.
+            raise CodecError(f"{self.cls.__qualname__} could not be rebuilt: {error!r}") from error
+        for name, item in fields.items():
+            msgspec.structs.force_setattr(value, name, item)
+        if state:
+            vars(value).update(state)
+        return value
+
+
+_by_class: dict[type, Record] = {}
+_by_reference: dict[bytes, Record] = {}
+
+
+def describe(cls: type) -> Record | None:
+    """How instances of this class travel, or None if it is no record."""
+    if (record := _by_class.get(cls)) is not None:
+        return record
+    if (shape := _shape(cls)) is None:
+        return None
+    module = sys.modules.get(cls.__module__)
+    file = modules.file_of(module)
+    origin = _Origin(
+        cls.__module__,
+        cls.__qualname__,
+        os.fsencode(os.path.realpath(file)) if file else None,
+        _member(module, cls.__qualname__) is cls,
+        *shape,
+        os.urandom(8),
+    )
+    return _remember(Record(cls, origin.kind, origin.fields, msgspec.msgpack.encode(origin)))
+
+
+def resolve(reference: bytes) -> Record:
+    """The class in this process that a reference stands for."""
+    if (record := _by_reference.get(reference)) is not None:
+        return record
+    origin = msgspec.msgpack.decode(reference, type=_Origin)
+    if (cls := _find(origin)) is None:
+        return _remember(Record(_stand_in(origin), origin.kind, origin.fields, reference))
+    record = describe(cls) if isinstance(cls, type) else None
+    if record is None or (record.kind, record.fields) != (origin.kind, origin.fields):
+        raise CodecError(
+            f"{origin.module}.{origin.qualname} was sent as a {origin.kind} with the fields "
+            f"{list(origin.fields)}, and is something else here; restart after editing its file"
+        )
+    return _by_reference.setdefault(reference, record)
+
+
+def _remember(record: Record) -> Record:
+    record = _by_reference.setdefault(record.reference, record)  # Threads agree on one stand-in.
+    return _by_class.setdefault(record.cls, record)
+
+
+def _shape(cls: Any) -> tuple[Kind, tuple[str, ...], bool] | None:
+    if issubclass(cls, msgspec.Struct):
+        return "struct", cls.__struct_fields__, cls.__struct_config__.frozen
+    if issubclass(cls, tuple):
+        names = getattr(cls, "_fields", None)
+        return ("namedtuple", names, True) if isinstance(names, tuple) else None
+    # A dataclass on top of a built-in type, such as dict, has state that its fields don't show.
+    if dataclasses.is_dataclass(cls) and all(
+        base.__flags__ & _HEAP_TYPE for base in type.mro(cls)[:-1]
+    ):
+        names = tuple(field.name for field in dataclasses.fields(cls))
+        return "dataclass", names, cls.__hash__ is not None
+    return None
+
+
+def _derived(cls: type, name: str) -> bool:
+    """Whether an attribute is a cache, or typing's note on a generic instance."""
+    return name == "__orig_class__" or isinstance(getattr(cls, name, None), cached_property)
+
+
+def _member(module: Any, qualname: str) -> Any:
+    for name in qualname.split("."):
+        module = getattr(module, name, None)
+    return module
+
+
+def _find(origin: _Origin) -> Any:
+    """The class's counterpart here, or None if only a stand-in will do."""
+    if not origin.importable:
+        return None
+    file = os.fsdecode(origin.file) if origin.file else None
+    if origin.module in ("__main__", "__mp_main__"):  # Importing it would run the script again.
+        return _member(modules.loaded_from(file), origin.qualname) if file else None
+    try:
+        module = modules.counterpart(origin.module, file)
+    except (Exception, SystemExit) as error:  # The module's own code runs here.
+        raise CodecError(
+            f"the class {origin.qualname} could not be loaded from {file or origin.module}: "
+            f"{type(error).__name__}: {error}. Define it in a file that every stage can import, "
+            "or send a dict"
+        ) from error
+    return _member(module, origin.qualname)
+
+
+def _stand_in(origin: _Origin) -> type:
+    name = origin.qualname.rpartition(".")[2]
+    cls: type
+    if origin.kind == "namedtuple":
+        cls = namedtuple("StandIn", origin.fields, rename=True)  # type: ignore[misc]
+    elif origin.kind == "struct":
+        cls = msgspec.defstruct(name, origin.fields, frozen=origin.frozen, dict=True)
+    else:
+        cls = dataclasses.make_dataclass("StandIn", origin.fields, unsafe_hash=origin.frozen)
+    cls.__name__, cls.__qualname__, cls.__module__ = name, origin.qualname, origin.module
+    return cls
+
+
+# Every process has these, and a stream sends one with each chunk, so a letter is reference enough.
+for _cls, _letter in ((Output, b"O"), (Audio, b"A"), (Video, b"V"), (_Members, b"M")):
+    _remember(Record(_cls, "dataclass", tuple(_cls.__dataclass_fields__), _letter))
