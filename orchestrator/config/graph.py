@@ -57,6 +57,7 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     cfg_kv_collect_func: CodeRef | None = None
     connector: ConnectorSpec = ConnectorSpec()
     runtime: StageRuntime = StageRuntime()
+    path: str = ""  # Its place in the document, such as "stage_args.1": a key of `origins`.
 
     @property
     def label(self) -> str:
@@ -78,6 +79,17 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...] = ()  # What was accepted and has no effect.
     document: dict[str, Any] = {}  # The file after overrides, its interpolations unresolved.
     origins: dict[str, str] = {}  # From a key's path to "file:line" or "--set ...", for messages.
+    from_vllm_omni: bool = False  # The file was written for vLLM-Omni's engine.
+
+    def where(self, path: str = "") -> str:
+        return origin(self.origins, path) or self.name
+
+
+def origin(origins: dict[str, str], path: str) -> str:
+    """Where the key at `path` was written, or else the nearest key above it."""
+    while path and path not in origins:
+        path = path.rpartition(".")[0]
+    return origins.get(path, "")
 
 
 class StageTraits(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,0 +1,130 @@
+"""The checks that need the stages' code: arguments, sampling keys and streaming."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from orchestrator.config import vllm_omni
+from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
+from orchestrator.errors import ConfigError, suggest
+
+
+def bind(pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> Pipeline:
+    """Fit the pipeline to what its stages take. A stage with no traits is left as it is."""
+    binder = _Binder(pipeline, traits)
+    binder.check_keywords()
+    stages = tuple(
+        binder.bind(stage, traits[stage.stage_id]) if stage.stage_id in traits else stage
+        for stage in pipeline.stages
+    )
+    notices = tuple(dict.fromkeys((*pipeline.notices, *binder.notices())))
+    return replace(pipeline, stages=stages, notices=notices)
+
+
+def _takes(traits: StageTraits, name: str) -> bool:
+    return traits.any_argument or name in traits.arguments
+
+
+class _Binder:
+    def __init__(self, pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> None:
+        self._pipeline = pipeline
+        self._traits = traits
+        self._idle_arguments: set[str] = set()
+        self._idle_params: set[str] = set()
+        self._notices: list[str] = []
+        self._keywords = {
+            name: value
+            for name, value in pipeline.keywords.items()
+            if value is not None or name not in vllm_omni.OPTIONAL_KEYWORDS
+        }
+
+    def notices(self) -> tuple[str, ...]:
+        return (
+            *vllm_omni.no_effect("arguments", self._idle_arguments),
+            *vllm_omni.no_effect("sampling parameters", self._idle_params),
+            *self._notices,
+        )
+
+    def check_keywords(self) -> None:
+        stages = self._pipeline.stages
+        if any(stage.stage_id not in self._traits for stage in stages):
+            return  # The stage that could not be imported may take any of them.
+        for name, value in self._keywords.items():
+            takers = [stage for stage in stages if _takes(self._traits[stage.stage_id], name)]
+            if not takers and name in vllm_omni.KEYWORDS:
+                self._idle_arguments.add(name)
+            elif not takers:
+                valid = {each for traits in self._traits.values() for each in traits.arguments}
+                hint = suggest(name, valid) if valid else "They take no arguments."
+                raise ConfigError(f"No stage of {self._pipeline.name} takes {name!r}. {hint}")
+            elif all(str(s.engine_args.get(name, value)) != str(value) for s in takers):
+                self._notices.append(
+                    f"The {name} argument has no effect: the pipeline sets its own. "
+                    f"To change that, use --set {takers[0].name}.engine_args.{name}=VALUE."
+                )
+
+    def bind(self, stage: StageSpec, traits: StageTraits) -> StageSpec:
+        if stage.async_chunk and not traits.takes_chunks:
+            method = "feed" if traits.stepped else "process_chunk"
+            message = f"cannot take chunks: it has no {method}. Remove its async_chunk."
+            raise self._error(stage, "async_chunk", message)
+        self._note_idle_batching(stage, traits)
+        return replace(
+            stage,
+            engine_args=self._engine_args(stage, traits),
+            default_sampling_params=self._params(stage, traits),
+            async_chunk=traits.takes_chunks if stage.async_chunk is None else stage.async_chunk,
+            final_output_type=stage.final_output_type or traits.output_type,
+        )
+
+    def _engine_args(self, stage: StageSpec, traits: StageTraits) -> dict[str, Any]:
+        bound = {name: value for name, value in self._keywords.items() if _takes(traits, name)}
+        for name, value in stage.engine_args.items():
+            if _takes(traits, name):
+                bound[name] = value
+            elif name in vllm_omni.ENGINE_ARGS:
+                self._idle_arguments.add(name)
+            elif name not in vllm_omni.TRANSLATED_ENGINE_ARGS:
+                hint = _misplaced(name, stage, traits) or suggest(name, traits.arguments)
+                raise self._error(stage, f"engine_args.{name}", f"takes no {name!r}. {hint}")
+        for name in traits.required:
+            if name not in bound:
+                cure = f"Add it there, or use --set {stage.name}.engine_args.{name}=VALUE."
+                raise self._error(stage, "engine_args", f"needs {name!r} in engine_args. {cure}")
+        return bound
+
+    def _params(self, stage: StageSpec, traits: StageTraits) -> dict[str, Any]:
+        kept = {}
+        for name, value in stage.default_sampling_params.items():
+            if traits.params_type is None or name in traits.param_names:
+                kept[name] = value
+            elif self._pipeline.from_vllm_omni and name in vllm_omni.SAMPLING_KEYS:
+                self._idle_params.add(f"{stage.name}.{name}")
+            else:
+                message = f"has no sampling parameter {name!r}. {suggest(name, traits.param_names)}"
+                raise self._error(stage, f"default_sampling_params.{name}", message)
+        return kept
+
+    def _note_idle_batching(self, stage: StageSpec, traits: StageTraits) -> None:
+        if traits.batches or traits.stepped:
+            return
+        asked = {
+            "max_batch_size": (stage.runtime.max_batch_size or 1) > 1,
+            "batch_wait_ms": stage.runtime.batch_wait_ms > 0,
+        }
+        for key in filter(asked.get, asked):
+            self._notices.append(f"{key} has no effect on {stage.label}: it has no process_batch.")
+
+    def _error(self, stage: StageSpec, key: str, message: str) -> ConfigError:
+        return ConfigError(
+            f"{self._pipeline.where(f'{stage.path}.{key}')}: {stage.label} {message}"
+        )
+
+
+def _misplaced(name: str, stage: StageSpec, traits: StageTraits) -> str | None:
+    if name in traits.param_names:
+        return "It belongs under default_sampling_params."
+    return "It belongs under runtime." if name in stage.runtime.__struct_fields__ else None

@@ -1,0 +1,58 @@
+"""What ships with omni-run: the built-in stage types and the bundled pipelines, read as data."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import msgspec
+
+from orchestrator.config.reader import read_file
+from orchestrator.errors import ConfigError
+
+
+class Builtin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    target: str  # "module:Name"
+    extra: str | None = None
+    summary: str = ""
+
+
+class Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    stages: dict[str, Builtin]
+    default_pipeline: Builtin
+    architectures: dict[str, dict[str, str]] = {}
+    absorbed_hooks: tuple[str, ...] = ()
+
+
+@cache
+def read_catalog() -> Catalog:
+    path = _package_folder("omni_run_stages") / "catalog.yaml"
+    return msgspec.convert(read_file(path, str(path))[0], Catalog)
+
+
+def stage_types() -> dict[str, str]:
+    """Each built-in stage type's summary."""
+    return {name: builtin.summary for name, builtin in read_catalog().stages.items()}
+
+
+def bundled_files() -> dict[str, Path]:
+    folder = _package_folder("omni_run_stage_configs")
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def bundled_pipelines() -> dict[str, str]:
+    """Each bundled pipeline's summary, which is its file's first comment."""
+    return {name: _first_comment(path) for name, path in bundled_files().items()}
+
+
+def _first_comment(path: Path) -> str:
+    lines = path.read_text(encoding="utf-8").splitlines()
+    return next((line.lstrip("#").strip() for line in lines if line.startswith("#")), "")
+
+
+def _package_folder(name: str) -> Path:
+    spec = find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ConfigError(f"The package {name} is missing. Reinstall omni-run.")
+    return Path(spec.origin).parent

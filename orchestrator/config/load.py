@@ -1,0 +1,147 @@
+"""From what a user names (a bundled pipeline, a file or a model) to a checked `Pipeline`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from orchestrator.config import schema
+from orchestrator.config.catalog import bundled_files, read_catalog
+from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.config.interpolation import resolve
+from orchestrator.config.overrides import apply_overrides
+from orchestrator.config.reader import read_file
+from orchestrator.config.section import Section
+from orchestrator.errors import ConfigError
+
+_SUFFIXES = (".yaml", ".yml")
+
+
+def load_pipeline(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    stage_configs_path: str | os.PathLike[str] | None = None,
+    overrides: Sequence[str] = (),
+    shm_threshold_bytes: int | None = None,
+    batch_timeout: float | None = None,
+    inline: bool = False,
+    keywords: Mapping[str, Any] | None = None,
+) -> Pipeline:
+    """Read and check a pipeline without importing its stages. Raises `ConfigError`."""
+    given = {"shm_threshold_bytes": shm_threshold_bytes, "batch_timeout": batch_timeout}
+    arguments = Section(given, "", {"": "Wrong argument"})
+    threshold = arguments.size("shm_threshold_bytes", None, least=0)
+    longest_wait_s = arguments.duration("batch_timeout", None, zero=True)
+
+    base = _open(model, stage_configs_path, dict(keywords or {}))
+    root = Section(base.document, "", base.origins)
+    apply_overrides(root, overrides, schema.TOP_KEYS)
+    pipeline = schema.build(resolve(root), base, inline=inline, threshold=threshold)
+    if longest_wait_s is None:
+        return pipeline
+    return replace(pipeline, stages=tuple(_cap_wait(s, longest_wait_s) for s in pipeline.stages))
+
+
+def _open(model: object, stage_configs_path: object, keywords: dict[str, Any]) -> Pipeline:
+    """A pipeline that has its document, and no stages yet."""
+    if stage_configs_path is not None:
+        if model is not None:
+            keywords["model"] = _model_beside_a_file(_text(model, "model"))
+        name = _text(stage_configs_path, "stage_configs_path")
+        return _from_file(name, bundled=isinstance(stage_configs_path, str), keywords=keywords)
+    if model is None:
+        raise ConfigError(
+            f"Name a pipeline file, a model, or one of: {', '.join(bundled_files())}."
+        )
+    name = _text(model, "model")
+    path = os.path.expanduser(name)
+    if isinstance(model, str) and name in bundled_files():
+        return _from_file(name, bundled=True, keywords=keywords)
+    if os.path.isdir(path):
+        return _from_model(os.path.abspath(path), keywords)
+    if os.path.exists(path) or name.lower().endswith(_SUFFIXES):
+        return _from_file(name, bundled=False, keywords=keywords)
+    if not isinstance(model, str) or name.startswith((".", "~", os.sep)):
+        raise ConfigError(f"There is no file or folder {name!r}.{_near_miss(name)}")
+    if hint := _near_miss(name):
+        raise ConfigError(f"There is no pipeline {name!r}.{hint}")
+    return _from_model(name, keywords)
+
+
+def _text(value: object, argument: str) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise ConfigError(f"{argument} must be a name or a path, not {value!r}.")
+    return text
+
+
+def _model_beside_a_file(name: str) -> str:
+    if name.lower().endswith(_SUFFIXES) or name in bundled_files():
+        raise ConfigError(
+            f"{name!r} and stage_configs_path are both pipelines. Give one, or a model with one."
+        )
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else name
+
+
+def _from_file(name: str, *, bundled: bool, keywords: dict[str, Any]) -> Pipeline:
+    if bundled and (path := bundled_files().get(name)):
+        label = path.name
+    else:
+        path, label = Path(os.path.expanduser(name)), name if name.isprintable() else repr(name)
+        if not os.path.exists(path):
+            raise ConfigError(f"There is no pipeline file {name!r}.{_near_miss(name)}")
+    document, origins = read_file(path, label)
+    return Pipeline(
+        name=path.stem,
+        stages=(),
+        folder=os.path.realpath(path.parent),
+        keywords=keywords,
+        document=document,
+        origins=origins,
+    )
+
+
+def _from_model(model: str, keywords: dict[str, Any]) -> Pipeline:
+    default = read_catalog().default_pipeline
+    module, _, function = default.target.partition(":")
+    try:
+        document = getattr(import_module(module), function)(model, dict(keywords))
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"Running the model {model!r} needs {error.name}. "
+            f"Install it with: pip install 'omni-run[{default.extra}]'"
+        ) from None
+    origins = {"": f"The default pipeline for {model}"}
+    return Pipeline(name=model, stages=(), keywords=keywords, document=document, origins=origins)
+
+
+def _near_miss(name: str) -> str:
+    """A sentence that offers the pipeline that `name` nearly is, or nothing."""
+    from difflib import get_close_matches
+
+    path = Path(os.path.expanduser(name))
+    stem = path.stem if path.suffix.lower() in _SUFFIXES else path.name
+    try:
+        nearby = [each for each in os.listdir(path.parent) if each.lower().endswith(_SUFFIXES)]
+    except OSError:
+        nearby = []
+    # A hub name such as `gpt2` must stay a model beside `gpt2.yaml` or `gpt2-voice.yaml`.
+    if path.suffix.lower() in _SUFFIXES:
+        for match in get_close_matches(stem, {Path(each).stem for each in nearby}, 1, 0.75):
+            file = next(each for each in nearby if Path(each).stem == match)
+            return f" Did you mean {str(path.with_name(file))!r}?"
+    if os.sep not in name or path.suffix.lower() in _SUFFIXES:
+        for match in get_close_matches(stem.lower(), bundled_files(), 1, 0.75):
+            return f" Did you mean the bundled pipeline {match!r}?"
+    return ""
+
+
+def _cap_wait(stage: StageSpec, longest_s: float) -> StageSpec:
+    wait_ms = min(stage.runtime.batch_wait_ms, longest_s * 1000)
+    return replace(stage, runtime=replace(stage.runtime, batch_wait_ms=wait_ms))

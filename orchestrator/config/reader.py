@@ -1,0 +1,188 @@
+"""YAML text to plain data, with the line of every key.
+
+OmegaConf's own loader forgets lines and is slow to import, so the data is built here from PyYAML's
+nodes. Scalars are read as OmegaConf reads them: `1e-4` is a number, and a date is text.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.errors import ConfigError
+
+_MAX_BYTES = 2**20
+_MAX_NODES = 100_000
+_MAX_DEPTH = 64
+_TAG = "tag:yaml.org,2002:"
+_EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_INDENT = re.compile(r"[\s\u200b]*")
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, with which it starts.
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_Loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+
+
+def read_file(path: Path, label: str) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's mapping, and "label:line" for the path of each key."""
+    text = _read_text(path, label)
+    try:
+        node = yaml.compose(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text, label) from None
+    builder = _Builder(label, numbered=True)
+    document = None if node is None else builder.build(node, "")
+    if not document:
+        raise ConfigError(
+            f"{label} is empty. A pipeline file lists its stages under `stage_args:`."
+        )
+    if not isinstance(document, dict):
+        raise ConfigError(
+            f"{label} is not a pipeline file, which lists stages under `stage_args:`."
+        )
+    return document, {**builder.origins, "": label}
+
+
+def read_value(text: str, label: str) -> Any:
+    """One value from a command line, where `: ` and ` #` in unquoted text are only text."""
+    text = text.strip()
+    node: Any
+    try:
+        if text.startswith(("[", "{", '"', "'")):
+            node = yaml.compose(text, _Loader)
+        else:
+            resolver: Any = yaml.resolver.Resolver()
+            node = yaml.ScalarNode(resolver.resolve(yaml.ScalarNode, text, (True, False)), text)
+    except (yaml.YAMLError, UnicodeError):
+        raise ConfigError(
+            f"{label}: not valid YAML. Close its brackets and quotes, or quote the value whole."
+        ) from None
+    return _Builder(label, numbered=False).build(node, "")
+
+
+def _read_text(path: Path, label: str) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {label}: {error.strerror}.") from None
+    if len(data) > _MAX_BYTES:
+        raise ConfigError(f"{label} is over 1 MiB, too large to be a pipeline file.")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
+    try:
+        text = data.decode(encoding).lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{label}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if found := _CONTROL.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ConfigError(
+            f"{label}:{line}: holds the control character {found[0]!r}. "
+            "Remove it, or save the file as plain UTF-8 text."
+        )
+    return text
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigError:
+    lines = text.split("\n")
+    marks = [mark.line for mark in (error.context_mark, error.problem_mark) if mark is not None]
+    start, end = (min(line, len(lines) - 1) for line in (marks[0], marks[-1]))
+    for number in (end, start, max(end - 1, 0)):
+        indent = _INDENT.match(lines[number])
+        if indent and (odd := indent[0].strip(" ")):
+            what = "a tab" if odd[0] == "\t" else f"the character {odd[0]!r}"
+            return ConfigError(f"{label}:{number + 1}: indented with {what}. Use plain spaces.")
+    if "another document" in (error.problem or ""):
+        return ConfigError(f"{label}:{end + 1}: a second document starts here. Remove the `---`.")
+    if "${" in lines[end] and "flow" in (error.context or ""):
+        cure = 'Inside [] or {}, quote an interpolation: "${...}".'
+    else:
+        cure = "Check the indentation, brackets and quotes."
+    context = f" ({error.context} from line {start + 1})" if error.context and start != end else ""
+    return ConfigError(f"{label}:{end + 1}: not valid YAML: {error.problem}{context}. {cure}")
+
+
+class _Builder:
+    """Builds an alias anew at each use, so that an override changes only the place it names."""
+
+    def __init__(self, label: str, *, numbered: bool) -> None:
+        self.origins: dict[str, str] = {}
+        self._label = label
+        self._numbered = numbered
+        self._scalars = yaml.constructor.SafeConstructor()
+        self._count = 0
+
+    def build(self, node: yaml.Node, prefix: str, depth: int = 0) -> Any:
+        self._spend(node, depth)
+        if isinstance(node, yaml.ScalarNode):
+            return self._scalar(node)
+        if node.tag == _TAG + "seq" and isinstance(node, yaml.SequenceNode):
+            entries = {index: (item, item) for index, item in enumerate(node.value)}
+            return list(self._children(entries, prefix, depth).values())
+        if node.tag == _TAG + "map" and isinstance(node, yaml.MappingNode):
+            return self._children(self._entries(node, depth), prefix, depth)
+        raise self._error(node, f"the tag {node.tag!r} is not supported. Write a plain value.")
+
+    def _children(
+        self, entries: dict[Any, tuple[yaml.Node, yaml.Node]], prefix: str, depth: int
+    ) -> dict[Any, Any]:
+        built = {}
+        for key, (key_node, value_node) in entries.items():
+            self.origins[f"{prefix}{key}"] = self._where(key_node)
+            built[key] = self.build(value_node, f"{prefix}{key}.", depth + 1)
+        return built
+
+    def _entries(self, node: yaml.Node, depth: int) -> dict[Any, tuple[yaml.Node, yaml.Node]]:
+        self._spend(node, depth)
+        if not isinstance(node, yaml.MappingNode):
+            raise self._error(node, "`<<` takes a mapping or a list of mappings.")
+        merged: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
+        own: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
+        for key_node, value in node.value:
+            if key_node.tag == _TAG + "merge":
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged = self._entries(source, depth + 1) | merged
+                continue
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self._error(key_node, "a key must be a name. Quote text that starts with {.")
+            key = self._scalar(key_node)
+            if key in own:
+                first = self._where(own[key][0])
+                raise self._error(key_node, f"{key!r} is set twice, first at {first}. Keep one.")
+            own[key] = key_node, value
+        return merged | own
+
+    def _scalar(self, node: yaml.ScalarNode) -> Any:
+        kind = node.tag.removeprefix(_TAG)
+        if kind == "str" and not node.style and _EXPONENT.fullmatch(node.value):
+            return float(node.value.replace("_", ""))
+        if kind in ("str", "timestamp", "value", "merge"):
+            return node.value
+        if kind not in ("null", "bool", "int", "float"):
+            raise self._error(node, f"the tag {node.tag!r} is not supported. Write a plain value.")
+        try:
+            return self._scalars.yaml_constructors[node.tag](self._scalars, node)
+        except (ValueError, LookupError):
+            raise self._error(
+                node, f"{node.value!r} is no {kind}. Quote it if it is text."
+            ) from None
+
+    def _spend(self, node: yaml.Node, depth: int) -> None:
+        self._count += 1
+        if self._count > _MAX_NODES or depth > _MAX_DEPTH:
+            raise self._error(node, "too deep or too large. Does an alias refer to itself?")
+
+    def _where(self, node: yaml.Node) -> str:
+        return f"{self._label}:{node.start_mark.line + 1}" if self._numbered else self._label
+
+    def _error(self, node: yaml.Node, message: str) -> ConfigError:
+        return ConfigError(f"{self._where(node)}: {message}")

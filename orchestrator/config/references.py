@@ -1,0 +1,101 @@
+"""References to code and files, which are looked for beside the pipeline file first."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from orchestrator.config.catalog import read_catalog
+from orchestrator.config.graph import CodeRef
+from orchestrator.config.naming import DEFAULT_TYPE
+from orchestrator.config.section import Section
+from orchestrator.errors import suggest
+
+
+def stage_type(stage: Section, folder: str | None) -> CodeRef:
+    text = stage.text("stage_type") or DEFAULT_TYPE
+    builtins = read_catalog().stages
+    if builtin := builtins.get(text):
+        module, _, name = builtin.target.partition(":")
+        return CodeRef(text=text, name=name, module=module, extra=builtin.extra)
+    if ":" not in text and "." not in text:
+        hint = f"{suggest(text, builtins)} For your own, write file.py:Name."
+        raise stage.error("stage_type", f"{text!r} is not a built-in stage type. {hint}")
+    source, _, name = text.rpartition(":")
+    return _code(stage, "stage_type", source, name, folder)
+
+
+def hook(stage: Section, key: str, folder: str | None) -> CodeRef | None:
+    text = stage.text(key)
+    if text is None:
+        return None
+    source, _, name = text.rpartition(":" if ":" in text or text.endswith(".py") else ".")
+    return _code(stage, key, source, name, folder)
+
+
+def interpreter(runtime: Section, folder: str | None) -> str | None:
+    """Symbolic links stay as they are: a virtual environment's `python` is one."""
+    text = runtime.text("python")
+    if text is None:
+        return None
+    from shutil import which
+
+    path = _find_file(text, folder) or which(text)
+    if path is None:
+        raise runtime.error("python", f"there is no interpreter {text!r}{_searched(text, folder)}.")
+    if not os.access(path, os.X_OK):
+        raise runtime.error("python", f"{text!r} is not executable. Name a Python interpreter.")
+    return os.path.abspath(path)
+
+
+def anchor_paths(engine_args: dict[str, Any], folder: str | None) -> dict[str, Any]:
+    """Make absolute the path-like arguments that name something beside the pipeline file."""
+    anchored = dict(engine_args)
+    for key, value in engine_args.items():
+        path_like = key == "model" or key.endswith(("_path", "_file", "_dir"))
+        if path_like and isinstance(value, str) and value and not os.path.isabs(value):
+            path = os.path.join(folder or "", os.path.expanduser(value))
+            if os.path.exists(path):
+                anchored[key] = _absolute(path)
+    return anchored
+
+
+def _code(stage: Section, key: str, source: str, name: str, folder: str | None) -> CodeRef:
+    text = stage.data[key]
+    if not _is_dotted(name) or not (source.endswith(".py") or _is_dotted(source)):
+        raise stage.wrong(key, "file.py:Name or package.module:Name")
+    if source.endswith(".py"):
+        file = _find_file(source, folder)
+        if file is None:
+            raise stage.error(key, f"there is no file {source!r}{_searched(source, folder)}.")
+        return CodeRef(text=text, name=name, file=file)
+    if (
+        folder
+        and "." not in source
+        and os.path.isfile(file := os.path.join(folder, f"{source}.py"))
+    ):
+        return CodeRef(text=text, name=name, file=file)
+    return CodeRef(text=text, name=name, module=source)
+
+
+def _find_file(text: str, folder: str | None) -> str | None:
+    paths = (os.path.join(base, os.path.expanduser(text)) for base in (folder or "", ""))
+    return next((_absolute(path) for path in paths if os.path.isfile(path)), None)
+
+
+def _absolute(path: str) -> str:
+    """`abspath` alone would drop a `..` that follows a link, and so name another place."""
+    parent, name = os.path.split(path)
+    if os.pardir in path.split(os.sep):
+        path = os.path.join(os.path.realpath(parent), name)
+    return os.path.abspath(path)
+
+
+def _searched(text: str, folder: str | None) -> str:
+    if os.path.isabs(os.path.expanduser(text)):
+        return ""
+    return " in " + " or ".join(dict.fromkeys([folder or os.getcwd(), os.getcwd()]))
+
+
+def _is_dotted(name: str) -> bool:
+    return all(part.isidentifier() for part in name.split("."))
