@@ -41,7 +41,7 @@ _LIBRARY_TYPES = (
     (_IMAGE, "PIL.Image", ("Image",)),
 )
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_SCALARS: frozenset[type] = frozenset({str, int, float, bool, type(None)})
 _ALWAYS_EXACT = _SCALARS - {str, int}
 _BEYOND_MSGPACK = (OverflowError, UnicodeEncodeError)  # Ints over 64 bits, and lone surrogates.
 

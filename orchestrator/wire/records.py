@@ -15,7 +15,7 @@ import os
 import sys
 from collections import namedtuple
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 
@@ -142,9 +142,8 @@ def _shape(cls: Any) -> tuple[Kind, tuple[str, ...], bool] | None:
         names = getattr(cls, "_fields", None)
         return ("namedtuple", names, True) if isinstance(names, tuple) else None
     # A dataclass on top of a built-in type, such as dict, has state that its fields don't show.
-    if dataclasses.is_dataclass(cls) and all(
-        base.__flags__ & _HEAP_TYPE for base in type.mro(cls)[:-1]
-    ):
+    plain = all(base.__flags__ & _HEAP_TYPE for base in cls.__mro__[:-1])
+    if plain and dataclasses.is_dataclass(cls):
         names = tuple(field.name for field in dataclasses.fields(cls))
         return "dataclass", names, cls.__hash__ is not None
     return None
@@ -183,7 +182,7 @@ def _stand_in(origin: _Origin) -> type:
     name = origin.qualname.rpartition(".")[2]
     cls: type
     if origin.kind == "namedtuple":
-        cls = namedtuple("StandIn", origin.fields, rename=True)  # type: ignore[misc]
+        cls = cast(type, namedtuple("StandIn", origin.fields, rename=True))
     elif origin.kind == "struct":
         cls = msgspec.defstruct(name, origin.fields, frozen=origin.frozen, dict=True)
     else:
