@@ -1,0 +1,188 @@
+"""Decides what each pass computes, within a budget of tokens a step and one of KV memory.
+
+Memory goes to the oldest job first. A cache starts with some room and grows, so a job that may run
+to the end of the context does not reserve all of it. When the budget runs out, paused and younger
+jobs give up their caches and compute them again later. Every job fits the budget alone, so the
+oldest one can always move.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from orchestrator import Request
+
+from .answer import Completion
+from .model import LanguageModel
+from .packed import KVLayout, Sequence, run_packed
+
+_HEADROOM = 256
+_LEAST_SHARED = 8
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """A prompt's tokens, with their cache if another stage has computed it."""
+
+    tokens: list[int]
+    kv: Tensor | None = None
+    hidden: Tensor | None = None
+
+
+@dataclass(eq=False)
+class Job:
+    """Sequences that advance together: a prompt's and, with guidance, its negative's."""
+
+    request: Request
+    prefixes: list[Prefix]
+    max_tokens: int
+    completion: Completion | None = None
+    """None for a job that only reads its prompt."""
+    sequences: list[Sequence] = field(init=False)
+
+    def __post_init__(self) -> None:
+        writes = self.completion is not None
+        self.sequences = [Sequence(list(p.tokens), wants_logits=writes) for p in self.prefixes]
+        self.sequences[0].keeps_hidden = self.request.params.output_hidden_states
+
+    @property
+    def held(self) -> int:
+        return sum(sequence.capacity for sequence in self.sequences)
+
+    def capacities(self) -> list[int]:
+        """What each cache should hold for the next step."""
+        wanted = []
+        for sequence, prefix in zip(self.sequences, self.prefixes, strict=True):
+            length = len(sequence.tokens)
+            if length <= sequence.capacity:
+                wanted.append(sequence.capacity)
+            else:
+                final = len(prefix.tokens) + self.max_tokens
+                wanted.append(min(final, length + max(_HEADROOM, length // 4)))
+        return wanted
+
+
+class Batcher:
+    def __init__(
+        self, model: LanguageModel, layout: KVLayout, *, kv_tokens: int, step_tokens: int
+    ) -> None:
+        self.layout = layout
+        self.kv_tokens = kv_tokens
+        self.jobs: list[Job] = []
+        self._model = model
+        self._step_tokens = step_tokens
+        # A sequence that starts as another does copies that part, once the other has computed it.
+        self._borrowers: dict[Sequence, tuple[Sequence, int]] = {}
+
+    def remove(self, job: Job) -> None:
+        self._evict(job)
+        self.jobs.remove(job)
+
+    def drop(self, request: Request) -> None:
+        for job in [job for job in self.jobs if job.request is request]:
+            self.remove(job)
+
+    def step(self) -> list[Job]:
+        """Run one pass, and return the jobs whose tokens are now all cached."""
+        running = self._allot_memory()
+        sequences = [sequence for job in running for sequence in job.sequences]
+        self._settle_borrowers(set(sequences))
+        spans = self._allot_tokens(
+            [each for each in sequences if each.uncached and each not in self._borrowers]
+        )
+        if spans:
+            run_packed(self._model.network, self._model.device, spans)
+        self._settle_borrowers(set(sequences))  # Before a lender ends and frees its cache.
+        return [job for job in running if not any(each.uncached for each in job.sequences)]
+
+    def _allot_memory(self) -> list[Job]:
+        paused = [job for job in self.jobs if job.request.paused]
+        active = [job for job in self.jobs if job not in paused]
+        free = self.kv_tokens - sum(job.held for job in self.jobs)
+        running = []
+        blocked = False  # Once a job waits, younger ones may not take what it waits for.
+        for index, job in enumerate(active):
+            capacities = job.capacities()
+            if need := sum(capacities) - job.held:
+                victims = [*active[index + 1 :], *paused]
+                if blocked or need > free + sum(victim.held for victim in victims):
+                    blocked = True
+                    continue
+                while need > free:
+                    free += self._evict(victims.pop())
+                free -= need
+                self._grow(job, capacities)
+            running.append(job)
+        return running
+
+    def _evict(self, job: Job) -> int:
+        held = job.held
+        for sequence in job.sequences:
+            sequence.forget()
+            self._borrowers.pop(sequence, None)
+        return held
+
+    def _grow(self, job: Job, capacities: list[int]) -> None:
+        for sequence, prefix, capacity in zip(job.sequences, job.prefixes, capacities, strict=True):
+            is_new = sequence.kv is None
+            if is_new and prefix.kv is None and not sequence.keeps_hidden:
+                self._find_lender(sequence)
+            if capacity > sequence.capacity:
+                sequence.grow(self.layout, capacity)
+            if is_new and prefix.kv is not None:
+                _resume(sequence, prefix.kv, prefix.hidden)
+
+    def _find_lender(self, sequence: Sequence) -> None:
+        start = sequence.tokens[:-1]  # The last token is computed here, for its logits.
+        shared = {
+            other: _common_length(start, other.tokens)
+            for job in self.jobs
+            for other in job.sequences
+            if other.kv is not None
+        }
+        lender = max(shared, key=shared.__getitem__, default=None)
+        if lender is not None and shared[lender] >= _LEAST_SHARED:
+            self._borrowers[sequence] = lender, shared[lender]
+
+    def _settle_borrowers(self, running: set[Sequence]) -> None:
+        for sequence, (lender, length) in list(self._borrowers.items()):
+            if lender.cached >= length:
+                sequence.fill(lender.window(0, length))
+            elif lender in running:
+                continue
+            del self._borrowers[sequence]
+
+    def _allot_tokens(self, sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
+        """A token for each sequence that is writing, and shares of the step for those that read.
+
+        Half of the step is the oldest prompt's, so that it ends. The rest goes to the shortest
+        first, so that they don't wait for a long one.
+        """
+        counts = {sequence: 1 for sequence in sequences if sequence.uncached == 1}
+        reading = [sequence for sequence in sequences if sequence not in counts]
+        left = self._step_tokens
+        if reading:
+            counts[reading[0]] = min(reading[0].uncached, (left + 1) // 2)
+            left -= counts[reading[0]]
+        for sequence in sorted(reading, key=lambda each: each.uncached):
+            if extra := min(left, sequence.uncached - counts.get(sequence, 0)):
+                counts[sequence] = counts.get(sequence, 0) + extra
+                left -= extra
+        return list(counts.items())
+
+
+def _resume(sequence: Sequence, kv: Tensor, hidden: Tensor | None) -> None:
+    """Start from another stage's cache. The last token is computed here, for its logits."""
+    length = kv.shape[3] - 1
+    if sequence.keeps_hidden:
+        if hidden is None:
+            return
+        sequence.hidden = [hidden[:length]]
+    sequence.fill(kv[:, :, :, :length])
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -1,0 +1,192 @@
+"""Writes with transformers' `generate`, for the architectures that the step loop can't drive.
+
+`generate` keeps its loop to itself, so it runs on a thread that stops at every token: it hands over
+the logits and waits to be told the token. Sampling, stopping and streaming are thus the same code
+as in the step loop. Some models keep state on their modules, so one completion runs at a time.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, UnbatchedClassifierFreeGuidanceLogitsProcessor
+
+from orchestrator import InvalidRequest, Request, StepEvent
+
+from .answer import Answer, Completion
+from .batcher import Prefix
+from .handoff import pack
+from .model import LanguageModel
+
+
+@dataclass(eq=False)
+class _Task:
+    request: Request
+    completion: Completion
+    negative: list[int] | None
+    max_tokens: int
+
+
+class GenerateLoop:
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+        self._reads: dict[Request, list[int]] = {}
+        self._tasks: list[_Task] = []
+        self._call: _Call | None = None
+        # Only the request's parameters may shape the scores, and only we may end the text.
+        own = model.network.generation_config
+        start = own.decoder_start_token_id
+        self._start = [own.bos_token_id if start is None else start]
+        if own.forced_bos_token_id is not None:
+            self._start.append(own.forced_bos_token_id)
+        model.network.generation_config = GenerationConfig(decoder_start_token_id=self._start[0])
+
+    def read(self, request: Request, prompt: list[int]) -> None:
+        """Have the request end with its prompt's tokens: there is no cache that could cross."""
+        self._reads[request] = prompt
+
+    def write(self, request: Request, prompt: Prefix, negative: Prefix | None) -> None:
+        params = request.params
+        if negative and self._model.encoder_decoder:
+            raise InvalidRequest("guidance_scale needs a decoder-only model")
+        if params.output_hidden_states and self._model.encoder_decoder:
+            raise InvalidRequest("output_hidden_states needs a decoder-only model")
+        longest = max(len(prefix.tokens) for prefix in (prompt, negative) if prefix)
+        room = self._model.room_after(longest)
+        answer = Answer(self._model, request, prompt.tokens, room)
+        negative_tokens = negative.tokens if negative else None
+        self._tasks += [_Task(request, each, negative_tokens, room) for each in answer.completions]
+
+    def drop(self, request: Request) -> None:
+        self._reads.pop(request, None)
+        self._tasks = [task for task in self._tasks if task.request is not request]
+        if self._call and self._call.task.request is request:
+            self._hang_up()
+
+    @torch.inference_mode()
+    def step(self) -> list[StepEvent]:
+        events = [each.done(pack(Prefix(ids), each.params)) for each, ids in self._reads.items()]
+        self._reads.clear()
+        if call := self._pick_call():
+            try:
+                events += self._advance(call)
+            except Exception as error:  # Only this request was running.
+                self.drop(call.task.request)
+                events.append(call.task.request.fail(error))
+        return events
+
+    def _pick_call(self) -> _Call | None:
+        if self._call and not self._call.task.request.paused:
+            return self._call
+        task = next((task for task in self._tasks if not task.request.paused), None)
+        if task is None:
+            return None
+        self._hang_up()  # A paused one starts again later, from the tokens that it has.
+        self._call = _Call(task, self._model, self._start)
+        return self._call
+
+    def _hang_up(self) -> None:
+        if self._call:
+            self._call.close()
+            self._call = None
+
+    def _advance(self, call: _Call) -> list[StepEvent]:
+        completion = call.task.completion
+        events = completion.advance(*call.next_logits())
+        if completion.finish_reason:
+            self._hang_up()
+            self._tasks.remove(call.task)
+            events += completion.close(self._hidden_states(completion))
+        return events
+
+    def _hidden_states(self, completion: Completion) -> Tensor | None:
+        if not completion.answer.params.output_hidden_states:
+            return None
+        tokens = completion.answer.prompt + completion.token_ids[:-1]
+        output = self._model.network.base_model(
+            input_ids=torch.tensor([tokens], device=self._model.device), use_cache=False
+        )
+        hidden: Tensor = output.last_hidden_state[0].cpu()
+        return hidden
+
+
+class _HungUp(Exception):
+    """Unwinds `generate`."""
+
+
+class _Call:
+    """One call of `generate`. Its thread computes only while `next_logits` waits for it."""
+
+    def __init__(self, task: _Task, model: LanguageModel, decoder_start: list[int]) -> None:
+        self.task = task
+        self._model = model
+        self._decoder_start = decoder_start
+        self._go: SimpleQueue[bool] = SimpleQueue()
+        self._results: SimpleQueue[list[Tensor] | Exception] = SimpleQueue()
+        self._guide: Any = None
+        self._thread = threading.Thread(target=self._run, name="generate", daemon=True)
+        self._thread.start()
+
+    def next_logits(self) -> list[Tensor]:
+        """The logits after the completion's last token, and with guidance the negative's too."""
+        self._go.put(True)
+        result = self._results.get()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._go.put(False)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            if self._go.get():
+                self._generate()
+                raise RuntimeError("generate ended before the text did")
+        except _HungUp:
+            pass
+        except Exception as error:  # Raised again on the stage's thread.
+            self._results.put(error)
+
+    def _generate(self) -> None:
+        written = self.task.completion.token_ids
+        prompt = self.task.completion.answer.prompt
+        if self._model.encoder_decoder:
+            inputs = {"input_ids": prompt, "decoder_input_ids": self._decoder_start + written}
+        else:
+            inputs = {"input_ids": prompt + written}
+        tensors = {name: self._row(tokens) for name, tokens in inputs.items()}
+        if self.task.negative:
+            self._guide = UnbatchedClassifierFreeGuidanceLogitsProcessor(
+                1.0, self._model.network, self._row(self.task.negative + written)
+            )
+        self._model.network.generate(
+            **tensors,
+            attention_mask=torch.ones_like(tensors["input_ids"]),
+            max_new_tokens=self.task.max_tokens - len(written),
+            logits_processor=[self._exchange],
+        )
+
+    def _row(self, tokens: list[int]) -> Any:
+        return torch.tensor([tokens], device=self._model.device)
+
+    def _exchange(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        rows = [scores[0]]
+        if self._guide:
+            rows.append(self._guide.get_unconditional_logits(input_ids)[0, -1])
+            context = self._guide.unconditional_context
+            if not any(context.get(name) is not None for name in ("cache", "past_key_values")):
+                context["use_cache"] = False  # The model gave none, so it must reread the text.
+        self._results.put(rows)
+        if not self._go.get():
+            raise _HungUp
+        forced = torch.full_like(scores, -math.inf)
+        forced[0, self.task.completion.token_ids[-1]] = 0
+        return forced

@@ -1,0 +1,95 @@
+"""The step loop: each step is one packed pass, and a token for every completion that is due one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from orchestrator import InvalidRequest, Request, StepEvent
+
+from .answer import Answer, Completion
+from .batcher import Batcher, Job, Prefix
+from .handoff import pack
+from .model import LanguageModel
+
+
+class StepLoop:
+    def __init__(self, model: LanguageModel, batcher: Batcher) -> None:
+        self._model = model
+        self._batcher = batcher
+
+    def read(self, request: Request, prompt: list[int]) -> None:
+        """Have the request end with its prompt's cache."""
+        self._check_budget(len(prompt))
+        self._batcher.jobs.append(Job(request, [Prefix(prompt)], max_tokens=0))
+
+    def write(self, request: Request, prompt: Prefix, negative: Prefix | None) -> None:
+        """Have the request stream an answer, guided if there is a `negative`."""
+        prefixes = [self._adopt(prefix) for prefix in (prompt, negative) if prefix]
+        lengths = [len(prefix.tokens) for prefix in prefixes]
+        room = self._model.room_after(max(lengths))
+        if request.params.max_tokens is None:
+            room = min(room, max(1, (self._batcher.kv_tokens - sum(lengths)) // len(lengths)))
+        else:
+            room = min(room, request.params.max_tokens)
+        self._check_budget(sum(lengths) + room * len(lengths))
+        answer = Answer(self._model, request, prompt.tokens, room)
+        self._batcher.jobs += [Job(request, prefixes, room, each) for each in answer.completions]
+
+    def drop(self, request: Request) -> None:
+        self._batcher.drop(request)
+
+    @torch.inference_mode()
+    def step(self) -> list[StepEvent]:
+        events: list[StepEvent] = []
+        failed: set[Request] = set()
+        for job in self._batcher.step():
+            if job.request in failed:
+                continue
+            try:
+                events += self._advance(job, job.completion) if job.completion else self._hand(job)
+            except ValueError as error:  # Scores that allow no token are one request's trouble.
+                failed.add(job.request)
+                self.drop(job.request)
+                events.append(job.request.fail(error))
+        return events
+
+    def _advance(self, job: Job, completion: Completion) -> list[StepEvent]:
+        rows = [sequence.logits for sequence in job.sequences if sequence.logits is not None]
+        events = completion.advance(*rows)
+        if completion.finish_reason:
+            hidden = job.sequences[0].hidden
+            events += completion.close(torch.cat(hidden) if hidden else None)
+            self._batcher.remove(job)
+        else:
+            for sequence in job.sequences:
+                sequence.tokens.append(completion.token_ids[-1])
+                sequence.logits = None
+        return events
+
+    def _hand(self, job: Job) -> list[StepEvent]:
+        (sequence,) = job.sequences
+        hidden = torch.cat(sequence.hidden) if sequence.hidden else None
+        prefix = Prefix(sequence.tokens, sequence.window(0, sequence.cached).cpu(), hidden)
+        self._batcher.remove(job)
+        return [job.request.done(pack(prefix, job.request.params))]
+
+    def _adopt(self, prefix: Prefix) -> Prefix:
+        layout = self._batcher.layout
+        if prefix.kv is not None and prefix.kv.shape != (own := layout.shape(len(prefix.tokens))):
+            raise InvalidRequest(
+                f"The KV cache has the shape {tuple(prefix.kv.shape)}, and this model's would be "
+                f"{own}. Give the prefill and decode stages the same model."
+            )
+        if prefix.hidden is None:
+            return prefix
+        return replace(prefix, hidden=prefix.hidden.to(layout.dtype))
+
+    def _check_budget(self, tokens: int) -> None:
+        if tokens > self._batcher.kv_tokens:
+            raise InvalidRequest(
+                f"This request needs KV memory for {tokens} tokens, and the budget holds "
+                f"{self._batcher.kv_tokens}. Shorten the prompt, lower max_tokens, or raise "
+                "kv_cache_memory_bytes."
+            )

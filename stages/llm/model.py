@@ -1,0 +1,120 @@
+"""Loads a transformers language model with its tokenizer, and finds its limits."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from orchestrator import ConfigError
+
+from ..torch_setup import pick_device, pick_dtype, quantize
+
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_DEFAULT_CONTEXT = 2048
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    network: Any
+    tokenizer: Any
+    device: torch.device
+    context: int
+    """The most tokens in a prompt and its answer together."""
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    encoder_decoder: bool
+
+    def room_after(self, prompt_length: int) -> int:
+        """How many tokens may follow a prompt. A decoder with an encoder starts afresh."""
+        return self.context - (1 if self.encoder_decoder else prompt_length)
+
+
+def load_model(
+    folder: str,
+    *,
+    dtype: str | torch.dtype | None,
+    quantization_config: Any,
+    trust_remote_code: bool,
+    max_model_len: int | None,
+) -> LanguageModel:
+    check_flag("trust_remote_code", trust_remote_code)
+    check_count("max_model_len", max_model_len, least=2)
+    device = pick_device()
+    weights_dtype = pick_dtype(dtype, device)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        context = _context(config, max_model_len)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        network: Any = loader.from_pretrained(
+            folder, dtype=weights_dtype, trust_remote_code=trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise ConfigError(_explain(folder, error)) from None
+    network.to(device).eval().requires_grad_(False)
+    quantize(network, quantization_config)
+    eos = network.generation_config.eos_token_id
+    if eos is None:
+        eos = tokenizer.eos_token_id
+    return LanguageModel(
+        network=network,
+        tokenizer=tokenizer,
+        device=device,
+        context=context,
+        vocab_size=config.get_text_config(decoder=True).vocab_size,
+        eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        encoder_decoder=bool(config.is_encoder_decoder),
+    )
+
+
+def _explain(folder: str, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return (
+            f"The model in {folder!r} needs to run code of its own. "
+            "If you trust it, set trust_remote_code: true."
+        )
+    reason = (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+    return f"{folder!r} does not hold a language model that transformers can load: {reason}"
+
+
+def _context(config: Any, max_model_len: int | None) -> int:
+    text = config.get_text_config(decoder=True)
+    stated = (getattr(text, key, None) for key in _CONTEXT_KEYS)  # Architectures differ in this.
+    own = next((length for length in stated if isinstance(length, int) and length > 0), None)
+    if own and max_model_len and max_model_len > own:
+        raise ConfigError(f"max_model_len is {max_model_len}, but this model takes at most {own}")
+    return max_model_len or own or _DEFAULT_CONTEXT
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be true or false, not {value!r}")
+
+
+def check_count(name: str, value: object, *, least: int) -> None:
+    if value is not None and (type(value) is not int or value < least):
+        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def parse_size(name: str, value: object) -> int | None:
+    """Bytes from a number or from text such as `2GiB`. None stays None."""
+    if value is None:
+        return None
+    if not (match := _SIZE.fullmatch(str(value))):
+        raise ConfigError(f"{name} must be a size such as 2GiB, not {value!r}")
+    number, prefix, binary = match.groups()
+    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def spare_memory(device: torch.device) -> int:
+    """A share of what is free now, which leaves room for activations and for other stages."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 2
+    return psutil.virtual_memory().available // 4

@@ -1,0 +1,194 @@
+"""Runs many sequences through a transformers model in one pass, with no padding.
+
+Their new tokens are laid end to end as one row, with each token's own position. Every layer but
+attention treats tokens alike, so the model's code runs unchanged. Attention is ours: it stores each
+sequence's keys and values in that sequence's cache, and attends within it.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+ATTENTION = "omni_run_packed"
+
+
+@dataclass(frozen=True)
+class KVLayout:
+    layers: int
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+    device: torch.device
+
+    def shape(self, tokens: int) -> tuple[int, ...]:
+        """The second axis holds keys, then values."""
+        return self.layers, 2, self.heads, tokens, self.head_size
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * 2 * self.heads * self.head_size * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens, and the cache of the first `cached` of them."""
+
+    tokens: list[int]
+    keeps_hidden: bool = False
+    wants_logits: bool = True
+    kv: Tensor | None = None
+    cached: int = 0
+    hidden: list[Tensor] = field(default_factory=list)
+    logits: Tensor | None = None
+    """The next token's, once all of `tokens` are cached."""
+
+    @property
+    def capacity(self) -> int:
+        return 0 if self.kv is None else self.kv.shape[3]
+
+    @property
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached
+
+    def window(self, start: int, end: int) -> Tensor:
+        assert self.kv is not None
+        return self.kv[:, :, :, start:end]
+
+    def grow(self, layout: KVLayout, capacity: int) -> None:
+        old = self.window(0, self.cached) if self.cached else None
+        self.kv = torch.empty(layout.shape(capacity), dtype=layout.dtype, device=layout.device)
+        if old is not None:
+            self.fill(old)
+
+    def fill(self, kv: Tensor) -> None:
+        """Take the keys and values of the first tokens from elsewhere."""
+        self.cached = kv.shape[3]
+        self.window(0, self.cached).copy_(kv)
+
+    def forget(self) -> None:
+        """Free the cache. The tokens stay, so it can be computed again."""
+        self.kv, self.cached, self.hidden, self.logits = None, 0, [], None
+
+
+def run_packed(network: Any, device: torch.device, spans: list[tuple[Sequence, int]]) -> None:
+    """Compute the next `count` uncached tokens of each `(sequence, count)`."""
+    spans = sorted(spans, key=lambda span: span[1] > 1)
+    ends = list(accumulate(count for _, count in spans))
+    tokens: list[int] = []
+    positions: list[int] = []
+    rows: dict[Sequence, int] = {}
+    for (sequence, count), end in zip(spans, ends, strict=True):
+        tokens += sequence.tokens[sequence.cached : sequence.cached + count]
+        positions += range(sequence.cached, sequence.cached + count)
+        if sequence.wants_logits and count == sequence.uncached:
+            rows[sequence] = end - 1
+    output = call_with(
+        PackedAttention(spans),
+        network,
+        input_ids=torch.tensor([tokens], device=device),
+        position_ids=torch.tensor([positions], device=device),
+        logits_to_keep=torch.tensor(list(rows.values()), dtype=torch.long, device=device),
+        output_hidden_states=any(sequence.keeps_hidden for sequence, _ in spans),
+    )
+    for sequence, logits in zip(rows, output.logits[0], strict=True):
+        sequence.logits = logits
+    for (sequence, count), end in zip(spans, ends, strict=True):
+        sequence.cached += count
+        if sequence.keeps_hidden:
+            sequence.hidden.append(
+                output.hidden_states[-1][0, end - count : end].to("cpu", copy=True)
+            )
+
+
+class _Span:
+    """One sequence's part in a pass: views of its cache, by layer."""
+
+    def __init__(self, sequence: Sequence, count: int) -> None:
+        start, end = sequence.cached, sequence.cached + count
+        whole = sequence.window(0, end)
+        self.slots = sequence.window(start, end).unbind()
+        self.keys = whole[:, :1].unbind()
+        self.values = whole[:, 1:].unbind()
+        self.mask = None  # `is_causal` is right only where nothing was cached before.
+        if start and count > 1:
+            self.mask = torch.ones(count, end, dtype=torch.bool, device=whole.device).tril(start)
+
+
+class PackedAttention:
+    """Attention for one pass. The layers call it in order; spans of one token come first."""
+
+    def __init__(self, spans: list[tuple[Sequence, int]]) -> None:
+        self._counts = [count for _, count in spans]
+        self._spans = [_Span(sequence, count) for sequence, count in spans]
+        self._singles = self._counts.count(1)
+        self._layer = -1
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, extras: dict[str, Any]
+    ) -> Tensor:
+        layer = self._layer = self._layer + 1
+        fresh = torch.cat((key, value)).split_with_sizes(self._counts, dim=2)
+        for span, kv in zip(self._spans, fresh, strict=True):
+            span.slots[layer].copy_(kv)
+        start = self._singles
+        parts = [self._decode(query, key.shape[1], scale)] if start else []
+        for span, count in zip(self._spans[start:], self._counts[start:], strict=True):
+            attended = scaled_dot_product_attention(
+                query[:, :, start : start + count],
+                span.keys[layer],
+                span.values[layer],
+                attn_mask=span.mask,
+                is_causal=span.mask is None,
+                scale=scale,
+                enable_gqa=query.shape[1] != key.shape[1],
+            )
+            parts.append(attended.transpose(1, 2))
+            start += count
+        return torch.cat(parts, dim=1)
+
+    def _decode(self, query: Tensor, kv_heads: int, scale: float | None) -> Tensor:
+        # Query heads that share a key head stand in as its positions, so the cache is read once.
+        count, layer = self._singles, self._layer
+        _, heads, _, size = query.shape
+        queries = query[0, :, :count].transpose(0, 1).reshape(count, 1, kv_heads, -1, size)
+        attended = [
+            scaled_dot_product_attention(row, span.keys[layer], span.values[layer], scale=scale)
+            for row, span in zip(queries.unbind(), self._spans, strict=False)
+        ]
+        return torch.cat(attended).reshape(1, count, heads, size)
+
+
+_current: ContextVar[Any] = ContextVar("attention")
+
+
+def call_with(attention: Any, network: Any, **inputs: Any) -> Any:
+    """One pass of `network` in which its layers call `attention`."""
+    token = _current.set(attention)
+    try:
+        return network(**inputs, use_cache=False)
+    finally:
+        _current.reset(token)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    scaling: float | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    extras["attention_mask"] = attention_mask
+    return _current.get()(query, key, value, scaling, extras), None
+
+
+AttentionInterface.register(ATTENTION, _attend)

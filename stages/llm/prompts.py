@@ -1,0 +1,146 @@
+"""Turns a request's text, messages or token ids into the tokens that the model reads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from jinja2 import TemplateError
+
+from orchestrator import Companion, ConfigError, InvalidRequest, Request
+
+from .model import LanguageModel, check_flag
+from .sampler import check_tokens
+
+NEGATIVE = "negative"
+
+
+def expand_negative(prompt: dict[str, Any], stage0_params: Any) -> list[Companion]:
+    """A `prompt_expand_func` that has stage 0 read the `negative_prompt` too, if there is one."""
+    negative = negative_of(prompt)
+    return [] if negative is None else [Companion(negative, NEGATIVE)]
+
+
+def negative_of(prompt: dict[str, Any]) -> dict[str, Any] | None:
+    """The negative prompt, as a prompt of its own."""
+    negative = prompt.get("negative_prompt")
+    if not isinstance(negative, str | dict | None):
+        raise InvalidRequest(
+            "negative_prompt must be text, or a dict with messages or prompt_token_ids, "
+            f"not {type(negative).__name__}"
+        )
+    if isinstance(negative, str):
+        return {"prompt": negative} if negative.strip() else None
+    return negative
+
+
+class PromptReader:
+    def __init__(
+        self, model: LanguageModel, *, system_prompt: str | None, chat_template: bool
+    ) -> None:
+        check_flag("chat_template", chat_template)
+        if not isinstance(system_prompt, str | None):
+            raise ConfigError(f"system_prompt must be text, not {system_prompt!r}")
+        self._model = model
+        self._system_prompt = system_prompt
+        self._chats = chat_template and bool(model.tokenizer.chat_template)
+
+    def read_request(self, request: Request) -> list[int]:
+        value = request.input
+        # Only a stage that reads the prompt is handed the prompt's own object. After another
+        # stage, the prompt's messages and token ids have had their turn.
+        if "prompt" in request.prompt and value is request.prompt["prompt"]:
+            return self.read(request.prompt)
+        return self.read(value if isinstance(value, dict) else {"prompt": value})
+
+    def read(self, prompt: dict[str, Any]) -> list[int]:
+        tokens = self._tokens(prompt)
+        if not tokens:
+            raise InvalidRequest("The prompt is empty")
+        check_fits(self._model, tokens)
+        return check_tokens("The prompt", tokens, self._model.vocab_size)
+
+    def _tokens(self, prompt: dict[str, Any]) -> list[Any]:
+        text, messages, ids = (prompt.get(k) for k in ("prompt", "messages", "prompt_token_ids"))
+        if ids is not None:
+            if messages is not None:
+                raise InvalidRequest("Give messages or prompt_token_ids, not both")
+            return _listed(ids)
+        if isinstance(text, dict) and messages is None:
+            return self._tokens(text)
+        if not isinstance(text, str) and (text is not None or messages is None):
+            got = "none of them" if text is None else type(text).__name__
+            raise InvalidRequest(
+                f"A language model needs text, messages or prompt_token_ids, and got {got}"
+            )
+        turn = [{"role": "user", "content": text}] if text and text.strip() else []
+        if messages is not None:
+            return self._chat(_read_messages(messages) + turn)
+        if self._chats:
+            return self._chat(turn)
+        if text and self._system_prompt:
+            text = f"{self._system_prompt}\n\n{text}"
+        return self._encode(text, add_special_tokens=True) if text else []
+
+    def _chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        if not self._chats:
+            raise InvalidRequest(
+                "messages need a chat template, and this model has none or chat_template is "
+                "false. Give text instead."
+            )
+        if not messages:
+            return []
+        if self._system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system_prompt}, *messages]
+        try:
+            text = self._model.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise InvalidRequest(f"The chat template refuses these messages: {error}") from None
+        return self._encode(text, add_special_tokens=False)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        tokenizer = self._model.tokenizer
+        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+
+def check_fits(model: LanguageModel, tokens: list[Any]) -> None:
+    if len(tokens) >= model.context:
+        raise InvalidRequest(
+            f"The prompt has {len(tokens)} tokens, and must be shorter than the model's context "
+            f"of {model.context} (max_model_len). Shorten it."
+        )
+
+
+def _listed(ids: Any) -> list[Any]:
+    if isinstance(ids, np.ndarray | torch.Tensor):
+        ids = ids.tolist()
+    if not isinstance(ids, list | tuple):
+        raise InvalidRequest(f"prompt_token_ids must be a list, not {type(ids).__name__}")
+    return list(ids)
+
+
+def _read_messages(messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple):
+        raise InvalidRequest(f"messages must be a list, not {type(messages).__name__}")
+    read = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise InvalidRequest(f"messages[{index}] must be a dict with a role and content")
+        content = message.get("content")
+        if content is None and message.get("tool_calls"):
+            content = ""
+        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+            content = "\n".join(part["text"] for part in content)
+        if not isinstance(content, str):
+            raise InvalidRequest(f"messages[{index}].content must be text, or parts of type text")
+        read.append({**message, "content": content})
+    return read
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    )

@@ -1,0 +1,74 @@
+"""The `llm` stage in two: one reads prompts into KV caches, and the other writes from them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from orchestrator import InvalidRequest, Request
+
+from .answer import is_guided
+from .batcher import Prefix
+from .handoff import check_params, unpack
+from .prompts import NEGATIVE, negative_of
+from .stage import LLM
+
+
+class Prefill(LLM):
+    """Reads a prompt, and outputs its tokens and KV cache."""
+
+    output_type = "data"
+
+    def add(self, request: Request) -> None:
+        self._loop.read(request, self._reader.read_request(request))
+
+
+class Decode(LLM):
+    """Streams an answer from a prefill stage's output, guided by its companion `negative`."""
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        revision: str | None = None,
+        model_source: str | None = None,
+        dtype: str | torch.dtype | None = None,
+        quantization_config: Any = None,
+        trust_remote_code: bool = False,
+        max_model_len: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        kv_cache_memory_bytes: int | str | None = None,
+    ) -> None:
+        # It reads no text, so the arguments that shape a prompt are left out, to be refused.
+        super().__init__(
+            model,
+            revision=revision,
+            model_source=model_source,
+            dtype=dtype,
+            quantization_config=quantization_config,
+            trust_remote_code=trust_remote_code,
+            max_model_len=max_model_len,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+        )
+
+    def add(self, request: Request) -> None:
+        prompt = unpack(request.input, self._model)
+        check_params(request.input, request.params)
+        self._loop.write(request, prompt, self._negative(request, prompt))
+
+    def _negative(self, request: Request, prompt: Prefix) -> Prefix | None:
+        companion = request.companions.get(NEGATIVE)
+        if companion is not None and request.params.guidance_scale is None:
+            raise InvalidRequest("A negative prompt needs a guidance_scale on the decode stage")
+        if not is_guided(request.params):
+            return None
+        if companion is not None:
+            return unpack(companion, self._model)
+        if negative_of(request.prompt) is not None:
+            raise InvalidRequest(
+                "No stage has read the negative_prompt. Give the prefill stage "
+                "prompt_expand_func: omni_run_stages.llm.prompts:expand_negative"
+            )
+        return Prefix(prompt.tokens[-1:])
