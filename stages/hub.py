@@ -12,6 +12,7 @@ import json
 import os
 import re
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -224,6 +225,7 @@ def _progress(model: str) -> Iterator[Any]:
     from tqdm import tqdm
 
     shown: list[tqdm[Any]] = []  # Opened at the first byte, so that a cached start is silent.
+    lock = threading.Lock()
 
     class Relay(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -233,7 +235,7 @@ def _progress(model: str) -> Iterator[Any]:
         def update(self, n: float | None = 1) -> None:
             if not (self.counts_bytes and n):
                 return
-            with tqdm.get_lock():
+            with lock:
                 self.n += n
                 if not shown:
                     label = f"Fetching {model}"

@@ -1,0 +1,16 @@
+# A written question in, a spoken answer out: a language model, then Piper.
+stage_args:
+  - name: writer
+    stage_type: llm
+    engine_args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      system_prompt: You are a voice assistant. Answer in two or three short, plain sentences.
+    default_sampling_params: {temperature: 0, max_tokens: 128}
+    final_output: true
+    final_output_type: text
+  - name: tts
+    stage_type: tts
+    engine_args: {voice: en_US-ljspeech-medium}
+    async_chunk: true # Speak each sentence while the next is being written.
+    final_output: true
+    final_output_type: audio

@@ -1,0 +1,72 @@
+"""The pipeline that suits a bare model. Runs in the orchestrator, so it imports no model code."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator import ConfigError
+
+from .hub import fetch_model
+
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
+
+
+def pipeline_for(model: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The pipeline document for `model`, judged by its config files. No weights are fetched."""
+    folder = fetch_model(
+        model,
+        revision=keywords.get("revision"),
+        source=keywords.get("model_source"),
+        patterns=["config.json", "model_index.json"],
+    )
+    if Path(folder, "model_index.json").is_file():
+        return _single("diffusion", model)
+    config = _read_config(model, Path(folder, "config.json"))
+    if config.get("model_type") == "whisper":
+        return _single("asr", model)
+    if config.get("model_type") == "qwen2_5_omni":
+        return _bundled("qwen2_5_omni.yaml", model)
+    architectures = [str(name) for name in config.get("architectures") or ()]
+    if any(name.endswith(_CAUSAL) for name in architectures) or (
+        "AutoModelForCausalLM" in (config.get("auto_map") or ())
+    ):
+        return _single("llm", model)
+    kind = architectures[0] if architectures else config.get("model_type")
+    raise ConfigError(
+        f"Model {model!r} ({kind or 'of no stated type'}) has no default pipeline. Causal language "
+        "models, diffusers pipelines, Whisper and Qwen2.5-Omni have one; for any other, write a "
+        "pipeline file."
+    )
+
+
+def _read_config(model: str, path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(
+            f"Folder {model!r} has no config.json or model_index.json. "
+            "Give the folder that the model was saved to, or a pipeline file."
+        ) from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read ({error}). Mend or download it again.") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{path} is not a model's config. Mend or download it again.")
+    return config
+
+
+def _single(stage_type: str, model: str) -> dict[str, Any]:
+    return {"stage_args": [{"stage_type": stage_type, "engine_args": {"model": model}}]}
+
+
+def _bundled(name: str, model: str) -> dict[str, Any]:
+    text = resources.files("omni_run_stage_configs").joinpath(name).read_text(encoding="utf-8")
+    document: dict[str, Any] = yaml.safe_load(text)
+    for stage in document["stage_args"]:
+        stage.setdefault("engine_args", {})["model"] = model
+    return document

@@ -1,0 +1,254 @@
+"""OpenAI's chat completions API as data: the request, the streamed answer and the faults."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+import msgspec
+
+from orchestrator import InvalidRequest, Request, SamplingParams
+
+_UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states")
+_LONGEST_EVENT = 16 * 2**20
+_LONGEST_ERROR = 2**16
+_HINTS = {
+    401: "Check api_key.",
+    403: "Check api_key.",
+    404: "Check model and base_url, which most often ends in /v1.",
+}
+
+
+class ServerFault(Exception):
+    """An attempt failed. The message follows the server's address; `passing` invites a retry."""
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str = "stage_error",
+        passing: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.passing = passing
+        self.retry_after = retry_after
+
+
+def request_body(
+    request: Request, system_prompt: str | None, fixed: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The JSON to post. The request's parameters win over `fixed`, where None drops a field."""
+    messages = _messages(request)
+    if system_prompt and not any(each["role"] in ("system", "developer") for each in messages):
+        messages = [{"role": "system", "content": system_prompt}, *messages]
+    body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
+    body |= {**fixed, **_sampling(request.params)}
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def _messages(request: Request) -> list[Mapping[str, Any]]:
+    given = request.input
+    if isinstance(given, str) and given == request.prompt.get("prompt"):
+        given = request.prompt  # Its other keys are meant for this stage too.
+    if isinstance(given, Mapping):
+        for name in ("prompt_token_ids", "multi_modal_data"):
+            if given.get(name) is not None:
+                raise InvalidRequest(f"The openai stage cannot send {name}. Use `messages`.")
+        if given.get("messages") is not None and given.get("prompt") is not None:
+            raise InvalidRequest("Give `prompt` or `messages`, not both")
+        given = given.get("messages") or given.get("prompt")
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    messages = list(given) if isinstance(given, list | tuple) else []
+    if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
+        raise InvalidRequest(
+            "The openai stage takes text, or `messages`: a list of dicts with `role` and `content`"
+        )
+    return messages
+
+
+def _sampling(params: SamplingParams) -> dict[str, Any]:
+    # A field that was set is sent even at its default, since a server may have another default.
+    values, defaults = vars(params), vars(SamplingParams())
+    body = {name: values[name] for name in sorted(values["_given"]) if values[name] is not None}
+    for name in _UNSENDABLE:
+        if body.pop(name, defaults[name]) != defaults[name]:
+            raise InvalidRequest(f"The openai stage cannot send {name}. Leave it out.")
+    if "logprobs" in body:
+        body |= {"logprobs": True, "top_logprobs": params.logprobs}
+    if "top_k" in body:
+        body["top_k"] = params.top_k or -1  # The one spelling of "off" that every server takes.
+    if "repetition_penalty" in body:
+        body["repeat_penalty"] = params.repetition_penalty  # llama.cpp's name for it.
+    return body
+
+
+class _Delta(msgspec.Struct):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class _Logprobs(msgspec.Struct):
+    content: list[Any] | None = None
+
+
+class _Choice(msgspec.Struct):
+    index: int = 0
+    delta: _Delta | None = None
+    logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: dict[str, Any] | None = None
+    error: Any = None
+
+
+@dataclass
+class _Completion:
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    logprobs: list[Any] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def notes(self) -> dict[str, Any]:
+        extras = {"reasoning": "".join(self.reasoning), "logprobs": self.logprobs}
+        return {"finish_reason": self.finish_reason} | {k: v for k, v in extras.items() if v}
+
+
+class Answer:
+    """Puts together the `n` completions of one response from its events."""
+
+    def __init__(self, n: int) -> None:
+        self._n = n
+        self._completions: dict[int, _Completion] = {}
+        self._usage: dict[str, Any] | None = None
+
+    def add(self, data: bytes) -> str:
+        """Take in one event, and return what it adds to the first completion's text."""
+        try:
+            event = msgspec.json.decode(data, type=_Event)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ServerFault(f"sent an event that is not a chat completion ({error})") from None
+        if event.error:
+            status = event.error.get("code") if isinstance(event.error, dict) else None
+            raise _fault(status if isinstance(status, int) else 500, data, httpx.Headers())
+        self._usage = event.usage or self._usage
+        first = ""
+        for choice in event.choices or ():
+            completion = self._completions.setdefault(choice.index, _Completion())
+            delta = choice.delta or _Delta()
+            text = delta.content or delta.refusal or ""
+            completion.texts.append(text)
+            completion.reasoning.append(delta.reasoning or delta.reasoning_content or "")
+            completion.logprobs += (choice.logprobs and choice.logprobs.content) or ()
+            completion.finish_reason = choice.finish_reason or completion.finish_reason
+            first += text if choice.index == 0 else ""
+        return first
+
+    def check_whole(self) -> None:
+        reasons = [each.finish_reason for each in self._completions.values()]
+        if not reasons or None in reasons:
+            raise ServerFault("ended its answer before it was finished", passing=True)
+        if sorted(self._completions) != list(range(self._n)):
+            message = f"gave {len(reasons)} completions for n={self._n}. Leave n out."
+            raise ServerFault(message, code="invalid_request")
+
+    def meta(self) -> dict[str, Any]:
+        meta = self._completions[0].notes()
+        if self._usage:
+            meta["usage"] = self._usage
+        if self._n > 1:
+            meta["outputs"] = [
+                {"text": "".join(each.texts), "token_ids": [], **each.notes()}
+                for _, each in sorted(self._completions.items())
+            ]
+        return meta
+
+
+async def read_events(response: httpx.Response) -> AsyncIterator[bytes]:
+    """The data of each server-sent event, up to `[DONE]`."""
+    kind = response.headers.get("content-type", "no content type")
+    if not kind.lower().startswith("text/event-stream"):
+        raise ServerFault(f"answered with {kind}, not a stream of events. Check base_url.")
+    # httpx's own line reader also splits at characters such as U+2028, which JSON may hold.
+    blocks = response.aiter_bytes()
+    rest, data = b"", bytearray()
+    async for block in blocks:
+        *lines, rest = (rest + block).split(b"\n")
+        if len(rest) + len(data) > _LONGEST_EVENT:
+            raise ServerFault(f"sent an event of over {_LONGEST_EVENT >> 20} MiB")
+        for line in lines:
+            if line.startswith(b"data:"):
+                data += line.removeprefix(b"data:")
+            elif not line.strip() and data.strip() == b"[DONE]":
+                # A connection can be used again only if its body was read to the end.
+                with suppress(asyncio.TimeoutError, httpx.HTTPError):
+                    await asyncio.wait_for(_drain(blocks), 0.1)
+                return
+            elif not line.strip() and data.strip():
+                yield bytes(data)
+                data.clear()
+
+
+async def _drain(blocks: AsyncIterator[bytes]) -> None:
+    async for _ in blocks:
+        pass
+
+
+async def fault_in(response: httpx.Response) -> ServerFault:
+    """What a response with an error status means."""
+    body = b""
+    async for block in response.aiter_bytes():
+        body += block
+        if len(body) > _LONGEST_ERROR:
+            break
+    return _fault(response.status_code, body, response.headers)
+
+
+def _fault(status: int, body: bytes, headers: httpx.Headers) -> ServerFault:
+    retry_after = _retry_after(headers)
+    hint = _HINTS.get(status, "Check base_url." if 300 <= status < 400 else "")
+    if retry_after:
+        hint = f"It asks for a wait of {retry_after:g} s."
+    passing = status in (408, 409, 429) or status >= 500
+    return ServerFault(
+        f"answered {status}: {_reason(body).rstrip('.') or 'no reason given'}. {hint}".strip(),
+        code="invalid_request" if status in (400, 413, 422) else "stage_error",
+        passing={"true": True, "false": False}.get(headers.get("x-should-retry"), passing),
+        retry_after=retry_after,
+    )
+
+
+def _reason(body: bytes) -> str:
+    """The server's own words, on one line and with nothing that a terminal would act on."""
+    reason: Any = body.decode(errors="replace")
+    with suppress(ValueError):
+        reason = json.loads(reason)
+    for key in ("error", "message", "detail"):
+        if isinstance(reason, dict):
+            reason = reason.get(key, reason)
+    return " ".join("".join(char if char.isprintable() else " " for char in str(reason)).split())
+
+
+def _retry_after(headers: httpx.Headers) -> float | None:
+    seconds = 0.0
+    with suppress(KeyError, ValueError):
+        seconds = parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    with suppress(KeyError, ValueError):
+        seconds = float(headers["retry-after"])
+    with suppress(KeyError, ValueError):
+        seconds = float(headers["retry-after-ms"]) / 1000
+    return seconds if seconds > 0 else None
