@@ -1,0 +1,206 @@
+"""Makes the thinker's tensors from a prompt, as transformers' processor does.
+
+That processor cannot be built without torchvision, which it needs for video, so its tokenizer,
+feature extractor and image processor are used directly.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, WhisperFeatureExtractor
+
+from orchestrator import Audio, ConfigError, InvalidRequest, Request, Video
+
+from ..llm.sampler import check_tokens
+from ..speech.audio_input import read_audio
+from .chat import NO_VIDEO, Media, read_chat, read_media
+from .checkpoint import Checkpoint
+
+_CHAT_START = "<|im_start|>"
+_FEWEST_FRAMES = 3  # The audio encoder makes no token from fewer.
+
+
+@dataclass
+class Inputs:
+    token_ids: list[int]  # With one token for each vector of the audio and image encoders.
+    audio_features: Tensor | None = None
+    audio_mask: Tensor | None = None
+    pixels: Tensor | None = None
+    image_grids: Tensor | None = None
+
+
+class InputReader:
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+        folder = checkpoint.folder
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, config=checkpoint.config, trust_remote_code=trust_remote_code
+            )
+            self._listener = WhisperFeatureExtractor.from_pretrained(folder)
+            self._viewer = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{folder} needs the model's tokenizer and preprocessor_config.json: {error}"
+            ) from None
+        if (folder / "chat_template.json").exists():  # Only a processor looks there.
+            template = checkpoint.read_json("chat_template.json")["chat_template"]
+            self.tokenizer.chat_template = template
+        if not self.tokenizer.chat_template:
+            raise ConfigError(f"{folder} has no chat template. Add the model's chat_template.json.")
+        self._config = config = checkpoint.config.thinker_config
+        self._places = {
+            "audio": [
+                config.audio_start_token_id,
+                config.audio_token_id,
+                config.audio_end_token_id,
+            ],
+            "image": [
+                config.vision_start_token_id,
+                config.image_token_id,
+                config.vision_end_token_id,
+            ],
+        }
+
+    def read(self, request: Request) -> Inputs:
+        prompt = _as_prompt(request)
+        if prompt.get("mm_processor_kwargs"):
+            raise InvalidRequest("mm_processor_kwargs is not supported. Remove it.")
+        media = read_media(prompt.get("multi_modal_data"))
+        inputs = Inputs(self._tokenize(prompt, media))
+        if self._config.video_token_id in inputs.token_ids:
+            raise InvalidRequest(NO_VIDEO)
+        for kind, items in media.items():
+            self._check_places(inputs.token_ids, kind, len(items))
+        if media["audio"]:
+            self._add_audio(inputs, media["audio"])
+        if media["image"]:
+            self._add_images(inputs, media["image"])
+        return inputs
+
+    def _tokenize(self, prompt: dict[str, Any], media: Media) -> list[int]:
+        """The tokens, with one for each clip and image."""
+        text, messages = prompt.get("prompt") or "", prompt.get("messages")
+        if (ids := prompt.get("prompt_token_ids")) is not None:
+            if messages is not None:
+                raise InvalidRequest("Give messages or prompt_token_ids, not both")
+            ids = ids.tolist() if isinstance(ids, np.ndarray | Tensor) else ids
+            if not isinstance(ids, list | tuple) or not ids:
+                raise InvalidRequest("prompt_token_ids must be a list of at least one token id")
+            return check_tokens("prompt_token_ids", ids, self._config.text_config.vocab_size)
+        if not messages and not text.strip() and not any(media.values()):
+            raise InvalidRequest("The prompt is empty. Give text, messages or multi_modal_data.")
+        if messages is not None or not text.lstrip().startswith(_CHAT_START):
+            marks = {kind: self.tokenizer.decode(place[1]) for kind, place in self._places.items()}
+            text = self.tokenizer.apply_chat_template(
+                read_chat(messages, text, media, marks), add_generation_prompt=True, tokenize=False
+            )
+        tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return tokens
+
+    def _check_places(self, tokens: list[int], kind: str, count: int) -> None:
+        """The model counts on these three tokens coming together, once for each item."""
+        place = self._places[kind]
+        whole = sum(tokens[at : at + len(place)] == place for at in range(len(tokens)))
+        if whole != count or any(tokens.count(token) != count for token in place):
+            raise InvalidRequest(
+                f"The prompt has {count} {kind} item(s) and {whole} place(s) for them. It must "
+                f"hold {self.tokenizer.decode(place)} once for each, and those tokens nowhere else."
+            )
+
+    def _add_audio(self, inputs: Inputs, sources: list[Any]) -> None:
+        listener = self._listener
+        rate, hop = listener.sampling_rate, listener.hop_length
+        clips = [read_audio(source, rate) for source in sources]
+        for clip in clips:
+            if not _FEWEST_FRAMES * hop <= len(clip) <= listener.n_samples:
+                raise InvalidRequest(
+                    f"Audio must last from {_FEWEST_FRAMES * hop / rate:g} to "
+                    f"{listener.n_samples / rate:g} seconds, not {len(clip) / rate:g}"
+                )
+        # One window of silence gives the same features as padding to the full five minutes.
+        padded = math.ceil((max(map(len, clips)) + listener.n_fft) / hop) * hop
+        features = listener(
+            clips,
+            sampling_rate=rate,
+            max_length=min(padded, listener.n_samples),
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        inputs.audio_features = features["input_features"]
+        inputs.audio_mask = features["attention_mask"]
+        frames = features["attention_mask"].sum(-1)
+        _widen(inputs, self._config.audio_token_id, (frames + 1) // 2 // 2)
+
+    def _add_images(self, inputs: Inputs, sources: list[Any]) -> None:
+        images = [_read_image(source) for source in sources]
+        try:
+            features = self._viewer(images=images, return_tensors="pt")
+        except ValueError as error:
+            raise InvalidRequest(f"An image cannot be used: {error}") from None
+        inputs.pixels = features["pixel_values"]
+        inputs.image_grids = grids = features["image_grid_thw"]
+        _widen(inputs, self._config.image_token_id, grids.prod(-1) // self._viewer.merge_size**2)
+
+
+def _as_prompt(request: Request) -> dict[str, Any]:
+    """The input as a prompt dict. It comes from the caller, or from a stage before this one."""
+    value = request.input
+    if isinstance(value, dict):
+        prompt = value
+    elif isinstance(value, Video):
+        raise InvalidRequest(NO_VIDEO)
+    elif isinstance(value, Audio | Image.Image):
+        return {"multi_modal_data": {"audio" if isinstance(value, Audio) else "image": value}}
+    elif value is request.prompt.get("prompt"):
+        prompt = request.prompt
+    else:
+        prompt = {"prompt": value, "multi_modal_data": request.prompt.get("multi_modal_data")}
+    if not isinstance(text := prompt.get("prompt"), str | None):
+        raise InvalidRequest(f"The prompt must be text, not {type(text).__name__}")
+    return prompt
+
+
+def _widen(inputs: Inputs, mark: int, widths: Tensor) -> None:
+    """Repeat each item's token as often as its encoder gives vectors."""
+    tokens = torch.tensor(inputs.token_ids)
+    repeats = torch.ones_like(tokens).masked_scatter(tokens == mark, widths.long())
+    inputs.token_ids = tokens.repeat_interleave(repeats).tolist()
+
+
+def _read_image(source: Any) -> Image.Image:
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] == (3,):
+        source = Image.fromarray(source)
+    elif isinstance(source, str | os.PathLike | bytes):
+        source = _open_image(source)
+    if not isinstance(source, Image.Image):
+        raise InvalidRequest(
+            "An image must be a PIL image, a uint8 array shaped (height, width, 3), a file's path "
+            f"or a file's bytes, not {type(source).__name__}"
+        )
+    if 0 in source.size:
+        raise InvalidRequest("An image has no pixels")
+    return source
+
+
+def _open_image(source: str | os.PathLike[str] | bytes) -> Image.Image:
+    file: io.BytesIO | str
+    if isinstance(source, bytes):
+        file, what = io.BytesIO(source), "The image's bytes"
+    else:
+        file, what = os.path.expanduser(source), f"File {os.fspath(source)!r}"
+        if not os.path.isfile(file):
+            raise InvalidRequest(f"There is no image file {os.fspath(source)[:200]!r}")
+    try:
+        with Image.open(file) as image:
+            return ImageOps.exif_transpose(image)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise InvalidRequest(f"{what} cannot be read as an image: {error}") from None

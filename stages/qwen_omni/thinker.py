@@ -1,0 +1,175 @@
+"""The first stage: from text, audio and images to text, and to the talker's hidden states."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import Qwen2_5OmniThinkerForConditionalGeneration
+
+from orchestrator import InvalidRequest, Output, Request, SamplingParams
+
+from ..llm.sampler import Sampler
+from ..llm.text import TextStream
+from ..torch_setup import pick_device, pick_dtype, quantize
+from .checkpoint import DEFAULT_MODEL, Checkpoint, QwenStage
+from .decoding import THOUGHTS, Decoder, Thoughts, context_length, refuse_fields, token_limit
+from .inputs import InputReader, Inputs
+
+_MAX_TOKENS = 1024
+
+
+class _Reply:
+    """The answer so far, as tokens and as text."""
+
+    def __init__(self, params: SamplingParams, sampler: Sampler, tokenizer: Any) -> None:
+        stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+        if stop and not (all(stop) and params.detokenize):
+            raise InvalidRequest("stop needs strings that are not empty, and detokenize to be true")
+        self.token_ids = sampler.token_ids
+        self.finish_reason: str | None = None
+        self._params = params
+        self._sampler = sampler
+        self._stream = TextStream(tokenizer, stop=stop)
+        self._text_ends: list[int] = []
+
+    def advance(self, logits: Tensor) -> str:
+        """Pick the next token, and return the text that it makes certain."""
+        params, stream = self._params, self._stream
+        token = self._sampler.sample(logits)
+        reason = self._sampler.finish_reason
+        text = ""
+        if params.detokenize and reason != "stop":
+            text = stream.push(token, may_stop=len(self.token_ids) >= params.min_tokens)
+        if reason:
+            text += stream.finish()
+        self.finish_reason = "stop" if stream.stopped else reason
+        self._text_ends.append(len(stream.text))
+        return text
+
+    def spoken_tokens(self) -> list[int]:
+        """All but the last token, which has no hidden state, and those of a stop string."""
+        count = sum(end <= len(self._stream.text) for end in self._text_ends[:-1])
+        return self.token_ids[:count]
+
+    def output(self, meta: dict[str, Any]) -> Output:
+        meta = {"token_ids": self.token_ids, "finish_reason": self.finish_reason, **meta}
+        if self._params.logprobs is not None:
+            meta["logprobs"] = self._sampler.logprobs
+        # An answer with no text still needs one chunk, to be text.
+        return Output(None if self._stream.text else "", meta=meta)
+
+
+class Thinker(QwenStage):
+    """Streams its answer, and ends the stream with the tensors that the talker needs."""
+
+    params_type = SamplingParams
+    output_type = "text"
+
+    def __init__(
+        self,
+        model: str = DEFAULT_MODEL,
+        *,
+        max_model_len: int | None = None,
+        dtype: str | torch.dtype | None = None,
+        quantization_config: Any = None,
+        revision: str | None = None,
+        model_source: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        checkpoint = Checkpoint(model, revision, model_source, trust_remote_code)
+        self._config = config = checkpoint.config.thinker_config
+        self._context = context_length(max_model_len, config.text_config.max_position_embeddings)
+        self._reader = InputReader(checkpoint, trust_remote_code)
+        self._model = checkpoint.load(
+            "thinker",
+            Qwen2_5OmniThinkerForConditionalGeneration,
+            config,
+            pick_dtype(dtype, pick_device()),
+        )
+        quantize(self._model, quantization_config)
+        self._end_tokens = checkpoint.end_tokens() | {self._reader.tokenizer.eos_token_id}
+        # The talker has no text embeddings. Every speaker's is sent, so that it can choose.
+        talker = checkpoint.config.talker_config
+        cues = [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
+        cues += [speaker.bos_token for speaker in checkpoint.speakers(required=False).values()]
+        self._cues = dict(zip(cues, self._embed(cues).detach().cpu(), strict=True))
+
+    @torch.no_grad()
+    def process(self, request: Request) -> Generator[str, None, Output | None]:
+        params: SamplingParams = request.params
+        refuse_fields(params, "thinker", "n", "guidance_scale")
+        inputs = self._reader.read(request)
+        reply = self._start_reply(params, inputs.token_ids)
+        decoder = Decoder(self._model.get_decoder())
+        positions = self._positions(inputs)
+        states = [decoder.read(self._embed_prompt(inputs), positions)]
+        while not request.cancelled:
+            if text := reply.advance(self._model.lm_head(states[-1][-1])):
+                yield text
+            if reply.finish_reason:
+                hidden = torch.cat(states)
+                meta = {
+                    "prompt_tokens": len(inputs.token_ids),
+                    THOUGHTS: self._thoughts(inputs, reply, hidden, positions),
+                }
+                if params.output_hidden_states:
+                    meta["hidden_states"] = hidden.cpu()
+                return reply.output(meta)
+            states.append(decoder.read(self._embed(reply.token_ids[-1:])))
+        return None
+
+    def _start_reply(self, params: SamplingParams, prompt: list[int]) -> _Reply:
+        sampler = Sampler(
+            params,
+            vocab_size=self._config.text_config.vocab_size,
+            eos_token_ids=self._end_tokens,
+            prompt_token_ids=prompt,
+            max_tokens=token_limit(params, _MAX_TOKENS, len(prompt), self._context),
+        )
+        return _Reply(params, sampler, self._reader.tokenizer)
+
+    def _positions(self, inputs: Inputs) -> Tensor:
+        ids = torch.tensor([inputs.token_ids])
+        positions, _ = self._model.get_rope_index(
+            ids,
+            image_grid_thw=inputs.image_grids,
+            attention_mask=torch.ones_like(ids),
+            audio_seqlens=None if inputs.audio_mask is None else inputs.audio_mask.sum(-1),
+        )
+        return cast(Tensor, positions[:, 0])
+
+    def _embed(self, tokens: list[int]) -> Tensor:
+        ids = torch.tensor(tokens, device=self._model.device)
+        return cast(Tensor, self._model.get_input_embeddings()(ids))
+
+    def _embed_prompt(self, inputs: Inputs) -> Tensor:
+        """The text's embeddings, with the encoders' vectors in the places of audio and images."""
+        model, device = self._model, self._model.device
+        ids = torch.tensor(inputs.token_ids, device=device)
+        embeddings = self._embed(inputs.token_ids)
+        if inputs.audio_features is not None and inputs.audio_mask is not None:
+            heard = model.get_audio_features(
+                inputs.audio_features.to(device), inputs.audio_mask.to(device)
+            )
+            embeddings[ids == self._config.audio_token_id] = heard.last_hidden_state
+        if inputs.pixels is not None and inputs.image_grids is not None:
+            seen = model.get_image_features(inputs.pixels.to(device), inputs.image_grids.to(device))
+            embeddings[ids == self._config.image_token_id] = torch.cat(seen.pooler_output)
+        return embeddings
+
+    def _thoughts(
+        self, inputs: Inputs, reply: _Reply, hidden: Tensor, positions: Tensor
+    ) -> Thoughts:
+        length = len(inputs.token_ids)
+        tokens = inputs.token_ids + reply.spoken_tokens()
+        embeddings = self._embed(tokens)
+        # Of audio and images, the talker gets the hidden states alone.
+        marks = (self._config.audio_token_id, self._config.image_token_id)
+        embeddings[[at for at, token in enumerate(inputs.token_ids) if token in marks]] = 0
+        rows = (hidden[: len(tokens)] + embeddings).cpu()
+        return Thoughts(
+            prompt=rows[:length], reply=rows[length:], positions=positions, cues=self._cues
+        )
