@@ -1,0 +1,9 @@
+# A small picture from noise for each prompt (DDPM on CIFAR-10, which reads no text).
+stage_args:
+  - name: painter
+    stage_type: diffusion
+    engine_args:
+      model: google/ddpm-cifar10-32
+    default_sampling_params:
+      num_inference_steps: 50
+    final_output: true

@@ -1,0 +1,68 @@
+"""Loads a diffusers pipeline, whole or in part, onto this worker's device."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers.pipelines.pipeline_utils import DiffusionPipeline
+
+from orchestrator import ConfigError
+
+from ..torch_setup import pick_device, pick_dtype, quantize
+
+# Quantizing these would save little, and would change the pixels or the verdicts the most.
+_NEVER_QUANTIZED = ("vae", "vqvae", "movq", "vocoder", "safety_checker")
+
+
+def read_index(folder: str) -> dict[str, Any]:
+    """The folder's `model_index.json`, which names the pipeline's class and its components."""
+    path = Path(folder, "model_index.json")
+    try:
+        index: dict[str, Any] = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ConfigError(
+            f"{folder} is not a diffusers pipeline: it has no model_index.json. "
+            "Give a model that DiffusionPipeline.from_pretrained loads."
+        ) from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not JSON ({error}). Download the model again.") from None
+    return index
+
+
+def load_pipeline(
+    folder: str,
+    *,
+    dtype: str | torch.dtype | None,
+    quantization_config: Any = None,
+    trust_remote_code: bool = False,
+    only: Collection[str] | None = None,
+) -> Any:
+    """The pipeline in `folder`. With `only`, its other components are None and are never read."""
+    if not isinstance(trust_remote_code, bool):
+        raise ConfigError(f"trust_remote_code must be true or false, not {trust_remote_code!r}")
+    index = read_index(folder)
+    options: dict[str, Any] = {"trust_remote_code": True} if trust_remote_code else {}
+    if only is not None:
+        components = (name for name, entry in index.items() if isinstance(entry, list))
+        options |= {name: None for name in components if name not in only}
+        if "safety_checker" not in only:
+            options["requires_safety_checker"] = False  # The stage that makes the pixels has it.
+    device = pick_device()
+    try:
+        pipe = DiffusionPipeline.from_pretrained(folder, dtype=pick_dtype(dtype, device), **options)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"diffusers cannot load {folder}: {error}") from None
+    pipe.to(device)
+    if quantization_config is not None:
+        modules = {k: v for k, v in modules_of(pipe).items() if k not in _NEVER_QUANTIZED}
+        quantize(torch.nn.ModuleDict(modules), quantization_config)
+    return pipe
+
+
+def modules_of(pipe: Any) -> dict[str, torch.nn.Module]:
+    """The components that have weights, by name."""
+    return {name: part for name, part in vars(pipe).items() if isinstance(part, torch.nn.Module)}

@@ -1,0 +1,71 @@
+"""Finds a request's text, negative text and input images."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from orchestrator import InvalidRequest, Request
+
+
+def read_prompt(request: Request, *, takes_image: bool = False) -> dict[str, Any]:
+    """Those of `prompt`, `negative_prompt` and `image` that the request has.
+
+    What an earlier stage made (text, images or a prompt dict) replaces that part of the prompt.
+    """
+    given, prompt = request.input, request.prompt
+    own_text = prompt.get("prompt")
+    is_first = isinstance(given, str) and isinstance(own_text, str) and given == own_text
+    if not is_first and not takes_image:
+        prompt = {**prompt, "multi_modal_data": None}  # It was meant for an earlier stage.
+    if isinstance(given, Mapping):
+        prompt = {**prompt, **given}
+    elif _is_image(given):
+        prompt = {**prompt, "multi_modal_data": {"image": given}}
+        prompt["prompt"] = own_text if isinstance(own_text, str) else None
+    else:
+        prompt = {**prompt, "prompt": given}
+
+    found = {name: prompt.get(name) for name in ("prompt", "negative_prompt")}
+    for name, text in found.items():
+        if not isinstance(text, str | None):
+            raise InvalidRequest(f"{name} must be text, not {type(text).__name__}")
+    media = prompt.get("multi_modal_data") or {}
+    if not isinstance(media, Mapping):
+        raise InvalidRequest(f"multi_modal_data must be a dict, not {type(media).__name__}")
+    if media.get("image") is not None:
+        found["image"] = _as_rgb(media["image"])
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _is_image(value: Any) -> bool:
+    items = value if isinstance(value, list) and value else [value]
+    return all(isinstance(item, Image.Image) for item in items)
+
+
+def _as_rgb(image: Any) -> Any:
+    if isinstance(image, list | tuple) and image:
+        images = [_as_rgb(each) for each in image]
+        return images if len(images) > 1 else images[0]
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,):
+        return Image.fromarray(image)
+    if not isinstance(image, str | os.PathLike | bytes):
+        raise InvalidRequest(
+            "multi_modal_data.image must be a PIL image, a uint8 array shaped (height, width, 3), "
+            f"or a file's path or bytes, not {type(image).__name__}"
+        )
+    file = io.BytesIO(image) if isinstance(image, bytes) else os.path.expanduser(image)
+    if isinstance(file, str) and not os.path.isfile(file):  # Opening a pipe would block.
+        raise InvalidRequest(f"multi_modal_data.image: there is no file {file[:200]!r}")
+    try:
+        with Image.open(file) as opened:
+            return ImageOps.exif_transpose(opened).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise InvalidRequest(f"multi_modal_data.image cannot be read: {error}") from None

@@ -1,0 +1,136 @@
+"""Stable Diffusion, taken apart: encode the text, denoise step by step, decode.
+
+The one-stage and three-stage forms both run this code, which is why their results are the same.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import rescale_noise_cfg
+from diffusers.utils.torch_utils import randn_tensor
+
+from orchestrator import InvalidRequest, Output, Request
+
+from .arguments import CallBuilder, check_side
+from .prompts import read_prompt
+from .results import make_output
+from .stepping import Job, fraction, own_scheduler
+
+_EXTRAS = ("eta", "guidance_rescale", "latents", "sigmas", "timesteps")
+
+
+@torch.no_grad()
+def encode_text(pipe: Any, text: str) -> torch.Tensor:
+    embeddings: torch.Tensor = pipe.encode_prompt(text, pipe.device, 1, False)[0]
+    return embeddings
+
+
+@torch.no_grad()
+def decode_latents(pipe: Any, latents: torch.Tensor, seed: int) -> Output:
+    """Images, after the model's safety checker if it has one, which blacks out what it flags."""
+    vae = pipe.vae
+    latents = latents.to(vae.device, vae.dtype).contiguous() / vae.config.scaling_factor
+    pixels = vae.decode(latents, generator=torch.Generator().manual_seed(seed)).sample
+    pixels, flagged = pipe.run_safety_checker(pixels, vae.device, vae.dtype)
+    shown = [not flag for flag in flagged or [False] * len(pixels)]
+    return make_output(
+        pipe.image_processor.postprocess(pixels, do_denormalize=shown), seed, flagged
+    )
+
+
+class StableDiffusion:
+    def __init__(self, pipe: Any) -> None:
+        self._pipe = pipe
+        self._calls = CallBuilder(pipe, _EXTRAS)
+        self._step_takes = inspect.signature(pipe.scheduler.step).parameters
+        self.unet = pipe.unet
+
+    def prompt_of(self, request: Request) -> dict[str, Any]:
+        return read_prompt(request)
+
+    def embed(self, request: Request, text: str, *, negative: bool) -> torch.Tensor:
+        return encode_text(self._pipe, text)
+
+    def start(self, request: Request) -> Job:
+        call = self._calls.build(request, self.prompt_of(request))
+        arguments = self._calls.defaults | call.arguments
+        generator = call.generator()
+        scheduler = self._schedule(arguments, steps_given="num_inference_steps" in call.arguments)
+        noise = self._noise(arguments, generator) * scheduler.init_noise_sigma
+        options = {"generator": generator, "eta": fraction(arguments, "eta")}
+        if options["eta"] and "eta" not in self._step_takes:
+            raise InvalidRequest(f"{type(scheduler).__name__} cannot use extra_args.eta")
+        options = {name: value for name, value in options.items() if name in self._step_takes}
+        job = Job(call.seed, scheduler, noise, options)
+        self._condition(job, request, arguments)
+        return job
+
+    def _schedule(self, arguments: dict[str, Any], *, steps_given: bool) -> Any:
+        custom = {
+            key: arguments[key] for key in ("timesteps", "sigmas") if arguments[key] is not None
+        }
+        if len(custom) + steps_given > 1:
+            raise InvalidRequest(
+                "Give only one of num_inference_steps, extra_args.timesteps and extra_args.sigmas"
+            )
+        steps = None if custom else arguments["num_inference_steps"]
+        return own_scheduler(self._pipe, steps, device=self.unet.device, **custom)
+
+    def _noise(self, arguments: dict[str, Any], generator: torch.Generator) -> torch.Tensor:
+        config, factor = self.unet.config, self._pipe.vae_scale_factor
+        size = config.sample_size
+        sides = []
+        for name, usual in zip(
+            ("height", "width"), (size, size) if isinstance(size, int) else size, strict=True
+        ):
+            side = arguments[name] or usual * factor
+            check_side(name, side, math.lcm(8, factor))
+            sides.append(side // factor)
+        shape = (arguments["num_images_per_prompt"], config.in_channels, *sides)
+        given = arguments["latents"]
+        if given is None:
+            given = randn_tensor(shape, generator, self.unet.device, self.unet.dtype)
+        if not isinstance(given, torch.Tensor) or given.shape != shape:
+            raise InvalidRequest(f"extra_args.latents must be a tensor shaped {shape}")
+        return given.to(self.unet.dtype)
+
+    def _condition(self, job: Job, request: Request, arguments: dict[str, Any]) -> None:
+        unet, count, scale = self.unet, len(job.sample), arguments["guidance_scale"]
+        negative = arguments["negative_prompt"] or ""
+        texts = [self.embed(request, arguments["prompt"], negative=False)]
+        if width := unet.config.time_cond_proj_dim:  # A distilled model takes the scale as input.
+            if negative:
+                raise InvalidRequest("This model cannot use negative_prompt. Leave it out.")
+            scales = torch.tensor(scale - 1).repeat(count)
+            embedded = self._pipe.get_guidance_scale_embedding(scales, embedding_dim=width)
+            job.conditions["timestep_cond"] = embedded.to(unet.device, unet.dtype)
+        elif scale > 1:
+            job.guidance_scale = scale
+            texts.insert(0, self.embed(request, negative, negative=True))
+        job.guidance_rescale = fraction(arguments, "guidance_rescale")
+        if job.guidance_rescale and job.guidance_scale is None:
+            raise InvalidRequest("extra_args.guidance_rescale needs a guidance_scale above 1")
+        rows = torch.cat(texts).to(unet.device, unet.dtype).repeat_interleave(count, dim=0)
+        job.conditions["encoder_hidden_states"] = rows
+
+    def model_input(self, job: Job) -> torch.Tensor:
+        rows = job.sample if job.guidance_scale is None else torch.cat([job.sample] * 2)
+        if hasattr(job.scheduler, "scale_model_input"):  # Flow-matching schedulers have none.
+            rows = job.scheduler.scale_model_input(rows, job.timestep)
+        return rows
+
+    def guide(self, job: Job, prediction: torch.Tensor) -> torch.Tensor:
+        if job.guidance_scale is None:
+            return prediction
+        unguided, prompted = prediction.chunk(2)
+        guided = unguided + job.guidance_scale * (prompted - unguided)
+        if job.guidance_rescale:
+            guided = rescale_noise_cfg(guided, prompted, job.guidance_rescale)
+        return guided
+
+    def finish(self, job: Job) -> Output:
+        return decode_latents(self._pipe, job.sample, job.seed)

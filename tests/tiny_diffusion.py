@@ -1,0 +1,229 @@
+"""Tiny diffusers pipelines with random weights, saved as a user's model folder would be."""
+
+import string
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+
+from orchestrator import OmniDiffusionSamplingParams, Request
+
+
+def _save(pipe, folder: Path) -> str:
+    pipe.save_pretrained(folder)
+    return str(folder)
+
+
+def _tokenizer():
+    letters = [*string.ascii_lowercase, *(f"{letter}</w>" for letter in string.ascii_lowercase)]
+    names = ["<|startoftext|>", "<|endoftext|>", *letters]
+    vocab = {name: index for index, name in enumerate(names)}
+    return transformers.CLIPTokenizer(vocab=vocab, merges=[], model_max_length=16)
+
+
+_LAYERS = {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+
+
+def _clip():
+    config = transformers.CLIPTextConfig(
+        vocab_size=54, bos_token_id=0, eos_token_id=1, pad_token_id=1, **_LAYERS
+    )
+    return transformers.CLIPTextModel(config)
+
+
+def _t5(model, config):
+    return model(config(vocab_size=54, d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2))
+
+
+def _vae(**options):
+    return diffusers.AutoencoderKL(
+        block_out_channels=(8, 8),
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        norm_num_groups=2,
+        **options,
+    )
+
+
+def _safety_checker(flags: bool):
+    vision = {**_LAYERS, "image_size": 16, "patch_size": 8}
+    checker = StableDiffusionSafetyChecker(
+        transformers.CLIPConfig(vision_config=vision, projection_dim=8)
+    )
+    # An image is flagged when a cosine exceeds its threshold.
+    checker.concept_embeds_weights.fill_(-2.0 if flags else 2.0)
+    checker.special_care_embeds_weights.fill_(2.0)
+    return checker
+
+
+def unconditional(
+    folder: Path, kind=diffusers.DDPMPipeline, scheduler=diffusers.DDPMScheduler
+) -> str:
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(8, 8),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+        norm_num_groups=2,
+    )
+    return _save(kind(unet, scheduler()), folder)
+
+
+def stable_diffusion(
+    folder: Path,
+    kind=diffusers.StableDiffusionPipeline,
+    scheduler=diffusers.DDIMScheduler,
+    flags: bool | None = None,
+    **unet_options,
+) -> str:
+    """Makes 16 by 16 images. `flags` gives it a safety checker that flags all of them, or none."""
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=16,
+        attention_head_dim=2,
+        norm_num_groups=2,
+        **unet_options,
+    )
+    schedule = {"beta_schedule": "scaled_linear", "beta_end": 0.012, "steps_offset": 1}
+    checked = flags is not None
+    extractor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    pipe = kind(
+        unet=unet,
+        vae=_vae(),
+        text_encoder=_clip(),
+        tokenizer=_tokenizer(),
+        scheduler=scheduler.from_config({**schedule, "clip_sample": False}),
+        safety_checker=_safety_checker(flags) if checked else None,
+        feature_extractor=extractor if checked else None,
+        requires_safety_checker=checked,
+    )
+    return _save(pipe, folder)
+
+
+def wan(folder: Path, experts: int = 1) -> str:
+    """With two experts, as in Wan 2.2, the second takes over halfway."""
+    torch.manual_seed(0)
+    transformers_ = [
+        diffusers.WanTransformer3DModel(
+            num_attention_heads=2,
+            attention_head_dim=12,
+            text_dim=16,
+            freq_dim=16,
+            ffn_dim=32,
+            num_layers=4,
+            rope_max_seq_len=32,
+        )
+        for _ in range(experts)
+    ]
+    pipe = diffusers.WanPipeline(
+        _tokenizer(),
+        _t5(transformers.UMT5EncoderModel, transformers.UMT5Config),
+        diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        *transformers_,
+        boundary_ratio=0.75 if experts == 2 else None,
+    )
+    return _save(pipe, folder)
+
+
+def flux(folder: Path) -> str:
+    torch.manual_seed(0)
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=2,
+        num_single_layers=2,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=16,
+        pooled_projection_dim=16,
+        axes_dims_rope=(4, 4, 8),
+    )
+    # A trained model changes smoothly with time. Drop the fast waves of the timestep's embedding.
+    weight = transformer.time_text_embed.timestep_embedder.linear_1.weight.data
+    weight.view(-1, 2, 128)[..., :80] = 0
+    pipe = diffusers.FluxPipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=_vae(shift_factor=0.06),
+        text_encoder=_clip(),
+        tokenizer=_tokenizer(),
+        text_encoder_2=_t5(transformers.T5EncoderModel, transformers.T5Config),
+        tokenizer_2=_tokenizer(),
+        transformer=transformer,
+    )
+    return _save(pipe, folder)
+
+
+def reference(folder: str):
+    """diffusers' own pipeline, as a function that takes a seed in place of a generator."""
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
+    pipe.set_progress_bar_config(disable=True)
+
+    def call(seed, **arguments):
+        return pipe(generator=torch.Generator().manual_seed(seed), **arguments)[0]
+
+    call.pipe = pipe
+    return call
+
+
+def distance(first, second, over_pixels=np.max) -> float:
+    """The greatest difference between two images or clips, in levels of 255."""
+    arrays = [np.asarray(each) for each in (first, second)]
+    one, other = (each * (1.0 if each.dtype == np.uint8 else 255.0) for each in arrays)
+    assert one.shape == other.shape
+    return float(over_pixels(np.abs(one - other)))
+
+
+class Watched(Request):
+    """A request that keeps its progress reports, and can be cancelled after a given step."""
+
+    def __init__(self, prompt="", cancel_at=None, **params):
+        whole = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+        super().__init__(
+            whole.get("prompt", whole), prompt=whole, params=OmniDiffusionSamplingParams(**params)
+        )
+        self.cancel_at = cancel_at
+        self.reports = []
+
+    def progress(self, done, total):
+        self.reports.append((done, total))
+        self.cancelled = done == self.cancel_at
+
+
+def run(stage, *requests):
+    """Steps a stage until these requests end, and gives each one's `Output` or exception."""
+    for request in requests:
+        stage.add(request)
+    return finish(stage, *requests)
+
+
+def finish(stage, *requests):
+    ended = {}
+    while any(not (request in ended or request.cancelled) for request in requests):
+        ended |= {event.request: event.value for event in stage.step()}
+    for request in requests:
+        if request.cancelled:
+            stage.abort(request)
+    return [ended.get(request) for request in requests]
+
+
+def make(stage, prompt="", **params):
+    """The value of one request, which must succeed."""
+    (output,) = run(stage, Watched(prompt, **params))
+    if isinstance(output, Exception):
+        raise output
+    return output.value
