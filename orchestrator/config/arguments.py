@@ -20,6 +20,7 @@ def bind(pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> Pipeline:
         binder.bind(stage, traits[stage.stage_id]) if stage.stage_id in traits else stage
         for stage in pipeline.stages
     )
+    binder.note_idle_streaming()
     notices = tuple(dict.fromkeys((*pipeline.notices, *binder.notices())))
     return replace(pipeline, stages=stages, notices=notices)
 
@@ -65,6 +66,14 @@ class _Binder:
                     f"The {name} argument has no effect: the pipeline sets its own. "
                     f"To change that, use --set {takers[0].name}.engine_args.{name}=VALUE."
                 )
+
+    def note_idle_streaming(self) -> None:
+        # Only the top-level key leaves the choice open for a stage that reads from another.
+        readers = [stage for stage in self._pipeline.stages if stage.engine_input_source]
+        offered = [self._traits.get(s.stage_id) for s in readers if s.async_chunk is None]
+        streams = any(stage.async_chunk for stage in readers)
+        if offered and not streams and all(each and not each.takes_chunks for each in offered):
+            self._notices.append("async_chunk has no effect: no stage takes its source's chunks.")
 
     def bind(self, stage: StageSpec, traits: StageTraits) -> StageSpec:
         if stage.async_chunk and not traits.takes_chunks:

@@ -66,8 +66,11 @@ def _open(model: object, stage_configs_path: object, keywords: dict[str, Any]) -
         return _from_model(os.path.abspath(path), keywords)
     if os.path.exists(path) or name.lower().endswith(_SUFFIXES):
         return _from_file(name, bundled=False, keywords=keywords)
-    if not isinstance(model, str) or name.startswith((".", "~", os.sep)):
+    if not isinstance(model, str) or _looks_like_a_path(name):
         raise ConfigError(f"There is no file or folder {name!r}.{_near_miss(name)}")
+    for file in (f"{name}{suffix}" for suffix in _SUFFIXES):
+        if os.path.isfile(file):
+            return _from_model_or_hint(name, file, keywords)
     if hint := _near_miss(name):
         raise ConfigError(f"There is no pipeline {name!r}.{hint}")
     return _from_model(name, keywords)
@@ -121,25 +124,41 @@ def _from_model(model: str, keywords: dict[str, Any]) -> Pipeline:
     return Pipeline(name=model, stages=(), keywords=keywords, document=document, origins=origins)
 
 
+def _from_model_or_hint(model: str, file: str, keywords: dict[str, Any]) -> Pipeline:
+    """`gpt2` stays a model beside a `gpt2.yaml`; if there is no such model, the file was meant."""
+    try:
+        return _from_model(model, keywords)
+    except ConfigError as error:
+        raise ConfigError(f"Did you mean {file!r}? As a model, {model!r} fails: {error}") from None
+
+
 def _near_miss(name: str) -> str:
     """A sentence that offers the pipeline that `name` nearly is, or nothing."""
     from difflib import get_close_matches
 
     path = Path(os.path.expanduser(name))
-    stem = path.stem if path.suffix.lower() in _SUFFIXES else path.name
-    try:
-        nearby = [each for each in os.listdir(path.parent) if each.lower().endswith(_SUFFIXES)]
-    except OSError:
-        nearby = []
-    # A hub name such as `gpt2` must stay a model beside `gpt2.yaml` or `gpt2-voice.yaml`.
-    if path.suffix.lower() in _SUFFIXES:
-        for match in get_close_matches(stem, {Path(each).stem for each in nearby}, 1, 0.75):
-            file = next(each for each in nearby if Path(each).stem == match)
-            return f" Did you mean {str(path.with_name(file))!r}?"
-    if os.sep not in name or path.suffix.lower() in _SUFFIXES:
-        for match in get_close_matches(stem.lower(), bundled_files(), 1, 0.75):
+    is_yaml = path.suffix.lower() in _SUFFIXES
+    stem = path.stem if is_yaml else path.name
+    if is_yaml or _looks_like_a_path(name):
+        files = _pipeline_files(path.parent)
+        for match in get_close_matches(stem, files, n=1, cutoff=0.75):
+            return f" Did you mean {str(files[match])!r}?"
+    if is_yaml or os.sep not in name:
+        for match in get_close_matches(stem.lower(), bundled_files(), n=1, cutoff=0.75):
             return f" Did you mean the bundled pipeline {match!r}?"
     return ""
+
+
+def _pipeline_files(folder: Path) -> dict[str, Path]:
+    try:
+        return {path.stem: path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES}
+    except OSError:
+        return {}
+
+
+def _looks_like_a_path(name: str) -> bool:
+    """A hub's names hold one slash at most."""
+    return name.startswith((".", "~", os.sep)) or name.count(os.sep) > 1
 
 
 def _cap_wait(stage: StageSpec, longest_s: float) -> StageSpec:

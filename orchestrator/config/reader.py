@@ -22,6 +22,7 @@ _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+")
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _INDENT = re.compile(r"[\s\u200b]*")
+_ODD_SPACE = re.compile(r"[:-]([^\S \t])")
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, with which it starts.
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -101,6 +102,13 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigE
         if indent and (odd := indent[0].strip(" ")):
             what = "a tab" if odd[0] == "\t" else f"the character {odd[0]!r}"
             return ConfigError(f"{label}:{number + 1}: indented with {what}. Use plain spaces.")
+        if odd_space := _ODD_SPACE.search(lines[number]):
+            message = f"holds {odd_space[1]!r}, which is not a plain space. Retype it."
+            return ConfigError(f"{label}:{number + 1}: {message}")
+    if lines[end].startswith("```"):
+        return ConfigError(
+            f"{label}:{end + 1}: a Markdown fence is not YAML. Remove the ``` lines."
+        )
     if "another document" in (error.problem or ""):
         return ConfigError(f"{label}:{end + 1}: a second document starts here. Remove the `---`.")
     if "${" in lines[end] and "flow" in (error.context or ""):
@@ -165,7 +173,7 @@ class _Builder:
         kind = node.tag.removeprefix(_TAG)
         if kind == "str" and not node.style and _EXPONENT.fullmatch(node.value):
             return float(node.value.replace("_", ""))
-        if kind in ("str", "timestamp", "value", "merge"):
+        if kind in ("str", "timestamp", "value", "merge", "yaml"):
             return node.value
         if kind not in ("null", "bool", "int", "float"):
             raise self._error(node, f"the tag {node.tag!r} is not supported. Write a plain value.")

@@ -18,8 +18,8 @@ def stage_type(stage: Section, folder: str | None) -> CodeRef:
     if builtin := builtins.get(text):
         module, _, name = builtin.target.partition(":")
         return CodeRef(text=text, name=name, module=module, extra=builtin.extra)
-    if ":" not in text and "." not in text:
-        hint = f"{suggest(text, builtins)} For your own, write file.py:Name."
+    if ":" not in text and "." not in text.rstrip("."):
+        hint = f"{suggest(text.lower(), builtins)} For your own, write file.py:Name."
         raise stage.error("stage_type", f"{text!r} is not a built-in stage type. {hint}")
     source, _, name = text.rpartition(":")
     return _code(stage, "stage_type", source, name, folder)

@@ -1,0 +1,146 @@
+"""Files in vLLM-Omni's dialect."""
+
+import pytest
+
+from orchestrator.config.graph import ConnectorSpec
+
+QWEN = """
+    stage_args:
+      - engine_args:
+          model_arch: Qwen2_5OmniForConditionalGeneration
+          model_stage: thinker
+          max_num_seqs: 4
+        is_comprehension: true
+        final_output: true
+      - stage_type: llm
+        engine_args: {model_arch: Qwen2_5OmniForConditionalGeneration, model_stage: talker}
+        is_comprehension: false
+        runtime: {requires_multimodal_data: true}
+        custom_process_input_func:
+          vllm_omni.model_executor.stage_input_processors.qwen2_5_omni.thinker2talker
+      - engine_args: {model_arch: Qwen2_5OmniForConditionalGeneration, model_stage: code2wav}
+        tts_args: {voices: 2}
+        final_output: true
+    model_type: qwen2_5_omni
+    modes: []
+    runtime:
+      enabled: true
+      defaults: {max_inflight: 1}
+      edges: [{from: 0, to: 1, window_size: -1}, {from: 1, to: 2, window_size: -1}]
+"""
+FAN_OUT = """
+    stage_args:
+      - {name: a}
+      - {name: b}
+      - {name: c, engine_input_source: [0]}
+    runtime:
+      connectors:
+        near: {name: SharedMemoryConnector, extra: {shm_threshold_bytes: 512}}
+        far: {name: MooncakeStoreConnector, extra: {proto: tcp}}
+"""
+
+
+def test_architectures_become_built_in_stages_and_idle_keys_are_listed_once(load):
+    pipeline = load(QWEN)
+    assert [(s.name, s.stage_type.text, s.runtime.max_batch_size) for s in pipeline.stages] == [
+        ("thinker", "qwen2_5_thinker", 4),
+        ("talker", "qwen2_5_talker", None),
+        ("code2wav", "qwen2_5_code2wav", None),
+    ]
+    assert pipeline.stages[1].custom_process_input_func is None
+    assert pipeline.from_vllm_omni
+    assert pipeline.notices == (
+        "vLLM-Omni keys with no effect here: edges.window_size, is_comprehension, model_type, "
+        "modes, runtime.defaults.max_inflight, runtime.enabled, "
+        "runtime.requires_multimodal_data, tts_args.",
+    )
+    assert pipeline.document["stage_args"][1]["stage_type"] == "llm"
+
+
+def test_a_stage_of_ones_own_keeps_its_type_and_hook(load):
+    talker = load(
+        QWEN, "talker.stage_type=mine.py:Talker", "talker.engine_args.model_arch=X"
+    ).stages[1]
+    assert (talker.stage_type.name, talker.custom_process_input_func.name) == (
+        "Talker",
+        "thinker2talker",
+    )
+
+
+def test_our_batch_size_wins_and_says_so(load):
+    pipeline = load(QWEN, "thinker.runtime.max_batch_size=2")
+    assert pipeline.stages[0].runtime.max_batch_size == 2
+    assert "max_num_seqs (runtime.max_batch_size wins)" in pipeline.notices[0]
+
+
+def test_async_chunk_under_the_first_stages_arguments_is_the_top_level_key(load):
+    pipeline = load(QWEN, "thinker.engine_args.async_chunk=true")
+    assert [stage.async_chunk for stage in pipeline.stages] == [None, None, None]
+    assert "async_chunk" not in pipeline.stages[0].engine_args
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("talker.engine_args.model_arch=Other", "no engine for the stage 'talker' of Other"),
+        ("talker.engine_args.model_stage=taker", "Did you mean 'talker'?"),
+        ("runtime.edges.1.from=0", "stage 2 (code2wav) does not read from stage 0 (thinker)"),
+        ("runtime.edges.1.to=9", "no stage has the id 9"),
+        ("edges=[{from: 0}]", "an edge needs both `from` and `to`"),
+        ("runtime.defaults.max_inflght=1", "Did you mean 'max_inflight'?"),
+    ],
+)
+def test_refusals(refusal, override, message):
+    assert message in refusal(QWEN, override)
+
+
+def test_a_connector_is_chosen_from_either_end_and_tcp_wins(load):
+    near = "b.input_connectors.from_stage_0=near"
+    pipeline = load(FAN_OUT, near)
+    assert [s.connector for s in pipeline.stages] == [
+        ConnectorSpec(threshold=512),
+        ConnectorSpec(),
+        ConnectorSpec(),
+    ]
+    assert pipeline.notices == (
+        "vLLM-Omni keys with no effect here: connectors.far (no edge uses it).",
+    )
+
+    pipeline = load(FAN_OUT, near, "a.output_connectors.to_stage_2=far")
+    assert [s.connector.kind for s in pipeline.stages] == ["tcp", "shm", "shm"]
+    (notice,) = pipeline.notices
+    assert notice.startswith("MooncakeStoreConnector is replaced by omni-run's own tcp connector")
+
+
+@pytest.mark.parametrize(
+    ("connectors", "choice"),
+    [
+        ("{link: {name: YuanrongConnector}}", "link"),
+        ("[{link: {name: YuanrongConnector}}]", "link"),
+        ("[{name: YuanrongConnector}]", "YuanrongConnector"),
+        ("null", "{name: YuanrongConnector}"),
+    ],
+)
+def test_forms_of_top_level_connectors(load, connectors, choice):
+    text = f"""
+        stage_args: [{{output_connectors: {{to_stage_1: {choice}}}}}, {{}}]
+        connectors: {connectors}
+    """
+    assert load(text).stages[0].connector.kind == "tcp"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        (
+            "a.output_connectors.to_stage_1=nera",
+            "no connector is named 'nera'. Did you mean 'near'?",
+        ),
+        ("b.output_connectors.to_stage_2=far", "stage 2 (c) does not read from stage 1 (b)"),
+        ("a.output_connectors.from_stage_1=far", "Write to_stage_N"),
+        ("runtime.connectors.far.name=mine.py:Link", "your own connectors are not supported yet"),
+        ("runtime.connectors.far.name=null", "a connector needs a `name`"),
+    ],
+)
+def test_connector_refusals(refusal, override, message):
+    assert message in refusal(FAN_OUT, override)
