@@ -57,23 +57,24 @@ def request_body(
 
 def _messages(request: Request) -> list[Mapping[str, Any]]:
     given = request.input
-    if isinstance(given, str) and given == request.prompt.get("prompt"):
-        given = request.prompt  # Its other keys are meant for this stage too.
-    if isinstance(given, Mapping):
-        for name in ("prompt_token_ids", "multi_modal_data"):
-            if given.get(name) is not None:
-                raise InvalidRequest(f"The openai stage cannot send {name}. Use `messages`.")
-        if given.get("messages") is not None and given.get("prompt") is not None:
-            raise InvalidRequest("Give `prompt` or `messages`, not both")
-        given = given.get("messages") or given.get("prompt")
-    if isinstance(given, str):
-        return [{"role": "user", "content": given}]
-    messages = list(given) if isinstance(given, list | tuple) else []
-    if not messages or not all(isinstance(each, Mapping) and "role" in each for each in messages):
+    if "prompt" in request.prompt and given is request.prompt["prompt"]:
+        given = request.prompt  # This stage reads the prompt, so the other keys are for it too.
+    elif not isinstance(given, Mapping):
+        given = {"prompt": given}
+    for name in ("prompt_token_ids", "multi_modal_data"):
+        if given.get(name) is not None:
+            raise InvalidRequest(f"The openai stage cannot send {name}. Use `messages`.")
+    text, messages = given.get("prompt"), given.get("messages") or []
+    if not (
+        (text or messages)
+        and isinstance(text, str | None)
+        and isinstance(messages, list | tuple)
+        and all(isinstance(each, Mapping) and "role" in each for each in messages)
+    ):
         raise InvalidRequest(
-            "The openai stage takes text, or `messages`: a list of dicts with `role` and `content`"
+            "The openai stage needs text, or `messages`: a list of dicts with `role` and `content`"
         )
-    return messages
+    return [*messages, {"role": "user", "content": text}] if text else list(messages)
 
 
 def _sampling(params: SamplingParams) -> dict[str, Any]:

@@ -139,13 +139,19 @@ class ASR(HubStage):
         if not windows:
             return []
         rate = self._features.sampling_rate
-        features = self._features(windows, sampling_rate=rate, return_tensors="pt").input_features
-        encoded = self._model.get_encoder()(features.to(self._device, self._dtype))
+        features = self._features(
+            windows, sampling_rate=rate, return_attention_mask=True, return_tensors="pt"
+        ).to(self._device)
+        encoded = self._model.get_encoder()(features.input_features.to(self._dtype))
         spoken = (self._no_speech(encoded) <= _NO_SPEECH).nonzero().flatten().tolist()
         texts = [""] * len(windows)
         if spoken:
             encoded = BaseModelOutput(last_hidden_state=encoded.last_hidden_state[spoken])
-            rows = self._model.generate(encoder_outputs=encoded, **self._options(params))
+            rows = self._model.generate(
+                encoder_outputs=encoded,
+                attention_mask=features.attention_mask[spoken],
+                **self._options(params),
+            )
             decoded = self._tokenizer.batch_decode(
                 rows, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )

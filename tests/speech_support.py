@@ -1,0 +1,52 @@
+"""Speaking and listening for the tests. Each model loads once, however many modules use it."""
+
+import functools
+import re
+
+import jiwer
+import numpy as np
+
+from omni_run_stages.speech.tts import TTS, TTSParams
+from orchestrator import Audio, Request
+
+REPEATABLE = {"noise_scale": 0, "noise_w_scale": 0}
+
+
+@functools.cache
+def speaker():
+    return TTS()
+
+
+@functools.cache
+def listener():
+    from omni_run_stages.speech.asr import ASR
+
+    return ASR("openai/whisper-tiny")
+
+
+def joined(chunks):
+    return Audio(np.concatenate([chunk.samples for chunk in chunks]), chunks[0].sample_rate)
+
+
+def say(text, **params):
+    request = Request(text, params=TTSParams(**{**REPEATABLE, **params}))
+    return joined(list(speaker().process(request)))
+
+
+def hear(*inputs, **params):
+    """Each input's transcript or error, from one batch. A dict is a prompt."""
+    from omni_run_stages.speech.asr import ASRParams
+
+    requests = [
+        Request(each.get("prompt", each), prompt=each, params=ASRParams(**params))
+        if isinstance(each, dict)
+        else Request(each, params=ASRParams(**params))
+        for each in inputs
+    ]
+    return listener().process_batch(requests)
+
+
+def word_errors(written, heard):
+    """The word error rate, leaving out only case and punctuation."""
+    written, heard = (" ".join(re.findall(r"[\w']+", text.lower())) for text in (written, heard))
+    return jiwer.wer(written, heard)

@@ -1,0 +1,318 @@
+"""The `openai` stage against a scripted server: what it sends, and how it takes faults."""
+
+import json
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, closing
+from email.utils import formatdate
+
+import pytest
+from loopback_http import serving
+
+from omni_run_stages import openai_client
+from omni_run_stages.openai_client import OpenAI
+from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
+
+KEY = "sk-secret-123"
+STREAM = {"Content-Type": "text/event-stream"}
+USER = {"role": "user", "content": "hi"}
+
+
+def event(text=None, finish_reason=None, index=0):
+    choice = {"index": index, "delta": {"content": text}, "finish_reason": finish_reason}
+    return f"data: {json.dumps({'choices': [choice]}, ensure_ascii=False)}\n\n".encode()
+
+
+END = event(finish_reason="stop") + b"data: [DONE]\n\n"
+
+
+def streams(*blocks):
+    def answer(exchange):
+        exchange.start(200, STREAM)
+        for block in blocks:
+            exchange.wfile.write(block)
+
+    return answer
+
+
+def refuses(status, message="no", **headers):
+    return lambda exchange: exchange.reply(status, {"error": {"message": message}}, headers)
+
+
+def hangs_up(exchange):
+    pass
+
+
+def stays_silent(exchange):
+    exchange.rfile.read()
+
+
+fine = streams(event("fine"), END)
+
+
+class Bench:
+    """A stage, and a server that gives the scripted answers in order and then repeats the last."""
+
+    def __init__(self, stack, answers, arguments):
+        self.answers, self.bodies, self.exchanges, self.times = answers, [], [], []
+        arguments.setdefault("base_url", stack.enter_context(serving(self.answer)) + "/v1/")
+        self.stage = stack.enter_context(closing(OpenAI(model="m", api_key=KEY, **arguments)))
+
+    def answer(self, exchange):
+        self.times.append(time.monotonic())
+        self.exchanges.append(exchange)
+        self.bodies.append(json.loads(exchange.rfile.read(int(exchange.headers["Content-Length"]))))
+        self.answers[min(len(self.bodies), len(self.answers)) - 1](exchange)
+
+    def add(self, prompt="hi", **params):
+        prompt = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+        given = prompt.get("prompt", prompt)
+        request = Request(given, prompt=prompt, params=SamplingParams(**params))
+        self.stage.add(request)
+        return request
+
+    def events(self):
+        """Steps as the worker does: after a step with no news, only when woken."""
+        while True:
+            events = self.stage.step()
+            yield from events
+            assert events or select.select([self.stage.wake_fd()], [], [], 60)[0]
+
+    def finish(self):
+        """The text up to the next ending, and the ending's value."""
+        text = ""
+        for each in self.events():
+            if each.kind != "chunk":
+                return text, each.value
+            text += each.value
+        raise AssertionError
+
+    def run(self, prompt="hi", **params):
+        self.add(prompt, **params)
+        return self.finish()
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    monkeypatch.setattr(openai_client, "_FIRST_BACKOFF_S", 0.02)
+    with ExitStack() as stack:
+        yield lambda *answers, **arguments: Bench(stack, answers, arguments)
+
+
+def test_a_plain_request_sends_no_parameters(bench):
+    server = bench(fine)
+    text, ending = server.run()
+    assert (text, ending.value, ending.meta) == ("fine", None, {"finish_reason": "stop"})
+    assert server.exchanges[0].path == "/v1/chat/completions"
+    assert server.exchanges[0].headers["Authorization"] == f"Bearer {KEY}"
+    usage = {"include_usage": True}
+    assert server.bodies == [
+        {"model": "m", "messages": [USER], "stream": True, "stream_options": usage}
+    ]
+
+
+def test_what_was_set_is_sent_even_at_its_default(bench):
+    server = bench(fine, extra_body={"stream_options": None, "user": "u", "seed": 9})
+    server.run(temperature=1.0, seed=0, top_k=0, logprobs=2, logit_bias={7: -1}, detokenize=True)
+    assert server.bodies[0] == {
+        "model": "m", "messages": [USER], "stream": True, "user": "u",
+        "temperature": 1.0, "seed": 0, "top_k": -1, "logit_bias": {"7": -1},
+        "logprobs": True, "top_logprobs": 2,
+    }
+
+
+def test_the_system_prompt_yields_to_the_requests_own(bench):
+    server = bench(fine, system_prompt="ours")
+    theirs = {"role": "system", "content": "theirs"}
+    server.run({"messages": [USER]})
+    server.run({"messages": [theirs], "prompt": "hi"})
+    sent = [body["messages"] for body in server.bodies]
+    assert sent == [[{"role": "system", "content": "ours"}, USER], [theirs, USER]]
+
+
+def test_after_another_stage_the_prompts_media_is_not_its_concern(bench):
+    server = bench(fine)
+    prompt = {"multi_modal_data": {"audio": "a.wav"}}
+    server.stage.add(Request("hi", prompt=prompt, params=SamplingParams()))
+    assert server.finish()[0] == "fine"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "words"),
+    [
+        ("hi", {"guidance_scale": 2}, "cannot send guidance_scale"),
+        ("hi", {"output_hidden_states": True}, "cannot send output_hidden_states"),
+        ({"prompt_token_ids": [1]}, {}, "cannot send prompt_token_ids"),
+        ({"prompt": "hi", "multi_modal_data": {}}, {}, "cannot send multi_modal_data"),
+        ({"messages": ["hi"]}, {}, "a list of dicts"),
+        (3, {}, "needs text"),
+        ({"messages": [{"role": "user", "content": b"x"}]}, {}, "as JSON"),
+    ],
+)
+def test_what_cannot_be_sent_is_refused(bench, prompt, params, words):
+    with pytest.raises(InvalidRequest, match=words):
+        bench(fine).add(prompt, **params)
+
+
+def test_events_may_be_split_anywhere_and_hold_any_character(bench):
+    wire = (b": ping\n\n" + event("a\u2028é") + event("\x85b") + END).replace(b"\n", b"\r\n")
+    assert bench(streams(*(bytes([byte]) for byte in wire))).run()[0] == "a\u2028é\x85b"
+
+
+def test_an_answer_without_text_is_empty_text(bench):
+    assert bench(streams(END)).run()[1].value == ""
+
+
+def test_a_server_that_ignores_n_is_found_out(bench):
+    error = bench(fine).run(n=2)[1]
+    assert isinstance(error, InvalidRequest) and "gave 1 completions for n=2" in str(error)
+
+
+def test_many_requests_are_open_at_once(bench):
+    all_open = threading.Barrier(40)
+
+    def echo(exchange):
+        all_open.wait(60)
+        fine(exchange)
+
+    server = bench(echo, max_retries=0)
+    left = {server.add() for _ in range(40)}
+    for each in server.events():
+        assert each.kind != "fail"
+        left -= {each.request} if each.kind == "done" else set()
+        if not left:
+            break
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [*map(refuses, (408, 409, 429, 500, 503)), hangs_up, streams(event(""))],
+    ids=["408", "409", "429", "500", "503", "hang-up", "cut-short"],
+)
+def test_a_passing_fault_is_retried(bench, fault):
+    server = bench(fault, fault, fine)
+    assert server.run()[0] == "fine"
+    assert len(server.bodies) == 3
+
+
+def test_retries_back_off_and_run_out(bench):
+    server = bench(refuses(503, "busy"), max_retries=3)
+    assert "answered 503: busy" in server.run()[1].message
+    assert len(server.times) == 4
+    assert server.times[3] - server.times[2] >= 0.02 * 4 * 0.75
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "0.3"}, {"retry-after-ms": "300"}])
+def test_retry_after_is_waited_out(bench, header):
+    server = bench(refuses(429, **header), fine)
+    assert server.run()[0] == "fine"
+    assert server.times[1] - server.times[0] >= 0.3
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (refuses(401, f"Wrong key: {KEY}"), "401: Wrong key: ***. Check api_key."),
+        (refuses(404), "Check model and base_url"),
+        (refuses(307, Location="/elsewhere"), "Check base_url"),
+        (refuses(500, "a\x1b[2J\nb", **{"x-should-retry": "false"}), "500: a [2J b."),
+        (refuses(429, **{"Retry-After": "3600"}), "a wait of 3600 s"),
+        (refuses(429, **{"Retry-After": formatdate(time.time() + 9000)}), "asks for a wait"),
+        (lambda exchange: exchange.reply(200, b"<html>"), "not a stream of events"),
+        (streams(b"data: {oops\n\n"), "not a chat completion"),
+        (streams(event("Half")), "before it was finished"),
+        (streams(event("Half"), b'data: {"error": {"message": "boom"}}\n\n'), "500: boom"),
+    ],
+)
+def test_a_lasting_fault_or_one_after_output_is_not_retried(bench, fault, words):
+    server = bench(fault, fine)
+    error = server.run()[1]
+    assert error.code == "stage_error" and words in error.message and KEY not in error.message
+    assert len(server.bodies) == 1
+    assert server.run()[0] == "fine"
+
+
+@pytest.mark.parametrize("status", [400, 413, 422])
+def test_a_refused_request_is_blamed(bench, status):
+    error = bench(refuses(status, "too long"), fine).run()[1]
+    assert isinstance(error, InvalidRequest) and f"{status}: too long" in str(error)
+
+
+def test_a_silent_server_times_out(bench):
+    error = bench(stays_silent, timeout=0.3, max_retries=0).run()[1]
+    assert error.code == "timeout" and "silent for 0.3 s" in error.message
+
+
+def test_an_absent_server_is_named_without_the_addresses_secrets(bench):
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{held.getsockname()[1]}/v1"
+        error = bench(base_url=f"http://me:hidden@{address}?key=hidden").run()[1]
+    assert error.message.startswith(f"http://{address}/chat/completions cannot be reached")
+    assert "hidden" not in error.message
+
+
+def test_an_abort_closes_the_connection(bench):
+    closed = threading.Event()
+
+    def endless(exchange):
+        streams(event("On"))(exchange)
+        exchange.rfile.read()
+        closed.set()
+
+    server = bench(endless, fine)
+    request = server.add()
+    assert next(server.events()).value == "On"
+    server.stage.abort(request)
+    assert closed.wait(60)
+    assert server.run()[0] == "fine"
+
+
+def test_a_paused_request_holds_the_server_back_and_loses_nothing(bench):
+    blocked, resumed, sent = threading.Event(), threading.Event(), []
+
+    def flood(exchange):
+        exchange.start(200, STREAM)
+        while len(sent) < 20_000:
+            if not select.select([], [exchange.connection], [], 0.5)[1]:
+                break
+            sent.append(f"{len(sent):4096}")
+            exchange.wfile.write(event(sent[-1]))
+        blocked.set()
+        resumed.wait(60)
+        exchange.wfile.write(END)
+
+    server = bench(flood, fine)
+    request = server.add()
+    request.paused = True
+    assert blocked.wait(60) and len(sent) < 20_000
+    assert server.run()[0] == "fine"
+    request.paused = False
+    resumed.set()
+    assert server.finish()[0] == "".join(sent)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"base_url": "127.0.0.1:1/v1"}, "base_url must be"),
+        ({"base_url": None}, "base_url must be"),
+        ({"api_key": f"{KEY}\nmore"}, "api_key holds a line break"),
+        ({"timeout": 0}, "timeout must be"),
+        ({"max_retries": -1}, "max_retries must be"),
+        ({"extra_body": {"stream": False}}, "cannot set 'stream'"),
+    ],
+)
+def test_wrong_arguments_are_refused(arguments, words):
+    with pytest.raises(ConfigError, match=words) as caught:
+        OpenAI(**{"base_url": "http://127.0.0.1:1/v1", "model": "m", **arguments})
+    assert KEY not in str(caught.value)
+
+
+def test_the_stage_does_not_import_torch():
+    script = "import sys, omni_run_stages.openai_client; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -1,0 +1,101 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from speech_support import REPEATABLE, joined, say, speaker
+
+from omni_run_stages.speech.tts import TTS, TTSParams
+from orchestrator import ConfigError, InvalidRequest, Request
+
+pytestmark = pytest.mark.models
+
+TEXT = "**Dr. Lee** has 3.5 cats. Why?\n1. Mice"
+
+
+@pytest.fixture(scope="module")
+def voice_file():
+    return TTS.fetch_models({})["voice"]
+
+
+@pytest.mark.parametrize("size", [1, 7])
+def test_the_audio_is_the_same_however_the_text_is_cut(size):
+    request = Request(params=TTSParams(**REPEATABLE))
+    parts = [TEXT[at : at + size] for at in range(0, len(TEXT), size)]
+    early = [chunk for part in parts for chunk in speaker().process_chunk(request, part)]
+    last = list(speaker().finish(request))
+    assert (len(early), len(last)) == (2, 1)
+    audio = joined(early + last)
+    assert audio.samples.dtype == np.float32 and np.abs(audio.samples).max() == 1
+    np.testing.assert_array_equal(audio.samples, say(TEXT).samples)
+
+
+def test_markdown_is_not_read_out():
+    marked = say("## A *very* [good](https://a.example) `day`")
+    np.testing.assert_array_equal(marked.samples, say("A very good day").samples)
+
+
+@pytest.mark.parametrize("text", ["", "...", "```\ncode\n```"])
+def test_nothing_to_say_gives_empty_audio(text):
+    audio = say(text)
+    assert (audio.samples.shape, audio.sample_rate) == ((0,), 22050)
+
+
+def test_parameters_reach_the_voice():
+    plain = say("Good morning.").samples
+    assert len(say("Good morning.", length_scale=2).samples) > 1.3 * len(plain)
+    assert not np.array_equal(say("Good morning.", noise_scale=0.6).samples, plain)
+
+
+@pytest.mark.parametrize(
+    ("text", "params", "words"),
+    [
+        (b"Hello", {}, "tts speaks text, not bytes"),
+        ("Hello", {"speaker": 3}, "has one speaker"),
+        ("Hello", {"length_scale": 1000}, "length_scale must be a number from 0.1 to 5"),
+        ("Hello", {"noise_scale": "low"}, "noise_scale must be a number"),
+    ],
+)
+def test_a_bad_request_is_refused(text, params, words):
+    with pytest.raises(InvalidRequest, match=words):
+        say(text, **params)
+
+
+@pytest.mark.parametrize(
+    ("voice", "words"),
+    [
+        ("ljspeech", "voice must be a name such as"),
+        ("absent.onnx", "There is no voice file"),
+        ("en_US-nobody-medium", "has no en/en_US/nobody/medium"),
+    ],
+)
+def test_an_unknown_voice_is_refused(voice, words):
+    with pytest.raises(ConfigError, match=words):
+        TTS.fetch_models({"voice": voice})
+
+
+def test_a_broken_voice_is_refused(tmp_path, voice_file):
+    voice = tmp_path / "mine.onnx"
+    voice.write_text("half a download")
+    with pytest.raises(ConfigError, match=r"mine\.onnx\.json' is missing"):
+        TTS(str(voice))
+    shutil.copy(f"{voice_file}.json", f"{voice}.json")
+    with pytest.raises(ConfigError, match="is not an ONNX model"):
+        TTS(str(voice))
+
+
+def test_a_local_voice_speaks_within_its_thread_budget_and_without_torch(voice_file):
+    script = """
+import sys, psutil
+from omni_run_stages.speech.tts import TTS
+before = psutil.Process().num_threads()
+stage = TTS(sys.argv[1])
+stage.warmup()
+print(psutil.Process().num_threads() - before, "torch" in sys.modules)
+"""
+    for budget in (1, 3):
+        env = {**os.environ, "OMP_NUM_THREADS": str(budget)}
+        printed = subprocess.check_output([sys.executable, "-c", script, voice_file], env=env)
+        assert printed.decode() == f"{budget - 1} False\n"
