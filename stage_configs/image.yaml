@@ -5,5 +5,5 @@ stage_args:
     engine_args:
       model: google/ddpm-cifar10-32
     default_sampling_params:
-      num_inference_steps: 50
+      num_inference_steps: 100  # The model was trained with 1000. At 50, its pictures are mostly grain.
     final_output: true

@@ -16,9 +16,11 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from diffusers.configuration_utils import ConfigMixin
 
 from orchestrator import ConfigError, InvalidRequest, OmniDiffusionSamplingParams, Request
 
+from .loading import modules_of
 from .prompts import read_prompt
 
 _MAX_SIDE = 8192
@@ -116,9 +118,9 @@ class CallBuilder:
 
     def _holds_anyway(self, field: str, value: float) -> bool:
         """Whether a parameter that the pipeline does not take is met all the same."""
-        if field in ("height", "width") and (unet := vars(self._pipe).get("unet")):
-            size = np.broadcast_to(unet.config.sample_size, 2)[int(field == "width")]
-            return "vae" not in vars(self._pipe) and bool(value == size)
+        if field in ("height", "width") and modules_of(self._pipe).keys() == {"unet"}:
+            sides = np.broadcast_to(self._pipe.unet.config.sample_size, 2)
+            return bool(value == sides[int(field == "width")])
         if field == "fps":
             return self.output_type == "video"
         return field in ("num_outputs_per_prompt", "num_frames") and value == 1
@@ -177,7 +179,7 @@ class CallBuilder:
     def _check_size(self, params: OmniDiffusionSamplingParams) -> None:
         parts = vars(self._pipe)
         processor = parts.get("video_processor") or parts.get("image_processor")
-        unit = vars(processor).get("_internal_dict", {}).get("vae_scale_factor") if processor else 1
+        unit = processor.config.get("vae_scale_factor") if isinstance(processor, ConfigMixin) else 1
         for name, side in (("height", params.height), ("width", params.width)):
             if side is not None:
                 check_side(name, side, unit or 1)
