@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -19,57 +20,65 @@ def is_guided(params: SamplingParams) -> bool:
     return params.guidance_scale not in (None, 1)
 
 
-class Answer:
-    """All that one request asked for. The first completion is streamed."""
+def start_completions(
+    model: LanguageModel, request: Request, prompt: list[int], max_tokens: int
+) -> list[Completion]:
+    """The request's `n` completions. Parameters that can't be honoured raise `InvalidRequest`."""
+    params: SamplingParams = request.params
+    if params.n > _MOST_COMPLETIONS:
+        raise InvalidRequest(f"n must be at most {_MOST_COMPLETIONS}, not {params.n}")
+    stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+    if "" in stop:
+        raise InvalidRequest("stop has an empty string, which would end the text at once")
+    if stop and not params.detokenize:
+        raise InvalidRequest("stop needs detokenize to be true. Use stop_token_ids instead.")
+    answer = Answer(request, params, prompt)
+    lead = [] if model.encoder_decoder else prompt
+    completions = []
+    for index in range(params.n):
+        sampler = Sampler(
+            params,
+            vocab_size=model.vocab_size,
+            eos_token_ids=model.eos_token_ids,
+            prompt_token_ids=lead,
+            max_tokens=max_tokens,
+            index=index,
+        )
+        stream = TextStream(model.tokenizer, stop=stop, prompt_token_ids=lead)
+        completions.append(Completion(answer, index, sampler, stream))
+    return completions
 
-    def __init__(
-        self, model: LanguageModel, request: Request, prompt: list[int], max_tokens: int
-    ) -> None:
-        params: SamplingParams = request.params
-        if params.n > _MOST_COMPLETIONS:
-            raise InvalidRequest(f"n must be at most {_MOST_COMPLETIONS}, not {params.n}")
-        stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-        if "" in stop:
-            raise InvalidRequest("stop has an empty string, which would end the text at once")
-        if stop and not params.detokenize:
-            raise InvalidRequest("stop needs detokenize to be true. Use stop_token_ids instead.")
-        self.request = request
-        self.params = params
-        self.prompt = prompt
-        lead = [] if model.encoder_decoder else prompt
-        self.completions = [
-            Completion(
-                self,
-                Sampler(
-                    params,
-                    vocab_size=model.vocab_size,
-                    eos_token_ids=model.eos_token_ids,
-                    prompt_token_ids=lead,
-                    max_tokens=max_tokens,
-                    index=index,
-                ),
-                TextStream(model.tokenizer, stop=stop, prompt_token_ids=lead),
-            )
-            for index in range(params.n)
-        ]
+
+@dataclass
+class Answer:
+    """What a request's completions share.
+
+    It does not point back at them: a cycle would keep an aborted request's input in shared memory.
+    """
+
+    request: Request
+    params: SamplingParams
+    prompt: list[int]
+    outputs: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     def done(self) -> StepEvent:
-        outputs = [completion.summary() for completion in self.completions]
-        meta = {key: value for key, value in outputs[0].items() if key != "text"}
-        meta["prompt_tokens"] = len(self.prompt)
-        if len(outputs) > 1:
-            meta["outputs"] = outputs
-        self.completions.clear()  # They point back here, and may hold large tensors.
+        first = self.outputs[0]
+        meta = {key: value for key, value in first.items() if key != "text"}
+        meta.update(prompt_tokens=len(self.prompt), prompt_token_ids=self.prompt)
+        if len(self.outputs) > 1:
+            meta["outputs"] = [self.outputs[index] for index in sorted(self.outputs)]
         # An answer with no text still needs one chunk, to be text.
-        return self.request.done(Output(None if outputs[0]["text"] else "", meta=meta))
+        return self.request.done(Output(None if first["text"] else "", meta=meta))
 
 
 class Completion:
-    def __init__(self, answer: Answer, sampler: Sampler, stream: TextStream) -> None:
+    """One text in the making. A request's first is streamed."""
+
+    def __init__(self, answer: Answer, index: int, sampler: Sampler, stream: TextStream) -> None:
         self.answer = answer
         self.token_ids = sampler.token_ids
         self.finish_reason: str | None = None
-        self.hidden_states: Tensor | None = None
+        self._index = index
         self._sampler = sampler
         self._stream = stream
 
@@ -85,23 +94,19 @@ class Completion:
             text += self._stream.finish()
         if self._stream.stopped:
             self.finish_reason = "stop"
-        is_streamed = self is self.answer.completions[0]
-        return [self.answer.request.chunk(text)] if text and is_streamed else []
+        return [self.answer.request.chunk(text)] if text and self._index == 0 else []
 
     def close(self, hidden_states: Tensor | None) -> list[StepEvent]:
         """After the last token. Returns the request's end, if no other completion is open."""
-        self.hidden_states = hidden_states
-        is_last = all(completion.finish_reason for completion in self.answer.completions)
-        return [self.answer.done()] if is_last else []
-
-    def summary(self) -> dict[str, Any]:
-        summary: dict[str, Any] = {
+        answer = self.answer
+        output: dict[str, Any] = {
             "text": self._stream.text,
             "token_ids": self.token_ids,
             "finish_reason": self.finish_reason,
         }
-        if self.answer.params.logprobs is not None:
-            summary["logprobs"] = self._sampler.logprobs
-        if self.hidden_states is not None:
-            summary["hidden_states"] = self.hidden_states
-        return summary
+        if answer.params.logprobs is not None:
+            output["logprobs"] = self._sampler.logprobs
+        if hidden_states is not None:
+            output["hidden_states"] = hidden_states
+        answer.outputs[self._index] = output
+        return [answer.done()] if len(answer.outputs) == answer.params.n else []

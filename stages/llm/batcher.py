@@ -118,10 +118,16 @@ class Batcher:
         return running
 
     def _evict(self, job: Job) -> int:
-        held = job.held
+        if not (held := job.held):
+            return 0
         for sequence in job.sequences:
             sequence.forget()
-            self._borrowers.pop(sequence, None)
+        # Its borrowers go their own way, or it could come back as a borrower of theirs.
+        self._borrowers = {
+            borrower: (lender, length)
+            for borrower, (lender, length) in self._borrowers.items()
+            if borrower not in job.sequences and lender not in job.sequences
+        }
         return held
 
     def _grow(self, job: Job, capacities: list[int]) -> None:

@@ -19,7 +19,7 @@ from transformers import GenerationConfig, UnbatchedClassifierFreeGuidanceLogits
 
 from orchestrator import InvalidRequest, Request, StepEvent
 
-from .answer import Answer, Completion
+from .answer import Completion, start_completions
 from .batcher import Prefix
 from .handoff import pack
 from .model import LanguageModel
@@ -59,9 +59,9 @@ class GenerateLoop:
             raise InvalidRequest("output_hidden_states needs a decoder-only model")
         longest = max(len(prefix.tokens) for prefix in (prompt, negative) if prefix)
         room = self._model.room_after(longest)
-        answer = Answer(self._model, request, prompt.tokens, room)
+        completions = start_completions(self._model, request, prompt.tokens, room)
         negative_tokens = negative.tokens if negative else None
-        self._tasks += [_Task(request, each, negative_tokens, room) for each in answer.completions]
+        self._tasks += [_Task(request, each, negative_tokens, room) for each in completions]
 
     def drop(self, request: Request) -> None:
         self._reads.pop(request, None)
@@ -182,8 +182,9 @@ class _Call:
         if self._guide:
             rows.append(self._guide.get_unconditional_logits(input_ids)[0, -1])
             context = self._guide.unconditional_context
-            if not any(context.get(name) is not None for name in ("cache", "past_key_values")):
-                context["use_cache"] = False  # The model gave none, so it must reread the text.
+            if all(context.get(name) is None for name in ("cache", "past_key_values")):
+                # The negative prompt would be forgotten after one token.
+                raise InvalidRequest("guidance_scale needs a model that returns its cache")
         self._results.put(rows)
         if not self._go.get():
             raise _HungUp

@@ -8,7 +8,7 @@ import torch
 
 from orchestrator import InvalidRequest, Request, StepEvent
 
-from .answer import Answer, Completion
+from .answer import Completion, start_completions
 from .batcher import Batcher, Job, Prefix
 from .handoff import pack
 from .model import LanguageModel
@@ -34,8 +34,8 @@ class StepLoop:
         else:
             room = min(room, request.params.max_tokens)
         self._check_budget(sum(lengths) + room * len(lengths))
-        answer = Answer(self._model, request, prompt.tokens, room)
-        self._batcher.jobs += [Job(request, prefixes, room, each) for each in answer.completions]
+        completions = start_completions(self._model, request, prompt.tokens, room)
+        self._batcher.jobs += [Job(request, prefixes, room, each) for each in completions]
 
     def drop(self, request: Request) -> None:
         self._batcher.drop(request)
@@ -52,7 +52,7 @@ class StepLoop:
             except ValueError as error:  # Scores that allow no token are one request's trouble.
                 failed.add(job.request)
                 self.drop(job.request)
-                events.append(job.request.fail(error))
+                events.append(job.request.fail(error.with_traceback(None)))
         return events
 
     def _advance(self, job: Job, completion: Completion) -> list[StepEvent]:

@@ -51,12 +51,20 @@ def load_model(
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         context = _context(config, max_model_len)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        network: Any = loader.from_pretrained(
-            folder, dtype=weights_dtype, trust_remote_code=trust_remote_code
+        loader: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        network, report = loader.from_pretrained(
+            folder,
+            dtype=weights_dtype,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
         )
     except (OSError, ValueError) as error:
         raise ConfigError(_explain(folder, error)) from None
+    if missing := sorted(report["missing_keys"]):  # transformers would make them up at random.
+        raise ConfigError(
+            f"{folder!r} lacks {len(missing)} of {type(network).__name__}'s weights, such as "
+            f"{missing[0]}. Give a model that was trained to write text."
+        )
     network.to(device).eval().requires_grad_(False)
     quantize(network, quantization_config)
     eos = network.generation_config.eos_token_id

@@ -14,6 +14,7 @@ from .model import LanguageModel, check_flag
 from .sampler import check_tokens
 
 NEGATIVE = "negative"
+_LONGEST_TOKEN = 256  # In characters.
 
 
 def expand_negative(prompt: dict[str, Any], stage0_params: Any) -> list[Companion]:
@@ -102,16 +103,23 @@ class PromptReader:
         return self._encode(text, add_special_tokens=False)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Tokenizing megabytes only to refuse them would stall the running requests.
+        if len(text) > _LONGEST_TOKEN * self._model.context:
+            raise _too_long(f"{len(text)} characters", self._model)
         tokenizer = self._model.tokenizer
         return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
 def check_fits(model: LanguageModel, tokens: list[Any]) -> None:
     if len(tokens) >= model.context:
-        raise InvalidRequest(
-            f"The prompt has {len(tokens)} tokens, and must be shorter than the model's context "
-            f"of {model.context} (max_model_len). Shorten it."
-        )
+        raise _too_long(f"{len(tokens)} tokens", model)
+
+
+def _too_long(size: str, model: LanguageModel) -> InvalidRequest:
+    return InvalidRequest(
+        f"The prompt has {size}, and must be shorter than the model's context of "
+        f"{model.context} tokens (max_model_len). Shorten it."
+    )
 
 
 def _listed(ids: Any) -> list[Any]:

@@ -93,7 +93,7 @@ class Sampler:
 
     def _draw(self, scores: Tensor) -> int:
         params = self._params
-        weights = scores.div_(params.temperature).exp_()  # The likeliest token weighs 1.
+        weights = scores.div_(min(params.temperature, 1e30)).exp_()  # The likeliest token weighs 1.
         if 0 < params.top_k < len(weights):
             weights *= weights >= weights.topk(params.top_k).values[-1]
         floor = max(params.min_p, _nucleus_floor(weights, params.top_p))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -25,7 +25,7 @@ class LLM(HubStage, StepStage):
     """Streams an answer to text, `messages` or `prompt_token_ids`."""
 
     params_type = SamplingParams
-    output_type: ClassVar[str | None] = "text"
+    output_type = "text"
 
     def __init__(
         self,
