@@ -41,9 +41,10 @@ class _Origin(msgspec.Struct, frozen=True, array_like=True):
 
 @dataclasses.dataclass
 class _Members:
-    """A frozenset in a record's private state, where `SamplingParams` notes what was set."""
+    """A set in a record's private state, where `SamplingParams` notes what was given."""
 
     items: list[Any]
+    frozen: bool
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -62,12 +63,13 @@ class Record(msgspec.Struct, frozen=True):
             state = {name: item for name, item in found if item is not _MISSING}
         for name, item in getattr(value, "__dict__", {}).items():
             if name not in state and not _derived(self.cls, name):
-                state[name] = _Members(list(item)) if type(item) is frozenset else item
+                is_set = type(item) in (set, frozenset)
+                state[name] = _Members(list(item), type(item) is frozenset) if is_set else item
         return state
 
     def rebuild(self, state: dict[str, Any]) -> Any:
         if self.cls is _Members:
-            return frozenset(state["items"])
+            return (frozenset if state["frozen"] else set)(state["items"])
         if self.kind == "dataclass":
             value = object.__new__(self.cls)
         elif self.kind == "namedtuple":

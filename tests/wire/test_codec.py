@@ -21,7 +21,6 @@ from PIL import Image, PngImagePlugin
 from wire_support import assert_same, carry
 
 from orchestrator import Audio, Output, SamplingParams, Video
-from orchestrator.api.params import given_fields
 from orchestrator.wire.codec import MAX_DEPTH, CodecError, decode, encode
 
 
@@ -297,7 +296,9 @@ def test_constructors_do_not_run_twice():
 
 
 def test_sampling_params_remember_what_was_set():
-    assert given_fields(carry(SamplingParams(temperature=1.0))) == {"temperature": 1.0}
+    params = carry(SamplingParams(temperature=1.0))
+    params.top_k = 0
+    assert carry(params).to_dict() == {"temperature": 1.0, "top_k": 0}
 
 
 class Level(enum.IntEnum):
