@@ -23,9 +23,10 @@ def bundled() -> str:
 
 
 def check(call: Call, console: Console) -> str:
-    from orchestrator.api import options
+    from orchestrator.api.options import Options
+    from orchestrator.api.options import check as check_options
 
-    checked = options.check(options.Options.parse(call.model, call.keywords))
+    checked = check_options(Options.parse(call.model, call.keywords))
     for warning in checked.warnings:
         console.say(f"warning: {warning}")
     pipeline = checked.pipeline

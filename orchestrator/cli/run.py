@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from orchestrator.api.omni import Omni
 from orchestrator.api.options import Options
+from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
 from orchestrator.cli.describe import table
@@ -22,7 +23,7 @@ from orchestrator.cli.prompt_objects import Prompt, check_modalities
 from orchestrator.cli.prompts import Prompts, read_prompts
 from orchestrator.cli.results import Result, build_result
 from orchestrator.config.graph import Pipeline
-from orchestrator.errors import ConfigError, OmniError, RequestFailed
+from orchestrator.errors import ConfigError, EngineDeadError, OmniError, RequestFailed
 
 _FAILURES_SHOWN = 20
 
@@ -77,7 +78,7 @@ class _Batch:
         self.failed = 0
 
     def run(self, options: Options) -> None:
-        total, kept = self._prompts.count, self._folder.kept
+        call, total, kept = self._call, self._prompts.count, self._folder.kept
         if kept:
             self._console.say(f"Resuming {self._folder.path}: {kept} of {total} prompts are done.")
         if kept == total:
@@ -85,15 +86,15 @@ class _Batch:
             return
         with Omni._from_options(options) as omni:
             started = time.monotonic()
+            # This may yet refuse the call, so it comes before anything is overwritten.
+            ended = omni._by_request(self._feed(), timeout=call.timeout, modalities=call.modalities)
             self._saving(self._folder.begin)
             try:
-                self._drive(omni)
+                self._drive(ended)
             finally:
-                self._conclude(time.monotonic() - started, omni.metrics()["stages"])
+                self._conclude(time.monotonic() - started, _stage_totals(omni))
 
-    def _drive(self, omni: Omni) -> None:
-        call = self._call
-        ended = omni._by_request(self._feed(), timeout=call.timeout, modalities=call.modalities)
+    def _drive(self, ended: Generator[list[OmniRequestOutput], None, None]) -> None:
         with closing(ended), self._console.progress(self._prompts.count, self._ok) as bar:
             for outputs in ended:
                 result = build_result(*self._running.pop(outputs[0].index), outputs)
@@ -117,7 +118,7 @@ class _Batch:
         self._ok += result.error is None
         self.failed += result.error is not None
 
-    def _saving(self, action: Any, *args: Any) -> None:
+    def _saving(self, action: Callable[..., None], *args: Any) -> None:
         try:
             with self._interrupts.held():
                 action(*args)
@@ -181,6 +182,13 @@ class _Batch:
             if self._ok < total:
                 how = "" if self._call.output else f" with -o {path}"
                 self._console.say(f"Run the same command again{how} to do the rest.")
+
+
+def _stage_totals(omni: Omni) -> list[dict[str, Any]]:
+    try:
+        return list(omni.metrics()["stages"])
+    except EngineDeadError:
+        return []
 
 
 def _summary_text(summary: dict[str, Any]) -> str:
