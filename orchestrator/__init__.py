@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         RpcError,
         StartupError,
     )
+    from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
     from orchestrator.worker.stage import Stage, StepStage
@@ -46,6 +47,7 @@ __all__ = [
     "StepEvent",
     "StepStage",
     "Video",
+    "WorkerFailure",
 ]
 
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "api.omni": ("Omni",),
     "api.outputs": ("OmniRequestOutput",),
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
+    "runtime.failures": ("WorkerFailure",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),
     "worker.stage": ("Stage", "StepStage"),

@@ -42,8 +42,18 @@ class Params:
             hint = suggest(name, self.__dataclass_fields__)
             raise InvalidRequest(f"{type(self).__name__} has no {name!r}. {hint}")
         if name in state:  # The constructor's own assignment is the first.
-            state["_given"] |= {name}
+            state["_given"] = {*state.get("_given", state), name}
         state[name] = value
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that were set, counting a default dict that was filled in place."""
+        state = vars(self)
+        given = state.get("_given", state)
+        return {
+            name: state[name]
+            for name in self.__dataclass_fields__
+            if name in given or (isinstance(state[name], dict) and state[name])
+        }
 
     def clone(self) -> Self:
         return copy.deepcopy(self)
@@ -70,16 +80,6 @@ class Params:
         listed = value if isinstance(value, list | tuple) else ()
         if not isinstance(value, kinds) or not all(isinstance(item, items) for item in listed):
             raise InvalidRequest(f"{name} must be {what}, not {value!r}")
-
-
-def given_fields(params: Params) -> dict[str, Any]:
-    """The fields that were set, counting a default dict that was filled in place."""
-    state = vars(params)
-    return {
-        each.name: value
-        for each in fields(params)
-        if (isinstance(value := state[each.name], dict) and value) or each.name in state["_given"]
-    }
 
 
 @dataclass(kw_only=True)

@@ -1,0 +1,132 @@
+"""The asyncio front, on the same engine as `Omni`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.api.call import Call
+from orchestrator.api.front import Front
+from orchestrator.api.outputs import OmniRequestOutput
+from orchestrator.errors import InvalidRequest
+from orchestrator.scheduler.state import Event
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class AsyncOmni(Front):
+    """Runs a pipeline for asyncio code. The constructor blocks until the stages are ready."""
+
+    def generate(
+        self,
+        prompt: Any,
+        request_id: str | None = None,
+        sampling_params_list: Any = None,
+        *,
+        output_modalities: list[str] | None = None,
+        timeout: float | None = None,
+        priority: float = 0,
+    ) -> _Stream:
+        """One request's chunks as they come, and a finished output for each final stage.
+
+        The request starts with the loop over it, and leaving that loop aborts it.
+        """
+        if request_id is not None and not (
+            isinstance(request_id, str) and request_id.isprintable()
+        ):
+            raise InvalidRequest(f"request_id must be printable text, not {request_id!r}")
+        inbox = _Inbox()
+        call = Call(self, inbox, sampling_params_list, output_modalities, timeout, priority, True)
+        return _Stream(call, inbox, prompt, request_id)
+
+    async def abort(self, request_id: str) -> None:
+        """End a request with `aborted`. One that has ended already is left alone."""
+        self._abort(request_id)
+
+    async def check_health(self) -> None:
+        """Raise `EngineDeadError` if the engine is closed, or a stage has been given up."""
+        self._check_health()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+
+class _Inbox:
+    def __init__(self) -> None:
+        self.events = deque[Event]()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def discard(self) -> None:
+        """Drop what has come and will come, since it may hold shared memory."""
+        self.events = deque(maxlen=0)
+
+    def push(self, events: list[Event]) -> None:
+        self.events.extend(events)
+        if (waiter := self._waiter) is not None:
+            with suppress(RuntimeError):  # The caller's event loop has closed.
+                waiter.get_loop().call_soon_threadsafe(_resolve, waiter)
+
+    async def wait(self) -> None:
+        if self._waiter is not None:
+            raise RuntimeError("another task is waiting on this stream already")
+        self._waiter = asyncio.get_running_loop().create_future()
+        try:
+            if not self.events:
+                await self._waiter
+        finally:
+            self._waiter = None
+
+
+def _resolve(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class _Stream:
+    """Not an async generator: after a `break`, that would be closed only some turns later."""
+
+    def __init__(self, call: Call, inbox: _Inbox, prompt: Any, request_id: str | None) -> None:
+        self._call = call
+        self._inbox = inbox
+        self._unsent: tuple[Any, str | None] | None = (prompt, request_id)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> OmniRequestOutput:
+        call, events = self._call, self._inbox.events
+        try:
+            if self._unsent is not None:
+                self._submit(*self._unsent)
+            while call.live:
+                if not events:
+                    await self._inbox.wait()
+                elif (output := call.output(events.popleft())) is not None:
+                    return output
+        except BaseException:
+            self._leave()
+            raise
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._leave()
+
+    def __del__(self) -> None:
+        self._leave()
+
+    def _submit(self, prompt: Any, request_id: str | None) -> None:
+        self._unsent = None
+        request = self._call.request(prompt, 0, request_id, asyncio.get_running_loop())
+        if request is not None:
+            self._call.engine.submit([request])
+
+    def _leave(self) -> None:
+        self._unsent = None
+        self._call.abort()
+        self._inbox.discard()

@@ -1,0 +1,244 @@
+"""One call of `generate` or `stream`: its prompts become requests, and their events outputs.
+
+All of it runs on the caller's thread, so encoding and copying never hold up the engine's loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from numbers import Real
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Protocol
+
+from orchestrator.api.feeders import Feeder
+from orchestrator.api.front import Front
+from orchestrator.api.outputs import OmniRequestOutput
+from orchestrator.connectors.reader import NO_LEASES, read, unpack
+from orchestrator.connectors.writers import INLINE
+from orchestrator.errors import InvalidRequest, RequestFailed
+from orchestrator.scheduler.state import Event, Request, Result
+from orchestrator.wire.codec import CodecError
+from orchestrator.wire.merge import type_of
+from orchestrator.wire.messages import ACK_STEP, Chunks, Payload, chunk_units
+from orchestrator.wire.values import Output
+
+if TYPE_CHECKING:
+    import asyncio
+
+_LAST = 2**31  # An error's place among its request's outputs.
+
+
+class Sink(Protocol):
+    def push(self, events: list[Event]) -> None:
+        """Called on the engine's thread. It must not block."""
+
+
+class Call:
+    def __init__(
+        self,
+        front: Front,
+        sink: Sink,
+        params: Any,
+        modalities: Any,
+        timeout: float | None,
+        priority: float,
+        wants_chunks: bool = False,
+    ) -> None:
+        self.live: dict[Request, int] = {}  # Submitted and not seen to end, with its prompt's size.
+        self.live_bytes = 0
+        self.front = front
+        self.engine = front._engine
+        self.engine.check_open()
+        if timeout is not None and not (_is_number(timeout) and timeout >= 0):
+            raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
+        if type(priority) is not int and not _is_number(priority):
+            raise InvalidRequest(f"priority must be a number, not {priority!r}")
+        self._sink = sink
+        self._name = next(front._call_names)
+        self._params = params
+        self._packed = (None,) * len(front._stages) if params is None else self._pack_params(None)
+        self._modalities = modalities
+        self._plan = front._plan(modalities)
+        self._timeout = timeout
+        self._priority = priority
+        self._wants_chunks = wants_chunks
+        self._streams: dict[int, tuple[list[Any], dict[str, Any]]] = {}  # By position.
+        self._unacknowledged = 0
+
+    # Prompts in.
+
+    def request(
+        self,
+        prompt: Any,
+        index: int,
+        request_id: str | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Request | None:
+        """The request to submit for a prompt; or None for a bad one, which has had its error."""
+        request = Request(
+            request_id or f"{index}_{self._name}",
+            index,
+            None,
+            self._plan,
+            self._packed,
+            self._sink,
+            monotonic(),
+            self._priority,
+            self._timeout,
+            self._wants_chunks,
+            loop is not None,
+        )
+        self.live[request] = 0
+        try:
+            if type(prompt) is not str:
+                prompt = self._tailor(request, prompt, loop)
+            payload, leases = self.front._connector.pack(prompt, "prompt")
+        except (InvalidRequest, CodecError) as error:
+            request.sink, failure = None, RequestFailed("invalid_request", str(error))
+            self._sink.push([Event(request, "error", request.born, last=True, error=failure)])
+            return None
+        size = self.live[request] = payload.size
+        self.live_bytes += size
+        request.prompt = Result(payload, size, leases)
+        return request
+
+    def _tailor(self, request: Request, prompt: Any, loop: asyncio.AbstractEventLoop | None) -> Any:
+        """Apply what the prompt says of itself, and return what is to be sent of it."""
+        if isinstance(prompt, Iterator | AsyncIterator):
+            prompt = {"prompt": prompt}
+        if not isinstance(prompt, dict):
+            return prompt
+        if (own := prompt.get("sampling_params")) is not None:
+            request.params = self._pack_params(own)
+        modalities = prompt.get("modalities")
+        streamed = isinstance(chunks := prompt.get("prompt"), Iterator | AsyncIterator)
+        if streamed or modalities is not None:
+            modalities = self._modalities if modalities is None else modalities
+            request.plan = self.front._plan(modalities, streamed)
+        if isinstance(chunks, Iterator | AsyncIterator):
+            Feeder(self.engine, self.front._connector, request, chunks, loop)
+            return {key: value for key, value in prompt.items() if key != "prompt"}
+        return prompt
+
+    def _pack_params(self, own: Any) -> tuple[Payload | None, ...]:
+        sort = self.front._sorter.sort
+        merged = [{**a, **b} for a, b in zip(sort(self._params), sort(own), strict=True)]
+        try:
+            return tuple(INLINE.pack(each, "params")[0] if each else None for each in merged)
+        except CodecError as error:
+            raise InvalidRequest(str(error)) from None
+
+    def abort(self) -> None:
+        """Abort whatever has not ended."""
+        if self.live:
+            requests, self.live = list(self.live), {}
+            self.engine.post(partial(self.engine.scheduler.abort_all, requests))
+
+    # Outputs out.
+
+    def output(self, event: Event) -> OmniRequestOutput | None:
+        request = event.request
+        if request not in self.live:
+            return None
+        if event.kind == "refused":
+            del self.live[request]
+            raise InvalidRequest(f"the request id {request.id!r} is in use. Choose another.")
+        try:
+            output = self._output(event)
+        except (CodecError, ValueError) as error:
+            spec = self.front._stages[event.position]
+            message = f"{spec.label}: its output can't be read: {error}"
+            output = self._failure(event, RequestFailed("stage_error", message, spec.stage_id))
+            self.engine.post(partial(self.engine.scheduler.abort_all, [request]))
+            event.last = True
+        event.result = None  # Its slots go back now.
+        if event.last:
+            self.live_bytes -= self.live.pop(request)
+        return output
+
+    def _output(self, event: Event) -> OmniRequestOutput | None:
+        kind, result = event.kind, event.result
+        if kind == "output":
+            if result is None:
+                return self._new(event, None, {})
+            if self._streams and self._streams.get(event.position, ((),))[0]:
+                return self._end_of_stream(event, result)
+            if type(result.value) is Payload and not result.leases:
+                value = unpack(result.value)
+                if type(value) is not Output:
+                    return self._new(event, value, {})
+                whole = value
+            else:
+                whole = _read(result)
+                empty = isinstance(result.value, Chunks) and not result.value.parts
+                if empty and self.front._types[event.position] == "text":
+                    whole.value = ""
+            return self._new(event, whole.value, _public(whole.meta))
+        if kind in ("chunk", "progress"):
+            return self._partial(event)
+        return event.error and self._failure(event, event.error)
+
+    def _partial(self, event: Event) -> OmniRequestOutput:
+        chunks, meta = self._streams.setdefault(event.position, ([], {}))
+        if event.result is None:
+            done, total = event.numbers
+            output = self._new(event, None, {**meta, "progress": {"done": done, "total": total}})
+            self._unacknowledged += 1
+        else:
+            chunk = _read(event.result)
+            chunks.append(chunk.value)
+            meta.update(_public(chunk.meta))
+            output = self._new(event, chunk.value, dict(meta))
+            output.delta = chunk.value
+            self._unacknowledged += chunk_units(event.result.size)
+        output.finished = False
+        if chunks:
+            output._chunks, output._count = chunks, len(chunks)
+        if self._unacknowledged >= ACK_STEP:
+            units, self._unacknowledged = self._unacknowledged, 0
+            self.engine.post(partial(self.engine.scheduler.read, event.request, units))
+        return output
+
+    def _end_of_stream(self, event: Event, result: Result) -> OmniRequestOutput:
+        chunks, meta = self._streams.pop(event.position)
+        if isinstance(result.value, Chunks) and result.value.notes is not None:
+            meta.update(_public(_read(Result(result.value.notes, 0, result.leases)).meta))
+        output = self._new(event, chunks[0], meta)
+        output._chunks, output._count = chunks, len(chunks)
+        return output
+
+    def _new(self, event: Event, value: Any, meta: dict[str, Any]) -> OmniRequestOutput:
+        request, position = event.request, event.position
+        return OmniRequestOutput(
+            request.id,
+            request.index,
+            self.front._stages[position].stage_id,
+            self.front._types[position] or type_of(value),
+            value,
+            meta,
+            event.at - request.born,
+            position,
+        )
+
+    def _failure(self, event: Event, error: RequestFailed) -> OmniRequestOutput:
+        request, latency = event.request, event.at - event.request.born
+        output = OmniRequestOutput(
+            request.id, request.index, error.stage_id, None, None, {}, latency, _LAST
+        )
+        output.error = error
+        return output
+
+
+def _read(result: Result) -> Output:
+    leases = {lease.offset: lease for lease in result.leases} if result.leases else NO_LEASES
+    return read(result.value, leases, copy=True)
+
+
+def _public(meta: dict[str, Any]) -> dict[str, Any]:
+    """Keys that start with an underscore are for the next stages alone."""
+    return {k: v for k, v in meta.items() if not (isinstance(k, str) and k.startswith("_"))}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and value == value

@@ -1,0 +1,168 @@
+"""What `Omni` and `AsyncOmni` share: the engine's life, and what can be asked of it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.api.options import Options
+from orchestrator.api.sampling import ParamSorter
+from orchestrator.config.graph import ConnectorSpec
+from orchestrator.config.placement import place
+from orchestrator.connectors.writers import connector_for
+from orchestrator.errors import EngineDeadError, InvalidRequest
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.failures import WorkerFailure, log
+from orchestrator.scheduler.plans import make_plan
+from orchestrator.scheduler.state import Plan
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+OnFailure = Callable[[WorkerFailure], object]
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    stage_id: int
+    name: str
+    stage_type: str
+    engine_input_source: list[int]
+    final_output: bool
+    final_output_type: str | None
+    default_sampling_params: Any
+
+
+class Front:
+    def __init__(self, model: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
+        """Start a pipeline: a bundled name, a YAML file, or a model's name or folder."""
+        callback = kwargs.pop("on_failure", None)
+        self._start(Options.parse(model, kwargs))
+        if callback is not None:
+            self.on_failure(callback)
+
+    @classmethod
+    def _from_options(cls, options: Options) -> Self:
+        front = cls.__new__(cls)
+        front._start(options)
+        return front
+
+    def _start(self, options: Options) -> None:
+        placement = place(options.pipeline)
+        for warning in placement.warnings:
+            log.warning("%s", warning)
+        engine = self._engine = Engine(options.pipeline, placement, options.timeouts)
+        weakref.finalize(self, engine.close)  # Also at the interpreter's exit.
+        pipeline, startup = engine.startup.pipeline, engine.startup
+        self._stages = pipeline.stages
+        self._types = [
+            spec.final_output_type or startup.output_types[spec.stage_id] for spec in self._stages
+        ]
+        self._sorter = ParamSorter(self._stages, startup.traits)
+        spec = ConnectorSpec(threshold=pipeline.shm_threshold_bytes)
+        self._connector = connector_for(spec, engine.lend)
+        self._plans: dict[tuple[frozenset[str] | None, bool], Plan] = {}
+        self._call_names = map(f"{os.urandom(4).hex()}-{{}}".format, count())
+
+    @property
+    def stage_list(self) -> list[StageInfo]:
+        return [
+            StageInfo(
+                spec.stage_id,
+                spec.name,
+                spec.stage_type.text,
+                list(spec.engine_input_source),
+                spec.final_output,
+                self._types[position] if spec.final_output else None,
+                self._sorter.defaults(position),
+            )
+            for position, spec in enumerate(self._stages)
+        ]
+
+    @property
+    def default_sampling_params_list(self) -> list[Any]:
+        """The pipeline file's parameters, as new objects to change and pass to `generate`."""
+        return [stage.default_sampling_params for stage in self.stage_list]
+
+    @property
+    def output_modalities(self) -> list[str | None]:
+        """Each stage's final output type; None where it is not final, or the value decides."""
+        return [stage.final_output_type for stage in self.stage_list]
+
+    def status(self) -> dict[str, Any]:
+        """What is in flight, and the state of each worker."""
+        return self._engine.call(self._engine.status)
+
+    def metrics(self) -> dict[str, Any]:
+        """Each stage's totals since the start."""
+        nodes = self._engine.scheduler.board.nodes
+        stages = [
+            {
+                "stage_id": node.spec.stage_id,
+                "name": node.spec.name,
+                "replicas": len(status["workers"]),
+                "completed": node.completed,
+                "failed": node.failed,
+                "busy_s": node.busy_s,
+                "restarts": sum(worker["restarts"] for worker in status["workers"]),
+            }
+            for node, status in zip(nodes, self.status()["stages"], strict=True)
+        ]
+        return {"stages": stages}
+
+    def on_failure(self, callback: OnFailure) -> OnFailure:
+        """Have `callback` called, on another thread, whenever a worker dies or is given up."""
+        if not callable(callback):
+            raise TypeError(f"on_failure takes a function, not {callback!r}")
+        self._engine.announcer.callbacks.append(callback)
+        return callback
+
+    def close(self) -> None:
+        """Abort what is in flight, and stop the workers. Calling it again does nothing."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _abort(self, request_id: str) -> None:
+        self._engine.post(partial(self._engine.scheduler.abort_id, request_id))
+
+    def _check_health(self) -> None:
+        self._engine.check_open()
+        given_up = dict(self._engine.scheduler.board.given_up)
+        if reasons := [f"{node.spec.label}: {reason}" for node, reason in given_up.items()]:
+            raise EngineDeadError("\n".join(reasons))
+
+    def _plan(self, modalities: Any, streamed: bool = False) -> Plan:
+        wanted = None
+        if modalities is not None:
+            names = [modalities] if isinstance(modalities, str) else modalities
+            if not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
+                raise InvalidRequest(f"modalities must be a list such as ['text'], not {names!r}")
+            wanted = frozenset(names)
+        if (plan := self._plans.get((wanted, streamed))) is None:
+            finals = self._finals(wanted)
+            plan = make_plan(self._engine.scheduler.board, finals, streamed)
+            self._plans[wanted, streamed] = plan
+        return plan
+
+    def _finals(self, wanted: frozenset[str] | None) -> list[int]:
+        finals = [position for position, spec in enumerate(self._stages) if spec.final_output]
+        if wanted is None:
+            return finals
+        offered = sorted({kind for position in finals if (kind := self._types[position])})
+        if not wanted or wanted.difference(offered):
+            hint = f"Choose from: {', '.join(offered)}. " if offered else ""
+            if any(self._types[position] is None for position in finals):
+                hint += "Give each final stage a final_output_type, to be able to choose it."
+            missing = ", ".join(sorted(wanted.difference(offered))) or "an empty list"
+            raise InvalidRequest(f"modalities: no final stage gives {missing}. {hint}".rstrip())
+        return [position for position in finals if self._types[position] in wanted]

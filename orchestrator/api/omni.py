@@ -1,0 +1,178 @@
+"""The blocking front."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from operator import attrgetter
+from queue import SimpleQueue
+from typing import Any, Literal, overload
+
+from orchestrator.api.call import Call
+from orchestrator.api.front import Front
+from orchestrator.api.outputs import OmniRequestOutput
+from orchestrator.scheduler.state import Event
+
+_PROMPT_BYTES = 128 * 2**20  # Of one call in flight, once every stage has something to do.
+_ORDER = attrgetter("index", "_position")
+_Step = tuple[OmniRequestOutput | None, int | None]  # An output; the index of a request that ended.
+
+
+class _Inbox(SimpleQueue[list[Event]]):
+    push: Callable[[list[Event]], None] = SimpleQueue.put  # type: ignore[assignment]
+
+
+class Omni(Front):
+    """Runs a pipeline. It stays open after any call, and several threads may call at once."""
+
+    @overload
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params_list: Any = None,
+        *,
+        py_generator: Literal[False] = False,
+        use_tqdm: bool = True,
+        timeout: float | None = None,
+        priority: float = 0,
+    ) -> list[OmniRequestOutput]: ...
+
+    @overload
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params_list: Any = None,
+        *,
+        py_generator: Literal[True],
+        use_tqdm: bool = True,
+        timeout: float | None = None,
+        priority: float = 0,
+    ) -> Generator[OmniRequestOutput, None, None]: ...
+
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params_list: Any = None,
+        *,
+        py_generator: bool = False,
+        use_tqdm: bool = True,
+        timeout: float | None = None,
+        priority: float = 0,
+    ) -> list[OmniRequestOutput] | Generator[OmniRequestOutput, None, None]:
+        """One output for each prompt and final stage: in order, or yielded as they complete.
+
+        `prompts` is one prompt, or an iterable that is read only as fast as the stages work.
+        A request that fails ends with an output whose `error` is set, and the others go on.
+        """
+        inbox = _Inbox()
+        call = Call(self, inbox, sampling_params_list, None, timeout, priority)
+        prompts = [prompts] if _is_one(prompts) else prompts
+        steps = _run(call, inbox, prompts)
+        if use_tqdm:
+            from orchestrator.api.progress import with_bar
+
+            steps = with_bar(steps, len(prompts) if isinstance(prompts, Sized) else None)
+        outputs = _outputs(steps)
+        return outputs if py_generator else sorted(outputs, key=_ORDER)
+
+    def stream(
+        self,
+        prompt: Any,
+        sampling_params_list: Any = None,
+        *,
+        timeout: float | None = None,
+        priority: float = 0,
+    ) -> Generator[OmniRequestOutput, None, None]:
+        """One request's chunks as they come, and a finished output for each final stage."""
+        inbox = _Inbox()
+        call = Call(self, inbox, sampling_params_list, None, timeout, priority, wants_chunks=True)
+        return _outputs(_run(call, inbox, [prompt]))
+
+    def abort(self, request_id: str) -> None:
+        """End a request with `aborted`. One that has ended already is left alone."""
+        self._abort(request_id)
+
+    def check_health(self) -> None:
+        """Raise `EngineDeadError` if the engine is closed, or a stage has been given up."""
+        self._check_health()
+
+    def _by_request(
+        self, prompts: Iterable[Any], *, timeout: float | None = None, modalities: Any = None
+    ) -> Generator[list[OmniRequestOutput], None, None]:
+        """Each request's outputs together, as it ends."""
+        inbox = _Inbox()
+        return _grouped(_run(Call(self, inbox, None, modalities, timeout, 0), inbox, prompts))
+
+
+def _run(call: Call, inbox: _Inbox, prompts: Iterable[Any]) -> Generator[_Step, None, None]:
+    try:
+        unread: Iterator[tuple[int, Any]] | None = enumerate(prompts)
+        at_hand = isinstance(prompts, list | tuple)
+        while True:
+            if unread is not None and not _top_up(call, inbox, unread, at_hand):
+                unread = None
+            if not call.live:
+                return
+            for event in inbox.get():
+                output = call.output(event)
+                if output is not None or event.last:
+                    yield output, event.request.index if event.last else None
+    finally:
+        call.abort()
+
+
+def _top_up(call: Call, inbox: _Inbox, unread: Iterator[tuple[int, Any]], at_hand: bool) -> bool:
+    """Submit prompts while the stages have use for them. False once there are no more.
+
+    An iterator may block, so each of its prompts goes at once, and results come before the next.
+    """
+    live, engine = call.live, call.engine
+    least, wanted = engine.scheduler.appetite()
+    requests, more = [], True
+    while len(live) < least or (len(live) < wanted and call.live_bytes < _PROMPT_BYTES):
+        if (numbered := next(unread, None)) is None:
+            more = False
+            break
+        if (request := call.request(numbered[1], numbered[0])) is not None:
+            requests.append(request)
+        if not at_hand:
+            engine.submit(requests)
+            requests = []
+            if len(live) >= least and not inbox.empty():
+                break
+    if requests:
+        engine.submit(requests)
+    return more
+
+
+def _outputs(steps: Generator[_Step, None, None]) -> Generator[OmniRequestOutput, None, None]:
+    try:
+        for output, _ in steps:
+            if output is not None:
+                yield output
+    finally:
+        steps.close()
+
+
+def _grouped(steps: Generator[_Step, None, None]) -> Generator[list[OmniRequestOutput], None, None]:
+    partial: dict[int, list[OmniRequestOutput]] = {}
+    try:
+        for output, ended in steps:
+            if output is not None:
+                partial.setdefault(output.index, []).append(output)
+            if ended in partial:
+                yield sorted(partial.pop(ended), key=_ORDER)
+    finally:
+        steps.close()
+
+
+def _is_one(prompts: Any) -> bool:
+    """Whether this is a prompt, and not an iterable of them. An array or a tensor is one."""
+    if isinstance(prompts, list):
+        return False
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return True
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if numpy is not None and isinstance(prompts, numpy.ndarray):
+        return prompts.dtype.kind not in "OUT"  # A column of texts is many.
+    return torch is not None and isinstance(prompts, torch.Tensor)

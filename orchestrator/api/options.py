@@ -1,0 +1,85 @@
+"""`Omni`'s keywords: checked, and sorted into the engine's own and those for the stages."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.config.load import load_pipeline
+from orchestrator.config.placement import Placement, place
+from orchestrator.errors import ConfigError, suggest
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.startup import Timeouts
+
+_BACKENDS = ("multi_process", "inline")
+_NOT_YET = ("log_stats", "ray_address", "stage_id", "omni_master_address", "omni_master_port")
+# These go to the stages that take them, and None is the same as leaving them out.
+_FOR_STAGES = (
+    *("dtype", "lora_path", "lora_scale", "quantization_config"),
+    *("cache_backend", "cache_config", "parallel_config"),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    pipeline: Pipeline
+    timeouts: Timeouts
+
+    @classmethod
+    def parse(cls, model: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
+        """Load and check the pipeline, and start nothing."""
+        rest = {k: v for k, v in keywords.items() if v is not None or k not in _FOR_STAGES}
+        for name in _NOT_YET:
+            if (value := rest.pop(name, None)) is not None and value is not False:
+                raise ConfigError(f"{name} is not supported yet. Leave it out.")
+        backend = rest.pop("worker_backend", None) or "multi_process"
+        if backend == "ray":
+            raise ConfigError("worker_backend 'ray' is not supported yet. Leave it out.")
+        if backend not in _BACKENDS:
+            hint = suggest(str(backend), _BACKENDS)
+            raise ConfigError(f"there is no worker_backend {backend!r}. {hint}")
+        timeouts = Timeouts(
+            _seconds(rest, "init_timeout") or Timeouts.whole,
+            _seconds(rest, "stage_init_timeout") or inf,
+        )
+        overrides = rest.pop("overrides", None) or ()
+        if not isinstance(overrides, list | tuple) or not all(type(o) is str for o in overrides):
+            raise ConfigError("overrides must be a list such as ['writer.runtime.threads=2']")
+        pipeline = load_pipeline(
+            model,
+            stage_configs_path=rest.pop("stage_configs_path", None),
+            overrides=overrides,
+            shm_threshold_bytes=rest.pop("shm_threshold_bytes", None),
+            batch_timeout=rest.pop("batch_timeout", None),
+            inline=backend == "inline",
+            keywords=rest,
+        )
+        return cls(pipeline, timeouts)
+
+
+@dataclass(frozen=True)
+class Checked:
+    pipeline: Pipeline
+    placement: Placement
+    warnings: tuple[str, ...]
+
+
+def check(options: Options) -> Checked:
+    """Import each stage in a worker and check its arguments, but load no model."""
+    placement = place(options.pipeline, lenient=True)
+    firsts = Placement(workers=tuple(each for each in placement.workers if each.replica == 0))
+    engine = Engine(options.pipeline, firsts, options.timeouts, check_only=True)
+    engine.close()
+    startup = engine.startup
+    return Checked(startup.pipeline, placement, (*placement.warnings, *startup.warnings))
+
+
+def _seconds(keywords: dict[str, Any], name: str) -> float | None:
+    value = keywords.pop(name, None)
+    if value is not None and (type(value) not in (int, float) or not value > 0):
+        raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}")
+    return None if value is None else float(value)

@@ -1,0 +1,97 @@
+"""What a caller gets back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from orchestrator.errors import RequestFailed
+from orchestrator.wire.completion import Completion, completions
+from orchestrator.wire.merge import merge, type_of
+
+
+class OmniRequestOutput:
+    """One final stage's result for one prompt; or, in a stream, its progress so far."""
+
+    __slots__ = (
+        *("_chunks", "_count", "_latency", "_position", "_value"),
+        *("delta", "error", "final_output_type", "finished", "index", "meta"),
+        *("request_id", "stage_id"),
+    )
+
+    def __init__(
+        self,
+        request_id: str,
+        index: int,
+        stage_id: int | None,
+        final_output_type: str | None,
+        value: Any,
+        meta: dict[str, Any],
+        latency: float,
+        position: int,
+    ) -> None:
+        self.request_id = request_id
+        self.index = index
+        self.stage_id = stage_id
+        self.final_output_type = final_output_type
+        self.meta = meta
+        self.delta: Any = None
+        self.finished = True
+        self.error: RequestFailed | None = None
+        self._value = value
+        self._latency = latency
+        self._position = position
+        self._chunks: list[Any] | None = None  # The stream's, of which `_count` are this one's.
+        self._count = 0
+
+    @property
+    def value(self) -> Any:
+        """Everything so far. Raises the request's error, if it failed."""
+        if self.error is not None:
+            raise self.error.with_traceback(None)
+        if self._chunks is not None:
+            self._value, self._chunks = merge(self._chunks[: self._count]), None
+        return self._value
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return {"latency_ms": round(self._latency * 1000, 3)}
+
+    # vLLM-Omni's views.
+
+    @property
+    def outputs(self) -> list[Completion]:
+        return completions(self.value, self.meta)
+
+    @property
+    def images(self) -> list[Any]:
+        if type_of(value := self.value) != "image":
+            return []
+        return value if isinstance(value, list) else [value]
+
+    @property
+    def multimodal_output(self) -> dict[str, Any]:
+        return self.outputs[0].multimodal_output
+
+    @property
+    def request_output(self) -> _OneOrList:
+        return _OneOrList([self])
+
+    def __repr__(self) -> str:
+        if self.error is not None:
+            body = f"error={self.error!r}"
+        else:
+            body = f"value={self.value!r:.200}" if self.finished else f"delta={self.delta!r:.200}"
+        return f"OmniRequestOutput(index={self.index}, stage_id={self.stage_id}, {body})"
+
+
+class _OneOrList(list[OmniRequestOutput]):
+    """vLLM-Omni's `request_output` is a list in some releases, and the output itself in others."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self[0], name)
+
+    @property
+    def index(self) -> int:  # type: ignore[override]
+        return self[0].index

@@ -1,0 +1,136 @@
+"""The orchestrator's pool of shared-memory slots, which every writer borrows from.
+
+One pool makes `shm_limit` exact, lets any stage reuse any warm slot, and leaves nothing to recover
+when a worker dies. A slot comes back when the last reference to its `Lease` goes.
+"""
+
+from __future__ import annotations
+
+import bisect
+import mmap
+import os
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable
+from math import inf
+
+from orchestrator.connectors.arena import PAGE, Arena, Lease
+from orchestrator.wire.messages import ArenaSpec
+
+IDLE_S = 5.0  # How long a slot stays warm.
+
+
+def portable() -> bool:
+    """Whether to do without Linux's own calls. The variable lets that path be tested on Linux."""
+    return sys.platform != "linux" or os.environ.get("OMNI_RUN_PORTABLE") == "1"
+
+
+class Pool:
+    def __init__(self, limit: int | None, on_release: Callable[[], None]) -> None:
+        if limit is None:
+            limit = os.sysconf("SC_PHYS_PAGES") * PAGE // 2
+        size = limit // PAGE * PAGE
+        self._views = not portable()
+        with (
+            open(os.memfd_create("omni-run"), "r+b") if self._views else tempfile.TemporaryFile()
+        ) as file:
+            file.truncate(size)
+            self._arena = Arena(ArenaSpec(file.fileno(), size, self._views))
+        self.spec = ArenaSpec(self._arena.fd, size, self._views)
+        self._lock = threading.Lock()
+        self._holes = [(0, size)]  # (offset, size), in order.
+        self._idle: dict[int, deque[tuple[int, float | None]]] = {}  # Size to (offset, since).
+        self._leased = 0
+        # A lease may end anywhere, even inside the lock, so it only leaves a note.
+        returned = self._returned = deque[tuple[int, int]]()
+
+        def release(offset: int, size: int) -> None:
+            returned.append((offset, size))
+            on_release()
+
+        self._release = release
+
+    @property
+    def leased_bytes(self) -> int:
+        with self._lock:
+            self._collect()
+            return self._leased
+
+    def take(self, needed: int) -> Lease | None:
+        """A slot of at least this size, or None if the pool or the machine has no room."""
+        # Eight sizes for each doubling: little waste, and slots of like payloads are alike.
+        step = max(PAGE, 1 << max(needed.bit_length() - 4, 0))
+        size = -(-needed // step) * step
+        with self._lock:
+            self._collect()
+            warm = [each for each, slots in self._idle.items() if slots and size <= each < 2 * size]
+            offset: int | None
+            if warm:
+                size = min(warm)
+                offset = self._idle[size].pop()[0]
+            elif (offset := self._carve(size)) is None and size <= self.spec.size:
+                self._expire(inf)
+                offset = self._carve(size)
+            if offset is None:
+                return None
+            self._leased += size
+            return Lease(self._arena, offset, size, self._release)
+
+    def trim(self, now: float) -> float:
+        """Give back the pages of slots that have been idle for long. Returns when to call again."""
+        if not self._returned and not self._idle:
+            return inf
+        with self._lock:
+            self._collect()
+            return self._expire(now)
+
+    def _collect(self) -> None:
+        while self._returned:
+            offset, size = self._returned.popleft()
+            self._leased -= size
+            self._idle.setdefault(size, deque()).append((offset, None))
+
+    def _expire(self, now: float) -> float:
+        due = inf
+        for size, slots in list(self._idle.items()):
+            for index in range(len(slots) - 1, -1, -1):
+                if slots[index][1] is not None:
+                    break
+                slots[index] = (slots[index][0], now)
+            while slots and (until := (slots[0][1] or 0.0) + IDLE_S) <= now:
+                self._free(slots.popleft()[0], size)
+            if slots:
+                due = min(due, until)
+            else:
+                del self._idle[size]
+        return due
+
+    def _carve(self, size: int) -> int | None:
+        for index, (offset, room) in enumerate(self._holes):
+            if room >= size:
+                if self._views:
+                    try:  # Running out is then an error here, and not SIGBUS in a writer.
+                        os.posix_fallocate(self._arena.fd, offset, size)
+                    except OSError:
+                        return None
+                self._holes[index : index + 1] = [(offset + size, room - size)] * (room > size)
+                return offset
+        return None
+
+    def _free(self, offset: int, size: int) -> None:
+        if (memory := self._arena.shared) is not None:
+            memory.madvise(mmap.MADV_REMOVE, offset, size)
+        holes = self._holes
+        index = bisect.bisect(holes, (offset, 0))
+        if index < len(holes) and holes[index][0] == offset + size:
+            size += holes.pop(index)[1]
+        if index and sum(holes[index - 1]) == offset:
+            index -= 1
+            offset, before = holes.pop(index)
+            size += before
+        holes.insert(index, (offset, size))
+        if memory is None and size == self.spec.size:  # A plain file can only be emptied whole.
+            os.ftruncate(self._arena.fd, 0)
+            os.ftruncate(self._arena.fd, size)

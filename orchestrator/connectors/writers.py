@@ -1,0 +1,105 @@
+"""The connectors: each turns a value into a payload that can cross one kind of edge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from orchestrator.config.graph import ConnectorSpec
+from orchestrator.connectors.arena import Arena, Lease
+from orchestrator.wire import codec
+from orchestrator.wire.messages import Payload, Span
+
+Packed = tuple[Payload, tuple[Lease, ...]]  # Keep the leases until the payload has been sent.
+Borrower = Callable[[int], Lease | None]
+
+_ALIGNMENT = 64
+_MESSAGE_LIMIT = 2**32 - 1  # msgpack's, for one run of bytes.
+
+
+class Connector:
+    """Sends every payload inside its message. A subclass overrides `put` for the large ones."""
+
+    threshold: float = float("inf")
+
+    def pack(self, value: Any, root: str) -> Packed:
+        """Encode `value` as it is now: the stage is free to change it afterwards."""
+        header, buffers = codec.encode(value, root)
+        if not buffers and len(header) < self.threshold:
+            return Payload(header), ()
+        if len(header) >= self.threshold:
+            header, buffers = b"", [*buffers, memoryview(header)]
+        elif sum(map(len, buffers)) < self.threshold:
+            return Payload(header, tuple(map(_inline, buffers))), ()
+        parcels, leases = self.put(buffers)
+        return Payload(header, tuple(parcels)), leases
+
+    def put(
+        self, buffers: Sequence[memoryview]
+    ) -> tuple[Sequence[bytes | Span], tuple[Lease, ...]]:
+        return [_inline(buffer) for buffer in buffers], ()
+
+
+class SharedMemoryConnector(Connector):
+    """Copies a large payload into a slot; or not at all, if it is an input that is passed on."""
+
+    def __init__(self, threshold: int, borrow: Borrower, arena: Arena | None) -> None:
+        self.threshold = max(threshold, 1)
+        self._borrow = borrow
+        self._arena = arena
+
+    def put(
+        self, buffers: Sequence[memoryview]
+    ) -> tuple[Sequence[bytes | Span], tuple[Lease, ...]]:
+        spans, leases = self._passed_on(buffers)
+        starts, size = {}, 0
+        for index, buffer in enumerate(buffers):
+            if index not in spans and len(buffer):
+                starts[index] = size
+                size += -(-len(buffer) // _ALIGNMENT) * _ALIGNMENT
+        if size >= self.threshold and (lease := self._borrow(size)) is not None:
+            try:
+                for index, start in starts.items():
+                    lease.arena.write(lease.offset + start, buffers[index])
+            except OSError:  # The portable pool's disk is full.
+                pass
+            else:
+                leases[lease.offset] = lease
+                for index, start in starts.items():
+                    spans[index] = Span(lease.offset, lease.offset + start, len(buffers[index]))
+        parcels = [spans.get(index) or _inline(buffer) for index, buffer in enumerate(buffers)]
+        return parcels, tuple(leases.values())
+
+    def _passed_on(self, buffers: Sequence[memoryview]) -> tuple[dict[int, Span], dict[int, Lease]]:
+        spans: dict[int, Span] = {}
+        leases: dict[int, Lease] = {}
+        for index, buffer in enumerate(buffers):
+            if self._arena is None or len(buffer) < self.threshold:
+                continue
+            if (found := self._arena.locate(buffer)) is None:
+                continue
+            lease, span = found
+            # Overlapping parts would arrive as aliases, which a copy's never are.
+            if not any(_overlap(span, other) for other in spans.values()):
+                spans[index], leases[lease.offset] = span, lease
+        return spans, leases
+
+
+INLINE = Connector()
+
+
+def connector_for(spec: ConnectorSpec, borrow: Borrower, arena: Arena | None = None) -> Connector:
+    return SharedMemoryConnector(spec.threshold, borrow, arena) if spec.kind == "shm" else INLINE
+
+
+def _overlap(one: Span, other: Span) -> bool:
+    return one.start < other.start + other.length and other.start < one.start + one.length
+
+
+def _inline(buffer: memoryview) -> bytes:
+    if len(buffer) > _MESSAGE_LIMIT:
+        raise codec.CodecError(
+            f"an array of {len(buffer):,} bytes is too large to send without shared memory: "
+            "raise runtime.shm_limit, or split it"
+        )
+    return bytes(buffer)

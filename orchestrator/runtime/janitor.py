@@ -1,0 +1,82 @@
+"""A small process that clears up after an orchestrator that could not, as after `kill -9`.
+
+It reads `+PID` and `-PID` lines from a pipe. When the pipe closes, it ends the workers that are
+left, with all their children, and removes the socket folder. A thread in each worker could not be
+trusted with that: code that holds the GIL would silence it.
+
+This file is also that process's script, so it imports nothing of omni-run.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    import psutil
+
+_GRACE_S = 2.0
+
+
+def families(pids: Iterable[int]) -> list[psutil.Process]:
+    """These processes and all below them. Look before they end: orphans can't be traced."""
+    import psutil
+
+    found = []
+    for pid in pids:
+        try:
+            process = psutil.Process(pid)
+            found += [process, *process.children(recursive=True)]
+        except psutil.Error:
+            continue
+    return found
+
+
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    import psutil
+
+    for process in processes:
+        try:
+            process.kill()
+        except psutil.Error:
+            continue
+
+
+def signal_group(pid: int, number: int) -> None:
+    try:  # noqa: SIM105 - contextlib would double this process's start-up time.
+        os.killpg(pid, number)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+def _sweep(folder: str) -> None:
+    workers = set()
+    for line in sys.stdin.buffer:
+        if (pid := int(line)) > 0:
+            workers.add(pid)
+        else:
+            workers.discard(-pid)
+    if workers:
+        import psutil
+
+        everyone = families(workers)
+        for pid in workers:
+            signal_group(pid, signal.SIGTERM)
+        psutil.wait_procs(everyone, timeout=_GRACE_S)
+        kill_all(everyone)
+        for pid in workers:
+            signal_group(pid, signal.SIGKILL)
+    if os.path.isdir(folder):
+        for name in os.listdir(folder):
+            os.unlink(os.path.join(folder, name))
+        os.rmdir(folder)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager signals everyone at once.
+    sys.path[:] = sys.argv[2:]
+    _sweep(sys.argv[1])

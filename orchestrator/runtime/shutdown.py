@@ -1,0 +1,39 @@
+"""Stops the workers: by asking, then with SIGTERM, then with SIGKILL."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from orchestrator.runtime import janitor
+from orchestrator.runtime.launchers import Handle, ask_to_stop
+from orchestrator.runtime.replicas import Replica
+
+_ASK_S = 1.0  # For a call in progress to end.
+_CLOSE_S = 5.0  # For the stage's `close`, which SIGTERM does not interrupt.
+
+
+def stop_workers(replicas: list[Replica]) -> None:
+    handles = [replica.handle for replica in replicas if replica.handle is not None]
+    family = janitor.families(handle.pid for handle in handles if handle.is_process)
+    awaited = []
+    for replica in replicas:
+        if (handle := replica.handle) is not None:
+            ask_to_stop(handle)
+            if not replica.loaded:
+                handle.terminate()  # It has nothing to finish.
+            if handle.is_process or replica.loaded:
+                awaited.append(handle)
+        replica.state, replica.handle = "dead", None
+    for handle in (awaited := _survivors(awaited, _ASK_S)):
+        handle.terminate()
+    _survivors(awaited, _CLOSE_S)
+    janitor.kill_all(family)
+    for handle in handles:
+        if handle.is_process:
+            handle.join(_CLOSE_S)
+        handle.close()
+
+
+def _survivors(handles: list[Handle], seconds: float) -> list[Handle]:
+    deadline = monotonic() + seconds
+    return [handle for handle in handles if not handle.join(max(deadline - monotonic(), 0))]

@@ -1,0 +1,281 @@
+"""The scheduler's face: events and the time go in, and actions come out.
+
+After any calls, `pump` dispatches what can run. The loop then takes the actions off `board`:
+frames for the `dirty` workers, `events` for callers, and `hung` workers to kill.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from heapq import heappop
+from math import inf
+from typing import Any
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.scheduler import dispatch, recovery, routing, streams, visits
+from orchestrator.scheduler.plans import downstream_first, make_board
+from orchestrator.scheduler.state import RUNNING, Event, Node, Request, Result, Team, Visit, Worker
+from orchestrator.wire import messages as m
+
+
+class Scheduler:
+    def __init__(
+        self, pipeline: Pipeline, stepped: Collection[int], lend: Callable[[int], Any]
+    ) -> None:
+        """`lend` gives a lease on shared memory of at least a size, or None."""
+        self.board = make_board(pipeline, stepped)
+        self._lend = lend
+        self._max_queued = pipeline.max_queued
+        self._order = [*downstream_first(self.board.nodes), self.board.caller]
+        self._timed = [node for node in self.board.nodes if node.spec.runtime.timeout_s]
+
+    # From callers.
+
+    def submit(self, request: Request, now: float) -> None:
+        board, plan, prompt = self.board, request.plan, request.prompt
+        assert prompt is not None
+        board.now = now
+        if request.id in board.requests:
+            request.prompt = None
+            board.events.append(Event(request, "refused", now, last=True))
+            return
+        board.serial = request.order = board.serial + 1
+        board.requests[request.id] = request
+        board.waiting += 1
+        request.finals_left = plan.finals
+        if board.given_up and (lost := next(filter(plan.nodes.__contains__, board.given_up), None)):
+            visits.fail(board, request, "worker_died", board.given_up[lost], lost)
+        elif plan.streamed:
+            team = Team(plan.prompt, (), prompt.size)
+            visits.form(board, request, team)
+            request.source = team.members[0] if team.members else None
+        else:
+            for root, _ in plan.prompt.readers:
+                if request.prompt is not None:
+                    visits.enter(board, request, root, (), prompt.size)
+        if request.timeout is not None and request.prompt is not None:
+            board.set_timer(request.born + request.timeout - now, request, None)
+        if request.bounded and self._max_queued is not None and board.waiting > self._max_queued:
+            self.pump()
+            if not request.started and board.waiting > self._max_queued:
+                reason = f"{self._max_queued} requests are waiting already (runtime.max_queued)"
+                visits.fail(board, request, "overloaded", reason)
+
+    def abort(self, request: Request, code: str, message: str, now: float) -> None:
+        self.board.now = now
+        visits.fail(self.board, request, code, message)
+
+    def abort_all(self, requests: Iterable[Request], now: float) -> None:
+        for request in requests:
+            if self.board.requests.get(request.id) is request:
+                self.abort(request, "aborted", "the request was aborted", now)
+
+    def abort_id(self, request_id: str, now: float) -> None:
+        if (request := self.board.requests.get(request_id)) is not None:
+            self.abort_all([request], now)
+
+    def prompt_chunk(self, request: Request, chunk: Result | None, now: float) -> None:
+        """The next chunk of a streamed prompt; or, with None, its end."""
+        self.board.now = now
+        if (source := request.source) is None:
+            return
+        if chunk is None:
+            request.source = None
+            streams.on_end(self.board, source, None)
+        else:
+            streams.on_chunk(self.board, source, chunk)
+
+    def read(self, request: Request, units: int, now: float) -> None:
+        self.board.now = now
+        streams.on_read(self.board, request, units)
+
+    # From the supervisor.
+
+    def add_worker(self, position: int, batch: int) -> Worker:
+        node = self.board.nodes[position]
+        base = dispatch.base_credit(node, batch)
+        node.workers.append(worker := Worker(node, base, base))
+        return worker
+
+    def worker_died(self, worker: Worker, cause: str, now: float, charged: bool = False) -> None:
+        self.board.now = now
+        recovery.on_death(self.board, worker, cause, charged)
+
+    def give_up(self, position: int, reason: str, now: float) -> None:
+        self.board.now = now
+        recovery.give_up(self.board, self.board.nodes[position], reason)
+
+    # From workers.
+
+    def report(self, worker: Worker, report: m.Report, now: float) -> str | None:
+        """Returns why the worker must be replaced, if it says so."""
+        board, held = self.board, worker.held
+        board.now = now
+        before = len(held)
+        poisoned = None
+        for message in report.messages:
+            if type(message) is m.Done:
+                self._done(worker, message)
+            elif type(message) is m.Poisoned:
+                poisoned = message.message
+            else:
+                self._other(worker, message)
+        worker.busy += report.busy
+        worker.node.busy_s += report.busy
+        dispatch.adjust_credit(board, worker, before - len(held))
+        if (limit := worker.node.spec.runtime.timeout_s) is not None:
+            if not report.running:
+                worker.deadline = None
+            elif worker.deadline is None or report.call != worker.call:
+                worker.deadline = now + limit
+            worker.running, worker.call = report.running, report.call
+        return poisoned
+
+    def _done(self, worker: Worker, message: m.Done) -> None:
+        if (visit := self._answered(worker, message.ticket)) is None:
+            return
+        worker.served = True
+        result = _result(worker, message.output)
+        if visit.team is None:
+            routing.complete(self.board, visit, result)
+        else:
+            streams.on_whole(self.board, visit, result)
+
+    def _other(self, worker: Worker, message: m.FromWorker) -> None:
+        board = self.board
+        if isinstance(message, m.Chunk | m.Consumed | m.Progress):
+            visit = worker.held.get(message.ticket)
+            if visit is None or visit.state != RUNNING:
+                return
+            if isinstance(message, m.Chunk):
+                streams.on_chunk(board, visit, _result(worker, message.chunk))
+            elif isinstance(message, m.Progress):
+                streams.on_progress(board, visit, message.done, message.total)
+            elif visit.source is not None:
+                visit.consumed = message.units
+                streams.acknowledge(board, visit.source)
+        elif isinstance(message, m.Release):
+            worker.pinned[message.slot].pop()
+            if not worker.pinned[message.slot]:
+                del worker.pinned[message.slot]
+        elif isinstance(message, m.Borrow):
+            lease = self._lend(message.size)
+            board.tell(worker, m.Grant(lease and dispatch.pin(worker, (lease,))[0]))
+        else:
+            assert isinstance(message, m.End | m.Parts | m.Skipped | m.Failed | m.Dropped), message
+            if (visit := self._answered(worker, message.ticket)) is not None:
+                self._ended(worker, visit, message)
+
+    def _ended(self, worker: Worker, visit: Visit, message: m.Ending) -> None:
+        board = self.board
+        if isinstance(message, m.End):
+            worker.served = True
+            streams.on_end(board, visit, message.notes and _result(worker, message.notes))
+        elif isinstance(message, m.Parts):
+            parts = [_result(worker, part) for part in message.parts]
+            routing.scatter(board, visit, parts, message.names)
+        elif isinstance(message, m.Skipped):
+            routing.skip(board, visit)
+        elif isinstance(message, m.Dropped):
+            recovery.retry(board, visit, "innocent", "worker_died", "its worker was stopped")
+        elif isinstance(message, m.Failed):
+            code, text, trace = message.code, message.message, message.traceback
+            if message.shared and not visit.solo:
+                recovery.retry(board, visit, "suspect", code, text, trace)
+            else:
+                visits.fail(board, visit.request, code, text, worker.node, trace)
+
+    def _answered(self, worker: Worker, ticket: int) -> Visit | None:
+        """Take a ticket off its worker. Returns its visit, unless that was cancelled."""
+        if (visit := worker.held.pop(ticket, None)) is None:
+            return None
+        visits.weigh(visit, worker, -1)
+        visit.worker = None
+        if worker.solo is visit:
+            worker.solo = None
+        if (source := visit.source) is not None:  # It has ended before its input did.
+            visits.unlink(visit)
+            streams.acknowledge(self.board, source)
+        return visit if visit.state == RUNNING else None
+
+    # Time, and the work that follows from all of the above.
+
+    def expire(self, now: float) -> None:
+        """Act on the deadlines that have passed."""
+        board = self.board
+        board.now = now
+        while board.timers and (board.timers[0][0] <= now or board.timers[0][2].prompt is None):
+            _, _, request, node = heappop(board.timers)
+            self._time_out(request, node)
+        for node in self._timed:
+            for worker in list(node.workers):
+                if worker.deadline is not None and worker.deadline <= now:
+                    recovery.on_hang(board, worker)
+
+    def next_deadline(self) -> float:
+        due = self.board.timers[0][0] if self.board.timers else inf
+        for node in self._timed:
+            for worker in node.workers:
+                due = min(due, worker.deadline or inf)
+        return due
+
+    def _time_out(self, request: Request, node: Node | None) -> None:
+        board = self.board
+        if node is None:
+            where = next((visit.route.node for visit in request.visits), None)
+            reason = f"the request did not finish within its timeout of {request.timeout:g} s"
+            visits.fail(board, request, "timeout", reason, where)
+            return
+        for visit in request.visits:
+            if visit.mode == m.MEMBER and visit.item and visit.gather is not None:
+                reason = (
+                    f"its companion {visit.gather.names[visit.item - 1][0]!r} did not finish "
+                    f"within runtime.companion_timeout_s ({board.companion_timeout:g} s)"
+                )
+                visits.fail(board, request, "timeout", reason, node)
+                return
+
+    def pump(self) -> None:
+        board = self.board
+        at_joins = False
+        for node in self._order:
+            if node.queue:
+                while (blocked := dispatch.feed(board, node)) and self._evict_for(blocked):
+                    pass
+            if node.at_joins and dispatch.join_is_behind(node):
+                at_joins = True
+        if at_joins:
+            dispatch.let_oldest_pass(board)
+
+    def _evict_for(self, blocked: Visit) -> bool:
+        """A StepStage can't set a request aside, so stalled ones may keep only half its places."""
+        for member in blocked.team.members if blocked.team else (blocked,):
+            node = member.route.node
+            if node.stepped and dispatch.pick(member, 0) is None:
+                for worker in node.workers:
+                    parked = [v for v in worker.held.values() if v.parked and v.state == RUNNING]
+                    if parked and (member.solo or 2 * len(parked) > worker.base):
+                        streams.overloaded(self.board, parked[0].request)
+                        return True
+        return False
+
+    def appetite(self) -> tuple[int, int]:
+        """How many requests a caller should keep in flight: the least, and what speed calls for."""
+        least, ahead = 2, dispatch.AHEAD_VISITS * 64
+        for node in self.board.nodes:
+            base = sum(worker.base for worker in node.workers) or 1
+            least += 2 * base
+            if node.busy_s:
+                ahead = min(ahead, max(dispatch.capacity(node) - base, 0))
+        used = sum(1 for node in self.board.nodes if node.busy_s)
+        return least, least + 2 * used * ahead
+
+
+def _result(worker: Worker, payload: m.Payload) -> Result:
+    if not payload.buffers:
+        size = len(payload.header)
+        worker.moved += size
+        return Result(payload, size)
+    slots = {each.slot for each in payload.buffers if isinstance(each, m.Span)}
+    worker.moved += (size := payload.size)
+    return Result(payload, size, tuple(worker.pinned[slot][0] for slot in slots))

@@ -1,0 +1,208 @@
+"""Which queued visit goes to which worker, and when.
+
+Credits bound what a worker holds, and gates bound the queues: a stage is not fed while its readers
+are behind. Queues alone can't deadlock, since the graph has no cycle. Results that wait at a join
+could, so the oldest request may always pass the gates.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from heapq import heappop
+from typing import Any
+
+from orchestrator.scheduler.state import QUEUED, RUNNING, Board, Event, Node, Visit, Worker
+from orchestrator.scheduler.visits import dequeue, weigh
+from orchestrator.wire import messages as m
+
+HORIZON_S = 0.008  # A worker is sent about this much work ahead,
+AHEAD_BYTES = 32 * 2**20  # and this many bytes,
+AHEAD_VISITS = 128  # and never more visits than this.
+BACKLOG_BYTES = 64 * 2**20
+
+
+def base_credit(node: Node, batch: int) -> int:
+    """A stage that batches needs the next batch to have gathered when this one ends."""
+    return batch if batch == 1 or node.exact else 2 * batch
+
+
+def adjust_credit(board: Board, worker: Worker, ended: int) -> None:
+    """Follow the stage's speed, and take back what a stage that turned slow has not started."""
+    if worker.node.exact:
+        return
+    if ended:
+        worker.seconds_each += (worker.busy / ended - worker.seconds_each) / 2
+        ahead = min(
+            HORIZON_S / (worker.seconds_each + 1e-9),
+            AHEAD_BYTES * ended / (worker.moved + 1),
+            AHEAD_VISITS,
+            2 * worker.credit,
+        )
+        worker.credit = worker.base + int(ahead)
+        worker.busy, worker.moved = 0.0, 0
+    elif worker.busy > HORIZON_S:
+        worker.credit = worker.base
+    if worker.credit == worker.base < worker.load:
+        _recall(board, worker)
+
+
+def _recall(board: Board, worker: Worker) -> None:
+    working = [each for each in worker.held.values() if each.source is None and not each.parked]
+    tickets = []
+    for visit in working[worker.base :]:
+        if visit.state == RUNNING and not visit.recalled and _may_recall(visit):
+            visit.recalled = True
+            tickets.append(visit.ticket)
+    if tickets:
+        worker.control.append(m.Recall(tickets))
+        board.dirty[worker] = None
+
+
+def _may_recall(visit: Visit) -> bool:
+    if visit.team is None:
+        return True
+    members = visit.team.members
+    return visit.mode != m.STREAM and all(e.route.node.spec.runtime.max_retries for e in members)
+
+
+def capacity(node: Node) -> int:
+    total = 0
+    for worker in node.workers:
+        total += worker.credit
+    return total
+
+
+def feed(board: Board, node: Node) -> Visit | None:
+    """Dispatch from the node's queue while there is room. Returns the visit that found none."""
+    if _gated(node):
+        return None
+    queue = node.queue
+    while queue:
+        visit = queue[0][3]
+        if visit.state == QUEUED and not _place(board, visit):
+            return visit
+        heappop(queue)
+    return None
+
+
+def let_oldest_pass(board: Board) -> None:
+    """Ignore the gates for one request, so that the joins that closed them complete."""
+    for request in board.requests.values():
+        queued = [visit for visit in request.visits if visit.leads_queue()]
+        for visit in queued:
+            _place(board, visit)
+        # A stream may last for ever, and must not keep the privilege from the next in line.
+        if queued or not any(visit.stream for visit in request.visits):
+            return
+
+
+def join_is_behind(node: Node) -> bool:
+    return node.join_bytes >= BACKLOG_BYTES or node.at_joins >= 2 * AHEAD_VISITS
+
+
+def _gated(node: Node) -> bool:
+    if node.at_joins and join_is_behind(node):
+        return True
+    for gate in node.gates:
+        if gate.queued and (
+            gate.queued_bytes >= BACKLOG_BYTES or gate.queued >= 2 + capacity(gate) + capacity(node)
+        ):
+            return True
+    return any(join_is_behind(each) for each in node.followers) if node.followers else False
+
+
+def _place(board: Board, visit: Visit) -> bool:
+    if visit.team is None and visit.route.node is not board.caller:
+        if (worker := pick(visit, 0)) is None:
+            return False
+        dequeue(visit)
+        _send(board, visit, worker)
+        return True
+    members = visit.team.members if visit.team else [visit]
+    # A reader may be as far behind as its source has streams at once.
+    slack = capacity(visit.route.node)
+    remote = [each for each in members if each.route.node is not board.caller]
+    workers = [pick(each, 0 if each is visit else slack) for each in remote]
+    if None in workers:
+        return False
+    dequeue(visit)
+    for member, worker in zip(remote, workers, strict=True):
+        assert worker is not None
+        _send(board, member, worker)
+    if visit.route.node is board.caller:
+        visit.state = RUNNING
+        board.events.append(Event(visit.request, "window", board.now, numbers=(0,)))
+    return True
+
+
+def pick(visit: Visit, slack: int) -> Worker | None:
+    """The least loaded replica that has room."""
+    node = visit.route.node
+    best, least = None, 0
+    for worker in node.workers:
+        held = worker.load + worker.open
+        if worker.solo is not None:
+            continue
+        if visit.solo:
+            fits = not held
+        elif node.exact:
+            fits = held < worker.credit
+        else:
+            fits = worker.load < worker.credit + slack
+        if fits and (best is None or held < least):
+            best, least = worker, held
+    return best
+
+
+def _send(board: Board, visit: Visit, worker: Worker) -> None:
+    request, prompt = visit.request, visit.request.prompt
+    assert prompt is not None
+    board.serial = visit.ticket = ticket = board.serial + 1
+    visit.state, visit.worker = RUNNING, worker
+    worker.held[ticket] = visit
+    worker.moved += visit.size
+    weigh(visit, worker, +1)
+    if visit.solo:
+        worker.solo = visit
+    if not request.started:
+        request.started = True
+        board.waiting -= 1
+    request_id, companions = request.id, None
+    if (gather := visit.gather) is not None:
+        if visit.mode == m.ITEM:
+            request_id = f"{request_id}#{visit.item}"
+        elif visit.item:
+            request_id += gather.names[visit.item - 1][1]
+            prompt = gather.prompts[visit.item - 1]
+        if visit.mode == m.MEMBER and gather.names and not gather.timed:
+            gather.timed = True
+            board.set_timer(board.companion_timeout, request, visit.route.node)
+    leases, values = prompt.leases, []
+    for each in visit.inputs:
+        values.append(each and each.value)
+        if each is not None:
+            leases += each.leases
+            companions = each.companions or companions
+    if visit.mode == m.ITEM:
+        del values[1:]
+    run = m.Run(
+        ticket,
+        request_id,
+        prompt.value,  # type: ignore[arg-type]
+        tuple(values),
+        request.params[visit.route.position],
+        pin(worker, leases) if leases else (),
+        visit.mode,
+        visit.item,
+        companions,
+    )
+    worker.inbox.append(run)
+    board.dirty[worker] = None
+
+
+def pin(worker: Worker, leases: Iterable[Any]) -> tuple[m.Slot, ...]:
+    """Hold slots for a worker, until it releases them or dies."""
+    distinct = {lease.offset: lease for lease in leases}
+    for offset, lease in distinct.items():
+        worker.pinned.setdefault(offset, []).append(lease)
+    return tuple((offset, lease.size) for offset, lease in distinct.items())

@@ -1,0 +1,52 @@
+"""What must hold between any two of the scheduler's calls. The tests check it after each."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from orchestrator.scheduler.state import OVER, QUEUED, RUNNING, Board, Node, Visit, Worker
+
+
+def check_invariants(board: Board) -> None:
+    requests = list(board.requests.values())
+    assert board.waiting == sum(not request.started for request in requests)
+    visits = [visit for request in requests for visit in request.visits]
+    at_joins, join_bytes = Counter[Node](), Counter[Node]()
+    for request in requests:
+        assert request.prompt is not None and request.finals_left > 0, "a request half ended"
+        assert request.visits, f"request {request.id} is nowhere, and would wait for ever"
+        for arrived in (request.joins or {}).values():
+            for node, result in arrived.values():
+                at_joins[node] += 1
+                join_bytes[node] += result.size if result else 0
+    for visit in visits:
+        _check_visit(board, visit)
+    for node in (*board.nodes, board.caller):
+        queued = [entry[3] for entry in node.queue if entry[3].state == QUEUED]
+        assert set(queued) == {v for v in visits if v.route.node is node and v.leads_queue()}
+        assert (node.queued, node.queued_bytes) == (len(queued), sum(v.size for v in queued))
+        assert (node.at_joins, node.join_bytes) == (at_joins[node], join_bytes[node])
+        for worker in node.workers:
+            _check_worker(worker)
+
+
+def _check_visit(board: Board, visit: Visit) -> None:
+    assert visit.state != OVER
+    if visit.state == RUNNING and visit.route.node is not board.caller:
+        worker = visit.worker
+        assert worker is not None and worker in visit.route.node.workers, "held by a dead worker"
+        assert worker.held[visit.ticket] is visit
+    if visit.team is not None:
+        states = {member.state for member in visit.team.members} - {OVER}
+        assert len(states) == 1, "a team is placed as one"
+    assert not visit.parked or visit.request.stalled
+
+
+def _check_worker(worker: Worker) -> None:
+    held = list(worker.held.values())
+    counted = [visit for visit in held if worker.node.stepped or not visit.parked]
+    assert worker.load == sum(visit.source is None and not visit.parked for visit in counted)
+    assert worker.load + worker.open == len(counted), "a credit was lost"
+    assert worker.solo is None or counted == [worker.solo], "a suspect has company"
+    assert not worker.node.stepped or len(held) <= worker.base, "more than max_batch_size"
+    assert all(worker.pinned.values())

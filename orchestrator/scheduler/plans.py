@@ -1,0 +1,62 @@
+"""Routes through the graph, worked out once for each kind of request."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from graphlib import TopologicalSorter
+
+from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
+from orchestrator.scheduler.state import Board, Node, Plan, Route
+from orchestrator.wire.messages import EXPAND, SPLIT
+
+_CALLER = StageSpec(stage_id=-1, name="prompt", stage_type=CodeRef(text="", name=""))
+
+
+def make_board(pipeline: Pipeline, stepped: Collection[int]) -> Board:
+    """`stepped` holds the ids of the `StepStage`s."""
+    nodes = {spec.stage_id: Node(spec, spec.stage_id in stepped) for spec in pipeline.stages}
+    caller = Node(_CALLER)
+    for node in nodes.values():
+        node.exact = node.stepped or not node.spec.runtime.max_retries
+        for source in [nodes[each] for each in node.spec.engine_input_source] or [caller]:
+            source.readers.append(node)
+    for node in [*downstream_first(list(nodes.values())), caller]:
+        for reader in node.readers:
+            if _streams(node, reader):
+                node.followers += [reader, *reader.followers]
+        node.gates = [reader for each in (node, *node.followers) for reader in each.readers]
+    return Board(list(nodes.values()), caller, pipeline.merge_limit, pipeline.companion_timeout_s)
+
+
+def downstream_first(nodes: Sequence[Node]) -> list[Node]:
+    return list(TopologicalSorter({node: node.readers for node in nodes}).static_order())
+
+
+def make_plan(board: Board, finals: Collection[int], streamed: bool) -> Plan:
+    """The stages that the final ones at these positions need."""
+    routes: dict[Node, Route] = {}
+    for node in [*downstream_first(board.nodes), board.caller]:
+        is_caller = node is board.caller
+        position = -1 if is_caller else board.nodes.index(node)
+        route = Route(node, position, final=position in finals)
+        route.joins = max(1, len(node.spec.engine_input_source))
+        for reader in (routes[each] for each in node.readers if each in routes):
+            if _streams(node, reader.node) and (streamed or not is_caller):
+                route.followers.append(reader)
+            else:
+                sources = reader.node.spec.engine_input_source
+                route.readers.append(
+                    (reader, 0 if is_caller else sources.index(node.spec.stage_id))
+                )
+        if node.spec.for_each:
+            route.mode = SPLIT
+        elif node.spec.prompt_expand_func is not None and route.readers:
+            route.mode = EXPAND
+        if route.final or route.readers or route.followers:
+            routes[node] = route
+    return Plan(routes[board.caller], len(finals), streamed, frozenset(routes))
+
+
+def _streams(source: Node, reader: Node) -> bool:
+    gathers = source.spec.for_each or source.spec.prompt_expand_func is not None
+    return bool(reader.spec.async_chunk) and not gathers

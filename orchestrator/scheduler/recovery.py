@@ -1,0 +1,101 @@
+"""What becomes of the visits that a worker held when it died or hung.
+
+With several in the worker, nobody knows which one was at fault: all become suspects, and run
+again one at a time. Only a death with one alone counts against it.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from orchestrator.scheduler.state import RUNNING, Board, Node, Visit, Worker
+from orchestrator.scheduler.visits import close, disband, enqueue, fail, form
+
+Blame = Literal["innocent", "suspect", "guilty"]
+
+
+def on_death(board: Board, worker: Worker, cause: str, charged: bool) -> None:
+    """`charged` says that a request has failed for this death already."""
+    alone = worker.load + worker.open == 1 and not charged
+    for visit in _empty(worker):
+        guilty = alone and not visit.parked
+        retry(board, visit, "guilty" if guilty else "suspect", "worker_died", f"its worker {cause}")
+
+
+def on_hang(board: Board, worker: Worker) -> None:
+    limit = worker.node.spec.runtime.timeout_s
+    message = f"no result or chunk within timeout_s ({limit:g} s), so its worker was replaced"
+    running = worker.running
+    for visit in _empty(worker):
+        if visit.ticket not in running:
+            retry(board, visit, "innocent", "worker_died", "its worker hung on another request")
+        elif len(running) > 1:
+            retry(board, visit, "suspect", "timeout", message)
+        elif visit.state == RUNNING:
+            fail(board, visit.request, "timeout", message, worker.node)
+    board.hung.append(worker)
+
+
+def give_up(board: Board, node: Node, reason: str) -> None:
+    """The stage has no replica left: fail the requests that wait for it."""
+    board.given_up[node] = reason
+    for request in list(board.requests.values()):
+        if any(visit.route.node is node for visit in request.visits):
+            fail(board, request, "worker_died", reason, node)
+
+
+def _empty(worker: Worker) -> list[Visit]:
+    held = list(worker.held.values())
+    for visit in held:
+        visit.worker = None
+    worker.node.workers.remove(worker)
+    worker.held.clear()
+    worker.pinned.clear()
+    worker.inbox.clear()
+    worker.control.clear()
+    worker.solo = worker.deadline = None
+    return held
+
+
+def retry(
+    board: Board, visit: Visit, blame: Blame, code: str, message: str, traceback: str = ""
+) -> None:
+    """Queue another attempt at a visit that no worker holds any more, or else fail its request."""
+    if visit.state != RUNNING:
+        return
+    request, node, team = visit.request, visit.route.node, visit.team
+    deaths = 0
+    if blame != "innocent":
+        request.deaths = request.deaths or {}
+        key = (node, visit.item)
+        deaths = request.deaths[key] = request.deaths.get(key, 0) + (blame == "guilty")
+    if (obstacle := _obstacle(board, visit, deaths)) is not None:
+        headline, *details = message.split("\n", 1)
+        fail(
+            board, request, code, "\n".join([f"{headline} ({obstacle})", *details]), node, traceback
+        )
+    elif team is not None:
+        disband(board, team)
+        form(board, request, team)
+    else:
+        again = Visit(request, visit.route, visit.inputs, visit.size, visit.mode)
+        again.gather, again.item = visit.gather, visit.item
+        close(visit)
+        enqueue(board, again)
+
+
+def _obstacle(board: Board, visit: Visit, deaths: int) -> str | None:
+    """Why the visit can't run again."""
+    team, limit = visit.team, visit.route.node.spec.runtime.max_retries
+    if limit and deaths > limit:
+        return f"this request was alone in a dying worker {deaths} times; max_retries is {limit}"
+    if team.heard if team else visit.stream and visit.stream.heard:
+        return "not rerun, because part of its output has reached the caller"
+    if team is not None and team.head.node is board.caller:
+        return "not rerun, because its prompt was streamed"
+    for member in team.members if team else (visit,):
+        spec = member.route.node.spec
+        kept = team is not None and team.done.get(member.route) is not None
+        if not spec.runtime.max_retries and not kept:
+            return f"not rerun, because {spec.label} has max_retries: 0"
+    return None

@@ -1,0 +1,214 @@
+"""The scheduler's records.
+
+A *request* is one prompt. A *visit* is one attempt to run one stage for it. Stages joined by
+streaming edges run at the same time, so their visits form a *team*, which is placed, cancelled and
+retried as one. Shared memory is held by reference: a `Result` keeps its slots leased.
+"""
+
+from __future__ import annotations
+
+from heapq import heapify, heappush
+from typing import Any, Final, Literal
+
+from msgspec import Struct
+
+from orchestrator.config.graph import StageSpec
+from orchestrator.errors import RequestFailed
+from orchestrator.wire.messages import WHOLE, Payload, ToWorker, Value
+
+# A visit's state.
+QUEUED: Final = 0
+RUNNING: Final = 1
+OVER: Final = 2
+
+
+class Result(Struct, gc=False):
+    """A prompt, a chunk or a stage's output, unopened."""
+
+    value: Value
+    size: int
+    leases: tuple[Any, ...] = ()  # Each has an `offset` and a `size`.
+    companions: dict[str, Value] | None = None
+
+
+class Node(Struct, eq=False):
+    """One stage, or the caller as the source of a streamed prompt."""
+
+    spec: StageSpec
+    stepped: bool = False
+    exact: bool = False  # Its workers hold one batch, and never more.
+    readers: list[Node] = []
+    followers: list[Node] = []  # Those that stream from it, directly or not.
+    gates: list[Node] = []  # The stages whose queues a visit here, with its team, will add to.
+    workers: list[Worker] = []
+    queue: list[tuple[float, int, int, Visit]] = []  # A heap, which also holds ended visits.
+    queued: int = 0
+    queued_bytes: int = 0
+    at_joins: int = 0  # This stage's results that wait at a join for another's.
+    join_bytes: int = 0
+    completed: int = 0
+    failed: int = 0
+    busy_s: float = 0.0
+
+
+class Route(Struct, eq=False):
+    """A node's place in the part of the graph that one kind of request needs."""
+
+    node: Node
+    position: int
+    mode: int = WHOLE
+    final: bool = False
+    joins: int = 1  # How many sources it waits for.
+    readers: list[tuple[Route, int]] = []  # Those that take the whole result, and as which input.
+    followers: list[Route] = []  # Those that take the chunks as they come.
+
+
+class Plan(Struct, frozen=True):
+    prompt: Route
+    finals: int
+    streamed: bool
+    nodes: frozenset[Node]
+
+
+class Worker(Struct, eq=False):
+    """One start of one replica."""
+
+    node: Node
+    base: int  # The least credit: what it takes to keep a slow stage busy.
+    credit: int
+    held: dict[int, Visit] = {}  # By ticket, until the worker has answered; cancelled ones too.
+    load: int = 0  # Held visits that have all their input.
+    open: int = 0  # Held visits that await more.
+    solo: Visit | None = None  # A suspect, which must be alone.
+    pinned: dict[int, list[Any]] = {}  # By slot, a lease for each time that it was sent there.
+    inbox: list[ToWorker] = []  # The next frames.
+    control: list[ToWorker] = []
+    busy: float = 0.0  # Seconds and bytes since a visit last ended.
+    moved: int = 0
+    seconds_each: float = 0.0
+    running: tuple[int, ...] = ()
+    call: int = 0
+    deadline: float | None = None
+    served: bool = False
+
+
+class Request(Struct, eq=False):
+    id: str
+    index: int
+    prompt: Result | None  # None once it has ended.
+    plan: Plan
+    params: tuple[Payload | None, ...]  # By position of the stage.
+    sink: Any  # The caller's; the scheduler only hands it back.
+    born: float
+    priority: float = 0
+    timeout: float | None = None
+    wants_chunks: bool = False
+    bounded: bool = False  # `max_queued` applies.
+    order: int = 0
+    finals_left: int = 0
+    started: bool = False
+    delivered: bool = False
+    visits: dict[Visit, None] = {}  # Queued or running.
+    joins: dict[Route, dict[int, tuple[Node, Result | None]]] | None = None
+    deaths: dict[tuple[Node, int], int] | None = None  # Suspects, and their deaths alone.
+    unread: int = 0  # Units of chunks that the caller has not taken.
+    stalled: bool = False
+    source: Visit | None = None  # A streamed prompt, until it ends.
+
+
+class Visit(Struct, eq=False):
+    request: Request
+    route: Route
+    inputs: tuple[Result | None, ...]
+    size: int
+    mode: int
+    state: int = QUEUED
+    ticket: int = 0
+    worker: Worker | None = None
+    team: Team | None = None
+    gather: Gather | None = None
+    item: int = 0  # Its place in the gather.
+    stream: Stream | None = None
+    source: Visit | None = None  # Whose chunks it awaits.
+    solo: bool = False
+    parked: bool = False
+    recalled: bool = False
+    consumed: int = 0
+
+    def leads_queue(self) -> bool:
+        """Whether it stands in its stage's queue. A team stands there as its first member."""
+        return self.state == QUEUED and (self.team is None or self is self.team.members[0])
+
+
+class Stream(Struct, eq=False):
+    """The chunks of one visit's output."""
+
+    followers: list[Visit] = []
+    log: list[Result] = []  # Kept only for those that want the whole.
+    log_bytes: int = 0
+    sent: int = 0
+    acked: int = 0
+    heard: bool = False  # The caller has had a chunk, so it can't be run again.
+
+
+class Team(Struct, eq=False):
+    head: Route
+    inputs: tuple[Result | None, ...]
+    size: int
+    members: list[Visit] = []  # This attempt's, the one that is queued first.
+    done: dict[Route, Result | None] = {}  # None where the chunks were not kept.
+    heard: bool = False
+
+
+class Gather(Struct, eq=False):
+    """The items of a `for_each`; or a prompt (the first) and its companions."""
+
+    results: list[Result | None]
+    left: int
+    prompts: list[Result] = []
+    names: list[tuple[str, str]] = []
+    size: int = 0
+    timed: bool = False
+
+
+class Event(Struct, gc=False):
+    """News for a caller. Each request has exactly one that is `last`."""
+
+    request: Request
+    kind: Literal["output", "chunk", "progress", "window", "error", "refused", "end"]
+    at: float
+    position: int = -1
+    result: Result | None = None
+    last: bool = False
+    error: RequestFailed | None = None
+    numbers: tuple[int, ...] = ()
+
+
+class Board(Struct, eq=False):
+    """All that the parts of the scheduler share, and the actions that they leave for the loop."""
+
+    nodes: list[Node]  # By position.
+    caller: Node
+    merge_limit: int
+    companion_timeout: float
+    now: float = 0.0
+    requests: dict[str, Request] = {}  # Oldest first.
+    waiting: int = 0  # Requests that no worker has started.
+    serial: int = 0  # Numbers requests, queue entries and tickets.
+    # A heap of deadlines: a request's own, or with a node, its companions'.
+    timers: list[tuple[float, int, Request, Node | None]] = []
+    given_up: dict[Node, str] = {}  # Stages with no replica left, and why.
+    events: list[Event] = []
+    dirty: dict[Worker, None] = {}  # Those with messages to send.
+    hung: list[Worker] = []  # Those to kill.
+
+    def tell(self, worker: Worker, message: ToWorker) -> None:
+        worker.inbox.append(message)
+        self.dirty[worker] = None
+
+    def set_timer(self, seconds: float, request: Request, node: Node | None) -> None:
+        if len(self.timers) > 4 * len(self.requests) + 64:
+            self.timers[:] = [timer for timer in self.timers if timer[2].prompt is not None]
+            heapify(self.timers)
+        self.serial += 1
+        heappush(self.timers, (self.now + seconds, self.serial, request, node))

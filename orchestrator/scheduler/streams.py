@@ -1,0 +1,148 @@
+"""Chunks: passing them on, keeping them for a merge, and pacing their producer.
+
+A producer may run a window ahead of its slowest reader. The caller is a reader too, with a larger
+buffer; when that is full the request is *stalled*, and its producers are parked so that their
+workers serve others.
+"""
+
+from __future__ import annotations
+
+from orchestrator.scheduler.dispatch import pin
+from orchestrator.scheduler.routing import complete, too_large
+from orchestrator.scheduler.state import RUNNING, Board, Event, Request, Result, Stream, Visit
+from orchestrator.scheduler.visits import fail, unlink, weigh
+from orchestrator.wire import messages as m
+
+CALLER_BUFFER = 4 * m.WINDOW
+_CALLER_LIMIT = 8 * CALLER_BUFFER  # Only a StepStage that ignores `paused` gets this far.
+_ENTRY_BYTES = 256  # What keeping a chunk costs beside its own size.
+
+
+def on_chunk(board: Board, visit: Visit, chunk: Result) -> None:
+    request, route = visit.request, visit.route
+    stream = visit.stream = visit.stream or Stream()
+    units = m.chunk_units(chunk.size)
+    stream.sent += units
+    _feed(board, stream, chunk)
+    audible = _audible(visit)
+    if route.readers or (route.final and not audible):
+        stream.log.append(chunk)
+        stream.log_bytes += chunk.size + _ENTRY_BYTES
+        if stream.log_bytes > board.merge_limit:
+            fail(board, request, "stage_error", too_large(board, "chunks"), route.node)
+            return
+    if audible:
+        stream.heard = True
+        if visit.team is not None:
+            visit.team.heard = True
+        board.events.append(Event(request, "chunk", board.now, route.position, chunk))
+        request.unread += units
+        if request.unread >= _CALLER_LIMIT:
+            overloaded(board, request)
+            return
+        if request.unread >= CALLER_BUFFER:
+            request.stalled = True
+            _park(board, visit, True)
+    acknowledge(board, visit)
+
+
+def on_end(board: Board, visit: Visit, notes: Result | None) -> None:
+    stream = visit.stream or Stream()
+    _end_input(board, stream, notes)
+    held = [*stream.log, notes] if notes else stream.log
+    result = Result(
+        m.Chunks([_payload(chunk) for chunk in stream.log], notes and _payload(notes)),
+        sum(each.size for each in held),
+        tuple(lease for each in held for lease in each.leases),
+    )
+    complete(board, visit, result, kept=bool(stream.log) or not stream.sent)
+
+
+def on_whole(board: Board, visit: Visit, result: Result) -> None:
+    """A team member's output in one piece, which its followers take as their only chunk."""
+    if visit.stream is not None:
+        _feed(board, visit.stream, result)
+        _end_input(board, visit.stream, None)
+    complete(board, visit, result)
+
+
+def on_progress(board: Board, visit: Visit, done: int, total: int) -> None:
+    request = visit.request
+    if request.wants_chunks and request.unread < CALLER_BUFFER // 2:
+        request.unread += 1
+        event = Event(request, "progress", board.now, visit.route.position, numbers=(done, total))
+        board.events.append(event)
+
+
+def on_read(board: Board, request: Request, units: int) -> None:
+    """The caller has taken chunks from its buffer."""
+    request.unread -= units
+    if request.stalled and request.unread <= CALLER_BUFFER // 2:
+        request.stalled = False
+        for visit in request.visits:
+            _park(board, visit, False)
+            acknowledge(board, visit)
+
+
+def acknowledge(board: Board, visit: Visit) -> None:
+    """Open the producer's window as far as its slowest reader has come."""
+    stream = visit.stream
+    if stream is None or visit.state != RUNNING or (stream.heard and visit.request.stalled):
+        return
+    taken = stream.sent
+    for follower in stream.followers:
+        taken = min(taken, follower.consumed)
+    if taken - stream.acked < m.ACK_STEP:
+        return
+    stream.acked = taken
+    if visit.worker is not None:
+        board.tell(visit.worker, m.Ack(visit.ticket, taken))
+    else:
+        board.events.append(Event(visit.request, "window", board.now, numbers=(taken,)))
+
+
+def overloaded(board: Board, request: Request) -> None:
+    reason = "the caller stopped reading this stream, and other requests need its place"
+    fail(board, request, "overloaded", reason)
+
+
+def _audible(visit: Visit) -> bool:
+    own = visit.gather is None or (visit.mode == m.MEMBER and visit.item == 0)
+    return visit.route.final and visit.request.wants_chunks and own
+
+
+def _feed(board: Board, stream: Stream, chunk: Result) -> None:
+    for follower in stream.followers:
+        worker = follower.worker
+        assert worker is not None, "a team is placed as one"
+        worker.moved += chunk.size
+        board.tell(worker, m.Feed(follower.ticket, _payload(chunk), pin(worker, chunk.leases)))
+
+
+def _end_input(board: Board, stream: Stream, notes: Result | None) -> None:
+    for follower in list(stream.followers):
+        worker = follower.worker
+        assert worker is not None, "a team is placed as one"
+        slots = pin(worker, notes.leases) if notes else ()
+        board.tell(worker, m.EndInput(follower.ticket, notes and _payload(notes), slots))
+        unlink(follower)
+
+
+def _park(board: Board, visit: Visit, parked: bool) -> None:
+    """A team is parked whole: those upstream of a stalled stream soon wait for it."""
+    if visit.parked == parked:
+        return
+    for member in visit.team.members if visit.team else (visit,):
+        worker = member.worker
+        if member.state == RUNNING and worker is not None and member.parked != parked:
+            weigh(member, worker, -1)
+            member.parked = parked
+            weigh(member, worker, +1)
+            if worker.solo is member:
+                worker.solo = None
+            board.tell(worker, m.Park(member.ticket, parked))
+
+
+def _payload(result: Result) -> m.Payload:
+    assert isinstance(result.value, m.Payload)
+    return result.value

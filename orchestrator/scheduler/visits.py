@@ -1,0 +1,190 @@
+"""How a visit, a team and a request begin and end, and the counts that must follow them."""
+
+from __future__ import annotations
+
+from heapq import heapify, heappush
+from math import inf
+
+from orchestrator.errors import RequestFailed
+from orchestrator.scheduler.state import (
+    OVER,
+    QUEUED,
+    RUNNING,
+    Board,
+    Event,
+    Node,
+    Request,
+    Result,
+    Route,
+    Stream,
+    Team,
+    Visit,
+    Worker,
+)
+from orchestrator.wire.messages import STREAM, Cancel
+
+
+def enter(
+    board: Board, request: Request, route: Route, inputs: tuple[Result | None, ...], size: int
+) -> None:
+    """Queue the request at a stage whose inputs are complete."""
+    if route.followers:
+        form(board, request, Team(route, inputs, size))
+    else:
+        enqueue(board, Visit(request, route, inputs, size, route.mode))
+
+
+def enqueue(board: Board, visit: Visit) -> None:
+    request, node = visit.request, visit.route.node
+    members = visit.team.members if visit.team else (visit,)
+    priority = request.priority
+    for member in members:
+        request.visits[member] = None
+        if request.deaths and (member.route.node, member.item) in request.deaths:
+            member.solo = True
+            priority = -inf  # Its worker has just restarted, so now is when it is empty.
+    board.serial += 1
+    heappush(node.queue, (priority, request.order, board.serial, visit))
+    node.queued += 1
+    node.queued_bytes += visit.size
+    for member in members if board.given_up else ():
+        if (reason := board.given_up.get(member.route.node)) is not None:
+            fail(board, request, "worker_died", reason, member.route.node)
+
+
+def form(board: Board, request: Request, team: Team) -> None:
+    """Queue an attempt at what the team has still to do.
+
+    A stage that has finished runs again only if a reader needs its chunks and they were not kept.
+    """
+
+    def needed(route: Route) -> bool:
+        if route not in team.done:
+            return True
+        return team.done[route] is None and any(map(needed, route.followers))
+
+    team.members = []
+    walk: list[tuple[Route, Visit | None, Result | None]] = [(team.head, None, None)]
+    for route, source, kept in walk:
+        visit = None
+        if needed(route):
+            if route is team.head:
+                visit = Visit(request, route, team.inputs, team.size, route.mode)
+            else:
+                visit = Visit(request, route, () if kept is None else (kept,), 0, STREAM)
+            visit.team, visit.stream = team, Stream()
+            if source is not None and source.stream is not None:
+                visit.source = source
+                source.stream.followers.append(visit)
+            team.members.append(visit)
+        walk += [(follower, visit, team.done.get(route)) for follower in route.followers]
+    del needed  # It refers to itself, and the cycle would pin the team's input.
+    for member in team.members:
+        team.done.pop(member.route, None)
+    enqueue(board, team.members[0])
+
+
+def weigh(visit: Visit, worker: Worker, sign: int) -> None:
+    """Add a held visit to its worker's counts, or take it off."""
+    if visit.parked and not worker.node.stepped:
+        return
+    if visit.source is None and not visit.parked:
+        worker.load += sign
+    else:
+        worker.open += sign
+
+
+def unlink(visit: Visit) -> None:
+    """The visit's input has ended, or nobody wants more of it."""
+    source, worker = visit.source, visit.worker
+    if source is None:
+        return
+    if source.stream is not None:
+        source.stream.followers.remove(visit)
+    if worker is not None:
+        weigh(visit, worker, -1)
+    visit.source = None
+    if worker is not None:
+        weigh(visit, worker, +1)
+
+
+def dequeue(visit: Visit) -> None:
+    node = visit.route.node
+    node.queued -= 1
+    node.queued_bytes -= visit.size
+
+
+def close(visit: Visit) -> None:
+    """The visit has no more part in its request, and lets go of all that it holds."""
+    visit.state = OVER
+    del visit.request.visits[visit]
+    visit.inputs = ()
+    if visit.team is not None:
+        unlink(visit)
+    visit.team = visit.gather = visit.stream = None
+
+
+def cancel(board: Board, visit: Visit) -> None:
+    if visit.leads_queue():
+        dequeue(visit)
+        node = visit.route.node
+        if len(node.queue) > 2 * node.queued + 64:
+            node.queue[:] = [entry for entry in node.queue if entry[3].state == QUEUED]
+            heapify(node.queue)
+    elif visit.state == RUNNING and (worker := visit.worker) is not None:
+        message = Cancel(visit.ticket)
+        worker.control.append(message)
+        board.tell(worker, message)
+    close(visit)
+
+
+def disband(board: Board, team: Team) -> None:
+    """Cancel this attempt of the team."""
+    for member in team.members:
+        if member.state != OVER:
+            cancel(board, member)
+    team.members = []
+
+
+def finish(board: Board, request: Request) -> None:
+    """Forget a request whose last event has been given."""
+    if request.visits:
+        for visit in list(request.visits):
+            if visit.team is not None:
+                disband(board, visit.team)
+            elif visit.state != OVER:
+                cancel(board, visit)
+    if request.joins:
+        for arrived in request.joins.values():
+            leave_join(arrived)
+    request.prompt = request.joins = request.source = None
+    del board.requests[request.id]
+    if not request.started:
+        board.waiting -= 1
+
+
+def leave_join(arrived: dict[int, tuple[Node, Result | None]]) -> None:
+    for node, result in arrived.values():
+        node.at_joins -= 1
+        node.join_bytes -= result.size if result else 0
+
+
+def fail(
+    board: Board,
+    request: Request,
+    code: str,
+    message: str,
+    node: Node | None = None,
+    traceback: str = "",
+) -> None:
+    if request.prompt is None:
+        return
+    if node is board.caller:
+        node = None
+    if node is not None:
+        node.failed += 1
+        message = f"{node.spec.label}: {message}"
+    error = RequestFailed(code, message, node and node.spec.stage_id, traceback)
+    position = -1 if node is None else board.nodes.index(node)
+    board.events.append(Event(request, "error", board.now, position, last=True, error=error))
+    finish(board, request)

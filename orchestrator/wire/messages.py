@@ -1,0 +1,304 @@
+"""Everything that the orchestrator and a worker say to each other.
+
+A worker has three one-way channels. Work arrives on its *inbox*, as frames that each hold a list of
+messages. `Cancel`, `Recall` and `Stop` arrive on its *control* channel, which is read even while
+the stage computes. All that it says goes out in `Report` frames.
+
+A *ticket* names one attempt at one stage. Tickets only grow, so a late message is never taken for
+a newer attempt, and a worker starts its tickets in their order.
+"""
+
+from __future__ import annotations
+
+from typing import Final, Literal, Union
+
+import msgspec
+
+from orchestrator.config.graph import CodeRef, ConnectorSpec, StageTraits
+
+PROTOCOL: Final = 1
+
+# A stream's producer may be WINDOW units ahead of its slowest reader. Acknowledgements travel
+# in steps of ACK_STEP, at most twice in a row, so they always fit inside the window.
+WINDOW: Final = 256
+ACK_STEP: Final = WINDOW // 4
+
+
+def chunk_units(size: int) -> int:
+    """What a chunk takes of a window: at least 1, and never so much that two do not fit."""
+    return min(WINDOW // 2, 1 + (size >> 15))
+
+
+class _Message(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, tag=True):
+    pass
+
+
+# Values. The orchestrator forwards them unopened.
+
+
+class Span(msgspec.Struct, array_like=True, gc=False):
+    """Bytes in shared memory, inside the slot that starts at offset `slot`."""
+
+    slot: int
+    start: int
+    length: int
+
+
+class Payload(_Message):
+    """One encoded value. An empty `header` stands for one that travels as the last buffer."""
+
+    header: bytes
+    buffers: tuple[bytes | Span, ...] = ()
+
+    @property
+    def size(self) -> int:
+        size = len(self.header)
+        for buffer in self.buffers:
+            size += buffer.length if isinstance(buffer, Span) else len(buffer)
+        return size
+
+
+class Chunks(_Message):
+    """A whole stream, for its reader to merge. `notes` holds the `Output` that ended it."""
+
+    parts: list[Payload]
+    notes: Payload | None = None
+
+
+class Items(_Message):
+    """The results of a `for_each` stage, in order."""
+
+    parts: list[Payload | Chunks]
+
+
+Value = Union[Payload, Chunks, Items]  # noqa: UP007
+Slot = tuple[int, int]  # Offset and size. The receiver holds it until it sends `Release`.
+
+# What a `Run` asks for.
+WHOLE: Final = 0  # Ask `when`, reshape the input, and run the stage.
+STREAM: Final = 1  # The input comes by `Feed`; or, if given, is replayed chunk by chunk.
+SPLIT: Final = 2  # Ask `when`, reshape the input, and return its items as `Parts`.
+ITEM: Final = 3  # Run the stage on one of those items.
+EXPAND: Final = 4  # Ask `when`, and return the prompt's companions as `Parts`.
+MEMBER: Final = 5  # Run the stage on that prompt, or on one of its companions.
+
+
+# To a worker, while it starts.
+
+
+class Assign(_Message):
+    """Import this code, and answer `Described`."""
+
+    stage: CodeRef
+    hooks: dict[str, CodeRef]
+    folder: str | None
+
+
+class Fetch(_Message):
+    """Download the stage's models, and answer `Fetched`."""
+
+    engine_args: Payload
+
+
+class ArenaSpec(msgspec.Struct, frozen=True):
+    """The shared memory that a worker inherits."""
+
+    fd: int
+    size: int
+    views: bool  # False where readers must copy.
+
+
+class Load(_Message):
+    """Construct and warm up the stage, and answer `Ready`."""
+
+    engine_args: Payload
+    default_params: Payload
+    sources: tuple[int, ...]
+    connector: ConnectorSpec
+    arena: ArenaSpec
+    max_batch_size: int | None
+    batch_wait_s: float
+    timed: bool  # The stage has a `timeout_s`, so each entry into its code is reported first.
+    reruns: bool
+
+
+# To a worker, at work.
+
+
+class Run(_Message):
+    ticket: int
+    request_id: str
+    prompt: Payload
+    inputs: tuple[Value | None, ...] = ()  # One for each source; none means the prompt.
+    params: Payload | None = None
+    slots: tuple[Slot, ...] = ()
+    mode: int = WHOLE
+    item: int = 0
+    companions: dict[str, Value] | None = None
+
+
+class Feed(_Message):
+    ticket: int
+    chunk: Payload
+    slots: tuple[Slot, ...] = ()
+
+
+class EndInput(_Message):
+    ticket: int
+    notes: Payload | None = None
+    slots: tuple[Slot, ...] = ()
+
+
+class Ack(_Message):
+    """The readers have taken this many units of the ticket's chunks, in all."""
+
+    ticket: int
+    units: int
+
+
+class Park(_Message):
+    """The caller has stopped reading, or has begun again. Don't let others wait behind this one."""
+
+    ticket: int
+    parked: bool
+
+
+class Grant(_Message):
+    """Answers `Borrow`. None says that the pool is full."""
+
+    slot: Slot | None
+
+
+class Cancel(_Message):
+    """Sent on both channels: one sets the flag at once, the other cleans up in order."""
+
+    ticket: int
+
+
+class Recall(_Message):
+    """Give back those of these tickets that have not started."""
+
+    tickets: list[int]
+
+
+class Stop(_Message):
+    """Sent on both channels."""
+
+
+ToWorker = (
+    Assign | Fetch | Load | Run | Feed | EndInput | Ack | Park | Grant | Cancel | Recall | Stop
+)
+
+
+# From a worker, while it starts.
+
+
+class Hello(_Message):
+    protocol: int
+
+
+class Described(_Message):
+    traits: StageTraits
+
+
+class Fetched(_Message):
+    engine_args: Payload
+
+
+class Ready(_Message):
+    max_batch_size: int
+    output_type: str | None
+
+
+class StartFailed(_Message):
+    blame: Literal["config", "missing", "stage"]  # `missing`: a package is not installed.
+    message: str
+    traceback: str = ""
+
+
+# From a worker, at work. Each ticket ends with one of the first six.
+
+
+class Done(_Message):
+    ticket: int
+    output: Payload
+
+
+class End(_Message):
+    """The end of a stream of chunks, which may be empty."""
+
+    ticket: int
+    notes: Payload | None = None
+
+
+class Parts(_Message):
+    """Items, or companion prompts with a (role, id suffix) each."""
+
+    ticket: int
+    parts: list[Payload]
+    names: list[tuple[str, str]] = []
+
+
+class Skipped(_Message):
+    ticket: int
+
+
+class Failed(_Message):
+    ticket: int
+    code: str
+    message: str
+    traceback: str = ""
+    shared: bool = False  # Others ran in the same step, so this one may be innocent.
+
+
+class Dropped(_Message):
+    """Cancelled or recalled."""
+
+    ticket: int
+
+
+class Chunk(_Message):
+    ticket: int
+    chunk: Payload
+
+
+class Consumed(_Message):
+    """The stage has taken this many units of the ticket's input, in all."""
+
+    ticket: int
+    units: int
+
+
+class Progress(_Message):
+    ticket: int
+    done: int
+    total: int
+
+
+class Borrow(_Message):
+    """Asks for a slot of shared memory."""
+
+    size: int
+
+
+class Release(_Message):
+    slot: int
+
+
+class Poisoned(_Message):
+    """The device can't compute any more: replace this worker."""
+
+    message: str
+
+
+Handshake = Hello | Described | Fetched | Ready | StartFailed
+Ending = Done | End | Parts | Skipped | Failed | Dropped
+FromWorker = Handshake | Ending | Chunk | Consumed | Progress | Borrow | Release | Poisoned
+
+
+class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    epoch: int  # Names one start of one worker.
+    messages: list[FromWorker]
+    busy: float = 0.0  # Seconds of work since the last report.
+    running: tuple[int, ...] = ()  # The tickets inside a timed stage's code.
+    call: int = 0  # Changes when the timeout's clock restarts.

@@ -1,0 +1,358 @@
+"""What the two ways of driving a stage share: taking in messages, and sending results.
+
+The computing thread receives and sends for itself. A second thread reads the control channel, and
+only sets flags. Shared-memory slots are released by reference counting, so nothing here may keep
+a finished task, or tie it into a cycle.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from orchestrator.connectors.arena import Arena, Lease
+from orchestrator.connectors.reader import NO_LEASES, Leases, unpack
+from orchestrator.connectors.writers import connector_for
+from orchestrator.errors import InvalidRequest, RequestFailed
+from orchestrator.wire import messages as m
+from orchestrator.wire.codec import CodecError
+from orchestrator.wire.values import Output
+from orchestrator.worker.intake import Hooks, Intake, WorkerRequest
+from orchestrator.worker.link import Link
+from orchestrator.worker.outbox import Outbox
+from orchestrator.worker.stage import Stage
+
+_OUR_CODE = str(Path(__file__).parent.parent)
+_STAGE_CODES = ("invalid_request", "stage_error", "timeout", "overloaded")
+log = logging.getLogger("omni_run")
+
+
+class Stopped(BaseException):
+    """The worker has been told to end."""
+
+
+class Fed(msgspec.Struct):
+    """The next chunk of a streamed input; or its end, perhaps with notes."""
+
+    payload: m.Payload | None
+    leases: Leases
+    last: bool = False
+
+
+class Task(msgspec.Struct, eq=False):
+    ticket: int
+    request: WorkerRequest
+    fed: deque[Fed] | None = None  # Only for an input that comes in chunks.
+    generator: Iterator[Any] | None = None
+    finishing: bool = False  # The generator's end is the task's end.
+    queued: bool = True
+    started: bool = False
+    over: bool = False
+    parked: bool = False
+    sent: int = 0  # These four count units of a stream's window.
+    acked: int = 0
+    consumed: int = 0
+    confirmed: int = 0
+
+
+class Driver:
+    def __init__(
+        self, stage: Stage, load: m.Load, hooks: Hooks, link: Link, epoch: int, whole: bool
+    ) -> None:
+        self.stage = stage
+        self.load = load
+        self.takes_whole = whole
+        self.tasks: dict[int, Task] = {}
+        self.ready = deque[Task]()
+        self.outbox = Outbox(link, epoch, load.timed)
+        self.intake = Intake(load, hooks, stage.params_type, self.outbox.alive)
+        self._link = link
+        self._arena = Arena(load.arena)
+        self._connector = connector_for(load.connector, self._borrow, self._arena)
+        self._held_back: list[m.ToWorker] = []
+        self._gate = threading.Lock()  # Between starting a ticket and withdrawing it.
+        self._withdrawn: set[int] = set()
+        self._started = 0
+        self._stopping = False
+
+    def serve(self) -> None:
+        """Work until told to stop."""
+        threading.Thread(target=self._listen, name="omni-control", daemon=True).start()
+        try:
+            self.work()
+        finally:
+            for task in list(self.tasks.values()):
+                self.abort(task)  # Not answered: to the scheduler, it dies with its worker.
+            self.tasks.clear()
+            self.ready.clear()
+            self.outbox.close()
+
+    def work(self) -> None:
+        raise NotImplementedError
+
+    # Messages in.
+
+    def receive(self, timeout: float | None = None, fd: int | None = None) -> bool:
+        """Take in what has come, and say whether anything had."""
+        if self._held_back:
+            messages, self._held_back = self._held_back, []
+        elif timeout == 0:
+            messages = self._link.receive(0)
+        else:
+            self.outbox.rest()
+            messages = self._link.receive(timeout, fd)
+            self.outbox.resume()
+        for message in messages:
+            if type(message) is m.Run:
+                self._admit(message)
+            else:
+                self._handle(message)
+        return bool(messages)
+
+    def _admit(self, run: m.Run) -> None:
+        leases = self._hold(run.slots) if run.slots else NO_LEASES
+        task = self.tasks[run.ticket] = Task(run.ticket, WorkerRequest(run, leases, self.intake))
+        if run.mode == m.STREAM:
+            task.fed = deque(_replay(run.inputs[0], leases) if run.inputs else ())
+        self.ready.append(task)
+
+    def _handle(self, message: m.ToWorker) -> None:
+        if isinstance(message, m.Stop):
+            raise Stopped
+        assert isinstance(message, m.Feed | m.EndInput | m.Ack | m.Park | m.Cancel), message
+        task = self.tasks.get(message.ticket)
+        if isinstance(message, m.Feed | m.EndInput):
+            leases = self._hold(message.slots)  # Even for a task that is over: they must go back.
+            if task is not None and task.fed is not None:
+                if isinstance(message, m.Feed):
+                    task.fed.append(Fed(message.chunk, leases))
+                else:
+                    task.fed.append(Fed(message.notes, leases, last=True))
+        elif isinstance(message, m.Cancel):
+            if task is not None:
+                self.drop(task)
+        elif task is not None and isinstance(message, m.Ack):
+            task.acked = message.units
+        elif task is not None and isinstance(message, m.Park):
+            task.parked = message.parked
+        if task is not None and not task.over:
+            task.request.paused = task.sent - task.acked >= m.WINDOW
+            self.enqueue(task)
+
+    def enqueue(self, task: Task) -> None:
+        if not task.queued and (task.fed or task.generator):
+            task.queued = True
+            self.ready.append(task)
+
+    def _hold(self, slots: tuple[m.Slot, ...]) -> Leases:
+        release = self.outbox.release
+        return {offset: Lease(self._arena, offset, size, release) for offset, size in slots}
+
+    def _borrow(self, size: int) -> Lease | None:
+        self.outbox.put(m.Borrow(size))
+        self.outbox.flush()
+        grant = None
+        while grant is None:
+            for message in self._link.receive():
+                if isinstance(message, m.Grant):
+                    grant = message
+                elif isinstance(message, m.Stop):
+                    raise Stopped
+                else:
+                    self._held_back.append(message)
+        return None if grant.slot is None else self._hold((grant.slot,))[grant.slot[0]]
+
+    def _listen(self) -> None:
+        while not self._stopping:
+            for message in self._link.receive_control():
+                self._control(message)
+
+    def _control(self, message: m.ToWorker) -> None:
+        with self._gate:
+            if isinstance(message, m.Recall):
+                for ticket in message.tickets:
+                    if ticket > self._started:
+                        self._withdrawn.add(ticket)
+                        self.outbox.put(m.Dropped(ticket))
+                self.outbox.flush()
+            elif isinstance(message, m.Cancel):
+                if (task := self.tasks.get(message.ticket)) is not None:
+                    task.request.cancelled = True
+                elif message.ticket > self._started:  # It has overtaken its `Run`.
+                    self._withdrawn.add(message.ticket)
+            else:
+                self._stopping = True
+                for task in list(self.tasks.values()):
+                    task.request.cancelled = True
+
+    # A task's life.
+
+    def start(self, task: Task) -> bool:
+        """Run the hooks. False if that leaves nothing for the stage to do."""
+        ticket, request = task.ticket, task.request
+        with self._gate:
+            if ticket > self._started:
+                self._started = ticket
+            if self._withdrawn:
+                request.cancelled |= ticket in self._withdrawn
+                self._withdrawn = {each for each in self._withdrawn if each > ticket}
+        if self._stopping:
+            raise Stopped
+        if request.cancelled:
+            self.drop(task)
+            return False
+        self.outbox.enter((ticket,))
+        try:
+            if not self.intake.prepare(request):
+                self.outbox.leave()
+                self.end(task, m.Skipped(ticket))
+            elif request._run.mode in (m.SPLIT, m.EXPAND):
+                self._split(task)
+        except Exception as error:
+            self.fail(task, error)
+        task.started = not task.over
+        return task.started
+
+    def _split(self, task: Task) -> None:
+        names = []
+        if task.request._run.mode == m.SPLIT:
+            values = self.intake.items(task.request)
+        else:
+            companions = self.intake.companions(task.request)
+            values = [each.prompt for each in companions]
+            names = [(each.role, each.request_id_suffix) for each in companions]
+        self.outbox.leave()
+        packed = [self._connector.pack(value, f"[{at}]") for at, value in enumerate(values)]
+        self.end(task, m.Parts(task.ticket, [payload for payload, _ in packed], names))
+
+    def take(self, task: Task, fed: Fed) -> Any:
+        """Decode the next chunk of the task's input, or the notes at its end."""
+        if fed.payload is None:
+            return None
+        decoded = unpack(fed.payload, fed.leases)
+        if fed.last:
+            return task.request._note(decoded)
+        task.consumed += m.chunk_units(fed.payload.size)
+        if task.consumed - task.confirmed >= m.ACK_STEP:
+            task.confirmed = task.consumed
+            self.outbox.put(m.Consumed(task.ticket, task.consumed))
+        return self.intake.chunk(task.request, decoded)
+
+    def emit(self, task: Task, value: Any) -> None:
+        """Send one chunk."""
+        payload, _leases = self._pack(value, "chunk")
+        self.outbox.put(m.Chunk(task.ticket, payload))
+        if not task.sent:
+            self.outbox.flush()
+        task.sent += m.chunk_units(payload.size)
+        task.request.paused = task.sent - task.acked >= m.WINDOW
+
+    def complete(self, task: Task, value: Any, stream: bool = False) -> None:
+        """Send the task's whole output; or, for a stream, its last chunk and its end."""
+        if task.request.cancelled:
+            self.drop(task)
+        elif not stream and not task.sent:
+            payload, _leases = self._pack(value, "output")
+            self.end(task, m.Done(task.ticket, payload))
+        elif type(value) is Output and value.value is None:
+            payload, _leases = self._pack(value, "output")
+            self.end(task, m.End(task.ticket, payload))
+        else:
+            if value is not None:
+                self.emit(task, value)
+            self.end(task, m.End(task.ticket))
+
+    def _pack(self, value: Any, root: str) -> tuple[m.Payload, tuple[Lease, ...]]:
+        if type(value) is Output and not (
+            isinstance(value.meta, dict) and isinstance(value.params, dict)
+        ):
+            raise TypeError("the meta and params of an Output must be dicts")
+        return self._connector.pack(value, root)
+
+    def end(self, task: Task, message: m.Ending) -> None:
+        self.outbox.put(message)
+        task.over = True
+        task.fed = None
+        del self.tasks[task.ticket]
+
+    def drop(self, task: Task) -> None:
+        """End a task that nobody waits for."""
+        task.request.cancelled = True
+        self.abort(task)
+        self.end(task, m.Dropped(task.ticket))
+
+    def abort(self, task: Task) -> None:
+        """Let the stage forget a task that it has started."""
+        generator, task.generator = task.generator, None
+        if not task.started:
+            return
+        task.started = False
+        self.outbox.enter((task.ticket,))
+        try:
+            if generator is not None:
+                generator.close()  # type: ignore[attr-defined]
+            self.stage.abort(task.request)
+        except Exception:
+            log.exception("aborting request %s raised", task.request.id)
+        self.outbox.leave()
+
+    def fail(self, task: Task, error: BaseException, shared: bool = False) -> None:
+        self.outbox.leave()
+        if isinstance(error, InvalidRequest):
+            failed = m.Failed(task.ticket, "invalid_request", _text(str(error)), shared=shared)
+        elif isinstance(error, RequestFailed) and error.code in _STAGE_CODES:
+            failed = m.Failed(task.ticket, error.code, _text(error.message), shared=shared)
+        elif isinstance(error, CodecError):
+            failed = m.Failed(task.ticket, "stage_error", _text(str(error)))
+        else:
+            failed = m.Failed(task.ticket, "stage_error", summary(error), trace(error), shared)
+        error.__traceback__ = None  # Its frames would pin the request's input.
+        if task.generator is not None or task.fed is not None or task.sent:
+            self.abort(task)
+        self.end(task, failed)
+        if failed.code == "stage_error" and not shared:
+            self.probe()
+
+    def probe(self) -> None:
+        try:
+            self.stage.probe_device()
+        except Exception as error:
+            self.outbox.put(m.Poisoned(summary(error)))
+            self.outbox.flush()
+            raise Stopped from None
+
+
+def summary(error: BaseException) -> str:
+    return _text(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+def trace(error: BaseException) -> str:
+    """The traceback from the first frame that is not ours."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(
+        (_OUR_CODE, "<frozen")
+    ):
+        frames = frames.tb_next
+    return _text("".join(traceback.format_exception(type(error), error, frames)))
+
+
+def _text(text: str) -> str:
+    """A file name in a message may hold surrogates, which could not be sent."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _replay(value: m.Value | None, leases: Leases) -> Iterator[Fed]:
+    if isinstance(value, m.Chunks):
+        yield from (Fed(part, leases) for part in value.parts)
+        yield Fed(value.notes, leases, last=True)
+    else:
+        assert isinstance(value, m.Payload)
+        yield Fed(value, leases)
+        yield Fed(None, leases, last=True)

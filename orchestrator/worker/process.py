@@ -1,0 +1,54 @@
+"""What a worker does because it is a process of its own."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from types import FrameType
+
+from orchestrator.worker.driver import Stopped
+from orchestrator.worker.life import Life
+from orchestrator.worker.link import SocketLink
+
+
+def main(label: str, epoch: int, reports: str, inbox: str, control: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(label.replace("%", "%%") + ": %(message)s"))
+    logger = logging.getLogger("omni_run")
+    logger.addHandler(handler)
+    logger.propagate = False
+
+    life = Life(SocketLink(reports, inbox, control), epoch)
+    terminated = False
+
+    def on_sigterm(number: int, frame: FrameType | None) -> None:
+        nonlocal terminated
+        if not life.closing and not terminated:
+            terminated = True
+            raise Stopped
+
+    signal.signal(signal.SIGTERM, on_sigterm)
+    status = 0
+    try:
+        life.run()
+    except SystemExit as leaving:
+        status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+        if isinstance(leaving.code, str):
+            print(leaving.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+        status = 1
+    # An ordinary exit would wait for any thread that the stage left, and unload torch for a second.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    if terminated:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+    os._exit(status)

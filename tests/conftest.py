@@ -1,0 +1,70 @@
+import os
+
+import pytest
+import yaml
+
+from orchestrator import AsyncOmni, Omni
+from support import STAGES, assert_sound
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing:
+        import torch
+
+        if not torch.cuda.is_available():
+            for item in needing:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI has all that the tests need but a GPU, so there any other skip is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def write_pipeline(tmp_path):
+    """Writes a pipeline file. A stage is a dict, or just its type; see `support.stage`."""
+    count = 0
+
+    def write(*stages, **top_level):
+        nonlocal count
+        count += 1
+        entries = [{"stage_type": f"{STAGES}:{s}"} if isinstance(s, str) else s for s in stages]
+        path = tmp_path / f"pipeline{count}.yaml"
+        path.write_text(yaml.safe_dump({"stage_args": entries, **top_level}))
+        return str(path)
+
+    return write
+
+
+def _starter(front, write_pipeline):
+    started = []
+
+    def start(*stages, keywords=None, **top_level):
+        started.append(front(write_pipeline(*stages, **top_level), **(keywords or {})))
+        return started[-1]
+
+    yield start
+    try:
+        for omni in started:
+            assert_sound(omni)
+    finally:
+        for omni in started:
+            omni.close()
+
+
+@pytest.fixture
+def start(write_pipeline):
+    """Starts an `Omni` on these stages. Afterwards, checks the scheduler's invariants."""
+    yield from _starter(Omni, write_pipeline)
+
+
+@pytest.fixture
+def start_async(write_pipeline):
+    yield from _starter(AsyncOmni, write_pipeline)

@@ -1,0 +1,72 @@
+"""What the tests of the runtime share."""
+
+import time
+from pathlib import Path
+
+import psutil
+
+from orchestrator.scheduler.invariants import check_invariants
+
+ROOT = Path(__file__).parent.parent
+STAGES = Path(__file__).with_name("toy_stages.py")
+PATIENCE_S = 60  # Only a failing test waits this long.
+
+
+def ref(name, file=STAGES):
+    return f"{file}:{name}"
+
+
+def stage(kind, file=STAGES, **keys):
+    return {"stage_type": ref(kind, file), **keys}
+
+
+def until(condition, what="the condition"):
+    """Wait until `condition()` is true, and return what it gave."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def run(omni, prompts, *args, **kwargs):
+    return omni.generate(prompts, *args, use_tqdm=False, **kwargs)
+
+
+def values(outputs):
+    """Each output's value, or its error's code."""
+    return [out.value if out.error is None else out.error.code for out in outputs]
+
+
+def workers(omni, position):
+    return omni.status()["stages"][position]["workers"]
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def until_idle(omni):
+    def idle():
+        status = omni.status()
+        return status["in_flight"] == status["shared_bytes"] == 0
+
+    until(idle, "every request and shared byte to be released")
+
+
+def assert_sound(omni):
+    engine = omni._engine
+    assert engine.ended in (None, "the engine has been closed")
+
+    def check():
+        try:
+            if engine.ended is None:
+                check_invariants(engine.scheduler.board)
+        except AssertionError as error:
+            return error
+
+    if error := engine.call(check):
+        raise error
