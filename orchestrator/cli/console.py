@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from orchestrator.errors import OmniError
+
 # What a terminal would obey rather than show. Tabs and line ends are harmless.
 _CONTROLS = re.compile("\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _LOGGED_BAR_INTERVAL_S = 30
@@ -37,8 +39,10 @@ class Console:
             else:
                 self._out.write(text + "\n")
                 self._out.flush()
-        except BrokenPipeError:
+        except OSError as error:
             self.listening = False
+            if not isinstance(error, BrokenPipeError):
+                raise OmniError(f"Standard output cannot be written: {error.strerror}.") from None
 
     def say(self, text: str) -> None:
         with suppress(OSError):  # A run outlives whoever was watching it.

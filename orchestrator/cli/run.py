@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -36,7 +37,7 @@ def run(call: Call, console: Console, interrupts: Interrupts) -> bool:
         manifest = Manifest(options.pipeline, call.modalities, prompts)
         with closing(OutputFolder(manifest, prompts.count)) as folder:
             if call.output is not None:
-                path = Path(call.output).expanduser()
+                path = Path(os.path.expanduser(call.output))
                 _keep_apart(call, path)
                 folder.claim(path, overwrite=call.overwrite)
             batch = _Batch(call, prompts, folder, console, interrupts)
@@ -54,9 +55,9 @@ def _check_modalities(names: list[str], pipeline: Pipeline) -> None:
 
 
 def _keep_apart(call: Call, output: Path) -> None:
-    ours = {(output / name).resolve() for name in (RESULTS, *FORMATS)}
+    ours = {Path(os.path.realpath(output / name)) for name in (RESULTS, *FORMATS)}
     for name in call.files if call.overwrite else ():
-        path = Path(name).resolve()
+        path = Path(os.path.realpath(name))
         if path in ours or (path.parent in ours and path.stem[:6].isdigit()):
             raise ConfigError(f"--overwrite could remove the input {name}. Give -o another folder.")
 

@@ -287,6 +287,12 @@ def test_a_closed_pipe_is_quiet(folder):
     assert ("500/500" in complaints) == bool(folder)
 
 
+def test_results_that_standard_output_refuses_are_not_lost_quietly():
+    with open("/dev/full", "w") as full, started(pipeline("shout"), "-p", "a", stdout=full) as run:
+        _, complaints = run.communicate()
+    assert run.returncode == 1 and "Standard output cannot be written" in complaints
+
+
 def test_a_stage_that_does_not_start_is_status_1_and_leaves_no_folder():
     done = omni_run(pipeline("Broken"), "-p", "a", "-o", "out", status=1)
     assert "no weights" in done.stderr and "cli_stages.py" in done.stderr
