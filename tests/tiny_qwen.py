@@ -5,6 +5,7 @@ ones. The text vocabulary is the 256 bytes and the special tokens, so its ids ar
 """
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -221,6 +222,17 @@ def build_tiny_qwen(folder: Path) -> Path:
     }.items():
         (folder / name).write_text(json.dumps(content))
     return folder
+
+
+@contextmanager
+def one_thread():
+    """On a busy machine, threads that wait for each other make this model ten times slower."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 SYSTEM = (

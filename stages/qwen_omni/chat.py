@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator import InvalidRequest
 
-# The talker was trained with this system message, and speaks poorly after any other.
+# Qwen prescribes this system message for speech. The template's own default is another.
 SYSTEM_MESSAGE = (
     "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of "
     "perceiving auditory and visual inputs, as well as generating text and speech."

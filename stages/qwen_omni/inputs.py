@@ -159,7 +159,9 @@ def _as_prompt(request: Request) -> dict[str, Any]:
     elif isinstance(value, Video):
         raise InvalidRequest(NO_VIDEO)
     elif isinstance(value, Audio | Image.Image):
-        return {"multi_modal_data": {"audio" if isinstance(value, Audio) else "image": value}}
+        media = read_media(request.prompt.get("multi_modal_data"))
+        media["audio" if isinstance(value, Audio) else "image"].append(value)
+        return {"multi_modal_data": media}
     elif value is request.prompt.get("prompt"):
         prompt = request.prompt
     else:

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from tiny_qwen import (
     Reference,
     build_tiny_qwen,
     chat,
+    one_thread,
     picture,
     tone,
 )
@@ -77,7 +79,8 @@ class Stages:
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return build_tiny_qwen(tmp_path_factory.mktemp("qwen"))
+    with one_thread():
+        yield build_tiny_qwen(tmp_path_factory.mktemp("qwen"))
 
 
 @pytest.fixture
@@ -92,9 +95,15 @@ def reference(folder):
 
 @pytest.fixture(scope="module")
 def stages(folder):
-    return Stages(
-        Thinker(folder, dtype="float32"), Talker(folder, dtype="float32"), Code2Wav(folder)
-    )
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        return Stages(Thinker(folder), Talker(folder), Code2Wav(folder))
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """The reference is there, and a GPU would draw other noise."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 def assert_same(ours, theirs):
@@ -164,6 +173,12 @@ def test_every_form_of_a_prompt_reads_the_same(stages, reference, tmp_path):
     for form in forms:
         _, meta = stages.think(form, output_hidden_states=True)
         assert torch.equal(meta["hidden_states"], expected["hidden_states"]), form
+
+
+def test_sound_alone_is_a_prompt(stages, reference):
+    prompt = with_media(Audio(tone(440), 16000), image=picture(1))
+    theirs = reference.generate(chat(AUDIO + IMAGE), [tone(440)], [picture(1)])
+    assert_same(stages.generate(prompt), theirs)
 
 
 def test_a_system_message_replaces_qwens(stages, reference):
@@ -319,9 +334,7 @@ def test_a_stage_loads_its_part_and_needs_no_other(copy, reference, prefix):
             (copy / shard).unlink()
     loaded = PARTS[prefix](copy)._model.state_dict()
     expected = reference.model.get_submodule(prefix[:-1]).state_dict()
-    torch.testing.assert_close(
-        loaded, expected, rtol=0, atol=0, check_device=False, check_dtype=False
-    )
+    torch.testing.assert_close(loaded, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("prefix", PARTS)
