@@ -1,0 +1,1 @@
+"""What `tools/soak` runs: mixed requests through a graph whose workers keep being killed."""
