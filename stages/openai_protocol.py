@@ -79,8 +79,8 @@ def _messages(request: Request) -> list[Mapping[str, Any]]:
 
 def _sampling(params: SamplingParams) -> dict[str, Any]:
     # A field that was set is sent even at its default, since a server may have another default.
-    values, defaults = vars(params), vars(SamplingParams())
-    body = {name: values[name] for name in sorted(values["_given"]) if values[name] is not None}
+    body = {name: value for name, value in params.to_dict().items() if value is not None}
+    defaults = vars(SamplingParams())
     for name in _UNSENDABLE:
         if body.pop(name, defaults[name]) != defaults[name]:
             raise InvalidRequest(f"The openai stage cannot send {name}. Leave it out.")

@@ -15,7 +15,7 @@ from loopback_http import serving
 
 from omni_run_stages import openai_client
 from omni_run_stages.openai_client import OpenAI
-from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
+from orchestrator import ConfigError, InvalidRequest, Omni, Request, SamplingParams
 
 KEY = "sk-secret-123"
 STREAM = {"Content-Type": "text/event-stream"}
@@ -119,9 +119,16 @@ def test_what_was_set_is_sent_even_at_its_default(bench):
     server = bench(fine, extra_body={"stream_options": None, "user": "u", "seed": 9})
     server.run(temperature=1.0, seed=0, top_k=0, logprobs=2, logit_bias={7: -1}, detokenize=True)
     assert server.bodies[0] == {
-        "model": "m", "messages": [USER], "stream": True, "user": "u",
-        "temperature": 1.0, "seed": 0, "top_k": -1, "logit_bias": {"7": -1},
-        "logprobs": True, "top_logprobs": 2,
+        "model": "m",
+        "messages": [USER],
+        "stream": True,
+        "user": "u",
+        "temperature": 1.0,
+        "seed": 0,
+        "top_k": -1,
+        "logit_bias": {"7": -1},
+        "logprobs": True,
+        "top_logprobs": 2,
     }
 
 
@@ -316,3 +323,13 @@ def test_wrong_arguments_are_refused(arguments, words):
 def test_the_stage_does_not_import_torch():
     script = "import sys, omni_run_stages.openai_client; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_a_timeout_keeps_its_code_through_a_worker(tmp_path):
+    with serving(stays_silent) as address:
+        arguments = {"base_url": address, "model": "m", "timeout": 0.3, "max_retries": 0}
+        stage = {"stage_type": "openai", "engine_args": arguments}
+        (tmp_path / "remote.yaml").write_text(json.dumps({"stage_args": [stage]}))
+        with Omni(str(tmp_path / "remote.yaml")) as omni:
+            error = omni.generate("hi")[0].error
+    assert (error.code, error.traceback) == ("timeout", "")

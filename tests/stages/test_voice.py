@@ -1,0 +1,97 @@
+"""The bundled `voice` and `assistant` pipelines, with real models in real processes."""
+
+import json
+import subprocess
+import sys
+import wave
+from importlib import resources
+
+import numpy as np
+import psutil
+import pytest
+from speech_support import REPEATABLE, hear, say, word_errors
+
+from orchestrator import Audio, Omni
+
+pytestmark = pytest.mark.models
+
+PROMPTS = resources.files("omni_run_stage_configs") / "voice_prompts.txt"
+QUESTIONS = PROMPTS.read_text().splitlines()
+STEADY = [f"tts.default_sampling_params.{name}={value}" for name, value in REPEATABLE.items()]
+FRANCE = "What is the capital of France?"
+
+
+class TestVoice:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def omni():
+        with Omni("voice", overrides=STEADY) as omni:
+            yield omni
+
+    def test_whisper_hears_what_the_model_wrote(self, omni):
+        outputs = omni.generate(QUESTIONS)
+        assert [out.final_output_type for out in outputs] == ["text", "audio"] * len(QUESTIONS)
+        written = " ".join(out.value for out in outputs[::2])
+        heard = " ".join(hear(*(out.value for out in outputs[1::2])))
+        errors = word_errors(written, heard)
+        print(f"Word errors: {errors:.1%} of {len(written.split())} words")
+        assert len(written.split()) > 50 and errors < 0.15
+
+    def test_the_first_audio_comes_before_the_text_is_finished(self, omni):
+        events = [(out.final_output_type, out.finished) for out in omni.stream("Why do we sleep?")]
+        assert events.index(("audio", False)) < events.index(("text", True))
+
+
+class TestAssistant:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def omni():
+        with Omni("assistant", overrides=STEADY) as omni:
+            yield omni
+
+    def test_a_spoken_question_gets_a_spoken_answer(self, omni):
+        question, answer, speech = omni.generate({"multi_modal_data": {"audio": say(FRANCE)}})
+        assert question.value == FRANCE
+        assert "Paris" in answer.value and "Paris" in hear(speech.value)[0]
+
+    def test_the_question_may_come_from_a_microphone(self, omni):
+        microphone = (Audio(part, 22050) for part in np.array_split(say(FRANCE).samples, 20))
+        question, answer, _ = omni.generate({"prompt": microphone})
+        assert question.value == FRANCE and "Paris" in answer.value
+
+    def test_silence_gets_no_answer(self, omni):
+        silence = Audio(np.zeros(16000, np.float32), 16000)
+        assert [out.value for out in omni.generate({"prompt": silence})] == [""]
+
+
+def read_wav(path):
+    with wave.open(str(path)) as file:
+        return np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768
+
+
+def test_killing_tts_in_the_middle_of_a_batch_loses_no_word_and_repeats_none(tmp_path):
+    # The first answer is the shortest. When it is out, the others are partly spoken.
+    questions = ["Why do cats purr?", "Why is the sky blue?", "Why do leaves change color?"]
+    command = [sys.executable, "-m", "orchestrator", "voice", "-o", tmp_path / "out"]
+    command += [f"--set={each}" for each in STEADY] + [f"--prompt={each}" for each in questions]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        try:
+            assert run.stdout.readline()
+            workers = psutil.Process(run.pid).children()
+            (tts,) = [each for each in workers if "stage 1 (tts)" in each.cmdline()]
+            tts.kill()
+            run.communicate()
+        finally:
+            run.kill()
+    assert run.returncode == 0
+
+    writer, tts = json.loads((tmp_path / "out/run.json").read_text())["summary"]["stages"]
+    assert (writer["restarts"], tts["restarts"]) == (0, 1)
+    lines = (tmp_path / "out/results.jsonl").read_text().splitlines()
+    results = [json.loads(line) for line in lines]
+    assert [result["prompt"] for result in results] == questions
+    for result in results:
+        text, audio = result["outputs"]
+        spoken = read_wav(tmp_path / "out" / audio["path"])
+        assert len(spoken) > 5 * 22050
+        np.testing.assert_allclose(spoken, say(text["value"]).samples, atol=1e-3)
