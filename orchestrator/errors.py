@@ -65,4 +65,4 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
     names = sorted(valid)
     if nearest := get_close_matches(wrong, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from: {', '.join(names)}." if names else "It takes none."
+    return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."

@@ -7,17 +7,22 @@ pass through the real codec. So batching, streaming and errors are what a pipeli
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
-from orchestrator.api.params import Params
+from msgspec.structs import replace
+
+from orchestrator.api.sampling import given_fields
 from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.reader import NO_LEASES, read
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import RequestFailed
 from orchestrator.wire import messages as m
+from orchestrator.wire.codec import CodecError
 from orchestrator.worker.driver import Stopped
 from orchestrator.worker.life import make_driver
 from orchestrator.worker.link import wait_readable
@@ -56,13 +61,15 @@ def run_stage(
     traits = describe(type(stage), type(stage).__name__)
     if chunked and not traits.takes_chunks:
         raise TypeError("with chunked=True the stage must define process_chunk, or feed")
+    if isinstance(inputs, str | bytes | Mapping):
+        raise TypeError("run_stage takes a list of inputs: put this one in a list")
     inputs = list(inputs)
     each_params = params if isinstance(params, list) else [params] * len(inputs)
-    runs = [
-        _run(ticket, value, own, chunked)
-        for ticket, (value, own) in enumerate(zip(inputs, each_params, strict=True), 1)
-    ]
-    link = _Bench(runs, stage.max_batch_size if traits.stepped else len(runs))
+    if len(each_params) != len(inputs):
+        raise ValueError(f"params has {len(each_params)} entries, for {len(inputs)} inputs")
+    link = _Bench(stage.max_batch_size if traits.stepped else len(inputs))
+    for value, own in zip(inputs, each_params, strict=True):
+        link.add(value, own, chunked)
     with open(os.devnull) as nothing:
         arena = m.ArenaSpec(nothing.fileno(), 0, views=False)
         empty, tcp = _packed({}), ConnectorSpec(kind="tcp")
@@ -81,31 +88,54 @@ def _packed(value: Any) -> m.Payload:
     return INLINE.pack(value, "input")[0]
 
 
-def _run(ticket: int, value: Any, params: Any, chunked: bool) -> m.Run:
-    if isinstance(params, Params):
-        params = params.to_dict()
-    elif not isinstance(params, Mapping | None):
-        params = vars(params)
-    run = m.Run(ticket, str(ticket - 1), _packed({} if chunked else value))
-    run.params = _packed(dict(params)) if params else None
-    if chunked:
-        run.mode, run.inputs = m.STREAM, (m.Chunks([_packed(chunk) for chunk in value]),)
-    return run
+@dataclass
+class _Trial:
+    run: m.Run | None
+    alone: bool = False  # It shared a step that raised.
+    chunks: list[m.Payload] = field(default_factory=list)
+    units: int = 0
+    ending: m.Ending | None = None
+
+    def result(self) -> StageResult:
+        result = StageResult(chunks=[read(part, NO_LEASES).value for part in self.chunks])
+        if isinstance(ending := self.ending, m.Done | m.End):
+            value = (
+                ending.output if isinstance(ending, m.Done) else m.Chunks(self.chunks, ending.notes)
+            )
+            whole = read(value, NO_LEASES)
+            result.value, result.meta = whole.value, whole.meta
+        elif isinstance(ending, m.Failed):
+            result.error = RequestFailed(ending.code, ending.message, None, ending.traceback)
+        else:
+            result.error = RequestFailed("worker_died", "the stage's device has failed")
+        return result
 
 
 class _Bench:
     """Stands where the orchestrator would, as the worker's link."""
 
-    def __init__(self, runs: list[m.Run], at_once: int) -> None:
+    def __init__(self, at_once: int) -> None:
         self.control = SimpleQueue[list[m.ToWorker]]()
-        self._runs = {run.ticket: run for run in runs}
-        self._unsent = list(runs)
         self._at_once = at_once
-        self._held: set[int] = set()
+        self._trials: list[_Trial] = []
+        self._unsent = deque[_Trial]()
+        self._held: dict[int, _Trial] = {}
+        self._tickets = count(1)
         self._said = SimpleQueue[m.FromWorker]()
-        self._chunks: dict[int, list[m.Payload]] = {ticket: [] for ticket in self._runs}
-        self._units = dict.fromkeys(self._runs, 0)
-        self._endings: dict[int, m.Ending] = {}
+
+    def add(self, value: Any, params: Any, chunked: bool) -> None:
+        try:
+            run = m.Run(0, str(len(self._trials)), _packed({} if chunked else value))
+            if params is not None:
+                given = dict(params) if isinstance(params, Mapping) else given_fields(params)
+                run.params = _packed(given)
+            if chunked:
+                run.mode, run.inputs = m.STREAM, (m.Chunks([_packed(chunk) for chunk in value]),)
+        except CodecError as error:
+            self._trials.append(_Trial(None, ending=m.Failed(0, "invalid_request", str(error))))
+        else:
+            self._trials.append(trial := _Trial(run))
+            self._unsent.append(trial)
 
     def send(self, report: m.Report) -> None:
         for message in report.messages:
@@ -115,19 +145,13 @@ class _Bench:
         return self.control.get()
 
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[m.ToWorker]:
-        answers: list[m.ToWorker] = []
-        while not self._said.empty():
-            message = self._said.get()
-            if isinstance(message, m.Chunk):
-                self._chunks[message.ticket].append(message.chunk)
-                self._units[message.ticket] += m.chunk_units(message.chunk.size)
-                answers.append(m.Ack(message.ticket, self._units[message.ticket]))
-            elif isinstance(message, m.Done | m.End | m.Failed):
-                self._held.remove(message.ticket)
-                self._endings[message.ticket] = message
+        answers = self._hear()
         while self._unsent and len(self._held) < self._at_once:
-            answers.append(run := self._unsent.pop(0))
-            self._held.add(run.ticket)
+            if self._held and any(each.alone for each in (self._unsent[0], *self._held.values())):
+                break
+            trial = self._held[ticket := next(self._tickets)] = self._unsent.popleft()
+            assert trial.run is not None
+            answers.append(replace(trial.run, ticket=ticket))
         if not self._held:
             return [m.Stop()]
         if not answers and timeout is None:
@@ -136,19 +160,23 @@ class _Bench:
             wait_readable(None, fd, None)
         return answers
 
-    def results(self) -> list[StageResult]:
-        self.receive(0)
-        return [self._result(ticket) for ticket in self._runs]
+    def _hear(self) -> list[m.ToWorker]:
+        acks: list[m.ToWorker] = []
+        while not self._said.empty():
+            message = self._said.get()
+            if isinstance(message, m.Chunk):
+                trial = self._held[message.ticket]
+                trial.chunks.append(message.chunk)
+                trial.units += m.chunk_units(message.chunk.size)
+                acks.append(m.Ack(message.ticket, trial.units))
+            elif isinstance(message, m.Failed) and message.shared:
+                trial = self._held.pop(message.ticket)
+                trial.alone, trial.chunks, trial.units = True, [], 0
+                self._unsent.appendleft(trial)
+            elif isinstance(message, m.Done | m.End | m.Failed):
+                self._held.pop(message.ticket).ending = message
+        return acks
 
-    def _result(self, ticket: int) -> StageResult:
-        parts, ending = self._chunks[ticket], self._endings.get(ticket)
-        result = StageResult(chunks=[read(part, NO_LEASES).value for part in parts])
-        if isinstance(ending, m.Done | m.End):
-            value = ending.output if isinstance(ending, m.Done) else m.Chunks(parts, ending.notes)
-            whole = read(value, NO_LEASES)
-            result.value, result.meta = whole.value, whole.meta
-        elif isinstance(ending, m.Failed):
-            result.error = RequestFailed(ending.code, ending.message, None, ending.traceback)
-        else:
-            result.error = RequestFailed("worker_died", "the stage's device has failed")
-        return result
+    def results(self) -> list[StageResult]:
+        self._hear()
+        return [trial.result() for trial in self._trials]

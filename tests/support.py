@@ -20,6 +20,15 @@ def stage(kind, file=STAGES, **keys):
     return {"stage_type": ref(kind, file), **keys}
 
 
+def scripted(kind, folder, tag="do", **keys):
+    """A stage that does what each prompt says under `tag`; see `toy_stages.Scripted`."""
+    return stage(kind, engine_args={"folder": str(folder), "tag": tag}, **keys)
+
+
+def log(folder):
+    return (folder / "log").read_text().splitlines() if (folder / "log").exists() else []
+
+
 def until(condition, what="the condition"):
     """Wait until `condition()` is true, and return what it gave."""
     deadline = time.monotonic() + PATIENCE_S

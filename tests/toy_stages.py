@@ -7,6 +7,7 @@ that names a gate waits until the file `folder/GATE` exists. So tests wait for e
 import os
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -196,10 +197,9 @@ class Steps(StepStage):
             most = request.state["most"] = max(request.state.get("most", 0), len(self.left))
             if request.paused and self.cooperative:
                 continue
-            if gate := request.prompt.get("gate"):
-                if not Path(self.folder, gate).exists():
-                    time.sleep(0.002)
-                    continue
+            if (gate := request.prompt.get("gate")) and not Path(self.folder, gate).exists():
+                time.sleep(0.002)
+                continue
             if request.prompt.get("endless"):
                 events.append(request.chunk("x"))
             elif letters and letters[0] == "!":
@@ -230,3 +230,25 @@ class Poisonable(Scripted):
     def probe_device(self):
         if self.poisoned:
             raise RuntimeError("device-side assert triggered")
+
+
+class OnCuda(Stage):
+    def process(self, request):
+        import torch
+
+        if request.input == "out of memory":
+            torch.empty(2**50, device="cuda")
+        index = torch.tensor([10 if request.input == "poison" else 0], device="cuda")
+        torch.zeros(1, device="cuda")[index].item()
+        return os.getpid()
+
+
+class Heavy(Stage):
+    alive = weakref.WeakSet()  # noqa: RUF012
+
+    def __init__(self):
+        self.alive.add(self)
+        self.cycle = self  # As most models have somewhere.
+
+    def process(self, request):
+        return __name__

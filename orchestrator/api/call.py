@@ -56,8 +56,9 @@ class Call:
             raise InvalidRequest(f"priority must be a number, not {priority!r}")
         self._sink = sink
         self._name = next(front._call_names)
-        self._params = params
-        self._packed = (None,) * len(front._stages) if params is None else self._pack_params(None)
+        self._packed: tuple[Payload | None, ...] = (None,) * len(front._stages)
+        if params is not None:
+            self._packed = self._with_params(params)
         self._modalities = modalities
         self._plan = front._plan(modalities)
         self._timeout = timeout
@@ -110,7 +111,7 @@ class Call:
         if not isinstance(prompt, dict):
             return prompt
         if (own := prompt.get("sampling_params")) is not None:
-            request.params = self._pack_params(own)
+            request.params = self._with_params(own)
         modalities = prompt.get("modalities")
         streamed = isinstance(chunks := prompt.get("prompt"), Iterator | AsyncIterator)
         if streamed or modalities is not None:
@@ -121,9 +122,10 @@ class Call:
             return {key: value for key, value in prompt.items() if key != "prompt"}
         return prompt
 
-    def _pack_params(self, own: Any) -> tuple[Payload | None, ...]:
-        sort = self.front._sorter.sort
-        merged = [{**a, **b} for a, b in zip(sort(self._params), sort(own), strict=True)]
+    def _with_params(self, given: Any) -> tuple[Payload | None, ...]:
+        """The call's parameters for each stage, with these laid over them."""
+        pairs = zip(self._packed, self.front._sorter.sort(given), strict=True)
+        merged = [{**unpack(packed), **own} if packed else own for packed, own in pairs]
         try:
             return tuple(INLINE.pack(each, "params")[0] if each else None for each in merged)
         except CodecError as error:
@@ -171,13 +173,10 @@ class Call:
                 whole = value
             else:
                 whole = _read(result)
-                empty = isinstance(result.value, Chunks) and not result.value.parts
-                if empty and self.front._types[event.position] == "text":
-                    whole.value = ""
             return self._new(event, whole.value, _public(whole.meta))
         if kind in ("chunk", "progress"):
             return self._partial(event)
-        return event.error and self._failure(event, event.error)
+        return None if event.error is None else self._failure(event, event.error)
 
     def _partial(self, event: Event) -> OmniRequestOutput:
         chunks, meta = self._streams.setdefault(event.position, ([], {}))

@@ -75,7 +75,8 @@ def check(options: Options) -> Checked:
     engine = Engine(options.pipeline, firsts, options.timeouts, check_only=True)
     engine.close()
     startup = engine.startup
-    return Checked(startup.pipeline, placement, (*placement.warnings, *startup.warnings))
+    warnings = (*startup.pipeline.notices, *placement.warnings, *startup.warnings)
+    return Checked(startup.pipeline, placement, warnings)
 
 
 def _seconds(keywords: dict[str, Any], name: str) -> float | None:

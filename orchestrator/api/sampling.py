@@ -89,7 +89,7 @@ class ParamSorter:
         if isinstance(entry, Mapping):
             params = dict(entry)
         elif _is_record(entry) and traits.params_type in (None, type(entry).__name__):
-            params = _fields(entry)
+            params = given_fields(entry)
         else:
             takes = f"{traits.params_type} or a dict" if traits.params_type else "a dict"
             raise InvalidRequest(f"{label} takes {takes}, not a {type(entry).__name__}")
@@ -106,7 +106,7 @@ def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _fields(record: Any) -> dict[str, Any]:
+def given_fields(record: Any) -> dict[str, Any]:
     if isinstance(record, Params):
         return record.to_dict()
     return {each.name: getattr(record, each.name) for each in dataclasses.fields(record)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from msgspec.structs import replace
@@ -10,6 +11,11 @@ from msgspec.structs import replace
 from orchestrator.config import vllm_omni
 from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
 from orchestrator.errors import ConfigError, suggest
+
+_OMNI_KEYWORDS = (
+    *("stage_configs_path", "overrides", "init_timeout", "stage_init_timeout", "batch_timeout"),
+    *("shm_threshold_bytes", "worker_backend", "on_failure"),
+)
 
 
 def bind(pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> Pipeline:
@@ -59,6 +65,7 @@ class _Binder:
                 self._idle_arguments.add(name)
             elif not takers:
                 valid = {each for traits in self._traits.values() for each in traits.arguments}
+                valid.update(get_close_matches(name, _OMNI_KEYWORDS, n=1))
                 hint = suggest(name, valid) if valid else "They take no arguments."
                 raise ConfigError(f"No stage of {self._pipeline.name} takes {name!r}. {hint}")
             elif all(str(s.engine_args.get(name, value)) != str(value) for s in takers):

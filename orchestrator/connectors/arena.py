@@ -12,7 +12,6 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -27,24 +26,18 @@ _UNWRITTEN = bytes(byte for byte in range(256) if byte & 0x20 or not byte & 0xC0
 class Lease:
     """A hold on one slot, which ends with the last reference to it."""
 
-    __slots__ = ("_release", "arena", "offset", "size")
+    __slots__ = ("__weakref__", "arena", "offset", "size")
 
-    def __init__(
-        self, arena: Arena, offset: int, size: int, release: Callable[[int, int], None]
-    ) -> None:
+    def __init__(self, arena: Arena, offset: int, size: int) -> None:
         self.arena = arena
         self.offset = offset
         self.size = size
-        self._release = release
-
-    def __del__(self) -> None:
-        self._release(self.offset, self.size)
 
 
 class Arena:
     def __init__(self, spec: ArenaSpec) -> None:
         self.fd = os.dup(spec.fd)
-        weakref.finalize(self, os.close, self.fd).atexit = False  # type: ignore[misc]
+        weakref.finalize(self, os.close, self.fd).atexit = False
         self._size = spec.size
         self._views = spec.views
         self._viewed: dict[int, Lease] = {}

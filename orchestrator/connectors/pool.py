@@ -9,11 +9,11 @@ from __future__ import annotations
 import bisect
 import mmap
 import os
+import resource
 import sys
 import tempfile
-import threading
+import weakref
 from collections import deque
-from collections.abc import Callable
 from math import inf
 
 from orchestrator.connectors.arena import PAGE, Arena, Lease
@@ -28,9 +28,13 @@ def portable() -> bool:
 
 
 class Pool:
-    def __init__(self, limit: int | None, on_release: Callable[[], None]) -> None:
+    """For the loop's thread alone, where no Ctrl-C can interrupt it. A lease may end anywhere."""
+
+    def __init__(self, limit: int | None) -> None:
         if limit is None:
             limit = os.sysconf("SC_PHYS_PAGES") * PAGE // 2
+        if (largest_file := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+            limit = min(limit, largest_file)
         size = limit // PAGE * PAGE
         self._views = not portable()
         with (
@@ -39,57 +43,46 @@ class Pool:
             file.truncate(size)
             self._arena = Arena(ArenaSpec(file.fileno(), size, self._views))
         self.spec = ArenaSpec(self._arena.fd, size, self._views)
-        self._lock = threading.Lock()
         self._holes = [(0, size)]  # (offset, size), in order.
         self._idle: dict[int, deque[tuple[int, float | None]]] = {}  # Size to (offset, since).
-        self._leased = 0
-        # A lease may end anywhere, even inside the lock, so it only leaves a note.
-        returned = self._returned = deque[tuple[int, int]]()
-
-        def release(offset: int, size: int) -> None:
-            returned.append((offset, size))
-            on_release()
-
-        self._release = release
+        self._out: dict[weakref.ref[Lease], tuple[int, int]] = {}
+        self._returned = deque[weakref.ref[Lease]]()
 
     @property
     def leased_bytes(self) -> int:
-        with self._lock:
-            self._collect()
-            return self._leased
+        return sum(size for lease, (_, size) in list(self._out.items()) if lease() is not None)
 
     def take(self, needed: int) -> Lease | None:
         """A slot of at least this size, or None if the pool or the machine has no room."""
         # Eight sizes for each doubling: little waste, and slots of like payloads are alike.
         step = max(PAGE, 1 << max(needed.bit_length() - 4, 0))
         size = -(-needed // step) * step
-        with self._lock:
-            self._collect()
-            warm = [each for each, slots in self._idle.items() if slots and size <= each < 2 * size]
-            offset: int | None
-            if warm:
-                size = min(warm)
-                offset = self._idle[size].pop()[0]
-            elif (offset := self._carve(size)) is None and size <= self.spec.size:
-                self._expire(inf)
-                offset = self._carve(size)
-            if offset is None:
-                return None
-            self._leased += size
-            return Lease(self._arena, offset, size, self._release)
+        self._collect()
+        warm = [each for each, slots in self._idle.items() if slots and size <= each < 2 * size]
+        offset: int | None
+        if warm:
+            size = min(warm)
+            offset = self._idle[size].pop()[0]
+        elif (offset := self._carve(size)) is None and size <= self.spec.size:
+            self._expire(inf)
+            offset = self._carve(size)
+        if offset is None:
+            return None
+        lease = Lease(self._arena, offset, size)
+        # The callback runs no Python code, so it can't swallow a signal's exception.
+        self._out[weakref.ref(lease, self._returned.append)] = (offset, size)
+        return lease
 
     def trim(self, now: float) -> float:
         """Give back the pages of slots that have been idle for long. Returns when to call again."""
-        if not self._returned and not self._idle:
+        if not self._out and not self._idle:
             return inf
-        with self._lock:
-            self._collect()
-            return self._expire(now)
+        self._collect()
+        return min(self._expire(now), now + IDLE_S if self._out else inf)
 
     def _collect(self) -> None:
         while self._returned:
-            offset, size = self._returned.popleft()
-            self._leased -= size
+            offset, size = self._out.pop(self._returned.popleft())
             self._idle.setdefault(size, deque()).append((offset, None))
 
     def _expire(self, now: float) -> float:

@@ -53,8 +53,8 @@ class Engine:
         self._commands = deque[Command]()
         self._rung = False
         self._closing = False
+        self._pool: Pool | None = Pool(pipeline.shm_limit)
         self._hub = Hub()
-        self._pool: Pool | None = Pool(pipeline.shm_limit, self._hub.ring)
         self._fleet = Fleet(pipeline, placement, self._hub, self._pool.spec, self.post)
         started = SimpleQueue[BaseException | None]()
         self._thread = threading.Thread(
@@ -99,7 +99,8 @@ class Engine:
         return answer.get() if self.post(_Call(function, answer)) else function()
 
     def lend(self, size: int) -> Lease | None:
-        return (pool := self._pool) and pool.take(size)
+        pool = self._pool
+        return self.call(lambda: None if pool is None or self.ended else pool.take(size))
 
     def check_open(self) -> None:
         if self._pid != _process_id:
@@ -159,7 +160,7 @@ class Engine:
                 if supervisor is not None:
                     self._abandon(reason)
             finally:
-                stop_workers(self._fleet.replicas)
+                stop_workers(self._fleet.replicas, self._hub.mark)
                 self._hub.close()
                 self._commands.clear()
                 self._pool = None
@@ -251,7 +252,7 @@ class Engine:
 
 class _Call:
     def __init__(self, function: Callable[[], T], answer: SimpleQueue[T]) -> None:
-        self._run = lambda: answer.put(function())
+        self._run: Callable[[], None] = lambda: answer.put(function())
 
     def __call__(self, now: float) -> None:
         self._run()

@@ -55,6 +55,7 @@ class Hub:
     def __init__(self) -> None:
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
         self._folder = tempfile.mkdtemp(prefix="omni-run-", dir=None if short else "/tmp")
+        self.mark = f"{self._folder}:"  # How the mark of each of its workers begins.
         self._janitor: subprocess.Popen[bytes] | None = None
         self._lifeline = -1
         self._context = zmq.Context()

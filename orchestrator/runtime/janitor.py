@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     import psutil
 
+MARKS = "OMNI_RUN_FAMILY"  # A worker's mark, after those of any engines that it runs inside.
 _GRACE_S = 2.0
 
 
@@ -34,6 +35,14 @@ def families(pids: Iterable[int]) -> list[psutil.Process]:
         except psutil.Error:
             continue
     return found
+
+
+def marked(mark: str) -> list[psutil.Process]:
+    """The processes that have inherited this mark, wherever they have gone since."""
+    import psutil
+
+    everyone = psutil.process_iter(["environ"])
+    return [each for each in everyone if mark in (each.info["environ"] or {}).get(MARKS, "")]
 
 
 def kill_all(processes: Iterable[psutil.Process]) -> None:
@@ -67,7 +76,7 @@ def _sweep(folder: str) -> None:
         for pid in workers:
             signal_group(pid, signal.SIGTERM)
         psutil.wait_procs(everyone, timeout=_GRACE_S)
-        kill_all(everyone)
+        kill_all([*everyone, *marked(f"{folder}:")])
         for pid in workers:
             signal_group(pid, signal.SIGKILL)
     if os.path.isdir(folder):

@@ -30,6 +30,7 @@ OnExit = Callable[[str], None]  # Takes the cause, and is called on another thre
 class Handle(Protocol):
     pid: int
     is_process: bool
+    stopping: bool
 
     def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None: ...
 
@@ -46,6 +47,7 @@ class Handle(Protocol):
 
 
 def ask_to_stop(handle: Handle) -> None:
+    handle.stopping = True
     handle.send([Stop()], [Stop()])
 
 
@@ -65,10 +67,14 @@ class ProcessHandle:
             "arena": arena,
             "path": None if spec.runtime.python else _worker_path(place),
         }
+        self._mark = f"{hub.mark}{epoch};"
+        env = {**os.environ, **place.env, "OMNI_RUN_WORKER": json.dumps(settings)}
+        env[janitor.MARKS] = env.get(janitor.MARKS, "") + self._mark
+        self.stopping = False
         try:
             self._process = subprocess.Popen(
                 [spec.runtime.python or sys.executable, "-uXfaulthandler", _BOOT, spec.label],
-                env={**os.environ, **place.env, "OMNI_RUN_WORKER": json.dumps(settings)},
+                env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -83,7 +89,7 @@ class ProcessHandle:
         self._tail = ""
         self._oom_kills = _oom_kills()
         self._relay = _thread(self._relay_output, "omni-relay")
-        self._waiter = _thread(lambda: on_exit(self._await_exit()), "omni-waiter")
+        self._waiter = _thread(lambda: self._attend(on_exit), "omni-waiter")
 
     def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None:
         if control:
@@ -118,6 +124,11 @@ class ProcessHandle:
                     sys.stderr.write(text)
                     sys.stderr.flush()
 
+    def _attend(self, on_exit: OnExit) -> None:
+        on_exit(self._await_exit())
+        if not self.stopping:  # Then one search serves all the workers.
+            janitor.kill_all(janitor.marked(self._mark))
+
     def _await_exit(self) -> str:
         status = self._process.wait()
         janitor.signal_group(self.pid, signal.SIGKILL)
@@ -141,20 +152,27 @@ class ThreadHandle:
     """An inline stage. A thread can't be killed, only asked."""
 
     is_process = False
+    stopping = False
 
-    def __init__(self, epoch: int, on_report: Callable[[Report], None], on_exit: OnExit) -> None:
+    def __init__(
+        self,
+        epoch: int,
+        on_report: Callable[[Report], object],
+        on_exit: OnExit,
+        turn: threading.Lock,
+    ) -> None:
         from orchestrator.worker.link import ThreadLink
 
         self.pid = os.getpid()
         self._link = ThreadLink(on_report)
-        self._thread = _thread(lambda: on_exit(self._live(epoch)), "omni-inline")
+        self._thread = _thread(lambda: on_exit(self._live(epoch, turn)), "omni-inline")
 
-    def _live(self, epoch: int) -> str:
+    def _live(self, epoch: int, turn: threading.Lock) -> str:
         from orchestrator.worker.accelerator import free_memory
         from orchestrator.worker.life import Life
 
         try:
-            Life(self._link, epoch).run()
+            Life(self._link, epoch, turn).run()
         except BaseException as error:
             return f"ended with {error!r}"
         finally:

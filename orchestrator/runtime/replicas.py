@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
@@ -61,6 +62,7 @@ class Fleet:
         self._hub = hub
         self._post = post
         self._epoch = 0
+        self._inline_turn = threading.Lock()
 
     def launch(self, replica: Replica) -> None:
         self._epoch = epoch = replica.epoch = self._epoch + 1
@@ -72,7 +74,7 @@ class Fleet:
 
         try:
             replica.handle = (
-                ThreadHandle(epoch, self._post, on_exit)
+                ThreadHandle(epoch, self._post, on_exit, self._inline_turn)
                 if replica.place.inline
                 else ProcessHandle(
                     self._hub, replica.spec, replica.place, epoch, self.arena.fd, on_exit

@@ -12,9 +12,10 @@ _ASK_S = 1.0  # For a call in progress to end.
 _CLOSE_S = 5.0  # For the stage's `close`, which SIGTERM does not interrupt.
 
 
-def stop_workers(replicas: list[Replica]) -> None:
+def stop_workers(replicas: list[Replica], mark: str) -> None:
     handles = [replica.handle for replica in replicas if replica.handle is not None]
-    family = janitor.families(handle.pid for handle in handles if handle.is_process)
+    pids = [handle.pid for handle in handles if handle.is_process]
+    family = janitor.families(pids) if pids else []
     awaited = []
     for replica in replicas:
         if (handle := replica.handle) is not None:
@@ -27,7 +28,8 @@ def stop_workers(replicas: list[Replica]) -> None:
     for handle in (awaited := _survivors(awaited, _ASK_S)):
         handle.terminate()
     _survivors(awaited, _CLOSE_S)
-    janitor.kill_all(family)
+    if pids:
+        janitor.kill_all([*family, *janitor.marked(mark)])
     for handle in handles:
         if handle.is_process:
             handle.join(_CLOSE_S)

@@ -46,11 +46,11 @@ class Startup:
         self._stage_time_left: dict[Replica, float] = {}
         for replica in fleet.replicas:
             fleet.launch(replica)
+            replica.due = now + timeouts.stage
 
     def on_message(self, replica: Replica, message: m.FromWorker, now: float) -> None:
         stage_id = replica.spec.stage_id
         if isinstance(message, m.Hello):
-            replica.due = now + self._timeouts.stage
             if (refusal := self._fleet.greet(replica, message)) is None:
                 return
             message = refusal
@@ -100,6 +100,10 @@ class Startup:
         if failure.blame == "stage":
             message = f"{spec.label} did not start: {failure.message}"
             raise StartupError(message, spec.stage_id, failure.traceback)
+        if failure.blame == "missing" and spec.stage_type.extra is not None:
+            # All that the pipeline needs, or the next run would only name the next.
+            extras = {each.stage_type.extra for each in self.pipeline.stages}
+            text += f" Run: pip install 'omni-run[{','.join(sorted(filter(None, extras)))}]'"
         if failure.blame == "config" or not self._check_only:
             raise ConfigError(text)
         if text not in self.warnings:
@@ -148,4 +152,5 @@ def _load_order(spec: StageSpec, arena: m.ArenaSpec) -> m.Load:
         batch_wait_s=spec.runtime.batch_wait_ms / 1000,
         timed=spec.runtime.timeout_s is not None,
         reruns=spec.runtime.max_retries > 0,
+        output_type=spec.final_output_type,
     )

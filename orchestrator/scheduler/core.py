@@ -170,7 +170,8 @@ class Scheduler:
         board = self.board
         if isinstance(message, m.End):
             worker.served = True
-            streams.on_end(board, visit, message.notes and _result(worker, message.notes))
+            notes = _result(worker, message.notes) if message.notes else None
+            streams.on_end(board, visit, notes)
         elif isinstance(message, m.Parts):
             parts = [_result(worker, part) for part in message.parts]
             routing.scatter(board, visit, parts, message.names)

@@ -179,7 +179,7 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
             board.set_timer(board.companion_timeout, request, visit.route.node)
     leases, values = prompt.leases, []
     for each in visit.inputs:
-        values.append(each and each.value)
+        values.append(each.value if each else None)
         if each is not None:
             leases += each.leases
             companions = each.companions or companions

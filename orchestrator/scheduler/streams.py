@@ -51,7 +51,7 @@ def on_end(board: Board, visit: Visit, notes: Result | None) -> None:
     _end_input(board, stream, notes)
     held = [*stream.log, notes] if notes else stream.log
     result = Result(
-        m.Chunks([_payload(chunk) for chunk in stream.log], notes and _payload(notes)),
+        m.Chunks([_payload(chunk) for chunk in stream.log], _payload(notes) if notes else None),
         sum(each.size for each in held),
         tuple(lease for each in held for lease in each.leases),
     )
@@ -124,7 +124,7 @@ def _end_input(board: Board, stream: Stream, notes: Result | None) -> None:
         worker = follower.worker
         assert worker is not None, "a team is placed as one"
         slots = pin(worker, notes.leases) if notes else ()
-        board.tell(worker, m.EndInput(follower.ticket, notes and _payload(notes), slots))
+        board.tell(worker, m.EndInput(follower.ticket, _payload(notes) if notes else None, slots))
         unlink(follower)
 
 

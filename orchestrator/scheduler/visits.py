@@ -57,17 +57,11 @@ def form(board: Board, request: Request, team: Team) -> None:
 
     A stage that has finished runs again only if a reader needs its chunks and they were not kept.
     """
-
-    def needed(route: Route) -> bool:
-        if route not in team.done:
-            return True
-        return team.done[route] is None and any(map(needed, route.followers))
-
     team.members = []
     walk: list[tuple[Route, Visit | None, Result | None]] = [(team.head, None, None)]
     for route, source, kept in walk:
         visit = None
-        if needed(route):
+        if _needed(team, route):
             if route is team.head:
                 visit = Visit(request, route, team.inputs, team.size, route.mode)
             else:
@@ -78,10 +72,15 @@ def form(board: Board, request: Request, team: Team) -> None:
                 source.stream.followers.append(visit)
             team.members.append(visit)
         walk += [(follower, visit, team.done.get(route)) for follower in route.followers]
-    del needed  # It refers to itself, and the cycle would pin the team's input.
     for member in team.members:
         team.done.pop(member.route, None)
     enqueue(board, team.members[0])
+
+
+def _needed(team: Team, route: Route) -> bool:
+    if route not in team.done:
+        return True
+    return team.done[route] is None and any(_needed(team, each) for each in route.followers)
 
 
 def weigh(visit: Visit, worker: Worker, sign: int) -> None:
@@ -184,7 +183,7 @@ def fail(
     if node is not None:
         node.failed += 1
         message = f"{node.spec.label}: {message}"
-    error = RequestFailed(code, message, node and node.spec.stage_id, traceback)
+    error = RequestFailed(code, message, node.spec.stage_id if node else None, traceback)
     position = -1 if node is None else board.nodes.index(node)
     board.events.append(Event(request, "error", board.now, position, last=True, error=error))
     finish(board, request)

@@ -120,6 +120,7 @@ class Load(_Message):
     batch_wait_s: float
     timed: bool  # The stage has a `timeout_s`, so each entry into its code is reported first.
     reruns: bool
+    output_type: str | None = None
 
 
 # To a worker, at work.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from types import GeneratorType
 from typing import Any
@@ -141,6 +141,7 @@ class CallDriver(Driver):
         if not tasks:
             return
         self.outbox.enter(tuple(task.ticket for task in tasks))
+        values: Sequence[Any] | None
         try:
             values = self.stage.process_batch([task.request for task in tasks])
             if not isinstance(values, list | tuple) or len(values) != len(tasks):
@@ -148,10 +149,8 @@ class CallDriver(Driver):
                     f"process_batch must return a list of {len(tasks)}: one for each request"
                 )
         except Exception as error:
-            if len(tasks) == 1 or not self.load.reruns:
-                values = [error] * len(tasks)
-            else:
-                values = None
+            rerun = len(tasks) > 1 and self.load.reruns
+            values = None if rerun else [error] * len(tasks)
         self.outbox.leave()
         if values is None:
             self.probe()

@@ -38,6 +38,19 @@ class Stopped(BaseException):
     """The worker has been told to end."""
 
 
+class _Held(Lease):
+    """A worker's lease, whose end is reported."""
+
+    __slots__ = ("_outbox",)
+
+    def __init__(self, arena: Arena, slot: m.Slot, outbox: Outbox) -> None:
+        self._outbox = outbox
+        super().__init__(arena, *slot)
+
+    def __del__(self) -> None:
+        self._outbox.release(self.offset)
+
+
 class Fed(msgspec.Struct):
     """The next chunk of a streamed input; or its end, perhaps with notes."""
 
@@ -74,6 +87,7 @@ class Driver:
         self.outbox = Outbox(link, epoch, load.timed)
         self.intake = Intake(load, hooks, stage.params_type, self.outbox.alive)
         self._link = link
+        self._speaks_text = (load.output_type or stage.output_type) == "text"
         self._arena = Arena(load.arena)
         self._connector = connector_for(load.connector, self._borrow, self._arena)
         self._held_back: list[m.ToWorker] = []
@@ -152,8 +166,7 @@ class Driver:
             self.ready.append(task)
 
     def _hold(self, slots: tuple[m.Slot, ...]) -> Leases:
-        release = self.outbox.release
-        return {offset: Lease(self._arena, offset, size, release) for offset, size in slots}
+        return {slot[0]: _Held(self._arena, slot, self.outbox) for slot in slots}
 
     def _borrow(self, size: int) -> Lease | None:
         self.outbox.put(m.Borrow(size))
@@ -258,10 +271,15 @@ class Driver:
         """Send the task's whole output; or, for a stream, its last chunk and its end."""
         if task.request.cancelled:
             self.drop(task)
-        elif not stream and not task.sent:
+            return
+        is_notes = type(value) is Output and value.value is None
+        if stream and not task.sent and (value is None or is_notes) and self._speaks_text:
+            # Text with nothing in it, where merging no chunks would give a list.
+            value, stream = Output("", value.meta, value.params) if is_notes else "", False
+        if not stream and not task.sent:
             payload, _leases = self._pack(value, "output")
             self.end(task, m.Done(task.ticket, payload))
-        elif type(value) is Output and value.value is None:
+        elif is_notes:
             payload, _leases = self._pack(value, "output")
             self.end(task, m.End(task.ticket, payload))
         else:
@@ -330,7 +348,10 @@ class Driver:
 
 
 def summary(error: BaseException) -> str:
-    return _text(f"{type(error).__name__}: {error}".removesuffix(": "))
+    try:
+        return _text(f"{type(error).__name__}: {error}".removesuffix(": "))
+    except Exception:  # Its own __str__ is broken.
+        return type(error).__name__
 
 
 def trace(error: BaseException) -> str:

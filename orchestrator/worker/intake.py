@@ -51,9 +51,9 @@ class Intake:
             for source in sources:
                 if source.meta or source.params:
                     request._note(source)
-        if mode not in (ITEM, MEMBER, STREAM) and self._when is not None:
-            if not self._when(request.input, request.prompt):
-                return False
+        when = self._when
+        if when and mode not in (ITEM, MEMBER, STREAM) and not when(request.input, request.prompt):
+            return False
         if self._reshape is not None and mode not in (ITEM, EXPAND, STREAM):
             request.input = self._reshaped(request, request.input, sources)
         if self._collect is not None and mode != SPLIT:
@@ -108,7 +108,7 @@ class Intake:
 class WorkerRequest(Request):
     """Decodes its prompt, parameters and companions only if the stage asks for them."""
 
-    input = None
+    input: Any = None
 
     def __init__(self, run: Run, leases: Leases, intake: Intake) -> None:
         self.id = run.request_id

@@ -6,6 +6,7 @@ succeeded, before any model loads: `Assign` (import), `Fetch` (download) and `Lo
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from typing import Any
 
@@ -24,7 +25,9 @@ from orchestrator.worker.steps import StepDriver
 
 
 class Life:
-    def __init__(self, link: Link, epoch: int) -> None:
+    def __init__(self, link: Link, epoch: int, turn: threading.Lock | None = None) -> None:
+        """Inline stages take turns to import and load: few libraries can on two threads."""
+        self._turn = turn or threading.Lock()
         self._link = link
         self._epoch = epoch
         self._inbox = deque[m.ToWorker]()
@@ -45,16 +48,18 @@ class Life:
         try:
             assign = self._next()
             assert isinstance(assign, m.Assign)
-            loading.search_first(assign.folder)
-            target = loading.resolve(assign.stage)
-            hooks = {name: loading.resolve(ref) for name, ref in assign.hooks.items()}
+            with self._turn:
+                target = loading.resolve(assign.stage, assign.folder)
+                hooks = {k: loading.resolve(ref, assign.folder) for k, ref in assign.hooks.items()}
             traits = loading.describe(target, assign.stage.text)
             self._say(m.Described(traits))
             while isinstance(order := self._next(), m.Fetch):
-                engine_args = target.fetch_models(unpack(order.engine_args))
+                with self._turn:
+                    engine_args = target.fetch_models(unpack(order.engine_args))
                 self._say(m.Fetched(INLINE.pack(dict(engine_args), "engine_args")[0]))
             assert isinstance(order, m.Load)
-            return self._load(target, traits, hooks, order)
+            with self._turn:
+                return self._load(target, traits, hooks, order)
         except loading.MissingPackage as error:
             self._say(m.StartFailed("missing", str(error)))
         except ConfigError as error:

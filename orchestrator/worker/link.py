@@ -62,7 +62,7 @@ class SocketLink:
 class ThreadLink:
     """For an inline stage: the same messages, handed between threads as they are."""
 
-    def __init__(self, send: Callable[[Report], None]) -> None:
+    def __init__(self, send: Callable[[Report], object]) -> None:
         self._send = send
         self._inbox = deque[ToWorker]()
         self._control = SimpleQueue[list[ToWorker]]()

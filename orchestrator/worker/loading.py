@@ -8,6 +8,9 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config.graph import CodeRef, StageTraits
@@ -33,14 +36,25 @@ class FunctionStage(Stage):
         return self._function(request.input, **self._engine_args)
 
 
-def search_first(folder: str | None) -> None:
-    if folder is not None and folder not in sys.path[:1]:
+def _search_first(folder: str, module: str | None) -> None:
+    if folder not in sys.path[:1]:
         if folder in sys.path:
             sys.path.remove(folder)
         sys.path.insert(0, folder)
+    # A folder with no __init__.py would lose to a package of its name anywhere on the path.
+    top, *rest = (module or "").split(".")
+    package = Path(folder, top)
+    inner = package.joinpath(*rest)
+    beside = rest and (inner.is_dir() or inner.with_suffix(".py").is_file())
+    if beside and top not in sys.modules and not (package / "__init__.py").exists():
+        spec = ModuleSpec(top, None, is_package=True)
+        spec.submodule_search_locations = [str(package)]
+        sys.modules[top] = module_from_spec(spec)
 
 
-def resolve(ref: CodeRef) -> Any:
+def resolve(ref: CodeRef, beside: str | None) -> Any:
+    if beside is not None and ref.extra is None:
+        _search_first(beside, ref.module)
     try:
         if ref.file is not None:
             if (folder := os.path.dirname(ref.file)) not in sys.path:
@@ -50,10 +64,7 @@ def resolve(ref: CodeRef) -> Any:
             module = importlib.import_module(str(ref.module))
     except ModuleNotFoundError as error:
         if ref.extra is not None:
-            raise MissingPackage(
-                f"{ref.text!r} needs the package {error.name!r}. "
-                f"Install it with: pip install 'omni-run[{ref.extra}]'"
-            ) from None
+            raise MissingPackage(f"{ref.text!r} needs the package {error.name!r}.") from None
         if ref.module is not None and f"{ref.module}.".startswith(f"{error.name}."):
             raise ConfigError(
                 f"{ref.text!r}: there is no module {error.name!r} beside the pipeline file or "
@@ -99,7 +110,7 @@ def describe(target: Any, text: str) -> StageTraits:
         batches="process_batch" in own,
         fetches="fetch_models" in own,
         output_type=target.output_type,
-        params_type=params and params.__name__,
+        params_type=params.__name__ if params else None,
         param_names=tuple(each.name for each in dataclasses.fields(params)) if params else (),
     )
 

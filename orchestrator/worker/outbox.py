@@ -62,7 +62,7 @@ class Outbox:
         elif not self._watching:
             self._poke()
 
-    def release(self, slot: int, size: int) -> None:
+    def release(self, slot: int) -> None:
         """Runs in a finalizer, so it takes no lock."""
         self.put(Release(slot))
         if self._working_since is None or not self._watching:

@@ -24,11 +24,13 @@ def main(label: str, epoch: int, reports: str, inbox: str, control: str) -> None
     logger.propagate = False
 
     life = Life(SocketLink(reports, inbox, control), epoch)
-    terminated = False
+    terminated, pid = False, os.getpid()
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:
         nonlocal terminated
-        if not life.closing and not terminated:
+        if os.getpid() != pid:  # A child that the stage has forked.
+            _die_of_sigterm()
+        elif not life.closing and not terminated:
             terminated = True
             raise Stopped
 
@@ -49,6 +51,10 @@ def main(label: str, epoch: int, reports: str, inbox: str, control: str) -> None
         with suppress(OSError, ValueError):
             stream.flush()
     if terminated:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGTERM)
+        _die_of_sigterm()
     os._exit(status)
+
+
+def _die_of_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.kill(os.getpid(), signal.SIGTERM)

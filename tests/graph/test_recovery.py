@@ -1,0 +1,206 @@
+"""Workers that die or hang."""
+
+import os
+import queue
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from orchestrator import EngineDeadError
+from support import gone, log, run, scripted, stage, until, until_idle, values, workers
+
+
+def until_restarted(omni, position, times):
+    def back():
+        worker = workers(omni, position)[0]
+        return worker["state"] == "ready" and worker["restarts"] == times
+
+    until(back, "the restart")
+
+
+def test_a_death_harms_nobody_and_status_tells_of_it(start, tmp_path):
+    omni = start("same", scripted("Scripted", tmp_path), "upper")
+    before = workers(omni, 1)[0]
+    prompts = [{"prompt": f"p{i}", "do": "once exit" if i == 20 else ""} for i in range(50)]
+    assert values(run(omni, prompts)) == [f"P{i}" for i in range(50)]
+    after = workers(omni, 1)[0]
+    assert (before["restarts"], after["restarts"], after["state"]) == (0, 1, "ready")
+    assert after["pid"] != before["pid"]
+    assert workers(omni, 0)[0]["restarts"] == workers(omni, 2)[0]["restarts"] == 0
+
+
+@pytest.mark.parametrize("kind", ["Scripted", "ScriptedBatch"])
+@pytest.mark.parametrize(
+    ("action", "cause"),
+    [("exit", ["code 3", "about to exit"]), ("sys.exit", ["code 4"]), ("segv", ["SIGSEGV"])],
+)
+def test_a_deadly_prompt_fails_alone_and_never_uses_up_restarts(
+    start, tmp_path, kind, action, cause
+):
+    omni = start(scripted(kind, tmp_path, runtime={"max_restarts": 0}))
+    run(omni, ["warm"] * 500)
+    outputs = run(omni, [{"prompt": i, "do": action if i in (7, 8) else ""} for i in range(20)])
+    assert values(outputs) == ["worker_died" if i in (7, 8) else i for i in range(20)]
+    for words in ("stage 0", *cause):
+        assert words in outputs[7].error.message
+    omni.check_health()
+
+
+@pytest.mark.parametrize(("retries", "runs"), [(0, 1), (1, 2), (3, 4)])
+def test_max_retries_counts_the_reruns(start, tmp_path, retries, runs):
+    omni = start(scripted("Scripted", tmp_path, runtime={"max_retries": retries}))
+    assert values(run(omni, {"prompt": "deadly", "do": "exit"})) == ["worker_died"]
+    assert log(tmp_path) == ["do deadly"] * runs
+
+
+def test_without_retries_nothing_runs_twice_and_only_one_request_is_lost(start, tmp_path):
+    omni = start(scripted("Scripted", tmp_path, runtime={"max_retries": 0}))
+    prompts = [{"prompt": i, "do": "exit" if i == 200 else ""} for i in range(300)]
+    assert values(run(omni, prompts)) == ["worker_died" if i == 200 else i for i in range(300)]
+    assert log(tmp_path) == [f"do {i}" for i in range(300)]
+
+
+def test_an_output_outlives_its_worker_and_an_input_its_reader(start, tmp_path):
+    omni = start("block", scripted("Scripted", tmp_path), "checksum")
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(run, omni, {"prompt": 2**22, "do": "gate open"})
+        until(lambda: log(tmp_path))
+        for position in (0, 1):
+            os.kill(workers(omni, position)[0]["pid"], signal.SIGKILL)
+            until_restarted(omni, position, 1)
+        (tmp_path / "open").touch()
+        assert values(call.result()) == [14 + 2**22]
+    until_idle(omni)
+
+
+@pytest.mark.parametrize("dying", ["do", "echo"])
+def test_a_stream_starts_again_and_says_nothing_twice(start, tmp_path, dying):
+    echo = scripted("Echo", tmp_path, "echo", async_chunk=True)
+    omni = start(scripted("Counter", tmp_path), echo)
+    deadly = {"count": 600, "at": 300, "echo_at": 300, dying: "once exit"}
+    whole = "".join(f"{number} " for number in range(600))
+    assert values(run(omni, [{"count": 600}, deadly, {"count": 600}])) == [whole] * 3
+
+
+def test_a_reader_that_dies_gets_the_very_text_that_the_caller_got(start, tmp_path):
+    echo = scripted("Echo", tmp_path, async_chunk=True, final_output=True)
+    omni = start(stage("Unique", final_output=True), echo)
+    outputs = run(omni, {"prompt": "p", "do": "gate open", "echo_at": 3}, py_generator=True)
+    text = next(outputs).value
+    until(lambda: log(tmp_path))
+    os.kill(workers(omni, 1)[0]["pid"], signal.SIGKILL)
+    until_restarted(omni, 1, 1)
+    (tmp_path / "open").touch()
+    assert values(outputs) == [text]
+
+
+def test_a_stream_that_has_reached_the_caller_fails_instead(start, tmp_path):
+    omni = start(scripted("Counter", tmp_path))
+    *chunks, last = omni.stream({"at": 1, "pause": 0.05, "do": "once exit"})
+    assert [chunk.delta for chunk in chunks] == ["0 "]
+    assert last.error.code == "worker_died" and "reached the caller" in last.error.message
+
+
+def test_a_streamed_prompt_fails_instead(start, tmp_path):
+    omni = start(scripted("Echo", tmp_path))
+    (output,) = run(omni, {"prompt": iter("abc"), "do": "once exit"})
+    assert output.error.code == "worker_died" and "streamed" in output.error.message
+
+
+def test_a_stage_that_blocks_times_out_and_one_that_yields_is_left_alone(start, tmp_path):
+    omni = start(scripted("Counter", tmp_path, runtime={"timeout_s": 1}))
+    hung = workers(omni, 0)[0]["pid"]
+    blocked, slow = run(omni, [{"do": "hang"}, {"count": 15, "pause": 0.1}])
+    assert (blocked.error.code, blocked.error.stage_id) == ("timeout", 0)
+    assert slow.value.split() == [str(number) for number in range(15)]
+    assert gone(hung) and workers(omni, 0)[0]["restarts"] == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "hang"),
+    [("Scripted", "hang"), ("Scripted", "hang-with-gil"), ("ScriptedBatch", "hang")],
+)
+def test_only_the_request_that_hangs_in_a_fast_stage_times_out(start, tmp_path, kind, hang):
+    omni = start(scripted(kind, tmp_path, runtime={"timeout_s": 1}))
+    prompts = [*range(2001), {"prompt": "stuck", "do": hang}, *range(100)]
+    assert values(run(omni, prompts)) == [*range(2001), "timeout", *range(100)]
+
+
+def test_finished_results_do_not_wait_behind_a_slow_request(start, tmp_path):
+    omni = start(scripted("Scripted", tmp_path))
+    run(omni, range(2000))
+    outputs = run(omni, ["a", "b", {"prompt": "c", "do": "gate open"}], py_generator=True)
+    assert [next(outputs).value, next(outputs).value] == ["a", "b"]
+    (tmp_path / "open").touch()
+    assert values(outputs) == ["c"]
+
+
+def test_a_stage_that_cannot_start_again_is_given_up(start, tmp_path):
+    failures = queue.Queue()
+    omni = start(
+        stage("upper", final_output=True, final_output_type="text"),
+        scripted("Scripted", tmp_path, final_output=True, runtime={"max_restarts": 2}),
+        keywords={"on_failure": failures.put},
+    )
+    (tmp_path / "broken-do").touch()
+    waiting = run(omni, [{"prompt": "p", "do": "exit"}, "q"])
+    assert values(waiting) == ["P", "worker_died", "Q", "worker_died"]
+    with pytest.raises(EngineDeadError, match=r"(?s)stage 1 .*the weights are gone"):
+        omni.check_health()
+    assert workers(omni, 1)[0]["state"] == "dead"
+    assert values(run(omni, "r")) == ["worker_died"]
+    assert values(run(omni, {"prompt": "r", "modalities": ["text"]})) == ["R"]
+    seen = [failures.get(timeout=60) for _ in range(4)]
+    assert [(each.stage_id, each.given_up) for each in seen] == [(1, False)] * 3 + [(1, True)]
+
+
+def test_a_replica_that_is_given_up_leaves_the_other_serving(start):
+    omni = start(stage("pid", runtime={"num_replicas": 2, "max_restarts": 0}))
+    failures = queue.Queue()
+    omni.on_failure(lambda failure: 1 / 0)
+    omni.on_failure(lambda failure: failures.put((failure, omni.status())))
+    first, second = (worker["pid"] for worker in workers(omni, 0))
+    os.kill(first, signal.SIGKILL)
+    failure, status = failures.get(timeout=60)
+    assert (failure.pid, failure.replica, failure.given_up) == (first, 0, True)
+    assert "SIGKILL" in failure.message and "out of memory" in failure.message
+    assert [worker["state"] for worker in status["stages"][0]["workers"]] == ["dead", "ready"]
+    assert set(values(run(omni, range(20)))) == {second}
+    omni.check_health()
+
+
+def test_out_of_memory_costs_a_request_and_a_poisoned_device_its_worker(start, tmp_path):
+    omni = start(scripted("Poisonable", tmp_path))
+    before, failed, same = values(run(omni, ["a", "out of memory", "b"]))
+    assert (failed, same) == ("stage_error", before)
+    poisoned, *after = values(run(omni, ["poison", "c", "d"]))
+    assert poisoned == "stage_error"
+    assert after == [workers(omni, 0)[0]["pid"]] * 2 and after[0] != before
+
+
+@pytest.mark.gpu
+def test_the_same_on_a_real_device(start):
+    omni = start("OnCuda")
+    before, failed, same = values(run(omni, ["a", "out of memory", "b"]))
+    assert (failed, same) == ("stage_error", before)
+    poisoned, after = values(run(omni, ["poison", "c"]))
+    assert poisoned == "stage_error" and after == workers(omni, 0)[0]["pid"] != before
+
+
+def test_killing_and_restarting_one_pipeline_leaves_its_neighbour_alone(start, tmp_path):
+    stages = ("block", scripted("Scripted", tmp_path), "same")
+    neighbour = start(*stages)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(run, neighbour, {"prompt": 2**22, "do": "gate open"})
+        until(lambda: log(tmp_path))
+        for _ in range(2):
+            other = start(*stages)
+            for position in range(3):
+                os.kill(workers(other, position)[0]["pid"], signal.SIGKILL)
+            assert len(run(other, 2**22)[0].value) == 2**22
+            other.close()
+        (tmp_path / "open").touch()
+        assert np.array_equal(call.result()[0].value, np.full(2**22, 7))
+    assert not any(workers(neighbour, position)[0]["restarts"] for position in range(3))

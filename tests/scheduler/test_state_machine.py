@@ -1,0 +1,375 @@
+"""The scheduler on random graphs with tiny limits, through deaths, hangs, aborts and timeouts."""
+
+import gc
+import os
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import count
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import run_state_machine_as_test as run_machine
+from simulated_worker import BIG, Behaviour, SimulatedWorker, payload, pieces, text_of
+
+from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
+from orchestrator.scheduler import dispatch, streams
+from orchestrator.scheduler.core import Scheduler
+from orchestrator.scheduler.invariants import check_invariants
+from orchestrator.scheduler.plans import make_plan
+from orchestrator.scheduler.state import Request, Result
+from orchestrator.wire import messages as m
+
+CODE = CodeRef(text="code", name="code")
+PROMPT_CHUNKS = ["x", "y", "z"]
+picks = st.integers(0, 1000)
+rarely = st.sampled_from([False, False, False, True])
+
+
+@st.composite
+def graphs(draw):
+    size = draw(st.integers(1, 6))
+    expands = draw(rarely)
+    drawn, read = [], set()
+    for stage_id in range(size):
+        earlier = st.lists(st.sampled_from(range(stage_id)), max_size=3, unique=True)
+        sources = tuple(draw(earlier)) if stage_id else ()
+        read.update(sources)
+        expanding = expands and stage_id == 0
+        plain = len(sources) < 2 and not expanding and not (expands and sources == (0,))
+        streaming = plain and draw(st.booleans())
+        for_each = not streaming and not expanding and draw(rarely)
+        behaviour = Behaviour(
+            chunks=draw(st.sampled_from([None, None, 0, 1, 6])),
+            items=draw(st.integers(0, 3)),
+            companions=draw(st.integers(0, 2)),
+            skips=not streaming and draw(rarely),
+            stepped=draw(rarely),
+            batch=draw(st.integers(1, 3)),
+        )
+        runtime = StageRuntime(
+            num_replicas=draw(st.integers(1, 2)),
+            max_retries=draw(st.sampled_from([1, 1, 2, 0])),
+            timeout_s=draw(st.sampled_from([None, 5.0])),
+        )
+        keys = {"engine_input_source": sources, "async_chunk": streaming, "for_each": for_each}
+        keys |= {"prompt_expand_func": CODE if expanding else None, "runtime": runtime}
+        drawn.append((keys, behaviour, draw(rarely)))
+    specs = [
+        StageSpec(
+            stage_id=i, name=f"s{i}", stage_type=CODE, final_output=final or i not in read, **keys
+        )
+        for i, (keys, _, final) in enumerate(drawn)
+    ]
+    pipeline = Pipeline(name="random", stages=tuple(specs), max_queued=3, companion_timeout_s=50)
+    return pipeline, [behaviour for _, behaviour, _ in drawn]
+
+
+def expected_outputs(pipeline, behaviours, number, finals, streamed):
+    """What a request gives, worked out without the scheduler."""
+    needed = set(finals)
+    for spec in reversed(pipeline.stages):
+        if spec.stage_id in needed:
+            needed.update(spec.engine_input_source)
+    results, companions = {}, ""
+    for spec, behaviour in zip(pipeline.stages, behaviours, strict=True):
+        sources = [pipeline.stages[each] for each in spec.engine_input_source]
+        inputs = [results[each] for each in spec.engine_input_source]
+        prompt = "".join(PROMPT_CHUNKS) if streamed else str(number)
+        given = "+".join("-" if each is None else each for each in inputs) if inputs else prompt
+        own = companions if 0 in spec.engine_input_source else ""
+        if (inputs and all(each is None for each in inputs)) or (behaviour.skips and number % 2):
+            result = None
+        elif spec.async_chunk and (not sources[0].for_each if sources else streamed):
+            result = f"{given}|{spec.name}"
+        elif spec.for_each:
+            made = [
+                pieces(spec.name, behaviour, f"{i}:{given}", own) for i in range(behaviour.items)
+            ]
+            result = "[" + ",".join(map("".join, made)) + "]"
+        else:
+            result = "".join(pieces(spec.name, behaviour, given, own))
+        if spec.prompt_expand_func and result is not None:
+            roles = [f"c{each}" for each in range(behaviour.companions)]
+            companions = "".join("&" + "".join(pieces(spec.name, behaviour, r)) for r in roles)
+        results[spec.stage_id] = result
+    return {position: results[position] for position in finals if results[position] is not None}
+
+
+class Lease:
+    def __init__(self, offset):
+        self.offset, self.size = offset, BIG
+
+
+@dataclass
+class Caller:
+    request: Request
+    expected: dict
+    reads: bool
+    unsent: list | None
+    window: int | None = None
+    sent: int = 0
+    unread: int = 0
+    chunks: dict = field(default_factory=dict)
+    outputs: dict = field(default_factory=dict)
+    ending: str | None = None
+
+
+class Simulation(RuleBasedStateMachine):
+    @initialize(graph=graphs())
+    def build(self, graph):
+        self.pipeline, self.behaviours = graph
+        stepped = [position for position, each in enumerate(self.behaviours) if each.stepped]
+        self.leases, self.offsets = weakref.WeakSet(), count()
+        self.scheduler = Scheduler(self.pipeline, stepped, self.lend)
+        self.board = self.scheduler.board
+        self.now = 1.0
+        self.callers, self.workers, self.down = {}, {}, []
+        self.runs = Counter()
+        self.excuses = set()  # The codes that what has happened so far can explain.
+        for position, spec in enumerate(self.pipeline.stages):
+            self.down += [position] * spec.runtime.num_replicas
+        while self.down:
+            self.restart(0)
+
+    def lend(self, size):
+        self.leases.add(lease := Lease(next(self.offsets)))
+        return lease
+
+    def record(self, name, run):
+        self.runs[name, run.request_id, run.mode] += 1
+
+    # What callers do.
+
+    @rule(
+        many=st.integers(1, 4),
+        priority=st.integers(0, 2),
+        timeout=st.sampled_from([None, None, 20.0]),
+        wants_chunks=st.booleans(),
+        reads=st.booleans(),
+        streamed=rarely,
+        bounded=rarely,
+        only=st.none() | picks,
+    )
+    def submit(self, many, priority, timeout, wants_chunks, reads, streamed, bounded, only):
+        finals = [i for i, spec in enumerate(self.pipeline.stages) if spec.final_output]
+        finals = finals if only is None else [finals[only % len(finals)]]
+        plan = make_plan(self.board, finals, streamed)
+        params = (None,) * len(self.behaviours)
+        if bounded or (wants_chunks and not reads):
+            self.excuses.add("overloaded")
+        for _ in range(many):
+            number, lease = len(self.callers), self.lend(BIG)
+            prompt = Result(payload(str(number)), BIG, (lease,))
+            request = Request(f"r{number}", number, prompt, plan, params, None, self.now, priority)
+            request.timeout, request.wants_chunks, request.bounded = timeout, wants_chunks, bounded
+            expected = expected_outputs(self.pipeline, self.behaviours, number, finals, streamed)
+            unsent = [*PROMPT_CHUNKS, None] if streamed else None
+            self.callers[request] = Caller(request, expected, reads, unsent)
+            self.scheduler.submit(request, self.now)
+        self.settle()
+
+    @rule(pick=picks)
+    def abort(self, pick):
+        if self.board.requests:
+            self.excuses.add("aborted")
+            self.scheduler.abort_id(choose(self.board.requests, pick), self.now)
+            self.settle()
+
+    @rule(pick=picks)
+    def move_caller(self, pick):
+        if self.callers:
+            self.serve_caller(choose(self.callers.values(), pick))
+
+    def serve_caller(self, caller):
+        if caller.ending is not None:
+            return False
+        if caller.unread and caller.reads:
+            self.scheduler.read(caller.request, caller.unread, self.now)
+            caller.unread = 0
+        elif caller.unsent and caller.window is not None and caller.sent - caller.window < m.WINDOW:
+            text, chunk = caller.unsent.pop(0), None
+            if text is not None:
+                lease = self.lend(BIG)
+                chunk = Result(payload(text, (lease.offset, BIG)), BIG, (lease,))
+                caller.sent += m.chunk_units(BIG)
+            self.scheduler.prompt_chunk(caller.request, chunk, self.now)
+        else:
+            return False
+        self.settle()
+        return True
+
+    # What workers do.
+
+    @rule(
+        order=st.lists(picks, min_size=1, max_size=12), steps=st.integers(1, 8), slow=st.booleans()
+    )
+    def work(self, order, steps, slow):
+        for pick in order if self.workers else ():
+            worker = choose(self.workers, pick)
+            for _ in range(steps):
+                self.workers[worker].step()
+            if pick % 4:  # Otherwise its words wait in the socket, and may die with it.
+                self.hear(worker, busy=1.0 if slow else 1e-6)
+
+    @rule(pick=picks)
+    def raise_in_stage(self, pick):
+        if self.workers:
+            self.excuses.add("stage_error")
+            self.workers[choose(self.workers, pick)].step(fail=True)
+
+    def hear(self, worker, busy=1e-6, running=()):
+        simulated = self.workers[worker]
+        said, simulated.said = simulated.said, []
+        self.scheduler.report(worker, m.Report(0, said, busy, running), self.now)
+        self.settle()
+
+    @rule(pick=picks)
+    def kill(self, pick):
+        if self.workers:
+            self.excuses.add("worker_died")
+            self.scheduler.worker_died(worker := choose(self.workers, pick), "died", self.now)
+            self.bury(worker)
+            self.settle()
+
+    @rule(pick=picks, how_many=st.integers(1, 2))
+    def hang(self, pick, how_many):
+        timed = [w for w, s in self.workers.items() if w.node.spec.runtime.timeout_s and s.tasks]
+        if timed:
+            self.excuses |= {"timeout", "worker_died"}
+            worker = choose(timed, pick)
+            self.hear(worker, running=tuple(self.workers[worker].tasks)[:how_many])
+            self.pass_time(5.0)
+            assert worker not in self.workers
+
+    def bury(self, worker):
+        del self.workers[worker]
+        self.down.append(self.board.nodes.index(worker.node))
+
+    @rule(pick=picks)
+    def restart(self, pick):
+        if self.down:
+            position = self.down.pop(pick % len(self.down))
+            behaviour = self.behaviours[position]
+            worker = self.scheduler.add_worker(position, behaviour.batch)
+            self.workers[worker] = SimulatedWorker(f"s{position}", behaviour, self.record)
+            self.settle()
+
+    @rule(pick=picks)
+    def give_up(self, pick):
+        if self.down and not self.board.nodes[position := choose(self.down, pick)].workers:
+            self.down = [each for each in self.down if each != position]
+            self.scheduler.give_up(position, "given up", self.now)
+            self.settle()
+
+    @rule(seconds=st.sampled_from([1.0, 15.0]))
+    def pass_time(self, seconds):
+        self.now += seconds
+        if self.now > 20:
+            self.excuses.add("timeout")
+        self.settle()
+
+    # The loop's part, and the checks.
+
+    def settle(self):
+        self.scheduler.expire(self.now)
+        while self.board.hung:
+            self.bury(self.board.hung.pop())
+        self.scheduler.pump()
+        for worker in self.board.dirty:
+            if worker in self.workers:
+                self.workers[worker].inbox += worker.inbox
+                self.workers[worker].control += worker.control
+            worker.inbox, worker.control = [], []
+        self.board.dirty.clear()
+        while self.board.events:
+            self.observe(self.board.events.pop(0))
+        check_invariants(self.board)
+
+    def observe(self, event):
+        caller = self.callers[event.request]
+        assert caller.ending is None, "an event after the last"
+        if event.kind == "window":
+            caller.window = event.numbers[0]
+        elif event.kind == "chunk":
+            assert event.request.wants_chunks and event.position not in caller.outputs
+            heard = caller.chunks.get(event.position, "") + text_of(event.result.value)
+            assert caller.expected[event.position].startswith(heard)
+            caller.chunks[event.position] = heard
+            caller.unread += m.chunk_units(event.result.size)
+        elif event.kind == "output" and event.result is not None:
+            assert event.position not in caller.outputs, "an output was given twice"
+            value = caller.chunks.get(event.position) or text_of(event.result.value)
+            assert value == caller.expected[event.position]
+            caller.outputs[event.position] = value
+        if event.last:
+            caller.ending = event.error.code if event.error else "ok"
+            assert caller.ending in self.excuses or caller.outputs == caller.expected
+            ENDINGS[caller.ending] += 1
+
+    @invariant()
+    def a_stage_without_retries_runs_nothing_twice(self):
+        for (name, _, _), times in self.runs.items():
+            assert times == 1 or self.pipeline.stages[int(name[1:])].runtime.max_retries
+
+    def drain(self):
+        moved = True
+        while moved:
+            moved = sum(self.serve_caller(caller) for caller in self.callers.values())
+            for worker, simulated in self.workers.items():
+                while simulated.step():
+                    moved = True
+                if simulated.said:
+                    moved = True
+                    self.hear(worker)
+
+    def teardown(self):
+        if not hasattr(self, "board"):
+            return
+        while self.down:
+            self.restart(0)
+        self.drain()
+        for caller in self.callers.values():
+            waits_for_itself = caller.request.wants_chunks and not caller.reads
+            assert caller.ending or waits_for_itself, f"{caller.request.id} is held up"
+            caller.reads = True
+        self.drain()
+        assert all(caller.ending for caller in self.callers.values()), "deadlock"
+        assert not self.board.requests
+        assert not any(w.held or w.pinned or w.load or w.open for w in self.workers)
+        assert not self.leases, "shared memory leaked"
+
+
+ENDINGS = Counter()
+
+
+def choose(things, pick):
+    things = list(things)
+    return things[pick % len(things)]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(monkeypatch):
+    monkeypatch.setattr(dispatch, "AHEAD_VISITS", 2)
+    monkeypatch.setattr(dispatch, "BACKLOG_BYTES", 2 * BIG)
+    monkeypatch.setattr(streams, "CALLER_BUFFER", m.WINDOW)
+    examples = int(os.environ.get("OMNI_RUN_EXAMPLES", 400))
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=60,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # Shrinking these takes minutes.
+        suppress_health_check=list(HealthCheck),
+    )
+    gc.disable()  # A slot must come back without the collector's help.
+    try:
+        run_machine(Simulation, settings=options)
+    finally:
+        gc.enable()
+    assert set(ENDINGS) == {"ok", "aborted", "overloaded", "stage_error", "timeout", "worker_died"}
+    assert ENDINGS["ok"] > examples, "too few requests got through for the run to mean much"
