@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from orchestrator.errors import InvalidRequest, suggest
 
@@ -21,6 +22,23 @@ class LoRARequest:
     lora_name: str
     lora_int_id: int
     lora_path: str
+    trigger_words: str = ""
+    """Put into the prompt of each request that uses the adapter."""
+    trigger_position: Literal["before", "after"] = "before"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.lora_path, os.PathLike):
+            object.__setattr__(self, "lora_path", os.fspath(self.lora_path))
+        for name in ("lora_name", "lora_path"):
+            if not isinstance(value := vars(self)[name], str) or not value:
+                raise InvalidRequest(f"{name} must be text that is not empty, not {value!r}")
+        if type(self.lora_int_id) is not int:
+            raise InvalidRequest(f"lora_int_id must be a whole number, not {self.lora_int_id!r}")
+        if not isinstance(self.trigger_words, str):
+            raise InvalidRequest(f"trigger_words must be text, not {self.trigger_words!r}")
+        if self.trigger_position not in ("before", "after"):
+            wrong = self.trigger_position
+            raise InvalidRequest(f"trigger_position must be 'before' or 'after', not {wrong!r}")
 
 
 @dataclass(kw_only=True)
@@ -73,6 +91,12 @@ class Params:
                 what += f" of at least {low}"
             raise InvalidRequest(f"{name} must be {what}, not {value!r}")
 
+    def _adapter(self) -> None:
+        self._typed(
+            "lora_request", "a LoRARequest, or an adapter's name or id", LoRARequest, str, int
+        )
+        self._number("lora_scale", Real)
+
     def _typed(self, name: str, what: str, *kinds: type, items: type = object) -> None:
         value = vars(self)[name]
         if value is None and self.__dataclass_fields__[name].default is None:
@@ -103,8 +127,11 @@ class SamplingParams(Params):
     detokenize: bool = True
     guidance_scale: float | None = None
     output_hidden_states: bool = False
+    lora_request: LoRARequest | str | int | None = None
+    lora_scale: float | None = None
 
     def __post_init__(self) -> None:
+        self._adapter()
         self._number("temperature", Real, 0)
         self._number("top_p", Real, 0, 1)
         self._number("top_k", Integral, -1)
@@ -137,8 +164,11 @@ class OmniDiffusionSamplingParams(Params):
     num_frames: int | None = None
     fps: float | None = None
     extra_args: dict[str, Any] = field(default_factory=dict)
+    lora_request: LoRARequest | str | int | None = None
+    lora_scale: float | None = None
 
     def __post_init__(self) -> None:
+        self._adapter()
         counts = ("height", "width", "num_inference_steps", "num_outputs_per_prompt", "num_frames")
         for name in counts:
             self._number(name, Integral, 1)

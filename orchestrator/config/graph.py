@@ -20,15 +20,18 @@ class CodeRef(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ConnectorSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """How a stage's outputs travel: `shm` for those of `threshold` bytes or more, or `tcp`."""
+    """How a stage's outputs of `threshold` bytes or more travel."""
 
-    kind: Literal["shm", "tcp"] = "shm"
+    kind: Literal["shm", "tcp", "own"] = "shm"
     threshold: int = 65536
+    code: CodeRef | None = None  # The user's own class, and the arguments of its constructor.
+    args: dict[str, Any] = {}
 
 
 class StageRuntime(msgspec.Struct, frozen=True, kw_only=True):
     process: bool = True
     num_replicas: int = 1
+    group_size: int = 1
     devices: str | None = None
     threads: int | None = None
     env: dict[str, str] = {}
@@ -37,6 +40,9 @@ class StageRuntime(msgspec.Struct, frozen=True, kw_only=True):
     timeout_s: float | None = None
     max_retries: int = 1
     max_restarts: int = 5
+    max_sessions: int | None = None
+    memory: int | None = None
+    device_memory: int | None = None
     python: str | None = None
 
 
@@ -75,6 +81,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     shm_limit: int | None = None
     merge_limit: int = 2 * 2**30
     max_queued: int | None = None
+    max_gpus: int | None = None
     companion_timeout_s: float = 120.0
     notices: tuple[str, ...] = ()  # What was accepted and has no effect.
     document: dict[str, Any] = {}  # The file after overrides, its interpolations unresolved.

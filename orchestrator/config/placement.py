@@ -29,6 +29,7 @@ class WorkerPlace(msgspec.Struct, frozen=True, kw_only=True):
     threads: int  # An inline worker has no budget: this is all of the cores.
     devices: tuple[str, ...] | None = None  # None is every visible device; empty is the CPU.
     env: dict[str, str] = {}  # To add to the orchestrator's.
+    followers: tuple[WorkerPlace, ...] = ()  # In a group, ranks 1 and up. This one is rank 0.
 
 
 class Placement(msgspec.Struct, frozen=True, kw_only=True):

@@ -24,7 +24,7 @@ TOP_RUNTIME_KEYS = (
 )
 STAGE_KEYS = tuple(key for key in StageSpec.__struct_fields__ if key not in ("connector", "path"))
 _LATER_RUNTIME_KEYS = ("max_sessions", "memory", "device_memory")
-RUNTIME_KEYS = (*StageRuntime.__struct_fields__, "group_size", *_LATER_RUNTIME_KEYS)
+RUNTIME_KEYS = StageRuntime.__struct_fields__
 
 _NEEDS_A_PROCESS = ("timeout_s", "python", "env", "devices", "threads")
 _DEVICE = re.compile(r"[0-9]{1,6}|(GPU|MIG)-[\w/-]+", re.ASCII)
