@@ -148,6 +148,8 @@ def open_console() -> Iterator[Console]:
         logger, notices = logging.getLogger("omni_run"), _Notices(console)
         logger.addHandler(notices)
         stack.callback(logger.removeHandler, notices)
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
         yield console
 
 

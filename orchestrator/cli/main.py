@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
 
 from orchestrator.cli import arguments
 from orchestrator.cli.console import Console, open_console
@@ -14,9 +16,9 @@ OK, FAILED, WRONG_CALL, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with Interrupts() as interrupts, open_console() as console:
+    with open_console() as console:
         try:
-            return _dispatch(sys.argv[1:] if argv is None else argv, console, interrupts)
+            return _dispatch(sys.argv[1:] if argv is None else argv, console)
         except KeyboardInterrupt:
             console.say("omni-run: interrupted")
             return INTERRUPTED
@@ -28,19 +30,42 @@ def main(argv: Sequence[str] | None = None) -> int:
             return FAILED
 
 
-def _dispatch(argv: Sequence[str], console: Console, interrupts: Interrupts) -> int:
+def _dispatch(argv: Sequence[str], console: Console) -> int:
     """Each command imports what it needs, so that `--help` and a typo answer at once."""
     call = arguments.parse(argv)
     if isinstance(call, str):
         console.result(call)
-    elif call.command == "run":
-        from orchestrator.cli.run import run
+        return OK
+    if call.command == "serve":  # This and a headless stage have their own answer to SIGTERM.
+        if find_spec("orchestrator.cli.serve") is None:
+            raise ConfigError(
+                "serve is not supported yet. Run prompts with: omni-run PIPELINE FILE"
+            )
+        from orchestrator.cli import serve
 
-        return OK if run(call, console, interrupts) else FAILED
-    else:
-        from orchestrator.cli import describe
+        return serve.main(argv[1:], console)
+    if call.command == "headless":
+        from orchestrator.api.headless import serve_stages
 
-        console.result(
-            describe.check(call, console) if call.command == "check" else describe.bundled()
-        )
-    return OK
+        serve_stages(call.model, call.keywords, call.devices)
+        return OK
+    with Interrupts() as interrupts:
+        if call.command == "run":
+            from orchestrator.cli.run import run
+
+            return OK if run(call, console, interrupts) else FAILED
+        console.result(_answer(call, console))
+        return OK
+
+
+def _answer(call: arguments.Call, console: Console) -> str:
+    if call.command == "new":
+        from orchestrator.cli.new import new
+
+        assert call.output is not None
+        return new(Path(call.output).expanduser())
+    from orchestrator.cli import describe
+
+    if call.command == "check":
+        return describe.check(call, console)
+    return describe.schema() if call.command == "schema" else describe.bundled()

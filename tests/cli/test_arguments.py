@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
 from orchestrator import ConfigError
-from orchestrator.cli.arguments import parse
+from orchestrator.cli.arguments import Parser, add_pipeline_flags, parse, take_pipeline
 
 
 def test_only_the_flags_given_become_keywords():
@@ -52,8 +54,15 @@ def test_ways_to_name_a_pipeline_and_a_model(line, model, file):
         ("voice -p a --timeout nan", "positive number of seconds"),
         ("voice -p a --cache-config {", "expected JSON"),
         ("voice -p a --overwrite", "needs a folder"),
-        ("voice --headless --stage-id 1", "--headless is not supported yet"),
-        ("serve voice --port 1", "serve is not supported yet"),
+        ("voice --headless --stage-id 1", "needs --stage-id N and --omni-master-port"),
+        ("voice a.txt --headless --stage-id 1 -omp 5", "takes no 'a.txt'"),
+        ("voice -p a --devices 0", "--devices needs --headless"),
+        ("voice -p a --mermaid", "belongs to check"),
+        ("voice -p a --limit 0", "1 or more"),
+        ("voice -p a --limit 1 --num-prompts 2", "Give one of them"),
+        ("voice -p a -omp 65536", "from 0 to 65535"),
+        ("new", "one folder"),
+        ("new a --overwrite", "no flags"),
         ("check voice -o out", "takes no '--output'"),
         ("list voice", "takes no arguments"),
     ],
@@ -61,3 +70,34 @@ def test_ways_to_name_a_pipeline_and_a_model(line, model, file):
 def test_wrong_calls(line, message):
     with pytest.raises(ConfigError, match=message):
         parse(line.split())
+
+
+def test_a_headless_stage_and_its_master():
+    line = "voice --headless --stage-id 0 --stage-id 2 -oma 127.0.0.1 -omp 5 --devices 0,1"
+    call = parse(line.split())
+    assert (call.command, call.model, call.devices) == ("headless", "voice", "0,1")
+    assert call.keywords == {
+        "stage_id": [0, 2],
+        "omni_master_address": "127.0.0.1",
+        "omni_master_port": 5,
+    }
+
+
+def test_vllm_omnis_spellings():
+    line = "voice --txt-prompts a --num-prompts 3 --output-dir o --log-stats --static-lora-scale .5"
+    call = parse(line.split())
+    assert (call.txt_prompts, call.limit, call.output) == (["a"], 3, "o")
+    assert call.keywords == {"log_stats": os.path.join("o", "stats"), "lora_scale": 0.5}
+    call = parse(["voice", "--log-stats", "-p", "a", "--num-prompts", "2"])
+    assert (call.texts, call.keywords) == (["a", "a"], {"log_stats": True})
+
+
+def test_another_command_can_take_the_pipelines_flags():
+    parser = Parser(prog="other")
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--port")
+    add_pipeline_flags(parser)
+    given = parser.read(["a.yaml", "--dtype", "half", "b.yaml", "--port", "1"])
+    words = given.pop("words")
+    assert take_pipeline(words, given) == ("a.yaml", {"dtype": "half"})
+    assert (words, given) == (["b.yaml"], {"port": "1"})

@@ -1,0 +1,142 @@
+"""The flags of the command line, and how each one's text becomes a value."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+from typing import Any
+
+Flag = tuple[str, str | None, str, dict[str, Any]]  # Its names, value's name, help and the rest.
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> dict[str, str]:
+    """Returns the name that each spelling sets. Only the flags that are given set anything."""
+    group, names_set = parser.add_argument_group(title), {}
+    for names, metavar, text, more in flags:
+        shape: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
+        action = group.add_argument(
+            *names.split(), help=text, default=argparse.SUPPRESS, **(more | shape)
+        )
+        names_set |= {name: action.dest for name in action.option_strings if name[1] == "-"}
+    return names_set
+
+
+def _number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise argparse.ArgumentTypeError(f"expected a number, not {text!r}")
+    return number
+
+
+def _seconds(text: str, *, zero: bool = False) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not (0 < seconds < math.inf or (zero and seconds == 0)):
+        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
+    return seconds
+
+
+def _whole(least: int, most: float = math.inf) -> dict[str, Any]:
+    def convert(text: str) -> int:
+        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
+            span = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"expected a whole number, {span}, not {text!r}")
+        return int(text)
+
+    return {"type": convert}
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError):
+        found = None
+    if not isinstance(found, dict):
+        raise argparse.ArgumentTypeError(f"expected JSON such as '{{\"key\": 1}}', not {text!r}")
+    return found
+
+
+def _name_or_object(text: str) -> str | dict[str, Any]:
+    return _json_object(text) if text.lstrip().startswith("{") else text
+
+
+def _filled(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _names(text: str) -> list[str]:
+    return _filled(text.replace(",", " ")).split()
+
+
+_FILLED: dict[str, Any] = {"type": _filled}
+_REPEATED: dict[str, Any] = {"action": "append"}
+_SECONDS: dict[str, Any] = {"type": _seconds}
+_OBJECT: dict[str, Any] = {"type": _json_object}
+_MODALITIES: dict[str, Any] = {"action": "extend", "type": _names}
+_WAIT: dict[str, Any] = {"type": lambda text: _seconds(text, zero=True)}
+
+PROMPTS: list[Flag] = [
+    ("-p --prompt", "TEXT", "a prompt; may be repeated", _FILLED | _REPEATED | {"dest": "texts"}),
+    ("--txt-prompts", "FILE", "a file with a prompt on each line, whatever its name", _REPEATED),
+    ("--prompt-column", "NAME", "the column or key that holds the prompt, or its number", _FILLED),
+    ("--no-header", None, "a table's first row is a prompt, and not the columns' names", {}),
+    ("--separator", "CHAR", "between a table's cells, such as ';', or tab, or none", {}),
+    ("--sheet", "NAME", "the sheet of an .xlsx file", _FILLED),
+    ("--encoding", "NAME", "of the text files, such as cp1251, if it cannot be told", _FILLED),
+    ("--skip-invalid", None, "report the bad lines, and go on without them", {}),
+    ("--limit", "N", "run only the first N prompts", _whole(1)),
+    ("--num-prompts", "N", "as --limit; a lone -p is repeated N times", _whole(1)),
+]
+RESULTS: list[Flag] = [
+    ("-o --output --output-dir", "DIR", "where results go; the same command resumes", _FILLED),
+    ("--overwrite", None, "replace the results that DIR holds", {}),
+    ("--modalities", "TYPES", "run only what these outputs need, as text,audio", _MODALITIES),
+    ("--timeout", "S", "fail a prompt that takes longer", _SECONDS),
+]
+# Each of these sets the keyword of `Omni` that has its name.
+PIPELINE: dict[str, list[Flag]] = {
+    "the pipeline": [
+        ("--set", "KEY=VALUE", "as writer.runtime.threads=2", _REPEATED | {"dest": "overrides"}),
+        ("--model", "MODEL", "the model of the stages that name none", {}),
+        ("--stage-configs-path", "YAML", "the pipeline file; PIPELINE is then a model", {}),
+        ("--dtype", "DTYPE", "such as bfloat16", {}),
+        ("--quantization-config", "CONFIG", "such as int8, or JSON", {"type": _name_or_object}),
+        ("--cache-backend", "NAME", "for diffusion: cache_dit or tea_cache", {}),
+        ("--cache-config", "JSON", "that cache's settings", _OBJECT),
+        ("--lora-path", "DIR", "a LoRA adapter that applies from the start", _FILLED),
+        ("--lora-scale --static-lora-scale", "X", "its weight (1)", {"type": _number}),
+        ("--init-timeout", "S", "for the whole start, downloads aside (300)", _SECONDS),
+        ("--stage-init-timeout", "S", "for one stage's loading", _SECONDS),
+        ("--batch-timeout", "S", "caps each stage's batch_wait_ms", _WAIT),
+        ("--shm-threshold-bytes", "N", "share payloads from this size (65536)", {"type": int}),
+    ],
+    "where it runs": [
+        ("--worker-backend", "NAME", "multi_process (the default), inline or ray", {}),
+        ("--ray-address", "ADDRESS", "the Ray cluster to use", _FILLED),
+        ("--tensor-parallel-size", "N", "processes that share each model", _whole(1)),
+        ("--parallel-config", "JSON", 'such as {"cfg_parallel_size": 2}', _OBJECT),
+        ("--stage-id", "N", "run only this stage here; may be repeated", _whole(0) | _REPEATED),
+        ("-oma --omni-master-address", "HOST", "where the master listens (loopback)", _FILLED),
+        ("-omp --omni-master-port", "PORT", "its port, for headless stages", _whole(0, 65535)),
+    ],
+    "measuring": [
+        ("--log-stats", None, "write each stage's figures for each request, in DIR/stats", {}),
+        ("--trace", "FILE", "write a timeline of every request, for Perfetto", _FILLED),
+        ("--profile-dir", "DIR", "where torch profiler traces go", _FILLED),
+    ],
+}
+OTHER: list[Flag] = [
+    ("--headless", None, "take no prompts, and run the --stage-id stages for a master", {}),
+    ("--devices", "LIST", "with --headless: this host's devices to use, as 0,1", _FILLED),
+    ("--mermaid", None, "with check: draw the graph for Mermaid", {}),
+    ("-h --help", None, "show this text", {}),
+    ("--version", None, "show the version", {}),
+]
