@@ -68,6 +68,18 @@ def quantize(module: torch.nn.Module, quantization_config: Any) -> None:
     quantize_(module, Int8WeightOnlyConfig(set_inductor_config=False), filter_fn=is_own_linear)
 
 
+def quantized(weight: torch.Tensor) -> torch.Tensor:
+    """One linear layer's weight, as `quantize` would store it."""
+    layer = torch.nn.Linear(1, 1, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    quantize(layer, "int8")
+    return layer.weight
+
+
+def is_quantized(tensor: torch.Tensor) -> bool:
+    return type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+
+
 def _check_quantization(config: Any) -> None:
     method = config
     if isinstance(method, str):
