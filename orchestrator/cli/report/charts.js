@@ -1,0 +1,86 @@
+// Where the time went: by stage, over all prompts, and for one prompt.
+
+const PHASES = ["waiting", "computing", "transfer"];
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+function bar(times, longest) {
+  const pieces = times.map((ms, n) => {
+    const piece = el(`span.${PHASES[n]}`, { title: `${PHASES[n]} ${duration(ms)}` });
+    return ms > 0 && sized(piece, "width", ms / longest);
+  });
+  const ariaLabel = times.map((ms, n) => `${PHASES[n]} ${duration(ms)}`).join(", ");
+  return el("div.bar", { role: "img", ariaLabel }, pieces);
+}
+
+// Each stage's mean time in each phase. Results without their own times leave the busy total.
+function stageMeans() {
+  const timed = new Map(run.times.map((each) => [each.stage, each.phases]));
+  const totals = new Map(run.stages.map((stage) => [stage.stage_id, stage]));
+  return [...new Set([...totals.keys(), ...timed.keys()])].map((id) => {
+    const phases = timed.get(id), total = totals.get(id);
+    const busy = total?.completed ? (1e3 * total.busy_s) / total.completed : 0;
+    return { id, phases, total, means: phases?.map((phase) => phase.mean) ?? [0, busy, 0] };
+  });
+}
+
+function stageFacts({ phases, total }) {
+  const facts = phases ? [`95% computed within ${duration(phases[1].p95)}`] : [];
+  if (total && run.elapsed_s > 0) {
+    const share = Math.min(1, total.busy_s / run.elapsed_s / total.replicas);
+    facts.push(`${Math.round(100 * share)}% busy`);
+  }
+  if (total?.replicas > 1) facts.push(plural(total.replicas, "replica"));
+  if (total?.failed) facts.push(`${number(total.failed)} failed`);
+  if (total?.restarts) facts.push(plural(total.restarts, "restart"));
+  return facts.join(" · ");
+}
+
+// In a batch, waiting dwarfs all else, so each phase is a column with a scale of its own.
+function drawStages(card) {
+  const stages = stageMeans();
+  if (!stages.length) return card.remove();
+  const shown = [1, 0, 2].filter((n) => n === 1 || run.times.length);
+  const longest = PHASES.map((_, n) => Math.max(...stages.map((stage) => stage.means[n])));
+  const cell = (stage, n) => {
+    const ms = stage.means[n], fill = sized(el(`span.${PHASES[n]}`), "width", ms / (longest[n] || 1));
+    return el("td", {}, el("span.figure", {}, duration(ms)), el("div.bar", {}, fill));
+  };
+  const heads = shown.map((n) => el(`th.of-${PHASES[n]}`, { scope: "col" }, PHASES[n]));
+  const lines = stages.map((stage) => {
+    const name = el("th", { scope: "row" }, stageName(stage.id), el("small", {}, stageFacts(stage)));
+    return el("tr", {}, name, shown.map((n) => cell(stage, n)));
+  });
+  card.append(
+    el("p.caption", {}, shown.length > 1 ? "Mean for a prompt. Each column has its own scale." : "Mean for a prompt."),
+    el("table", {}, el("thead", {}, el("tr", {}, el("td"), heads)), el("tbody", {}, lines)),
+  );
+}
+
+function drawLatency(card) {
+  const { counts, low, high, p50, p95 } = run.latency;
+  if (!counts) return card.remove();
+  const tallest = Math.max(...counts), step = (high - low) / counts.length;
+  const columns = counts.map((count, n) => {
+    const range = `${duration(low + n * step)} to ${duration(low + (n + 1) * step)}`;
+    const column = count > 0 && sized(el("span"), "height", count / tallest);
+    return el("div", { title: `${plural(count, "prompt")}: ${range}` }, column);
+  });
+  const sample = run.timed < run.ok ? ` Both charts are of a sample of ${number(run.timed)}.` : "";
+  const caption = `Median ${duration(p50)}; 95% within ${duration(p95)}.${sample}`;
+  const ends = [low, (low + high) / 2, high].slice(0, step ? 3 : 1);
+  card.append(
+    el("p.caption", {}, caption),
+    el("div.histogram", { role: "img", ariaLabel: caption }, columns),
+    el("div.axis", {}, ends.map((ms) => el("span", {}, duration(ms)))),
+  );
+}
+
+function rowTimes({ ms, times = [] }) {
+  if (ms === undefined) return null;
+  if (!times.length) return el("div.time", {}, duration(ms));
+  const longest = Math.max(...times.map(([, ...phases]) => sum(phases)));
+  const lines = times.map(([stage, ...phases]) =>
+    el("div", {}, el("span", {}, stageName(stage)), el("span", {}, duration(sum(phases))), bar(phases, longest)),
+  );
+  return el("details.time", {}, el("summary", {}, duration(ms)), lines);
+}

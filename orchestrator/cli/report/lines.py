@@ -1,0 +1,86 @@
+"""What the report reads of `run.json` and of a line of `results.jsonl`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+class StageTotals(msgspec.Struct):
+    stage_id: int
+    name: str = ""
+    replicas: int = 1
+    completed: int = 0
+    failed: int = 0
+    busy_s: float = 0.0
+    restarts: int = 0
+
+
+class Summary(msgspec.Struct):
+    prompts: int = 0
+    resumed: int = 0
+    elapsed_s: float = 0.0
+    stages: list[StageTotals] = []
+
+
+class Run(msgspec.Struct):
+    name: str = "omni-run"
+    pipeline: Any = None
+    settings: Any = None
+    summary: Summary | None = None
+
+
+class Error(msgspec.Struct, gc=False):
+    code: str
+    message: str = ""
+    stage_id: int | None = None
+
+
+class Verdict(msgspec.Struct, gc=False):
+    """All that is needed of a line that is only counted."""
+
+    index: int
+    error: Error | None = None
+
+
+class Entry(msgspec.Struct):
+    stage_id: int | None = None
+    value: Any = None
+    path: str | None = None
+
+
+class StageTimes(msgspec.Struct, gc=False):
+    stage_id: int
+    wait_ms: float | None = None
+    compute_ms: float | None = None
+    transfer_ms: float | None = None
+
+
+class Metrics(msgspec.Struct):
+    latency_ms: float | None = None
+    stages: list[StageTimes] = []
+
+
+class Line(msgspec.Struct):
+    index: int
+    id: str = ""
+    prompt: Any = None
+    error: Error | None = None
+    outputs: list[Entry] = []
+    extra: dict[str, Any] = {}
+    metrics: Metrics = msgspec.field(default_factory=Metrics)
+
+
+def parse(text: bytes, shape: type[T]) -> T | None:
+    """None if the text is torn, or is not of that shape."""
+    try:
+        try:
+            return msgspec.json.decode(text, type=shape)
+        except msgspec.DecodeError:  # It refuses a lone surrogate, which a prompt may hold.
+            return msgspec.convert(json.loads(text), shape)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
