@@ -6,9 +6,9 @@ stages:
   openai: {target: "omni_run_stages.openai_client:OpenAI", extra: models, summary: "Streams text from an OpenAI-compatible server"}
   tts: {target: "omni_run_stages.speech.tts:TTS", extra: piper, summary: "Speaks text with Piper, sentence by sentence"}
   asr: {target: "omni_run_stages.speech.asr:ASR", extra: models, summary: "Transcribes speech with Whisper"}
-  diffusion: {target: "omni_run_stages.diffusion.stage:Diffusion", extra: models, summary: "Any diffusers image or video pipeline"}
+  diffusion: {target: "omni_run_stages.diffusion.stage:Diffusion", extra: models, parallel: true, summary: "Any diffusers image or video pipeline"}
   sd_text_encoder: {target: "omni_run_stages.diffusion.split:TextEncoder", extra: models, summary: "Stable Diffusion's text encoder"}
-  sd_denoiser: {target: "omni_run_stages.diffusion.split:Denoiser", extra: models, summary: "Stable Diffusion's denoising loop"}
+  sd_denoiser: {target: "omni_run_stages.diffusion.split:Denoiser", extra: models, parallel: true, summary: "Stable Diffusion's denoising loop"}
   sd_vae: {target: "omni_run_stages.diffusion.split:VaeDecoder", extra: models, summary: "Stable Diffusion's image decoder"}
   qwen2_5_thinker: {target: "omni_run_stages.qwen_omni.thinker:Thinker", extra: models, summary: "Qwen2.5-Omni: text, audio and images to text"}
   qwen2_5_talker: {target: "omni_run_stages.qwen_omni.talker:Talker", extra: models, summary: "Qwen2.5-Omni: hidden states to speech codes"}

@@ -8,13 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.config import vllm_omni
+from orchestrator.config import groups, references, vllm_omni
 from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
+from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError, suggest
 
 _OMNI_KEYWORDS = (
     *("stage_configs_path", "overrides", "init_timeout", "stage_init_timeout", "batch_timeout"),
-    *("shm_threshold_bytes", "worker_backend", "on_failure"),
+    *("shm_threshold_bytes", "worker_backend", "on_failure", "log_stats", "trace"),
+    *("profile_dir", "ray_address", "stage_id", "omni_master_address", "omni_master_port"),
 )
 
 
@@ -29,6 +31,26 @@ def bind(pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> Pipeline:
     binder.note_idle_streaming()
     notices = tuple(dict.fromkeys((*pipeline.notices, *binder.notices())))
     return replace(pipeline, stages=stages, notices=notices)
+
+
+def check_stage_arguments(
+    pipeline: Pipeline, stage_id: int, traits: StageTraits, engine_args: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`reload`'s new arguments, checked, with the paths that exist made absolute."""
+    stage = next(stage for stage in pipeline.stages if stage.stage_id == stage_id)
+    for name in engine_args:
+        if not _takes(traits, name):
+            hint = _misplaced(name, stage, traits) or suggest(name, traits.arguments)
+            raise ConfigError(f"{stage.label} takes no {name!r}. {hint}")
+    checked = groups.normalise(Section(dict(engine_args), "", {"": "Wrong argument"}))
+    wanted, ranks = groups.size(stage.engine_args | checked), stage.runtime.group_size
+    if wanted not in (groups.size(stage.engine_args), ranks):
+        raise ConfigError(
+            f"{stage.label} has a group_size of {ranks}, and these arguments ask for {wanted}. "
+            "A reload keeps its group: to change that, start the pipeline again."
+        )
+    # A caller's path is from the current folder, as in any call; failing that, as in the file.
+    return references.anchor_paths(references.anchor_paths(checked, None), pipeline.folder)
 
 
 def _takes(traits: StageTraits, name: str) -> bool:
@@ -60,7 +82,12 @@ class _Binder:
         if any(stage.stage_id not in self._traits for stage in stages):
             return  # The stage that could not be imported may take any of them.
         for name, value in self._keywords.items():
-            takers = [stage for stage in stages if _takes(self._traits[stage.stage_id], name)]
+            takers = [stage for stage in stages if self._gets(stage, name)]
+            if not takers and name in groups.asking(self._keywords):
+                raise ConfigError(
+                    f"No stage of {self._pipeline.name} can be split by {name}. Leave it out. A "
+                    "stage of your own must take it, and have a runtime.group_size to match."
+                )
             if not takers and name in vllm_omni.KEYWORDS:
                 self._idle_arguments.add(name)
             elif not takers:
@@ -73,6 +100,12 @@ class _Binder:
                     f"The {name} argument has no effect: the pipeline sets its own. "
                     f"To change that, use --set {takers[0].name}.engine_args.{name}=VALUE."
                 )
+
+    def _gets(self, stage: StageSpec, keyword: str) -> bool:
+        traits = self._traits[stage.stage_id]
+        if keyword in groups.asking(self._keywords) and stage.runtime.group_size == 1:
+            return keyword in traits.arguments  # A bare **kwargs does not say that it can be split.
+        return _takes(traits, keyword)
 
     def note_idle_streaming(self) -> None:
         # Only the top-level key leaves the choice open for a stage that reads from another.
@@ -97,10 +130,13 @@ class _Binder:
         )
 
     def _engine_args(self, stage: StageSpec, traits: StageTraits) -> dict[str, Any]:
-        bound = {name: value for name, value in self._keywords.items() if _takes(traits, name)}
+        bound = {name: value for name, value in self._keywords.items() if self._gets(stage, name)}
         for name, value in stage.engine_args.items():
             if _takes(traits, name):
                 bound[name] = value
+            elif name in groups.asking(stage.engine_args):
+                message = f"cannot be split by {name}: its constructor does not take it. Remove it."
+                raise self._error(stage, f"engine_args.{name}", message)
             elif name in vllm_omni.ENGINE_ARGS:
                 self._idle_arguments.add(name)
             elif name not in vllm_omni.TRANSLATED_ENGINE_ARGS:
@@ -110,6 +146,10 @@ class _Binder:
             if name not in bound:
                 cure = f"Add it there, or use --set {stage.name}.engine_args.{name}=VALUE."
                 raise self._error(stage, "engine_args", f"needs {name!r} in engine_args. {cure}")
+        if (wanted := groups.size(bound)) not in (1, stage.runtime.group_size):
+            cure = f"Use --set {stage.name}.runtime.group_size={wanted}."
+            message = f"takes {groups.asking(bound)[0]}, which asks for {wanted} processes. {cure}"
+            raise self._error(stage, "runtime.group_size", message)
         return bound
 
     def _params(self, stage: StageSpec, traits: StageTraits) -> dict[str, Any]:

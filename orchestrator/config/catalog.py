@@ -16,6 +16,7 @@ class Builtin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     target: str  # "module:Name"
     extra: str | None = None
     summary: str = ""
+    parallel: bool = False  # It can run as a group of processes.
 
 
 class Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

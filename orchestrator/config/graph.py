@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 OUTPUT_TYPES = ("text", "audio", "image", "video", "tensor", "data")
+HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
 
 
 class CodeRef(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
-import subprocess
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
+from orchestrator.config.devices import VISIBLE, Dealer, Seen, read_devices
 from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.config.naming import no_such_stage
+from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError
 
 THREAD_VARIABLES = (
@@ -18,8 +21,6 @@ THREAD_VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
-_PROBE_TIMEOUT_S = 30
 
 
 class WorkerPlace(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,32 +38,45 @@ class Placement(msgspec.Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
 
 
-def place(pipeline: Pipeline, *, lenient: bool = False) -> Placement:
-    """Place every replica. A missing device raises `ConfigError`, or with `lenient` only warns."""
+def place(
+    pipeline: Pipeline,
+    *,
+    lenient: bool = False,
+    only: Collection[int] | None = None,
+    devices: str | None = None,
+) -> Placement:
+    """Place every replica. What this host lacks raises `ConfigError`, or with `lenient` only warns.
+
+    `only` has the ids of the stages that this host runs, and `devices` replaces their own.
+    """
+    stages = _chosen(pipeline, only, devices)
     cores = usable_cores()
-    share = _fair_share(pipeline.stages, cores)
-    indexed = any(entry.isdigit() for stage in pipeline.stages for entry in _entries(stage) or ())
-    visible = visible_devices() if indexed else ()
-    workers: list[WorkerPlace] = []
-    warnings: list[str] = []
-    for stage in pipeline.stages:
-        where = pipeline.where(f"{stage.path}.runtime.devices")
-        if problem := _missing_device(stage, visible):
-            if not lenient:
-                raise ConfigError(f"{where}: {problem}")
-            warnings.append(f"{where}: {problem}")
-        if stage.runtime.devices and _VISIBLE in stage.runtime.env:
-            warnings.append(f"{where}: devices has no effect, as {stage.label} sets {_VISIBLE}.")
-        for replica in range(stage.runtime.num_replicas):
-            if stage.runtime.process:
-                workers.append(_process_worker(stage, replica, share, visible))
-            else:
-                workers.append(
-                    WorkerPlace(
-                        stage_id=stage.stage_id, replica=replica, inline=True, threads=cores
-                    )
-                )
-    return Placement(workers=tuple(workers), warnings=tuple(warnings))
+    share = _fair_share(stages, cores)
+    apart = [stage for stage in stages if stage.runtime.process]
+    dealer = Dealer(apart, pipeline.max_gpus, flag=devices is not None)
+    problems: list[str] = []
+    notices: list[str] = []
+    for stage in apart:
+        where = pipeline.where(f"{stage.path}.runtime.devices") if devices is None else "--devices"
+        if problem := dealer.problem(stage):
+            problems.append(f"{where}: {problem}")
+        if stage.runtime.devices and VISIBLE in stage.runtime.env:
+            notices.append(f"{where}: devices has no effect, as {stage.label} sets {VISIBLE}.")
+    if pipeline.max_gpus is not None and len(dealer.named) > pipeline.max_gpus:
+        problems.append(
+            f"{pipeline.where('runtime.max_gpus')}: max_gpus is {pipeline.max_gpus}, but the "
+            f"stages name {len(dealer.named)} GPUs. Raise it, or give them `devices: auto`."
+        )
+    if problems and not lenient:
+        raise ConfigError(problems[0])
+    workers = [
+        _replica(stage, replica, share, dealer.seen[stage.stage_id])
+        if stage.runtime.process
+        else WorkerPlace(stage_id=stage.stage_id, replica=replica, inline=True, threads=cores)
+        for stage in stages
+        for replica in range(stage.runtime.num_replicas)
+    ]
+    return Placement(workers=tuple(workers), warnings=(*problems, *notices))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -74,27 +88,34 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, int(min([cores, *_cgroup_quotas(root)])))
 
 
-def visible_devices() -> tuple[str, ...]:
-    """What `devices` indexes. Asking the driver is slow, so a list that is set is believed."""
-    if _VISIBLE in os.environ:
-        return _split_visible(os.environ[_VISIBLE])
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_PROBE_TIMEOUT_S,
-            check=False,
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ()
-    count = sum(line.startswith(b"GPU ") for line in listing.splitlines())
-    return tuple(map(str, range(count)))
+def _chosen(
+    pipeline: Pipeline, only: Collection[int] | None, devices: str | None
+) -> list[StageSpec]:
+    names = {stage.stage_id: stage.name for stage in pipeline.stages}
+    for stage_id in only or ():
+        if stage_id not in names:
+            raise ConfigError(f"In {pipeline.name}, {no_such_stage(stage_id, names)}")
+    stages = [stage for stage in pipeline.stages if only is None or stage.stage_id in only]
+    if devices is None:
+        return stages
+    given = read_devices(Section({"--devices": devices}, "", {"": "Wrong argument"}), "--devices")
+    for stage in stages:
+        if not stage.runtime.process:
+            raise ConfigError(
+                f"--devices needs a worker process, and {stage.label} runs inline. "
+                f"Use --set {stage.name}.runtime.process=true."
+            )
+    return [replace(stage, runtime=replace(stage.runtime, devices=given)) for stage in stages]
 
 
-def _process_worker(
-    stage: StageSpec, replica: int, share: int, visible: Sequence[str]
-) -> WorkerPlace:
+def _replica(stage: StageSpec, replica: int, share: int, seen: Sequence[Seen]) -> WorkerPlace:
+    ranks = stage.runtime.group_size
+    mine = seen[replica * ranks : (replica + 1) * ranks]
+    leader, *followers = (_process(stage, replica, share, devices) for devices in mine)
+    return replace(leader, followers=tuple(followers))
+
+
+def _process(stage: StageSpec, replica: int, share: int, devices: Seen) -> WorkerPlace:
     runtime = stage.runtime
     # Torch prefers MKL's variable to OpenMP's, so the ones we add follow one that the user set.
     threads = (
@@ -105,76 +126,30 @@ def _process_worker(
     )
     insist = runtime.threads is not None or THREAD_VARIABLES[0] in runtime.env
     env = {name: str(threads) for name in THREAD_VARIABLES if insist or not os.environ.get(name)}
-    if (entries := _entries(stage)) is not None:
-        mine = _deal(entries, replica, runtime.num_replicas)
-        env[_VISIBLE] = ",".join(_look_up(entry, visible) or entry for entry in mine)
-    env |= runtime.env
+    if devices is not None:
+        env[VISIBLE] = ",".join(devices)
     return WorkerPlace(
         stage_id=stage.stage_id,
         replica=replica,
         inline=False,
         threads=threads,
-        devices=_split_visible(env[_VISIBLE]) if _VISIBLE in env else None,
-        env=env,
+        devices=devices,
+        env=env | runtime.env,
     )
 
 
 def _fair_share(stages: Sequence[StageSpec], cores: int) -> int:
-    """The cores that no stage has claimed, over the workers that claim none."""
+    """The cores that no stage has claimed, over the processes that claim none."""
     runtimes = [stage.runtime for stage in stages if stage.runtime.process]
-    claimed = sum((runtime.threads or 0) * runtime.num_replicas for runtime in runtimes)
-    sharing = sum(runtime.num_replicas for runtime in runtimes if runtime.threads is None)
+    counts = [(runtime.threads, runtime.num_replicas * runtime.group_size) for runtime in runtimes]
+    claimed = sum((threads or 0) * processes for threads, processes in counts)
+    sharing = sum(processes for threads, processes in counts if threads is None)
     return max(1, (cores - claimed) // max(1, sharing))
 
 
 def _count(text: str | None) -> int | None:
     first = (text or "").partition(",")[0].strip()  # OpenMP takes a count for each nesting level.
     return int(first) if first.isdecimal() else None
-
-
-def _entries(stage: StageSpec) -> list[str] | None:
-    devices = stage.runtime.devices
-    if devices is None or _VISIBLE in stage.runtime.env:
-        return None
-    return [] if devices == "cpu" else devices.split(",")
-
-
-def _deal(entries: list[str], replica: int, replicas: int) -> list[str]:
-    """Replicas take equal runs of the list, or share its devices in turn if it is too short."""
-    if 0 < len(entries) < replicas:
-        return [entries[replica % len(entries)]]
-    run = entries[replica * len(entries) // replicas : (replica + 1) * len(entries) // replicas]
-    return list(dict.fromkeys(run))  # CUDA hides every device if its list repeats one.
-
-
-def _look_up(entry: str, visible: Sequence[str]) -> str | None:
-    if not entry.isdigit():
-        return entry  # A UUID.
-    return visible[int(entry)] if int(entry) < len(visible) else None
-
-
-def _missing_device(stage: StageSpec, visible: Sequence[str]) -> str | None:
-    missing = [entry for entry in _entries(stage) or () if _look_up(entry, visible) is None]
-    if not missing:
-        return None
-    asked = f"{stage.label} asks for device {missing[0]}"
-    on_cpu = "--set '*.runtime.devices=cpu'"
-    if not visible:
-        return f"{asked}, but no GPU is visible. To run on the CPU, use {on_cpu}."
-    return (
-        f"{asked}, but the last visible one is {len(visible) - 1}. "
-        f"Use --set {stage.name}.runtime.devices=0, or for the CPU {on_cpu}."
-    )
-
-
-def _split_visible(text: str) -> tuple[str, ...]:
-    """CUDA stops reading the list at an entry such as -1."""
-    devices = []
-    for entry in map(str.strip, text.split(",")):
-        if not entry or entry.startswith("-"):
-            break
-        devices.append(entry)
-    return tuple(devices)
 
 
 def _cgroup_quotas(root: Path) -> list[float]:

@@ -53,6 +53,8 @@ def anchor_paths(engine_args: dict[str, Any], folder: str | None) -> dict[str, A
     anchored = dict(engine_args)
     for key, value in engine_args.items():
         path_like = key == "model" or key.endswith(("_path", "_file", "_dir"))
+        if path_like and isinstance(value, os.PathLike):
+            value = anchored[key] = os.fspath(value)
         if path_like and isinstance(value, str) and value and not os.path.isabs(value):
             path = os.path.join(folder or "", os.path.expanduser(value))
             if os.path.exists(path):

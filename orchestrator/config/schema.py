@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 from msgspec.structs import replace
 
-from orchestrator.config import references, vllm_omni
+from orchestrator.config import groups, references, vllm_omni
+from orchestrator.config.connectors import Wiring
+from orchestrator.config.devices import read_devices
 from orchestrator.config.graph import OUTPUT_TYPES, Pipeline, StageRuntime, StageSpec
 from orchestrator.config.naming import find_stage, name_stages, no_such_stage
 from orchestrator.config.section import Section
@@ -23,11 +23,9 @@ TOP_RUNTIME_KEYS = (
     "max_gpus",
 )
 STAGE_KEYS = tuple(key for key in StageSpec.__struct_fields__ if key not in ("connector", "path"))
-_LATER_RUNTIME_KEYS = ("max_sessions", "memory", "device_memory")
 RUNTIME_KEYS = StageRuntime.__struct_fields__
 
 _NEEDS_A_PROCESS = ("timeout_s", "python", "env", "devices", "threads")
-_DEVICE = re.compile(r"[0-9]{1,6}|(GPU|MIG)-[\w/-]+", re.ASCII)
 _HOMES = {
     **dict.fromkeys(TOP_RUNTIME_KEYS, "under the top-level runtime"),
     **dict.fromkeys(RUNTIME_KEYS, "under a stage's runtime"),
@@ -42,7 +40,6 @@ def build(root: Section, base: Pipeline, *, inline: bool, threshold: int | None)
     root.allow(TOP_KEYS, _HOMES)
     runtime = root.section("runtime")
     runtime.allow((*TOP_RUNTIME_KEYS, *vllm_omni.TOP_RUNTIME_KEYS), _HOMES)
-    _refuse_unsupported(runtime, "max_gpus")
     sections = root.sections("stage_args")
     if not sections:
         raise root.error("stage_args", "there are no stages. List them under `stage_args:`.")
@@ -52,21 +49,25 @@ def build(root: Section, base: Pipeline, *, inline: bool, threshold: int | None)
 
     names = name_stages(sections)
     by_id = dict(zip(names, sections, strict=True))
-    adapter = vllm_omni.Adapter(root, by_id, names)
+    adapter = vllm_omni.Adapter(root, by_id)
     adapter.translate()
     stages = [_stage(by_id[key], key, names, base.folder, inline) for key in sorted(names)]
     stages = settle(stages, by_id, stream=root.flag("async_chunk", None))
+    keywords = groups.normalise(Section(base.keywords, "", {"": "Wrong argument"}))
+    stages = groups.settle(stages, by_id, keywords)
 
     written = runtime.size("shm_threshold_bytes", base.shm_threshold_bytes, least=0)
     threshold = written if threshold is None else threshold
-    connectors = adapter.connectors(stages, threshold)
+    connectors = Wiring(root, by_id, stages, adapter, base.folder).connectors(threshold)
     return replace(
         base,
         stages=tuple(replace(stage, connector=connectors[stage.stage_id]) for stage in stages),
+        keywords=keywords,
         shm_threshold_bytes=threshold,
         shm_limit=runtime.size("shm_limit", None),
         merge_limit=runtime.size("merge_limit", base.merge_limit),
         max_queued=runtime.whole("max_queued", None, least=0),
+        max_gpus=runtime.whole("max_gpus", None, least=0),
         companion_timeout_s=runtime.duration("companion_timeout_s", base.companion_timeout_s),
         notices=adapter.notices(),
         from_vllm_omni=adapter.recognised,
@@ -80,11 +81,13 @@ def _stage(
     if output_type is not None and output_type not in OUTPUT_TYPES:
         hint = suggest(output_type, OUTPUT_TYPES)
         raise stage.error("final_output_type", f"{output_type!r} is no output type. {hint}")
+    stage.arguments("engine_args")  # Refuses keys that are not names.
+    engine_args = groups.normalise(stage.section("engine_args"))
     return StageSpec(
         stage_id=stage_id,
         name=names[stage_id],
         stage_type=references.stage_type(stage, folder),
-        engine_args=references.anchor_paths(stage.arguments("engine_args"), folder),
+        engine_args=references.anchor_paths(engine_args, folder),
         default_sampling_params=stage.arguments("default_sampling_params"),
         engine_input_source=_sources(stage, stage_id, names),
         final_output=stage.flag("final_output", False),
@@ -121,15 +124,12 @@ def _sources(stage: Section, stage_id: int, names: dict[int, str]) -> tuple[int,
 
 
 def _runtime(section: Section, name: str, folder: str | None, inline: bool) -> StageRuntime:
-    _refuse_unsupported(section, *_LATER_RUNTIME_KEYS)
-    if section.whole("group_size", 1, least=1) > 1:
-        message = "group_size above 1 is not supported yet. For copies, use num_replicas."
-        raise section.error("group_size", message)
     default = StageRuntime()
     runtime = StageRuntime(
         process=section.flag("process", True) and not inline,
         num_replicas=section.whole("num_replicas", default.num_replicas, least=1),
-        devices=_devices(section),
+        group_size=section.whole("group_size", default.group_size, least=1),
+        devices=read_devices(section),
         threads=section.whole("threads", None, least=1),
         env=_environment(section),
         max_batch_size=section.whole("max_batch_size", None, least=1),
@@ -137,6 +137,9 @@ def _runtime(section: Section, name: str, folder: str | None, inline: bool) -> S
         timeout_s=section.duration("timeout_s", None),
         max_retries=section.whole("max_retries", default.max_retries, least=0),
         max_restarts=section.whole("max_restarts", default.max_restarts, least=0),
+        max_sessions=section.whole("max_sessions", None, least=1),
+        memory=section.size("memory", None),
+        device_memory=section.size("device_memory", None),
         python=references.interpreter(section, folder),
     )
     for key in () if runtime.process else _NEEDS_A_PROCESS:
@@ -147,22 +150,6 @@ def _runtime(section: Section, name: str, folder: str | None, inline: bool) -> S
                 f"or remove the key (--set {name}.runtime.{key}=null).",
             )
     return runtime
-
-
-def _devices(runtime: Section) -> str | None:
-    written = runtime.data.get("devices")
-    if written is None or written == "all":
-        return None
-    if written == "cpu":
-        return "cpu"
-    if written == "auto":
-        message = 'devices: auto is not supported yet. List them, such as "0,1", or remove the key.'
-        raise runtime.error("devices", message)
-    listed = written if isinstance(written, list) else str(written).split(",")
-    devices = [str(device).strip() for device in listed]
-    if not devices or not all(_DEVICE.fullmatch(device) for device in devices):
-        raise runtime.wrong("devices", 'cpu, or indices such as "0,1"')
-    return ",".join(devices)
 
 
 def _environment(runtime: Section) -> dict[str, str]:
@@ -177,9 +164,3 @@ def _environment(runtime: Section) -> dict[str, str]:
             raise section.wrong(name, "text or a number")
         env[name] = str(value).lower() if isinstance(value, bool) else str(value)
     return env
-
-
-def _refuse_unsupported(section: Section, *keys: str) -> None:
-    for key in keys:
-        if section.has(key):
-            raise section.error(key, f"{key} is not supported yet. Remove it.")

@@ -5,11 +5,9 @@ A key of theirs is translated into ours, or is listed once as having no effect.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from orchestrator.config.catalog import read_catalog
-from orchestrator.config.graph import ConnectorSpec, StageSpec
-from orchestrator.config.naming import find_stage, no_such_stage
 from orchestrator.config.section import Section
 from orchestrator.errors import suggest
 
@@ -24,6 +22,7 @@ TOP_KEYS = ("connectors", "edges", *_IDLE_TOP_KEYS)
 TOP_RUNTIME_KEYS = ("connectors", "edges", "enabled", "defaults")
 STAGE_KEYS = ("input_connectors", "output_connectors", *_IDLE_STAGE_KEYS)
 RUNTIME_KEYS = ("requires_multimodal_data",)
+EDGE_KEYS = ("window_size",)
 
 # The loader acts on these itself, so a constructor need not take them.
 TRANSLATED_ENGINE_ARGS = _names("model_arch model_stage max_num_seqs")
@@ -35,7 +34,8 @@ ENGINE_ARGS = _names("""
     enable_chunked_prefill enable_expert_parallel enable_prefix_caching enforce_eager
     engine_output_type gpu_memory_utilization hf_config_name hf_overrides kv_cache_dtype
     limit_mm_per_prompt load_format max_model_len max_num_batched_tokens mm_processor_cache_gb
-    omni_kv_config pipeline_parallel_size scheduler_cls skip_mm_profiling skip_tokenizer_init
+    omni_kv_config parallel_config pipeline_parallel_size scheduler_cls skip_mm_profiling
+    skip_tokenizer_init
     stage_connector_spec swap_space tensor_parallel_size tokenizer_mode trust_remote_code
     worker_cls worker_type
 """)
@@ -53,6 +53,16 @@ OPTIONAL_KEYWORDS = _names("""
     quantization_config
 """)
 
+# The fields of their `DiffusionParallelConfig`.
+PARALLEL_DEFAULTS = {
+    **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), 1),
+    **dict.fromkeys(("sequence_parallel_size", "ulysses_degree", "ring_degree"), 1),
+    **dict.fromkeys(("cfg_parallel_size", "vae_patch_parallel_size", "hsdp_replicate_size"), 1),
+    **dict.fromkeys(("enable_expert_parallel", "use_hsdp"), False),
+    "hsdp_shard_size": -1,
+    "ulysses_mode": "strict",
+}
+
 SAMPLING_KEYS = _names("""
     allowed_token_ids bad_words best_of detokenize frequency_penalty ignore_eos
     include_stop_str_in_output logit_bias logprobs max_tokens min_p min_tokens n output_kind
@@ -64,8 +74,7 @@ SAMPLING_KEYS = _names("""
 _TELLTALES = _names("model_arch worker_cls worker_type scheduler_cls engine_output_type")
 _THEIR_STAGE_TYPES = (None, "llm", "diffusion")
 _HOOKS = ("custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
-_SHARED_MEMORY = "SharedMemoryConnector"
-_NETWORK_CONNECTORS = (
+NETWORK_CONNECTORS = (
     "MooncakeConnector",
     "MooncakeStoreConnector",
     "MooncakeTransferEngineConnector",
@@ -82,13 +91,10 @@ def no_effect(kind: str, names: Iterable[str]) -> tuple[str, ...]:
 class Adapter:
     """Rewrites one resolved document into our keys, and remembers what it set aside."""
 
-    def __init__(
-        self, root: Section, stages: Mapping[int, Section], names: Mapping[int, str]
-    ) -> None:
+    def __init__(self, root: Section, stages: Mapping[int, Section]) -> None:
         self._root = root
         self._runtime = root.section("runtime")
         self._stages = stages
-        self._names = names
         self._idle: set[str] = set()
         self._notices: list[str] = []
         self.recognised = any(
@@ -102,49 +108,32 @@ class Adapter:
     def translate(self) -> None:
         defaults = self._runtime.section("defaults")
         defaults.allow(("window_size", "max_inflight"))
-        self._set_aside(defaults, defaults.data, "runtime.defaults.")
-        self._set_aside(self._runtime, ["enabled"], "runtime.")
-        self._set_aside(self._root, _IDLE_TOP_KEYS)
+        self.set_aside(defaults, defaults.data, "runtime.defaults.")
+        self.set_aside(self._runtime, ["enabled"], "runtime.")
+        self.set_aside(self._root, _IDLE_TOP_KEYS)
         first = self._stages[min(self._stages)].section("engine_args")
         if first.flag("async_chunk", False) and not self._root.has("async_chunk"):
             self._root.data["async_chunk"] = True
         first.data.pop("async_chunk", None)
         for stage in self._stages.values():
-            self._set_aside(stage, _IDLE_STAGE_KEYS)
-            self._set_aside(stage.section("runtime"), RUNTIME_KEYS, "runtime.")
+            self.set_aside(stage, _IDLE_STAGE_KEYS)
+            self.set_aside(stage.section("runtime"), RUNTIME_KEYS, "runtime.")
             self._choose_engine(stage)
             self._translate_batch_size(stage)
 
-    def connectors(self, stages: Sequence[StageSpec], threshold: int) -> dict[int, ConnectorSpec]:
-        """How each stage's output travels. It is written once, so its edges share one way."""
-        edges = {(source, s.stage_id) for s in stages for source in s.engine_input_source}
-        self._check_edges(edges)
-        defined = self._definitions()
-        unused = set(defined)
-        chosen: dict[int, list[ConnectorSpec]] = {stage.stage_id: [] for stage in stages}
-        for section, key, edge in self._choices():
-            self._require_edge(section, key, edge, edges)
-            name = section.data[key]
-            if isinstance(name, dict):
-                definition = section.section(key)
-            elif isinstance(name, str) and name in defined:
-                definition = defined[name]
-                unused.discard(name)
-            else:
-                hint = suggest(str(name), defined) if defined else "Add it to runtime.connectors."
-                raise section.error(key, f"no connector is named {name!r}. {hint}")
-            chosen[edge[0]].append(self._connector(definition, threshold))
-        for name in unused:
-            _connector_class(defined[name])
-            self._idle.add(f"connectors.{name} (no edge uses it)")
-        default = ConnectorSpec(threshold=threshold)
-        return {
-            stage_id: min(specs, key=lambda s: (s.kind != "tcp", s.threshold), default=default)
-            for stage_id, specs in chosen.items()
-        }
-
-    def _set_aside(self, section: Section, keys: Iterable[str], prefix: str = "") -> None:
+    def set_aside(self, section: Section, keys: Iterable[str], prefix: str = "") -> None:
         self._idle.update(f"{prefix}{key}" for key in keys if key in section.data)
+
+    def idle(self, name: str) -> None:
+        self._idle.add(name)
+
+    def notice(self, text: str) -> None:
+        self._notices.append(text)
+
+    def replace_connector(self, name: str) -> None:
+        self.notice(
+            f"{name} is replaced by omni-run's own tcp connector; its `extra` has no effect."
+        )
 
     def _choose_engine(self, stage: Section) -> None:
         engine_args = stage.section("engine_args")
@@ -178,80 +167,3 @@ class Adapter:
         stage.data["runtime"] = {**runtime.data, "max_batch_size": ours}
         if theirs not in (None, ours):
             self._idle.add("engine_args.max_num_seqs (runtime.max_batch_size wins)")
-
-    def _definitions(self) -> dict[str, Section]:
-        defined: dict[str, Section] = {}
-        for holder in (self._root, self._runtime):
-            if not isinstance(holder.data.get("connectors"), list):
-                groups = [holder.section("connectors")]
-            else:
-                entries = holder.sections("connectors")
-                defined |= {str(each.text("name")): each for each in entries if each.has("name")}
-                groups = [each for each in entries if not each.has("name")]
-            defined |= {str(name): group.section(name) for group in groups for name in group.data}
-        return defined
-
-    def _check_edges(self, edges: set[tuple[int, int]]) -> None:
-        for entry in (*self._root.sections("edges"), *self._runtime.sections("edges")):
-            entry.allow(("from", "to", "window_size"))
-            if not (entry.has("from") and entry.has("to")):
-                raise entry.error(None, "an edge needs both `from` and `to`.")
-            source, reader = (self._stage(entry, key, entry.data[key]) for key in ("from", "to"))
-            self._require_edge(entry, None, (source, reader), edges)
-            self._set_aside(entry, ["window_size"], "edges.")
-
-    def _choices(self) -> Iterable[tuple[Section, str, tuple[int, int]]]:
-        """Each key that picks a connector, and the edge that it is for."""
-        sides = {"input_connectors": "from_stage_", "output_connectors": "to_stage_"}
-        for stage_id, stage in self._stages.items():
-            for side, prefix in sides.items():
-                section = stage.section(side)
-                for key in filter(section.has, section.data):
-                    if not str(key).startswith(prefix):
-                        message = (
-                            f"unknown key {key!r}. Write {prefix}N, with the other stage's id."
-                        )
-                        raise section.error(key, message)
-                    other = self._stage(section, key, key.removeprefix(prefix))
-                    inward = side == "input_connectors"
-                    yield section, key, (other, stage_id) if inward else (stage_id, other)
-
-    def _stage(self, section: Section, key: str, reference: object) -> int:
-        stage_id = find_stage(reference, self._names)
-        if stage_id is None:
-            raise section.error(key, no_such_stage(reference, self._names))
-        return stage_id
-
-    def _require_edge(
-        self, section: Section, key: str | None, edge: tuple[int, int], edges: set[tuple[int, int]]
-    ) -> None:
-        if edge not in edges:
-            source, reader = (f"stage {each} ({self._names[each]})" for each in edge)
-            raise section.error(
-                key,
-                f"{reader} does not read from {source}. "
-                "Add that source to its engine_input_source, or remove this entry.",
-            )
-
-    def _connector(self, definition: Section, threshold: int) -> ConnectorSpec:
-        name = _connector_class(definition)
-        extra = definition.section("extra")
-        if name in _NETWORK_CONNECTORS:
-            self._notices.append(
-                f"{name} is replaced by omni-run's own tcp connector; its `extra` has no effect."
-            )
-            return ConnectorSpec(kind="tcp", threshold=threshold)
-        self._set_aside(extra, extra.data.keys() - {"shm_threshold_bytes"}, "connectors.extra.")
-        return ConnectorSpec(threshold=extra.size("shm_threshold_bytes", threshold, least=0))
-
-
-def _connector_class(definition: Section) -> str:
-    definition.allow(("name", "extra"))
-    known = (_SHARED_MEMORY, *_NETWORK_CONNECTORS)
-    name = definition.text("name")
-    if name is None:
-        raise definition.error(None, f"a connector needs a `name`, such as {_SHARED_MEMORY}.")
-    if name not in known:
-        message = f"{name!r} is not built in, and your own connectors are not supported yet."
-        raise definition.error("name", f"{message} {suggest(name, known)}")
-    return name

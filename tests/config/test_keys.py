@@ -117,8 +117,8 @@ def test_stages_sort_by_id_and_follow_the_one_written_before(load):
         ("    runtime: {timeout_s: 0}", "timeout_s must be a number of seconds, above 0"),
         ("    runtime: {timeout_s: .nan}", "timeout_s must be a number of seconds"),
         ("    runtime: {batch_wait_ms: 5ms}", "batch_wait_ms must be a number of milliseconds"),
-        ("    runtime: {devices: 'cuda:0'}", 'devices must be cpu, or indices such as "0,1"'),
-        ("    runtime: {devices: []}", "devices must be cpu"),
+        ("    runtime: {devices: 'cuda:0'}", 'devices must be auto, cpu, or indices such as "0,1"'),
+        ("    runtime: {devices: []}", "devices must be auto, cpu"),
         ("    runtime: {env: {A: [1]}}", "A must be text or a number"),
         ("    runtime: {env: {A=1}}", "'A=1' cannot name a variable"),
         ("    runtime: {python: no/such}", "there is no interpreter 'no/such'"),
@@ -131,12 +131,6 @@ def test_stages_sort_by_id_and_follow_the_one_written_before(load):
         ("  - stage_id: 0", "stage_id 0 is taken by the stage at p.yaml:2"),
         ("  - name: '7'", "name must be printable text that is not a number"),
         ('  - name: "a\\e[2J"', "name must be printable text"),
-        ("    runtime: {group_size: 2}", "group_size above 1 is not supported yet"),
-        ("    runtime: {devices: auto}", "devices: auto is not supported yet"),
-        ("    runtime: {max_sessions: 2}", "max_sessions is not supported yet"),
-        ("    runtime: {memory: 2GiB}", "memory is not supported yet"),
-        ("    runtime: {device_memory: 2GiB}", "device_memory is not supported yet"),
-        ("runtime: {max_gpus: 2}", "max_gpus is not supported yet"),
     ],
 )
 def test_a_wrong_key_or_value_names_its_line(refusal, line, message):

@@ -146,3 +146,80 @@ def test_usable_cores_follow_affinity_and_quota(tmp_path, monkeypatch, groups, f
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == cores
+
+
+def seen(placed):
+    """For each replica, what its ranks see."""
+    return ["|".join(rank.env[VISIBLE] for rank in (w, *w.followers)) for w in placed]
+
+
+OWN = "*.stage_type=mine.py:Mine"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["a.runtime={devices: '1,0', group_size: 2}", "b.runtime.devices=cpu"], ["5|4", ""]),
+        (["*.runtime={devices: '0,1,2,3', group_size: 2}"], ["4,5|6,7"] * 2),
+        (
+            ["a.runtime={devices: '0,1,2', group_size: 2, num_replicas: 2}", "b.runtime.devices=3"],
+            ["4|5", "6|4", "7"],
+        ),
+        (["*.runtime.group_size=2"], ["4|5", "6|7"]),
+        (["*.runtime={devices: auto, num_replicas: 3}"], ["4", "5", "6", "7", "4", "5"]),
+        (
+            ["*.runtime={devices: auto, num_replicas: 2}", "runtime.max_gpus=3"],
+            ["4", "5", "6", "4"],
+        ),
+        (["a.runtime.devices=auto", "b.runtime.devices=0"], ["5", "4"]),
+        (["a.runtime.devices=auto", "b.runtime.devices=3", "runtime.max_gpus=1"], ["7", "7"]),
+        (["runtime.max_gpus=2"], ["4,5", "4,5"]),
+        (["*.runtime.devices=auto", "runtime.max_gpus=0"], ["", ""]),
+        (
+            [
+                "a.runtime={devices: auto, num_replicas: 3, device_memory: 1GiB}",
+                "b.runtime={devices: auto, device_memory: 9GiB}",
+                "runtime.max_gpus=2",
+            ],
+            ["5", "5", "5", "4"],
+        ),
+    ],
+)
+def test_gpus_are_dealt_over_replicas_and_ranks(workers, monkeypatch, overrides, expected):
+    monkeypatch.setenv(VISIBLE, "4,5,6,7")
+    assert seen(workers(OWN, *overrides)) == expected
+
+
+def test_with_no_gpu_auto_and_groups_run_on_the_cpu_and_ranks_share_the_cores(workers):
+    placed = workers(OWN, "a.runtime.devices=auto", "b.runtime.group_size=3")
+    assert seen(placed) == ["", "||"]
+    assert {rank.threads for rank in (*placed, *placed[1].followers)} == {3}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["a.runtime={group_size: 2, devices: '1'}"], "needs a GPU of its own, and they have 1"),
+        (["a.runtime.group_size=3"], "each of the 3 ranks of stage 0"),
+        (["a.runtime.devices=0,1", "runtime.max_gpus=1"], "max_gpus is 1, but the stages name 2"),
+    ],
+)
+def test_too_few_gpus(workers, monkeypatch, overrides, message):
+    monkeypatch.setenv(VISIBLE, "4,5")
+    with pytest.raises(ConfigError, match=message):
+        workers(OWN, *overrides)
+
+
+def test_a_host_places_only_its_own_stages(workers, load, monkeypatch):
+    monkeypatch.setenv(VISIBLE, "4,5")
+    pipeline = load(TWO, "a.runtime.devices=7", "b.runtime={devices: cpu, num_replicas: 2}")
+    placed = place(pipeline, only=[1]).workers
+    assert [(w.stage_id, w.threads, w.devices) for w in placed] == [(1, 6, ()), (1, 6, ())]
+    assert seen(place(pipeline, only=[0], devices="1").workers) == ["5"]
+    assert place(pipeline, only=[]).workers == ()
+    with pytest.raises(ConfigError, match=r"^--devices: .* device 2, .* Use --devices 0"):
+        place(pipeline, only=[0], devices="2")
+    with pytest.raises(ConfigError, match="--devices must be auto, cpu, or indices"):
+        place(pipeline, only=[0], devices="cuda:0")
+    with pytest.raises(ConfigError, match=r"no stage has the id 2\. The stages are 0 \(a\)"):
+        place(pipeline, only=[2])

@@ -48,3 +48,22 @@ def test_a_typo_is_refused_by_name(file, edit, keywords, message):
     file.write_text(TEXT.replace(*edit))
     with pytest.raises(ConfigError, match=message):
         Omni(file, **keywords)
+
+
+def test_the_device_is_set_before_anything_is_imported(file):
+    """The module reads the variable as it is imported, as CUDA would."""
+    (file.parent / "early.py").write_text(
+        "import os\nSEEN = os.environ['CUDA_VISIBLE_DEVICES']\ndef seen(text): return SEEN"
+    )
+    file.write_text(
+        "stage_args:\n"
+        + "".join(
+            f"  - {{stage_type: 'early.py:seen', final_output: true, runtime: {{devices: {d}}}}}\n"
+            for d in ("1", "GPU-8f6e2c1a-77", "auto")
+        )
+    )
+    with Omni(file) as omni:
+        seen = [out.value for out in omni.generate("x", use_tqdm=False)]
+    assert seen == ["3", "GPU-8f6e2c1a-77", "2"]
+    with pytest.raises(ConfigError, match="asks for device 4, but the last visible one is 3"):
+        Omni(file, overrides=["0.runtime.devices=4"])

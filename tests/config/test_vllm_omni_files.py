@@ -108,8 +108,9 @@ def test_a_connector_is_chosen_from_either_end_and_tcp_wins(load):
 
     pipeline = load(FAN_OUT, near, "a.output_connectors.to_stage_2=far")
     assert [s.connector.kind for s in pipeline.stages] == ["tcp", "shm", "shm"]
-    (notice,) = pipeline.notices
-    assert notice.startswith("MooncakeStoreConnector is replaced by omni-run's own tcp connector")
+    replaced, shared = pipeline.notices
+    assert replaced.startswith("MooncakeStoreConnector is replaced by omni-run's own tcp connector")
+    assert shared.startswith("The edges from stage 0 (a) name different connectors")
 
 
 @pytest.mark.parametrize(
@@ -138,9 +139,25 @@ def test_forms_of_top_level_connectors(load, connectors, choice):
         ),
         ("b.output_connectors.to_stage_2=far", "stage 2 (c) does not read from stage 1 (b)"),
         ("a.output_connectors.from_stage_1=far", "Write to_stage_N"),
-        ("runtime.connectors.far.name=mine.py:Link", "your own connectors are not supported yet"),
+        ("runtime.connectors.far.name=Link", "is not a built-in connector"),
         ("runtime.connectors.far.name=null", "a connector needs a `name`"),
     ],
 )
 def test_connector_refusals(refusal, override, message):
     assert message in refusal(FAN_OUT, override)
+
+
+def test_a_connector_class_of_ones_own(load, refusal, tmp_path):
+    mine = (
+        "runtime.connectors.mine={name: 'mine.py:Link', extra: {url: u, shm_threshold_bytes: 1kB}}",
+        "a.output_connectors.to_stage_1=mine",
+        "b.input_connectors.from_stage_0=mine",
+    )
+    spec = load(FAN_OUT, *mine).stages[0].connector
+    assert (spec.kind, spec.threshold, spec.args) == ("own", 1000, {"url": "u"})
+    assert (spec.code.file, spec.code.name) == (str(tmp_path / "mine.py"), "Link")
+    other = "c.input_connectors.from_stage_0=near"
+    assert refusal(FAN_OUT, *mine, other).startswith(f"--set {other}: another edge from this")
+    assert "there is no file 'no.py'" in refusal(
+        FAN_OUT, *mine, "runtime.connectors.mine.name=no.py:A"
+    )
