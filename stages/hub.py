@@ -48,6 +48,9 @@ class HubStage(Stage):
 
     @classmethod
     def fetch_models(cls, engine_args: dict[str, Any]) -> dict[str, Any]:
+        lora = engine_args.get("lora_path")
+        if isinstance(lora, str) and _NAME.fullmatch(lora) and not os.path.exists(lora):
+            engine_args = {**engine_args, "lora_path": fetch_model(lora)}
         if "model" not in engine_args:
             return engine_args
         folder = fetch_model(

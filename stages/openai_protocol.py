@@ -16,6 +16,9 @@ import msgspec
 
 from orchestrator import InvalidRequest, Request, SamplingParams
 
+from .adapters import refuse_adapters
+from .chats import repeats_last_turn
+
 _UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states")
 _LONGEST_EVENT = 16 * 2**20
 _LONGEST_ERROR = 2**16
@@ -74,10 +77,13 @@ def _messages(request: Request) -> list[Mapping[str, Any]]:
         raise InvalidRequest(
             "The openai stage needs text, or `messages`: a list of dicts with `role` and `content`"
         )
-    return [*messages, {"role": "user", "content": text}] if text else list(messages)
+    if not text or repeats_last_turn(text, messages):
+        return list(messages)
+    return [*messages, {"role": "user", "content": text}]
 
 
 def _sampling(params: SamplingParams) -> dict[str, Any]:
+    refuse_adapters(params, "The openai stage")
     # A field that was set is sent even at its default, since a server may have another default.
     body = {name: value for name, value in params.to_dict().items() if value is not None}
     defaults = vars(SamplingParams())

@@ -1,9 +1,13 @@
 """Tiny random language models, and a plain driver for the llm stages."""
 
+import copy
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -12,7 +16,10 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from orchestrator import Request, SamplingParams
+from omni_run_stages.llm import batcher
+from orchestrator import LoRARequest, Request, SamplingParams
+
+torch.set_num_threads(1)  # On a busy machine, threads that wait for each other are far slower.
 
 EOS = 256
 VOCAB = 258
@@ -87,11 +94,25 @@ def make_tiny(folder: Path, kind="llama", *, chat_template=None, **settings) -> 
     return Tiny(str(folder), network, tokenizer)
 
 
-def ask(prompt, **params) -> Request:
+def make_adapter(tiny, folder, number=1, **settings):
+    """A random adapter, named as its folder is."""
+    torch.manual_seed(number)
+    config = LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **settings})
+    model = get_peft_model(copy.deepcopy(tiny.network), config)
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(0, 0.2)
+    model.save_pretrained(folder)
+    return LoRARequest(folder.name, number, folder)
+
+
+def ask(prompt, session=None, **params) -> Request:
     """A request as the first stage gets it. It is greedy and short unless `params` differ."""
     prompt = prompt if isinstance(prompt, dict) else {"prompt": prompt}
     sampling = SamplingParams(**{"temperature": 0, "max_tokens": 12, **params})
-    return Request(prompt.get("prompt", prompt), prompt=prompt, params=sampling)
+    request = Request(prompt.get("prompt", prompt), prompt=prompt, params=sampling)
+    request.session = session
+    return request
 
 
 @dataclass
@@ -158,3 +179,31 @@ def run(stage, *requests) -> list[Result]:
 
 def run_one(stage, prompt, **params) -> Result:
     return run(stage, ask(prompt, **params))[0]
+
+
+def handed(prefill, prompt, **params):
+    """The request that a decode stage gets after `prefill`."""
+    first = ask(prompt, **params)
+    (value,) = run(prefill, first)[0].chunks
+    return Request(value, prompt=first.prompt, params=first.params)
+
+
+@contextmanager
+def counting_passes():
+    """Gives a list of the number of tokens in each pass through the model."""
+    sizes = []
+    run_packed = batcher.run_packed
+
+    def counted(network, device, spans):
+        sizes.append(sum(count for _, count in spans))
+        run_packed(network, device, spans)
+
+    with mock.patch.object(batcher, "run_packed", counted):
+        yield sizes
+
+
+def kv_bytes(stage):
+    """The memory of the stage's caches: its requests' and its sessions'."""
+    held = stage._loop._batcher
+    sequences = [*(s for job in held.jobs for s in job.sequences), *held._kept.values()]
+    return sum(s.kv.nbytes for s in sequences if s.kv is not None)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from orchestrator import InvalidRequest, Output, Request, SamplingParams, StepEvent
 
+from ..weights import Weights
 from .model import LanguageModel
 from .sampler import Sampler
 from .text import TextStream
@@ -32,7 +33,7 @@ def start_completions(
         raise InvalidRequest("stop has an empty string, which would end the text at once")
     if stop and not params.detokenize:
         raise InvalidRequest("stop needs detokenize to be true. Use stop_token_ids instead.")
-    answer = Answer(request, params, prompt)
+    answer = Answer(request, params, prompt, model.weights)
     lead = [] if model.encoder_decoder else prompt
     completions = []
     for index in range(params.n):
@@ -59,12 +60,14 @@ class Answer:
     request: Request
     params: SamplingParams
     prompt: list[int]
+    weights: Weights
     outputs: dict[int, dict[str, Any]] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
 
     def done(self) -> StepEvent:
         first = self.outputs[0]
         meta = {key: value for key, value in first.items() if key != "text"}
-        meta.update(prompt_tokens=len(self.prompt), prompt_token_ids=self.prompt)
+        meta.update(self.notes, prompt_tokens=len(self.prompt), prompt_token_ids=self.prompt)
         if len(self.outputs) > 1:
             meta["outputs"] = [self.outputs[index] for index in sorted(self.outputs)]
         # An answer with no text still needs one chunk, to be text.
@@ -81,11 +84,13 @@ class Completion:
         self._index = index
         self._sampler = sampler
         self._stream = stream
+        self._versions: list[int] = []
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> list[StepEvent]:
         """Pick the next token, and return its text as a chunk, if there is any to send."""
         params = self.answer.params
         token = self._sampler.sample(logits, unconditional)
+        self._versions.append(self.answer.weights.version)
         self.finish_reason = self._sampler.finish_reason
         text = ""
         if params.detokenize and self.finish_reason != "stop":
@@ -103,7 +108,10 @@ class Completion:
             "text": self._stream.text,
             "token_ids": self.token_ids,
             "finish_reason": self.finish_reason,
+            "weights_version": self._versions[-1],
         }
+        if len(set(self._versions)) > 1:
+            output["weights_versions"] = self._versions
         if answer.params.logprobs is not None:
             output["logprobs"] = self._sampler.logprobs
         if hidden_states is not None:

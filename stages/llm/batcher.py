@@ -3,17 +3,19 @@
 Memory goes to the oldest job first. A cache starts with some room and grows, so a job that may run
 to the end of the context does not reserve all of it. When the budget runs out, paused and younger
 jobs give up their caches and compute them again later. Every job fits the budget alone, so the
-oldest one can always move.
+oldest one can always move. The caches that sessions keep between turns are the first to go.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from orchestrator import Request
 
+from ..adapters import Mix
 from .answer import Completion
 from .model import LanguageModel
 from .packed import KVLayout, Sequence, run_packed
@@ -38,13 +40,18 @@ class Job:
     request: Request
     prefixes: list[Prefix]
     max_tokens: int
+    mix: Mix
     completion: Completion | None = None
     """None for a job that only reads its prompt."""
+    keeper: object = None
+    """Whom its first cache is kept for when it ends, and taken from when it starts."""
     sequences: list[Sequence] = field(init=False)
 
     def __post_init__(self) -> None:
         writes = self.completion is not None
-        self.sequences = [Sequence(list(p.tokens), wants_logits=writes) for p in self.prefixes]
+        self.sequences = [
+            Sequence(list(p.tokens), self.mix, wants_logits=writes) for p in self.prefixes
+        ]
         self.sequences[0].keeps_hidden = self.request.params.output_hidden_states
 
     @property
@@ -75,14 +82,41 @@ class Batcher:
         self._step_tokens = step_tokens
         # A sequence that starts as another does copies that part, once the other has computed it.
         self._borrowers: dict[Sequence, tuple[Sequence, int]] = {}
+        self._kept: dict[object, Sequence] = {}  # The longest unused comes first.
+
+    def add(self, job: Job) -> None:
+        self.jobs.append(job)
+        sequence, kept = job.sequences[0], self._kept.pop(job.keeper, None)
+        if kept is None or kept.mix != sequence.mix or sequence.keeps_hidden:
+            return
+        # The last token is computed here, for its logits.
+        if length := _common_length(sequence.tokens[:-1], kept.tokens[: kept.cached]):
+            sequence.kv, sequence.cached, sequence.reused = kept.kv, length, length
+            if sequence.capacity > (final := len(sequence.tokens) + job.max_tokens):
+                sequence.grow(self.layout, final)  # With more, it might not fit the budget alone.
 
     def remove(self, job: Job) -> None:
+        first = job.sequences[0]
+        if job.keeper is not None and first.cached:
+            kept = Sequence(first.tokens, first.mix, kv=first.kv, cached=first.cached)
+            self._kept[job.keeper] = kept
         self._evict(job)
         self.jobs.remove(job)
 
     def drop(self, request: Request) -> None:
         for job in [job for job in self.jobs if job.request is request]:
             self.remove(job)
+
+    def release(self, unwanted: Callable[[object, Mix], bool]) -> None:
+        """Free the kept caches whose keeper and mix are `unwanted`."""
+        self._kept = {key: each for key, each in self._kept.items() if not unwanted(key, each.mix)}
+
+    def clear(self) -> None:
+        """Free every cache. The jobs go on, from their tokens alone."""
+        self._kept.clear()
+        for job in self.jobs:
+            self._evict(job)
+            job.prefixes = [Prefix(prefix.tokens) for prefix in job.prefixes]
 
     def step(self) -> list[Job]:
         """Run one pass, and return the jobs whose tokens are now all cached."""
@@ -100,7 +134,8 @@ class Batcher:
     def _allot_memory(self) -> list[Job]:
         paused = [job for job in self.jobs if job.request.paused]
         active = [job for job in self.jobs if job not in paused]
-        free = self.kv_tokens - sum(job.held for job in self.jobs)
+        free = self.kv_tokens - sum(job.held for job in self.jobs)  # Kept caches count as free.
+        kept = sum(sequence.capacity for sequence in self._kept.values())
         running = []
         blocked = False  # Once a job waits, younger ones may not take what it waits for.
         for index, job in enumerate(active):
@@ -112,6 +147,8 @@ class Batcher:
                     continue
                 while need > free:
                     free += self._evict(victims.pop())
+                while need > free - kept:
+                    kept -= self._kept.pop(next(iter(self._kept))).capacity
                 free -= need
                 self._grow(job, capacities)
             running.append(job)
@@ -146,7 +183,7 @@ class Batcher:
             other: _common_length(start, other.tokens)
             for job in self.jobs
             for other in job.sequences
-            if other.kv is not None
+            if other.kv is not None and other.mix == sequence.mix
         }
         lender = max(shared, key=shared.__getitem__, default=None)
         if lender is not None and shared[lender] >= _LEAST_SHARED:

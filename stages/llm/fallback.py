@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -19,6 +20,8 @@ from transformers import GenerationConfig, UnbatchedClassifierFreeGuidanceLogits
 
 from orchestrator import InvalidRequest, Request, StepEvent
 
+from ..adapters import Mix
+from ..lora import applied
 from .answer import Completion, start_completions
 from .batcher import Prefix
 from .handoff import pack
@@ -31,12 +34,14 @@ class _Task:
     completion: Completion
     negative: list[int] | None
     max_tokens: int
+    mix: Mix
 
 
 class GenerateLoop:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
-        self._reads: dict[Request, list[int]] = {}
+        self.most_tokens = model.context
+        self._reads: dict[Request, tuple[list[int], Mix]] = {}
         self._tasks: list[_Task] = []
         self._call: _Call | None = None
         # Only the request's parameters may shape the scores, and only we may end the text.
@@ -47,11 +52,18 @@ class GenerateLoop:
             self._start.append(own.forced_bos_token_id)
         model.network.generation_config = GenerationConfig(decoder_start_token_id=self._start[0])
 
-    def read(self, request: Request, prompt: list[int]) -> None:
+    def read(self, request: Request, prompt: list[int], mix: Mix) -> None:
         """Have the request end with its prompt's tokens: there is no cache that could cross."""
-        self._reads[request] = prompt
+        self._reads[request] = prompt, mix
 
-    def write(self, request: Request, prompt: Prefix, negative: Prefix | None) -> None:
+    def write(
+        self,
+        request: Request,
+        prompt: Prefix,
+        negative: Prefix | None,
+        mix: Mix,
+        keeper: object = None,
+    ) -> None:
         params = request.params
         if negative and self._model.encoder_decoder:
             raise InvalidRequest("guidance_scale needs a decoder-only model")
@@ -61,7 +73,7 @@ class GenerateLoop:
         room = self._model.room_after(longest)
         completions = start_completions(self._model, request, prompt.tokens, room)
         negative_tokens = negative.tokens if negative else None
-        self._tasks += [_Task(request, each, negative_tokens, room) for each in completions]
+        self._tasks += [_Task(request, each, negative_tokens, room, mix) for each in completions]
 
     def drop(self, request: Request) -> None:
         self._reads.pop(request, None)
@@ -69,13 +81,24 @@ class GenerateLoop:
         if self._call and self._call.task.request is request:
             self._hang_up()
 
+    def release(self, unwanted: Callable[[object, Mix], bool]) -> None:
+        """No cache outlives its call of `generate`."""
+
+    def clear(self) -> None:
+        """Free the cache. The completion starts again, from the tokens that it has."""
+        self._hang_up()
+
     @torch.inference_mode()
     def step(self) -> list[StepEvent]:
-        events = [each.done(pack(Prefix(ids), each.params)) for each, ids in self._reads.items()]
+        events = [
+            each.done(pack(Prefix(ids), each.params, self._model, mix))
+            for each, (ids, mix) in self._reads.items()
+        ]
         self._reads.clear()
         if call := self._pick_call():
             try:
-                events += self._advance(call)
+                with applied([(call.task.mix, 1)]):
+                    events += self._advance(call)
             except Exception as error:  # Only this request was running.
                 self.drop(call.task.request)
                 events.append(call.task.request.fail(error))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from orchestrator import InvalidRequest, Request, StepEvent
 
+from ..adapters import Mix
 from .answer import Completion, start_completions
 from .batcher import Batcher, Job, Prefix
 from .handoff import pack
@@ -18,14 +20,25 @@ class StepLoop:
     def __init__(self, model: LanguageModel, batcher: Batcher) -> None:
         self._model = model
         self._batcher = batcher
+        self.most_tokens = min(model.context, batcher.kv_tokens)
 
-    def read(self, request: Request, prompt: list[int]) -> None:
+    def read(self, request: Request, prompt: list[int], mix: Mix) -> None:
         """Have the request end with its prompt's cache."""
         self._check_budget(len(prompt))
-        self._batcher.jobs.append(Job(request, [Prefix(prompt)], max_tokens=0))
+        self._batcher.add(Job(request, [Prefix(prompt)], 0, mix))
 
-    def write(self, request: Request, prompt: Prefix, negative: Prefix | None) -> None:
-        """Have the request stream an answer, guided if there is a `negative`."""
+    def write(
+        self,
+        request: Request,
+        prompt: Prefix,
+        negative: Prefix | None,
+        mix: Mix,
+        keeper: object = None,
+    ) -> None:
+        """Have the request stream an answer, guided if there is a `negative`.
+
+        With a `keeper`, it starts from the cache that is kept for it, and leaves its own.
+        """
         prefixes = [self._adopt(prefix) for prefix in (prompt, negative) if prefix]
         lengths = [len(prefix.tokens) for prefix in prefixes]
         room = self._model.room_after(max(lengths))
@@ -35,10 +48,17 @@ class StepLoop:
             room = min(room, request.params.max_tokens)
         self._check_budget(sum(lengths) + room * len(lengths))
         completions = start_completions(self._model, request, prompt.tokens, room)
-        self._batcher.jobs += [Job(request, prefixes, room, each) for each in completions]
+        for index, each in enumerate(completions):
+            self._batcher.add(Job(request, prefixes, room, mix, each, None if index else keeper))
 
     def drop(self, request: Request) -> None:
         self._batcher.drop(request)
+
+    def release(self, unwanted: Callable[[object, Mix], bool]) -> None:
+        self._batcher.release(unwanted)
+
+    def clear(self) -> None:
+        self._batcher.clear()
 
     @torch.inference_mode()
     def step(self) -> list[StepEvent]:
@@ -59,6 +79,8 @@ class StepLoop:
         rows = [sequence.logits for sequence in job.sequences if sequence.logits is not None]
         events = completion.advance(*rows)
         if completion.finish_reason:
+            if job.keeper is not None:
+                completion.answer.notes["cached_tokens"] = job.sequences[0].reused
             hidden = job.sequences[0].hidden
             events += completion.close(torch.cat(hidden) if hidden else None)
             self._batcher.remove(job)
@@ -73,7 +95,7 @@ class StepLoop:
         hidden = torch.cat(sequence.hidden) if sequence.hidden else None
         prefix = Prefix(sequence.tokens, sequence.window(0, sequence.cached).cpu(), hidden)
         self._batcher.remove(job)
-        return [job.request.done(pack(prefix, job.request.params))]
+        return [job.request.done(pack(prefix, job.request.params, self._model, job.mix))]
 
     def _adopt(self, prefix: Prefix) -> Prefix:
         layout = self._batcher.layout

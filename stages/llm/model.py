@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import psutil
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from orchestrator import ConfigError
 
 from ..torch_setup import pick_device, pick_dtype, quantize
+from ..weights import Weights
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _DEFAULT_CONTEXT = 2048
@@ -22,6 +24,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 @dataclass(frozen=True)
 class LanguageModel:
     network: Any
+    weights: Weights
     tokenizer: Any
     device: torch.device
     context: int
@@ -46,17 +49,38 @@ def load_model(
     check_flag("trust_remote_code", trust_remote_code)
     check_count("max_model_len", max_model_len, least=2)
     device = pick_device()
-    weights_dtype = pick_dtype(dtype, device)
+    load = partial(
+        _load_network, dtype=pick_dtype(dtype, device), trust_remote_code=trust_remote_code
+    )
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         context = _context(config, max_model_len)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise ConfigError(_explain(folder, error)) from None
+    network = load(folder).to(device).eval().requires_grad_(False)
+    quantize(network, quantization_config)
+    eos = network.generation_config.eos_token_id
+    if eos is None:
+        eos = tokenizer.eos_token_id
+    return LanguageModel(
+        network=network,
+        weights=Weights(network, folder, load),
+        tokenizer=tokenizer,
+        device=device,
+        context=context,
+        vocab_size=config.get_text_config(decoder=True).vocab_size,
+        eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        encoder_decoder=bool(config.is_encoder_decoder),
+    )
+
+
+def _load_network(folder: str, *, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         loader: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         network, report = loader.from_pretrained(
-            folder,
-            dtype=weights_dtype,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
+            folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
     except (OSError, ValueError) as error:
         raise ConfigError(_explain(folder, error)) from None
@@ -65,20 +89,7 @@ def load_model(
             f"{folder!r} lacks {len(missing)} of {type(network).__name__}'s weights, such as "
             f"{missing[0]}. Give a model that was trained to write text."
         )
-    network.to(device).eval().requires_grad_(False)
-    quantize(network, quantization_config)
-    eos = network.generation_config.eos_token_id
-    if eos is None:
-        eos = tokenizer.eos_token_id
-    return LanguageModel(
-        network=network,
-        tokenizer=tokenizer,
-        device=device,
-        context=context,
-        vocab_size=config.get_text_config(decoder=True).vocab_size,
-        eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
-        encoder_decoder=bool(config.is_encoder_decoder),
-    )
+    return network
 
 
 def _explain(folder: str, error: Exception) -> str:

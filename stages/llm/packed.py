@@ -17,6 +17,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ..adapters import Mix
+from ..lora import applied
+
 ATTENTION = "omni_run_packed"
 
 
@@ -42,10 +45,13 @@ class Sequence:
     """Tokens, and the cache of the first `cached` of them."""
 
     tokens: list[int]
+    mix: Mix = ()
     keeps_hidden: bool = False
     wants_logits: bool = True
     kv: Tensor | None = None
     cached: int = 0
+    reused: int = 0
+    """How many of them came from its session's last turn."""
     hidden: list[Tensor] = field(default_factory=list)
     logits: Tensor | None = None
     """The next token's, once all of `tokens` are cached."""
@@ -76,11 +82,13 @@ class Sequence:
     def forget(self) -> None:
         """Free the cache. The tokens stay, so it can be computed again."""
         self.kv, self.cached, self.hidden, self.logits = None, 0, [], None
+        self.reused = 0
 
 
 def run_packed(network: Any, device: torch.device, spans: list[tuple[Sequence, int]]) -> None:
     """Compute the next `count` uncached tokens of each `(sequence, count)`."""
-    spans = sorted(spans, key=lambda span: span[1] > 1)
+    mixes = list(dict.fromkeys(sequence.mix for sequence, _ in spans))
+    spans = sorted(spans, key=lambda span: (span[1] > 1, mixes.index(span[0].mix)))
     ends = list(accumulate(count for _, count in spans))
     tokens: list[int] = []
     positions: list[int] = []
@@ -90,14 +98,18 @@ def run_packed(network: Any, device: torch.device, spans: list[tuple[Sequence, i
         positions += range(sequence.cached, sequence.cached + count)
         if sequence.wants_logits and count == sequence.uncached:
             rows[sequence] = end - 1
-    output = call_with(
-        PackedAttention(spans),
-        network,
-        input_ids=torch.tensor([tokens], device=device),
-        position_ids=torch.tensor([positions], device=device),
-        logits_to_keep=torch.tensor(list(rows.values()), dtype=torch.long, device=device),
-        output_hidden_states=any(sequence.keeps_hidden for sequence, _ in spans),
-    )
+    shares = [(sequence.mix, count) for sequence, count in spans]
+    # The output layer sees only the rows whose logits are kept.
+    last = {network.get_output_embeddings(): [(sequence.mix, 1) for sequence in rows]}
+    with applied(shares, dim=-2, special=last):
+        output = call_with(
+            PackedAttention(spans),
+            network,
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor(list(rows.values()), dtype=torch.long, device=device),
+            output_hidden_states=any(sequence.keeps_hidden for sequence, _ in spans),
+        )
     for sequence, logits in zip(rows, output.logits[0], strict=True):
         sequence.logits = logits
     for (sequence, count), end in zip(spans, ends, strict=True):

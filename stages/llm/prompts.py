@@ -10,17 +10,21 @@ from jinja2 import TemplateError
 
 from orchestrator import Companion, ConfigError, InvalidRequest, Request
 
+from ..adapters import Mix, with_triggers
+from ..chats import repeats_last_turn
 from .model import LanguageModel, check_flag
 from .sampler import check_tokens
 
 NEGATIVE = "negative"
+IS_NEGATIVE = "is_negative_prompt"
+Messages = list[dict[str, Any]]
 _LONGEST_TOKEN = 256  # In characters.
 
 
 def expand_negative(prompt: dict[str, Any], stage0_params: Any) -> list[Companion]:
     """A `prompt_expand_func` that has stage 0 read the `negative_prompt` too, if there is one."""
     negative = negative_of(prompt)
-    return [] if negative is None else [Companion(negative, NEGATIVE)]
+    return [] if negative is None else [Companion({**negative, IS_NEGATIVE: True}, NEGATIVE)]
 
 
 def negative_of(prompt: dict[str, Any]) -> dict[str, Any] | None:
@@ -36,6 +40,22 @@ def negative_of(prompt: dict[str, Any]) -> dict[str, Any] | None:
     return negative
 
 
+def prompt_of(request: Request) -> dict[str, Any]:
+    """What the stage is to read, as a dict."""
+    value = request.input
+    # Only a stage that reads the prompt is handed the prompt's own object. After another
+    # stage, the prompt's messages and token ids have had their turn.
+    if "prompt" in request.prompt and value is request.prompt["prompt"]:
+        return _innermost(request.prompt)
+    return _innermost({"prompt": value})
+
+
+def _innermost(prompt: dict[str, Any]) -> dict[str, Any]:
+    is_wrapper = prompt.get("messages") is None and prompt.get("prompt_token_ids") is None
+    inner = prompt.get("prompt")
+    return _innermost(inner) if is_wrapper and isinstance(inner, dict) else prompt
+
+
 class PromptReader:
     def __init__(
         self, model: LanguageModel, *, system_prompt: str | None, chat_template: bool
@@ -47,51 +67,54 @@ class PromptReader:
         self._system_prompt = system_prompt
         self._chats = chat_template and bool(model.tokenizer.chat_template)
 
-    def read_request(self, request: Request) -> list[int]:
-        value = request.input
-        # Only a stage that reads the prompt is handed the prompt's own object. After another
-        # stage, the prompt's messages and token ids have had their turn.
-        if "prompt" in request.prompt and value is request.prompt["prompt"]:
-            return self.read(request.prompt)
-        return self.read(value if isinstance(value, dict) else {"prompt": value})
+    def read(self, prompt: dict[str, Any], mix: Mix = ()) -> list[int]:
+        """The prompt's tokens, with the trigger words of `mix` if it is text."""
+        prompt = _innermost(prompt)
+        messages = self.messages_in(prompt)
+        if messages is None:
+            return self.check(_listed(prompt["prompt_token_ids"]))
+        return self.check(self.tokenize(messages, mix))
 
-    def read(self, prompt: dict[str, Any]) -> list[int]:
-        tokens = self._tokens(prompt)
+    def check(self, tokens: list[Any]) -> list[int]:
         if not tokens:
             raise InvalidRequest("The prompt is empty")
         check_fits(self._model, tokens)
         return check_tokens("The prompt", tokens, self._model.vocab_size)
 
-    def _tokens(self, prompt: dict[str, Any]) -> list[Any]:
+    def messages_in(self, prompt: dict[str, Any]) -> Messages | None:
+        """The prompt's messages, and its text as one more. None if it has token ids."""
         text, messages, ids = (prompt.get(k) for k in ("prompt", "messages", "prompt_token_ids"))
         if ids is not None:
             if messages is not None:
                 raise InvalidRequest("Give messages or prompt_token_ids, not both")
-            return _listed(ids)
-        if isinstance(text, dict) and messages is None:
-            return self._tokens(text)
+            return None
         if not isinstance(text, str) and (text is not None or messages is None):
             got = "none of them" if text is None else type(text).__name__
             raise InvalidRequest(
                 f"A language model needs text, messages or prompt_token_ids, and got {got}"
             )
-        turn = [{"role": "user", "content": text}] if text and text.strip() else []
-        if messages is not None:
-            return self._chat(_read_messages(messages) + turn)
-        if self._chats:
-            return self._chat(turn)
-        if text and self._system_prompt:
-            text = f"{self._system_prompt}\n\n{text}"
-        return self._encode(text, add_special_tokens=True) if text else []
-
-    def _chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        if not self._chats:
+        read = [] if messages is None else _read_messages(messages)
+        if messages is not None and not self._chats:
             raise InvalidRequest(
                 "messages need a chat template, and this model has none or chat_template is "
                 "false. Give text instead."
             )
+        if not text or (self._chats and not text.strip()) or repeats_last_turn(text, read):
+            return read
+        return [*read, {"role": "user", "content": text}]
+
+    def tokenize(self, messages: Messages, mix: Mix) -> list[int]:
         if not messages:
             return []
+        messages = _triggered(messages, mix)
+        if self._chats:
+            return self._chat(messages)
+        text = "".join(message["content"] for message in messages)
+        if self._system_prompt:
+            text = f"{self._system_prompt}\n\n{text}"
+        return self._encode(text, add_special_tokens=True)
+
+    def _chat(self, messages: Messages) -> list[int]:
         if self._system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
         try:
@@ -130,7 +153,15 @@ def _listed(ids: Any) -> list[Any]:
     return list(ids)
 
 
-def _read_messages(messages: Any) -> list[dict[str, Any]]:
+def _triggered(messages: Messages, mix: Mix) -> Messages:
+    """With the trigger words in the user's last message, or else in the last of all."""
+    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    at = users[-1] if users else len(messages) - 1
+    changed = {**messages[at], "content": with_triggers(messages[at]["content"], mix)}
+    return [*messages[:at], changed, *messages[at + 1 :]]
+
+
+def _read_messages(messages: Any) -> Messages:
     if not isinstance(messages, list | tuple):
         raise InvalidRequest(f"messages must be a list, not {type(messages).__name__}")
     read = []

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from typing import Any
 
 import torch
 
 from orchestrator import InvalidRequest, Request
 
+from ..adapters import Mix
 from .answer import is_guided
 from .batcher import Prefix
 from .handoff import check_params, unpack
-from .prompts import NEGATIVE, negative_of
+from .prompts import IS_NEGATIVE, NEGATIVE, negative_of, prompt_of
 from .stage import LLM
 
 
@@ -19,9 +22,18 @@ class Prefill(LLM):
     """Reads a prompt, and outputs its tokens and KV cache."""
 
     output_type = "data"
+    _has_warned = False
 
     def add(self, request: Request) -> None:
-        self._loop.read(request, self._reader.read_request(request))
+        if request.session is not None and not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("omni_run").warning(
+                "llm_prefill never sees the answers, so it keeps no conversation for a session. "
+                "Send the whole of it as messages, or use llm."
+            )
+        mix = self._adapters.choose(request.params)
+        triggers = () if request.prompt.get(IS_NEGATIVE) else mix
+        self._loop.read(request, self._reader.read(prompt_of(request), triggers), mix)
 
 
 class Decode(LLM):
@@ -39,6 +51,9 @@ class Decode(LLM):
         max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
         kv_cache_memory_bytes: int | str | None = None,
+        lora_path: str | os.PathLike[str] | None = None,
+        lora_scale: float | None = None,
+        static_lora_scale: float | None = None,
     ) -> None:
         # It reads no text, so the arguments that shape a prompt are left out, to be refused.
         super().__init__(
@@ -51,21 +66,25 @@ class Decode(LLM):
             max_model_len=max_model_len,
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
+            lora_path=lora_path,
+            lora_scale=lora_scale,
+            static_lora_scale=static_lora_scale,
         )
 
     def add(self, request: Request) -> None:
-        prompt = unpack(request.input, self._model)
+        mix = self._adapters.choose(request.params)
+        prompt = unpack(request.input, self._model, mix)
         check_params(request.input, request.params)
-        self._loop.write(request, prompt, self._negative(request, prompt))
+        self._loop.write(request, prompt, self._negative(request, prompt, mix), mix)
 
-    def _negative(self, request: Request, prompt: Prefix) -> Prefix | None:
+    def _negative(self, request: Request, prompt: Prefix, mix: Mix) -> Prefix | None:
         companion = request.companions.get(NEGATIVE)
         if companion is not None and request.params.guidance_scale is None:
             raise InvalidRequest("A negative prompt needs a guidance_scale on the decode stage")
         if not is_guided(request.params):
             return None
         if companion is not None:
-            return unpack(companion, self._model)
+            return unpack(companion, self._model, mix)
         if negative_of(request.prompt) is not None:
             raise InvalidRequest(
                 "No stage has read the negative_prompt. Give the prefill stage "

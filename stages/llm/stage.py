@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import logging
+import os
+from functools import partial
 from typing import Any
 
 import torch
 
 from orchestrator import ConfigError, Request, SamplingParams, StepEvent, StepStage
 
+from ..adapters import Adapters, TakesAdapters
 from ..hub import HubStage, fetch_model
+from ..lora import read_peft
+from ..weights import Sleeper
 from .answer import is_guided
 from .batcher import Batcher, Prefix
+from .conversation import Conversation, Turn
 from .fallback import GenerateLoop
 from .loop import StepLoop
 from .model import LanguageModel, check_count, load_model, parse_size, spare_memory
 from .probe import Undrivable, enable_packing
-from .prompts import PromptReader, negative_of
+from .prompts import PromptReader, negative_of, prompt_of
 
 logger = logging.getLogger("omni_run")
 
 
-class LLM(HubStage, StepStage):
+class LLM(Sleeper, TakesAdapters, HubStage, StepStage):
     """Streams an answer to text, `messages` or `prompt_token_ids`."""
 
     params_type = SamplingParams
@@ -41,6 +47,9 @@ class LLM(HubStage, StepStage):
         max_model_len: int | None = None,
         max_num_batched_tokens: int | None = None,
         kv_cache_memory_bytes: int | str | None = None,
+        lora_path: str | os.PathLike[str] | None = None,
+        lora_scale: float | None = None,
+        static_lora_scale: float | None = None,
     ) -> None:
         check_count("max_num_batched_tokens", max_num_batched_tokens, least=1)
         kv_bytes = parse_size("kv_cache_memory_bytes", kv_cache_memory_bytes)
@@ -55,21 +64,84 @@ class LLM(HubStage, StepStage):
             self._model, system_prompt=system_prompt, chat_template=chat_template
         )
         self._loop = _make_loop(self._model, kv_bytes, max_num_batched_tokens)
+        self._weights = self._model.weights
+        load = partial(read_peft, network=self._model.network)
+        self._adapters = Adapters(load, lora_path, lora_scale, static_lora_scale)
+        self._turns: dict[Request, Turn] = {}
 
     def add(self, request: Request) -> None:
-        prompt = self._reader.read_request(request)
-        negative = None
-        if is_guided(request.params):
-            given = negative_of(request.prompt)
-            # With no negative prompt, `generate` guides away from the prompt's last token alone.
-            negative = Prefix(prompt[-1:] if given is None else self._reader.read(given))
-        self._loop.write(request, Prefix(prompt), negative)
+        mix = self._adapters.choose(request.params)
+        given = prompt_of(request)
+        if request.session is None:
+            prompt = self._reader.read(given, mix)
+            self._loop.write(request, Prefix(prompt), self._negative_for(request, prompt), mix)
+            return
+        conversation = Conversation.of(request.session)
+        turn = conversation.begin(self._reader, given, mix, self._longest_history(request.params))
+        negative = self._negative_for(request, turn.tokens)
+        self._loop.write(request, Prefix(turn.tokens), negative, mix, conversation)
+        self._turns[request] = turn
 
     def step(self) -> list[StepEvent]:
-        return self._loop.step()
+        events = self._loop.step()
+        for event in events:
+            if event.request in self._turns:
+                self._follow(event)
+        return events
 
     def abort(self, request: Request) -> None:
         self._loop.drop(request)
+        if (turn := self._turns.pop(request, None)) and turn.said:
+            turn.commit()
+
+    def close_session(self, session: dict[str, Any]) -> None:
+        conversation = Conversation.of(session)
+        self._loop.release(lambda keeper, _: keeper is conversation)
+
+    def sleep(self, level: int = 1) -> None:
+        self._loop.clear()
+        self._adapters.sleep()
+        super().sleep(level)
+
+    def update_weights(self, weights: Any, version: int | None = None) -> int:
+        """Take new weights, and return their version. See `Weights.update`."""
+        version = self._weights.update(weights, version)
+        self._loop.clear()  # The next token is then what the new weights alone make of the text.
+        return version
+
+    def remove_lora(self, lora_int_id: int) -> None:
+        super().remove_lora(lora_int_id)
+        self._loop.release(lambda _, mix: any(a.request.lora_int_id == lora_int_id for a, _ in mix))
+
+    def _negative_for(self, request: Request, prompt: list[int]) -> Prefix | None:
+        if not is_guided(request.params):
+            return None
+        given = negative_of(request.prompt)
+        # With no negative prompt, `generate` guides away from the prompt's last token alone.
+        return Prefix(prompt[-1:] if given is None else self._reader.read(given))
+
+    def _longest_history(self, params: SamplingParams) -> int:
+        """How many tokens a conversation may take, and leave room for the answer."""
+        most = self._loop.most_tokens
+        answer = params.max_tokens or most // 4
+        if most == self._model.context:  # It cuts an answer short, where the budget would refuse.
+            answer = min(answer, most // 2)
+        return most - max(1, answer)
+
+    def _follow(self, event: StepEvent) -> None:
+        """Note what a step did for a session's turn."""
+        if event.kind == "chunk":
+            self._turns[event.request].said += event.value
+            return
+        turn = self._turns.pop(event.request)
+        if event.kind == "done":
+            meta = event.value.meta
+            meta.setdefault("cached_tokens", 0)
+            meta["forgotten_messages"] = turn.forgotten
+            if not event.request.params.detokenize:
+                tokenizer = self._model.tokenizer
+                turn.said = tokenizer.decode(meta["token_ids"], skip_special_tokens=True)
+            turn.commit()
 
 
 def _make_loop(

@@ -8,6 +8,8 @@ from typing import Any
 
 from orchestrator import InvalidRequest
 
+from ..chats import repeats_last_turn
+
 # Qwen prescribes this system message for speech. The template's own default is another.
 SYSTEM_MESSAGE = (
     "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of "
@@ -61,7 +63,7 @@ def read_chat(
     if not isinstance(messages, list | tuple | None):
         raise InvalidRequest("messages must be a list of dicts, each with role and content")
     messages = list(messages or ())
-    if text or not messages:
+    if not messages or (text and not repeats_last_turn(text, messages)):
         messages.append({"role": "user", "content": text})
     held: Media = {kind: [] for kind in KINDS}
     turns = [_read_turn(f"messages[{at}]", each, held) for at, each in enumerate(messages)]

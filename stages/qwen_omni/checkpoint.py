@@ -17,19 +17,39 @@ from transformers import AutoConfig
 from orchestrator import ConfigError
 
 from ..hub import HubStage, fetch_model
-from ..torch_setup import pick_device
+from ..torch_setup import pick_device, quantize
+from ..weights import Sleeper, Weights
 
 DEFAULT_MODEL = "Qwen/Qwen2.5-Omni-7B"
 DEFAULT_SPEAKER = "Chelsie"
 _SPEAKERS = "spk_dict.pt"
 
 
-class QwenStage(HubStage):
+class QwenStage(Sleeper, HubStage):
     """Fetches the default model where the pipeline names none."""
 
     @classmethod
     def fetch_models(cls, engine_args: dict[str, Any]) -> dict[str, Any]:
         return super().fetch_models({"model": DEFAULT_MODEL, **engine_args})
+
+    def _load(
+        self,
+        checkpoint: Checkpoint,
+        part: str,
+        model_class: Any,
+        config: Any,
+        dtype: torch.dtype,
+        quantization_config: Any = None,
+    ) -> Any:
+        """One part of the checkpoint, on this worker's device. It sleeps when the stage does."""
+
+        def load(_: str) -> Any:
+            return checkpoint.load(part, model_class, config, dtype)
+
+        model = load(part).to(pick_device())
+        quantize(model, quantization_config)
+        self._weights = Weights(model, str(checkpoint.folder), load)
+        return model
 
 
 @dataclass(frozen=True)
@@ -60,7 +80,7 @@ class Checkpoint:
             raise self._damaged(name, error) from None
 
     def load(self, part: str, model_class: Any, config: Any, dtype: torch.dtype) -> Any:
-        """The model whose weights are stored under `part`, on this worker's device."""
+        """The model whose weights are stored under `part`, on the CPU."""
         weights = self._read_weights(f"{part}.")
         if not weights:
             raise ConfigError(
@@ -72,7 +92,6 @@ class Checkpoint:
             config=config,
             state_dict=weights,
             dtype=dtype,
-            device_map=pick_device(),
             output_loading_info=True,
         )
         # transformers would carry on, with random numbers in their place.

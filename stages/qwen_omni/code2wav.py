@@ -14,6 +14,7 @@ from transformers import Qwen2_5OmniToken2WavModel
 
 from orchestrator import Audio, InvalidRequest, Request, SamplingParams
 
+from ..adapters import refuse_adapters
 from ..llm.sampler import check_tokens
 from .checkpoint import DEFAULT_MODEL, DEFAULT_SPEAKER, Checkpoint, QwenStage
 from .decoding import SPEAKER, changed_fields
@@ -43,13 +44,16 @@ class Code2Wav(QwenStage):
         checkpoint = Checkpoint(model, revision, model_source, trust_remote_code)
         config = checkpoint.config.token2wav_config
         self._speakers = checkpoint.speakers(required=True)
-        self._model = checkpoint.load("token2wav", Qwen2_5OmniToken2WavModel, config, torch.float32)
+        self._model = self._load(
+            checkpoint, "token2wav", Qwen2_5OmniToken2WavModel, config, torch.float32
+        )
         self._unmentioned = {each.name for each in fields(SamplingParams)}
         self._unmentioned -= {"seed", "guidance_scale"}
 
     @torch.no_grad()
     def process(self, request: Request) -> Audio | None:
         params: SamplingParams = request.params
+        refuse_adapters(params, "Qwen2.5-Omni's code2wav")
         self._mention_unused(params)
         codes = self._check_codes(request.input)
         if not codes:

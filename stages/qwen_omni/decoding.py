@@ -11,6 +11,8 @@ from transformers import DynamicCache
 
 from orchestrator import ConfigError, InvalidRequest, SamplingParams
 
+from ..adapters import refuse_adapters
+
 # Keys of `meta`. The underscore keeps them from the caller.
 THOUGHTS = "_thoughts"
 SPEAKER = "_speaker"
@@ -83,6 +85,7 @@ def changed_fields(params: SamplingParams, names: Iterable[str]) -> list[str]:
 
 
 def refuse_fields(params: SamplingParams, stage: str, *names: str) -> None:
+    refuse_adapters(params, f"Qwen2.5-Omni's {stage}")
     if changed := changed_fields(params, names):
         raise InvalidRequest(
             f"Qwen2.5-Omni's {stage} cannot act on {' or '.join(changed)}. Leave that unset, or "

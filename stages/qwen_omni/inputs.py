@@ -6,20 +6,19 @@ feature extractor and image processor are used directly.
 
 from __future__ import annotations
 
-import io
 import math
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 
 from orchestrator import Audio, ConfigError, InvalidRequest, Request, Video
 
+from ..images import read_image
 from ..llm.sampler import check_tokens
 from ..speech.audio_input import read_audio
 from .chat import NO_VIDEO, Media, read_chat, read_media
@@ -141,7 +140,7 @@ class InputReader:
         _widen(inputs, self._config.audio_token_id, (frames + 1) // 2 // 2)
 
     def _add_images(self, inputs: Inputs, sources: list[Any]) -> None:
-        images = [_read_image(source) for source in sources]
+        images = [read_image(source, "An image") for source in sources]
         try:
             features = self._viewer(images=images, return_tensors="pt")
         except ValueError as error:
@@ -176,33 +175,3 @@ def _widen(inputs: Inputs, mark: int, widths: Tensor) -> None:
     tokens = torch.tensor(inputs.token_ids)
     repeats = torch.ones_like(tokens).masked_scatter(tokens == mark, widths.long())
     inputs.token_ids = tokens.repeat_interleave(repeats).tolist()
-
-
-def _read_image(source: Any) -> Image.Image:
-    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] == (3,):
-        source = Image.fromarray(source)
-    elif isinstance(source, str | os.PathLike | bytes):
-        source = _open_image(source)
-    if not isinstance(source, Image.Image):
-        raise InvalidRequest(
-            "An image must be a PIL image, a uint8 array shaped (height, width, 3), a file's path "
-            f"or a file's bytes, not {type(source).__name__}"
-        )
-    if 0 in source.size:
-        raise InvalidRequest("An image has no pixels")
-    return source
-
-
-def _open_image(source: str | os.PathLike[str] | bytes) -> Image.Image:
-    file: io.BytesIO | str
-    if isinstance(source, bytes):
-        file, what = io.BytesIO(source), "The image's bytes"
-    else:
-        file, what = os.path.expanduser(source), f"File {os.fspath(source)!r}"
-        if not os.path.isfile(file):
-            raise InvalidRequest(f"There is no image file {os.fspath(source)[:200]!r}")
-    try:
-        with Image.open(file) as image:
-            return ImageOps.exif_transpose(image)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InvalidRequest(f"{what} cannot be read as an image: {error}") from None

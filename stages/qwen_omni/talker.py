@@ -12,7 +12,7 @@ from transformers import Qwen2_5OmniTalkerForConditionalGeneration
 from orchestrator import ConfigError, InvalidRequest, Output, Request, SamplingParams
 
 from ..llm.sampler import Sampler
-from ..torch_setup import pick_device, pick_dtype, quantize
+from ..torch_setup import pick_device, pick_dtype
 from .checkpoint import DEFAULT_MODEL, DEFAULT_SPEAKER, Checkpoint, QwenStage
 from .decoding import (
     SPEAKER,
@@ -55,13 +55,14 @@ class Talker(QwenStage):
         self._config = config = checkpoint.config.talker_config
         self._context = context_length(max_model_len, config.max_position_embeddings)
         self._last_code = checkpoint.config.token2wav_config.dit_config.num_embeds
-        self._model = checkpoint.load(
+        self._model = self._load(
+            checkpoint,
             "talker",
             Qwen2_5OmniTalkerForConditionalGeneration,
             config,
             pick_dtype(dtype, pick_device()),
+            quantization_config,
         )
-        quantize(self._model, quantization_config)
 
     @torch.no_grad()
     def process(self, request: Request) -> Output | None:
@@ -89,7 +90,7 @@ class Talker(QwenStage):
                 [*(params.stop_token_ids or ()), *([] if params.ignore_eos else ends)]
             )
             self._speak(request, thoughts, opening, sampler, mask)
-        return None if request.cancelled else self._result(sampler, params)
+        return None if request.cancelled else self._result(sampler, params, length)
 
     def _speak(
         self,
@@ -139,9 +140,14 @@ class Talker(QwenStage):
         mask[stops] = 0
         return mask.to(self._model.device)
 
-    def _result(self, sampler: Sampler, params: SamplingParams) -> Output:
+    def _result(self, sampler: Sampler, params: SamplingParams, prompt_tokens: int) -> Output:
         tokens, reason = sampler.token_ids, sampler.finish_reason or "stop"
-        meta = {"token_ids": tokens, "finish_reason": reason, SPEAKER: self._speaker}
+        meta = {
+            "token_ids": tokens,
+            "finish_reason": reason,
+            "prompt_tokens": prompt_tokens,
+            SPEAKER: self._speaker,
+        }
         if params.logprobs is not None:
             meta["logprobs"] = sampler.logprobs
         return Output(tokens[:-1] if reason == "stop" else tokens, meta=meta)

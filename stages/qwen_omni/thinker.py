@@ -13,7 +13,7 @@ from orchestrator import InvalidRequest, Output, Request, SamplingParams
 
 from ..llm.sampler import Sampler
 from ..llm.text import TextStream
-from ..torch_setup import pick_device, pick_dtype, quantize
+from ..torch_setup import pick_device, pick_dtype
 from .checkpoint import DEFAULT_MODEL, Checkpoint, QwenStage
 from .decoding import THOUGHTS, Decoder, Thoughts, context_length, refuse_fields, token_limit
 from .inputs import InputReader, Inputs
@@ -83,13 +83,14 @@ class Thinker(QwenStage):
         self._config = config = checkpoint.config.thinker_config
         self._context = context_length(max_model_len, config.text_config.max_position_embeddings)
         self._reader = InputReader(checkpoint, trust_remote_code)
-        self._model = checkpoint.load(
+        self._model = self._load(
+            checkpoint,
             "thinker",
             Qwen2_5OmniThinkerForConditionalGeneration,
             config,
             pick_dtype(dtype, pick_device()),
+            quantization_config,
         )
-        quantize(self._model, quantization_config)
         self._end_tokens = checkpoint.end_tokens() | {self._reader.tokenizer.eos_token_id}
         # The talker has no text embeddings. Every speaker's is sent, so that it can choose.
         talker = checkpoint.config.talker_config

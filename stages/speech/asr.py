@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from orchestrator import ConfigError, InvalidRequest, Request
 
 from ..hub import HubStage
 from ..torch_setup import pick_device, pick_dtype, quantize
+from ..weights import Sleeper, Weights
 from .audio_input import read_mono
 from .windows import Samples, Windows
 
@@ -47,7 +49,7 @@ class ASRParams:
             raise InvalidRequest(f"task must be 'transcribe' or 'translate', not {self.task!r}")
 
 
-class ASR(HubStage):
+class ASR(Sleeper, HubStage):
     """Writes down speech. A streamed input gives a chunk of text for every window of sound."""
 
     output_type = "text"
@@ -68,6 +70,7 @@ class ASR(HubStage):
         self._dtype = pick_dtype(dtype, self._device)
         self._model = _load_whisper(folder, self._dtype).to(self._device)
         quantize(self._model, quantization_config)
+        self._weights = Weights(self._model, folder, partial(_load_whisper, dtype=self._dtype))
         self._features = WhisperFeatureExtractor.from_pretrained(folder)
         self._tokenizer = WhisperTokenizer.from_pretrained(folder)
         self._languages = self._model.generation_config.to_dict().get("lang_to_id") or {}

@@ -67,9 +67,19 @@ class TTS(Stage):
         revision: str | None = None,
         model_source: str | None = None,
     ) -> None:
-        path = _find_voice(voice, revision, model_source)
-        self._voice = PiperVoice(config=_read_config(path), session=_open_session(path))
-        self._rate = self._voice.config.sample_rate
+        self._path = _find_voice(voice, revision, model_source)
+        self._config = _read_config(self._path)
+        self._rate = self._config.sample_rate
+        self._voice: PiperVoice | None = None
+        self.wake_up(["weights"])
+
+    def sleep(self, level: int = 1) -> None:
+        """onnxruntime holds weights and caches together, so both levels drop both."""
+        self._voice = None
+
+    def wake_up(self, tags: list[str]) -> None:
+        if "weights" in tags and self._voice is None:
+            self._voice = PiperVoice(config=self._config, session=_open_session(self._path))
 
     def warmup(self) -> None:
         self._say("Ready.", SynthesisConfig())
@@ -104,7 +114,7 @@ class TTS(Stage):
         return speech
 
     def _speaker_id(self, speaker: int | str | None) -> int | None:
-        config = self._voice.config
+        config = self._config
         if isinstance(speaker, str) and speaker in config.speaker_id_map:
             return config.speaker_id_map[speaker]
         if speaker is None or (isinstance(speaker, int) and 0 <= speaker < config.num_speakers):
@@ -122,6 +132,7 @@ class TTS(Stage):
             yield self._say(sentence, speech.style)
 
     def _say(self, sentence: str, style: SynthesisConfig) -> Audio:
+        assert self._voice is not None, "the stage is asleep"
         # Piper would end a sentence at every "Dr." and initial, so those stops are taken out.
         phonemes: list[str] = []
         for part in self._voice.phonemize(sentence):

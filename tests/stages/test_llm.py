@@ -8,11 +8,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from llm_support import EOS, TEMPLATE, VOCAB, Driver, ask, make_tiny, run, run_one
+from llm_support import EOS, TEMPLATE, VOCAB, Driver, ask, handed, make_tiny, run, run_one
 
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
-from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
+from orchestrator import ConfigError, InvalidRequest, SamplingParams
 
 pytestmark = pytest.mark.models
 
@@ -47,6 +47,7 @@ def test_an_answer_has_text_tokens_and_a_reason(llm, tiny, letters):
     assert result.meta == {
         "token_ids": tiny.generate(PROMPT, 12, sequence_bias={(t,): 100.0 for t in letters}),
         "finish_reason": "length",
+        "weights_version": 0,
         "prompt_tokens": len(PROMPT),
         "prompt_token_ids": tiny.tokenizer.encode(PROMPT),
     }
@@ -149,6 +150,7 @@ def test_guidance_in_one_stage_equals_transformers(llm, tiny, negative):
         ("Hi", "[system]Be brief.[user]Hi[assistant]"),
         ({"messages": CHAT}, "[system]Be brief.[user]Hi[assistant]"),
         ({"messages": CHAT, "prompt": "So?"}, "[system]Be brief.[user]Hi[user]So?[assistant]"),
+        ({"messages": CHAT, "prompt": "Hi"}, "[system]Be brief.[user]Hi[assistant]"),
         ({"messages": [{"role": "system", "content": "No."}]}, "[system]No.[assistant]"),
         (
             {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
@@ -278,13 +280,6 @@ def prefill(tiny):
 @pytest.fixture(scope="module")
 def decode(tiny):
     return Decode(tiny.folder)
-
-
-def handed(prefill, prompt, **params):
-    """The request that a decode stage gets after `prefill`."""
-    first = ask(prompt, **params)
-    (value,) = run(prefill, first)[0].chunks
-    return Request(value, prompt=first.prompt, params=first.params)
 
 
 @pytest.mark.parametrize("prompt", [PROMPT, "x"])

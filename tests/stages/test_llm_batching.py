@@ -5,7 +5,17 @@ import threading
 
 import pytest
 import torch
-from llm_support import SIZES, TOKEN_BYTES, Driver, ask, make_tiny, run, run_one
+from llm_support import (
+    SIZES,
+    TOKEN_BYTES,
+    Driver,
+    ask,
+    counting_passes,
+    kv_bytes,
+    make_tiny,
+    run,
+    run_one,
+)
 
 from omni_run_stages.llm import batcher
 from omni_run_stages.llm.split import Decode, Prefill
@@ -28,26 +38,13 @@ def llm(tiny):
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """The number of tokens in each pass through the model."""
-    sizes = []
-    run_packed = batcher.run_packed
-
-    def counted(network, device, spans):
-        sizes.append(sum(count for _, count in spans))
-        run_packed(network, device, spans)
-
-    monkeypatch.setattr(batcher, "run_packed", counted)
-    return sizes
+def passes():
+    with counting_passes() as sizes:
+        yield sizes
 
 
 def with_budget(tiny, tokens, **arguments):
     return LLM(tiny.folder, kv_cache_memory_bytes=tokens * TOKEN_BYTES, **arguments)
-
-
-def kv_bytes(stage):
-    jobs = stage._loop._batcher.jobs
-    return sum(s.kv.nbytes for job in jobs for s in job.sequences if s.kv is not None)
 
 
 @pytest.mark.parametrize("seed", [0, 1234])

@@ -141,6 +141,12 @@ def test_the_system_prompt_yields_to_the_requests_own(bench):
     assert sent == [[{"role": "system", "content": "ours"}, USER], [theirs, USER]]
 
 
+def test_a_prompt_that_quotes_the_last_message_is_not_sent_twice(bench):
+    server = bench(fine)
+    server.run({"messages": [USER], "prompt": "hi"})
+    assert server.bodies[0]["messages"] == [USER]
+
+
 def test_after_another_stage_the_prompts_media_is_not_its_concern(bench):
     server = bench(fine)
     prompt = {"multi_modal_data": {"audio": "a.wav"}}
@@ -153,6 +159,8 @@ def test_after_another_stage_the_prompts_media_is_not_its_concern(bench):
     [
         ("hi", {"guidance_scale": 2}, "cannot send guidance_scale"),
         ("hi", {"output_hidden_states": True}, "cannot send output_hidden_states"),
+        ("hi", {"lora_request": "mine"}, "no LoRA adapters. Leave out lora_request"),
+        ("hi", {"lora_scale": 0.5}, "no LoRA adapters. Leave out lora_scale"),
         ({"prompt_token_ids": [1]}, {}, "cannot send prompt_token_ids"),
         ({"prompt": "hi", "multi_modal_data": {}}, {}, "cannot send multi_modal_data"),
         ({"messages": ["hi"]}, {}, "a list of dicts"),

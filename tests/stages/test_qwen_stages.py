@@ -166,6 +166,7 @@ def test_every_form_of_a_prompt_reads_the_same(stages, reference, tmp_path):
         {"prompt_token_ids": reference.tokenizer.encode(text), **media},
         {"messages": [{"role": "user", "content": "What?"}], **media},
         user({"type": "audio"}, {"type": "image"}, question) | media,
+        user({"type": "audio"}, {"type": "image"}, question) | media | {"prompt": "What?"},
         user({"type": "audio", "audio": clip}, {"type": "image", "image": path}, question),
     ]
     _, expected = stages.think({"prompt": text, **media}, output_hidden_states=True)
@@ -254,7 +255,7 @@ def test_the_answer_ends_where_the_context_does(folder, stages):
         (with_media("?", audio=(np.zeros(301_000), 1000)), "to 300 seconds, not 301"),
         (with_media("?", audio=(np.zeros(100), 16000)), "from 0.03"),
         (with_media("?", audio="absent.wav"), "no audio file 'absent.wav'"),
-        (with_media("?", image="absent.png"), "no image file 'absent.png'"),
+        (with_media("?", image="absent.png"), "no file 'absent.png'"),
         (with_media("?", image=b"text"), "cannot be read as an image"),
         (with_media("?", image=3), "must be a PIL image"),
         (with_media("?", image=picture(1, 900, 2)), "aspect ratio"),
@@ -289,6 +290,10 @@ def test_parameters_that_cannot_act_are_refused_by_name(stages):
     for name, value in (neither | {"stop": ".", "output_hidden_states": True}).items():
         with pytest.raises(InvalidRequest, match=f"talker cannot act on {name}"):
             stages.talk(meta, **{name: value})
+    for name, value in {"lora_request": "mine", "lora_scale": 0.5}.items():
+        for call, given in ((stages.think, "Hi"), (stages.talk, meta), (stages.voice, [1])):
+            with pytest.raises(InvalidRequest, match=f"no LoRA adapters. Leave out {name}"):
+                call(given, **{name: value})
 
 
 def test_code2wav_says_once_what_it_does_not_use(folder, stages, caplog):
@@ -405,6 +410,18 @@ def test_lower_precision_stays_close(folder, stages, arguments):
     first = [each.talk(exact, max_tokens=1, logprobs=0).meta["logprobs"] for each in (stages, low)]
     assert first[0] != first[1]
     assert low.generate(prompt)[2].shape == (TALKER["max_tokens"] * 480,)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_the_stages_wake_as_they_were(stages, level):
+    prompt = with_media("?", audio=(tone(440), 16000), image=picture(1))
+    before = stages.generate(prompt)
+    for stage in vars(stages).values():
+        stage.sleep(level)
+        stage.wake_up(["kv_cache"])
+        assert {each.is_meta for each in stage._model.parameters()} == {level == 2}
+        stage.wake_up(["weights"])
+    assert_same(stages.generate(prompt), before)
 
 
 @pytest.mark.gpu

@@ -65,8 +65,14 @@ def test_the_language_reaches_whisper(question):
     assert "knows no language 'elvish'" in str(hear(question, language="elvish")[0])
 
 
-def test_a_quantized_whisper_still_hears(question):
+def test_a_quantized_whisper_still_hears_after_a_sleep(question):
     stage = ASR("openai/whisper-tiny", quantization_config="int8")
+    kinds = [type(each) for each in stage._model.parameters()]
+    for level in (1, 2):
+        stage.sleep(level)
+        assert {each.is_meta for each in stage._model.parameters()} == {level == 2}
+    stage.wake_up(["weights", "kv_cache"])
+    assert [type(each) for each in stage._model.parameters()] == kinds
     assert stage.process_batch([Request(question, params=ASRParams())]) == [QUESTION]
 
 

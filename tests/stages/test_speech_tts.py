@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -30,6 +31,16 @@ def test_the_audio_is_the_same_however_the_text_is_cut(size):
     audio = joined(early + last)
     assert audio.samples.dtype == np.float32 and np.abs(audio.samples).max() == 1
     np.testing.assert_array_equal(audio.samples, say(TEXT).samples)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep_closes_the_model_and_it_wakes_as_it_was(level):
+    before, session = say("Hello."), weakref.ref(speaker()._voice.session)
+    speaker().sleep(level)
+    speaker().wake_up(["kv_cache"])
+    assert session() is speaker()._voice is None
+    speaker().wake_up(["weights"])
+    np.testing.assert_array_equal(say("Hello.").samples, before.samples)
 
 
 def test_markdown_is_not_read_out():
