@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from diffusers.configuration_utils import ConfigMixin
 
 from orchestrator import ConfigError, InvalidRequest, OmniDiffusionSamplingParams, Request
 
+from ..adapters import Mix, with_triggers
 from .loading import modules_of
 from .prompts import read_prompt
 
@@ -45,16 +45,24 @@ _AUDIO_SIGNS = ("num_waveforms_per_prompt", "audio_length_in_s")
 
 
 @dataclass(frozen=True)
+class Terms:
+    """What the stage settles for a request as it arrives, alike on every rank."""
+
+    seed: int
+    mix: Mix
+
+
+@dataclass(frozen=True)
 class Call:
     """One request, checked: the keywords for the pipeline, and what its result will need."""
 
     arguments: dict[str, Any]
-    seed: int
+    terms: Terms
     fps: float
 
     def generator(self) -> torch.Generator:
         """On the CPU, so that a seed means the same noise on any device."""
-        return torch.Generator().manual_seed(self.seed)
+        return torch.Generator().manual_seed(self.terms.seed)
 
 
 class CallBuilder:
@@ -81,11 +89,15 @@ class CallBuilder:
         )
         self._told_of_unread_text = False
 
-    def build(self, request: Request, prompt: Mapping[str, Any] | None = None) -> Call:
-        """`prompt`, as from `read_prompt`, stands in for the request's own."""
+    def prompt_of(self, request: Request, terms: Terms) -> dict[str, Any]:
+        """The request's text and images, with its adapters' trigger words."""
+        prompt = read_prompt(request, takes_image="image" in self.defaults)
+        if "prompt" in prompt and "prompt" in self.defaults:
+            prompt["prompt"] = with_triggers(prompt["prompt"], terms.mix)
+        return prompt
+
+    def build(self, request: Request, terms: Terms, prompt: Mapping[str, Any]) -> Call:
         params: OmniDiffusionSamplingParams = request.params
-        if prompt is None:
-            prompt = read_prompt(request, takes_image="image" in self.defaults)
         arguments = self._from_params(params) | self._from_extras(params.extra_args)
         arguments |= self._from_prompt(prompt, embedded="prompt_embeds" in arguments)
         self._check_guidance(arguments)
@@ -94,9 +106,8 @@ class CallBuilder:
             if default is inspect.Parameter.empty and name not in (*arguments, *_OURS):
                 home = "multi_modal_data" if name == "image" else "extra_args"
                 raise InvalidRequest(f"{self._name} needs {home}.{name}")
-        seed = secrets.randbits(32) if params.seed is None else int(params.seed)
         own_fps = self.defaults.get(self._spelling["fps"] or "")
-        return Call(arguments, seed, params.fps or own_fps or _USUAL_FPS)
+        return Call(arguments, terms, params.fps or own_fps or _USUAL_FPS)
 
     def _first_of(self, names: Collection[str]) -> str | None:
         return next((name for name in names if name in self.defaults), None)
@@ -132,6 +143,9 @@ class CallBuilder:
                 raise InvalidRequest(
                     f"{self._name} cannot use extra_args.{name}. Its extra_args: {choice}."
                 )
+            value = extra_args[name]
+            if name.endswith("attention_kwargs") and isinstance(value, dict) and "scale" in value:
+                raise InvalidRequest(f"extra_args.{name}.scale has no effect. Set lora_scale.")
         return {
             name: value.to(self._pipe.device) if isinstance(value, torch.Tensor) else value
             for name, value in extra_args.items()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 
-from orchestrator import ConfigError
+from orchestrator import ConfigError, InvalidRequest
 
 from ..torch_setup import pick_device, pick_dtype, quantize
 
@@ -37,11 +37,10 @@ def load_pipeline(
     folder: str,
     *,
     dtype: str | torch.dtype | None,
-    quantization_config: Any = None,
     trust_remote_code: bool = False,
     only: Collection[str] | None = None,
 ) -> Any:
-    """The pipeline in `folder`. With `only`, its other components are None and are never read."""
+    """The pipeline in `folder`, on the CPU. With `only`, its other components are never read."""
     if not isinstance(trust_remote_code, bool):
         raise ConfigError(f"trust_remote_code must be true or false, not {trust_remote_code!r}")
     index = read_index(folder)
@@ -51,18 +50,39 @@ def load_pipeline(
         options |= {name: None for name in components if name not in only}
         if "safety_checker" not in only:
             options["requires_safety_checker"] = False  # The stage that makes the pixels has it.
-    device = pick_device()
+    options["dtype"] = pick_dtype(dtype, pick_device())
     try:
-        pipe = DiffusionPipeline.from_pretrained(folder, dtype=pick_dtype(dtype, device), **options)
+        return DiffusionPipeline.from_pretrained(folder, **options)
     except (OSError, ValueError) as error:
         raise ConfigError(f"diffusers cannot load {folder}: {error}") from None
-    pipe.to(device)
+
+
+def place(pipe: Any, quantization_config: Any) -> None:
+    """Moves a pipeline to this worker's device, and quantizes it if asked."""
+    pipe.to(pick_device())
     if quantization_config is not None:
         modules = {k: v for k, v in modules_of(pipe).items() if k not in _NEVER_QUANTIZED}
         quantize(torch.nn.ModuleDict(modules), quantization_config)
-    return pipe
 
 
 def modules_of(pipe: Any) -> dict[str, torch.nn.Module]:
     """The components that have weights, by name."""
     return {name: part for name, part in vars(pipe).items() if isinstance(part, torch.nn.Module)}
+
+
+def is_denoiser(component: str) -> bool:
+    return component.startswith(("unet", "transformer"))
+
+
+def main_denoiser(components: Collection[str]) -> str:
+    """The component that weights and adapters are for, when they name none."""
+    if found := sorted(filter(is_denoiser, components)):
+        return found[0]
+    raise InvalidRequest(
+        "This model has no unet or transformer, so names must begin with one of its components: "
+        f"{', '.join(components)}"
+    )
+
+
+def denoisers_of(pipe: Any) -> dict[str, torch.nn.Module]:
+    return {name: module for name, module in modules_of(pipe).items() if is_denoiser(name)}

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import io
-import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from orchestrator import InvalidRequest, Request
+
+from ..images import read_image
 
 
 def read_prompt(request: Request, *, takes_image: bool = False) -> dict[str, Any]:
@@ -52,20 +51,4 @@ def _as_rgb(image: Any) -> Any:
     if isinstance(image, list | tuple) and image:
         images = [_as_rgb(each) for each in image]
         return images if len(images) > 1 else images[0]
-    if isinstance(image, Image.Image):
-        return image.convert("RGB")
-    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,):
-        return Image.fromarray(image)
-    if not isinstance(image, str | os.PathLike | bytes):
-        raise InvalidRequest(
-            "multi_modal_data.image must be a PIL image, a uint8 array shaped (height, width, 3), "
-            f"or a file's path or bytes, not {type(image).__name__}"
-        )
-    file = io.BytesIO(image) if isinstance(image, bytes) else os.path.expanduser(image)
-    if isinstance(file, str) and not os.path.isfile(file):  # Opening a pipe would block.
-        raise InvalidRequest(f"multi_modal_data.image: there is no file {file[:200]!r}")
-    try:
-        with Image.open(file) as opened:
-            return ImageOps.exif_transpose(opened).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InvalidRequest(f"multi_modal_data.image cannot be read: {error}") from None
+    return read_image(image).convert("RGB")

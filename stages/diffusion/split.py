@@ -3,28 +3,40 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from orchestrator import Companion, ConfigError, InvalidRequest, Output, Request
+from orchestrator import (
+    Companion,
+    ConfigError,
+    InvalidRequest,
+    OmniDiffusionSamplingParams,
+    Output,
+    Request,
+)
 
-from ..hub import HubStage, fetch_model
-from .loading import load_pipeline, read_index
+from ..adapters import STATIC_NAME, Adapter, Adapters, Mix, TakesAdapters, with_triggers
+from ..hub import fetch_model
+from ..lora import applied
+from .arguments import Terms
+from .loading import read_index
+from .model import ModelStage, version_meta, versions_in
 from .prompts import read_prompt
+from .ranks import Ranks, group_size
 from .stable_diffusion import StableDiffusion, decode_latents, encode_text
 from .stage import RunnerStage
-from .stepping import Job, StepRunner
+from .stepping import Job
 
 _NEGATIVE = "negative"
+_IS_NEGATIVE = "is_negative_prompt"  # Marks the companion, which takes no trigger words.
 
 
 @dataclass
 class NoParams:
-    """The denoiser takes the sampling parameters. Any given to the other two are refused."""
+    """The decoder takes no sampling parameters, and any given to it are refused."""
 
 
 def negative_prompt(prompt: dict[str, Any], stage0_params: Any) -> list[Companion]:
@@ -32,13 +44,13 @@ def negative_prompt(prompt: dict[str, Any], stage0_params: Any) -> list[Companio
     text = prompt.get("negative_prompt")
     if not isinstance(text, str | None):
         raise InvalidRequest(f"negative_prompt must be text, not {type(text).__name__}")
-    return [Companion({"prompt": text or ""}, _NEGATIVE)]
+    return [Companion({"prompt": text or "", _IS_NEGATIVE: True}, _NEGATIVE)]
 
 
-class TextEncoder(HubStage):
-    """Text to its embeddings."""
+class TextEncoder(ModelStage, TakesAdapters):
+    """Text to its embeddings. It reads the LoRA parameters, and passes all on to the denoiser."""
 
-    params_type = NoParams
+    params_type = OmniDiffusionSamplingParams
     output_type = "tensor"
 
     def __init__(
@@ -48,11 +60,16 @@ class TextEncoder(HubStage):
         model_source: str | None = None,
         dtype: str | torch.dtype | None = None,
         quantization_config: Any = None,
+        lora_path: str | None = None,
+        lora_scale: float | None = None,
+        static_lora_scale: float | None = None,
     ) -> None:
-        folder = fetch_model(model, revision=revision, source=model_source)
-        self.pipeline = _load(folder, ("tokenizer", "text_encoder"), dtype, quantization_config)
+        _refuse_group("sd_text_encoder")
+        folder = _fetch(model, revision, model_source)
+        super().__init__(folder, dtype, quantization_config, only=("tokenizer", "text_encoder"))
+        self._adapters = Adapters(self._read_lora, lora_path, lora_scale, static_lora_scale)
 
-    def process(self, request: Request) -> torch.Tensor:
+    def process(self, request: Request) -> Output:
         prompt = read_prompt(request)
         if "image" in prompt:
             raise InvalidRequest(
@@ -60,7 +77,17 @@ class TextEncoder(HubStage):
             )
         if "prompt" not in prompt:
             raise InvalidRequest("Stable Diffusion needs a prompt")
-        return encode_text(self.pipeline, prompt["prompt"]).cpu()
+        text, mix = prompt["prompt"], self._adapters.choose(request.params)
+        if not request.prompt.get(_IS_NEGATIVE):
+            text = with_triggers(text, mix)
+        with applied([(mix, 1)]):
+            embeddings = encode_text(self.pipeline, text).cpu()
+        meta = version_meta([self._weights.version]) | {"lora_scales": _scales(mix)}
+        return Output(embeddings, meta, request.params.to_dict())
+
+    def sleep(self, level: int = 1) -> None:
+        self._adapters.sleep()
+        super().sleep(level)
 
 
 class Denoiser(RunnerStage):
@@ -75,18 +102,46 @@ class Denoiser(RunnerStage):
         model_source: str | None = None,
         dtype: str | torch.dtype | None = None,
         quantization_config: Any = None,
+        parallel_config: dict[str, Any] | str | None = None,
+        lora_path: str | None = None,
+        lora_scale: float | None = None,
+        static_lora_scale: float | None = None,
     ) -> None:
-        folder = fetch_model(model, revision=revision, source=model_source)
-        self.pipeline = _load(folder, ("unet", "scheduler"), dtype, quantization_config)
+        self._ranks = Ranks(parallel_config)
+        folder = _fetch(model, revision, model_source)
+        super().__init__(folder, dtype, quantization_config, only=("unet", "scheduler"))
+        self._adapters = Adapters(self._read_lora, lora_path, lora_scale, static_lora_scale)
         vae = json.loads(Path(folder, "vae", "config.json").read_bytes())
         factor = 2 ** (len(vae["block_out_channels"]) - 1)
         self.pipeline.vae_scale_factor = factor
         self.pipeline.image_processor.register_to_config(vae_scale_factor=factor)
-        self._runner = StepRunner(_FromEmbeddings(self.pipeline))
+        self._run_in_steps(_FromEmbeddings(self.pipeline))
+
+    def _choose_adapters(self, request: Request) -> Mix:
+        mix, params = super()._choose_adapters(request), request.params
+        own = params.lora_request is not None or params.lora_scale is not None
+        for adapter, scale in mix:
+            name = adapter.request.lora_name
+            # The stack reaches both stages. A request that it overtook between them must not fail.
+            missed = request.meta.get("lora_scales", {}).get(name) != scale
+            if missed and (own or name == STATIC_NAME) and self._acts_on_text(adapter):
+                raise InvalidRequest(
+                    f"Adapter {name!r} has trigger words or text encoder weights, and "
+                    "sd_text_encoder did not use it at this scale. Give that stage the same "
+                    "lora_request, lora_path and lora_scale."
+                )
+        return mix
+
+    def _acts_on_text(self, adapter: Adapter) -> bool:
+        layers = self._siblings["text_encoder"].modules()
+        return bool(adapter.request.trigger_words or adapter.lora.deltas.keys() & set(layers))
+
+    def _versions_so_far(self, request: Request) -> list[int]:
+        return versions_in(request.meta)
 
 
 class _FromEmbeddings(StableDiffusion):
-    def prompt_of(self, request: Request) -> dict[str, Any]:
+    def prompt_of(self, request: Request, terms: Terms) -> dict[str, Any]:
         # The text has been encoded already. What remains is to check that each part has an effect.
         return {"prompt": "", "negative_prompt": request.prompt.get("negative_prompt")}
 
@@ -105,10 +160,10 @@ class _FromEmbeddings(StableDiffusion):
         return embeddings
 
     def finish(self, job: Job) -> Output:
-        return Output(job.sample.cpu(), {"seed": job.seed})
+        return Output(job.sample.cpu(), {"seed": job.terms.seed})
 
 
-class VaeDecoder(HubStage):
+class VaeDecoder(ModelStage):
     """Latents to images, through the model's safety checker if it has one."""
 
     params_type = NoParams
@@ -121,8 +176,9 @@ class VaeDecoder(HubStage):
         model_source: str | None = None,
         dtype: str | torch.dtype | None = None,
     ) -> None:
-        folder = fetch_model(model, revision=revision, source=model_source)
-        self.pipeline = _load(folder, ("vae", "safety_checker", "feature_extractor"), dtype)
+        _refuse_group("sd_vae")
+        folder = _fetch(model, revision, model_source)
+        super().__init__(folder, dtype, only=("vae", "safety_checker", "feature_extractor"))
 
     def process(self, request: Request) -> Output:
         latents, channels = request.input, self.pipeline.vae.config.latent_channels
@@ -133,21 +189,28 @@ class VaeDecoder(HubStage):
             raise InvalidRequest(
                 f"sd_vae reads sd_denoiser's output: a tensor shaped (n, {channels}, height, width)"
             )
-        return decode_latents(self.pipeline, latents, request.meta.get("seed", 0))
+        output = decode_latents(self.pipeline, latents, request.meta.get("seed", 0))
+        output.meta.update(version_meta([*versions_in(request.meta), self._weights.version]))
+        return output
 
 
-def _load(
-    folder: str,
-    components: Collection[str],
-    dtype: str | torch.dtype | None,
-    quantization_config: Any = None,
-) -> Any:
+def _scales(mix: Mix) -> dict[str, float]:
+    return {adapter.request.lora_name: scale for adapter, scale in mix}
+
+
+def _refuse_group(stage_type: str) -> None:
+    if group_size() > 1:
+        raise ConfigError(
+            f"{stage_type} has no parallel mode. Give runtime.group_size to sd_denoiser alone."
+        )
+
+
+def _fetch(model: str, revision: str | None, source: str | None) -> str:
+    folder = fetch_model(model, revision=revision, source=source)
     kind = read_index(folder).get("_class_name")
     if kind != "StableDiffusionPipeline":
         raise ConfigError(
             f"{folder} is a {kind}, and only a StableDiffusionPipeline runs as three stages. "
             "Use the diffusion stage for it."
         )
-    return load_pipeline(
-        folder, dtype=dtype, quantization_config=quantization_config, only=components
-    )
+    return folder

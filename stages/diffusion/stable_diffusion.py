@@ -15,8 +15,7 @@ from diffusers.utils.torch_utils import randn_tensor
 
 from orchestrator import InvalidRequest, Output, Request
 
-from .arguments import CallBuilder, check_side
-from .prompts import read_prompt
+from .arguments import CallBuilder, Terms, check_side
 from .results import make_output
 from .stepping import Job, fraction, own_scheduler
 
@@ -48,15 +47,16 @@ class StableDiffusion:
         self._calls = CallBuilder(pipe, _EXTRAS)
         self._step_takes = inspect.signature(pipe.scheduler.step).parameters
         self.unet = pipe.unet
+        self.has_halves = not pipe.unet.config.time_cond_proj_dim  # Or its guidance is distilled.
 
-    def prompt_of(self, request: Request) -> dict[str, Any]:
-        return read_prompt(request)
+    def prompt_of(self, request: Request, terms: Terms) -> dict[str, Any]:
+        return self._calls.prompt_of(request, terms)
 
     def embed(self, request: Request, text: str, *, negative: bool) -> torch.Tensor:
         return encode_text(self._pipe, text)
 
-    def start(self, request: Request) -> Job:
-        call = self._calls.build(request, self.prompt_of(request))
+    def start(self, request: Request, terms: Terms) -> Job:
+        call = self._calls.build(request, terms, self.prompt_of(request, terms))
         arguments = self._calls.defaults | call.arguments
         generator = call.generator()
         scheduler = self._schedule(arguments, steps_given="num_inference_steps" in call.arguments)
@@ -65,7 +65,7 @@ class StableDiffusion:
         if options["eta"] and "eta" not in self._step_takes:
             raise InvalidRequest(f"{type(scheduler).__name__} cannot use extra_args.eta")
         options = {name: value for name, value in options.items() if name in self._step_takes}
-        job = Job(call.seed, scheduler, noise, options)
+        job = Job(terms, scheduler, noise, options)
         self._condition(job, request, arguments)
         return job
 
@@ -133,4 +133,4 @@ class StableDiffusion:
         return guided
 
     def finish(self, job: Job) -> Output:
-        return decode_latents(self._pipe, job.sample, job.seed)
+        return decode_latents(self._pipe, job.sample, job.terms.seed)

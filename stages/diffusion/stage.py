@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,16 @@ from diffusers.pipelines.ddim.pipeline_ddim import DDIMPipeline
 from diffusers.pipelines.ddpm.pipeline_ddpm import DDPMPipeline
 from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import StableDiffusionPipeline
 
-from orchestrator import OmniDiffusionSamplingParams, Request, StepEvent, StepStage
+from orchestrator import ConfigError, OmniDiffusionSamplingParams, Request, StepEvent, StepStage
 
-from ..hub import HubStage, fetch_model
+from ..adapters import Adapters, Mix, TakesAdapters
+from ..hub import fetch_model
+from .arguments import Terms
 from .caches import read_cache_settings
-from .loading import load_pipeline
+from .continuation import Continuation
+from .halves import refusal
+from .model import ModelStage, version_meta
+from .ranks import Ranks
 from .stable_diffusion import StableDiffusion
 from .stepping import Family, StepRunner
 from .unconditional import Unconditional
@@ -26,27 +32,67 @@ _FAMILIES: dict[type, Callable[[Any], Family]] = {
     DDPMPipeline: Unconditional,
     StableDiffusionPipeline: StableDiffusion,
 }
+_VERSIONS = "weights_versions"
 
 
-class RunnerStage(HubStage, StepStage):
+class RunnerStage(ModelStage, TakesAdapters, StepStage):
     """Hands its requests to a runner."""
 
     params_type = OmniDiffusionSamplingParams
     max_batch_size = 8
     _runner: StepRunner | WholeRunner
+    _ranks: Ranks
 
     def add(self, request: Request) -> None:
-        self._runner.add(request)
+        drawn = self._ranks.decide(secrets.randbits(32))
+        try:
+            with self._ranks.together():
+                seed = drawn if request.params.seed is None else int(request.params.seed)
+                self._runner.add(request, Terms(seed, self._choose_adapters(request)))
+        except Exception:
+            self._runner.abort(request)  # It may have failed on the other rank alone.
+            raise
+        request.state[_VERSIONS] = self._versions_so_far(request)
 
     def step(self) -> list[StepEvent]:
-        return self._runner.step()
+        held = self._runner.requests
+        going = self._ranks.decide([not (each.paused or each.cancelled) for each in held])
+        ready = [request for request, goes in zip(held, going, strict=True) if goes]
+        moving = ready if isinstance(self._runner, StepRunner) else ready[:1]
+        for request in moving:
+            request.state[_VERSIONS].append(self._weights.version)
+        events = self._runner.step(moving)
+        for event in events:
+            if event.kind == "done" and event.value is not None:
+                event.value.meta.update(version_meta(event.request.state[_VERSIONS]))
+        return events
 
     def abort(self, request: Request) -> None:
         self._runner.abort(request)
 
+    def sleep(self, level: int = 1) -> None:
+        self._adapters.sleep()
+        super().sleep(level)
+
+    def probe_device(self) -> None:
+        self._ranks.check()
+        super().probe_device()
+
+    def _choose_adapters(self, request: Request) -> Mix:
+        return self._adapters.choose(request.params)
+
+    def _versions_so_far(self, request: Request) -> list[int]:
+        """Those that have had a part in a request by the end of `add`, which encodes its text."""
+        return [self._weights.version] if isinstance(self._runner, StepRunner) else []
+
+    def _run_in_steps(self, family: Family) -> None:
+        if self._ranks.paired and not family.has_halves:
+            raise refusal(self.pipeline)
+        self._runner = StepRunner(family, self._ranks)
+
 
 class Diffusion(RunnerStage):
-    """Makes images or video. `pipeline` is the diffusers object, for `collective_rpc`."""
+    """Makes images or video."""
 
     def __init__(
         self,
@@ -58,19 +104,28 @@ class Diffusion(RunnerStage):
         trust_remote_code: bool = False,
         cache_backend: str | None = None,
         cache_config: dict[str, Any] | str | None = None,
+        parallel_config: dict[str, Any] | str | None = None,
+        lora_path: str | None = None,
+        lora_scale: float | None = None,
+        static_lora_scale: float | None = None,
+        overlap_frames: int | None = None,
     ) -> None:
         cache = read_cache_settings(cache_backend, cache_config)
-        self.pipeline = load_pipeline(
-            fetch_model(model, revision=revision, source=model_source),
-            dtype=dtype,
-            quantization_config=quantization_config,
-            trust_remote_code=trust_remote_code,
-        )
+        self._ranks = Ranks(parallel_config)
+        if cache is not None and self._ranks.paired:
+            raise ConfigError(
+                f"cache_backend {cache_backend} cannot be used with cfg_parallel_size: a cache "
+                "needs both halves of a step in one process. Leave one of them out."
+            )
+        folder = fetch_model(model, revision=revision, source=model_source)
+        super().__init__(folder, dtype, quantization_config, trust_remote_code)
+        self._adapters = Adapters(self._read_lora, lora_path, lora_scale, static_lora_scale)
+        continuation = Continuation(self.pipeline, overlap_frames)
         family = _FAMILIES.get(type(self.pipeline))
         if family is not None and cache is None:
-            self._runner = StepRunner(family(self.pipeline))
+            self._run_in_steps(family(self.pipeline))
             self.output_type = "image"
         else:
-            self._runner = WholeRunner(self.pipeline, cache)
+            self._runner = WholeRunner(self.pipeline, cache, self._ranks, continuation)
             self.output_type = self._runner.output_type
             self.max_batch_size = 1

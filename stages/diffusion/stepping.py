@@ -2,13 +2,14 @@
 
 Each request has a scheduler and a generator of its own. Only the model's forward pass is shared,
 and its rows do not affect each other, so a result does not depend on the company it had.
+In a group of two, each rank passes one half of every guided job's rows through the model.
 """
 
 from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -17,12 +18,16 @@ import torch
 
 from orchestrator import InvalidRequest, Output, Request, StepEvent
 
+from ..lora import applied
+from .arguments import Terms
+from .ranks import GroupBroken, Ranks
+
 
 @dataclass(eq=False)
 class Job:
     """One request, part of the way from noise to its result."""
 
-    seed: int
+    terms: Terms
     scheduler: Any
     sample: torch.Tensor
     step_options: dict[str, Any]
@@ -45,8 +50,9 @@ class Family(Protocol):
     """A kind of pipeline, taken apart into its steps."""
 
     unet: Any
+    has_halves: bool  # Whether guidance doubles a job's rows.
 
-    def start(self, request: Request) -> Job: ...
+    def start(self, request: Request, terms: Terms) -> Job: ...
 
     def model_input(self, job: Job) -> torch.Tensor: ...
 
@@ -58,30 +64,39 @@ class Family(Protocol):
 class StepRunner:
     """Moves every request on by one timestep at a time."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, ranks: Ranks) -> None:
         self._family = family
+        self._ranks = ranks
         self._jobs: dict[Request, Job] = {}
 
+    @property
+    def requests(self) -> list[Request]:
+        return list(self._jobs)
+
     @torch.no_grad()
-    def add(self, request: Request) -> None:
-        job = self._jobs[request] = self._family.start(request)
+    def add(self, request: Request, terms: Terms) -> None:
+        with applied([(terms.mix, 1)]):
+            job = self._jobs[request] = self._family.start(request, terms)
         request.progress(0, job.total)
 
     def abort(self, request: Request) -> None:
         self._jobs.pop(request, None)
 
     @torch.no_grad()
-    def step(self) -> list[StepEvent]:
+    def step(self, moving: list[Request]) -> list[StepEvent]:
         batches: dict[torch.Size, list[Request]] = defaultdict(list)
-        for request, job in self._jobs.items():
-            if not (request.paused or request.cancelled):
-                batches[job.sample.shape[1:]].append(request)
+        for request in moving:
+            batches[self._jobs[request].sample.shape[1:]].append(request)
         events = []
         for requests in batches.values():
-            predictions = self._predict([self._jobs[request] for request in requests])
+            with self._ranks.together():
+                predictions = self._predict([self._jobs[request] for request in requests])
             for request, prediction in zip(requests, predictions, strict=True):
                 try:
-                    event = self._advance(request, prediction)
+                    with self._ranks.together():
+                        event = self._advance(request, prediction)
+                except GroupBroken:
+                    raise
                 except Exception as error:  # One request's scheduler or decoding, not the batch's.
                     event = request.fail(error)
                 if event is not None:
@@ -89,17 +104,27 @@ class StepRunner:
                     events.append(event)
         return events
 
-    def _predict(self, jobs: list[Job]) -> tuple[torch.Tensor, ...]:
-        inputs = [self._family.model_input(job) for job in jobs]
+    def _predict(self, jobs: list[Job]) -> Sequence[torch.Tensor]:
+        inputs = [self._own_rows(job, self._family.model_input(job)) for job in jobs]
         rows = [len(each) for each in inputs]
         sample = torch.cat(inputs)
         timesteps = torch.cat([job.timestep.expand(n) for job, n in zip(jobs, rows, strict=True)])
         conditions = {
-            name: torch.cat([job.conditions[name] for job in jobs]) for name in jobs[0].conditions
+            name: torch.cat([self._own_rows(job, job.conditions[name]) for job in jobs])
+            for name in jobs[0].conditions
         }
-        output = self._family.unet(sample, timesteps.to(sample.device), **conditions).sample
-        predictions: tuple[torch.Tensor, ...] = output.split(rows)
-        return predictions
+        with applied([(job.terms.mix, n) for job, n in zip(jobs, rows, strict=True)]):
+            output = self._family.unet(sample, timesteps.to(sample.device), **conditions).sample
+        if not self._ranks.paired:
+            return list(output.split(rows))
+        firsts, seconds = (each.split(rows) for each in self._ranks.swap(output))
+        return [
+            first if job.guidance_scale is None else torch.cat([first, second])
+            for job, first, second in zip(jobs, firsts, seconds, strict=True)
+        ]
+
+    def _own_rows(self, job: Job, rows: torch.Tensor) -> torch.Tensor:
+        return rows if job.guidance_scale is None else self._ranks.own_half(rows)
 
     def _advance(self, request: Request, prediction: torch.Tensor) -> StepEvent | None:
         job = self._jobs[request]
@@ -109,7 +134,9 @@ class StepRunner:
         )[0]
         job.done += 1
         request.progress(job.done, job.total)
-        return request.done(self._family.finish(job)) if job.done == job.total else None
+        if job.done < job.total:
+            return None
+        return request.done(self._family.finish(job) if self._ranks.leads else None)
 
 
 def own_scheduler(pipe: Any, steps: int | None, **options: Any) -> Any:

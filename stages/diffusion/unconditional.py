@@ -9,19 +9,21 @@ from diffusers.utils.torch_utils import randn_tensor
 
 from orchestrator import Output, Request
 
-from .arguments import CallBuilder
+from .arguments import CallBuilder, Terms
 from .results import make_output
 from .stepping import Job, fraction, own_scheduler
 
 
 class Unconditional:
+    has_halves = False
+
     def __init__(self, pipe: Any) -> None:
         self._pipe = pipe
         self._calls = CallBuilder(pipe)
         self.unet = pipe.unet
 
-    def start(self, request: Request) -> Job:
-        call = self._calls.build(request)
+    def start(self, request: Request, terms: Terms) -> Job:
+        call = self._calls.build(request, terms, self._calls.prompt_of(request, terms))
         arguments = self._calls.defaults | call.arguments
         generator = call.generator()
         options: dict[str, Any] = {"generator": generator}
@@ -33,7 +35,7 @@ class Unconditional:
         sides = (size, size) if isinstance(size, int) else size
         shape = (arguments["batch_size"], self.unet.config.in_channels, *sides)
         noise = randn_tensor(shape, generator, self.unet.device, self.unet.dtype)
-        return Job(call.seed, scheduler, noise, options)
+        return Job(terms, scheduler, noise, options)
 
     def model_input(self, job: Job) -> torch.Tensor:
         return job.sample
@@ -43,4 +45,4 @@ class Unconditional:
 
     def finish(self, job: Job) -> Output:
         pixels = (job.sample / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).float().cpu().numpy()
-        return make_output(self._pipe.numpy_to_pil(pixels), job.seed)
+        return make_output(self._pipe.numpy_to_pil(pixels), job.terms.seed)

@@ -17,11 +17,8 @@ from tqdm import tqdm
 
 from orchestrator import Request
 
-from .loading import modules_of
-
-
-class Cancelled(Exception):
-    """Unwinds a pipeline's call."""
+from .loading import is_denoiser, modules_of
+from .ranks import Cancelled
 
 
 class Watch:
@@ -35,7 +32,7 @@ class Watch:
         for each in (pipe, *inner):
             each.progress_bar = self._open_bar
         for name, module in modules_of(pipe).items():
-            if name.startswith(("unet", "transformer")):
+            if is_denoiser(name):
                 module.register_forward_pre_hook(self._before_denoiser, with_kwargs=True)
             else:
                 module.register_forward_pre_hook(lambda *_: self._stop_if_cancelled())

@@ -8,53 +8,83 @@ import torch
 
 from orchestrator import InvalidRequest, Output, Request, StepEvent, Video
 
-from .arguments import Call, CallBuilder
+from ..lora import applied
+from .arguments import Call, CallBuilder, Terms
 from .caches import CacheSettings, attach_cache
+from .continuation import Continuation, Segment
+from .halves import Halves
+from .ranks import Cancelled, GroupBroken, Ranks
 from .results import images_of, make_output, videos_of
-from .watch import Cancelled, Watch
+from .watch import Watch
 
 
 class WholeRunner:
     """One `step` is one request from start to end; it stops early if that request is cancelled."""
 
-    def __init__(self, pipe: Any, cache: CacheSettings | None) -> None:
+    def __init__(
+        self, pipe: Any, cache: CacheSettings | None, ranks: Ranks, continuation: Continuation
+    ) -> None:
         self._pipe = pipe
+        self._ranks = ranks
+        self._continuation = continuation
         self._calls = CallBuilder(pipe)
+        self._halves = Halves(pipe, ranks) if ranks.paired else None
         self._watch = Watch(pipe)
         self._caches = attach_cache(pipe, cache, self._watch) if cache else []
-        self._waiting: dict[Request, Call] = {}
+        self._waiting: dict[Request, tuple[Call, Segment | None]] = {}
         self.output_type = self._calls.output_type
 
-    def add(self, request: Request) -> None:
-        self._waiting[request] = self._calls.build(request)
+    @property
+    def requests(self) -> list[Request]:
+        return list(self._waiting)
+
+    def add(self, request: Request, terms: Terms) -> None:
+        prompt, segment = self._calls.prompt_of(request, terms), None
+        if request.session is not None and self.output_type == "video":
+            segment = self._continuation.next_segment(request.session, request.params, prompt)
+        call = self._calls.build(request, terms, prompt)
+        if segment is not None:
+            segment.fit(call.arguments, self._calls.defaults)
+        self._waiting[request] = call, segment
 
     def abort(self, request: Request) -> None:
         self._waiting.pop(request, None)
 
-    def step(self) -> list[StepEvent]:
-        request = next(
-            (each for each in self._waiting if not (each.paused or each.cancelled)), None
-        )
-        if request is None:
+    def step(self, moving: list[Request]) -> list[StepEvent]:
+        if not moving:
             return []
-        call = self._waiting.pop(request)
+        (request,) = moving
+        call, segment = self._waiting.pop(request)
         try:
-            return [request.done(self._convert(self._run(request, call), call))]
+            with self._ranks.together():
+                output = self._convert(self._run(request, call, segment), call)
         except Cancelled:
             return []
+        except GroupBroken:
+            raise
         except Exception as error:  # Nothing else was running, so there is no need for a rerun.
             return [request.fail(error)]
+        if segment is not None:
+            output.meta["overlap_frames"] = self._continuation.join(segment, output.value)
+        return [request.done(output)]
 
     @torch.no_grad()
-    def _run(self, request: Request, call: Call) -> Any:
+    def _run(self, request: Request, call: Call, segment: Segment | None) -> Any:
+        generator, every = call.generator(), self._calls.defaults | call.arguments
         ours = {
-            "generator": call.generator(),
+            "generator": generator,
             "output_type": "np" if self.output_type == "video" else "pil",
         }
         taken = {name: value for name, value in ours.items() if name in self._calls.defaults}
+        if segment is not None and segment.overlap is not None:
+            taken |= self._continuation.pin(segment.overlap, every, generator)
+        if self._halves is not None:
+            self._halves.begin(every, call.terms.seed)
+        # Only rank 0 heeds an abort. It tells the other at their next meeting.
+        followed = request if self._ranks.leads else Request()
         try:
-            with self._watch.following(request):
-                return self._pipe(**call.arguments, **taken)
+            with self._watch.following(followed), applied([(call.terms.mix, 1)]):
+                return self._pipe(**call.arguments | taken)
         except (ValueError, TypeError) as error:
             if self._watch.started:
                 raise
@@ -70,7 +100,7 @@ class WholeRunner:
         else:
             items = images_of(self._pipe, result)
         _check_made(items[0], call.arguments)
-        return make_output(items, call.seed, result.get("nsfw_content_detected"))
+        return make_output(items, call.terms.seed, result.get("nsfw_content_detected"))
 
 
 def _check_made(item: Any, arguments: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ def test_the_safety_checker_runs_in_the_last_stage(folder):
 def test_without_the_companion_only_an_unguided_request_runs(folder):
     denoiser = Denoiser(folder)
     guided, unguided = (Watched("fox", guidance_scale=g, num_inference_steps=1) for g in (2, 1))
-    guided.input = unguided.input = TextEncoder(folder).process(Request("fox"))
+    guided.input = unguided.input = TextEncoder(folder).process(Watched("fox")).value
     with pytest.raises(InvalidRequest, match=r"prompt_expand_func: \S+split:negative_prompt"):
         denoiser.add(guided)
     assert run(denoiser, unguided)[0].value.shape == (1, 4, 8, 8)

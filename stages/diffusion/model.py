@@ -1,0 +1,118 @@
+"""A stage's pipeline, and its weights through sleep and updates."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from orchestrator import ConfigError, InvalidRequest
+
+from ..hub import HubStage
+from ..lora import Lora
+from ..weights import Sleeper, Weights
+from .hollow import absent_models
+from .loading import load_pipeline, main_denoiser, modules_of, place
+from .lora_files import LoraReader
+
+
+class ModelStage(Sleeper, HubStage):
+    """`pipeline` is the diffusers object, for `collective_rpc`."""
+
+    def __init__(
+        self,
+        folder: str,
+        dtype: str | torch.dtype | None,
+        quantization_config: Any = None,
+        trust_remote_code: bool = False,
+        only: Collection[str] | None = None,
+    ) -> None:
+        self._folder = folder
+        self._loading: dict[str, Any] = {
+            "dtype": dtype,
+            "trust_remote_code": trust_remote_code,
+            "only": only,
+        }
+        self.pipeline = load_pipeline(folder, **self._loading)
+        place(self.pipeline, quantization_config)
+        self._held = modules_of(self.pipeline)
+        self._weights = Weights(torch.nn.ModuleDict(self._held), folder, self._load_weights)
+
+    def update_weights(self, weights: Any, version: int | None = None) -> int:
+        """Names are `component.parameter`; one with no component is the denoiser's."""
+        named = self._name_in_full(weights)
+        others = {k: named.pop(k) for k in list(named) if k.partition(".")[0] in self._siblings}
+        if others:  # Only checked: these models hold no values.
+            siblings = torch.nn.ModuleDict(self._siblings)
+            Weights(siblings, self._folder, self._load_weights).update(others, version)
+        if named or not others:
+            return self._weights.update(named, version)
+        self._weights.version = self._weights.version + 1 if version is None else version
+        return self._weights.version
+
+    @cached_property
+    def _siblings(self) -> dict[str, torch.nn.Module]:
+        return absent_models(self.pipeline, self._folder)
+
+    @property
+    def _models(self) -> dict[str, torch.nn.Module]:
+        return self._held | self._siblings
+
+    def _read_lora(self, path: str) -> Lora:
+        return LoraReader(self.pipeline, self._folder, self._models)(path)
+
+    def _load_weights(self, folder: str) -> torch.nn.Module:
+        return torch.nn.ModuleDict(modules_of(load_pipeline(folder, **self._loading)))
+
+    def _name_in_full(self, weights: Any) -> dict[str, Any]:
+        if isinstance(weights, str | os.PathLike):
+            weights = self._read_weights(os.path.expanduser(weights))
+        try:
+            given = dict(weights)
+        except (TypeError, ValueError):
+            given = {None: None}
+        if not all(isinstance(name, str) for name in given):
+            raise InvalidRequest(
+                "weights must be names with tensors, or the path of a safetensors file or model "
+                f"folder, not {weights!r:.80}"
+            )
+        models, named = self._models, {}
+        for name, tensor in given.items():
+            full = name if name.partition(".")[0] in models else f"{main_denoiser(models)}.{name}"
+            if full in named:
+                raise InvalidRequest(f"{full} was given twice, with and without its component")
+            named[full] = tensor
+        return named
+
+    def _read_weights(self, path: str) -> Mapping[str, torch.Tensor]:
+        try:
+            if os.path.isfile(os.path.join(path, "model_index.json")):
+                return self._load_weights(path).state_dict()
+            if os.path.isdir(path):  # One model's `save_pretrained`.
+                name = os.path.basename(os.path.normpath(path))
+                name = name if name in self._models else main_denoiser(self._models)
+                kind: Any = type(self._models[name])
+                return dict(kind.from_pretrained(path).state_dict(prefix=f"{name}."))
+            if os.path.isfile(path):
+                return load_file(path)
+        except (ConfigError, OSError, SafetensorError, ValueError) as error:
+            raise InvalidRequest(f"The weights at {path!r} cannot be read: {error}") from None
+        raise InvalidRequest(f"There is no safetensors file or model folder at {path!r}")
+
+
+def version_meta(versions: Iterable[int]) -> dict[str, Any]:
+    """For an output that these versions of the weights had a part in, in this order."""
+    *earlier, last = (version for version, _ in groupby(versions))
+    return {"weights_version": last} | ({"weights_versions": [*earlier, last]} if earlier else {})
+
+
+def versions_in(meta: Mapping[str, Any]) -> list[int]:
+    """The reverse of `version_meta`."""
+    last = [meta["weights_version"]] if "weights_version" in meta else []
+    return list(meta.get("weights_versions", last))

@@ -1,0 +1,145 @@
+"""Keeps the two ranks of a group in step, so that each can run one half of guidance.
+
+Both ranks run the same code on the same requests, and meet at fixed points. At each meeting a rank
+says that it is well, or what it raised on the way there, and the other then raises that too. So
+neither ever waits in a collective that the other will not enter.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from orchestrator import ConfigError, InvalidRequest
+
+_CFG = "cfg_parallel_size"
+_OTHER_SIZES = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("sequence_parallel_size", "ulysses_degree", "ring_degree", "vae_patch_parallel_size"),
+)
+_ONLY_MODE = f"Its one parallel mode is parallel_config: {{{_CFG}: 2}}."
+
+
+class Cancelled(Exception):
+    """Unwinds a pipeline's call."""
+
+
+class GroupBroken(RuntimeError):
+    """The other rank has gone. No request is to blame."""
+
+
+class _Heard(BaseException):
+    """Carries the other rank's error out to `together`, past any handler of ordinary errors."""
+
+
+class Ranks:
+    """This process's place in its group. Alone, it decides everything and sends nothing."""
+
+    def __init__(self, parallel_config: Any = None) -> None:
+        asked = _read_size(parallel_config)
+        size = group_size()
+        if size > 2:
+            raise ConfigError(f"A diffusion stage cannot use a group of {size}. {_ONLY_MODE}")
+        if asked is not None and asked != size:
+            raise ConfigError(
+                f"parallel_config.{_CFG} is {asked}, and the stage runs as {size} process(es). "
+                "Leave runtime.group_size out, and run the stage in processes of its own."
+            )
+        self.paired = size == 2
+        self.leads = not self.paired or dist.get_rank() == 0
+        self._broken: GroupBroken | None = None
+
+    def decide(self, value: Any) -> Any:
+        """Rank 0's `value`, which JSON can hold."""
+        return self._share(value)[0] if self.paired else value
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on either rank, it raises on both."""
+        try:
+            try:
+                yield
+            except Exception as error:
+                if self.paired:
+                    self._share(_describe(error))
+                raise
+            self.meet()
+        except _Heard as heard:
+            raise heard.args[0] from None
+
+    def meet(self) -> None:
+        """Inside `together`: wait for the other rank, and leave the block if it has."""
+        for rank, news in enumerate(self._share(None) if self.paired else ()):
+            if news is not None:
+                raise _Heard(_rebuild(rank, *news))
+
+    def own_half(self, rows: torch.Tensor) -> torch.Tensor:
+        """This rank's share of a batch: all of it, when alone."""
+        return rows.chunk(2)[0 if self.leads else 1] if self.paired else rows
+
+    def swap(self, half: torch.Tensor) -> list[torch.Tensor]:
+        """Inside `together`: both ranks' tensors, which have one shape, in the order of rank."""
+        self.meet()
+        return self._gather(half)
+
+    def check(self) -> None:
+        if self._broken is not None:
+            raise self._broken
+
+    def _share(self, value: Any) -> list[Any]:
+        text = bytearray(json.dumps(value).encode())
+        longest = max(int(size) for size in self._gather(torch.tensor([len(text)])))
+        texts = self._gather(torch.frombuffer(text.ljust(longest), dtype=torch.uint8))
+        return [json.loads(each.numpy().tobytes()) for each in texts]
+
+    def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        self.check()
+        sent = tensor.to("cuda" if dist.get_backend() == "nccl" else "cpu").contiguous()
+        both = [torch.empty_like(sent) for _ in range(2)]
+        try:
+            dist.all_gather(both, sent)
+        except RuntimeError as error:
+            self._broken = GroupBroken(f"the other rank of the group has gone: {error}")
+            raise self._broken from None
+        return [each.to(tensor.device) for each in both]
+
+
+def group_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def _read_size(config: Any) -> int | None:
+    if isinstance(config, str):
+        with suppress(json.JSONDecodeError):
+            config = json.loads(config)
+    if not isinstance(config, Mapping | None):
+        raise ConfigError(f"parallel_config must be a dict, or one as JSON text, not {config!r}")
+    given = {key: value for key, value in (config or {}).items() if value is not None}
+    size = given.pop(_CFG, None)
+    for key, value in given.items():
+        # vLLM-Omni's files spell out the modes that are off.
+        if not (value is False or (key in _OTHER_SIZES and value == 1)):
+            raise ConfigError(
+                f"A diffusion stage cannot use parallel_config.{key}={value!r}. {_ONLY_MODE}"
+            )
+    if size is not None and (type(size) is not int or size not in (1, 2)):
+        raise ConfigError(f"parallel_config.{_CFG} must be 1 or 2, not {size!r}")
+    return size
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    kind = "InvalidRequest" if isinstance(error, InvalidRequest) else type(error).__name__
+    return kind, str(error)
+
+
+def _rebuild(rank: int, kind: str, message: str) -> Exception:
+    if kind == Cancelled.__name__:
+        return Cancelled()
+    if kind == "InvalidRequest":
+        return InvalidRequest(message)
+    return RuntimeError(f"rank {rank} raised {kind}: {message}")
