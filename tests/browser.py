@@ -25,6 +25,13 @@ FLAGS = [
 ]
 
 
+def expect(locator):
+    """Playwright's assertions, which wait. Imported late, so that without it the tests skip."""
+    from playwright.sync_api import expect
+
+    return expect(locator)
+
+
 # Not for the whole session: Playwright keeps an event loop on this thread, and `asyncio.run` fails
 # there for as long as it does.
 @pytest.fixture(scope="module")

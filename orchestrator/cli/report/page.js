@@ -66,7 +66,9 @@ function view() {
 }
 
 function change(changes) {
-  const entries = Object.entries({ ...view(), page: "", ...changes }).filter(([, value]) => value);
+  clearTimeout(typing);
+  const wanted = { ...view(), search: $("#search").value, page: "", ...changes };
+  const entries = Object.entries(wanted).filter(([, value]) => value);
   history.replaceState(null, "", `#${new URLSearchParams(entries)}`);
   draw();
 }
@@ -84,7 +86,7 @@ function draw() {
   if ($("#search").value !== search) $("#search").value = search;
   $("#order").value = order === "slowest" ? order : "";
   for (const each of filters) each.button.ariaPressed = String(each === filter);
-  const unlisted = listed.length < filter.count ? ` (${number(filter.count - listed.length)} more are not listed)` : "";
+  const unlisted = listed.length < filter.count ? ` (${number(filter.count - listed.length)} more not listed)` : "";
   const range = pages > 1 ? `${number(start + 1)} to ${number(start + shown.length)} of ` : "";
   $("#count").textContent = range + plural(found.length, "result") + unlisted;
   for (const pager of pagers) pager(page, pages);
@@ -130,9 +132,9 @@ for (const filter of filters) {
 let typing;
 $("#search").oninput = () => {
   clearTimeout(typing);
-  typing = setTimeout(() => change({ search: $("#search").value }), 150);
+  typing = setTimeout(change, 150);
 };
-$("#order").onchange = () => change({ order: $("#order").value, search: $("#search").value });
+$("#order").onchange = () => change({ order: $("#order").value });
 addEventListener("hashchange", draw);
 addEventListener("play", ({ target }) => {
   for (const player of document.querySelectorAll("audio, video")) if (player !== target) player.pause();
