@@ -35,12 +35,13 @@ function stageFacts({ phases, total }) {
   return facts.join(" · ");
 }
 
-// In a batch, waiting dwarfs all else, so each phase is a column with a scale of its own.
+// In a batch, waiting dwarfs all else, so it has a scale of its own.
 function drawStages(card) {
   const stages = stageMeans();
   if (!stages.length) return card.remove();
-  const shown = [1, 0, 2].filter((n) => n === 1 || run.times.length);
-  const longest = PHASES.map((_, n) => Math.max(...stages.map((stage) => stage.means[n])));
+  const shown = [1, 2, 0].filter((n) => n === 1 || run.times.length);
+  const most = PHASES.map((_, n) => Math.max(...stages.map((stage) => stage.means[n])));
+  const longest = [Math.max(...most), ...Array(2).fill(Math.max(most[1], most[2]))];
   const cell = (stage, n) => {
     const ms = stage.means[n], fill = sized(el(`span.${PHASES[n]}`), "width", ms / (longest[n] || 1));
     return el("td", {}, el("span.figure", {}, duration(ms)), el("div.bar", {}, fill));
@@ -51,7 +52,7 @@ function drawStages(card) {
     return el("tr", {}, name, shown.map((n) => cell(stage, n)));
   });
   card.append(
-    el("p.caption", {}, shown.length > 1 ? "Mean for a prompt. Each column has its own scale." : "Mean for a prompt."),
+    el("p.caption", {}, "Mean for a prompt.", longest[0] > longest[1] && " Waiting is drawn to a smaller scale."),
     el("table", {}, el("thead", {}, el("tr", {}, el("td"), heads)), el("tbody", {}, lines)),
   );
 }

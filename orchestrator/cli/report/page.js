@@ -49,7 +49,7 @@ function notices(notRun) {
   return [
     (notRun > 0 || !run.ended) && "The run stopped early. The same command does the rest.",
     rows.length < total && `This page lists the first ${number(run.first)} of ${number(total)} results${failures}. ` +
-      "Counts are of all; search and order see only what is listed. The rest is in results.jsonl.",
+      "The counts cover the whole run, but search and order see only what is listed. The rest is in results.jsonl.",
     run.unreadable > 0 && `${plural(run.unreadable, "line")} of results.jsonl could not be read.`,
   ].filter(Boolean);
 }
@@ -86,7 +86,8 @@ function draw() {
   if ($("#search").value !== search) $("#search").value = search;
   $("#order").value = order === "slowest" ? order : "";
   for (const each of filters) each.button.ariaPressed = String(each === filter);
-  const unlisted = listed.length < filter.count ? ` (${number(filter.count - listed.length)} more not listed)` : "";
+  const rest = filter.count - listed.length;
+  const unlisted = rest > 0 ? ` (${number(rest)} more not ${words ? "searched" : "listed"})` : "";
   const range = pages > 1 ? `${number(start + 1)} to ${number(start + shown.length)} of ` : "";
   $("#count").textContent = range + plural(found.length, "result") + unlisted;
   for (const pager of pagers) pager(page, pages);
