@@ -5,11 +5,21 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
+import peft
 import torch
 import transformers
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 
 from orchestrator import OmniDiffusionSamplingParams, Request
+
+# Sampling parameters for a quick clip from `wan`. In a session, each later one adds 4 new frames.
+WAN_CLIP = {
+    "height": 16,
+    "width": 16,
+    "num_frames": 9,
+    "num_inference_steps": 2,
+    "extra_args": {"max_sequence_length": 8},
+}
 
 
 def _save(pipe, folder: Path) -> str:
@@ -32,11 +42,11 @@ _LAYERS = {
 }
 
 
-def _clip():
+def _clip(kind=transformers.CLIPTextModel):
     config = transformers.CLIPTextConfig(
-        vocab_size=54, bos_token_id=0, eos_token_id=1, pad_token_id=1, **_LAYERS
+        vocab_size=54, bos_token_id=0, eos_token_id=1, pad_token_id=1, projection_dim=16, **_LAYERS
     )
-    return transformers.CLIPTextModel(config)
+    return kind(config)
 
 
 def _t5(model, config):
@@ -64,6 +74,20 @@ def _safety_checker(flags: bool):
     return checker
 
 
+def _unet(**options):
+    return diffusers.UNet2DConditionModel(
+        sample_size=8,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        cross_attention_dim=16,
+        attention_head_dim=2,
+        norm_num_groups=2,
+        **options,
+    )
+
+
 def unconditional(
     folder: Path, kind=diffusers.DDPMPipeline, scheduler=diffusers.DDPMScheduler
 ) -> str:
@@ -88,17 +112,7 @@ def stable_diffusion(
 ) -> str:
     """Makes 16 by 16 images. `flags` gives it a safety checker that flags all of them, or none."""
     torch.manual_seed(0)
-    unet = diffusers.UNet2DConditionModel(
-        sample_size=8,
-        block_out_channels=(8, 16),
-        layers_per_block=1,
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
-        cross_attention_dim=16,
-        attention_head_dim=2,
-        norm_num_groups=2,
-        **unet_options,
-    )
+    unet = _unet(**unet_options)
     schedule = {"beta_schedule": "scaled_linear", "beta_end": 0.012, "steps_offset": 1}
     checked = flags is not None
     extractor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
@@ -115,11 +129,60 @@ def stable_diffusion(
     return _save(pipe, folder)
 
 
-def wan(folder: Path, experts: int = 1) -> str:
-    """With two experts, as in Wan 2.2, the second takes over halfway."""
+def sdxl(folder: Path) -> str:
+    torch.manual_seed(0)
+    unet = _unet(
+        addition_embed_type="text_time",
+        addition_time_embed_dim=2,
+        projection_class_embeddings_input_dim=6 * 2 + 16,
+    )
+    pipe = diffusers.StableDiffusionXLPipeline(
+        vae=_vae(),
+        text_encoder=None,
+        text_encoder_2=_clip(transformers.CLIPTextModelWithProjection),
+        tokenizer=None,
+        tokenizer_2=_tokenizer(),
+        unet=unet,
+        scheduler=diffusers.EulerDiscreteScheduler(),
+    )
+    return _save(pipe, folder)
+
+
+def stable_video(folder: Path) -> str:
+    """Stable Video Diffusion, which makes a video from an image alone."""
+    torch.manual_seed(0)
+    unet = diffusers.UNetSpatioTemporalConditionModel(
+        block_out_channels=(32,),
+        layers_per_block=1,
+        down_block_types=("DownBlockSpatioTemporal",),
+        up_block_types=("UpBlockSpatioTemporal",),
+        cross_attention_dim=8,
+        num_attention_heads=2,
+        addition_time_embed_dim=2,
+        projection_class_embeddings_input_dim=6,
+    )
+    vision = transformers.CLIPVisionConfig(**_LAYERS, patch_size=112, projection_dim=8)
+    pipe = diffusers.StableVideoDiffusionPipeline(
+        diffusers.AutoencoderKLTemporalDecoder(
+            block_out_channels=(32, 32), down_block_types=("DownEncoderBlock2D",) * 2
+        ),
+        transformers.CLIPVisionModelWithProjection(vision),
+        unet,
+        diffusers.EulerDiscreteScheduler(),
+        transformers.CLIPImageProcessorPil(),
+    )
+    return _save(pipe, folder)
+
+
+def wan(folder: Path, experts: int = 1, kind=diffusers.WanPipeline) -> str:
+    """A text-to-video model that can continue a session's video; see `WAN_CLIP`.
+
+    With two experts, as in Wan 2.2, the second takes over halfway.
+    """
     torch.manual_seed(0)
     transformers_ = [
         diffusers.WanTransformer3DModel(
+            in_channels=36 if kind is diffusers.WanImageToVideoPipeline else 16,
             num_attention_heads=2,
             attention_head_dim=12,
             text_dim=16,
@@ -130,13 +193,13 @@ def wan(folder: Path, experts: int = 1) -> str:
         )
         for _ in range(experts)
     ]
-    pipe = diffusers.WanPipeline(
-        _tokenizer(),
-        _t5(transformers.UMT5EncoderModel, transformers.UMT5Config),
-        diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
-        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
-        *transformers_,
-        boundary_ratio=0.75 if experts == 2 else None,
+    pipe = kind(
+        tokenizer=_tokenizer(),
+        text_encoder=_t5(transformers.UMT5EncoderModel, transformers.UMT5Config),
+        vae=diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        **dict(zip(("transformer", "transformer_2"), transformers_, strict=False)),
+        **{"boundary_ratio": 0.75} if experts == 2 else {},
     )
     return _save(pipe, folder)
 
@@ -168,6 +231,25 @@ def flux(folder: Path) -> str:
     return _save(pipe, folder)
 
 
+def lora_config(*targets, **options):
+    """For a random adapter that has a visible effect, and an alpha that is not its rank."""
+    defaults = {"r": 2, "lora_alpha": 3, "init_lora_weights": False}
+    return peft.LoraConfig(target_modules=list(targets), **defaults | options)
+
+
+def lora(model: str, folder: Path, seed: int = 0, **configs) -> str:
+    """An adapter as diffusers' training scripts save it, with a config for each component."""
+    pipe = diffusers.DiffusionPipeline.from_pretrained(model)
+    torch.manual_seed(seed)
+    parts = {}
+    for name, config in configs.items():
+        pipe.components[name].add_adapter(config)
+        parts[f"{name}_lora_layers"] = peft.get_peft_model_state_dict(pipe.components[name])
+        parts[f"{name}_lora_adapter_metadata"] = config.to_dict()
+    pipe.save_lora_weights(folder, **parts)
+    return str(folder)
+
+
 def reference(folder: str):
     """diffusers' own pipeline, as a function that takes a seed in place of a generator."""
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder)
@@ -191,12 +273,13 @@ def distance(first, second, over_pixels=np.max) -> float:
 class Watched(Request):
     """A request that keeps its progress reports, and can be cancelled after a given step."""
 
-    def __init__(self, prompt="", cancel_at=None, **params):
+    def __init__(self, prompt="", cancel_at=None, session=None, **params):
         whole = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         super().__init__(
             whole.get("prompt", whole), prompt=whole, params=OmniDiffusionSamplingParams(**params)
         )
         self.cancel_at = cancel_at
+        self.session = session
         self.reports = []
 
     def progress(self, done, total):
@@ -221,9 +304,13 @@ def finish(stage, *requests):
     return [ended.get(request) for request in requests]
 
 
-def make(stage, prompt="", **params):
-    """The value of one request, which must succeed."""
+def output_of(stage, prompt="", **params):
+    """The `Output` of one request, which must succeed."""
     (output,) = run(stage, Watched(prompt, **params))
     if isinstance(output, Exception):
         raise output
-    return output.value
+    return output
+
+
+def make(stage, prompt="", **params):
+    return output_of(stage, prompt, **params).value

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -107,8 +106,8 @@ class ModelStage(Sleeper, HubStage):
 
 
 def version_meta(versions: Iterable[int]) -> dict[str, Any]:
-    """For an output that these versions of the weights had a part in, in this order."""
-    *earlier, last = (version for version, _ in groupby(versions))
+    """For an output that these versions of the weights had a part in."""
+    *earlier, last = dict.fromkeys(versions)
     return {"weights_version": last} | ({"weights_versions": [*earlier, last]} if earlier else {})
 
 

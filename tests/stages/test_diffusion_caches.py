@@ -1,6 +1,7 @@
 """cache_dit and tea_cache: they skip blocks, stay close, and keep nothing between requests."""
 
 import copy
+import functools
 import sys
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from tiny_diffusion import Watched, distance, make, run
 
 from omni_run_stages.diffusion.stage import Diffusion
 from omni_run_stages.diffusion.tea_cache import TeaCache
-from orchestrator import ConfigError
+from orchestrator import ConfigError, LoRARequest
 
 pytestmark = pytest.mark.models
 
@@ -41,6 +42,12 @@ def pixels(stage, prompt="fox", **params):
     return value.frames if stage.output_type == "video" else value
 
 
+@functools.cache
+def uncached(folder, **guidance):
+    plain = Diffusion(folder)
+    return pixels(plain, **guidance), pixels(plain, "the sea", **guidance)
+
+
 def count_last_blocks(stage):
     """Grows by one whenever the last block of one of the stage's transformers runs."""
     runs = []
@@ -63,10 +70,9 @@ def count_last_blocks(stage):
     ],
 )
 def test_cache_skips_blocks_and_stays_close(folders, backend, model, guidance, passes):
-    plain, cached = Diffusion(folders[model]), Diffusion(folders[model], cache_backend=backend)
+    cached = Diffusion(folders[model], cache_backend=backend)
     runs = count_last_blocks(cached)
-    exact = pixels(plain, **guidance)
-    near, other_prompt = pixels(cached, **guidance), pixels(plain, "the sea", **guidance)
+    near, (exact, other_prompt) = pixels(cached, **guidance), uncached(folders[model], **guidance)
     assert len(runs) <= passes * STEPS / 2
     assert distance(near, exact) < distance(other_prompt, exact)
     assert distance(near, exact, np.mean) < distance(other_prompt, exact, np.mean) / 2
@@ -102,6 +108,29 @@ def test_nothing_of_a_finished_or_cancelled_request_reaches_the_next(folders, ba
     assert distance(pixels(stage), first) == 0
     assert run(stage, Watched("owl", 5, num_frames=1, extra_args=SHORT, **SHAPE)) == [None]
     assert distance(pixels(stage), first) == 0
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_cache_stays_right_through_adapters_updates_and_sleep(folders, backend, tmp_path):
+    folder, params = folders["wan"], {"guidance_scale": 1.0}
+    stage, plain = Diffusion(folder, cache_backend=backend), Diffusion(folder)
+    runs, base = count_last_blocks(stage), pixels(stage, **params)
+
+    def assert_follows_the_plain_stage(**own):
+        runs.clear()
+        near, exact = pixels(stage, **params, **own), pixels(plain, **params, **own)
+        assert 0 < len(runs) <= STEPS / 2
+        assert distance(near, exact, np.mean) < distance(base, exact, np.mean) / 4
+
+    path = tiny.lora(folder, tmp_path, transformer=tiny.lora_config("to_v", "ffn.net.2"))
+    assert_follows_the_plain_stage(lora_request=LoRARequest("ink", 1, path), lora_scale=6)
+    stage.remove_lora(1)
+    stage.sleep(2)
+    stage.wake_up(["weights"])
+    assert distance(pixels(stage, **params), base) == 0
+    for each in (stage, plain):
+        each.update_weights({"blocks.3.ffn.net.2.bias": torch.linspace(-9, 9, 24)})
+    assert_follows_the_plain_stage()
 
 
 @pytest.mark.parametrize(

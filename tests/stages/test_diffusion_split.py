@@ -5,12 +5,15 @@ import shutil
 import pytest
 import tiny_diffusion as tiny
 import torch
-from tiny_diffusion import Watched, run
+from tiny_diffusion import Watched, distance, lora_config, make, run
 
-from omni_run_stages.diffusion.split import Denoiser, TextEncoder, VaeDecoder
-from orchestrator import ConfigError, InvalidRequest, Request
+from omni_run_stages.diffusion.split import Denoiser, TextEncoder, VaeDecoder, negative_prompt
+from omni_run_stages.diffusion.stage import Diffusion
+from orchestrator import ConfigError, InvalidRequest, LoRARequest, Request
 
 pytestmark = pytest.mark.models
+
+QUICK = {"seed": 0, "num_inference_steps": 2}
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +63,57 @@ def test_a_stage_fed_by_the_wrong_source_says_what_it_reads(folder):
 def test_another_kind_of_pipeline_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"is a DDPMPipeline.*Use the diffusion stage"):
         TextEncoder(tiny.unconditional(tmp_path))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return tiny.stable_diffusion(tmp_path_factory.mktemp("plain"), flags=False)
+
+
+def paint(encoder, denoiser, decoder, for_denoiser=None):
+    """One prompt through the three stages, as a pipeline passes it."""
+    text = encoder.process(Watched("fox", **QUICK))
+    (companion,) = negative_prompt({}, None)
+    request = Watched("fox", **text.params | (for_denoiser or {}))
+    request.input, request.meta = text.value, text.meta
+    request.companions = {companion.role: encoder.process(Watched(companion.prompt)).value}
+    (latents,) = run(denoiser, request)
+    return decoder.process(Request(latents.value, meta=latents.meta))
+
+
+def test_an_adapter_that_acts_on_the_text_must_reach_the_text_encoder(plain, tmp_path):
+    quiet = tiny.lora(plain, tmp_path / "quiet", unet=lora_config("to_v"))
+    texty = tiny.lora(plain, tmp_path / "texty", text_encoder=lora_config("v_proj"))
+    stages = TextEncoder(plain), Denoiser(plain), VaeDecoder(plain)
+    own = {"lora_request": LoRARequest("quiet", 1, quiet)}
+    assert distance(paint(*stages, own).value, make(Diffusion(plain), "fox", **QUICK, **own)) == 0
+    for adapter in (LoRARequest("texty", 2, texty), LoRARequest("quiet", 1, quiet, "ink")):
+        with pytest.raises(InvalidRequest, match="Give that stage the same lora_request"):
+            paint(*stages, {"lora_request": adapter})
+
+    start = {"lora_path": texty, "lora_scale": 0.5}
+    denoiser = Denoiser(plain, **start)
+    with pytest.raises(InvalidRequest, match="Give that stage the same"):
+        paint(stages[0], denoiser, stages[2])
+    image = paint(TextEncoder(plain, **start), denoiser, stages[2]).value
+    assert distance(image, make(Diffusion(plain, **start), "fox", **QUICK)) == 0
+
+
+def test_all_three_refuse_a_bad_weight_whichever_holds_it(plain):
+    stages = TextEncoder(plain), Denoiser(plain), VaeDecoder(plain)
+    good = {
+        "text_encoder.final_layer_norm.bias": torch.ones(16),
+        "conv_out.bias": torch.ones(4),
+        "vae.decoder.conv_out.bias": torch.ones(3),
+        "safety_checker.special_care_embeds_weights": torch.full((3,), 3.0),
+    }
+    before = paint(*stages)
+    for stage in stages:
+        for name, tensor in good.items():
+            for bad, message in ((tensor[:2], "shape"), (tensor * torch.nan, "NaN")):
+                with pytest.raises(InvalidRequest, match=message):
+                    stage.update_weights(good | {name: bad})
+    after = paint(*stages)
+    assert (distance(after.value, before.value), after.meta["weights_version"]) == (0, 0)
+    stages[1].update_weights(good, 4)
+    assert paint(*stages).meta["weights_versions"] == [0, 4]
