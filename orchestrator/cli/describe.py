@@ -1,14 +1,20 @@
-"""`omni-run check` and `omni-run list`."""
+"""`omni-run check`, `list` and `schema`."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from orchestrator.cli import mermaid
 from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
 from orchestrator.config import catalog
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.config.placement import WorkerPlace
+from orchestrator.config.placement import WorkerPlace, place
+
+if TYPE_CHECKING:
+    from orchestrator.api.options import Checked
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -22,19 +28,39 @@ def bundled() -> str:
     return f"Pipelines\n{table([*pipelines.items()])}\n\nStage types\n{table([*stages.items()])}"
 
 
-def check(call: Call, console: Console) -> str:
-    from orchestrator.api.options import Options
-    from orchestrator.api.options import check as check_options
+def schema() -> str:
+    from orchestrator.config.json_schema import json_schema
 
-    checked = check_options(Options.parse(call.model, call.keywords))
+    return json.dumps(json_schema(), indent=2)
+
+
+def check(call: Call, console: Console) -> str:
+    checked = _checked(call)
     for warning in checked.warnings:
         console.say(f"warning: {warning}")
     pipeline = checked.pipeline
+    if call.mermaid:
+        return mermaid.flowchart(pipeline)
     graph = [["stage", "type", "model", "reads", "final output"]]
     graph += [_stage_row(stage, pipeline) for stage in pipeline.stages]
-    places = [["stage", "replica", "runs", "threads", "devices"]]
-    places += [_worker_row(worker, pipeline) for worker in checked.placement.workers]
-    return f"Graph of {pipeline.name}\n{table(graph)}\n\nPlacement\n{table(places)}"
+    parts = [f"Graph of {pipeline.name}\n{table(graph)}"]
+    if workers := checked.placement.workers:
+        places = [["stage", "replica", "runs", "threads", "devices"]]
+        places += [row for worker in workers for row in _worker_rows(worker, pipeline)]
+        parts.append(f"Placement\n{table(places)}")
+    return "\n\n".join(parts)
+
+
+def _checked(call: Call) -> Checked:
+    from orchestrator.api import options
+    from orchestrator.config.arguments import bind
+
+    parsed = options.Options.parse(call.model, call.keywords)
+    if not all(stage.no_engine for stage in parsed.pipeline.stages):
+        return options.check(parsed)
+    pipeline = bind(parsed.pipeline, {})  # There is no code to import.
+    placement = place(pipeline, lenient=True)
+    return options.Checked(pipeline, placement, (*pipeline.notices, *placement.warnings))
 
 
 def _name(pipeline: Pipeline, stage_id: int) -> str:
@@ -43,26 +69,25 @@ def _name(pipeline: Pipeline, stage_id: int) -> str:
 
 def _stage_row(stage: StageSpec, pipeline: Pipeline) -> list[str]:
     reads = " + ".join(_name(pipeline, source) for source in stage.engine_input_source)
-    manners = {
-        "streamed": stage.async_chunk,
-        "for each item": stage.for_each,
-        f"when {stage.when.name if stage.when else ''}": stage.when,
-        "with companions": stage.prompt_expand_func,
-    }
     return [
         f"{stage.stage_id} {stage.name}",
-        stage.stage_type.text,
+        mermaid.kind(stage),
         str(stage.engine_args.get("model") or "-"),
-        ", ".join([reads or "the prompt", *filter(manners.get, manners)]),
+        ", ".join([reads or "the prompt", *mermaid.manners(stage)]),
         (stage.final_output_type or "by its value") if stage.final_output else "-",
     ]
 
 
-def _worker_row(worker: WorkerPlace, pipeline: Pipeline) -> list[str]:
+def _worker_rows(worker: WorkerPlace, pipeline: Pipeline) -> list[list[str]]:
+    ranks = (worker, *worker.followers)
+    alone = "inline" if worker.inline else "in a process"
     return [
-        f"{worker.stage_id} {_name(pipeline, worker.stage_id)}",
-        str(worker.replica),
-        "inline" if worker.inline else "in a process",
-        str(worker.threads),
-        "all" if worker.devices is None else ",".join(worker.devices) or "cpu",
+        [
+            f"{worker.stage_id} {_name(pipeline, worker.stage_id)}",
+            str(worker.replica),
+            f"as rank {rank} of {len(ranks)}" if worker.followers else alone,
+            str(each.threads),
+            "all" if each.devices is None else ",".join(each.devices) or "cpu",
+        ]
+        for rank, each in enumerate(ranks)
     ]

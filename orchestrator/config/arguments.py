@@ -29,6 +29,7 @@ def bind(pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> Pipeline:
         for stage in pipeline.stages
     )
     binder.note_idle_streaming()
+    binder.note_missing_engines()
     notices = tuple(dict.fromkeys((*pipeline.notices, *binder.notices())))
     return replace(pipeline, stages=stages, notices=notices)
 
@@ -42,7 +43,7 @@ def check_stage_arguments(
         if not _takes(traits, name):
             hint = _misplaced(name, stage, traits) or suggest(name, traits.arguments)
             raise ConfigError(f"{stage.label} takes no {name!r}. {hint}")
-    checked = groups.normalise(Section(dict(engine_args), "", {"": "Wrong argument"}))
+    checked = groups.normalise(Section(_renamed(engine_args, traits), "", {"": "Wrong argument"}))
     wanted, ranks = groups.size(stage.engine_args | checked), stage.runtime.group_size
     if wanted not in (groups.size(stage.engine_args), ranks):
         raise ConfigError(
@@ -54,7 +55,17 @@ def check_stage_arguments(
 
 
 def _takes(traits: StageTraits, name: str) -> bool:
-    return traits.any_argument or name in traits.arguments
+    return traits.any_argument or vllm_omni.our_name(name, traits.arguments) in traits.arguments
+
+
+def _renamed(arguments: Mapping[str, Any], traits: StageTraits) -> dict[str, Any]:
+    """Of two names for one argument the later wins, as a file does over a keyword, unless None."""
+    renamed: dict[str, Any] = {}
+    for name, value in arguments.items():
+        ours = vllm_omni.our_name(name, traits.arguments)
+        if value is not None or ours not in renamed:
+            renamed[ours] = value
+    return renamed
 
 
 class _Binder:
@@ -107,6 +118,11 @@ class _Binder:
             return keyword in traits.arguments  # A bare **kwargs does not say that it can be split.
         return _takes(traits, keyword)
 
+    def note_missing_engines(self) -> None:
+        for stage in self._pipeline.stages:
+            if stage.no_engine:
+                self._idle_arguments |= vllm_omni.ENGINE_ARGS & stage.engine_args.keys()
+
     def note_idle_streaming(self) -> None:
         # Only the top-level key leaves the choice open for a stage that reads from another.
         readers = [stage for stage in self._pipeline.stages if stage.engine_input_source]
@@ -139,9 +155,12 @@ class _Binder:
                 raise self._error(stage, f"engine_args.{name}", message)
             elif name in vllm_omni.ENGINE_ARGS:
                 self._idle_arguments.add(name)
+            elif value is None and name in vllm_omni.OPTIONAL_KEYWORDS:
+                continue
             elif name not in vllm_omni.TRANSLATED_ENGINE_ARGS:
                 hint = _misplaced(name, stage, traits) or suggest(name, traits.arguments)
                 raise self._error(stage, f"engine_args.{name}", f"takes no {name!r}. {hint}")
+        bound = _renamed(bound, traits)
         for name in traits.required:
             if name not in bound:
                 cure = f"Add it there, or use --set {stage.name}.engine_args.{name}=VALUE."

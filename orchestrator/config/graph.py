@@ -64,6 +64,7 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     cfg_kv_collect_func: CodeRef | None = None
     connector: ConnectorSpec = ConnectorSpec()
     runtime: StageRuntime = StageRuntime()
+    no_engine: str | None = None  # Why only vLLM-Omni can run it, such as "of SomeModel".
     path: str = ""  # Its place in the document, such as "stage_args.1": a key of `origins`.
 
     @property

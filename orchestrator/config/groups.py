@@ -99,6 +99,8 @@ def _obstacle(stage: StageSpec, ranks: int) -> str | None:
 
 def _parallel(stage: StageSpec) -> bool | None:
     """Whether a built-in stage can run as a group. None for a user's own."""
+    if stage.no_engine:
+        return True  # It is refused for that, and not for its size.
     builtin = read_catalog().stages.get(stage.stage_type.text)
     return builtin.parallel if builtin else None
 

@@ -1,61 +1,204 @@
-"""OmegaConf's `${...}` and `???`. A document with neither never pays for importing it."""
+"""OmegaConf's `${...}` and `???`. A document with neither never pays for importing it.
+
+OmegaConf sets no limit on what interpolations expand to, and ten lines can ask for gigabytes. So
+the document that it sees has a stand-in for each interpolated value. The stand-in calls back here,
+where the value is worked out once, loops are noticed, and each use is counted.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
 
+from orchestrator.config import limits
 from orchestrator.config.graph import origin
 from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError
 
+_Path = tuple[Any, ...]
+_STAND_IN = "omni_run_value"
+_LOOP = "this interpolation leads back to itself. Write a value somewhere in the loop."
+_TOO_DEEP = "this interpolation nests too deeply. Does it lead back to what holds it?"
+_current: ContextVar[_Resolver] = ContextVar("resolver")
+
 
 def resolve(root: Section) -> Section:
     """A copy of the document with every interpolation replaced by its value."""
-    texts = dict(_texts(root.data, ""))
+    texts = {path: item for path, item in _walk(root.data, ()) if isinstance(item, str)}
     for path, text in texts.items():
         if text == "???":
             raise ConfigError(
-                f"{origin(root.origins, path)}: {path.rpartition('.')[2]} needs a value. "
-                f"Give one with --set {path}=VALUE."
+                f"{origin(root.origins, _dotted(path))}: {path[-1]} needs a value. "
+                f"Give one with --set {_dotted(path)}=VALUE."
             )
-    interpolated = any("${" in text for text in texts.values())
-    return Section(_interpolate(root) if interpolated else _copy(root.data), "", root.origins)
+    interpolated = {path: text for path, text in texts.items() if "${" in text}
+    values = _Resolver(root, interpolated).values() if interpolated else {}
+    return Section(_copy(root.data, (), values), "", root.origins)
 
 
-def _interpolate(root: Section) -> Any:
+class _Resolver:
+    def __init__(self, root: Section, texts: dict[_Path, str]) -> None:
+        from omegaconf import OmegaConf
+
+        self._origins = root.origins
+        self._texts = texts
+        self._paths = list(texts)
+        self._stand_ins = {path: f"${{{_STAND_IN}:{number}}}" for number, path in enumerate(texts)}
+        self._open: list[_Path] = []
+        self._done: dict[_Path, Any] = {}
+        self._failure: ConfigError | None = None
+        self._uses = self._values = self._characters = 0
+        self._count(self._paths[0], root.data)
+        self._written = self._values + self._characters
+        if sum(text.count("${") for text in texts.values()) > limits.INTERPOLATIONS:
+            self._too_many(self._paths[-1])
+        _register()
+        with self._blaming(()):  # It has no type for some keys, such as null.
+            document = _copy(root.data, (), self._stand_ins)
+            self._config = OmegaConf.create(document, flags={"allow_objects": True})
+
+    def values(self) -> dict[_Path, Any]:
+        token = _current.set(self)
+        try:
+            numbered = enumerate(self._paths)
+            return {path: self._whole(self.use(at), path, len(path)) for at, path in numbered}
+        finally:
+            _current.reset(token)
+
+    def use(self, number: int) -> Any:
+        """The value as OmegaConf has it: a list or mapping may still hold stand-ins."""
+        path = self._paths[number]
+        if path not in self._done:
+            self._done[path] = self._evaluate(path)
+        self._uses += 1
+        if self._uses > limits.INTERPOLATIONS:
+            self._too_many(path)
+        self._count(path, _unresolved(self._done[path]))
+        return self._done[path]
+
+    def _whole(self, value: Any, path: _Path, depth: int) -> Any:
+        """Not `to_container`, whose cache would pass over the stand-ins, and so over the count."""
+        from omegaconf import DictConfig, ListConfig
+
+        if depth > limits.DEPTH:
+            self._fail(path, _TOO_DEEP)
+        with self._blaming(path):
+            if isinstance(value, DictConfig):
+                return {key: self._whole(value[key], path, depth + 1) for key in value}
+            if isinstance(value, ListConfig):
+                return [self._whole(value[at], path, depth + 1) for at in range(len(value))]
+        return value
+
+    def _evaluate(self, path: _Path) -> Any:
+        text = self._texts[path]
+        if path in self._open:
+            self._fail(path, _LOOP)
+        if len(self._open) >= limits.CHAIN:
+            self._fail(path, f"over {limits.CHAIN} interpolations in a chain. Refer to its end.")
+        if _nesting(text) > limits.CHAIN:  # OmegaConf's parser would take minutes.
+            self._fail(path, f"over {limits.CHAIN} brackets inside each other. Simplify it.")
+        # Plain values have no stand-in to count their uses, so allow for the largest there can be.
+        if text.count("${") * self._written > 4 * limits.CHARACTERS:
+            self._fail(path, "too many interpolations in one value, for a file of this size.")
+        holder: Any = self._config
+        for key in path[:-1]:
+            holder = holder[key]
+        self._open.append(path)
+        with self._blaming(path):
+            holder[path[-1]] = text  # In its own place, which relative keys start from.
+            value = holder[path[-1]]
+            holder[path[-1]] = self._stand_ins[path]
+        self._open.pop()
+        return value
+
+    def _count(self, path: _Path, value: Any) -> None:
+        for _, item in _walk(value, ()):
+            self._values += 1
+            self._characters += len(item) if isinstance(item, str) else 0
+        if self._values > limits.VALUES or self._characters > limits.CHARACTERS:
+            most = f"{limits.VALUES:,} values or {limits.CHARACTERS >> 20} MiB"
+            self._fail(path, f"interpolations expand the file to over {most}. Use fewer.")
+
+    @contextmanager
+    def _blaming(self, path: _Path) -> Iterator[None]:
+        from omegaconf.errors import OmegaConfBaseException
+
+        try:
+            yield
+        except (OmegaConfBaseException, RecursionError) as error:
+            self._fail(path, _explain(error))
+
+    def _too_many(self, path: _Path) -> NoReturn:
+        self._fail(path, f"over {limits.INTERPOLATIONS:,} interpolations to follow. Use fewer.")
+
+    def _fail(self, path: _Path, message: str) -> NoReturn:
+        """OmegaConf wraps what a stand-in raises, so the first failure is kept to raise again."""
+        where = origin(self._origins, _dotted(path))
+        self._failure = self._failure or ConfigError(f"{where}: {message}")
+        raise self._failure from None
+
+
+def _register() -> None:
+    from omegaconf import OmegaConf, __version__
+
+    # 2.4 gave the newer function the older one's name.
+    old = __version__.startswith("2.3.")
+    register: Any = OmegaConf.register_new_resolver if old else OmegaConf.register_resolver
+    if not OmegaConf.has_resolver(_STAND_IN):
+        register(_STAND_IN, lambda number: _current.get().use(number), replace=True)
+
+
+def _nesting(text: str) -> int:
+    depth = deepest = 0
+    for sign in re.findall(r"\$\{|[][{}]", text):
+        if depth or sign == "${":
+            depth += -1 if sign in "]}" else 1
+            deepest = max(deepest, depth)
+    return deepest
+
+
+def _unresolved(value: Any) -> Any:
     from omegaconf import OmegaConf
-    from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
-    try:
-        config = OmegaConf.create(root.data, flags={"allow_objects": True})
-        return OmegaConf.to_container(config, resolve=True)
-    except OmegaConfBaseException as error:
-        path = re.sub(r"\[([0-9]+)\]", r".\1", str(error.full_key or ""))
-        reason = str(error).partition("\n")[0].rstrip(".")
-        if unset := re.search(r"Environment variable '(.*?)' not found", reason):
-            message = (
-                f"the environment variable {unset[1]} is not set. "
-                f"Set it, or give a default: ${{oc.env:{unset[1]},DEFAULT}}."
-            )
-        elif isinstance(error, GrammarParseError):
-            message = "a malformed interpolation. Write ${...}, or \\${ for the plain text."
-        else:
-            message = f"cannot interpolate: {reason}. For plain text, write \\${{."
-        raise ConfigError(f"{origin(root.origins, path)}: {message}") from None
+    return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
 
 
-def _texts(value: object, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, dict | list):
+def _explain(error: Exception) -> str:
+    from omegaconf.errors import GrammarParseError
+
+    reason = str(error).partition("\n")[0].rstrip(".")[:200]
+    if unset := re.search(r"Environment variable '(.*?)' not found", reason):
+        return (
+            f"the environment variable {unset[1]} is not set. "
+            f"Set it, or give a default: ${{oc.env:{unset[1]},DEFAULT}}."
+        )
+    if isinstance(error, GrammarParseError):
+        return "a malformed interpolation. Write ${...}, or \\${ for the plain text."
+    if "Recursive interpolation" in reason or "to parent node" in reason:
+        return _LOOP
+    if isinstance(error, RecursionError) or "RecursionError" in reason:
+        return _TOO_DEEP
+    return f"cannot interpolate: {reason}. For plain text, write \\${{."
+
+
+def _dotted(path: _Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _walk(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    yield path, value
+    if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(item, f"{path}.{key}" if path else str(key))
+            yield from _walk(item, (*path, key))
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any, path: _Path, replaced: dict[_Path, Any]) -> Any:
     """Copies the containers alone: a default pipeline may hold a caller's objects."""
     if isinstance(value, dict):
-        return {key: _copy(item) for key, item in value.items()}
-    return [_copy(item) for item in value] if isinstance(value, list) else value
+        return {key: _copy(item, (*path, key), replaced) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_copy(item, (*path, index), replaced) for index, item in enumerate(value)]
+    return replaced.get(path, value)

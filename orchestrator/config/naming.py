@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from orchestrator.config import limits
 from orchestrator.config.section import Section, as_whole
 from orchestrator.errors import suggest
 
@@ -13,6 +14,9 @@ DEFAULT_TYPE = "llm"
 
 def name_stages(stages: Sequence[Section]) -> dict[int, str]:
     """From id to name, in the file's order. Default names that clash get their id appended."""
+    if len(stages) > limits.STAGES:
+        most = f"a pipeline may have {limits.STAGES} stages, and this one has {len(stages):,}"
+        raise stages[limits.STAGES].error(None, f"{most}. For copies, use num_replicas.")
     by_id: dict[int, Section] = {}
     given: dict[str, Section] = {}
     for position, stage in enumerate(stages):

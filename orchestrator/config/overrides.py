@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from orchestrator.config import limits
 from orchestrator.config.naming import find_stage, name_stages, no_such_stage
 from orchestrator.config.reader import read_value
 from orchestrator.config.section import Section, as_whole
@@ -29,6 +30,8 @@ def apply_overrides(root: Section, overrides: Sequence[str], top_keys: Collectio
         path = re.sub(r"\[([0-9]+)\]", r".\1", path.strip())
         if not equals or "" in path.split("."):
             raise ConfigError(f"{label}: write PATH=VALUE, {_EXAMPLE}.")
+        if path.count(".") > limits.DEPTH:
+            raise ConfigError(f"{label[:100]}...: nested over {limits.DEPTH} levels deep.")
         value = read_value(text, label)
         for keys in _targets(path, names, top_keys, label):
             _assign(root, keys, copy.deepcopy(value), label)

@@ -13,6 +13,7 @@ from orchestrator.config.devices import VISIBLE, Dealer, Seen, read_devices
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.naming import no_such_stage
 from orchestrator.config.section import Section
+from orchestrator.config.vllm_omni import missing_engines
 from orchestrator.errors import ConfigError
 
 THREAD_VARIABLES = (
@@ -47,14 +48,15 @@ def place(
 ) -> Placement:
     """Place every replica. What this host lacks raises `ConfigError`, or with `lenient` only warns.
 
-    `only` has the ids of the stages that this host runs, and `devices` replaces their own.
+    `only` has the ids of the stages that this host runs, and `devices` replaces their own. A
+    stage that has no engine gets no worker.
     """
-    stages = _chosen(pipeline, only, devices)
+    stages = [stage for stage in _chosen(pipeline, only, devices) if not stage.no_engine]
     cores = usable_cores()
     share = _fair_share(stages, cores)
     apart = [stage for stage in stages if stage.runtime.process]
     dealer = Dealer(apart, pipeline.max_gpus, flag=devices is not None)
-    problems: list[str] = []
+    problems = list(filter(None, [missing_engines(pipeline)]))
     notices: list[str] = []
     for stage in apart:
         where = pipeline.where(f"{stage.path}.runtime.devices") if devices is None else "--devices"

@@ -13,11 +13,9 @@ from typing import Any
 
 import yaml
 
+from orchestrator.config import limits
 from orchestrator.errors import ConfigError
 
-_MAX_BYTES = 2**20
-_MAX_NODES = 100_000
-_MAX_DEPTH = 64
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+")
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
@@ -29,6 +27,12 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_TOO_DEEP = f"nested over {limits.DEPTH} levels deep."
+_LIBYAML_TOO_DEEP = "maximum nesting depth"  # Its later releases look ahead, and have a limit.
+_TOO_MANY = (
+    f"over {limits.VALUES:,} values or {limits.CHARACTERS >> 20} MiB, with aliases expanded. "
+    "Keep large data in a file, and give the stage its path."
+)
 _Loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
@@ -36,7 +40,7 @@ def read_file(path: Path, label: str) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's mapping, and "label:line" for the path of each key."""
     text = _read_text(path, label)
     try:
-        node = yaml.compose(text, _Loader)
+        node = _compose(text, label)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, label) from None
     builder = _Builder(label, numbered=True)
@@ -58,24 +62,38 @@ def read_value(text: str, label: str) -> Any:
     node: Any
     try:
         if text.startswith(("[", "{", '"', "'")):
-            node = yaml.compose(text, _Loader)
+            node = _compose(text, label, numbered=False)
         else:
             resolver: Any = yaml.resolver.Resolver()
             node = yaml.ScalarNode(resolver.resolve(yaml.ScalarNode, text, (True, False)), text)
-    except (yaml.YAMLError, UnicodeError):
+    except (yaml.YAMLError, UnicodeError) as error:
+        if _LIBYAML_TOO_DEEP in str(error):
+            raise ConfigError(f"{label}: {_TOO_DEEP}") from None
         raise ConfigError(
             f"{label}: not valid YAML. Close its brackets and quotes, or quote the value whole."
         ) from None
     return _Builder(label, numbered=False).build(node, "")
 
 
+def _compose(text: str, label: str, *, numbered: bool = True) -> Any:
+    """libyaml's composer recurses in C, and deep nesting would crash it. Its events come singly."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, _Loader)):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > limits.DEPTH or count > 3 * limits.VALUES:  # A key, a start and an end.
+            where = f"{label}:{event.start_mark.line + 1}" if numbered else label
+            raise ConfigError(f"{where}: {_TOO_DEEP if depth > limits.DEPTH else _TOO_MANY}")
+    return yaml.compose(text, _Loader)
+
+
 def _read_text(path: Path, label: str) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
+            data = file.read(limits.FILE_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {label}: {error.strerror}.") from None
-    if len(data) > _MAX_BYTES:
+    if len(data) > limits.FILE_BYTES:
         raise ConfigError(f"{label} is over 1 MiB, too large to be a pipeline file.")
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
     try:
@@ -109,6 +127,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigE
         return ConfigError(
             f"{label}:{end + 1}: a Markdown fence is not YAML. Remove the ``` lines."
         )
+    if _LIBYAML_TOO_DEEP in (error.problem or ""):
+        return ConfigError(f"{label}:{end + 1}: {_TOO_DEEP}")
     if "another document" in (error.problem or ""):
         return ConfigError(f"{label}:{end + 1}: a second document starts here. Remove the `---`.")
     if "${" in lines[end] and "flow" in (error.context or ""):
@@ -127,7 +147,7 @@ class _Builder:
         self._label = label
         self._numbered = numbered
         self._scalars = yaml.constructor.SafeConstructor()
-        self._count = 0
+        self._count = self._characters = 0
 
     def build(self, node: yaml.Node, prefix: str, depth: int = 0) -> Any:
         self._spend(node, depth)
@@ -145,6 +165,9 @@ class _Builder:
     ) -> dict[Any, Any]:
         built = {}
         for key, (key_node, value_node) in entries.items():
+            if len(prefix) + len(str(key)) > limits.KEY_PATH:
+                message = f"over {limits.KEY_PATH} characters in a key and those above it."
+                raise self._error(key_node, message)
             self.origins[f"{prefix}{key}"] = self._where(key_node)
             built[key] = self.build(value_node, f"{prefix}{key}.", depth + 1)
         return built
@@ -159,6 +182,7 @@ class _Builder:
             if key_node.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._entries(source, depth + 1) | merged
+                    self._spend(node, depth, len(merged))
                 continue
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._error(key_node, "a key must be a name. Quote text that starts with {.")
@@ -171,6 +195,10 @@ class _Builder:
 
     def _scalar(self, node: yaml.ScalarNode) -> Any:
         kind = node.tag.removeprefix(_TAG)
+        self._characters += len(node.value)
+        if kind in ("int", "float") and len(node.value) > limits.NUMBER:
+            message = f"a number of over {limits.NUMBER} characters. Quote it if it is text."
+            raise self._error(node, message)
         if kind == "str" and not node.style and _EXPONENT.fullmatch(node.value):
             return float(node.value.replace("_", ""))
         if kind in ("str", "timestamp", "value", "merge", "yaml"):
@@ -184,10 +212,12 @@ class _Builder:
                 node, f"{node.value!r} is no {kind}. Quote it if it is text."
             ) from None
 
-    def _spend(self, node: yaml.Node, depth: int) -> None:
-        self._count += 1
-        if self._count > _MAX_NODES or depth > _MAX_DEPTH:
-            raise self._error(node, "too deep or too large. Does an alias refer to itself?")
+    def _spend(self, node: yaml.Node, depth: int, values: int = 1) -> None:
+        self._count += values
+        if depth > limits.DEPTH:  # The text itself is not, or it would not have been composed.
+            raise self._error(node, f"{_TOO_DEEP} Does an alias refer to itself?")
+        if self._count > limits.VALUES or self._characters > limits.CHARACTERS:
+            raise self._error(node, _TOO_MANY)
 
     def _where(self, node: yaml.Node) -> str:
         return f"{self._label}:{node.start_mark.line + 1}" if self._numbered else self._label

@@ -10,7 +10,7 @@ from orchestrator.config.devices import read_devices
 from orchestrator.config.graph import OUTPUT_TYPES, Pipeline, StageRuntime, StageSpec
 from orchestrator.config.naming import find_stage, name_stages, no_such_stage
 from orchestrator.config.section import Section
-from orchestrator.config.topology import settle
+from orchestrator.config.topology import check_size, settle
 from orchestrator.errors import suggest
 
 TOP_KEYS = ("stage_args", "runtime", "async_chunk", *vllm_omni.TOP_KEYS)
@@ -22,7 +22,8 @@ TOP_RUNTIME_KEYS = (
     "companion_timeout_s",
     "max_gpus",
 )
-STAGE_KEYS = tuple(key for key in StageSpec.__struct_fields__ if key not in ("connector", "path"))
+_DERIVED = ("connector", "no_engine", "path")
+STAGE_KEYS = tuple(key for key in StageSpec.__struct_fields__ if key not in _DERIVED)
 RUNTIME_KEYS = StageRuntime.__struct_fields__
 
 _NEEDS_A_PROCESS = ("timeout_s", "python", "env", "devices", "threads")
@@ -54,7 +55,8 @@ def build(root: Section, base: Pipeline, *, inline: bool, threshold: int | None)
     stages = [_stage(by_id[key], key, names, base.folder, inline) for key in sorted(names)]
     stages = settle(stages, by_id, stream=root.flag("async_chunk", None))
     keywords = groups.normalise(Section(base.keywords, "", {"": "Wrong argument"}))
-    stages = groups.settle(stages, by_id, keywords)
+    stages = groups.settle(adapter.mark_missing_engines(stages), by_id, keywords)
+    check_size(stages, by_id)
 
     written = runtime.size("shm_threshold_bytes", base.shm_threshold_bytes, least=0)
     threshold = written if threshold is None else threshold

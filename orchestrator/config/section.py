@@ -12,6 +12,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from orchestrator.config import limits
 from orchestrator.config.graph import origin
 from orchestrator.errors import ConfigError, suggest
 
@@ -89,6 +90,8 @@ class Section:
         value = self.data.get(key)
         if value is not None and not (isinstance(value, str) and value.strip()):
             raise self.wrong(key, "text")
+        if value is not None and len(value) > limits.NAME:
+            raise self.wrong(key, f"at most {limits.NAME:,} characters")
         return value
 
     def flag(self, key: str, default: _T) -> bool | _T:

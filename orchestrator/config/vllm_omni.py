@@ -5,9 +5,12 @@ A key of theirs is translated into ours, or is listed once as having no effect.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from msgspec.structs import replace
 
 from orchestrator.config.catalog import read_catalog
+from orchestrator.config.graph import HOOKS, Pipeline, StageSpec
 from orchestrator.config.section import Section
 from orchestrator.errors import suggest
 
@@ -27,30 +30,33 @@ EDGE_KEYS = ("window_size",)
 # The loader acts on these itself, so a constructor need not take them.
 TRANSLATED_ENGINE_ARGS = _names("model_arch model_stage max_num_seqs")
 
+# For their engines, in a file or as keywords. A stage whose constructor takes one still gets it.
 ENGINE_ARGS = _names("""
-    async_chunk async_scheduling block_size compilation_config cpu_offload_gb
-    custom_process_next_stage_input_func data_parallel_size disable_custom_all_reduce
-    disable_hybrid_kv_cache_manager disable_log_stats distributed_executor_backend
-    enable_chunked_prefill enable_expert_parallel enable_prefix_caching enforce_eager
-    engine_output_type gpu_memory_utilization hf_config_name hf_overrides kv_cache_dtype
-    limit_mm_per_prompt load_format max_model_len max_num_batched_tokens mm_processor_cache_gb
-    omni_kv_config parallel_config pipeline_parallel_size scheduler_cls skip_mm_profiling
-    skip_tokenizer_init
+    async_chunk async_scheduling attention_backend block_size boundary_ratio compilation_config
+    cpu_offload_gb custom_process_next_stage_input_func data_parallel_size diffusion_load_format
+    disable_custom_all_reduce disable_hybrid_kv_cache_manager disable_log_stats
+    distributed_executor_backend enable_cache_dit_summary enable_chunked_prefill enable_cpu_offload
+    enable_diffusion_pipeline_profiler enable_expert_parallel enable_layerwise_offload enable_lora
+    enable_prefix_caching enable_sleep_mode enforce_eager engine_output_type flow_shift
+    gpu_memory_utilization hf_config_name hf_overrides kv_cache_dtype limit_mm_per_prompt
+    load_format max_cpu_loras max_lora_rank max_loras max_model_len max_num_batched_tokens
+    mm_processor_cache_gb model_class_name num_gpus omni_kv_config parallel_config
+    pipeline_parallel_size profiler_config scheduler_cls skip_mm_profiling skip_tokenizer_init
     stage_connector_spec swap_space tensor_parallel_size tokenizer_mode trust_remote_code
-    worker_cls worker_type
+    vae_use_slicing vae_use_tiling worker_cls worker_type
 """)
 
 KEYWORDS = (ENGINE_ARGS - {"async_chunk"}) | _names("""
-    boundary_ratio diffusion_load_format enable_cache_dit_summary enable_cpu_offload
-    enable_diffusion_pipeline_profiler enable_layerwise_offload flow_shift init_sleep_seconds
-    log_file log_requests max_num_seqs model_class_name output_modalities vae_use_slicing
-    vae_use_tiling
+    init_sleep_seconds log_file log_requests max_num_seqs output_modalities
 """)
+
+# Their other name for an argument of ours. A stage that takes their name gets that.
+_ALIASES = {"quantization": "quantization_config", "static_lora_scale": "lora_scale"}
 
 # Their scripts pass these as None when a flag is left out. Any other value must reach a stage.
 OPTIONAL_KEYWORDS = _names("""
     cache_backend cache_config dtype lora_path lora_scale parallel_config quantization
-    quantization_config
+    quantization_config static_lora_scale
 """)
 
 # The fields of their `DiffusionParallelConfig`.
@@ -72,8 +78,8 @@ SAMPLING_KEYS = _names("""
 """)
 
 _TELLTALES = _names("model_arch worker_cls worker_type scheduler_cls engine_output_type")
+OUTPUT_TYPES = ("latent", "latents", "token_ids")
 _THEIR_STAGE_TYPES = (None, "llm", "diffusion")
-_HOOKS = ("custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
 NETWORK_CONNECTORS = (
     "MooncakeConnector",
     "MooncakeStoreConnector",
@@ -88,6 +94,27 @@ def no_effect(kind: str, names: Iterable[str]) -> tuple[str, ...]:
     return (f"vLLM-Omni {kind} with no effect here: {listed}.",) if listed else ()
 
 
+def our_name(name: str, taken: Collection[str]) -> str:
+    """The name under which a constructor that takes `taken` gets this argument."""
+    return _ALIASES[name] if name not in taken and _ALIASES.get(name) in taken else name
+
+
+def missing_engines(pipeline: Pipeline) -> str | None:
+    """The words with which `check` warns of stages that only vLLM-Omni runs, and a start fails."""
+    stages = [stage for stage in pipeline.stages if stage.no_engine]
+    if not stages:
+        return None
+    named = "; nor for ".join(
+        f"{', '.join(stage.label for stage in stages if stage.no_engine == reason)} {reason}"
+        for reason in dict.fromkeys(stage.no_engine for stage in stages)
+    )
+    return (
+        f"{pipeline.where(stages[0].path)}: omni-run has no engine for {named}. Of vLLM-Omni's "
+        f"models in parts, it runs {', '.join(read_catalog().architectures)}. For another, set "
+        "each stage_type and hook to your own file.py:Name."
+    )
+
+
 class Adapter:
     """Rewrites one resolved document into our keys, and remembers what it set aside."""
 
@@ -97,6 +124,7 @@ class Adapter:
         self._stages = stages
         self._idle: set[str] = set()
         self._notices: list[str] = []
+        self._no_engine: dict[int, str] = {}
         self.recognised = any(
             stage.has("is_comprehension") or _TELLTALES & stage.section("engine_args").data.keys()
             for stage in stages.values()
@@ -115,11 +143,29 @@ class Adapter:
         if first.flag("async_chunk", False) and not self._root.has("async_chunk"):
             self._root.data["async_chunk"] = True
         first.data.pop("async_chunk", None)
-        for stage in self._stages.values():
+        for stage_id, stage in self._stages.items():
             self.set_aside(stage, _IDLE_STAGE_KEYS)
             self.set_aside(stage.section("runtime"), RUNTIME_KEYS, "runtime.")
-            self._choose_engine(stage)
+            if stage.text("stage_type") in _THEIR_STAGE_TYPES:
+                reason = self._choose_engine(stage) or _their_hook(stage)
+                self._no_engine |= {stage_id: reason} if reason else {}
+            if self.recognised and stage.data.get("final_output_type") in OUTPUT_TYPES:
+                self.idle(f"final_output_type {stage.data.pop('final_output_type')}")
             self._translate_batch_size(stage)
+
+    def mark_missing_engines(self, stages: Sequence[StageSpec]) -> list[StageSpec]:
+        """A part of a model that reads a part we cannot run is one too, whatever its type."""
+        parts = [
+            stage
+            for stage in stages
+            if stage.stage_type.text in _THEIR_STAGE_TYPES and "model_stage" in stage.engine_args
+        ]
+        reasons = dict(self._no_engine)
+        for _ in parts:  # The file may list them in any order.
+            for stage in parts:
+                for source in reasons.keys() & set(stage.engine_input_source):
+                    reasons[stage.stage_id] = reasons[source]
+        return [replace(stage, no_engine=reasons.get(stage.stage_id)) for stage in stages]
 
     def set_aside(self, section: Section, keys: Iterable[str], prefix: str = "") -> None:
         self._idle.update(f"{prefix}{key}" for key in keys if key in section.data)
@@ -135,30 +181,25 @@ class Adapter:
             f"{name} is replaced by omni-run's own tcp connector; its `extra` has no effect."
         )
 
-    def _choose_engine(self, stage: Section) -> None:
-        engine_args = stage.section("engine_args")
-        if stage.text("stage_type") not in _THEIR_STAGE_TYPES or not engine_args.has("model_arch"):
-            return
-        catalog = read_catalog()
+    def _choose_engine(self, stage: Section) -> str | None:
+        """Give a part of a model its built-in stage, or return why there is none."""
+        engine_args, catalog = stage.section("engine_args"), read_catalog()
         architecture, part = engine_args.text("model_arch"), engine_args.text("model_stage")
-        parts = catalog.architectures.get(architecture or "", {})
-        if part is None and not parts:
-            self._idle.add("engine_args.model_arch")  # A whole model says what it is itself.
-            return
-        if part not in parts:
-            if parts:
-                key, hint = "model_stage", suggest(str(part), parts)
-            else:
-                key, hint = "model_arch", f"It has engines for {', '.join(catalog.architectures)}."
-            raise engine_args.error(
-                key,
-                f"omni-run has no engine for the stage {part!r} of {architecture}. {hint} "
-                "For another, set stage_type to your own file.py:Name.",
-            )
-        stage.data["stage_type"] = parts[part or ""]
-        for key in _HOOKS:
+        if architecture is None:
+            return None
+        if (parts := catalog.architectures.get(architecture)) is None:
+            if part is not None and stage.text("stage_type") != "diffusion":
+                return f"of {architecture}"
+            self.idle("engine_args.model_arch")  # A whole model says what it is itself.
+            return None
+        if part is None or part not in parts:
+            message = f"{architecture} has no model_stage {part!r}. {suggest(str(part), parts)}"
+            raise engine_args.error("model_stage", message)
+        stage.data["stage_type"] = parts[part]
+        for key in HOOKS:
             if stage.text(key) in catalog.absorbed_hooks:
                 del stage.data[key]
+        return None
 
     def _translate_batch_size(self, stage: Section) -> None:
         theirs = stage.section("engine_args").whole("max_num_seqs", None, least=1)
@@ -167,3 +208,9 @@ class Adapter:
         stage.data["runtime"] = {**runtime.data, "max_batch_size": ours}
         if theirs not in (None, ours):
             self._idle.add("engine_args.max_num_seqs (runtime.max_batch_size wins)")
+
+
+def _their_hook(stage: Section) -> str | None:
+    """The hooks inside their package read their engine's own objects."""
+    hooks = (stage.text(key) or "" for key in HOOKS)
+    return next((f"with the hook {hook}" for hook in hooks if hook.startswith("vllm_omni.")), None)

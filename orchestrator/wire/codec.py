@@ -8,8 +8,9 @@ would quietly turn a tuple, a set or an enum into something else.
 
 from __future__ import annotations
 
+import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -23,6 +24,8 @@ from orchestrator.wire.errors import CodecError, Refused
 __all__ = ["CodecError", "decode", "encode"]
 
 MAX_DEPTH = 100
+MAX_ITEMS = 100_000_000
+_ITEMS_UNCOUNTED = 200_000  # A value with fewer is never counted.
 _OUT_OF_BAND_BYTES = 16384
 _ACCEPTED = (
     "use None, bool, int, float, str, bytes, list, tuple, dict, NumPy arrays and scalars, torch "
@@ -68,6 +71,8 @@ def encode(value: Any, root: str = "value") -> tuple[bytes, Sequence[memoryview]
             return _Writer(_ALWAYS_EXACT).write(value)
     except Refused as refusal:
         raise CodecError(_explain(refusal, root)) from None
+    except _TooManyItems:
+        raise CodecError(f"{root} has over {MAX_ITEMS:,} items; use an array or a tensor") from None
     except RecursionError:
         raise CodecError(f"{root} is nested too deeply; flatten it") from None
 
@@ -78,6 +83,8 @@ def decode(header: bytes | memoryview, buffers: Sequence[memoryview | bytearray]
         return _Reader(buffers).read(header) if buffers else _read_in_band(header)
     except msgspec.DecodeError as error:
         raise CodecError(f"the encoded value is damaged: {error}") from None
+    except RecursionError:
+        raise CodecError("the encoded value is damaged: it is nested too deeply") from None
 
 
 def _explain(refusal: Refused, root: str) -> str:
@@ -119,15 +126,43 @@ def _unsupported(kind: type) -> Refused:
     return Refused(f"{what}; {_ACCEPTED}")
 
 
+def _count_items(value: Any, known: dict[int, tuple[int, Any]]) -> int:
+    """How many items it has when written out. What it holds many times is looked at once."""
+    if id(value) not in known:
+        known[id(value)] = 0, value  # The value is kept so that its id is not used again.
+        items: Collection[Any] = ()
+        if type(value) in (list, tuple, dict):
+            items = value.values() if type(value) is dict else value
+        elif (record := records.describe(type(value))) is not None:
+            items = record.flatten(value).values()
+        inner = () if _only_scalars(map(type, items)) else items
+        below = sum(_count_items(item, known) for item in inner if type(item) not in _SCALARS)
+        known[id(value)] = len(items) + below, value
+    return known[id(value)][0]
+
+
+class _TooManyItems(Exception):
+    pass
+
+
 class _Writer:
     """One pass over one value. Types in `plain` are left to msgspec without a look."""
 
     def __init__(self, plain: frozenset[type]) -> None:
         self.plain = plain
         self.buffers: list[memoryview] = []
+        self.whole: Any = None
+        self.uncounted: float = _ITEMS_UNCOUNTED
 
     def write(self, value: Any) -> tuple[bytes, Sequence[memoryview]]:
+        self.whole = value
         return _pack(self.walk(value, 0)), self.buffers
+
+    def _count(self) -> None:
+        """A small value that holds the same lists over and over can stand for terabytes."""
+        self.uncounted = math.inf
+        if _count_items(self.whole, {}) > MAX_ITEMS:
+            raise _TooManyItems
 
     def walk(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -171,6 +206,9 @@ class _Writer:
         return Ext(tag, _pack(len(self.buffers) - 1))
 
     def _items(self, items: Sequence[Any], depth: int) -> Sequence[Any]:
+        self.uncounted -= len(items)
+        if self.uncounted < 0:
+            self._count()
         if self.plain.issuperset(map(type, items)):
             return items
         done: list[Any] = []
@@ -199,6 +237,9 @@ class _Writer:
         return self._values(owner, parts, depth, ".{}")
 
     def _values(self, owner: Any, items: dict[Any, Any], depth: int, step: str) -> dict[Any, Any]:
+        self.uncounted -= len(items)
+        if self.uncounted < 0:
+            self._count()
         plain = self.plain
         done = {}
         for key, item in items.items():
