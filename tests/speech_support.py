@@ -19,8 +19,11 @@ def speaker():
 
 @functools.cache
 def listener():
+    import torch
+
     from omni_run_stages.speech.asr import ASR
 
+    torch.set_num_threads(1)  # On a busy machine, threads that wait for each other are far slower.
     return ASR("openai/whisper-tiny")
 
 

@@ -53,7 +53,10 @@ def llm(reference):
 
 @pytest.fixture(scope="module")
 def guided(reference):
-    with Omni("guided", overrides=[f"prefill.engine_args.model={reference.name}"]) as omni:
+    # A worker spends seconds on its imports, and one model is enough to try the way between two.
+    backend = "multi_process" if reference.name == SMOL else "inline"
+    overrides = [f"prefill.engine_args.model={reference.name}"]
+    with Omni("guided", overrides=overrides, worker_backend=backend) as omni:
         yield omni
 
 
@@ -132,7 +135,7 @@ def chain(tiny, tmp_path_factory):
     path = tmp_path_factory.mktemp("chain") / "chain.yaml"
     stages = [{"name": "first", **stage}, {"name": "second", **stage}]
     path.write_text(yaml.safe_dump({"stage_args": stages}))
-    with Omni(str(path)) as omni:
+    with Omni(str(path), worker_backend="inline") as omni:
         yield omni
 
 
