@@ -35,6 +35,7 @@ class Call:
     prompt_column: str | None = None
     no_header: bool = False
     separator: str | None = None
+    no_quoting: bool = False
     sheet: str | None = None
     encoding: str | None = None
     skip_invalid: bool = False

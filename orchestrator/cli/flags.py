@@ -12,7 +12,8 @@ Flag = tuple[str, str | None, str, dict[str, Any]]  # Its names, value's name, h
 
 def add_flags(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> dict[str, str]:
     """Returns the name that each spelling sets. Only the flags that are given set anything."""
-    group, names_set = parser.add_argument_group(title), {}
+    group = parser.add_argument_group(title)
+    names_set: dict[str, str] = {}
     for names, metavar, text, more in flags:
         shape: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
         action = group.add_argument(
@@ -76,6 +77,22 @@ def _names(text: str) -> list[str]:
     return _filled(text.replace(",", " ")).split()
 
 
+def _separator(text: str) -> str:
+    if text not in ("tab", "\\t", "none") and (len(text) != 1 or text in '"\r\n'):
+        raise argparse.ArgumentTypeError(f"expected one character, tab or none, not {text!r}")
+    return text
+
+
+def _encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"expected a name such as cp1251, not {text!r}") from None
+    return text
+
+
+_SEPARATOR: dict[str, Any] = {"type": _separator}
+_ENCODING: dict[str, Any] = {"type": _encoding}
 _FILLED: dict[str, Any] = {"type": _filled}
 _REPEATED: dict[str, Any] = {"action": "append"}
 _SECONDS: dict[str, Any] = {"type": _seconds}
@@ -88,9 +105,10 @@ PROMPTS: list[Flag] = [
     ("--txt-prompts", "FILE", "a file with a prompt on each line, whatever its name", _REPEATED),
     ("--prompt-column", "NAME", "the column or key that holds the prompt, or its number", _FILLED),
     ("--no-header", None, "a table's first row is a prompt, and not the columns' names", {}),
-    ("--separator", "CHAR", "between a table's cells, such as ';', or tab, or none", {}),
+    ("--separator", "CHAR", "between a table's cells, such as ';', or tab, or none", _SEPARATOR),
+    ("--no-quoting", None, "a table's quotation marks are all part of its text", {}),
     ("--sheet", "NAME", "the sheet of an .xlsx file", _FILLED),
-    ("--encoding", "NAME", "of the text files, such as cp1251, if it cannot be told", _FILLED),
+    ("--encoding", "NAME", "of the text files, such as cp1251, if it cannot be told", _ENCODING),
     ("--skip-invalid", None, "report the bad lines, and go on without them", {}),
     ("--limit", "N", "run only the first N prompts", _whole(1)),
     ("--num-prompts", "N", "as --limit; a lone -p is repeated N times", _whole(1)),

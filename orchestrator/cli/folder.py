@@ -1,201 +1,143 @@
 """The output folder, which is sound whenever the run is killed.
 
 Lines are appended to `results.jsonl` as prompts end, each after its media, and every other write
-is a rename of a finished file. Only each line's offset stays in memory; from these the file is put
-in prompt order at the end. With no folder named, lines wait in a temporary file, and a folder is
-made for the first media.
+is a rename of a finished file. With no folder named, one is made for the first media.
 """
 
 from __future__ import annotations
 
-import fcntl
-import json
+import errno
 import os
-import tempfile
 import time
-from array import array
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from itertools import count as counting
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from orchestrator.cli.manifest import Manifest, read_identity
+from orchestrator.cli.files import PARTIAL, locked, write_whole
+from orchestrator.cli.journal import Journal
+from orchestrator.cli.manifest import Manifest, read_stored
 from orchestrator.cli.media import FORMATS
+from orchestrator.cli.report import REPORT
 from orchestrator.cli.results import MEDIA_PATH, Result
-from orchestrator.errors import ConfigError
+from orchestrator.errors import ConfigError, OmniError
 
-RESULTS, MANIFEST, _PARTIAL = "results.jsonl", "run.json", ".omni-run.partial"
+RESULTS, MANIFEST = "results.jsonl", "run.json"
 _CURE = "Name another folder, or replace them with --overwrite."
 
 
 class OutputFolder:
     """`claim` checks and locks the folder; nothing in it changes before `begin`."""
 
-    def __init__(self, manifest: Manifest, count: int) -> None:
+    def __init__(self, manifest: Manifest) -> None:
         self.path: Path | None = None
         self.kept = 0  # Finished prompts of an earlier run.
-        self._manifest = manifest
-        self._offsets = array("q", [-1]) * count
-        self._sizes = array("q", [0]) * count
-        self._journal: BinaryIO = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._end = 0
-        self._lock: int | None = None
+        self.manifest = manifest
+        self.journal = Journal(manifest.count)
+        self._lock = ExitStack()
         self._made = False
-        self._stale: list[Path] = []
+        self._overwriting = False
 
     def claim(self, path: Path, *, overwrite: bool) -> None:
         try:
             self._made = not path.exists()
             path.mkdir(parents=True, exist_ok=True)
-            self._take(path)
             if not os.access(path, os.W_OK):
                 raise ConfigError(f"The folder {path} is read-only. Name another with -o.")
+            self._take(path)
             stored = (path / MANIFEST).read_bytes() if (path / MANIFEST).exists() else None
             if overwrite:
-                self._stale = list(_media_in(path)) if stored and read_identity(stored) else []
+                self._overwriting = stored is not None and read_stored(stored) is not None
             elif stored is None:
                 if clash := next(_in_the_way(path), None):
                     raise ConfigError(f"{path} holds results of its own, such as {clash}. {_CURE}")
-            elif difference := self._manifest.difference(stored):
+            elif difference := self.manifest.resume(stored):
                 raise ConfigError(f"{path} holds {difference}. {_CURE}")
             else:
                 self._resume(path)
         except FileExistsError:
             raise ConfigError(f"{path} is a file. Give -o a folder.") from None
         except OSError as error:
-            raise ConfigError(f"The folder {path} cannot be used: {error.strerror}.") from None
+            kind = OmniError if error.errno == errno.ENOSPC else ConfigError
+            raise kind(f"The folder {path} cannot be used: {error.strerror}.") from None
 
     def begin(self) -> None:
         """Drop what is not kept. The old lines go first, so that none outlives its media."""
-        if self.path is None:
+        if (path := self.path) is None:
             return
-        if not self.kept:
-            (self.path / RESULTS).unlink(missing_ok=True)
-        for file in self._stale:
-            file.unlink(missing_ok=True)
+        (path / REPORT).unlink(missing_ok=True)
+        if self.kept:
+            self.journal.put_in_order(path / RESULTS)
+        else:
+            (path / RESULTS).unlink(missing_ok=True)
+        for file in filter(self._is_stale, _media_in(path)):
+            file.unlink()
+        for kind in FORMATS:
             with suppress(OSError):
-                file.parent.rmdir()
-        self._stale.clear()
-        self._write(MANIFEST, [self._manifest.encode()])
-        self._put_in_order()
-
-    def has(self, index: int) -> bool:
-        return self._offsets[index] >= 0
-
-    def line(self, index: int) -> bytes:
-        return os.pread(self._journal.fileno(), self._sizes[index], self._offsets[index])
+                (path / kind / PARTIAL).unlink(missing_ok=True)
+                if self._overwriting:
+                    (path / kind).rmdir()
+        write_whole(path / MANIFEST, [self.manifest.encode()])
+        self.journal.put_in_order(path / RESULTS)
 
     def add(self, result: Result) -> None:
         if result.files and self.path is None:
             self._take(_new_folder())
             self.begin()
         for name, data in result.files.items():
-            self._write(name, [data])
-        written = 0
-        while written < len(result.line):  # A full disk first shows as a short write.
-            rest = result.line[written:]
-            written += os.pwrite(self._journal.fileno(), rest, self._end + written)
-        self._offsets[result.index], self._sizes[result.index] = self._end, written
-        self._end += written
+            assert self.path is not None
+            (self.path / name).parent.mkdir(exist_ok=True)
+            write_whole(self.path / name, [data])
+        self.journal.append(result.index, result.line)
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: dict[str, Any], machine: dict[str, Any]) -> None:
         if self.path is not None:
-            self._journal.truncate(self._end)
-            self._put_in_order()
-            self._write(MANIFEST, [self._manifest.encode(summary)])
+            self.journal.put_in_order(self.path / RESULTS)
+            write_whole(self.path / MANIFEST, [self.manifest.encode(summary, machine)])
 
     def close(self) -> None:
-        self._journal.close()
+        self.journal.close()
+        self._lock.close()
         if self._made and self.path is not None:
             with suppress(OSError):  # It is empty only if the pipeline never started.
                 self.path.rmdir()
-        if self._lock is not None:
-            os.close(self._lock)
 
     def _take(self, path: Path) -> None:
-        """Locks the folder itself: that leaves no file behind, and ends with the process."""
-        self._lock = os.open(path, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(
-                f"Another omni-run is writing to {path}. Wait for it, or name another folder."
-            ) from None
-        except OSError:
-            pass  # Some network file systems lock nothing.
+        self._lock.enter_context(locked(path))
         self.path = path
 
     def _resume(self, path: Path) -> None:
-        if not (path / RESULTS).exists():
-            return
-        self._use_journal(path)
-        with open(path / RESULTS, "rb") as lines:
-            for line in lines:
-                index, whole = _examine(line, path)
-                if whole and 0 <= index < len(self._offsets) and not self.has(index):
-                    self._offsets[index], self._sizes[index] = self._end, len(line)
-                    self.kept += 1
-                self._end += len(line)
-        self._stale = [file for file in _media_in(path) if self._is_unfinished(file)]
+        self._renew_journal()
+        if (path / RESULTS).exists():
+            self.kept = self.journal.adopt(path / RESULTS)
+        if not self.kept:
+            self._renew_journal()
 
-    def _is_unfinished(self, file: Path) -> bool:
+    def _renew_journal(self) -> None:
+        self.journal.close()
+        self.journal = Journal(self.manifest.count)
+
+    def _is_stale(self, file: Path) -> bool:
+        """Media that no kept line names. In a folder that was not ours, there is none."""
         index = int(file.stem.partition("-")[0])
-        return index < len(self._offsets) and not self.has(index)
-
-    def _use_journal(self, path: Path) -> None:
-        journal = open(path / RESULTS, "r+b", buffering=0)  # noqa: SIM115
-        self._journal.close()
-        self._journal = journal
-
-    def _put_in_order(self) -> None:
-        assert self.path is not None
-        self._write(RESULTS, map(self.line, filter(self.has, range(len(self._offsets)))))
-        self._use_journal(self.path)
-        self._end = 0
-        for index in filter(self.has, range(len(self._offsets))):
-            self._offsets[index] = self._end
-            self._end += self._sizes[index]
-
-    def _write(self, name: str, blocks: Iterable[bytes]) -> None:
-        assert self.path is not None
-        target = self.path / name
-        target.parent.mkdir(exist_ok=True)
-        partial = target.with_name(_PARTIAL)
-        try:
-            with open(partial, "wb") as file:
-                file.writelines(blocks)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
-
-
-def _examine(line: bytes, folder: Path) -> tuple[int, bool]:
-    """A line's index, and whether it is a whole, successful result whose files are all there."""
-    try:
-        row = json.loads(line)
-        index, paths = row["index"], [out["path"] for out in row["outputs"] if "path" in out]
-        whole = line.endswith(b"\n") and row["status"] == "ok" and type(index) is int
-        return index, whole and all((folder / path).is_file() for path in paths)
-    except (ValueError, KeyError, TypeError):
-        return -1, False
+        if self._overwriting or not self.manifest.resumed:
+            return self._overwriting
+        return index < self.manifest.count and not self.journal.has(index)
 
 
 def _media_in(folder: Path) -> Iterator[Path]:
     """The files that are named as ours are."""
     for kind in FORMATS:
         if (folder / kind).is_dir():
-            for file in (folder / kind).iterdir():
-                if MEDIA_PATH.fullmatch(f"{kind}/{file.name}"):
-                    yield file
+            with os.scandir(folder / kind) as entries:
+                for entry in entries:
+                    if MEDIA_PATH.fullmatch(f"{kind}/{entry.name}"):
+                        yield Path(entry.path)
 
 
 def _in_the_way(folder: Path) -> Iterator[Path]:
-    if (folder / RESULTS).exists():
-        yield folder / RESULTS
+    yield from (folder / name for name in (RESULTS, REPORT) if (folder / name).exists())
     yield from _media_in(folder)
 
 

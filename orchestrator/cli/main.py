@@ -9,10 +9,10 @@ from pathlib import Path
 
 from orchestrator.cli import arguments
 from orchestrator.cli.console import Console, open_console
-from orchestrator.cli.interrupts import Interrupts
+from orchestrator.cli.interrupts import INTERRUPTED, Interrupts
 from orchestrator.errors import ConfigError, InvalidRequest, OmniError
 
-OK, FAILED, WRONG_CALL, INTERRUPTED = 0, 1, 2, 130
+OK, FAILED, WRONG_CALL = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:

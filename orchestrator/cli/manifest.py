@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import json
-import math
-import re
 from typing import Any
 
 import msgspec
 
+from orchestrator.cli.censor import Censor, without_secret_keys
 from orchestrator.cli.prompts import Prompts
 from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
 
 FORMAT_VERSION = 1
-_SECRET = re.compile(r"(^|_)(api_key|secret|password)$|^(hf_|auth_|access_)?token$", re.IGNORECASE)
 # These change where and how fast a stage runs, and not what it answers.
 _PLACEMENT = ("runtime", "connector", "path")
+_PLACEMENT_ARGUMENTS = (
+    *("parallel_config", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("device", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
+)
 
 
 class _Identity(msgspec.Struct, frozen=True):
@@ -28,69 +30,95 @@ class _Identity(msgspec.Struct, frozen=True):
 class _Stored(msgspec.Struct, frozen=True):
     format_version: int
     identity: _Identity
+    summary: dict[str, Any] | None = None
+    placement: Any = None
+    versions: Any = None
+    memory: Any = None
 
 
 class Manifest:
-    def __init__(self, pipeline: Pipeline, modalities: list[str] | None, prompts: Prompts) -> None:
+    def __init__(
+        self, pipeline: Pipeline, modalities: list[str] | None, prompts: Prompts, count: int
+    ) -> None:
+        self.count = count  # The folder is for this many of the prompts, from the first on.
+        self._earlier: _Stored | None = None
         self._prompts = prompts
+        self._digests: dict[int, str] = {}
         settings = pipeline.keywords | ({"modalities": sorted(modalities)} if modalities else {})
-        meaning = _public([[_meaning(stage) for stage in pipeline.stages], settings])
-        self._identity = _Identity(
-            hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest(),
-            prompts.digest(prompts.count),
-            prompts.count,
-        )
-        self._head = {
-            "format_version": FORMAT_VERSION,
-            "name": pipeline.name,
-            "pipeline": _public(pipeline.document),
-            "settings": _public(settings),
-            "identity": msgspec.structs.asdict(self._identity),
-        }
+        meaning = [[_meaning(stage) for stage in pipeline.stages], _unplaced(settings)]
+        text = json.dumps(without_secret_keys(meaning), sort_keys=True)
+        self._pipeline = hashlib.sha256(text.encode()).hexdigest()
+        self._censor = Censor([meaning, [stage.runtime.env for stage in pipeline.stages]])
+        self._head = {"name": pipeline.name, "pipeline": pipeline.document, "settings": settings}
+        self._digest(count)  # Not later: the prompts are being read by then.
 
-    def encode(self, summary: dict[str, Any] | None = None) -> bytes:
-        return json.dumps(self._head | {"summary": summary}, indent=2).encode() + b"\n"
+    @property
+    def resumed(self) -> bool:
+        return self._earlier is not None
 
-    def difference(self, stored: bytes) -> str | None:
-        """How a folder's `run.json` differs from this run. Prompts added at the end don't count."""
-        if (earlier := read_identity(stored)) is None:
+    def resume(self, stored: bytes) -> str | None:
+        """Go on from a folder's `run.json`, or say how it differs from this run.
+
+        Prompts added at the end are no difference, and nor is a lower `--limit`.
+        """
+        if (earlier := read_stored(stored)) is None:
             return "a run.json that this version of omni-run did not write"
-        if earlier.pipeline != self._identity.pipeline:
+        if earlier.identity.pipeline != self._pipeline:
             return "the results of another pipeline, or of other settings"
-        if earlier.prompts != self._prompts.digest(max(earlier.prompt_count, 0)):
-            return "the results of other prompts"
+        count = earlier.identity.prompt_count
+        if not 0 <= count <= self._prompts.count or earlier.identity.prompts != self._digest(count):
+            return "the results of other prompts (new ones may be added only at the end)"
+        self._earlier, self.count = earlier, max(count, self.count)
         return None
 
+    def earlier_figures(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the last call that ran anything measured, for a call that has nothing to run."""
+        earlier = self._earlier
+        assert earlier is not None
+        machine = {"placement": earlier.placement, "versions": earlier.versions}
+        summary = earlier.summary or {"elapsed_s": 0.0, "stages": []}
+        return summary, machine | {"memory": earlier.memory}
 
-def read_identity(stored: bytes) -> _Identity | None:
+    def encode(
+        self, summary: dict[str, Any] | None = None, machine: dict[str, Any] | None = None
+    ) -> bytes:
+        identity = _Identity(self._pipeline, self._digest(self.count), self.count)
+        whole = {
+            "format_version": FORMAT_VERSION,
+            **self._censor.public(self._head),
+            "identity": msgspec.structs.asdict(identity),
+            **without_secret_keys((machine or {}) | {"summary": summary}),
+        }
+        return json.dumps(whole, indent=2).encode() + b"\n"
+
+    def _digest(self, count: int) -> str:
+        if count not in self._digests:
+            self._digests[count] = self._prompts.digest(count)
+        return self._digests[count]
+
+
+def read_stored(stored: bytes) -> _Stored | None:
     try:
         found = msgspec.convert(json.loads(stored), _Stored)
     except (ValueError, RecursionError, msgspec.ValidationError):
         return None
-    return found.identity if found.format_version == FORMAT_VERSION else None
+    return found if found.format_version == FORMAT_VERSION else None
 
 
 def _meaning(stage: StageSpec) -> dict[str, Any]:
-    """Code counts by its name, so that a run can be resumed once a stage's bug is mended."""
-    return {
-        name: value.text if isinstance(value, CodeRef) else value
-        for name, value in msgspec.structs.asdict(stage).items()
-        if name not in _PLACEMENT
+    """Code counts by its name, so that a run can be resumed once a stage's bug is mended.
+
+    Keys left at their defaults are left out, so that a release that adds one resumes too.
+    """
+    meaning = {
+        field.name: value.text if isinstance(value, CodeRef) else value
+        for field, value in zip(
+            msgspec.structs.fields(stage), msgspec.structs.astuple(stage), strict=True
+        )
+        if field.name not in _PLACEMENT and value != field.default
     }
+    return meaning | {"engine_args": _unplaced(stage.engine_args)}
 
 
-def _public(value: Any) -> Any:
-    """The value as JSON can hold it, and without its secrets, as people share these folders."""
-    if isinstance(value, dict):
-        return {
-            str(key): "<hidden>" if _is_secret(key, item) else _public(item)
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_public(item) for item in value]
-    plain = value is None or isinstance(value, str | int)
-    return value if plain or (isinstance(value, float) and math.isfinite(value)) else str(value)
-
-
-def _is_secret(key: object, value: object) -> bool:
-    return isinstance(value, str) and not value.startswith("${") and bool(_SECRET.search(str(key)))
+def _unplaced(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if key not in _PLACEMENT_ARGUMENTS}

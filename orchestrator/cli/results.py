@@ -7,11 +7,12 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from orchestrator.cli.media import FORMATS
-from orchestrator.cli.prompt_objects import Prompt
+from orchestrator.cli.prompts import Prompt
 from orchestrator.wire import records
 from orchestrator.wire.merge import type_of
 
@@ -21,27 +22,42 @@ if TYPE_CHECKING:
 MEDIA_PATH = re.compile(
     "|".join(rf"{kind}/[0-9]{{6,}}(?:-[0-9]+)?\.{suffix}" for kind, (suffix, _) in FORMATS.items())
 )
-_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them, and splitlines() splits there.
-_dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
+# JSON allows these in text, but splitlines() splits at some, and a terminal obeys others.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
+_dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_dump_fast = msgspec.json.Encoder().encode
 
 
-@dataclass
-class Result:
+class Result(msgspec.Struct):
     index: int
     line: bytes = b""
-    files: dict[str, bytes] = field(default_factory=dict)
+    entries: list[dict[str, Any]] = []
+    files: dict[str, bytes] = {}
     error: dict[str, Any] | None = None
+
+
+class _Outputs(msgspec.Struct):
+    outputs: list[dict[str, Any]]
+
+
+_read_outputs = msgspec.json.Decoder(_Outputs).decode
+
+
+def read_entries(line: bytes) -> list[dict[str, Any]]:
+    try:
+        return _read_outputs(line).outputs
+    except msgspec.DecodeError:  # It refuses a lone surrogate.
+        return list(json.loads(line)["outputs"])
 
 
 def build_result(index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput]) -> Result:
     result, saver = Result(index), _Saver(index)
-    entries = []
     for out in outputs:
         if out.error is not None:
             result.error = _error(out.error.code, out.error.message, out.error.stage_id)
             continue
         try:
-            entries += saver.entries(out.stage_id, out.final_output_type, out.value)
+            result.entries += saver.entries(out.stage_id, out.final_output_type, out.value)
             result.files |= saver.files
         except Exception as error:  # Each format's library has errors of its own.
             reason = f"The output of stage {out.stage_id} cannot be saved: {error}"
@@ -53,14 +69,23 @@ def build_result(index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput
         "prompt": saver.plain(prompt.shown),
         "status": "ok" if result.error is None else "error",
         "error": result.error,
-        "outputs": entries,
-        "extra": saver.plain(prompt.extra),
+        "outputs": result.entries,
+        "extra": saver.plain(prompt.extra) if prompt.extra else {},
         "metrics": {"latency_ms": _latency_ms(outputs)},
     }
-    text = _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", _dump(line))
-    # A lone surrogate comes out as its JSON escape.
-    result.line = text.encode(errors="backslashreplace") + b"\n"
+    result.line = _encode(line)
     return result
+
+
+def _encode(line: dict[str, Any]) -> bytes:
+    try:
+        if (data := _dump_fast(line)).isascii():
+            return data + b"\n"
+        text = data.decode()
+    except (TypeError, ValueError):  # A lone surrogate, or a subclass of str or of a number.
+        text = _dump(line)
+    text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return text.encode(errors="backslashreplace") + b"\n"  # The surrogate becomes its JSON escape.
 
 
 def _error(code: str, message: str, stage_id: int | None) -> dict[str, Any]:
@@ -87,6 +112,8 @@ class _Saver:
         self.files: dict[str, bytes] = {}
 
     def entries(self, stage_id: int | None, kind: str | None, value: Any) -> list[dict[str, Any]]:
+        if type(value) is str:
+            return [{"stage_id": stage_id, "type": kind or "text", "value": value}]
         head = {"stage_id": stage_id, "type": kind or type_of(value)}
         if _file_kind(value):
             return [head | {"path": self.plain(value)}]

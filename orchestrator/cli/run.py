@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
-from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,18 @@ from orchestrator.api.options import Options
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
-from orchestrator.cli.describe import table
-from orchestrator.cli.folder import RESULTS, OutputFolder
+from orchestrator.cli.folder import MANIFEST, RESULTS, OutputFolder
 from orchestrator.cli.interrupts import Interrupts
 from orchestrator.cli.manifest import Manifest
 from orchestrator.cli.media import FORMATS
-from orchestrator.cli.prompt_objects import Prompt, check_modalities
-from orchestrator.cli.prompts import Prompts, read_prompts
+from orchestrator.cli.printer import Printer
+from orchestrator.cli.prompts import Hints, Prompt, Prompts, check_modalities, read_prompts
+from orchestrator.cli.report import REPORT, write_report
 from orchestrator.cli.results import Result, build_result
+from orchestrator.cli.summary import measure, summary_text
+from orchestrator.cli.tailoring import Tailor
 from orchestrator.config.graph import Pipeline
-from orchestrator.errors import ConfigError, EngineDeadError, OmniError, RequestFailed
+from orchestrator.errors import ConfigError, OmniError, RequestFailed
 
 _FAILURES_SHOWN = 20
 
@@ -33,14 +34,18 @@ def run(call: Call, console: Console, interrupts: Interrupts) -> bool:
     """Returns whether no prompt failed."""
     options = Options.parse(call.model, call.keywords)
     _check_modalities(call.modalities or [], options.pipeline)
-    with read_prompts(call.files, call.texts, call.prompt_column) as prompts:
-        manifest = Manifest(options.pipeline, call.modalities, prompts)
-        with closing(OutputFolder(manifest, prompts.count)) as folder:
+    hints = Hints(**{name: vars(call)[name] for name in Hints.__dataclass_fields__})
+    with read_prompts(
+        call.files, call.texts, hints, text_files=call.txt_prompts, skip_invalid=call.skip_invalid
+    ) as prompts:
+        count = min(call.limit or prompts.count, prompts.count)
+        manifest = Manifest(options.pipeline, call.modalities, prompts, count)
+        with closing(OutputFolder(manifest)) as folder:
             if call.output is not None:
                 path = Path(os.path.expanduser(call.output))
                 _keep_apart(call, path)
                 folder.claim(path, overwrite=call.overwrite)
-            batch = _Batch(call, prompts, folder, console, interrupts)
+            batch = _Batch(call, prompts, count, folder, console, interrupts)
             batch.run(options)
             return not batch.failed
 
@@ -55,79 +60,118 @@ def _check_modalities(names: list[str], pipeline: Pipeline) -> None:
 
 
 def _keep_apart(call: Call, output: Path) -> None:
-    ours = {Path(os.path.realpath(output / name)) for name in (RESULTS, *FORMATS)}
-    for name in call.files if call.overwrite else ():
+    ours = {Path(os.path.realpath(output / name)) for name in (RESULTS, MANIFEST, *FORMATS)}
+    for name in (*call.files, *call.txt_prompts) if call.overwrite else ():
         path = Path(os.path.realpath(name))
         if path in ours or (path.parent in ours and path.stem[:6].isdigit()):
             raise ConfigError(f"--overwrite could remove the input {name}. Give -o another folder.")
 
 
 class _Batch:
+    """The first `count` prompts. The folder may hold later ones too, from a higher `--limit`."""
+
     def __init__(
         self,
         call: Call,
         prompts: Prompts,
+        count: int,
         folder: OutputFolder,
         console: Console,
         interrupts: Interrupts,
     ) -> None:
-        self._call, self._prompts, self._folder = call, prompts, folder
-        self._console, self._interrupts = console, interrupts
+        self._call, self._prompts, self._count, self._folder = call, prompts, count, folder
+        self._console, self._held = console, interrupts.held
+        self._printer = Printer(console, folder, count)
         self._running: dict[int, tuple[int, Prompt]] = {}  # By the engine's index.
-        self._printed = 0
-        self._ok = folder.kept
+        self._kept = sum(map(folder.journal.has, range(count))) if folder.kept else 0
+        self._succeeded = 0
+        self._begun = False
         self.failed = 0
 
     def run(self, options: Options) -> None:
-        call, total, kept = self._call, self._prompts.count, self._folder.kept
-        if kept:
-            self._console.say(f"Resuming {self._folder.path}: {kept} of {total} prompts are done.")
-        if kept == total:
-            self._conclude(0.0, [])
-            return
-        with Omni._from_options(options) as omni:
-            started = time.monotonic()
-            # This may yet refuse the call, so it comes before anything is overwritten.
-            ended = omni._by_request(self._feed(), timeout=call.timeout, modalities=call.modalities)
-            self._saving(self._folder.begin)
-            try:
-                self._drive(ended)
-            finally:
-                self._conclude(time.monotonic() - started, _stage_totals(omni))
+        if self._kept:
+            done = f"{self._kept} of {self._count} prompts are done"
+            self._console.say(f"Resuming {self._folder.path}: {done}.")
+        try:
+            if self._kept == self._count:
+                self._begin()
+                self._conclude(*self._folder.manifest.earlier_figures(), ran=False)
+            else:
+                with Omni._from_options(options) as omni:
+                    self._run_on(omni)
+        finally:
+            if self._begun and self._folder.path is not None:
+                self._say_where(self._folder.path)
+
+    def _run_on(self, omni: Omni) -> None:
+        call, started = self._call, time.monotonic()
+        # This may yet refuse the call, so it comes before anything is overwritten.
+        ended = omni._by_request(self._feed(omni), timeout=call.timeout, modalities=call.modalities)
+        self._begin()
+        try:
+            self._drive(ended)
+        finally:
+            elapsed = {"elapsed_s": round(time.monotonic() - started, 3)}
+            figures, machine = measure(omni)
+            self._conclude(elapsed | figures, machine, ran=True)
+
+    def _begin(self) -> None:
+        with self._saving():
+            self._folder.begin()
+            self._begun = True
 
     def _drive(self, ended: Generator[list[OmniRequestOutput], None, None]) -> None:
-        with closing(ended), self._console.progress(self._prompts.count, self._ok) as bar:
+        with closing(ended), self._console.progress(self._count, self._kept) as bar:
             for outputs in ended:
-                result = build_result(*self._running.pop(outputs[0].index), outputs)
-                self._saving(self._record, result)
+                result = self._record(outputs)
                 if result.error is not None:
                     self._report(result, outputs[-1].error)
                     bar.set_postfix(failed=self.failed, refresh=False)
                 bar.update()
-                self._print_ready()
+                self._printer.print_ready(result)
                 if not self._console.listening and self._folder.path is None:
                     break  # Nobody would ever see the rest.
 
-    def _feed(self) -> Iterator[Any]:
-        pending = (pair for pair in enumerate(self._prompts) if not self._folder.has(pair[0]))
+    def _feed(self, omni: Omni) -> Iterator[Any]:
+        tailor = Tailor(omni)
+        pending = self._prompts.first(self._count, skip=self._folder.journal.has)
         for position, (index, prompt) in enumerate(pending):
+            prompt = tailor.fit(prompt) if prompt.params else prompt
             self._running[position] = index, prompt
             yield prompt.value
 
-    def _record(self, result: Result) -> None:
-        self._folder.add(result)
-        self._ok += result.error is None
-        self.failed += result.error is not None
+    def _record(self, outputs: list[OmniRequestOutput]) -> Result:
+        with self._held:
+            result = build_result(*self._running.pop(outputs[0].index), outputs)
+            try:
+                self._folder.add(result)
+            except OSError as error:
+                raise self._unwritable(error) from None
+            self._succeeded += result.error is None
+            self.failed += result.error is not None
+        return result
 
-    def _saving(self, action: Callable[..., None], *args: Any) -> None:
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
         try:
-            with self._interrupts.held():
-                action(*args)
+            with self._held:
+                yield
         except OSError as error:
-            raise OmniError(
-                f"Results cannot be written to {self._folder.path or 'a new folder'}: "
-                f"{error.strerror}. Mend that, and run the same command again."
-            ) from None
+            raise self._unwritable(error) from None
+
+    def _unwritable(self, error: OSError) -> OmniError:
+        where = self._folder.path or "a new or temporary folder"
+        return OmniError(
+            f"Results cannot be written to {where}: {error.strerror}. "
+            f"Mend that, and {self._again()}."
+        )
+
+    def _again(self) -> str:
+        if self._call.overwrite and self._begun:
+            return "run the same command again without --overwrite"
+        if self._call.output is None and self._folder.path is not None:
+            return f"run the same command again with -o {self._folder.path}"
+        return "run the same command again"
 
     def _report(self, result: Result, cause: RequestFailed | None) -> None:
         assert result.error is not None
@@ -136,71 +180,34 @@ class _Batch:
             self._console.say(f"Prompt {result.index} failed ({code}): {message}")
         elif self.failed == _FAILURES_SHOWN + 1:
             self._console.say(f"Further failures are only in {self._folder.path / RESULTS}.")
-        if (
-            self.failed == 1
-            and cause is not None
-            and cause.code == "stage_error"
-            and cause.traceback
-        ):
+        if self.failed == 1 and cause and cause.code == "stage_error" and cause.traceback:
             self._console.say(cause.traceback.rstrip())
 
-    def _print_ready(self, *, skip_gaps: bool = False) -> None:
-        """Prints in prompt order. Results that are ahead of their turn wait on disk."""
-        while self._printed < self._prompts.count and self._console.listening:
-            index = self._printed
-            if not self._folder.has(index) and not skip_gaps:
-                return
-            self._printed += 1
-            if self._folder.has(index):
-                for entry in json.loads(self._folder.line(index))["outputs"]:
-                    self._print(entry)
-
-    def _print(self, entry: dict[str, Any]) -> None:
-        if "path" in entry:
-            self._console.result(str(Path(self._folder.path or "", entry["path"])))
-        elif isinstance(value := entry["value"], str):
-            self._console.result(value)
-        else:
-            self._console.result(json.dumps(value, ensure_ascii=False))
-
-    def _conclude(self, elapsed_s: float, stages: list[dict[str, Any]]) -> None:
-        total, path = self._prompts.count, self._folder.path
-        summary = {
+    def _conclude(self, figures: dict[str, Any], machine: dict[str, Any], *, ran: bool) -> None:
+        total, ok = self._folder.manifest.count, self._folder.kept + self._succeeded
+        summary = figures | {
             "prompts": total,
-            "ok": self._ok,
+            "ok": ok,
             "failed": self.failed,
-            "not_run": total - self._ok - self.failed,
-            "resumed": self._folder.kept,
-            "elapsed_s": round(elapsed_s, 3),
-            "stages": stages,
+            "not_run": total - ok - self.failed,
+            "skipped_lines": self._prompts.skipped,
         }
-        self._saving(self._folder.finish, summary)
-        self._print_ready(skip_gaps=True)
-        if self._console.listening or path is not None:
-            self._console.say(_summary_text(summary))
-        if path is not None:
-            self._console.say(f"Results: {path / RESULTS}")
-            if self._ok < total:
-                how = "" if self._call.output else f" with -o {path}"
-                self._console.say(f"Run the same command again{how} to do the rest.")
+        if ran or "resumed" not in summary:
+            summary["resumed"] = self._folder.kept
+        try:
+            with self._saving():
+                self._folder.finish(summary, machine)
+        finally:
+            self._printer.print_ready(skip_gaps=True)
+            if self._console.listening or self._folder.path is not None:
+                self._console.say(summary_text(summary, with_stages=ran))
 
-
-def _stage_totals(omni: Omni) -> list[dict[str, Any]]:
-    try:
-        return list(omni.metrics()["stages"])
-    except EngineDeadError:
-        return []
-
-
-def _summary_text(summary: dict[str, Any]) -> str:
-    words = {"ok": "succeeded", "failed": "failed", "not_run": "not run"}
-    counts = [f"{summary[key]} {word}" for key, word in words.items() if summary[key]]
-    text = f"Prompts: {', '.join(counts)}"
-    if not summary["stages"]:
-        return f"{text}."
-    rows = [["stage", "replicas", "completed", "failed", "busy", "restarts"]]
-    for stage in summary["stages"]:
-        numbers = [str(stage[key]) for key in ("replicas", "completed", "failed")]
-        name = f"{stage['stage_id']} {stage['name']}"
-        rows.append([name, *numbers, f"{stage['busy_s']:.1f} s", str(stage["restarts"])])
-    return f"{table(rows)}\n{text}, in {summary['elapsed_s']:.1f} s."
+    def _say_where(self, path: Path) -> None:
+        """The page is made from the folder alone, so the models are unloaded by now."""
+        self._console.say(f"Results: {path / RESULTS}")
+        if self._kept + self._succeeded < self._count:
+            self._console.say(f"To resume, {self._again()}.")
+        try:
+            self._console.say(f"Report: {write_report(path)}")
+        except OSError as error:
+            self._console.say(f"{path / REPORT} cannot be written: {error.strerror}.")

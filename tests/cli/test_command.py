@@ -16,6 +16,7 @@ import pytest
 
 STAGES = Path(__file__).parents[1] / "cli_stages.py"
 COMMAND = [sys.executable, "-m", "orchestrator"]
+ALWAYS = ["report.html", "results.jsonl", "run.json"]
 
 
 @pytest.fixture(autouse=True)
@@ -76,7 +77,7 @@ def test_a_run_fills_the_folder_and_prints_its_results(monkeypatch):
         *("-o", "out", "--set", "shout.engine_args.suffix=${oc.env:CLI_TEST_SUFFIX}"),
     )
     assert done.stdout == "HI ${X}!\nout/audio/000000.wav\nYO!\nout/audio/000001.wav\n"
-    assert files() == ["audio/000000.wav", "audio/000001.wav", "results.jsonl", "run.json"]
+    assert files() == ["audio/000000.wav", "audio/000001.wav", *ALWAYS]
     first, second = results()
     assert first.pop("metrics")["latency_ms"] > 0
     assert first == {
@@ -137,14 +138,14 @@ def test_each_kind_of_value_is_saved_and_an_unsavable_one_fails_alone():
         "scene": {"picture": "image/000003.png", "score": 0.5},
         "1": ["data/000003.bin", None],
     }
-    assert len(files()) == 7
+    assert len(files()) == 5 + len(ALWAYS)
 
 
 def test_like_prompts_long_ones_and_like_stages_get_files_of_their_own():
     made = pipeline("speak", "speak", engine_input_source=[])
     omni_run(made, prompts("same", "same", "../x" * 100), "-o", "out")
     paths = [out["path"] for row in results() for out in row["outputs"]]
-    assert len(set(paths)) == 6 and sorted(paths) == files()[:-2]
+    assert len(set(paths)) == 6 and sorted(paths) == files()[: -len(ALWAYS)]
 
 
 def test_results_end_up_in_prompt_order():
@@ -185,7 +186,7 @@ def test_another_runs_results_are_refused_until_overwritten():
     omni_run(pipeline("Broken"), "-p", "c", "-o", "out", "--overwrite", status=1)
     assert results() == before
     omni_run(pipeline("shout"), "-p", "c", "-o", "out", "--overwrite")
-    assert files() == ["audio/mine.wav", "results.jsonl", "run.json"]
+    assert files() == ["audio/mine.wav", *ALWAYS]
     assert [row["prompt"] for row in results()] == ["c"]
 
 
@@ -318,7 +319,7 @@ def test_a_mistake_is_status_2_before_any_stage_loads(words, message):
     pipeline("Broken")
     prompts('{"prompt": "a"}', "{", name="bad.jsonl")
     done = omni_run(*words.split(), status=2)
-    assert message in done.stderr and len(done.stderr.splitlines()) == 1
+    assert message in done.stderr and len(done.stderr.splitlines()) == 1 + ("bad.jsonl:" in message)
     assert done.stdout == ""
 
 

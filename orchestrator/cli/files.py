@@ -1,0 +1,51 @@
+"""Writing a file so that it has its name only once it is whole, and locking a folder."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.errors import ConfigError
+
+PARTIAL, _LOCK = ".omni-run.partial", ".omni-run.lock"
+
+
+def write_whole(
+    target: Path, blocks: Iterable[bytes], before_rename: Callable[[], None] = lambda: None
+) -> None:
+    partial = target.with_name(PARTIAL)
+    try:
+        with open(partial, "wb") as file:
+            file.writelines(blocks)
+            file.flush()
+            os.fsync(file.fileno())
+        before_rename()
+        partial.replace(target)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The lock ends with the process, so the file that a killed run leaves stops nobody."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns where it has to lock by process id.
+        from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(timeout=0.1)  # Breaking a dead process's lock takes one try of its own.
+    except Timeout:
+        raise ConfigError(
+            f"Another omni-run is writing to {folder}. Wait for it, or name another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows refuses, and removes it on release.
+            (folder / _LOCK).unlink()
+        lock.release()

@@ -1,0 +1,12 @@
+"""Prompt files as people save them.
+
+`sources` picks a reader for each file. The readers (`text`, `json_files`, `delimited`,
+`workbooks`) find its rows, `tables` finds the header above them, `rows` and `values` say what a
+row means, and `spool` keeps the prompts that passed.
+"""
+
+from orchestrator.cli.prompts.base import Hints, Prompt
+from orchestrator.cli.prompts.spool import Prompts, read_prompts
+from orchestrator.cli.prompts.values import check_modalities
+
+__all__ = ["Hints", "Prompt", "Prompts", "check_modalities", "read_prompts"]

@@ -1,0 +1,82 @@
+"""What the readers share: a prompt, a fault, a file being read, and the limits."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+MAX_PROMPT = 16 * 2**20  # Characters, as is the next.
+MAX_LINE = 64 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 4_000_000
+CONTENT = ("prompt", "messages", "prompt_token_ids", "multi_modal_data")
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    value: Any  # For the engine: text or a dict.
+    id: str | None = None
+    extra: dict[str, Any] = {}
+    params: dict[str, Any] = {}  # From columns such as `seed`, for the stages that take them.
+
+    @property
+    def shown(self) -> Any:
+        """Its text, or else what stands in for text."""
+        if not isinstance(self.value, dict):
+            return self.value
+        if "prompt" in self.value:
+            return self.value["prompt"]
+        return {key: self.value[key] for key in CONTENT if key in self.value}
+
+
+class BadRow(Exception):
+    """One row is wrong. Its reader knows where it is."""
+
+
+class Fault(msgspec.Struct, frozen=True):
+    line: int
+    reason: str
+
+
+Found = Iterator[Prompt | Fault]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """What the caller has said of the files. Each field is named after its flag."""
+
+    prompt_column: str | None = None
+    no_header: bool = False
+    separator: str | None = None
+    no_quoting: bool = False
+    sheet: str | None = None
+    encoding: str | None = None
+
+
+@dataclass
+class Source:
+    name: str
+    folder: str  # Where its media paths start from.
+    hints: Hints
+    heeded: set[str] = field(default_factory=set)  # The hints that apply to its format.
+
+    def notice(self, text: str) -> None:
+        logging.getLogger("omni_run").warning("%s: %s", self.name, text)
+
+
+def plain(key: str) -> str:
+    """A column's name in our spelling: "Negative prompt:" is `negative_prompt`."""
+    return "_".join(key.strip("\ufeff\u200b:* \t").lower().replace("-", " ").split())
+
+
+def listed(names: list[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:12])
+    return f"{shown}, ..." if len(names) > 12 else shown or "none"
+
+
+def check_length(text: str) -> None:
+    if len(text) > MAX_PROMPT:
+        raise BadRow(f"the prompt is over {MAX_PROMPT:,} characters long. Split it")

@@ -1,0 +1,165 @@
+"""All the prompts of a call: checked whole, and then read back one at a time.
+
+Checked prompts wait in a nameless temporary file. That keeps them out of memory, lets a pipe be
+checked like a file, and makes the run immune to a prompt file that is edited meanwhile.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import tempfile
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from itertools import islice
+from typing import BinaryIO
+
+from orchestrator.cli.prompts.base import Fault, Hints, Prompt
+from orchestrator.cli.prompts.sources import open_source
+from orchestrator.errors import ConfigError, OmniError
+
+_REASONS_SHOWN = 20
+_NEEDS = {
+    "prompt_column": "a table or JSON: nothing else given has columns",
+    "no_header": "a table, such as a .csv file",
+    "separator": "a .csv or .tsv file",
+    "no_quoting": "a .csv or .tsv file",
+    "sheet": "an .xlsx file",
+    "encoding": "a text file",
+}
+_encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().raw_decode
+
+
+class Prompts:
+    def __init__(self, spool: BinaryIO) -> None:
+        self._spool = spool
+        self.count = 0
+        self.skipped = 0  # Bad lines.
+
+    def add(self, prompt: Prompt) -> None:
+        """Bare text is stored as itself, so that it is the same prompt in any kind of file."""
+        stored = prompt.value
+        if type(stored) is not str:
+            if prompt == Prompt({"prompt": prompt.shown}) and type(prompt.shown) is str:
+                stored = prompt.shown
+            else:
+                stored = [stored, prompt.id, prompt.extra, prompt.params]
+        self._spool.write(f"{_encode(stored)}\n".encode())
+        self.count += 1
+
+    def first(
+        self, count: int, skip: Callable[[int], bool] = lambda index: False
+    ) -> Iterator[tuple[int, Prompt]]:
+        """Prompts with their indices. Those that are skipped are not even decoded."""
+        self._spool.seek(0)
+        for index, line in enumerate(islice(self._spool, count)):
+            if not skip(index):
+                stored = _decode(line.decode())[0]
+                yield index, Prompt(stored) if type(stored) is str else Prompt(*stored)
+
+    def digest(self, count: int) -> str:
+        """Stands for the first `count` prompts, however their files were encoded."""
+        self._spool.seek(0)
+        digest = hashlib.sha256()
+        for line in islice(self._spool, count):
+            digest.update(line)
+        return digest.hexdigest()
+
+
+@contextmanager
+def read_prompts(
+    files: Sequence[str],
+    texts: Sequence[str] = (),
+    hints: Hints | None = None,
+    *,
+    text_files: Sequence[str] = (),
+    skip_invalid: bool = False,
+) -> Iterator[Prompts]:
+    """The files' prompts and then the texts. Raises `ConfigError` with the bad lines."""
+    hints = hints or Hints()
+    if [*files, *text_files].count("-") > 1:
+        raise ConfigError("Standard input can be read only once. Give - once.")
+    spool = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        prompts = Prompts(spool)
+        try:
+            named = [(name, False) for name in files] + [(name, True) for name in text_files]
+            _add_files(prompts, named, hints, skip_invalid)
+            for text in texts:
+                prompts.add(Prompt(text))
+            spool.flush()
+        except OSError as error:
+            raise OmniError(
+                f"The prompts cannot be kept in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room there, or set TMPDIR to another folder."
+            ) from None
+        yield prompts
+    finally:
+        with suppress(OSError):  # It still holds what a full disk refused.
+            spool.close()
+
+
+def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, skip: bool) -> None:
+    heeded: set[str] = set()
+    problems, fatal = [], False
+    for name, as_text in files:
+        source, found = open_source(name, hints, as_text=as_text)
+        before, faults = prompts.count, _Faults(source.name)
+        refusal = []
+        try:
+            for item in found:
+                if isinstance(item, Prompt):
+                    prompts.add(item)
+                else:
+                    faults.add(item)
+            if prompts.count == before and not faults.count:
+                refusal = [f"{source.name} holds no prompts."]
+        except ConfigError as error:
+            refusal = [str(error)]
+        problems += faults.lines() + refusal
+        fatal |= bool(refusal) or prompts.count == before
+        prompts.skipped += faults.count
+        heeded |= source.heeded
+    count = f"{prompts.skipped} bad line{'s' * (prompts.skipped != 1)}"
+    if fatal:
+        raise ConfigError("\n".join(problems))
+    if problems and not skip:
+        raise ConfigError("\n".join([*problems, f"Mend the {count}, or give --skip-invalid."]))
+    for name, value in asdict(hints).items():
+        if value and name not in heeded:
+            raise ConfigError(f"--{name.replace('_', '-')} needs {_NEEDS[name]}.")
+    if problems:
+        logging.getLogger("omni_run").warning("%s\nSkipped %s.", "\n".join(problems), count)
+
+
+class _Faults:
+    """Every bad line of a file, by reason. Runs of lines are kept as their first and last."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._runs: dict[str | None, array[int]] = {}
+        self.count = 0
+
+    def add(self, fault: Fault) -> None:
+        self.count += 1
+        shown = fault.reason in self._runs or len(self._runs) < _REASONS_SHOWN
+        runs = self._runs.setdefault(fault.reason if shown else None, array("q"))
+        if runs and fault.line - runs[-1] <= 1:
+            runs[-1] = fault.line
+        else:
+            runs.extend((fault.line, fault.line))
+
+    def lines(self) -> list[str]:
+        found = []
+        for reason, runs in self._runs.items():
+            pairs = zip(runs[::2], runs[1::2], strict=True)
+            spans = [f"{first}-{last}" if last > first else str(first) for first, last in pairs]
+            if reason is None:
+                found.append(f"{self._name}: other bad lines: {', '.join(spans)}.")
+                continue
+            also = f" Also on line {', '.join(spans[1:])}." if spans[1:] else ""
+            found.append(f"{self._name}:{spans[0]}: {reason}{'.' * (reason[-1] not in '.?')}{also}")
+        return found
