@@ -94,8 +94,9 @@ class LoraReader:
             shell = copy.copy(self._pipe)
             vars(shell).update(models)
             shell.load_lora_weights(str(file.parent), weight_name=file.name, **options)
-        for name in heads.intersection(models).difference(loadable):  # Such as a second expert.
-            models[name].load_lora_adapter(state, prefix=name, metadata=metadata, **options)
+        for name in filter(is_denoiser, heads.intersection(models)):
+            if "peft_config" not in vars(models[name]):  # Passed over, as Wan's second expert is.
+                models[name].load_lora_adapter(state, prefix=name, metadata=metadata, **options)
         return models
 
 

@@ -144,10 +144,11 @@ def by_the_unet(pipe, path):
 
 def by_kohya(pipe, path):
     state = {}
-    for layer in (QUERY, QUERY.replace("to_q", "to_v")):
-        name = f"lora_unet_{layer.replace('.', '_')}"
-        state[f"{name}.lora_down.weight"] = torch.randn(2, 8)
-        state[f"{name}.lora_up.weight"] = torch.randn(8, 2)
+    sizes = {f"unet.{QUERY}": (8, 8), "te.text_model.encoder.layers.0.mlp.fc2": (32, 16)}
+    for layer, (inputs, outputs) in sizes.items():
+        name = f"lora_{layer.replace('.', '_')}"
+        state[f"{name}.lora_down.weight"] = torch.randn(2, inputs)
+        state[f"{name}.lora_up.weight"] = torch.randn(outputs, 2)
         state[f"{name}.alpha"] = torch.tensor(1.0)
     save_file(state, path / "style.safetensors")
     pipe.load_lora_weights(path, weight_name="style.safetensors")
@@ -205,6 +206,20 @@ def test_a_bad_adapter_changes_nothing(stage, ink, tmp_path, change, message):
 def test_another_models_adapter_stops_the_start(ink, tmp_path):
     with pytest.raises(ConfigError, match="trained on another model"):
         Diffusion(tiny.wan(tmp_path), lora_path=ink.lora_path)
+
+
+@pytest.mark.parametrize(
+    ("build", "parts"),
+    [(tiny.flux, ("transformer", "text_encoder")), (tiny.sdxl, ("unet", "text_encoder_2"))],
+)
+def test_other_families_take_adapters_as_in_diffusers(tmp_path, build, parts):
+    folder, params = build(tmp_path / "model"), {"height": 16, "width": 16, **QUICK}
+    configs = dict(zip(parts, map(lora_config, ("to_v", "v_proj")), strict=True))
+    library, path = tiny.reference(folder), tiny.lora(folder, tmp_path / "lora", **configs)
+    base = library(prompt="fox", **params)[0]
+    library.pipe.load_lora_weights(path)
+    image = make(Diffusion(folder, lora_path=path), "fox", **params)
+    assert distance(image, library(prompt="fox", **params)[0]) <= ROUNDING < distance(image, base)
 
 
 def test_both_of_wans_experts_take_adapters_as_in_diffusers(tmp_path):
