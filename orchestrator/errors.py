@@ -51,7 +51,10 @@ class RequestFailed(OmniError):
 
 
 class RpcError(OmniError):
-    """A call on the workers failed."""
+    """A call on the workers failed. The message names each of them."""
+
+    traceback = ""
+    """That of the first worker whose code raised."""
 
 
 class EngineDeadError(OmniError):

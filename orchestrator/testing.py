@@ -23,7 +23,7 @@ from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import RequestFailed
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
-from orchestrator.worker.driver import Stopped
+from orchestrator.worker.blame import Stopped
 from orchestrator.worker.life import make_driver
 from orchestrator.worker.link import wait_readable
 from orchestrator.worker.loading import FunctionStage, describe

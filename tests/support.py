@@ -79,3 +79,15 @@ def assert_sound(omni):
 
     if error := engine.call(check):
         raise error
+
+
+def kill_worker(omni, position=0, replica=0):
+    """Kill a worker, and wait until the next has taken its place."""
+    pid = workers(omni, position)[replica]["pid"]
+    psutil.Process(pid).kill()
+
+    def replaced():
+        worker = workers(omni, position)[replica]
+        return worker["pid"] != pid and worker["state"] in ("ready", "sleeping")
+
+    until(replaced, "the worker's restart")

@@ -109,7 +109,7 @@ def test_the_bundled_pipelines_are_installed(installed, tmp_path):
     assert {path.stem for path in (ROOT / "stage_configs").glob("*.yaml")} <= set(listed)
     checked = call(installed / "omni-run", "check", "voice", cwd=tmp_path)
     assert "writer" in checked.stdout
-    assert "omni-run[piper]" in checked.stdout + checked.stderr
+    assert "omni-run[models,piper]" in checked.stdout + checked.stderr
 
 
 def test_a_users_pipeline_runs_on_the_installed_copy(installed, tmp_path):

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.api import controls, profiles
 from orchestrator.api.call import Call
 from orchestrator.api.front import Front
 from orchestrator.api.outputs import OmniRequestOutput
+from orchestrator.api.pending import awaitable
+from orchestrator.api.sessions import OnPosition, SessionBase
 from orchestrator.errors import InvalidRequest
+from orchestrator.scheduler import state
 from orchestrator.scheduler.state import Event
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-class AsyncOmni(Front):
-    """Runs a pipeline for asyncio code. The constructor blocks until the stages are ready."""
+class _Generates:
+    """The call that an `AsyncOmni` and its sessions both offer."""
+
+    def _target(self) -> tuple[Front, state.Session | None]:
+        raise NotImplementedError
 
     def generate(
         self,
@@ -38,11 +47,81 @@ class AsyncOmni(Front):
             isinstance(request_id, str) and request_id.isprintable()
         ):
             raise InvalidRequest(f"request_id must be printable text, not {request_id!r}")
-        inbox = _Inbox()
-        call = Call(self, inbox, sampling_params_list, output_modalities, timeout, priority, True)
+        inbox, (front, session) = _Inbox(), self._target()
+        call = Call(
+            front, inbox, sampling_params_list, output_modalities, timeout, priority, True, session
+        )
         return _Stream(call, inbox, prompt, request_id)
 
-    async def abort(self, request_id: str) -> None:
+
+class AsyncSession(SessionBase, _Generates):
+    """Requests that share state: they run in order, on the same replica of each stage."""
+
+    async def __aenter__(self) -> Self:
+        news, loop = asyncio.Queue[tuple[str, int]](), asyncio.get_running_loop()
+        self._lost = lost = asyncio.Event()
+
+        def tell(kind: str, place: int) -> None:
+            with suppress(RuntimeError):  # The caller's event loop has closed.
+                loop.call_soon_threadsafe(news.put_nowait, (kind, place))
+                if kind == "lost":
+                    loop.call_soon_threadsafe(lost.set)
+
+        deadline = self._ask(tell)
+        try:
+            while not self._hear(
+                *await asyncio.wait_for(news.get(), deadline and max(deadline - monotonic(), 1e-3))
+            ):
+                pass
+        except BaseException as error:
+            self.close()
+            raise self._timed_out() if isinstance(error, asyncio.TimeoutError) else error from None
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    async def wait_lost(self) -> str:
+        """Wait until one of the session's workers dies, and return what happened."""
+        session = self._target()[1]
+        await self._lost.wait()
+        return session.over or ""
+
+
+class AsyncOmni(Front, _Generates):
+    """Runs a pipeline for asyncio code. The constructor blocks until the stages are ready."""
+
+    collective_rpc = awaitable(controls.collective_rpc)
+    forget_replay = awaitable(controls.forget_replay)
+    sleep = awaitable(controls.sleep)
+    wake_up = awaitable(controls.wake_up)
+    pause_generation = awaitable(controls.pause_generation)
+    resume_generation = awaitable(controls.resume_generation)
+    add_lora = awaitable(controls.add_lora)
+    remove_lora = awaitable(controls.remove_lora)
+    list_loras = awaitable(controls.list_loras)
+    set_lora_stack = awaitable(controls.set_lora_stack)
+    start_profile = awaitable(profiles.start_profile)
+    stop_profile = awaitable(profiles.stop_profile)
+    reload = awaitable(controls.reload)
+
+    async def is_sleeping(self) -> bool:
+        """Whether anything is asleep, or on its way there."""
+        return self._engine.controller.sleeping
+
+    def session(
+        self, *, timeout: float | None = None, on_position: OnPosition | None = None
+    ) -> AsyncSession:
+        """A session, for `async with`, which waits up to `timeout` for a slot in every stage.
+
+        While it waits, `on_position` is told its place in the queue, from 1.
+        """
+        return AsyncSession(self, timeout, on_position)
+
+    def _target(self) -> tuple[Front, None]:
+        return self, None
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
         """End a request with `aborted`. One that has ended already is left alone."""
         self._abort(request_id)
 

@@ -17,9 +17,9 @@ from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.connectors.reader import NO_LEASES, read, unpack
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import InvalidRequest, RequestFailed
-from orchestrator.scheduler.state import Event, Request, Result
+from orchestrator.scheduler.state import Event, Request, Result, Session
 from orchestrator.wire.codec import CodecError
-from orchestrator.wire.merge import type_of
+from orchestrator.wire.merge import check_joinable, type_of
 from orchestrator.wire.messages import ACK_STEP, Chunks, Payload, chunk_units
 from orchestrator.wire.values import Output
 
@@ -44,15 +44,15 @@ class Call:
         timeout: float | None,
         priority: float,
         wants_chunks: bool = False,
+        session: Session | None = None,
     ) -> None:
         self.live: dict[Request, int] = {}  # Submitted and not seen to end, with its prompt's size.
         self.live_bytes = 0
         self.front = front
         self.engine = front._engine
-        self.engine.check_open()
-        if timeout is not None and not (_is_number(timeout) and timeout >= 0):
-            raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
-        if type(priority) is not int and not _is_number(priority):
+        front._check_awake()
+        check_timeout(timeout)
+        if type(priority) is not int and not is_number(priority):
             raise InvalidRequest(f"priority must be a number, not {priority!r}")
         self._sink = sink
         self._name = next(front._call_names)
@@ -64,6 +64,7 @@ class Call:
         self._timeout = timeout
         self._priority = priority
         self._wants_chunks = wants_chunks
+        self._session = session
         self._streams: dict[int, tuple[list[Any], dict[str, Any]]] = {}  # By position.
         self._unacknowledged = 0
 
@@ -89,10 +90,13 @@ class Call:
             self._timeout,
             self._wants_chunks,
             loop is not None,
+            self._session,
         )
         self.live[request] = 0
         try:
-            if type(prompt) is not str:
+            if type(prompt) is str:
+                request.text = prompt
+            else:
                 prompt = self._tailor(request, prompt, loop)
             payload, leases = self.front._connector.pack(prompt, "prompt")
         except (InvalidRequest, CodecError) as error:
@@ -110,6 +114,8 @@ class Call:
             prompt = {"prompt": prompt}
         if not isinstance(prompt, dict):
             return prompt
+        if isinstance(text := prompt.get("prompt"), str):
+            request.text = text
         if (own := prompt.get("sampling_params")) is not None:
             request.params = self._with_params(own)
         modalities = prompt.get("modalities")
@@ -164,6 +170,8 @@ class Call:
         if kind == "output":
             if result is None:
                 return self._new(event, None, {})
+            if event.request.silenced and isinstance(result.value, Chunks) and self._wants_chunks:
+                return None  # Some of its chunks may have been dropped.
             if self._streams and self._streams.get(event.position, ((),))[0]:
                 return self._end_of_stream(event, result)
             if type(result.value) is Payload and not result.leases:
@@ -172,10 +180,10 @@ class Call:
                     return self._new(event, value, {})
                 whole = value
             else:
-                whole = _read(result)
+                whole = read_result(result)
             return self._new(event, whole.value, _public(whole.meta))
         if kind in ("chunk", "progress"):
-            return self._partial(event)
+            return None if event.request.silenced else self._partial(event)
         return None if event.error is None else self._failure(event, event.error)
 
     def _partial(self, event: Event) -> OmniRequestOutput:
@@ -183,9 +191,12 @@ class Call:
         if event.result is None:
             done, total = event.numbers
             output = self._new(event, None, {**meta, "progress": {"done": done, "total": total}})
+            output.final_output_type = self.front._types[event.position]
             self._unacknowledged += 1
         else:
-            chunk = _read(event.result)
+            chunk = read_result(event.result)
+            if chunks:
+                check_joinable(chunks[0], chunk.value)
             chunks.append(chunk.value)
             meta.update(_public(chunk.meta))
             output = self._new(event, chunk.value, dict(meta))
@@ -202,7 +213,7 @@ class Call:
     def _end_of_stream(self, event: Event, result: Result) -> OmniRequestOutput:
         chunks, meta = self._streams.pop(event.position)
         if isinstance(result.value, Chunks) and result.value.notes is not None:
-            meta.update(_public(_read(Result(result.value.notes, 0, result.leases)).meta))
+            meta.update(_public(read_result(Result(result.value.notes, 0, result.leases)).meta))
         output = self._new(event, chunks[0], meta)
         output._chunks, output._count = chunks, len(chunks)
         return output
@@ -210,26 +221,27 @@ class Call:
     def _new(self, event: Event, value: Any, meta: dict[str, Any]) -> OmniRequestOutput:
         request, position = event.request, event.position
         return OmniRequestOutput(
-            request.id,
-            request.index,
-            self.front._stages[position].stage_id,
+            request,
+            self.front._stages,
+            position,
             self.front._types[position] or type_of(value),
             value,
             meta,
-            event.at - request.born,
-            position,
+            event.at,
         )
 
     def _failure(self, event: Event, error: RequestFailed) -> OmniRequestOutput:
-        request, latency = event.request, event.at - event.request.born
-        output = OmniRequestOutput(
-            request.id, request.index, error.stage_id, None, None, {}, latency, _LAST
-        )
-        output.error = error
+        output = OmniRequestOutput(event.request, self.front._stages, -1, None, None, {}, event.at)
+        output.stage_id, output._position, output.error = error.stage_id, _LAST, error
         return output
 
 
-def _read(result: Result) -> Output:
+def check_timeout(timeout: Any) -> None:
+    if timeout is not None and not (is_number(timeout) and timeout >= 0):
+        raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
+
+
+def read_result(result: Result) -> Output:
     leases = {lease.offset: lease for lease in result.leases} if result.leases else NO_LEASES
     return read(result.value, leases, copy=True)
 
@@ -239,5 +251,5 @@ def _public(meta: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in meta.items() if not (isinstance(k, str) and k.startswith("_"))}
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and value == value

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.options import Options
@@ -15,8 +15,8 @@ from orchestrator.api.sampling import ParamSorter
 from orchestrator.config.graph import ConnectorSpec
 from orchestrator.config.placement import place
 from orchestrator.connectors.writers import connector_for
-from orchestrator.errors import EngineDeadError, InvalidRequest
-from orchestrator.runtime.engine import Engine
+from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
+from orchestrator.runtime.engine import Engine, Setup
 from orchestrator.runtime.failures import WorkerFailure, log
 from orchestrator.scheduler.plans import make_plan
 from orchestrator.scheduler.state import Plan
@@ -56,14 +56,15 @@ class Front:
         placement = place(options.pipeline)
         for warning in placement.warnings:
             log.warning("%s", warning)
-        engine = self._engine = Engine(options.pipeline, placement, options.timeouts)
+        engine = self._engine = Engine(Setup(options.pipeline, placement, options.timeouts))
         weakref.finalize(self, engine.close)  # Also at the interpreter's exit.
-        pipeline, startup = engine.startup.pipeline, engine.startup
+        pipeline, loader = engine.startup.pipeline, engine.startup.loader
+        self._options = options
         self._stages = pipeline.stages
         self._types = [
-            spec.final_output_type or startup.output_types[spec.stage_id] for spec in self._stages
+            spec.final_output_type or loader.output_types[spec.stage_id] for spec in self._stages
         ]
-        self._sorter = ParamSorter(self._stages, startup.traits)
+        self._sorter = ParamSorter(self._stages, loader.traits)
         spec = ConnectorSpec(threshold=pipeline.shm_threshold_bytes)
         self._connector = connector_for(spec, engine.lend)
         self._plans: dict[tuple[frozenset[str] | None, bool], Plan] = {}
@@ -83,6 +84,10 @@ class Front:
             )
             for position, spec in enumerate(self._stages)
         ]
+
+    @property
+    def num_stages(self) -> int:
+        return len(self._stages)
 
     @property
     def default_sampling_params_list(self) -> list[Any]:
@@ -126,14 +131,26 @@ class Front:
         """Abort what is in flight, and stop the workers. Calling it again does nothing."""
         self._engine.close()
 
+    shutdown = close  # vLLM-Omni's name.
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _abort(self, request_id: str) -> None:
-        self._engine.post(partial(self._engine.scheduler.abort_id, request_id))
+    def _abort(self, request_id: str | Iterable[str]) -> None:
+        many = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        ids = list(request_id) if many else [request_id]
+        if not all(isinstance(each, str) for each in ids):
+            raise InvalidRequest(f"abort takes a request's id or a list of ids, not {request_id!r}")
+        scheduler = self._engine.scheduler
+        self._engine.act(lambda: scheduler.abort_ids(ids, monotonic()))  # type: ignore[arg-type]
+
+    def _check_awake(self) -> None:
+        self._engine.check_open()
+        if self._engine.controller.sleeping:
+            raise OmniError("the pipeline is asleep. Call wake_up() first.")
 
     def _check_health(self) -> None:
         self._engine.check_open()

@@ -5,13 +5,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from operator import attrgetter
-from queue import SimpleQueue
-from typing import Any, Literal, overload
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Literal, overload
 
+from orchestrator.api import controls, profiles
 from orchestrator.api.call import Call
 from orchestrator.api.front import Front
 from orchestrator.api.outputs import OmniRequestOutput
+from orchestrator.api.pending import blocking
+from orchestrator.api.sessions import OnPosition, SessionBase
+from orchestrator.scheduler import state
 from orchestrator.scheduler.state import Event
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 _PROMPT_BYTES = 128 * 2**20  # Of one call in flight, once every stage has something to do.
 _ORDER = attrgetter("index", "_position")
@@ -22,8 +30,11 @@ class _Inbox(SimpleQueue[list[Event]]):
     push: Callable[[list[Event]], None] = SimpleQueue.put  # type: ignore[assignment]
 
 
-class Omni(Front):
-    """Runs a pipeline. It stays open after any call, and several threads may call at once."""
+class _Generates:
+    """The calls that an `Omni` and its sessions both offer."""
+
+    def _target(self) -> tuple[Front, state.Session | None]:
+        raise NotImplementedError
 
     @overload
     def generate(
@@ -65,9 +76,10 @@ class Omni(Front):
         A request that fails ends with an output whose `error` is set, and the others go on.
         """
         inbox = _Inbox()
-        call = Call(self, inbox, sampling_params_list, None, timeout, priority)
+        front, session = self._target()
+        call = Call(front, inbox, sampling_params_list, None, timeout, priority, False, session)
         prompts = [prompts] if _is_one(prompts) else prompts
-        steps = _run(call, inbox, prompts)
+        steps = _run(call, inbox, prompts, finishes=py_generator)
         if use_tqdm:
             from orchestrator.api.progress import with_bar
 
@@ -85,10 +97,63 @@ class Omni(Front):
     ) -> Generator[OmniRequestOutput, None, None]:
         """One request's chunks as they come, and a finished output for each final stage."""
         inbox = _Inbox()
-        call = Call(self, inbox, sampling_params_list, None, timeout, priority, wants_chunks=True)
+        front, session = self._target()
+        call = Call(front, inbox, sampling_params_list, None, timeout, priority, True, session)
         return _outputs(_run(call, inbox, [prompt]))
 
-    def abort(self, request_id: str) -> None:
+
+class Session(SessionBase, _Generates):
+    """Requests that share state: they run in order, on the same replica of each stage."""
+
+    def __enter__(self) -> Self:
+        news = SimpleQueue[tuple[str, int]]()
+        deadline = self._ask(lambda kind, place: news.put((kind, place)))
+        try:
+            while not self._hear(*news.get(timeout=deadline and max(deadline - monotonic(), 0))):
+                pass
+        except BaseException as error:
+            self.close()
+            raise self._timed_out() if isinstance(error, Empty) else error from None
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Omni(Front, _Generates):
+    """Runs a pipeline. It stays open after any call, and several threads may call at once."""
+
+    collective_rpc = blocking(controls.collective_rpc)
+    forget_replay = blocking(controls.forget_replay)
+    sleep = blocking(controls.sleep)
+    wake_up = blocking(controls.wake_up)
+    pause_generation = blocking(controls.pause_generation)
+    resume_generation = blocking(controls.resume_generation)
+    add_lora = blocking(controls.add_lora)
+    remove_lora = blocking(controls.remove_lora)
+    list_loras = blocking(controls.list_loras)
+    set_lora_stack = blocking(controls.set_lora_stack)
+    start_profile = blocking(profiles.start_profile)
+    stop_profile = blocking(profiles.stop_profile)
+    reload = blocking(controls.reload)
+
+    def is_sleeping(self) -> bool:
+        """Whether anything is asleep, or on its way there."""
+        return self._engine.controller.sleeping
+
+    def session(
+        self, *, timeout: float | None = None, on_position: OnPosition | None = None
+    ) -> Session:
+        """A session, for `with`, which waits up to `timeout` for a slot in every stage.
+
+        While it waits, `on_position` is told its place in the queue, from 1.
+        """
+        return Session(self, timeout, on_position)
+
+    def _target(self) -> tuple[Front, None]:
+        return self, None
+
+    def abort(self, request_id: str | Iterable[str]) -> None:
         """End a request with `aborted`. One that has ended already is left alone."""
         self._abort(request_id)
 
@@ -104,14 +169,25 @@ class Omni(Front):
         return _grouped(_run(Call(self, inbox, None, modalities, timeout, 0), inbox, prompts))
 
 
-def _run(call: Call, inbox: _Inbox, prompts: Iterable[Any]) -> Generator[_Step, None, None]:
+def _run(
+    call: Call, inbox: _Inbox, prompts: Iterable[Any], finishes: bool = True
+) -> Generator[_Step, None, None]:
+    """`finishes` says that the requests in flight are still wanted if `prompts` raises."""
     try:
         unread: Iterator[tuple[int, Any]] | None = enumerate(prompts)
         at_hand = isinstance(prompts, list | tuple)
+        broken: Exception | None = None
         while True:
-            if unread is not None and not _top_up(call, inbox, unread, at_hand):
-                unread = None
+            try:
+                if unread is not None and not _top_up(call, inbox, unread, at_hand):
+                    unread = None
+            except Exception as error:
+                if not finishes or call.engine.ended is not None:
+                    raise
+                unread, broken = None, error  # First, the results of the prompts before it.
             if not call.live:
+                if broken is not None:
+                    raise broken
                 return
             for event in inbox.get():
                 output = call.output(event)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from orchestrator.config.arguments import bind
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.load import load_pipeline
 from orchestrator.config.placement import Placement, place
 from orchestrator.errors import ConfigError, suggest
-from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.startup import Timeouts
+from orchestrator.runtime.engine import Engine, Setup
+from orchestrator.runtime.loader import Timeouts
 
 _BACKENDS = ("multi_process", "inline")
 _NOT_YET = ("log_stats", "ray_address", "stage_id", "omni_master_address", "omni_master_port")
@@ -28,6 +29,7 @@ _FOR_STAGES = (
 class Options:
     pipeline: Pipeline
     timeouts: Timeouts
+    profile_dir: str
 
     @classmethod
     def parse(cls, model: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
@@ -49,6 +51,7 @@ class Options:
         overrides = rest.pop("overrides", None) or ()
         if not isinstance(overrides, list | tuple) or not all(type(o) is str for o in overrides):
             raise ConfigError("overrides must be a list such as ['writer.runtime.threads=2']")
+        profile_dir = _path(rest, "profile_dir") or os.environ.get("VLLM_TORCH_PROFILER_DIR")
         pipeline = load_pipeline(
             model,
             stage_configs_path=rest.pop("stage_configs_path", None),
@@ -58,7 +61,7 @@ class Options:
             inline=backend == "inline",
             keywords=rest,
         )
-        return cls(pipeline, timeouts)
+        return cls(pipeline, timeouts, os.path.abspath(profile_dir or "profiles"))
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,10 @@ def check(options: Options) -> Checked:
     """Import each stage in a worker and check its arguments, but load no model."""
     placement = place(options.pipeline, lenient=True)
     firsts = Placement(workers=tuple(each for each in placement.workers if each.replica == 0))
-    engine = Engine(options.pipeline, firsts, options.timeouts, check_only=True)
+    if not firsts.workers:  # We have an engine for none of its stages.
+        pipeline = bind(options.pipeline, {})
+        return Checked(pipeline, placement, (*pipeline.notices, *placement.warnings))
+    engine = Engine(Setup(options.pipeline, firsts, options.timeouts, check_only=True))
     engine.close()
     startup = engine.startup
     warnings = (*startup.pipeline.notices, *placement.warnings, *startup.warnings)
@@ -84,3 +90,11 @@ def _seconds(keywords: dict[str, Any], name: str) -> float | None:
     if value is not None and (type(value) not in (int, float) or not value > 0):
         raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}")
     return None if value is None else float(value)
+
+
+def _path(keywords: dict[str, Any], name: str) -> str | None:
+    value = keywords.pop(name, None)
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if text is not None and (not isinstance(text, str) or not text or "\0" in text):
+        raise ConfigError(f"{name} must be a path, not {value!r}")
+    return text and os.path.abspath(os.path.expanduser(text))

@@ -2,43 +2,50 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
+from orchestrator.metrics.figures import request_metrics
+from orchestrator.scheduler.state import Request
 from orchestrator.wire.completion import Completion, completions
 from orchestrator.wire.merge import merge, type_of
+from orchestrator.wire.values import Video
 
 
 class OmniRequestOutput:
     """One final stage's result for one prompt; or, in a stream, its progress so far."""
 
     __slots__ = (
-        *("_chunks", "_count", "_latency", "_position", "_value"),
+        *("_chunks", "_count", "_latency", "_position", "_stages", "_usage", "_value"),
         *("delta", "error", "final_output_type", "finished", "index", "meta"),
-        *("request_id", "stage_id"),
+        *("prompt", "request_id", "stage_id"),
     )
 
     def __init__(
         self,
-        request_id: str,
-        index: int,
-        stage_id: int | None,
+        request: Request,
+        stages: Sequence[StageSpec],
+        position: int,
         final_output_type: str | None,
         value: Any,
         meta: dict[str, Any],
-        latency: float,
-        position: int,
+        at: float,
     ) -> None:
-        self.request_id = request_id
-        self.index = index
-        self.stage_id = stage_id
+        self.request_id = request.id
+        self.index = request.index
+        self.prompt = request.text
+        self.stage_id: int | None = stages[position].stage_id
         self.final_output_type = final_output_type
         self.meta = meta
         self.delta: Any = None
         self.finished = True
         self.error: RequestFailed | None = None
         self._value = value
-        self._latency = latency
+        self._latency = at - request.born
+        self._usage = request.usage
+        self._stages = stages
         self._position = position
         self._chunks: list[Any] | None = None  # The stream's, of which `_count` are this one's.
         self._count = 0
@@ -54,9 +61,16 @@ class OmniRequestOutput:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return {"latency_ms": round(self._latency * 1000, 3)}
+        """The latency, and what each stage that has finished took."""
+        return request_metrics(self._latency, self._usage, self._stages)
 
     # vLLM-Omni's views.
+
+    is_pipeline_output = True
+
+    @property
+    def prompt_token_ids(self) -> list[int] | None:
+        return self.meta.get("prompt_token_ids")
 
     @property
     def outputs(self) -> list[Completion]:
@@ -64,7 +78,9 @@ class OmniRequestOutput:
 
     @property
     def images(self) -> list[Any]:
-        if type_of(value := self.value) != "image":
+        if isinstance(value := self.value, Video):
+            return [value.frames.astype("float32") / 255]
+        if type_of(value) != "image":
             return []
         return value if isinstance(value, list) else [value]
 

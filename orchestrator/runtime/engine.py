@@ -7,11 +7,12 @@ actions that the scheduler leaves.
 from __future__ import annotations
 
 import os
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from math import inf
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
@@ -21,11 +22,17 @@ from orchestrator.config.placement import Placement
 from orchestrator.connectors.arena import Lease
 from orchestrator.connectors.pool import Pool
 from orchestrator.errors import EngineDeadError, OmniError, RequestFailed
+from orchestrator.metrics.recorder import Recorder
+from orchestrator.runtime.adapters import Adapters
+from orchestrator.runtime.calls import Operation
+from orchestrator.runtime.control import Controller
 from orchestrator.runtime.failures import Announcer, log
 from orchestrator.runtime.hub import Hub
+from orchestrator.runtime.loader import Timeouts
+from orchestrator.runtime.local import LocalHost
 from orchestrator.runtime.replicas import Exited, Fleet
 from orchestrator.runtime.shutdown import stop_workers
-from orchestrator.runtime.startup import Startup, Timeouts
+from orchestrator.runtime.startup import Startup
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.state import Event, Request
@@ -35,33 +42,34 @@ T = TypeVar("T")
 Command = Request | Report | Exited | Callable[[float], object]  # The last takes the time.
 
 
+@dataclass(frozen=True)
+class Setup:
+    pipeline: Pipeline
+    placement: Placement
+    timeouts: Timeouts
+    check_only: bool = False
+
+
 class Engine:
     scheduler: Scheduler
+    controller: Controller
     startup: Startup
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        placement: Placement,
-        timeouts: Timeouts,
-        check_only: bool = False,
-    ) -> None:
+    def __init__(self, setup: Setup) -> None:
         """Returns once every stage is ready; or, with `check_only`, imported."""
         self.announcer = Announcer()
         self.ended: str | None = None  # Why it takes no more work.
+        self.fleet = Fleet(setup.pipeline, self.post)
+        self._setup = setup
         self._pid = os.getpid()
         self._commands = deque[Command]()
         self._rung = False
         self._closing = False
-        self._pool: Pool | None = Pool(pipeline.shm_limit)
+        self._pool: Pool | None = Pool(setup.pipeline.shm_limit)
         self._hub = Hub()
-        self._fleet = Fleet(pipeline, placement, self._hub, self._pool.spec, self.post)
         started = SimpleQueue[BaseException | None]()
         self._thread = threading.Thread(
-            target=self._run,
-            args=(pipeline, timeouts, check_only, started),
-            name="omni-loop",
-            daemon=True,
+            target=self._run, args=(started,), name="omni-loop", daemon=True
         )
         try:
             self._thread.start()
@@ -108,17 +116,43 @@ class Engine:
         if self.ended is not None:
             raise EngineDeadError(self.ended)
 
+    def act(self, action: Callable[[], object]) -> bool:
+        """As `call`, for a change. False if the engine has ended, and nothing was done."""
+
+        def attempt() -> bool:
+            if is_open := self.ended is None and self._pid == _process_id:
+                action()
+            return is_open
+
+        return self.call(attempt)
+
+    def operate(self, operation: Operation[T]) -> Future[T]:
+        """Start an operation on the loop."""
+        future = Future[T]()
+        future.set_running_or_notify_cancel()  # It runs to its end, whoever waits.
+        if not self.act(lambda: self.controller.calls.operations.setdefault(operation, future)):
+            self.check_open()
+        return future
+
     def status(self) -> dict[str, Any]:
-        board, host = self.scheduler.board, socket.gethostname()
+        board = self.scheduler.board
         stages = [
-            {"stage_id": n.spec.stage_id, "name": n.spec.name, "queued": n.queued, "workers": []}
-            for n in board.nodes
+            {
+                "stage_id": node.spec.stage_id,
+                "name": node.spec.name,
+                "queued": node.queued,
+                "workers": [rank for r in self.fleet.of(node.position) for rank in r.status()],
+            }
+            for node in board.nodes
         ]
-        for each in self._fleet.replicas:
-            worker = {"pid": each.pid, "host": host, "state": each.state, "restarts": each.restarts}
-            stages[each.position]["workers"].append(worker)  # type: ignore[attr-defined]
-        shared = 0 if (pool := self._pool) is None else pool.leased_bytes
-        return {"in_flight": len(board.requests), "shared_bytes": shared, "stages": stages}
+        seated = {each for worker in board.nodes[0].workers for each in worker.sessions}
+        return {
+            "in_flight": len(board.requests),
+            "shared_bytes": 0 if (pool := self._pool) is None else pool.leased_bytes,
+            "sessions": {"open": len(seated), "waiting": len(board.lobby)},
+            "paused": self.controller.paused,
+            "stages": stages,
+        }
 
     def close(self) -> None:
         if self._pid != _process_id:
@@ -132,60 +166,65 @@ class Engine:
 
     # The loop's thread.
 
-    def _run(
-        self,
-        pipeline: Pipeline,
-        timeouts: Timeouts,
-        check_only: bool,
-        started: SimpleQueue[BaseException | None],
-    ) -> None:
+    def _run(self, started: SimpleQueue[BaseException | None]) -> None:
         reason = "the engine has been closed"
         supervisor = None
-        try:
-            self.startup = Startup(pipeline, self._fleet, timeouts, check_only, monotonic())
-            self._start(self.startup)
-            if not check_only and not self._closing:
-                supervisor = self._supervise(timeouts)
-            started.put(None)
-            if supervisor is not None:
-                self._serve(supervisor)
-        except BaseException as error:
-            started.put(error)
-            if supervisor is not None or not isinstance(error, OmniError):
-                reason = f"the engine has stopped on an error of its own: {error!r}"
-                log.exception("%s", reason)
-        finally:
-            self.ended = reason
+        with ExitStack() as closers:
             try:
+                self._start(closers)
+                if not self._setup.check_only and not self._closing:
+                    supervisor = self._supervise()
+                started.put(None)
+                if supervisor is not None:
+                    self._serve(supervisor)
+            except BaseException as error:
+                started.put(error)
+                if supervisor is not None or not isinstance(error, OmniError):
+                    reason = f"the engine has stopped on an error of its own: {error!r}"
+                    log.exception("%s", reason)
+            finally:
+                self.ended = reason
                 if supervisor is not None:
                     self._abandon(reason)
-            finally:
-                stop_workers(self._fleet.replicas, self._hub.mark)
-                self._hub.close()
-                self._commands.clear()
-                self._pool = None
 
-    def _start(self, startup: Startup) -> None:
-        while startup.step != "done" and not self._closing:
-            reports = self._hub.wait(startup.expire(monotonic()) - monotonic())
-            commands = [self._commands.popleft() for _ in range(len(self._commands))]
-            for each in (*reports, *commands):
-                if isinstance(each, Exited):
-                    startup.on_exit(self._fleet.reap(each.epoch), each.cause)
-                elif isinstance(each, Report):
-                    for message in each.messages:
-                        startup.on_message(self._fleet.by_epoch[each.epoch], message, monotonic())
-
-    def _supervise(self, timeouts: Timeouts) -> Supervisor:
-        startup = self.startup
-        stepped = [stage_id for stage_id, traits in startup.traits.items() if traits.stepped]
-        self.scheduler = Scheduler(startup.pipeline, stepped, self.lend)
-        return Supervisor(
-            self._fleet, self.scheduler, startup, timeouts, self.announcer, monotonic()
+    def _start(self, closers: ExitStack) -> None:
+        setup, fleet = self._setup, self.fleet
+        assert self._pool is not None
+        closers.callback(self._let_go)
+        closers.callback(self._hub.close)
+        closers.callback(stop_workers, fleet.replicas, self._hub.mark)
+        self.recorder = closers.enter_context(closing(Recorder(setup.pipeline)))
+        here = LocalHost(setup.pipeline, self._hub, self._pool.spec, self.post)
+        for place in setup.placement.workers:
+            fleet.add(place, here, remote=False)
+        self.startup = startup = Startup(
+            setup.pipeline, fleet, setup.timeouts, setup.check_only, self.recorder.traced
         )
+        due = startup.advance(monotonic())
+        while not startup.done and not self._closing:
+            reports = self._hub.wait(due - monotonic())
+            self._take(startup, reports, now := monotonic())
+            due = startup.advance(now)
+
+    def _let_go(self) -> None:
+        self._commands.clear()
+        self._pool = None
+
+    def _supervise(self) -> Supervisor:
+        loader = self.startup.loader
+        stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
+        self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lend)
+        supervisor = Supervisor(
+            self.fleet, self.scheduler, loader, self._setup.timeouts, self.announcer
+        )
+        self.controller = Controller(self.fleet, self.scheduler, loader, supervisor)
+        self.adapters = Adapters(self.controller)
+        supervisor.advance(now := monotonic())
+        self.controller.advance(now)
+        return supervisor
 
     def _serve(self, supervisor: Supervisor) -> None:
-        scheduler, pool, due = self.scheduler, self._pool, inf
+        scheduler, controller, pool, due = self.scheduler, self.controller, self._pool, 0.0
         assert pool is not None
         while not self._closing:
             reports = self._hub.wait(due - monotonic())
@@ -195,22 +234,24 @@ class Engine:
             scheduler.expire(now)
             while scheduler.board.hung:
                 supervisor.on_hang(scheduler.board.hung.pop(), now)
-            due = supervisor.expire(now)
+            due = min(supervisor.advance(now), controller.advance(now))
             scheduler.pump()
+            if controller.calls.operations and scheduler.board.events:
+                due = now  # A drain may have ended in the pump.
             self._act(supervisor)
             due = min(due, scheduler.next_deadline(), pool.trim(now))
 
-    def _take(self, supervisor: Supervisor, reports: list[Report], now: float) -> None:
-        scheduler, by_epoch = self.scheduler, self._fleet.by_epoch
+    def _take(self, keeper: Startup | Supervisor, reports: list[Report], now: float) -> None:
+        by_epoch = self.fleet.by_epoch
         commands = [self._commands.popleft() for _ in range(len(self._commands))]
         for each in (*reports, *commands):
             if isinstance(each, Report):
                 if (replica := by_epoch.get(each.epoch)) is not None:
-                    supervisor.on_report(replica, each, now)
+                    keeper.on_report(replica, each, now)
             elif isinstance(each, Request):
-                scheduler.submit(each, now)
+                self.scheduler.submit(each, now)
             elif isinstance(each, Exited):
-                supervisor.on_exit(self._fleet.reap(each.epoch), each.cause, now)
+                keeper.on_exit(self.fleet.reap(each.epoch), each.cause, now)
             else:
                 each(now)
 
@@ -222,21 +263,32 @@ class Engine:
                 replica.handle.send(worker.inbox, worker.control)
                 worker.inbox, worker.control = [], []
         board.dirty.clear()
+        if board.usage or board.events:
+            self.recorder.take(board.usage, board.events)
+        while board.news:
+            session, kind = board.news.pop(0)
+            session.sink(kind, session.place)
         if board.events:
             _deliver(board.events)
 
     def _abandon(self, reason: str) -> None:
         """End every request. It trusts little of the scheduler, which may be what failed."""
         board, now = self.scheduler.board, monotonic()
+        self.recorder.take(board.usage, board.events)
         _deliver(board.events)
+        self.controller.calls.abandon(reason)
+        self.controller.journal.forget()
         left = list(board.requests.values())
+        sessions = {*board.lobby, *(s for w in board.nodes[0].workers for s in w.sessions)}
         board.requests.clear()
+        board.lobby.clear()
         for node in (*board.nodes, board.caller):
             node.queue.clear()
             node.queued = 0
             for worker in node.workers:
                 worker.held.clear()
                 worker.pinned.clear()
+                worker.sessions.clear()
         while self._commands:
             command = self._commands.popleft()
             if isinstance(command, Request):
@@ -246,6 +298,9 @@ class Engine:
         for request in left:
             request.prompt = request.joins = request.source = None
             request.visits.clear()
+        for session in sessions:
+            session.over = reason
+            session.sink("lost", 0)
         error = RequestFailed("aborted", reason)
         _deliver([Event(each, "error", now, last=True, error=error) for each in left if each.sink])
 

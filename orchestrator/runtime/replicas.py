@@ -2,20 +2,55 @@
 
 from __future__ import annotations
 
-import threading
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.config.placement import Placement, WorkerPlace
-from orchestrator.runtime.hub import Hub
-from orchestrator.runtime.launchers import Handle, ProcessHandle, ThreadHandle
+from orchestrator.config.placement import WorkerPlace
+from orchestrator.runtime.launchers import Handle, OnExit
 from orchestrator.scheduler.state import Worker
 from orchestrator.wire import messages as m
 
 _HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
+
+# A worker's life. "imported" and "fetched" wait for others; "priming" catches up on calls.
+Phase = Literal[
+    "down", "importing", "imported", "fetching", "fetched", "loading", "loaded",
+    "priming", "serving", "leaving",
+]  # fmt: skip
+
+
+class Host(Protocol):
+    """Where a replica's workers are launched: this machine, or one that has joined."""
+
+    @property
+    def name(self) -> str: ...
+
+    def launch(self, replica: Replica, on_exit: OnExit) -> Handle: ...
+
+    def assignment(self, replica: Replica) -> m.Assign: ...
+
+    def own_arguments(self) -> dict[str, Any]:
+        """The stage's `engine_args` as that host's pipeline file gives them."""
+
+    def arena(self) -> m.ArenaSpec: ...
+
+    def dismiss(self, reason: str, failed: bool) -> None:
+        """The replica has no more use for this host."""
+
+
+@dataclass(eq=False)
+class Order:
+    """What a stage's workers are told to load."""
+
+    load: m.Load
+    engine_args: dict[str, Any]
+    fetches: bool
+    reloaded: frozenset[str] = frozenset()  # The arguments that win over a host's own.
+    fetched: m.Payload | None = None  # The arguments after this machine's download.
 
 
 @dataclass(eq=False)
@@ -23,63 +58,97 @@ class Replica:
     spec: StageSpec
     position: int
     place: WorkerPlace
-    state: Literal["starting", "ready", "dead"] = "dead"
+    host: Host | None  # None while it waits for a worker to join.
+    remote: bool = False
+    phase: Phase = "down"
+    order: Order | None = None  # Set while a reload tries another than the stage's.
     epoch: int = 0
     handle: Handle | None = None  # From the launch until its end has been seen.
-    pid: int | None = None  # The latest worker's.
-    loaded: bool = False  # Its stage is constructed, and has a `close` to run.
-    worker: Worker | None = None  # While it is ready.
-    due: float = inf  # When starting, its time limit; when dead, its restart.
+    pid: int | None = None  # The latest worker's; and in a group, the other ranks'.
+    followers: tuple[int, ...] = ()
+    host_name: str = ""
+    clock: float = 0.0
+    arguments: m.Payload | None = None
+    batch: int = 1
+    worker: Worker | None = None  # From priming until it leaves.
+    asleep: frozenset[str] = frozenset()
+    due: float = inf  # When starting or leaving, its time limit; when down, its restart.
+    time_left: float = inf  # Of that limit, while it waits or downloads.
     ready_since: float = 0.0
+    cause: str = ""  # Of its last end.
     restarts: int = 0
     strikes: int = 0  # Failures in a row that no request explains.
+    planned: bool = False  # Its worker was told to stop, so the next is no restart.
+    departing: bool = False  # Its host wants to leave.
     given_up: bool = False
+
+    @property
+    def absent(self) -> bool:
+        """Whether no worker is on its way."""
+        return self.given_up or self.host is None
+
+    @property
+    def gone(self) -> bool:
+        """Whether calls can do without it."""
+        return self.absent or self.departing
+
+    @property
+    def label(self) -> str:
+        where = f" on {self.host_name}" if self.remote and self.host_name else ""
+        return f"{self.spec.label}, worker {self.place.replica}{where}"
 
     def send(self, message: m.ToWorker) -> None:
         assert self.handle is not None
         self.handle.send([message], [])
 
+    def status(self) -> list[dict[str, Any]]:
+        """An entry for each rank."""
+        if self.phase == "serving":
+            state = "sleeping" if self.asleep else "ready"
+        else:
+            waits = self.phase == "down" and (self.epoch or self.given_up)
+            state = "dead" if waits else "starting"
+        shared = {"host": self.host_name or None, "state": state, "restarts": self.restarts}
+        return [{"pid": pid, **shared} for pid in (self.pid, *self.followers)]
+
+
+@dataclass(frozen=True)
+class Exited:
+    epoch: int
+    cause: str
+
 
 class Fleet:
-    """Launches workers. What they say and their ends come back through `post`, on the loop."""
+    """Launches workers. Their ends come back through `post`, on the loop."""
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        placement: Placement,
-        hub: Hub,
-        arena: m.ArenaSpec,
-        post: Callable[[Any], object],
-    ) -> None:
-        positions = {spec.stage_id: position for position, spec in enumerate(pipeline.stages)}
-        self.replicas = [
-            Replica(pipeline.stages[positions[place.stage_id]], positions[place.stage_id], place)
-            for place in placement.workers
-        ]
+    def __init__(self, pipeline: Pipeline, post: Callable[[Any], object]) -> None:
+        self.replicas: list[Replica] = []
         self.by_epoch: dict[int, Replica] = {}
-        self.arena = arena
-        self._folder = pipeline.folder
-        self._hub = hub
+        self._positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
+        self._stages = pipeline.stages
         self._post = post
         self._epoch = 0
-        self._inline_turn = threading.Lock()
+
+    def add(self, place: WorkerPlace, host: Host | None, remote: bool) -> Replica:
+        position = self._positions[place.stage_id]
+        replica = Replica(self._stages[position], position, place, host, remote)
+        self.replicas.append(replica)
+        return replica
+
+    def of(self, position: int) -> list[Replica]:
+        return [each for each in self.replicas if each.position == position]
 
     def launch(self, replica: Replica) -> None:
+        assert replica.host is not None
         self._epoch = epoch = replica.epoch = self._epoch + 1
         self.by_epoch[epoch] = replica
-        replica.state, replica.loaded = "starting", False
+        replica.phase, replica.host_name = "importing", replica.host.name
 
         def on_exit(cause: str) -> None:
             self._post(Exited(epoch, cause))
 
         try:
-            replica.handle = (
-                ThreadHandle(epoch, self._post, on_exit, self._inline_turn)
-                if replica.place.inline
-                else ProcessHandle(
-                    self._hub, replica.spec, replica.place, epoch, self.arena.fd, on_exit
-                )
-            )
+            replica.handle = replica.host.launch(replica, on_exit)
             replica.pid = replica.handle.pid
         except OSError as error:
             on_exit(f"could not be started: {error}")
@@ -91,18 +160,11 @@ class Fleet:
         replica.handle = None
         return replica
 
-    def greet(self, replica: Replica, hello: m.Hello) -> m.StartFailed | None:
-        """Answer a new worker with its assignment, or say why it can't join."""
-        if hello.protocol != m.PROTOCOL:
-            versions = f"protocol {hello.protocol}, and the orchestrator {m.PROTOCOL}"
-            return m.StartFailed("stage", f"its worker speaks {versions}: restart the program")
-        spec = replica.spec
-        hooks = {name: ref for name in _HOOKS if (ref := getattr(spec, name)) is not None}
-        replica.send(m.Assign(spec.stage_type, hooks, self._folder))
-        return None
+
+def assignment(spec: StageSpec, pipeline: Pipeline) -> m.Assign:
+    hooks = {name: ref for name in _HOOKS if (ref := getattr(spec, name)) is not None}
+    return m.Assign(spec.stage_type, hooks, pipeline.folder)
 
 
-@dataclass(frozen=True)
-class Exited:
-    epoch: int
-    cause: str
+def host_name() -> str:
+    return socket.gethostname()

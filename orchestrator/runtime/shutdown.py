@@ -20,11 +20,12 @@ def stop_workers(replicas: list[Replica], mark: str) -> None:
     for replica in replicas:
         if (handle := replica.handle) is not None:
             ask_to_stop(handle)
-            if not replica.loaded:
+            loaded = replica.phase in ("loaded", "priming", "serving", "leaving")
+            if not loaded:
                 handle.terminate()  # It has nothing to finish.
-            if handle.is_process or replica.loaded:
+            if handle.is_process or loaded:
                 awaited.append(handle)
-        replica.state, replica.handle = "dead", None
+        replica.phase, replica.handle, replica.given_up = "down", None, True
     for handle in (awaited := _survivors(awaited, _ASK_S)):
         handle.terminate()
     _survivors(awaited, _CLOSE_S)

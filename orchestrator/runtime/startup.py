@@ -6,151 +6,138 @@ fetched; then all load. Any failure ends the whole start, as an exception for th
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import inf
-from typing import Any, Literal
 
 from orchestrator.config.arguments import bind
-from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
-from orchestrator.connectors.writers import INLINE
+from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.errors import ConfigError, StartupError
 from orchestrator.runtime.failures import log
+from orchestrator.runtime.loader import Loader, Timeouts, make_order
 from orchestrator.runtime.replicas import Fleet, Replica
 from orchestrator.wire import messages as m
-from orchestrator.wire.codec import CodecError
 
-
-@dataclass(frozen=True)
-class Timeouts:
-    whole: float = 300.0
-    stage: float = inf
+_FETCHING = ("imported", "fetching")
 
 
 class Startup:
     def __init__(
-        self, pipeline: Pipeline, fleet: Fleet, timeouts: Timeouts, check_only: bool, now: float
+        self, pipeline: Pipeline, fleet: Fleet, timeouts: Timeouts, check_only: bool, traced: bool
     ) -> None:
         self.pipeline = pipeline
-        self.traits: dict[int, StageTraits] = {}  # By stage id, as are the next two.
-        self.loads: dict[int, m.Load] = {}
-        self.output_types: dict[int, str | None] = {}
-        self.batches: dict[Replica, int] = {}
+        self.loader = Loader(fleet)
         self.warnings: list[str] = []
-        self.step: Literal["importing", "fetching", "loading", "done"] = "importing"
+        self.done = False
         self._fleet = fleet
         self._timeouts = timeouts
         self._check_only = check_only
-        self._awaited = set(fleet.replicas)
-        self._deadline = now + timeouts.whole
-        self._time_left = 0.0  # Of the whole start, while it downloads.
-        self._stage_time_left: dict[Replica, float] = {}
-        for replica in fleet.replicas:
-            fleet.launch(replica)
-            replica.due = now + timeouts.stage
+        self._traced = traced
+        self._time_left = timeouts.whole
+        self._counted: float | None = None  # When it was last wound down; None during a download.
 
-    def on_message(self, replica: Replica, message: m.FromWorker, now: float) -> None:
-        stage_id = replica.spec.stage_id
-        if isinstance(message, m.Hello):
-            if (refusal := self._fleet.greet(replica, message)) is None:
-                return
-            message = refusal
-        if isinstance(message, m.StartFailed):
-            self._failed(replica.spec, message)
-        elif isinstance(message, m.Described):
-            self.traits[stage_id] = message.traits
-            self._stage_time_left[replica] = replica.due - now
-        elif isinstance(message, m.Fetched):
-            self.loads[stage_id].engine_args = message.engine_args
-        elif isinstance(message, m.Ready):
-            replica.loaded = True
-            self.batches[replica] = message.max_batch_size
-            self.output_types[stage_id] = message.output_type
-        else:
+    def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
+        for message in report.messages:
+            if (failure := self.loader.on_message(replica, message, now)) is not None:
+                self._failed(replica, failure)
+
+    def on_exit(self, replica: Replica, cause: str, now: float) -> None:
+        replica.phase, replica.due = "down", inf
+        if replica.host is not None:  # Otherwise it has gone, and another may join in its place.
+            raise _not_started(replica, f"its worker {cause}")
+
+    def advance(self, now: float) -> float:
+        """Move all on, raise if a time limit has passed, and return the next."""
+        loader, replicas = self.loader, self._fleet.replicas
+        for replica in replicas:
+            if replica.phase == "down" and replica.host is not None:
+                loader.launch(replica, self._timeouts.stage, now)
+        if not loader.orders and not any(map(self._has_yet_to_import, replicas)):
+            self._bind()
+        if loader.orders:
+            loader.fetch()
+            if not any(each.phase in _FETCHING and not each.remote for each in replicas):
+                loader.load(now)
+            self.done = not self._late()
+        return inf if self.done else self._expire(now)
+
+    def _has_yet_to_import(self, replica: Replica) -> bool:
+        if replica.remote:
+            return replica.spec.stage_id not in self.loader.traits
+        return replica.phase == "importing"
+
+    def _late(self) -> list[Replica]:
+        """Those that the start waits for. Of a stage that others run, one worker is enough."""
+        replicas = self._fleet.replicas
+        if not self.loader.orders:
+            return list(filter(self._has_yet_to_import, replicas))
+        up = [each.position for each in replicas if each.phase == "loaded"]
+        return [
+            each
+            for each in replicas
+            if each.phase != "loaded" and not (each.remote and each.position in up)
+        ]
+
+    def _bind(self) -> None:
+        self.pipeline = bind(self.pipeline, self.loader.traits)
+        if self._check_only:
+            self.done = True
             return
-        replica.due = inf
-        self._awaited.remove(replica)
-        while not self._awaited and self.step != "done":
-            self._advance(now)
+        for notice in self.pipeline.notices:
+            log.warning("%s", notice)
+        for position, spec in enumerate(self.pipeline.stages):
+            traits = self.loader.traits[spec.stage_id]
+            self.loader.orders[position] = make_order(spec, traits, self._traced)
 
-    def on_exit(self, replica: Replica, cause: str) -> None:
-        spec = replica.spec
-        raise StartupError(f"{spec.label} did not start: its worker {cause}", spec.stage_id)
-
-    def expire(self, now: float) -> float:
-        """Raise if a time limit has passed, and return the next."""
-        for replica in self._awaited:
+    def _expire(self, now: float) -> float:
+        replicas = self._fleet.replicas
+        for replica in replicas:
             if replica.due <= now:
                 raise StartupError(
                     f"{replica.spec.label} did not load within stage_init_timeout "
                     f"({self._timeouts.stage:g} s). Raise it, or see what the stage waits for.",
                     replica.spec.stage_id,
                 )
-        if self._deadline <= now:
-            late = [each.spec for each in self._fleet.replicas if each in self._awaited]
-            names = " and ".join(dict.fromkeys(spec.label for spec in late))
-            raise StartupError(
-                f"{names} did not start within init_timeout ({self._timeouts.whole:g} s). "
-                "Raise it, or see what the stage waits for.",
-                late[0].stage_id,
-            )
-        return min(self._deadline, min((each.due for each in self._awaited), default=inf))
+        self._time_left -= 0 if self._counted is None else now - self._counted
+        downloading = any(each.phase == "fetching" for each in replicas)
+        self._counted = None if downloading else now
+        if self._time_left <= 0:
+            raise self._too_late(self._late())
+        return min(inf if downloading else now + self._time_left, *(r.due for r in replicas))
 
-    def _failed(self, spec: StageSpec, failure: m.StartFailed) -> None:
-        text = f"{spec.label}: {failure.message}"
+    def _too_late(self, late: list[Replica]) -> StartupError:
+        missing = [each for each in late if each.host is None]
+        specs = [each.spec for each in missing or late]
+        names = " and ".join(dict.fromkeys(spec.label for spec in specs))
+        limit = f"within init_timeout ({self._timeouts.whole:g} s)"
+        if missing:
+            text = f"no worker for {names} joined {limit}. Start one, or raise the limit."
+        else:
+            text = f"{names} did not start {limit}. Raise it, or see what the stage waits for."
+        return StartupError(text, specs[0].stage_id)
+
+    def _failed(self, replica: Replica, failure: m.StartFailed) -> None:
+        spec: StageSpec = replica.spec
         if failure.blame == "stage":
-            message = f"{spec.label} did not start: {failure.message}"
-            raise StartupError(message, spec.stage_id, failure.traceback)
+            raise _not_started(replica, failure.message, failure.traceback)
+        text = f"{replica.label if replica.remote else spec.label}: {failure.message}"
         if failure.blame == "missing" and spec.stage_type.extra is not None:
             # All that the pipeline needs, or the next run would only name the next.
             extras = {each.stage_type.extra for each in self.pipeline.stages}
             text += f" Run: pip install 'omni-run[{','.join(sorted(filter(None, extras)))}]'"
         if failure.blame == "config" or not self._check_only:
+            _dismiss(replica, text)
             raise ConfigError(text)
+        replica.phase, replica.due = "imported", inf
         if text not in self.warnings:
             self.warnings.append(text)
 
-    def _advance(self, now: float) -> None:
-        replicas, arena = self._fleet.replicas, self._fleet.arena
-        if self.step == "importing":
-            self.pipeline = bind(self.pipeline, self.traits)
-            if self._check_only:
-                self.step = "done"
-                return
-            for notice in self.pipeline.notices:
-                log.warning("%s", notice)
-            self.loads = {spec.stage_id: _load_order(spec, arena) for spec in self.pipeline.stages}
-            self.step, self._time_left, self._deadline = "fetching", self._deadline - now, inf
-            for replica in replicas:
-                stage_id = replica.spec.stage_id
-                if self.traits[stage_id].fetches and replica.place.replica == 0:
-                    self._awaited.add(replica)
-                    replica.send(m.Fetch(self.loads[stage_id].engine_args))
-        elif self.step == "fetching":
-            self.step, self._deadline = "loading", now + self._time_left
-            for replica in replicas:
-                self._awaited.add(replica)
-                replica.due = now + self._stage_time_left[replica]
-                replica.send(self.loads[replica.spec.stage_id])
-        else:
-            self.step = "done"
+
+def _not_started(replica: Replica, cause: str, traceback: str = "") -> StartupError:
+    label = replica.label if replica.remote else replica.spec.label
+    error = StartupError(f"{label} did not start: {cause}", replica.spec.stage_id, traceback)
+    _dismiss(replica, str(error))
+    return error
 
 
-def _load_order(spec: StageSpec, arena: m.ArenaSpec) -> m.Load:
-    def packed(value: dict[str, Any], root: str) -> m.Payload:
-        try:
-            return INLINE.pack(value, root)[0]
-        except CodecError as error:
-            raise ConfigError(f"{spec.label}: {error}") from None
-
-    return m.Load(
-        engine_args=packed(spec.engine_args, "engine_args"),
-        default_params=packed(spec.default_sampling_params, "default_sampling_params"),
-        sources=spec.engine_input_source,
-        connector=spec.connector,
-        arena=arena,
-        max_batch_size=spec.runtime.max_batch_size,
-        batch_wait_s=spec.runtime.batch_wait_ms / 1000,
-        timed=spec.runtime.timeout_s is not None,
-        reruns=spec.runtime.max_retries > 0,
-        output_type=spec.final_output_type,
-    )
+def _dismiss(replica: Replica, reason: str) -> None:
+    if replica.host is not None:
+        replica.host.dismiss(reason, failed=True)

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from math import inf
 
-from orchestrator.runtime.failures import Announcer, WorkerFailure
+from orchestrator.runtime.failures import Announcer, WorkerFailure, log
+from orchestrator.runtime.launchers import ask_to_stop
+from orchestrator.runtime.loader import Loader, Timeouts
 from orchestrator.runtime.replicas import Fleet, Replica
-from orchestrator.runtime.startup import Startup, Timeouts
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.state import Worker
 from orchestrator.wire import messages as m
@@ -18,6 +19,7 @@ from orchestrator.wire import messages as m
 _BACK_OFF_S = 0.1  # Before the second restart in a row. It doubles from there.
 _LONGEST_BACK_OFF_S = 10.0
 _STEADY_S = 60.0  # A worker that has lived this long, or has served a request, clears its record.
+_CLOSE_S = 6.0  # For an idle worker to stop when asked.
 
 
 class Supervisor:
@@ -25,33 +27,39 @@ class Supervisor:
         self,
         fleet: Fleet,
         scheduler: Scheduler,
-        startup: Startup,
+        loader: Loader,
         timeouts: Timeouts,
         announcer: Announcer,
-        now: float,
     ) -> None:
+        self.replica_of: dict[Worker, Replica] = {}
+        self.fresh: list[Replica] = []  # Loaded, and closed until they have caught up on calls.
+        self.watchful = True  # Some replica is not simply serving.
         self._fleet = fleet
         self._scheduler = scheduler
-        self._loads = startup.loads
+        self._loader = loader
+        self._patience = timeouts.whole
         self._start_limit = min(timeouts.whole, timeouts.stage)
         self._announcer = announcer
-        self._unwell: set[Replica] = set()  # Those with a time limit or a restart ahead.
-        self.replica_of: dict[Worker, Replica] = {}
-        for replica, batch in startup.batches.items():
-            self._admit(replica, batch, now)
+        self._vacant_until: dict[int, float] = {}  # By position.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
         if replica.worker is not None:
             if (poison := self._scheduler.report(replica.worker, report, now)) is not None:
-                self._down(replica, f"lost its device ({poison})", now, charged=True)
+                self.down(replica, poison, now, charged=True)
             return
         for message in report.messages:
-            if replica.state == "starting":
-                self._handshake(replica, message, now)
+            if replica.phase in ("down", "leaving"):
+                return
+            if (failure := self._loader.on_message(replica, message, now)) is not None:
+                cause = f"did not start: {failure.message}\n{failure.traceback}"
+                self.down(replica, cause.rstrip(), now)
 
     def on_exit(self, replica: Replica, cause: str, now: float) -> None:
-        if replica.state != "dead":
-            self._down(replica, cause, now)
+        self.watchful = True
+        if replica.phase == "leaving":
+            replica.phase, replica.due = "down", now
+        elif replica.phase != "down":
+            self.down(replica, cause, now)
 
     def on_hang(self, worker: Worker, now: float) -> None:
         """The scheduler has dealt with this worker's requests already."""
@@ -60,71 +68,135 @@ class Supervisor:
         cause = f"gave no result or chunk within timeout_s ({replica.spec.runtime.timeout_s:g} s)"
         self._replace(replica, cause, now)
 
-    def expire(self, now: float) -> float:
-        """Restart those whose time has come, and return the next such time."""
-        due = inf
-        for replica in list(self._unwell):
-            if replica.state == "starting" and replica.due <= now:
-                self._down(replica, f"did not start again within {self._start_limit:g} s", now)
-            if replica.state == "dead" and replica.handle is not None:
-                continue  # It may still hold its device's memory, and its exit will wake us.
-            if replica.state == "dead" and replica.due <= now:
-                replica.restarts += 1
-                replica.due = now + self._start_limit
-                self._fleet.launch(replica)
-            due = min(due, replica.due)
-        return due
+    def open(self, replica: Replica) -> None:
+        """It has caught up, and may take work."""
+        assert replica.worker is not None
+        replica.phase, replica.due = "serving", inf
+        replica.worker.closed = False
 
-    def _handshake(self, replica: Replica, message: m.FromWorker, now: float) -> None:
-        if isinstance(message, m.Hello):
-            message = self._fleet.greet(replica, message) or message
-        if isinstance(message, m.Described):
-            replica.send(self._loads[replica.spec.stage_id])
-        elif isinstance(message, m.Ready):
-            self._admit(replica, message.max_batch_size, now)
-        elif isinstance(message, m.StartFailed):
-            cause = f"did not start again: {message.message}\n{message.traceback}"
-            self._down(replica, cause.rstrip(), now)
+    def retire(self, replica: Replica, now: float) -> None:
+        """Stop a worker that has no work. Unless its host is leaving, another takes its place."""
+        self._detach(replica, "was stopped", now, charged=True)
+        self.watchful = replica.planned = True
+        replica.given_up, replica.strikes = False, 0
+        if replica.handle is None:
+            replica.phase, replica.due = "down", now
+            return
+        ask_to_stop(replica.handle)
+        if replica.phase != "serving":
+            replica.handle.kill()
+        replica.phase, replica.due = "leaving", now + _CLOSE_S
 
-    def _admit(self, replica: Replica, batch: int, now: float) -> None:
-        replica.state, replica.due, replica.ready_since = "ready", inf, now
-        replica.loaded = True
-        replica.worker = self._scheduler.add_worker(replica.position, batch)
-        self.replica_of[replica.worker] = replica
-        self._unwell.discard(replica)
-
-    def _down(self, replica: Replica, cause: str, now: float, charged: bool = False) -> None:
-        worker, replica.worker = replica.worker, None
-        explained = charged
-        if worker is not None:
-            explained |= bool(worker.held)
-            if worker.served or now - replica.ready_since > _STEADY_S:
-                replica.strikes = 0
-            del self.replica_of[worker]
-            self._scheduler.worker_died(worker, cause, now, charged)
-        replica.strikes += not explained
+    def down(self, replica: Replica, cause: str, now: float, charged: bool = False) -> None:
+        """A worker has died, or is of no more use. `charged`: a request has failed for that."""
+        worker, serving = replica.worker, replica.phase == "serving"
+        charged |= serving and worker is not None and worker.calls > 0
+        if worker is not None and (worker.served or now - replica.ready_since > _STEADY_S):
+            replica.strikes = 0
+        on_trial = replica.order is not None and not serving
+        explained = charged or on_trial or (worker is not None and bool(worker.held))
+        replica.strikes += not explained and replica.host is not None
+        self._detach(replica, cause, now, charged)
+        if on_trial:
+            replica.order, replica.planned = None, True
         self._replace(replica, cause, now)
 
+    def advance(self, now: float) -> float:
+        """Move on the replicas that are not serving, and return the next time limit."""
+        if not self.watchful:
+            return inf
+        for replica in list(self._fleet.replicas):
+            if replica.departing:
+                self._see_off(replica, now)
+            self._advance(replica, now)
+        self._loader.fetch()
+        self._loader.load(now)
+        unwell = [
+            each for each in self._fleet.replicas if each.phase != "serving" or each.departing
+        ]
+        self.watchful = not all(each.absent for each in unwell)
+        due = self._await_joiners(now)
+        self.watchful |= due < inf
+        # One that is down with a handle may still hold its device, and its exit will wake us.
+        return min([due, *(r.due for r in unwell if r.phase != "down" or r.handle is None)])
+
+    def _advance(self, replica: Replica, now: float) -> None:
+        if replica.phase == "loaded":
+            self._attach(replica, now)
+        elif replica.phase == "down":
+            if replica.absent:
+                replica.due = inf
+            elif replica.handle is None and replica.due <= now:
+                replica.restarts += bool(replica.epoch) and not replica.planned
+                replica.planned = False
+                self._loader.launch(replica, self._start_limit, now)
+        elif replica.due <= now and replica.phase != "leaving":
+            self.down(replica, f"did not start within {self._start_limit:g} s", now)
+        elif replica.due <= now and replica.handle is not None:
+            replica.handle.kill()
+            replica.phase = "down"
+
+    def _see_off(self, replica: Replica, now: float) -> None:
+        """Drain a replica whose host wants to leave, and then let the host go."""
+        if replica.phase == "down" and replica.handle is None:
+            if replica.host is not None:
+                replica.host.dismiss("drained", failed=False)
+            log.info("%s has left", replica.label)
+            replica.host, replica.departing = None, False
+            if len(self._fleet.of(replica.position)) > 1:
+                self._fleet.replicas.remove(replica)
+        elif replica.worker is not None and (replica.worker.held or replica.worker.calls):
+            replica.worker.closed = True
+        elif replica.phase not in ("down", "leaving"):
+            self.retire(replica, now)
+
+    def _await_joiners(self, now: float) -> float:
+        """A stage whose last host has gone waits for another, but not for ever."""
+        board = self._scheduler.board
+        for node in board.nodes:
+            if node in board.given_up or not all(r.absent for r in self._fleet.of(node.position)):
+                self._vacant_until.pop(node.position, None)
+            elif self._vacant_until.setdefault(node.position, now + self._patience) <= now:
+                del self._vacant_until[node.position]
+                reason = (
+                    f"its last worker has gone, and none joined within init_timeout "
+                    f"({self._patience:g} s). Start one, and the stage will serve again."
+                )
+                self._scheduler.give_up(node.position, reason, now)
+        return min(self._vacant_until.values(), default=inf)
+
+    def _attach(self, replica: Replica, now: float) -> None:
+        replica.phase, replica.due, replica.ready_since = "priming", now + self._start_limit, now
+        replica.asleep = frozenset()
+        replica.worker = self._scheduler.add_worker(replica.position, replica.batch, replica.epoch)
+        replica.worker.closed = True
+        self.replica_of[replica.worker] = replica
+        self.fresh.append(replica)
+
+    def _detach(self, replica: Replica, cause: str, now: float, charged: bool) -> None:
+        worker, replica.worker = replica.worker, None
+        if worker is not None:
+            del self.replica_of[worker]
+            self._scheduler.worker_died(worker, cause, now, charged)
+
     def _replace(self, replica: Replica, cause: str, now: float) -> None:
-        spec, limit = replica.spec, replica.spec.runtime.max_restarts
+        spec, limit, host = replica.spec, replica.spec.runtime.max_restarts, replica.host
         if replica.handle is not None:
             replica.handle.kill()
-        replica.state, replica.given_up = "dead", replica.strikes > limit
-        headline, *details = cause.split("\n", 1)
+        self.watchful = True
+        replica.phase, replica.cause, replica.given_up = "down", cause, replica.strikes > limit
+        pause = _BACK_OFF_S * 2 ** min(replica.strikes - 2, 10) if replica.strikes > 1 else 0
+        replica.due = now + min(pause, _LONGEST_BACK_OFF_S)
+        outcome = "Restarting it." if host is not None else "Another may join."
         if replica.given_up:
-            replica.due = inf
-            self._unwell.discard(replica)
-            outcome = (
-                f"Given up: it has failed {replica.strikes} times in a row (max_restarts: {limit})."
-            )
-        else:
-            pause = _BACK_OFF_S * 2 ** min(replica.strikes - 2, 10) if replica.strikes > 1 else 0
-            replica.due = now + min(pause, _LONGEST_BACK_OFF_S)
-            self._unwell.add(replica)
-            outcome = "Restarting it."
+            times = f"{replica.strikes} times in a row (max_restarts: {limit})"
+            outcome = f"Given up: it has failed {times}."
+        headline, *details = cause.split("\n", 1)
         text = "\n".join([f"its worker {headline}. {outcome}", *details])
-        if all(each.given_up for each in self._fleet.replicas if each.spec is spec):
-            self._scheduler.give_up(replica.position, text, now)
+        if replica.given_up and host is not None:
+            host.dismiss(f"{spec.label}: {text}", failed=True)
+            if all(each.given_up for each in self._fleet.of(replica.position)):
+                self._scheduler.give_up(replica.position, text, now)
         self._announcer.announce(
             WorkerFailure(
                 spec.stage_id,

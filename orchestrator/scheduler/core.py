@@ -12,9 +12,9 @@ from math import inf
 from typing import Any
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.scheduler import dispatch, recovery, routing, streams, visits
+from orchestrator.scheduler import admission, dispatch, recovery, routing, sessions, streams, visits
 from orchestrator.scheduler.plans import downstream_first, make_board
-from orchestrator.scheduler.state import RUNNING, Event, Node, Request, Result, Team, Visit, Worker
+from orchestrator.scheduler.state import RUNNING, Event, Node, Request, Result, Visit, Worker
 from orchestrator.wire import messages as m
 
 
@@ -23,7 +23,7 @@ class Scheduler:
         self, pipeline: Pipeline, stepped: Collection[int], lend: Callable[[int], Any]
     ) -> None:
         """`lend` gives a lease on shared memory of at least a size, or None."""
-        self.board = make_board(pipeline, stepped)
+        self.board = make_board(pipeline, stepped, streams.CALLER_BUFFER)
         self._lend = lend
         self._max_queued = pipeline.max_queued
         self._order = [*downstream_first(self.board.nodes), self.board.caller]
@@ -32,8 +32,7 @@ class Scheduler:
     # From callers.
 
     def submit(self, request: Request, now: float) -> None:
-        board, plan, prompt = self.board, request.plan, request.prompt
-        assert prompt is not None
+        board = self.board
         board.now = now
         if request.id in board.requests:
             request.prompt = None
@@ -42,23 +41,14 @@ class Scheduler:
         board.serial = request.order = board.serial + 1
         board.requests[request.id] = request
         board.waiting += 1
-        request.finals_left = plan.finals
-        if board.given_up and (lost := next(filter(plan.nodes.__contains__, board.given_up), None)):
-            visits.fail(board, request, "worker_died", board.given_up[lost], lost)
-        elif plan.streamed:
-            team = Team(plan.prompt, (), prompt.size)
-            visits.form(board, request, team)
-            request.source = team.members[0] if team.members else None
-        else:
-            for root, _ in plan.prompt.readers:
-                if request.prompt is not None:
-                    visits.enter(board, request, root, (), prompt.size)
+        request.finals_left = request.plan.finals
+        admission.admit(board, request)
         if request.timeout is not None and request.prompt is not None:
             board.set_timer(request.born + request.timeout - now, request, None)
         if request.bounded and self._max_queued is not None and board.waiting > self._max_queued:
             self.pump()
             if not request.started and board.waiting > self._max_queued:
-                reason = f"{self._max_queued} requests are waiting already (runtime.max_queued)"
+                reason = f"the queue is full (runtime.max_queued is {self._max_queued})"
                 visits.fail(board, request, "overloaded", reason)
 
     def abort(self, request: Request, code: str, message: str, now: float) -> None:
@@ -70,9 +60,8 @@ class Scheduler:
             if self.board.requests.get(request.id) is request:
                 self.abort(request, "aborted", "the request was aborted", now)
 
-    def abort_id(self, request_id: str, now: float) -> None:
-        if (request := self.board.requests.get(request_id)) is not None:
-            self.abort_all([request], now)
+    def abort_ids(self, request_ids: Iterable[str], now: float) -> None:
+        self.abort_all(filter(None, map(self.board.requests.get, request_ids)), now)
 
     def prompt_chunk(self, request: Request, chunk: Result | None, now: float) -> None:
         """The next chunk of a streamed prompt; or, with None, its end."""
@@ -91,10 +80,11 @@ class Scheduler:
 
     # From the supervisor.
 
-    def add_worker(self, position: int, batch: int) -> Worker:
+    def add_worker(self, position: int, batch: int, epoch: int = 0) -> Worker:
         node = self.board.nodes[position]
         base = dispatch.base_credit(node, batch)
-        node.workers.append(worker := Worker(node, base, base))
+        node.workers.append(worker := Worker(node, base, base, epoch))
+        self.board.given_up.pop(node, None)
         return worker
 
     def worker_died(self, worker: Worker, cause: str, now: float, charged: bool = False) -> None:
@@ -104,6 +94,11 @@ class Scheduler:
     def give_up(self, position: int, reason: str, now: float) -> None:
         self.board.now = now
         recovery.give_up(self.board, self.board.nodes[position], reason)
+
+    def call_overdue(self, worker: Worker, now: float) -> None:
+        worker.overdue = True
+        if worker.running == m.IN_A_CALL and (limit := worker.node.spec.runtime.timeout_s):
+            worker.deadline = worker.deadline or now + limit
 
     # From workers.
 
@@ -116,15 +111,18 @@ class Scheduler:
         for message in report.messages:
             if type(message) is m.Done:
                 self._done(worker, message)
+            elif type(message) is m.Dropped:
+                before -= message.ticket in held  # It says nothing of the stage's speed.
+                self._other(worker, message)
             elif type(message) is m.Poisoned:
-                poisoned = message.message
+                poisoned = f"lost its device ({message.message})"
             else:
                 self._other(worker, message)
         worker.busy += report.busy
         worker.node.busy_s += report.busy
-        dispatch.adjust_credit(board, worker, before - len(held))
+        dispatch.adjust_credit(board, worker, before - len(held), report.slow)
         if (limit := worker.node.spec.runtime.timeout_s) is not None:
-            if not report.running:
+            if not report.running or (report.running == m.IN_A_CALL and not worker.overdue):
                 worker.deadline = None
             elif worker.deadline is None or report.call != worker.call:
                 worker.deadline = now + limit
@@ -136,6 +134,7 @@ class Scheduler:
             return
         worker.served = True
         result = _result(worker, message.output)
+        self._account(worker, visit, message.usage, result.size)
         if visit.team is None:
             routing.complete(self.board, visit, result)
         else:
@@ -158,6 +157,11 @@ class Scheduler:
             worker.pinned[message.slot].pop()
             if not worker.pinned[message.slot]:
                 del worker.pinned[message.slot]
+        elif isinstance(message, m.Answer):
+            worker.calls -= 1
+            worker.overdue &= worker.calls > 0
+            values = message.values and _result(worker, message.values)
+            board.answers.append((message, values or None))
         elif isinstance(message, m.Borrow):
             lease = self._lend(message.size)
             board.tell(worker, m.Grant(lease and dispatch.pin(worker, (lease,))[0]))
@@ -171,6 +175,7 @@ class Scheduler:
         if isinstance(message, m.End):
             worker.served = True
             notes = _result(worker, message.notes) if message.notes else None
+            self._account(worker, visit, message.usage, notes.size if notes else 0)
             streams.on_end(board, visit, notes)
         elif isinstance(message, m.Parts):
             parts = [_result(worker, part) for part in message.parts]
@@ -184,7 +189,25 @@ class Scheduler:
             if message.shared and not visit.solo:
                 recovery.retry(board, visit, "suspect", code, text, trace)
             else:
+                self._account(worker, visit, message.usage, 0)
                 visits.fail(board, visit.request, code, text, worker.node, trace)
+
+    def _account(self, worker: Worker, visit: Visit, usage: m.Usage | None, size: int) -> None:
+        if usage is None:
+            return
+        request, board = visit.request, self.board
+        usage.request_id = request.id
+        usage.position = worker.node.position
+        usage.worker = worker.epoch
+        usage.queued = visit.queued_at
+        usage.ended = board.now
+        usage.bytes_in = visit.size
+        usage.bytes_out = size
+        if (stream := visit.stream) is not None:
+            usage.first_chunk = stream.first_at
+            usage.bytes_out += stream.bytes
+        request.usage.append(usage)
+        board.usage.append(usage)
 
     def _answered(self, worker: Worker, ticket: int) -> Visit | None:
         """Take a ticket off its worker. Returns its visit, unless that was cancelled."""
@@ -238,7 +261,10 @@ class Scheduler:
 
     def pump(self) -> None:
         board = self.board
+        if board.lobby:
+            sessions.seat(board)
         at_joins = False
+        admission.take_turns(board)
         for node in self._order:
             if node.queue:
                 while (blocked := dispatch.feed(board, node)) and self._evict_for(blocked):
@@ -247,6 +273,8 @@ class Scheduler:
                 at_joins = True
         if at_joins:
             dispatch.let_oldest_pass(board)
+        if board.turns:  # An eviction has ended a session's request.
+            self.pump()
 
     def _evict_for(self, blocked: Visit) -> bool:
         """A StepStage can't set a request aside, so stalled ones may keep only half its places."""

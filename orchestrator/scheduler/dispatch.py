@@ -8,7 +8,7 @@ could, so the oldest request may always pass the gates.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from heapq import heappop
+from heapq import heappop, heappush
 from typing import Any
 
 from orchestrator.scheduler.state import QUEUED, RUNNING, Board, Event, Node, Visit, Worker
@@ -26,7 +26,7 @@ def base_credit(node: Node, batch: int) -> int:
     return batch if batch == 1 or node.exact else 2 * batch
 
 
-def adjust_credit(board: Board, worker: Worker, ended: int) -> None:
+def adjust_credit(board: Board, worker: Worker, ended: int, slow: bool) -> None:
     """Follow the stage's speed, and take back what a stage that turned slow has not started."""
     if worker.node.exact:
         return
@@ -40,7 +40,7 @@ def adjust_credit(board: Board, worker: Worker, ended: int) -> None:
         )
         worker.credit = worker.base + int(ahead)
         worker.busy, worker.moved = 0.0, 0
-    elif worker.busy > HORIZON_S:
+    if slow or worker.busy > HORIZON_S:
         worker.credit = worker.base
     if worker.credit == worker.base < worker.load:
         _recall(board, worker)
@@ -59,6 +59,8 @@ def _recall(board: Board, worker: Worker) -> None:
 
 
 def _may_recall(visit: Visit) -> bool:
+    if visit.request.session is not None:
+        return False
     if visit.team is None:
         return True
     members = visit.team.members
@@ -76,13 +78,18 @@ def feed(board: Board, node: Node) -> Visit | None:
     """Dispatch from the node's queue while there is room. Returns the visit that found none."""
     if _gated(node):
         return None
-    queue = node.queue
+    queue, aside, blocked = node.queue, [], None
     while queue:
         visit = queue[0][3]
         if visit.state == QUEUED and not _place(board, visit):
-            return visit
+            blocked = blocked or visit
+            if visit.request.session is None:
+                break
+            aside.append(queue[0])  # It waits for its own worker, and another may have room.
         heappop(queue)
-    return None
+    for entry in aside:
+        heappush(queue, entry)
+    return blocked
 
 
 def let_oldest_pass(board: Board) -> None:
@@ -92,7 +99,7 @@ def let_oldest_pass(board: Board) -> None:
         for visit in queued:
             _place(board, visit)
         # A stream may last for ever, and must not keep the privilege from the next in line.
-        if queued or not any(visit.stream for visit in request.visits):
+        if queued or (request.visits and not any(visit.stream for visit in request.visits)):
             return
 
 
@@ -137,11 +144,11 @@ def _place(board: Board, visit: Visit) -> bool:
 
 def pick(visit: Visit, slack: int) -> Worker | None:
     """The least loaded replica that has room."""
-    node = visit.route.node
+    node, session = visit.route.node, visit.request.session
     best, least = None, 0
-    for worker in node.workers:
+    for worker in node.workers if session is None else (session.workers[node],):
         held = worker.load + worker.open
-        if worker.solo is not None:
+        if worker.solo is not None or worker.closed:
             continue
         if visit.solo:
             fits = not held
@@ -167,13 +174,13 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
     if not request.started:
         request.started = True
         board.waiting -= 1
-    request_id, companions = request.id, None
+    request_id, companions, session = request.id, None, request.session
     if (gather := visit.gather) is not None:
         if visit.mode == m.ITEM:
             request_id = f"{request_id}#{visit.item}"
         elif visit.item:
             request_id += gather.names[visit.item - 1][1]
-            prompt = gather.prompts[visit.item - 1]
+            prompt, session = gather.prompts[visit.item - 1], None
         if visit.mode == m.MEMBER and gather.names and not gather.timed:
             gather.timed = True
             board.set_timer(board.companion_timeout, request, visit.route.node)
@@ -195,6 +202,7 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
         visit.mode,
         visit.item,
         companions,
+        session.number if session else 0,
     )
     worker.inbox.append(run)
     board.dirty[worker] = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from math import inf
 
 from orchestrator.scheduler.state import OVER, QUEUED, RUNNING, Board, Node, Visit, Worker
 
@@ -14,11 +15,15 @@ def check_invariants(board: Board) -> None:
     at_joins, join_bytes = Counter[Node](), Counter[Node]()
     for request in requests:
         assert request.prompt is not None and request.finals_left > 0, "a request half ended"
-        assert request.visits, f"request {request.id} is nowhere, and would wait for ever"
+        waits = request in board.deferred or (
+            request.session and request in request.session.requests
+        )
+        assert request.visits or waits, f"request {request.id} is nowhere, and would wait for ever"
         for arrived in (request.joins or {}).values():
             for node, result in arrived.values():
                 at_joins[node] += 1
                 join_bytes[node] += result.size if result else 0
+    assert set(board.deferred) <= set(requests) and (board.holding or not board.deferred)
     for visit in visits:
         _check_visit(board, visit)
     for node in (*board.nodes, board.caller):
@@ -39,6 +44,9 @@ def _check_visit(board: Board, visit: Visit) -> None:
     if visit.team is not None:
         states = {member.state for member in visit.team.members} - {OVER}
         assert len(states) == 1, "a team is placed as one"
+    if (session := visit.request.session) is not None:
+        assert visit.request is next(iter(session.requests)), "out of its session's order"
+        assert visit.worker in (None, session.workers.get(visit.route.node))
     assert not visit.parked or visit.request.stalled
 
 
@@ -49,4 +57,6 @@ def _check_worker(worker: Worker) -> None:
     assert worker.load + worker.open == len(counted), "a credit was lost"
     assert worker.solo is None or counted == [worker.solo], "a suspect has company"
     assert not worker.node.stepped or len(held) <= worker.base, "more than max_batch_size"
+    assert len(worker.sessions) <= (worker.node.spec.runtime.max_sessions or inf)
+    assert all(session.workers[worker.node] is worker for session in worker.sessions), "slot lost"
     assert all(worker.pinned.values())

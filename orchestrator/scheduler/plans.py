@@ -12,9 +12,12 @@ from orchestrator.wire.messages import EXPAND, SPLIT
 _CALLER = StageSpec(stage_id=-1, name="prompt", stage_type=CodeRef(text="", name=""))
 
 
-def make_board(pipeline: Pipeline, stepped: Collection[int]) -> Board:
+def make_board(pipeline: Pipeline, stepped: Collection[int], caller_buffer: int) -> Board:
     """`stepped` holds the ids of the `StepStage`s."""
-    nodes = {spec.stage_id: Node(spec, spec.stage_id in stepped) for spec in pipeline.stages}
+    nodes = {
+        spec.stage_id: Node(spec, position, spec.stage_id in stepped)
+        for position, spec in enumerate(pipeline.stages)
+    }
     caller = Node(_CALLER)
     for node in nodes.values():
         node.exact = node.stepped or not node.spec.runtime.max_retries
@@ -25,7 +28,8 @@ def make_board(pipeline: Pipeline, stepped: Collection[int]) -> Board:
             if _streams(node, reader):
                 node.followers += [reader, *reader.followers]
         node.gates = [reader for each in (node, *node.followers) for reader in each.readers]
-    return Board(list(nodes.values()), caller, pipeline.merge_limit, pipeline.companion_timeout_s)
+    limits = (pipeline.merge_limit, pipeline.companion_timeout_s, caller_buffer)
+    return Board(list(nodes.values()), caller, *limits)
 
 
 def downstream_first(nodes: Sequence[Node]) -> list[Node]:
@@ -37,8 +41,7 @@ def make_plan(board: Board, finals: Collection[int], streamed: bool) -> Plan:
     routes: dict[Node, Route] = {}
     for node in [*downstream_first(board.nodes), board.caller]:
         is_caller = node is board.caller
-        position = -1 if is_caller else board.nodes.index(node)
-        route = Route(node, position, final=position in finals)
+        route = Route(node, node.position, final=node.position in finals)
         route.joins = max(1, len(node.spec.engine_input_source))
         for reader in (routes[each] for each in node.readers if each in routes):
             if _streams(node, reader.node) and (streamed or not is_caller):

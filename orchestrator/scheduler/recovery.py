@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from orchestrator.scheduler import sessions
 from orchestrator.scheduler.state import RUNNING, Board, Node, Visit, Worker
 from orchestrator.scheduler.visits import close, disband, enqueue, fail, form
 
@@ -17,6 +18,7 @@ Blame = Literal["innocent", "suspect", "guilty"]
 def on_death(board: Board, worker: Worker, cause: str, charged: bool) -> None:
     """`charged` says that a request has failed for this death already."""
     alone = worker.load + worker.open == 1 and not charged
+    sessions.lose_all(board, worker, f"its worker {cause}")
     for visit in _empty(worker):
         guilty = alone and not visit.parked
         retry(board, visit, "guilty" if guilty else "suspect", "worker_died", f"its worker {cause}")
@@ -26,13 +28,14 @@ def on_hang(board: Board, worker: Worker) -> None:
     limit = worker.node.spec.runtime.timeout_s
     message = f"no result or chunk within timeout_s ({limit:g} s), so its worker was replaced"
     running = worker.running
+    if len(running) == 1 and (visit := worker.held.get(running[0])) and visit.state == RUNNING:
+        fail(board, visit.request, "timeout", message, worker.node)
+    sessions.lose_all(board, worker, message)
     for visit in _empty(worker):
         if visit.ticket not in running:
             retry(board, visit, "innocent", "worker_died", "its worker hung on another request")
-        elif len(running) > 1:
+        else:
             retry(board, visit, "suspect", "timeout", message)
-        elif visit.state == RUNNING:
-            fail(board, visit.request, "timeout", message, worker.node)
     board.hung.append(worker)
 
 
@@ -91,6 +94,8 @@ def _obstacle(board: Board, visit: Visit, deaths: int) -> str | None:
         return f"this request was alone in a dying worker {deaths} times; max_retries is {limit}"
     if team.heard if team else visit.stream and visit.stream.heard:
         return "not rerun, because part of its output has reached the caller"
+    if visit.request.session is not None:
+        return "not rerun, because it may have changed its session"
     if team is not None and team.head.node is board.caller:
         return "not rerun, because its prompt was streamed"
     for member in team.members if team else (visit,):

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
-from orchestrator.wire.messages import WHOLE, Payload, ToWorker, Value
+from orchestrator.wire.messages import WHOLE, Answer, Payload, ToWorker, Usage, Value
 
 # A visit's state.
 QUEUED: Final = 0
@@ -35,6 +35,7 @@ class Node(Struct, eq=False):
     """One stage, or the caller as the source of a streamed prompt."""
 
     spec: StageSpec
+    position: int = -1
     stepped: bool = False
     exact: bool = False  # Its workers hold one batch, and never more.
     readers: list[Node] = []
@@ -76,6 +77,9 @@ class Worker(Struct, eq=False):
     node: Node
     base: int  # The least credit: what it takes to keep a slow stage busy.
     credit: int
+    epoch: int = 0
+    closed: bool = False  # It takes no new work: it is catching up, or draining.
+    sessions: dict[Session, None] = {}
     held: dict[int, Visit] = {}  # By ticket, until the worker has answered; cancelled ones too.
     load: int = 0  # Held visits that have all their input.
     open: int = 0  # Held visits that await more.
@@ -89,7 +93,20 @@ class Worker(Struct, eq=False):
     running: tuple[int, ...] = ()
     call: int = 0
     deadline: float | None = None
+    calls: int = 0  # Those that it has yet to answer.
+    overdue: bool = False  # One of them has timed out, so now `timeout_s` applies to it.
     served: bool = False
+
+
+class Session(Struct, eq=False):
+    """Requests that run one at a time, in order, on the same worker of each stage."""
+
+    sink: Any
+    number: int = 0  # Its name on the workers. A reset gives it another.
+    place: int = 0  # In the queue for slots, from 1, as its caller was last told.
+    workers: dict[Node, Worker] = {}  # Empty unless it is open.
+    requests: dict[Request, None] = {}
+    over: str | None = None  # Why it takes no more requests.
 
 
 class Request(Struct, eq=False):
@@ -104,6 +121,8 @@ class Request(Struct, eq=False):
     timeout: float | None = None
     wants_chunks: bool = False
     bounded: bool = False  # `max_queued` applies.
+    session: Session | None = None
+    usage: list[Usage] = []
     order: int = 0
     finals_left: int = 0
     started: bool = False
@@ -113,6 +132,8 @@ class Request(Struct, eq=False):
     deaths: dict[tuple[Node, int], int] | None = None  # Suspects, and their deaths alone.
     unread: int = 0  # Units of chunks that the caller has not taken.
     stalled: bool = False
+    silenced: bool = False  # Aborted, so the chunks that its caller has not read are dropped.
+    text: str | None = None  # The prompt's, for the caller.
     source: Visit | None = None  # A streamed prompt, until it ends.
 
 
@@ -122,6 +143,7 @@ class Visit(Struct, eq=False):
     inputs: tuple[Result | None, ...]
     size: int
     mode: int
+    queued_at: float = 0.0
     state: int = QUEUED
     ticket: int = 0
     worker: Worker | None = None
@@ -146,6 +168,8 @@ class Stream(Struct, eq=False):
     followers: list[Visit] = []
     log: list[Result] = []  # Kept only for those that want the whole.
     log_bytes: int = 0
+    first_at: float | None = None
+    bytes: int = 0
     sent: int = 0
     acked: int = 0
     heard: bool = False  # The caller has had a chunk, so it can't be run again.
@@ -191,6 +215,7 @@ class Board(Struct, eq=False):
     caller: Node
     merge_limit: int
     companion_timeout: float
+    caller_buffer: int  # Units of chunks that a caller may leave unread.
     now: float = 0.0
     requests: dict[str, Request] = {}  # Oldest first.
     waiting: int = 0  # Requests that no worker has started.
@@ -198,7 +223,15 @@ class Board(Struct, eq=False):
     # A heap of deadlines: a request's own, or with a node, its companions'.
     timers: list[tuple[float, int, Request, Node | None]] = []
     given_up: dict[Node, str] = {}  # Stages with no replica left, and why.
+    holding: bool = False  # New requests wait in `deferred`, outside the graph.
+    deferred: dict[Request, None] = {}
+    lobby: dict[Session, None] = {}  # Sessions that wait for slots, oldest first.
+    lobby_shut: bool = False
+    turns: dict[Session, None] = {}  # Those whose next request may be due.
     events: list[Event] = []
+    news: list[tuple[Session, Literal["place", "open", "lost"]]] = []
+    answers: list[tuple[Answer, Result | None]] = []
+    usage: list[Usage] = []
     dirty: dict[Worker, None] = {}  # Those with messages to send.
     hung: list[Worker] = []  # Those to kill.
 

@@ -14,7 +14,8 @@ from orchestrator.scheduler.visits import fail, unlink, weigh
 from orchestrator.wire import messages as m
 
 CALLER_BUFFER = 4 * m.WINDOW
-_CALLER_LIMIT = 8 * CALLER_BUFFER  # Only a StepStage that ignores `paused` gets this far.
+# While the engine drains, the thread that waits for that may be the one that should be reading.
+DRAINING_BUFFER = 64 * CALLER_BUFFER
 _ENTRY_BYTES = 256  # What keeping a chunk costs beside its own size.
 
 
@@ -22,7 +23,10 @@ def on_chunk(board: Board, visit: Visit, chunk: Result) -> None:
     request, route = visit.request, visit.route
     stream = visit.stream = visit.stream or Stream()
     units = m.chunk_units(chunk.size)
+    if not stream.sent:
+        stream.first_at = board.now
     stream.sent += units
+    stream.bytes += chunk.size
     _feed(board, stream, chunk)
     audible = _audible(visit)
     if route.readers or (route.final and not audible):
@@ -37,11 +41,12 @@ def on_chunk(board: Board, visit: Visit, chunk: Result) -> None:
             visit.team.heard = True
         board.events.append(Event(request, "chunk", board.now, route.position, chunk))
         request.unread += units
-        if request.unread >= _CALLER_LIMIT:
-            overloaded(board, request)
-            return
-        if request.unread >= CALLER_BUFFER:
+        if request.unread >= board.caller_buffer:
             request.stalled = True
+            # Only a StepStage that ignores `paused` goes on so far.
+            if stream.sent - stream.acked >= 8 * CALLER_BUFFER:
+                overloaded(board, request)
+                return
             _park(board, visit, True)
     acknowledge(board, visit)
 
@@ -68,7 +73,7 @@ def on_whole(board: Board, visit: Visit, result: Result) -> None:
 
 def on_progress(board: Board, visit: Visit, done: int, total: int) -> None:
     request = visit.request
-    if request.wants_chunks and request.unread < CALLER_BUFFER // 2:
+    if request.wants_chunks and request.unread < board.caller_buffer // 2:
         request.unread += 1
         event = Event(request, "progress", board.now, visit.route.position, numbers=(done, total))
         board.events.append(event)
@@ -77,7 +82,7 @@ def on_progress(board: Board, visit: Visit, done: int, total: int) -> None:
 def on_read(board: Board, request: Request, units: int) -> None:
     """The caller has taken chunks from its buffer."""
     request.unread -= units
-    if request.stalled and request.unread <= CALLER_BUFFER // 2:
+    if request.stalled and request.unread <= board.caller_buffer // 2:
         request.stalled = False
         for visit in request.visits:
             _park(board, visit, False)
@@ -116,6 +121,7 @@ def _feed(board: Board, stream: Stream, chunk: Result) -> None:
         worker = follower.worker
         assert worker is not None, "a team is placed as one"
         worker.moved += chunk.size
+        follower.size += chunk.size
         board.tell(worker, m.Feed(follower.ticket, _payload(chunk), pin(worker, chunk.leases)))
 
 

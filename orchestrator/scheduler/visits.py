@@ -40,6 +40,7 @@ def enqueue(board: Board, visit: Visit) -> None:
     priority = request.priority
     for member in members:
         request.visits[member] = None
+        member.queued_at = board.now
         if request.deaths and (member.route.node, member.item) in request.deaths:
             member.solo = True
             priority = -inf  # Its worker has just restarted, so now is when it is empty.
@@ -156,6 +157,11 @@ def finish(board: Board, request: Request) -> None:
     if request.joins:
         for arrived in request.joins.values():
             leave_join(arrived)
+    if board.deferred:
+        board.deferred.pop(request, None)
+    if (session := request.session) is not None:
+        session.requests.pop(request, None)
+        board.turns[session] = None
     request.prompt = request.joins = request.source = None
     del board.requests[request.id]
     if not request.started:
@@ -178,12 +184,13 @@ def fail(
 ) -> None:
     if request.prompt is None:
         return
+    request.silenced = code == "aborted"
     if node is board.caller:
         node = None
     if node is not None:
         node.failed += 1
         message = f"{node.spec.label}: {message}"
     error = RequestFailed(code, message, node.spec.stage_id if node else None, traceback)
-    position = -1 if node is None else board.nodes.index(node)
+    position = -1 if node is None else node.position
     board.events.append(Event(request, "error", board.now, position, last=True, error=error))
     finish(board, request)

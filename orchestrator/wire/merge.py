@@ -17,6 +17,15 @@ def merge(chunks: list[Any]) -> Any:
     return list(chunks)
 
 
+def check_joinable(first: Any, chunk: Any) -> None:
+    """Raise now what `merge` would raise later, at the cost of one sample or frame."""
+    if isinstance(first, Audio) and isinstance(chunk, Audio):
+        _join_audio([Audio(each.samples[:1], each.sample_rate) for each in (first, chunk)])
+    elif isinstance(first, Video) and isinstance(chunk, Video):
+        _join_video([Video(each.frames[:1], each.fps) for each in (first, chunk)])
+        check_joinable(first.audio, chunk.audio)
+
+
 def type_of(value: Any) -> str:
     """The `final_output_type` that a value has when its stage names none."""
     if isinstance(value, str):

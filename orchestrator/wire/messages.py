@@ -108,6 +108,9 @@ class ArenaSpec(msgspec.Struct, frozen=True):
     views: bool  # False where readers must copy.
 
 
+NO_ARENA: Final = ArenaSpec(-1, 0, views=False)
+
+
 class Load(_Message):
     """Construct and warm up the stage, and answer `Ready`."""
 
@@ -121,6 +124,8 @@ class Load(_Message):
     timed: bool  # The stage has a `timeout_s`, so each entry into its code is reported first.
     reruns: bool
     output_type: str | None = None
+    traced: bool = False  # Each `Usage` lists its spans.
+    clock: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.
 
 
 # To a worker, at work.
@@ -136,6 +141,7 @@ class Run(_Message):
     mode: int = WHOLE
     item: int = 0
     companions: dict[str, Value] | None = None
+    session: int = 0
 
 
 class Feed(_Message):
@@ -170,6 +176,27 @@ class Grant(_Message):
     slot: Slot | None
 
 
+class Procedure(_Message):
+    """Call something between two requests or steps, and send an `Answer`.
+
+    `arguments` holds (args, kwargs). `method` names the stage's own, or one of the `builtin` ones
+    of the worker. A pickled callable is the first argument of the builtin "callable".
+    """
+
+    number: int
+    method: str
+    arguments: Payload
+    slots: tuple[Slot, ...] = ()
+    builtin: bool = False
+
+
+class Seat(_Message):
+    """A session begins or ends on this worker."""
+
+    session: int
+    taken: bool
+
+
 class Cancel(_Message):
     """Sent on both channels: one sets the flag at once, the other cleans up in order."""
 
@@ -186,9 +213,8 @@ class Stop(_Message):
     """Sent on both channels."""
 
 
-ToWorker = (
-    Assign | Fetch | Load | Run | Feed | EndInput | Ack | Park | Grant | Cancel | Recall | Stop
-)
+Work = Run | Feed | EndInput | Ack | Park | Grant | Procedure | Seat
+ToWorker = Assign | Fetch | Load | Work | Cancel | Recall | Stop
 
 
 # From a worker, while it starts.
@@ -196,6 +222,8 @@ ToWorker = (
 
 class Hello(_Message):
     protocol: int
+    pid: int = 0
+    clock: float = 0.0
 
 
 class Described(_Message):
@@ -209,6 +237,7 @@ class Fetched(_Message):
 class Ready(_Message):
     max_batch_size: int
     output_type: str | None
+    followers: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
 
 
 class StartFailed(_Message):
@@ -220,9 +249,32 @@ class StartFailed(_Message):
 # From a worker, at work. Each ticket ends with one of the first six.
 
 
+class Usage(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one visit to a stage took. Times are seconds, on the orchestrator's clock."""
+
+    compute: float = 0.0  # Inside the stage's code and hooks; all of a batch that it was part of.
+    transfer: float = 0.0  # Decoding its input and encoding its output.
+    calls: int = 0  # Batches or steps that it shared, and the sum of their sizes.
+    batched: int = 0
+    tokens_in: int | None = None
+    tokens_out: int | None = None
+    audio_s: float | None = None  # Of the sound that it made; or else, that it heard.
+    spans: list[tuple[str, float, float]] | None = None  # (compute|transfer|chunk, start, end).
+    # The scheduler fills in the rest.
+    request_id: str = ""
+    position: int = 0
+    worker: int = 0  # Its epoch.
+    queued: float = 0.0
+    first_chunk: float | None = None
+    ended: float = 0.0
+    bytes_in: int = 0
+    bytes_out: int = 0
+
+
 class Done(_Message):
     ticket: int
     output: Payload
+    usage: Usage | None = None
 
 
 class End(_Message):
@@ -230,6 +282,7 @@ class End(_Message):
 
     ticket: int
     notes: Payload | None = None
+    usage: Usage | None = None
 
 
 class Parts(_Message):
@@ -250,6 +303,7 @@ class Failed(_Message):
     message: str
     traceback: str = ""
     shared: bool = False  # Others ran in the same step, so this one may be innocent.
+    usage: Usage | None = None
 
 
 class Dropped(_Message):
@@ -286,6 +340,15 @@ class Release(_Message):
     slot: int
 
 
+class Answer(_Message):
+    """`values` is a list with an entry for each rank; or None, if there is no such method."""
+
+    number: int
+    values: Payload | None = None
+    error: str | None = None
+    traceback: str = ""
+
+
 class Poisoned(_Message):
     """The device can't compute any more: replace this worker."""
 
@@ -294,7 +357,12 @@ class Poisoned(_Message):
 
 Handshake = Hello | Described | Fetched | Ready | StartFailed
 Ending = Done | End | Parts | Skipped | Failed | Dropped
-FromWorker = Handshake | Ending | Chunk | Consumed | Progress | Borrow | Release | Poisoned
+FromWorker = Handshake | Ending | Chunk | Consumed | Progress | Borrow | Release | Answer | Poisoned
+
+
+# What `Report.running` holds where no ticket is to blame.
+IN_A_HOOK: Final = (0,)
+IN_A_CALL: Final = (-1,)
 
 
 class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -303,3 +371,4 @@ class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     busy: float = 0.0  # Seconds of work since the last report.
     running: tuple[int, ...] = ()  # The tickets inside a timed stage's code.
     call: int = 0  # Changes when the timeout's clock restarts.
+    slow: bool = False  # The call in progress is a long one.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+from contextlib import suppress
 from typing import Any
 
 
@@ -25,7 +26,23 @@ def probe() -> None:
 
 
 def free_memory() -> None:
-    """Give back what a closed stage held."""
+    """Give back what a stage has let go of."""
     gc.collect()
     if torch := _cuda_in_use():
         torch.cuda.empty_cache()
+    if sys.platform == "linux":
+        import ctypes
+
+        # glibc keeps freed blocks for itself unless told. Other C libraries have no such call.
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def memory_in_use() -> dict[str, int]:
+    """This process's resident memory, and what torch has reserved on its devices."""
+    import psutil
+
+    reserved = 0
+    if torch := _cuda_in_use():
+        reserved = sum(map(torch.cuda.memory_reserved, range(torch.cuda.device_count())))
+    return {"host_bytes": psutil.Process().memory_info().rss, "device_bytes": reserved}

@@ -15,12 +15,15 @@ from orchestrator.worker.stage import Stage
 
 class CallDriver(Driver):
     def work(self) -> None:
-        stage, ready = self.stage, self.ready
+        stage, ready, chores = self.stage, self.ready, self.chores
         batches = type(stage).process_batch is not Stage.process_batch
         self._batched = batches and (stage.max_batch_size > 1 or not has_process(stage))
         while True:
-            while ready:
-                self._turn(ready.popleft())
+            while ready or chores.waiting:
+                if chores.waiting:
+                    chores.do_next()
+                else:
+                    self._turn(ready.popleft())
                 self.outbox.flush_if_due()
             self.receive()
 
@@ -51,6 +54,7 @@ class CallDriver(Driver):
     def _call(self, task: Task, method: Callable[[WorkerRequest], Any]) -> None:
         """Make the task's last call. `start` or `_feed` has announced it."""
         value = method(task.request)
+        self.meter.computed(task.usage)
         self.outbox.leave()
         if type(value) is GeneratorType:
             task.generator, task.finishing = value, True
@@ -67,6 +71,7 @@ class CallDriver(Driver):
             self._call(task, self.stage.finish)
             return
         value = self.stage.process_chunk(task.request, chunk)
+        self.meter.computed(task.usage)
         self.outbox.leave()
         if value is not None:
             task.generator = _chunks(value)
@@ -104,9 +109,11 @@ class CallDriver(Driver):
                 self.receive()
             else:
                 outbox.enter(tickets)
+                self.meter.begin()
                 try:
                     chunk = next(task.generator)
                 except StopIteration as stop:
+                    self.meter.computed(task.usage)
                     outbox.leave()
                     task.generator = None
                     if task.finishing:
@@ -114,6 +121,7 @@ class CallDriver(Driver):
                     elif stop.value is not None:
                         self.emit(task, stop.value)
                     return
+                self.meter.computed(task.usage)
                 outbox.leave()
                 self.emit(task, chunk)
                 del chunk
@@ -131,7 +139,7 @@ class CallDriver(Driver):
                 self.receive(left)
             elif ready[0].over:
                 ready.popleft()
-            elif ready[0].started or ready[0].fed is not None:
+            elif ready[0].started or ready[0].fed is not None or self.chores.waiting:
                 break
             else:
                 tasks.append(ready.popleft())
@@ -142,6 +150,7 @@ class CallDriver(Driver):
             return
         self.outbox.enter(tuple(task.ticket for task in tasks))
         values: Sequence[Any] | None
+        self.meter.begin()
         try:
             values = self.stage.process_batch([task.request for task in tasks])
             if not isinstance(values, list | tuple) or len(values) != len(tasks):
@@ -151,6 +160,7 @@ class CallDriver(Driver):
         except Exception as error:
             rerun = len(tasks) > 1 and self.load.reruns
             values = None if rerun else [error] * len(tasks)
+        self.meter.shared([task.usage for task in tasks])
         self.outbox.leave()
         if values is None:
             self.probe()

@@ -7,35 +7,25 @@ a finished task, or tie it into a cycle.
 
 from __future__ import annotations
 
-import logging
 import threading
-import traceback
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.connectors.reader import NO_LEASES, Leases, unpack
-from orchestrator.connectors.writers import connector_for
-from orchestrator.errors import InvalidRequest, RequestFailed
+from orchestrator.connectors.writers import Packed, connector_for
 from orchestrator.wire import messages as m
-from orchestrator.wire.codec import CodecError
-from orchestrator.wire.values import Output
+from orchestrator.wire.values import Audio, Output
+from orchestrator.worker.blame import Stopped, failure, log, summary
+from orchestrator.worker.chores import Chores
 from orchestrator.worker.intake import Hooks, Intake, WorkerRequest
 from orchestrator.worker.link import Link
+from orchestrator.worker.meter import Meter, count_output
 from orchestrator.worker.outbox import Outbox
 from orchestrator.worker.stage import Stage
-
-_OUR_CODE = str(Path(__file__).parent.parent)
-_STAGE_CODES = ("invalid_request", "stage_error", "timeout", "overloaded")
-log = logging.getLogger("omni_run")
-
-
-class Stopped(BaseException):
-    """The worker has been told to end."""
 
 
 class _Held(Lease):
@@ -62,9 +52,11 @@ class Fed(msgspec.Struct):
 class Task(msgspec.Struct, eq=False):
     ticket: int
     request: WorkerRequest
+    usage: m.Usage
     fed: deque[Fed] | None = None  # Only for an input that comes in chunks.
     generator: Iterator[Any] | None = None
     finishing: bool = False  # The generator's end is the task's end.
+    notes: Output | None = None  # From chunks that had nothing else.
     queued: bool = True
     started: bool = False
     over: bool = False
@@ -90,6 +82,9 @@ class Driver:
         self._speaks_text = (load.output_type or stage.output_type) == "text"
         self._arena = Arena(load.arena)
         self._connector = connector_for(load.connector, self._borrow, self._arena)
+        self.meter = Meter(load)
+        self.chores = Chores(stage, self.outbox, self._connector)
+        self._after_hooks = self.meter.computed if hooks else self.meter.moved
         self._held_back: list[m.ToWorker] = []
         self._gate = threading.Lock()  # Between starting a ticket and withdrawing it.
         self._withdrawn: set[int] = set()
@@ -106,6 +101,7 @@ class Driver:
                 self.abort(task)  # Not answered: to the scheduler, it dies with its worker.
             self.tasks.clear()
             self.ready.clear()
+            self.chores.close()
             self.outbox.close()
 
     def work(self) -> None:
@@ -132,7 +128,8 @@ class Driver:
 
     def _admit(self, run: m.Run) -> None:
         leases = self._hold(run.slots) if run.slots else NO_LEASES
-        task = self.tasks[run.ticket] = Task(run.ticket, WorkerRequest(run, leases, self.intake))
+        request = WorkerRequest(run, leases, self.intake)
+        task = self.tasks[run.ticket] = Task(run.ticket, request, m.Usage())
         if run.mode == m.STREAM:
             task.fed = deque(_replay(run.inputs[0], leases) if run.inputs else ())
         self.ready.append(task)
@@ -140,6 +137,10 @@ class Driver:
     def _handle(self, message: m.ToWorker) -> None:
         if isinstance(message, m.Stop):
             raise Stopped
+        if isinstance(message, m.Procedure | m.Seat):
+            slots = message.slots if isinstance(message, m.Procedure) else ()
+            self.chores.waiting.append((message, self._hold(slots)))
+            return
         assert isinstance(message, m.Feed | m.EndInput | m.Ack | m.Park | m.Cancel), message
         task = self.tasks.get(message.ticket)
         if isinstance(message, m.Feed | m.EndInput):
@@ -222,8 +223,13 @@ class Driver:
             self.drop(task)
             return False
         self.outbox.enter((ticket,))
+        self.meter.begin()
         try:
-            if not self.intake.prepare(request):
+            if session := request._run.session:
+                request.session = self.chores.session(session)
+            wanted = self.intake.prepare(request)
+            self._after_hooks(task.usage)
+            if not wanted:
                 self.outbox.leave()
                 self.end(task, m.Skipped(ticket))
             elif request._run.mode in (m.SPLIT, m.EXPAND):
@@ -247,9 +253,11 @@ class Driver:
 
     def take(self, task: Task, fed: Fed) -> Any:
         """Decode the next chunk of the task's input, or the notes at its end."""
+        self.meter.begin()
         if fed.payload is None:
             return None
         decoded = unpack(fed.payload, fed.leases)
+        self.meter.moved(task.usage)
         if fed.last:
             return task.request._note(decoded)
         task.consumed += m.chunk_units(fed.payload.size)
@@ -260,7 +268,10 @@ class Driver:
 
     def emit(self, task: Task, value: Any) -> None:
         """Send one chunk."""
-        payload, _leases = self._pack(value, "chunk")
+        if type(value) is Output and value.value is None:
+            task.notes = _with_notes(value, task.notes)
+            return
+        payload, _leases = self._pack(task, value, "chunk")
         self.outbox.put(m.Chunk(task.ticket, payload))
         if not task.sent:
             self.outbox.flush()
@@ -272,27 +283,32 @@ class Driver:
         if task.request.cancelled:
             self.drop(task)
             return
+        if task.notes is not None:
+            value = _with_notes(value if type(value) is Output else Output(value), task.notes)
         is_notes = type(value) is Output and value.value is None
         if stream and not task.sent and (value is None or is_notes) and self._speaks_text:
             # Text with nothing in it, where merging no chunks would give a list.
             value, stream = Output("", value.meta, value.params) if is_notes else "", False
         if not stream and not task.sent:
-            payload, _leases = self._pack(value, "output")
-            self.end(task, m.Done(task.ticket, payload))
+            payload, _leases = self._pack(task, value, "output")
+            self.end(task, m.Done(task.ticket, payload, task.usage))
         elif is_notes:
-            payload, _leases = self._pack(value, "output")
-            self.end(task, m.End(task.ticket, payload))
+            payload, _leases = self._pack(task, value, "output")
+            self.end(task, m.End(task.ticket, payload, task.usage))
         else:
             if value is not None:
                 self.emit(task, value)
-            self.end(task, m.End(task.ticket))
+            self.end(task, m.End(task.ticket, None, task.usage))
 
-    def _pack(self, value: Any, root: str) -> tuple[m.Payload, tuple[Lease, ...]]:
-        if type(value) is Output and not (
-            isinstance(value.meta, dict) and isinstance(value.params, dict)
-        ):
+    def _pack(self, task: Task, value: Any, root: str) -> Packed:
+        kind = type(value)
+        if kind is Output and not (isinstance(value.meta, dict) and isinstance(value.params, dict)):
             raise TypeError("the meta and params of an Output must be dicts")
-        return self._connector.pack(value, root)
+        if kind is Output or kind is Audio:
+            count_output(task.usage, value, task.request.input)
+        packed = self._connector.pack(value, root)
+        self.meter.moved(task.usage, "chunk" if root == "chunk" else "transfer")
+        return packed
 
     def end(self, task: Task, message: m.Ending) -> None:
         self.outbox.put(message)
@@ -323,14 +339,8 @@ class Driver:
 
     def fail(self, task: Task, error: BaseException, shared: bool = False) -> None:
         self.outbox.leave()
-        if isinstance(error, InvalidRequest):
-            failed = m.Failed(task.ticket, "invalid_request", _text(str(error)), shared=shared)
-        elif isinstance(error, RequestFailed) and error.code in _STAGE_CODES:
-            failed = m.Failed(task.ticket, error.code, _text(error.message), shared=shared)
-        elif isinstance(error, CodecError):
-            failed = m.Failed(task.ticket, "stage_error", _text(str(error)))
-        else:
-            failed = m.Failed(task.ticket, "stage_error", summary(error), trace(error), shared)
+        failed = failure(task.ticket, error, shared)
+        failed.usage = task.usage
         error.__traceback__ = None  # Its frames would pin the request's input.
         if task.generator is not None or task.fed is not None or task.sent:
             self.abort(task)
@@ -347,26 +357,10 @@ class Driver:
             raise Stopped from None
 
 
-def summary(error: BaseException) -> str:
-    try:
-        return _text(f"{type(error).__name__}: {error}".removesuffix(": "))
-    except Exception:  # Its own __str__ is broken.
-        return type(error).__name__
-
-
-def trace(error: BaseException) -> str:
-    """The traceback from the first frame that is not ours."""
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(
-        (_OUR_CODE, "<frozen")
-    ):
-        frames = frames.tb_next
-    return _text("".join(traceback.format_exception(type(error), error, frames)))
-
-
-def _text(text: str) -> str:
-    """A file name in a message may hold surrogates, which could not be sent."""
-    return text.encode(errors="backslashreplace").decode()
+def _with_notes(output: Output, earlier: Output | None) -> Output:
+    earlier = earlier or Output(None)
+    meta, params = {**earlier.meta, **output.meta}, {**earlier.params, **output.params}
+    return Output(output.value, meta, params)
 
 
 def _replay(value: m.Value | None, leases: Leases) -> Iterator[Fed]:

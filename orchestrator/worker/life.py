@@ -6,8 +6,10 @@ succeeded, before any model loads: `Assign` (import), `Fetch` (download) and `Lo
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
+from time import monotonic
 from typing import Any
 
 from orchestrator.config.graph import OUTPUT_TYPES, StageTraits
@@ -16,8 +18,9 @@ from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import ConfigError, InvalidRequest
 from orchestrator.wire import messages as m
 from orchestrator.worker import loading
+from orchestrator.worker.blame import Stopped, log, summary, trace
 from orchestrator.worker.calls import CallDriver
-from orchestrator.worker.driver import Driver, Stopped, log, summary, trace
+from orchestrator.worker.driver import Driver
 from orchestrator.worker.intake import Hooks, make_params
 from orchestrator.worker.link import Link
 from orchestrator.worker.stage import Stage
@@ -44,7 +47,7 @@ class Life:
             self._close()
 
     def _start(self) -> Driver:
-        self._say(m.Hello(m.PROTOCOL))
+        self._say(m.Hello(m.PROTOCOL, os.getpid(), monotonic()))
         try:
             assign = self._next()
             assert isinstance(assign, m.Assign)

@@ -75,7 +75,7 @@ class Outbox:
         ):
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self, slow: bool = False) -> None:
         with self._lock:
             messages = self._messages[:]
             del self._messages[: len(messages)]
@@ -85,7 +85,7 @@ class Outbox:
                 busy += now - self._working_since
                 self._working_since = now
             self._told_running = running = self._running
-            self._link.send(Report(self._epoch, messages, busy, running, self._clock))
+            self._link.send(Report(self._epoch, messages, busy, running, self._clock, slow))
 
     def rest(self) -> None:
         """The computing thread is about to wait."""
@@ -113,9 +113,9 @@ class Outbox:
             while self._pokes.empty() and seen != self._calls:
                 seen = self._calls
                 time.sleep(_TICK_S)
-                # Even an empty report tells the scheduler that this call is a long one.
-                if self._messages or (seen == self._calls and self._working_since is not None):
-                    self.flush()
+                slow = seen == self._calls and self._working_since is not None
+                if slow or self._messages:
+                    self.flush(slow)
             self._watching = False
             if self._messages:
                 self.flush()

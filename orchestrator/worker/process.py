@@ -11,7 +11,7 @@ import traceback
 from contextlib import suppress
 from types import FrameType
 
-from orchestrator.worker.driver import Stopped
+from orchestrator.worker.blame import Stopped
 from orchestrator.worker.life import Life
 from orchestrator.worker.link import SocketLink
 

@@ -56,6 +56,18 @@ class Stage:
     def close(self) -> None:
         """Runs once, when the worker stops."""
 
+    def sleep(self, level: int) -> None:
+        """Level 1: move the weights off the device, and drop caches. Level 2: drop the weights."""
+
+    def wake_up(self, tags: list[str]) -> None:
+        """Bring back what `sleep` gave up, for each of the tags "weights" and "kv_cache"."""
+
+    def open_session(self, session: dict[str, Any]) -> None:
+        """A session has begun on this worker. Its requests have this dict as `request.session`."""
+
+    def close_session(self, session: dict[str, Any]) -> None:
+        """Free what a session kept."""
+
     def probe_device(self) -> None:
         """Runs after the stage has raised. If this raises too, the worker is replaced."""
         accelerator.probe()

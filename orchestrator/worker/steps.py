@@ -19,8 +19,11 @@ class StepDriver(Driver):
         progressed = True  # The last step had events.
         stirred = True  # That, or a message has come since.
         while True:
-            while self.ready:
-                self._turn(self.ready.popleft())
+            while self.ready or self.chores.waiting:
+                if self.chores.waiting:
+                    self.chores.do_next()
+                else:
+                    self._turn(self.ready.popleft())
             if not self._can_step(stirred):
                 self.outbox.leave()
                 self.receive(None, self.stage.wake_fd() if self._can_step(True) else None)
@@ -53,6 +56,7 @@ class StepDriver(Driver):
                     return
                 task.started = False  # Until `add` returns, the stage has nothing to abort.
                 self.stage.add(request)
+                self.meter.computed(task.usage)
                 task.started = True
                 self._active[request] = task
                 if task.fed is not None:
@@ -66,19 +70,22 @@ class StepDriver(Driver):
                     self.stage.end_input(request)
                 else:
                     self.stage.feed(request, chunk)
+                self.meter.computed(task.usage)
         except Exception as error:
             self.fail(task, error)
         self.outbox.leave()
 
     def _step(self, restart_clock: bool) -> bool:
         """Take one step, and say whether it had any events."""
-        tickets = tuple(task.ticket for task in self._active.values() if not task.request.paused)
-        self.outbox.enter(tickets, restart_clock)
+        tasks = [task for task in self._active.values() if not task.request.paused]
+        self.outbox.enter(tuple(task.ticket for task in tasks), restart_clock)
+        self.meter.begin()
         try:
             events = _checked(self.stage.step())
         except Exception as error:
             self._fail_all(error)
             return True
+        self.meter.shared([task.usage for task in tasks])
         if events:
             self.outbox.leave()
         for event in events:

@@ -34,7 +34,7 @@ def test_each_kind_of_failure_costs_one_request(start):
 def test_streamed_input_comes_through_feed(start):
     omni = start("words", stage("Steps", async_chunk=True, runtime={"max_batch_size": 2}))
     prompts = ["one two three", "", "x " * 600, "four"]
-    assert values(run(omni, prompts)) == ["one two three ", [], "x " * 600, "four "]
+    assert values(run(omni, prompts)) == ["one two three ", None, "x " * 600, "four "]
 
 
 def test_leaving_a_stream_aborts_it_in_the_stage(start, tmp_path):

@@ -175,7 +175,7 @@ class Simulation(RuleBasedStateMachine):
     def abort(self, pick):
         if self.board.requests:
             self.excuses.add("aborted")
-            self.scheduler.abort_id(choose(self.board.requests, pick), self.now)
+            self.scheduler.abort_ids([choose(self.board.requests, pick)], self.now)
             self.settle()
 
     @rule(pick=picks)

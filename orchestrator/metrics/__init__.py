@@ -1,0 +1,1 @@
+"""What a run took: statistics, the timeline and memory."""

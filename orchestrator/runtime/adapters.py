@@ -1,0 +1,95 @@
+"""LoRA adapters: each change is made on every worker that takes adapters, or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from orchestrator.errors import InvalidRequest, RpcError, suggest
+from orchestrator.runtime.calls import Operation, Outcome, Procedure, failure
+from orchestrator.runtime.control import Controller
+from orchestrator.runtime.journal import Entry
+
+Stack = list[tuple[str, float]]
+
+
+class Adapters:
+    def __init__(self, controller: Controller) -> None:
+        self.added: dict[int, Any] = {}  # The `LoRARequest`s, by id.
+        self._stack: Stack = []
+        self._controller = controller
+        self._journal = controller.journal
+
+    def add(self, lora: Any, positions: Collection[int]) -> Operation[None]:
+        number = lora.lora_int_id
+        for other in self.added.values():
+            if other != lora and (other.lora_int_id == number or other.lora_name == lora.lora_name):
+                raise InvalidRequest(
+                    f"the adapter {other.lora_name!r} has the id {other.lora_int_id} already. "
+                    "Give this one a name and an id of its own, or remove that one first."
+                )
+        had = self._journal.adapters[number].positions if number in self.added else ()
+        if not (positions := [each for each in positions if each not in had]):
+            return
+        add = Procedure.of("add_lora", lora)
+        takers = yield from self._change(add, Procedure.of("remove_lora", number), positions)
+        if not takers and not had:
+            raise RpcError("no stage takes adapters: none has an add_lora method")
+        self.added[number] = lora
+        self._journal.adapters[number] = Entry(add, {*had, *takers})
+        if any(name == lora.lora_name for name, _ in self._stack):
+            yield from self.set_stack(self._stack)
+
+    def remove(self, number: int) -> Operation[bool]:
+        """One that a request has loaded is unknown here, and the workers still drop it."""
+        lora, entry = self.added.get(number), self._journal.adapters.get(number)
+        if lora is not None and any(name == lora.lora_name for name, _ in self._stack):
+            yield from self.set_stack([pair for pair in self._stack if pair[0] != lora.lora_name])
+        undo, positions = (entry.procedure, entry.positions) if entry else (None, None)
+        yield from self._change(Procedure.of("remove_lora", number), undo, positions)
+        self.added.pop(number, None)
+        return self._journal.adapters.pop(number, None) is not None
+
+    def set_stack(self, stack: Stack) -> Operation[None]:
+        """Each stage gets the part of the stack that was added to it."""
+        names = [lora.lora_name for lora in self.added.values()]
+        for name, _ in stack:
+            if name not in names:
+                raise InvalidRequest(f"no adapter named {name!r} was added. {suggest(name, names)}")
+        old, new = self._journal.stacks, {}
+        try:
+            for position in sorted({r.position for r in self._controller.replicas()}):
+                part = [pair for pair in stack if position in self._positions_of(pair[0])]
+                if not part and position not in old:
+                    continue
+                call = Procedure.of("set_lora_stack", part)
+                if not (yield from self._change(call, old.get(position, _CLEAR), [position])):
+                    label = self._controller.replicas([position])[0].spec.label
+                    raise RpcError(f"{label} has no set_lora_stack method")
+                self._journal.stacks = {**self._journal.stacks, position: call}
+                new[position] = call
+        except RpcError:
+            self._journal.stacks = old
+            for position in new:
+                yield from self._controller.everywhere(old.get(position, _CLEAR), [position])
+            raise
+        self._stack = stack
+
+    def _positions_of(self, name: str) -> Collection[int]:
+        number = next(key for key, lora in self.added.items() if lora.lora_name == name)
+        return self._journal.adapters[number].positions
+
+    def _change(
+        self, call: Procedure, undo: Procedure | None, positions: Collection[int] | None
+    ) -> Operation[set[int]]:
+        """Returns the positions of the stages that have the method."""
+        outcomes: list[Outcome] = yield from self._controller.everywhere(call, positions)
+        if (error := failure(call.method, outcomes)) is None:
+            return {each.replica.position for each in outcomes if each.values}
+        changed = [e.replica for e in outcomes if e.values and e.worker is e.replica.worker]
+        if undo is not None:
+            yield from self._controller.calls.ask(undo, changed)
+        raise error
+
+
+_CLEAR = Procedure.of("set_lora_stack", [])

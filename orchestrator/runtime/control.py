@@ -1,0 +1,266 @@
+"""The operations that change a running pipeline: calls, sleep, pauses and reloads."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Hashable
+from math import inf
+from typing import Any, TypeVar
+
+from orchestrator.errors import OmniError, RpcError, StartupError
+from orchestrator.runtime.calls import Calls, Operation, Outcome, Procedure, failure
+from orchestrator.runtime.journal import TAGS, Entry, Journal, sleep_call, wake_call
+from orchestrator.runtime.loader import Loader, reorder
+from orchestrator.runtime.replicas import Fleet, Order, Replica
+from orchestrator.runtime.supervisor import Supervisor
+from orchestrator.scheduler import admission
+from orchestrator.scheduler.core import Scheduler
+
+T = TypeVar("T")
+
+
+class Controller:
+    def __init__(
+        self, fleet: Fleet, scheduler: Scheduler, loader: Loader, supervisor: Supervisor
+    ) -> None:
+        self.calls = Calls(scheduler)
+        self.journal = Journal()
+        self.sleeping = False  # From the start of a sleep until all is awake. Any thread may read.
+        self.paused = False
+        self._fleet = fleet
+        self._scheduler = scheduler
+        self._board = scheduler.board
+        self._loader = loader
+        self._supervisor = supervisor
+        self._turns = deque[object]()
+
+    def advance(self, now: float) -> float:
+        fresh = self._supervisor.fresh
+        while fresh:
+            self.calls.operations[self._prime(fresh.pop())] = None
+        return self.calls.advance(now) if self.calls.operations or self._board.answers else inf
+
+    def in_turn(self, operation: Operation[T], deadline: float = inf) -> Operation[T]:
+        """Changes of state happen one at a time, in the order asked."""
+        self._turns.append(operation)
+        try:
+            if not (yield from self.calls.until(lambda: self._turns[0] is operation, deadline)):
+                raise OmniError("the time ran out while an earlier operation was at work")
+            return (yield from operation)
+        finally:
+            self._turns.remove(operation)
+
+    # Calls.
+
+    def replicas(self, positions: Collection[int] | None = None) -> list[Replica]:
+        return [r for r in self._fleet.replicas if positions is None or r.position in positions]
+
+    def call(
+        self, what: str, entry: Entry, key: Hashable | None, deadline: float
+    ) -> Operation[list[Outcome]]:
+        for position in entry.positions:
+            if all(each.gone for each in self._fleet.of(position)):
+                label = self._board.nodes[position].spec.label
+                raise RpcError(f"{what} was not called: {label} has no worker")
+        if key is None:
+            replicas = self.replicas(entry.positions)
+            outcomes = yield from self.calls.ask(entry.procedure, replicas, deadline)
+        else:
+            outcomes = yield from self.everywhere(entry.procedure, entry.positions, deadline, 0)
+        if error := failure(what, outcomes):
+            raise error
+        if not any(each.values for each in outcomes):
+            labels = (self._board.nodes[position].spec.label for position in entry.positions)
+            raise RpcError(f"there is no method {what} on {' or '.join(labels)}")
+        self.journal.record(key, entry)
+        return outcomes
+
+    def everywhere(
+        self,
+        procedure: Procedure,
+        positions: Collection[int] | None = None,
+        deadline: float = inf,
+        retries: int = 1,
+    ) -> Operation[list[Outcome]]:
+        """Call until one fails, or every worker that is there at the end has answered.
+
+        The caller writes the journal before anything else happens, so no worker misses the call.
+        """
+        latest: dict[Replica, Outcome] = {}
+
+        def lacks(replica: Replica) -> bool:
+            outcome = latest.get(replica)
+            return outcome is None or (outcome.worker is not replica.worker and not replica.gone)
+
+        while missing := list(filter(lacks, self.replicas(positions))):
+            outcomes = yield from self.calls.ask(procedure, missing, deadline)
+            latest.update((each.replica, each) for each in outcomes)
+            if failed := [each for each in outcomes if each.error is not None]:
+                if not retries or not all(each.died for each in failed):
+                    break
+                retries -= 1
+        return list(latest.values())
+
+    def _prime(self, replica: Replica) -> Operation[None]:
+        worker = replica.worker
+        for procedure in list(self.journal.catching_up(replica.position)):
+            if replica.worker is not worker:
+                return
+            [outcome] = yield from self.calls.ask(procedure, [replica], phase="priming")
+            if outcome.error is not None and replica.worker is worker:
+                cause = f"could not catch up: {procedure.method} {outcome.error}"
+                self._supervisor.down(replica, cause, self.calls.now)
+        if replica.worker is worker and worker is not None:
+            replica.asleep = self.journal.asleep
+            self._supervisor.open(replica)
+
+    # Sleep and pauses.
+
+    def sleep(self, level: int, abort: bool, deadline: float) -> Operation[list[Outcome]]:
+        self.sleeping = True
+        try:
+            yield from self._drain(abort, deadline)
+            outcomes = yield from self.everywhere(sleep_call(level))
+            if error := failure("sleep", outcomes):
+                yield from self._undo_sleep(level, outcomes)
+                raise error
+            self._note_asleep(level, outcomes)
+            return outcomes
+        finally:
+            self._settle()
+
+    def _note_asleep(self, level: int, outcomes: list[Outcome]) -> None:
+        self.journal.fall_asleep(level)
+        for outcome in outcomes:
+            if outcome.worker is outcome.replica.worker:
+                outcome.replica.asleep = TAGS
+
+    def _undo_sleep(self, level: int, outcomes: list[Outcome]) -> Operation[None]:
+        """Nobody knows how far a worker got before its `sleep` raised, so it is replaced."""
+        awake = TAGS - self.journal.asleep
+        for outcome in outcomes:
+            if outcome.error is not None and outcome.worker is outcome.replica.worker:
+                yield from self._restart(outcome.replica, None)
+        yield from self.calls.until(lambda: all(map(_is_settled, self._fleet.replicas)))
+        self._note_asleep(level, outcomes)
+        yield from self._wake(awake)
+
+    def wake_up(self, tags: frozenset[str]) -> Operation[None]:
+        try:
+            if tags & self.journal.asleep:
+                yield from self._wake(tags)
+        finally:
+            self._settle()
+
+    def _wake(self, tags: frozenset[str]) -> Operation[None]:
+        """A worker that fails stays asleep, and only such are asked the next time."""
+        retries = 1
+        while True:
+            yield from self.calls.until(lambda: all(map(_is_settled, self._fleet.replicas)))
+            if not (late := [r for r in self.replicas() if r.asleep & tags and not r.gone]):
+                break
+            waking = late[0].asleep & tags
+            alike = [each for each in late if each.asleep & tags == waking]
+            outcomes = yield from self.calls.ask(wake_call(waking), alike)
+            for outcome in outcomes:
+                yield from self._after_waking(outcome, waking)
+            if error := failure("wake_up", [e for e in outcomes if not (e.died and retries)]):
+                raise error
+            retries -= any(each.died for each in outcomes)
+        self.journal.asleep -= tags
+
+    def _after_waking(self, outcome: Outcome, tags: frozenset[str]) -> Operation[None]:
+        replica = outcome.replica
+        again = self.journal.after_reloading_weights(replica.position) if "weights" in tags else []
+        for procedure in again:
+            if outcome.error is None and outcome.worker is replica.worker:
+                [repeated] = yield from self.calls.ask(procedure, [replica])
+                outcome.error, outcome.died = repeated.error, repeated.died
+        if outcome.error is None and outcome.worker is replica.worker:
+            replica.asleep -= tags
+
+    def pause(self, abort: bool, deadline: float) -> Operation[None]:
+        try:
+            yield from self._drain(abort, deadline)
+            self.paused = True
+        finally:
+            self._settle()
+
+    def resume(self) -> Operation[None]:
+        self.paused = False
+        self._settle()
+        yield from ()
+
+    def _drain(self, abort: bool, deadline: float) -> Operation[None]:
+        board = self._board
+        admission.hold(board, True)
+        if abort:
+            self._scheduler.abort_all(admission.admitted(board), self.calls.now)
+        admission.let_streams_run(board, True)
+        drained = yield from self.calls.until(lambda: admission.drained(board), deadline)
+        admission.let_streams_run(board, False)
+        if not drained:
+            raise OmniError(
+                f"the time ran out with {len(admission.admitted(board))} requests still running, "
+                "and nothing has changed. Wait longer, or pass mode='abort'."
+            )
+
+    def _settle(self) -> None:
+        self.sleeping = bool(self.journal.asleep)
+        admission.hold(self._board, self.sleeping or self.paused)
+
+    # Reloads.
+
+    def reload(self, position: int, changes: dict[str, Any]) -> Operation[None]:
+        board, node = self._board, self._board.nodes[position]
+        if sessions := sum(len(worker.sessions) for worker in node.workers):
+            raise OmniError(f"a reload would lose {sessions} open sessions. Close them first.")
+        new = reorder(node.spec, self._loader.orders[position], changes)
+        board.lobby_shut = True
+        admission.let_streams_run(board, True)
+        try:
+            cause = yield from self._roll(position, new)
+            if cause is None:
+                self._loader.orders[position] = new
+            for replica in self._fleet.of(position):
+                if cause is not None and replica.order is new and not replica.gone:
+                    yield from self._restart(replica, None)
+                replica.order = None
+        finally:
+            board.lobby_shut = False
+            admission.let_streams_run(board, False)
+        if cause is not None:
+            headline, _, traceback = cause.partition("\n")
+            message = f"{node.spec.label} was not reloaded, and serves as before: it {headline}"
+            raise StartupError(message, node.spec.stage_id, traceback)
+
+    def _roll(self, position: int, new: Order) -> Operation[str | None]:
+        """Restart the replicas one by one. Returns why one failed."""
+
+        def is_stale(replica: Replica) -> bool:
+            return replica.order is not new and replica.host is not None and not replica.departing
+
+        while replica := next(filter(is_stale, self._fleet.of(position)), None):
+            if cause := (yield from self._restart(replica, new)):
+                return cause
+        return None
+
+    def _restart(self, replica: Replica, order: Order | None) -> Operation[str | None]:
+        def is_idle() -> bool:
+            if (worker := replica.worker) is None:
+                return True
+            worker.closed = True
+            return not worker.held and not worker.calls
+
+        yield from self.calls.until(is_idle)
+        self._supervisor.retire(replica, self.calls.now)
+        replica.order = order
+        yield self.calls.now
+        yield from self.calls.until(lambda: replica.order is not order or _is_settled(replica))
+        cause = None if replica.order is order else replica.cause
+        yield from self.calls.until(lambda: _is_settled(replica))
+        return cause
+
+
+def _is_settled(replica: Replica) -> bool:
+    return replica.phase == "serving" or replica.gone

@@ -1,0 +1,144 @@
+"""Takes a worker from its launch to `Ready`: it imports, fetches its models, and loads.
+
+Between those steps it may wait for others, and that time is not held against it: one worker
+downloads for all of a stage on this machine, and workers that name the same device load in turn.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from msgspec.structs import replace
+
+from orchestrator.config.graph import StageSpec, StageTraits
+from orchestrator.connectors.writers import INLINE
+from orchestrator.errors import ConfigError
+from orchestrator.runtime.replicas import Fleet, Order, Replica
+from orchestrator.wire import messages as m
+from orchestrator.wire.codec import CodecError
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    whole: float = 300.0
+    stage: float = inf
+
+
+class Loader:
+    def __init__(self, fleet: Fleet) -> None:
+        self.traits: dict[int, StageTraits] = {}  # By stage id, as is the next.
+        self.output_types: dict[int, str | None] = {}
+        self.orders: dict[int, Order] = {}  # By position, once the arguments have been checked.
+        self._fleet = fleet
+
+    def launch(self, replica: Replica, limit: float, now: float) -> None:
+        replica.due = now + limit
+        self._fleet.launch(replica)
+
+    def on_message(
+        self, replica: Replica, message: m.FromWorker, now: float
+    ) -> m.StartFailed | None:
+        """Returns why the worker can't start, if this message says so."""
+        phase, host = replica.phase, replica.host
+        if isinstance(message, m.StartFailed):
+            return message
+        if isinstance(message, m.Hello) and phase == "importing" and host is not None:
+            if message.protocol != m.PROTOCOL:
+                versions = f"protocol {message.protocol}, and the orchestrator {m.PROTOCOL}"
+                return m.StartFailed("stage", f"its worker speaks {versions}: restart the program")
+            replica.pid = message.pid
+            replica.clock = now - message.clock if replica.remote else 0.0
+            replica.send(host.assignment(replica))
+        elif isinstance(message, m.Described) and phase == "importing":
+            self.traits.setdefault(replica.spec.stage_id, message.traits)
+            replica.phase, replica.time_left, replica.due = "imported", replica.due - now, inf
+        elif isinstance(message, m.Fetched) and phase == "fetching":
+            replica.phase, replica.arguments = "fetched", message.engine_args
+            if not replica.remote:
+                self.order_of(replica).fetched = message.engine_args
+        elif isinstance(message, m.Ready) and phase == "loading":
+            self.output_types[replica.spec.stage_id] = message.output_type
+            replica.phase, replica.due = "loaded", inf
+            replica.batch, replica.followers = message.max_batch_size, message.followers
+        return None
+
+    def order_of(self, replica: Replica) -> Order:
+        return replica.order or self.orders[replica.position]
+
+    def fetch(self) -> None:
+        """Move on those that have imported."""
+        replicas = self._fleet.replicas
+        for replica in (each for each in replicas if each.phase == "imported"):
+            order = self.order_of(replica)
+            if not order.fetches:
+                replica.phase, replica.arguments = "fetched", _arguments(replica, order)
+            elif order.fetched is not None and not replica.remote:
+                replica.phase, replica.arguments = "fetched", order.fetched
+            elif replica.remote or not any(
+                each.phase == "fetching" and not each.remote and self.order_of(each) is order
+                for each in replicas
+            ):
+                replica.phase = "fetching"
+                replica.send(m.Fetch(_arguments(replica, order)))
+
+    def load(self, now: float) -> None:
+        """Move on those that have their models."""
+        replicas = self._fleet.replicas
+        for replica in (each for each in replicas if each.phase == "fetched"):
+            if any(each.phase == "loading" and _share_a_device(replica, each) for each in replicas):
+                continue
+            assert replica.host is not None
+            replica.phase, replica.due = "loading", now + replica.time_left
+            own = {"engine_args": replica.arguments, "arena": replica.host.arena()}
+            replica.send(replace(self.order_of(replica).load, clock=replica.clock, **own))
+
+
+def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> Order:
+    load = m.Load(
+        engine_args=packed(spec, spec.engine_args, "engine_args"),
+        default_params=packed(spec, spec.default_sampling_params, "default_sampling_params"),
+        sources=spec.engine_input_source,
+        connector=spec.connector,
+        arena=m.NO_ARENA,
+        max_batch_size=spec.runtime.max_batch_size,
+        batch_wait_s=spec.runtime.batch_wait_ms / 1000,
+        timed=spec.runtime.timeout_s is not None,
+        reruns=spec.runtime.max_retries > 0,
+        output_type=spec.final_output_type,
+        traced=traced,
+    )
+    return Order(load, spec.engine_args, traits.fetches)
+
+
+def reorder(spec: StageSpec, order: Order, changes: dict[str, Any]) -> Order:
+    engine_args = {**order.engine_args, **changes}
+    load = replace(order.load, engine_args=packed(spec, engine_args, "engine_args"))
+    return Order(load, engine_args, order.fetches, order.reloaded.union(changes))
+
+
+def packed(spec: StageSpec, value: dict[str, Any], root: str) -> m.Payload:
+    try:
+        return INLINE.pack(value, root)[0]
+    except CodecError as error:
+        raise ConfigError(f"{spec.label}: {error}") from None
+
+
+def _arguments(replica: Replica, order: Order) -> m.Payload:
+    """Another host has its own paths and environment, so its reading of the file wins."""
+    assert replica.host is not None
+    theirs = replica.host.own_arguments().items()
+    own = {k: v for k, v in theirs if k in order.engine_args and k not in order.reloaded}
+    if not own:
+        return order.load.engine_args
+    return packed(replica.spec, {**order.engine_args, **own}, "engine_args")
+
+
+def _share_a_device(one: Replica, other: Replica) -> bool:
+    return one.host_name == other.host_name and bool(_devices(one) & _devices(other))
+
+
+def _devices(replica: Replica) -> set[str]:
+    ranks = (replica.place, *replica.place.followers)
+    return {device for rank in ranks for device in rank.devices or ()}

@@ -1,0 +1,65 @@
+"""When a request may enter the graph: not while the engine holds, nor before its session's turn."""
+
+from __future__ import annotations
+
+from orchestrator.scheduler import streams
+from orchestrator.scheduler.state import Board, Request, Team
+from orchestrator.scheduler.visits import enter, fail, form
+
+
+def admit(board: Board, request: Request) -> None:
+    session = request.session
+    if session is not None and session.over is not None:
+        fail(board, request, "session_lost", session.over)
+    elif board.holding:
+        board.deferred[request] = None
+    elif session is None:
+        _enter(board, request)
+    else:
+        session.requests[request] = None
+        board.turns[session] = None
+
+
+def take_turns(board: Board) -> None:
+    while board.turns:
+        session, _ = board.turns.popitem()
+        if (request := next(iter(session.requests), None)) is not None and not request.visits:
+            _enter(board, request)
+
+
+def hold(board: Board, holding: bool) -> None:
+    board.holding = holding
+    if not holding:
+        deferred, board.deferred = board.deferred, {}
+        for request in deferred:
+            admit(board, request)
+
+
+def admitted(board: Board) -> list[Request]:
+    return [request for request in board.requests.values() if request not in board.deferred]
+
+
+def drained(board: Board) -> bool:
+    return len(board.requests) == len(board.deferred)
+
+
+def let_streams_run(board: Board, draining: bool) -> None:
+    """While draining, a stream need not wait for its caller to read."""
+    board.caller_buffer = streams.DRAINING_BUFFER if draining else streams.CALLER_BUFFER
+    for request in board.requests.values():
+        streams.on_read(board, request, 0)
+
+
+def _enter(board: Board, request: Request) -> None:
+    plan, prompt = request.plan, request.prompt
+    assert prompt is not None
+    if board.given_up and (lost := next(filter(plan.nodes.__contains__, board.given_up), None)):
+        fail(board, request, "worker_died", board.given_up[lost], lost)
+    elif plan.streamed:
+        team = Team(plan.prompt, (), prompt.size)
+        form(board, request, team)
+        request.source = team.members[0] if team.members else None
+    else:
+        for root, _ in plan.prompt.readers:
+            if request.prompt is not None:
+                enter(board, request, root, (), prompt.size)

@@ -1,0 +1,94 @@
+"""A session takes a slot in every stage at once, or waits: first come, first served."""
+
+from __future__ import annotations
+
+from math import inf
+
+from orchestrator.scheduler.state import Board, Node, Session, Worker
+from orchestrator.scheduler.visits import fail
+from orchestrator.wire.messages import Seat
+
+
+def request_slots(board: Board, session: Session) -> None:
+    board.lobby[session] = None
+
+
+def seat(board: Board) -> None:
+    """Open the sessions that now fit, and tell the rest where they stand."""
+    for node, reason in board.given_up.items():
+        for session in list(board.lobby):
+            _lose(board, session, node, reason)
+    while board.lobby and not board.holding and not board.lobby_shut:
+        workers = {node: worker for node in board.nodes if (worker := _freest(node))}
+        if len(workers) < len(board.nodes):
+            break
+        session = next(iter(board.lobby))
+        del board.lobby[session]
+        session.workers, session.place = workers, 0
+        _take_seats(board, session)
+        board.news.append((session, "open"))
+    for place, session in enumerate(board.lobby, 1):
+        if session.place != place:
+            session.place = place
+            board.news.append((session, "place"))
+
+
+def interrupt(board: Board, session: Session) -> None:
+    _fail_requests(board, session, "aborted", "the request was aborted", None)
+
+
+def reset(board: Board, session: Session) -> None:
+    """Begin again with empty state, in the same slots."""
+    interrupt(board, session)
+    _leave_seats(board, session)
+    _take_seats(board, session)
+
+
+def close(board: Board, session: Session) -> None:
+    interrupt(board, session)
+    _end(board, session, session.over or "the session has been closed")
+
+
+def lose_all(board: Board, worker: Worker, reason: str) -> None:
+    for session in list(worker.sessions):
+        _lose(board, session, worker.node, reason)
+
+
+def _lose(board: Board, session: Session, node: Node, reason: str) -> None:
+    reason = f"the session is lost: {reason}"
+    _fail_requests(board, session, "session_lost", reason, node)
+    _end(board, session, f"{node.spec.label}: {reason}")
+    board.news.append((session, "lost"))
+
+
+def _end(board: Board, session: Session, reason: str) -> None:
+    board.lobby.pop(session, None)
+    _leave_seats(board, session)
+    session.workers, session.over = {}, reason
+
+
+def _fail_requests(
+    board: Board, session: Session, code: str, reason: str, node: Node | None
+) -> None:
+    deferred = [request for request in board.deferred if request.session is session]
+    for request in [*session.requests, *deferred]:
+        fail(board, request, code, reason, node)
+
+
+def _freest(node: Node) -> Worker | None:
+    limit = node.spec.runtime.max_sessions or inf
+    free = [each for each in node.workers if not each.closed and len(each.sessions) < limit]
+    return min(free, key=lambda worker: len(worker.sessions), default=None)
+
+
+def _take_seats(board: Board, session: Session) -> None:
+    board.serial = session.number = board.serial + 1
+    for worker in session.workers.values():
+        worker.sessions[session] = None
+        board.tell(worker, Seat(session.number, True))
+
+
+def _leave_seats(board: Board, session: Session) -> None:
+    for worker in session.workers.values():
+        del worker.sessions[session]
+        board.tell(worker, Seat(session.number, False))

@@ -1,0 +1,78 @@
+"""What a worker does between requests or steps, in the order asked: calls, and sessions' hooks."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+from orchestrator.connectors.reader import Leases, unpack
+from orchestrator.connectors.writers import Connector
+from orchestrator.errors import RequestFailed
+from orchestrator.wire import messages as m
+from orchestrator.worker.blame import log, summary, trace
+from orchestrator.worker.outbox import Outbox
+from orchestrator.worker.procedures import Procedures
+from orchestrator.worker.stage import Stage
+
+
+class Chores:
+    def __init__(self, stage: Stage, outbox: Outbox, connector: Connector) -> None:
+        self.waiting = deque[tuple[m.Procedure | m.Seat, Leases]]()
+        self.procedures = Procedures(stage)
+        self._stage = stage
+        self._outbox = outbox
+        self._connector = connector
+        self._sessions: dict[int, dict[str, Any] | str] = {}  # Or why it could not be opened.
+
+    def do_next(self) -> None:
+        message, leases = self.waiting.popleft()
+        if isinstance(message, m.Procedure):
+            self._outbox.enter(m.IN_A_CALL)
+            self._call(message, leases)
+            return
+        self._outbox.enter(m.IN_A_HOOK)
+        if message.taken:
+            self._open(message.session)
+        else:
+            self._close(message.session)
+        self._outbox.leave()
+
+    def session(self, number: int) -> dict[str, Any]:
+        session = self._sessions.get(number, "its session has been closed")
+        if isinstance(session, str):
+            raise RequestFailed("stage_error", session)
+        return session
+
+    def close(self) -> None:
+        self.waiting.clear()
+        for number in list(self._sessions):
+            self._close(number)
+
+    def _call(self, call: m.Procedure, leases: Leases) -> None:
+        try:
+            args, kwargs = unpack(call.arguments, leases)
+            values = self.procedures.run_on_ranks(call.method, call.builtin, args, kwargs)
+            payload, _leases = (
+                (None, ()) if values is None else self._connector.pack(values, "result")
+            )
+            self._outbox.put(m.Answer(call.number, payload))
+        except Exception as error:
+            self._outbox.put(m.Answer(call.number, None, summary(error), trace(error)))
+        self._outbox.leave()
+        self._outbox.flush()
+
+    def _open(self, number: int) -> None:
+        session: dict[str, Any] = {}
+        try:
+            self._stage.open_session(session)
+            self._sessions[number] = session
+        except Exception as error:
+            log.exception("open_session raised")
+            self._sessions[number] = f"open_session raised {summary(error)}"
+
+    def _close(self, number: int) -> None:
+        if isinstance(session := self._sessions.pop(number), dict):
+            try:
+                self._stage.close_session(session)
+            except Exception:
+                log.exception("close_session raised")
