@@ -45,4 +45,6 @@ def _caption(stage: StageSpec) -> list[str]:
 
 def _text(text: str) -> str:
     """A label is HTML and Markdown to Mermaid, so all but the plainest signs become entities."""
-    return re.sub(r"[^\w .,:/-]|\b_+|_+\b", lambda m: "".join(f"#{ord(c)};" for c in m[0]), text)
+    return re.sub(
+        r"[^\w .,:/-]|:(?=fa-)|\b_+|_+\b", lambda m: "".join(f"#{ord(c)};" for c in m[0]), text
+    )

@@ -63,7 +63,7 @@ _MEANINGS = {
     "connectors": "Ways for outputs to travel, by a name that edges refer to.",
     "edges": "Checked against each engine_input_source.",
 }
-_IDLE = {"description": "vLLM-Omni's key. It has no effect here."}
+_IDLE = {"description": "vLLM-Omni's key. It has no effect here.", "doNotSuggest": True}
 _SIZES = ("memory", "device_memory", "shm_threshold_bytes", "shm_limit", "merge_limit")
 _MAY_BE_ZERO = (
     *("stage_id", "batch_wait_ms", "max_retries", "max_restarts"),
@@ -114,8 +114,9 @@ def _fields(struct: type[msgspec.Struct], keys: Collection[str]) -> dict[str, _S
 def _typed(key: str, kind: inspect.Type) -> _Schema:
     if isinstance(kind, inspect.UnionType):  # With None, which every key takes.
         kind = next(each for each in kind.types if not isinstance(each, inspect.NoneType))
-    least = {"minimum" if key in _MAY_BE_ZERO else "exclusiveMinimum": 0}
+    least: _Schema = {"minimum" if key in _MAY_BE_ZERO else "exclusiveMinimum": 0}
     if key in _SIZES:
+        least |= {"patternErrorMessage": "Expected a size, such as 65536, 64MB or 2GiB."}
         return _either("integer", r"^[0-9]+(\.[0-9]+)? *([kKmMgGtT][iI]?[bB]|[bB])?$", **least)
     forms = {
         inspect.BoolType: _either("boolean", "^(true|false|yes|no)$"),
@@ -129,12 +130,14 @@ def _typed(key: str, kind: inspect.Type) -> _Schema:
 
 
 def _spelled(key: str) -> _Schema | None:
+    theirs = f"^({'|'.join(vllm_omni.OUTPUT_TYPES)})$"  # Accepted, and not offered.
     one = {"type": ["integer", "string"], "minimum": 0}
     devices = rf"^ *({DEVICE})( *, *({DEVICE}))* *$"
     listed = _either("integer", devices, minimum=0, items=one, minItems=1)
+    listed["patternErrorMessage"] = 'Expected auto, cpu, or indices such as "0,1".'
     forms = {
         "stage_type": _choice(stage_types(), _either("string", r"^\S.*:[^:/\s]+$")),
-        "final_output_type": _choice((*OUTPUT_TYPES, *vllm_omni.OUTPUT_TYPES), _either("null")),
+        "final_output_type": _choice(OUTPUT_TYPES, _either("null", theirs)),
         "engine_input_source": {"type": ["array", "integer", "string", "null"], "items": one},
         "devices": _choice(("all", "auto", "cpu"), listed | {"type": ["array", *listed["type"]]}),
         "env": _either(
@@ -177,4 +180,11 @@ def _choice(names: Collection[str], otherwise: _Schema) -> _Schema:
 def _either(kind: str, text: str | None = None, **more: Any) -> _Schema:
     """A value of this kind, text that spells one, an interpolation, or null for the default."""
     kinds = list(dict.fromkeys((kind, "string", "null")))
-    return {"type": kinds, "pattern": f"{_UNRESOLVED}|{text}" if text else _UNRESOLVED, **more}
+    pattern = f"{_UNRESOLVED}|{text}" if text else _UNRESOLVED
+    # An editor would otherwise show the pattern itself.
+    wrong = (
+        "Not in the form that this key takes."
+        if kind in ("string", "null")
+        else f"Expected: {kind}."
+    )
+    return {"type": kinds, "pattern": pattern, "patternErrorMessage": wrong, **more}

@@ -82,7 +82,8 @@ def _compose(text: str, label: str, *, numbered: bool = True) -> Any:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > limits.DEPTH or count > 3 * limits.VALUES:  # A key, a start and an end.
-            where = f"{label}:{event.start_mark.line + 1}" if numbered else label
+            mark = event.start_mark
+            where = f"{label}:{mark.line + 1}" if numbered and mark else label
             raise ConfigError(f"{where}: {_TOO_DEEP if depth > limits.DEPTH else _TOO_MANY}")
     return yaml.compose(text, _Loader)
 

@@ -1,8 +1,15 @@
 """Files in vLLM-Omni's dialect."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
-from orchestrator.config.graph import ConnectorSpec
+from orchestrator import ConfigError, Omni
+from orchestrator.config.arguments import bind
+from orchestrator.config.graph import ConnectorSpec, StageTraits
+from orchestrator.config.placement import place
 
 QWEN = """
     stage_args:
@@ -82,7 +89,6 @@ def test_async_chunk_under_the_first_stages_arguments_is_the_top_level_key(load)
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("talker.engine_args.model_arch=Other", "no engine for the stage 'talker' of Other"),
         ("talker.engine_args.model_stage=taker", "Did you mean 'talker'?"),
         ("runtime.edges.1.from=0", "stage 2 (code2wav) does not read from stage 0 (thinker)"),
         ("runtime.edges.1.to=9", "no stage has the id 9"),
@@ -161,3 +167,81 @@ def test_a_connector_class_of_ones_own(load, refusal, tmp_path):
     assert "there is no file 'no.py'" in refusal(
         FAN_OUT, *mine, "runtime.connectors.mine.name=no.py:A"
     )
+
+
+# What releases 0.16 to 0.18 write, for a model that only their engine runs.
+LATER = """\
+async_chunk: true
+model_type: painter
+modes: [{mode: text-to-image, stages: [1]}]
+stage_args:
+  - stage_id: 0
+    prompt_expand_func: vllm_omni.model_executor.stage_input_processors.painter.expand
+    runtime: {devices: "0,1", requires_multimodal_data: true}
+    engine_args:
+      model_stage: thinker
+      model_arch: PainterForConditionalGeneration
+      model_subdir: encoder
+      max_num_seqs: 3
+      tensor_parallel_size: 2
+      omni_kv_config: {need_send_cache: true}
+    output_connectors: {to_stage_1: rdma}
+    tts_args: {max_instructions_length: 500}
+    final_output: true
+    final_output_type: latent
+  - stage_id: 1
+    stage_type: diffusion
+    cfg_kv_collect_func: vllm_omni.model_executor.stage_input_processors.painter.collect
+    engine_args: {model_stage: dit, model_arch: PainterPipeline, parallel_config: {ring_degree: 2}}
+    engine_input_source: [0]
+    final_output: true
+connectors:
+  rdma: {name: MooncakeTransferEngineConnector, extra: {protocol: rdma}}
+edges: [{from: 0, to: 1, window_size: -1}]
+"""
+NO_ENGINE = (
+    "p.yaml:5: omni-run has no engine for stage 0 (thinker), stage 1 (dit) of "
+    "PainterForConditionalGeneration. "
+)
+
+
+def test_check_draws_stages_that_have_no_engine_and_a_start_refuses_in_the_same_words(load):
+    load(LATER)
+    checked, started = (
+        subprocess.run(
+            [sys.executable, "-m", "orchestrator", *words], capture_output=True, text=True
+        )
+        for words in (["check", "p.yaml"], ["p.yaml", "-p", "a cat"])
+    )
+    assert (checked.returncode, started.returncode) == (0, 2), checked.stderr
+    refusal = started.stderr.removeprefix("omni-run: ")
+    assert refusal.startswith(NO_ENGINE) and f"warning: {refusal}" in checked.stderr
+    assert re.search(r"1 dit +no engine +- +thinker", checked.stdout)
+    for idle in ("model_type", "modes", "tts_args", "omni_kv_config", "requires_multimodal_data"):
+        assert re.search(rf"no effect here: .*\b{idle}\b", checked.stderr)
+    with pytest.raises(ConfigError) as caught:
+        Omni("org/model", stage_configs_path="p.yaml")
+    assert f"{caught.value}\n" == refusal
+
+
+def test_the_cure_for_a_missing_engine_works_one_stage_at_a_time(load):
+    first = "0={stage_type: 'mine.py:A', prompt_expand_func: 'mine.py:expand'}"
+    own = [f"stage_args.{first}", "*.runtime.devices=cpu"]
+    half = place(load(LATER, *own), lenient=True)
+    assert [worker.stage_id for worker in half.workers] == [0]
+    assert "no engine for stage 1 (dit) with the hook vllm_omni.model_executor" in half.warnings[0]
+    assert len(place(load(LATER, *own, "1.cfg_kv_collect_func=mine.py:collect")).workers) == 2
+
+
+def test_their_diffusion_stage_alone_is_ours_and_takes_their_arguments(load):
+    text = """
+        stage_args:
+          - stage_type: diffusion
+            engine_args:
+              {model_stage: dit, model_arch: SomePipeline, vae_use_tiling: false, lora_path: null}
+    """
+    pipeline = load(text, keywords={"quantization": "int8", "static_lora_scale": None})
+    bound = bind(pipeline, {0: StageTraits(arguments=("quantization_config",))})
+    assert len(place(bound).workers) == 1
+    assert bound.stages[0].engine_args == {"quantization_config": "int8"}
+    assert bound.notices[-1] == "vLLM-Omni arguments with no effect here: vae_use_tiling."

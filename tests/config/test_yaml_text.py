@@ -122,7 +122,7 @@ def test_interpolations_resolve_but_stay_out_of_the_document(load, monkeypatch):
         ("${oc.env:NEVER_SET_ANYWHERE}", "the environment variable NEVER_SET_ANYWHERE is not set"),
         ("${nowhere}", "cannot interpolate: Interpolation key 'nowhere' not found"),
         ("${env:HOME}", "cannot interpolate"),
-        ("${.model}", "cannot interpolate"),
+        ("${.model}", "this interpolation leads back to itself"),
         ("${oc.env:A", "a malformed interpolation"),
         ("???", "model needs a value. Give one with --set stage_args.1.engine_args.model=VALUE"),
     ],
