@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.wire import codec
-from orchestrator.wire.messages import Payload, Span
+from orchestrator.wire.messages import Load, Payload, Span
 
 Packed = tuple[Payload, tuple[Lease, ...]]  # Keep the leases until the payload has been sent.
 Borrower = Callable[[int], Lease | None]
@@ -90,6 +90,10 @@ INLINE = Connector()
 
 def connector_for(spec: ConnectorSpec, borrow: Borrower, arena: Arena | None = None) -> Connector:
     return SharedMemoryConnector(spec.threshold, borrow, arena) if spec.kind == "shm" else INLINE
+
+
+def worker_connector(load: Load, borrow: Borrower, arena: Arena) -> Connector:
+    return connector_for(load.connector, borrow, arena)
 
 
 def _overlap(one: Span, other: Span) -> bool:

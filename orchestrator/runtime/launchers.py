@@ -62,7 +62,8 @@ class ProcessHandle:
         self._control = Channel(hub, f"{epoch}c")
         settings = {
             "epoch": epoch,
-            "addresses": [hub.address, self._inbox.address, self._control.address],
+            "label": spec.label,
+            "link": {"addresses": [hub.address, self._inbox.address, self._control.address]},
             "janitor": hub.lifeline(),
             "arena": arena,
             "path": None if spec.runtime.python else _worker_path(place),
@@ -73,7 +74,7 @@ class ProcessHandle:
         self.stopping = False
         try:
             self._process = subprocess.Popen(
-                [spec.runtime.python or sys.executable, "-uXfaulthandler", _BOOT, spec.label],
+                [spec.runtime.python or sys.executable, "-uXfaulthandler", _BOOT, ascii(spec.label)[1:-1]],
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

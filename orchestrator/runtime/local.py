@@ -32,7 +32,7 @@ class LocalHost:
         )
 
     def assignment(self, replica: Replica) -> m.Assign:
-        return assignment(replica.spec, self._pipeline)
+        return assignment(replica.spec, replica.place, self._pipeline)
 
     def own_arguments(self) -> dict[str, Any]:
         return {}

@@ -161,9 +161,9 @@ class Fleet:
         return replica
 
 
-def assignment(spec: StageSpec, pipeline: Pipeline) -> m.Assign:
+def assignment(spec: StageSpec, place: WorkerPlace, pipeline: Pipeline) -> m.Assign:
     hooks = {name: ref for name in _HOOKS if (ref := getattr(spec, name)) is not None}
-    return m.Assign(spec.stage_type, hooks, pipeline.folder)
+    return m.Assign(spec.stage_type, hooks, pipeline.folder, tuple(f.env for f in place.followers))
 
 
 def host_name() -> str:

@@ -36,12 +36,18 @@ class _Message(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, ta
 # Values. The orchestrator forwards them unopened.
 
 
-class Span(msgspec.Struct, array_like=True, gc=False):
-    """Bytes in shared memory, inside the slot that starts at offset `slot`."""
+class Span(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """Bytes in shared memory, inside the slot that starts at offset `slot`.
+
+    Or bytes in a user's own connector, `store`. The orchestrator gives those a slot below zero, so
+    that they are held and released like the others.
+    """
 
     slot: int
     start: int
     length: int
+    store: str | None = None
+    key: str = ""
 
 
 class Payload(_Message):
@@ -92,6 +98,8 @@ class Assign(_Message):
     stage: CodeRef
     hooks: dict[str, CodeRef]
     folder: str | None
+    followers: tuple[dict[str, str], ...] = ()  # In a group, the environments of ranks 1 and up.
+    stores: dict[str, ConnectorSpec] = {}  # The user's own connectors, by the name in a `Span`.
 
 
 class Fetch(_Message):
@@ -101,11 +109,12 @@ class Fetch(_Message):
 
 
 class ArenaSpec(msgspec.Struct, frozen=True):
-    """The shared memory that a worker inherits."""
+    """The shared memory of a worker: a descriptor that it inherits, a file, or neither."""
 
     fd: int
     size: int
     views: bool  # False where readers must copy.
+    path: str | None = None
 
 
 NO_ARENA: Final = ArenaSpec(-1, 0, views=False)
@@ -124,6 +133,7 @@ class Load(_Message):
     timed: bool  # The stage has a `timeout_s`, so each entry into its code is reported first.
     reruns: bool
     output_type: str | None = None
+    store: str | None = None  # The name of its connector, if that is the user's own.
     traced: bool = False  # Each `Usage` lists its spans.
     clock: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.
 

@@ -14,10 +14,12 @@ from contextlib import suppress
 def boot() -> None:
     settings = json.loads(os.environ.pop("OMNI_RUN_WORKER"))
     # From here on the janitor knows this process, even if the orchestrator is already gone.
-    with suppress(BrokenPipeError):
-        os.write(settings["janitor"], b"+%d\n" % os.getpid())
-    os.close(settings["janitor"])
-    os.set_inheritable(settings["arena"], False)
+    if (janitor := settings.get("janitor")) is not None:
+        with suppress(BrokenPipeError):
+            os.write(janitor, b"+%d\n" % os.getpid())
+        os.close(janitor)
+    if (arena := settings.get("arena")) is not None:
+        os.set_inheritable(arena, False)
 
     sys.path[:] = settings["path"] or sys.path[1:]
     package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -29,7 +31,7 @@ def boot() -> None:
         from orchestrator.worker.process import main
     except ModuleNotFoundError as error:
         sys.exit(f"{error}. Run: {sys.executable} -m pip install pyzmq msgspec")
-    main(sys.argv[1], settings["epoch"], *settings["addresses"])
+    main(settings)
 
 
 if __name__ == "__main__":

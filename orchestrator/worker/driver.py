@@ -16,7 +16,7 @@ import msgspec
 
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.connectors.reader import NO_LEASES, Leases, unpack
-from orchestrator.connectors.writers import Packed, connector_for
+from orchestrator.connectors.writers import Packed, worker_connector
 from orchestrator.wire import messages as m
 from orchestrator.wire.values import Audio, Output
 from orchestrator.worker.blame import Stopped, failure, log, summary
@@ -81,7 +81,7 @@ class Driver:
         self._link = link
         self._speaks_text = (load.output_type or stage.output_type) == "text"
         self._arena = Arena(load.arena)
-        self._connector = connector_for(load.connector, self._borrow, self._arena)
+        self._connector = worker_connector(load, self._borrow, self._arena)
         self.meter = Meter(load)
         self.chores = Chores(stage, self.outbox, self._connector)
         self._after_hooks = self.meter.computed if hooks else self.meter.moved

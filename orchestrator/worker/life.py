@@ -9,10 +9,12 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from functools import partial
 from time import monotonic
 from typing import Any
 
 from orchestrator.config.graph import OUTPUT_TYPES, StageTraits
+from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import ConfigError, InvalidRequest
@@ -54,6 +56,7 @@ class Life:
             with self._turn:
                 target = loading.resolve(assign.stage, assign.folder)
                 hooks = {k: loading.resolve(ref, assign.folder) for k, ref in assign.hooks.items()}
+                stores.offer(assign.stores, partial(loading.resolve, beside=assign.folder))
             traits = loading.describe(target, assign.stage.text)
             self._say(m.Described(traits))
             while isinstance(order := self._next(), m.Fetch):

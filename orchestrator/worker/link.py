@@ -24,6 +24,10 @@ class Link(Protocol):
     def receive_control(self) -> list[ToWorker]: ...
 
 
+def open_link(settings: dict[str, Any]) -> Link:
+    return SocketLink(*settings["addresses"])
+
+
 class SocketLink:
     def __init__(self, reports: str, inbox: str, control: str) -> None:
         self._context = zmq.Context()

@@ -10,20 +10,22 @@ import sys
 import traceback
 from contextlib import suppress
 from types import FrameType
+from typing import Any
 
 from orchestrator.worker.blame import Stopped
 from orchestrator.worker.life import Life
-from orchestrator.worker.link import SocketLink
+from orchestrator.worker.link import open_link
 
 
-def main(label: str, epoch: int, reports: str, inbox: str, control: str) -> None:
+def main(settings: dict[str, Any]) -> None:
+    label = settings["label"]
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(label.replace("%", "%%") + ": %(message)s"))
     logger = logging.getLogger("omni_run")
     logger.addHandler(handler)
     logger.propagate = False
 
-    life = Life(SocketLink(reports, inbox, control), epoch)
+    life = Life(open_link(settings["link"]), settings["epoch"])
     terminated, pid = False, os.getpid()
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:

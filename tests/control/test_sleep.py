@@ -20,7 +20,7 @@ def test_a_running_call_loses_nothing_to_sleep_and_nothing_runs_asleep(start, to
         if len(outputs) % 100 == 1:
             omni.sleep(level=2)
             assert {w["state"] for at in (0, 1) for w in workers(omni, at)} == {"sleeping"}
-            with pytest.raises(OmniError, match="asleep. Call wake_up"):
+            with pytest.raises(OmniError, match=r"asleep\. Call wake_up"):
                 run(omni, 1)
             omni.wake_up()
     assert sorted(values(outputs)) == [4 * n for n in range(300)]

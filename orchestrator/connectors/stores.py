@@ -1,0 +1,49 @@
+"""Users' own connectors: a store that one stage puts large payloads into, and others get from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from orchestrator.config.graph import CodeRef, ConnectorSpec
+from orchestrator.errors import ConfigError
+
+
+class Connector:
+    """Carries a stage's large outputs. The constructor takes the `extra` of the pipeline file.
+
+    Each process makes one of its own, the orchestrator too. Several threads may call it at once.
+    """
+
+    def put(self, key: str, data: memoryview) -> None:
+        """Store a copy of these bytes, so that any host can get them once this returns."""
+        raise NotImplementedError
+
+    def get(self, key: str) -> bytes | bytearray | memoryview:
+        """The bytes under a key. It may be asked for several times."""
+        raise NotImplementedError
+
+    def delete(self, key: str) -> None:
+        """Nobody will ask for this key again. The orchestrator calls it."""
+        raise NotImplementedError
+
+
+OPEN: dict[str, Connector] = {}  # By a name that no other engine has.
+
+
+def offer(specs: Mapping[str, ConnectorSpec], resolve: Callable[[CodeRef], Any]) -> None:
+    """Make the connectors that this process lacks."""
+    for name, spec in specs.items():
+        if name in OPEN or spec.code is None:
+            continue
+        cls = resolve(spec.code)
+        for method in ("put", "get", "delete"):
+            if getattr(cls, method, None) in (None, vars(Connector)[method]):
+                raise ConfigError(f"the connector {spec.code.text!r} must define {method}")
+        try:
+            OPEN[name] = cls(**spec.args)
+        except Exception as error:
+            raise ConfigError(
+                f"the connector {spec.code.text!r} could not be made from its `extra`: "
+                f"{type(error).__name__}: {error}"
+            ) from None
