@@ -16,10 +16,11 @@ from orchestrator.errors import InvalidRequest
 
 class Tailor:
     def __init__(self, omni: Omni) -> None:
-        traits = [omni._engine.startup.traits[stage.stage_id] for stage in omni._stages]
-        # None for a stage of the user's that declares no parameters, and so is given all.
-        self._taken = [set(each.param_names) if each.params_type else None for each in traits]
         self._sorter = omni._sorter
+        # None for a stage of the user's that declares no parameters, and so is given all.
+        self._taken = [
+            set(each.param_names) if each.params_type else None for each in self._sorter._traits
+        ]
         self._mentioned: set[str] = set()
 
     def fit(self, prompt: Prompt) -> Prompt:
