@@ -1,11 +1,13 @@
 """Stages for the command line's tests. Their prompts tell them what to do."""
 
 import os
+import random
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator import Audio, Stage
+from orchestrator import Audio, SamplingParams, Stage
 
 
 def shout(text, suffix=""):
@@ -24,6 +26,20 @@ def overtaken(text):
         with open("gate", "r" if text == "wait" else "w") as gate:
             gate.read() if text == "wait" else gate.write("open")
     return text
+
+
+def packed(text):
+    return (text * 2000).encode()
+
+
+def uneven(text):
+    """Takes varying times, so that replicas overtake each other. Some prompts always fail."""
+    time.sleep(len(text) % 3 / 1000 + random.random() / 500)
+    if text.startswith("fail"):
+        raise ValueError(f"cannot say {text}")
+    if text == "hang" and not Path("mended").exists():
+        threading.Event().wait()
+    return {"text": text.upper(), "file": text.encode() * 100}
 
 
 def noisy(text):
@@ -58,6 +74,13 @@ def make(kind):
 class Mirror(Stage):
     def process(self, request):
         return {"prompt": request.prompt, "params": request.params}
+
+
+class Sampler(Stage):
+    params_type = SamplingParams
+
+    def process(self, request):
+        return request.params.to_dict()
 
 
 class Broken(Stage):

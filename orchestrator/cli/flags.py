@@ -111,7 +111,7 @@ PROMPTS: list[Flag] = [
     ("--encoding", "NAME", "of the text files, such as cp1251, if it cannot be told", _ENCODING),
     ("--skip-invalid", None, "report the bad lines, and go on without them", {}),
     ("--limit", "N", "run only the first N prompts", _whole(1)),
-    ("--num-prompts", "N", "as --limit; a lone -p is repeated N times", _whole(1)),
+    ("--num-prompts", "N", "as --limit; a lone -p is repeated N times", _whole(1, 10**7)),
 ]
 RESULTS: list[Flag] = [
     ("-o --output --output-dir", "DIR", "where results go; the same command resumes", _FILLED),

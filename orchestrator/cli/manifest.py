@@ -75,9 +75,9 @@ class Manifest:
         """What the last call that ran anything measured, for a call that has nothing to run."""
         earlier = self._earlier
         assert earlier is not None
-        machine = {"placement": earlier.placement, "versions": earlier.versions}
+        machine = {key: getattr(earlier, key) for key in ("placement", "versions", "memory")}
         summary = earlier.summary or {"elapsed_s": 0.0, "stages": []}
-        return summary, machine | {"memory": earlier.memory}
+        return summary, {key: value for key, value in machine.items() if value is not None}
 
     def encode(
         self, summary: dict[str, Any] | None = None, machine: dict[str, Any] | None = None

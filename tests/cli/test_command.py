@@ -3,70 +3,28 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
-import time
 import wave
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
-
-STAGES = Path(__file__).parents[1] / "cli_stages.py"
-COMMAND = [sys.executable, "-m", "orchestrator"]
-ALWAYS = ["report.html", "results.jsonl", "run.json"]
+from cli_support import (
+    ALWAYS,
+    STAGES,
+    files,
+    omni_run,
+    pipeline,
+    prompts,
+    results,
+    started,
+)
 
 
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def pipeline(*names, **keys):
-    """Writes a chain of `cli_stages`, all of them final."""
-    stages = [{"stage_type": f"{STAGES}:{name}", "final_output": True} | keys for name in names]
-    Path("my.yaml").write_text(json.dumps({"stage_args": stages}))
-    return "my.yaml"
-
-
-def prompts(*lines, name="prompts.txt"):
-    Path(name).write_text("\n".join(lines))
-    return name
-
-
-def omni_run(*words, status=0, **options):
-    done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, **options)
-    assert done.returncode == status, done.stderr
-    assert "orchestrator/cli/" not in done.stderr, "a traceback of ours"
-    return done
-
-
-@contextmanager
-def started(*words, **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    with subprocess.Popen([*COMMAND, *words], **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def results(folder="out"):
-    return [json.loads(line) for line in Path(folder, "results.jsonl").read_text().splitlines()]
-
-
-def files(folder="out"):
-    return sorted(str(p.relative_to(folder)) for p in Path(folder).rglob("*") if p.is_file())
-
-
-def calls():
-    """What `shout` has been asked since the last look."""
-    log = Path("calls.log")
-    asked = log.read_text().replace("'", "").split() if log.exists() else []
-    log.unlink(missing_ok=True)
-    return asked
 
 
 def test_a_run_fills_the_folder_and_prints_its_results(monkeypatch):
@@ -123,6 +81,25 @@ def test_a_rows_keys_reach_the_stage():
     assert seen["params"] == {"seed": 3}
 
 
+def test_a_spreadsheets_columns_reach_the_stages_that_take_them():
+    os.mkdir("style")
+    rows = [
+        "Prompt;Seed;Width;lora;sampling_params",
+        'a;0;640;style;"{""Sampler"": {""top_k"": 5}}"',
+        "bad;x;;;",
+        "b;;;;",
+    ]
+    done = omni_run(
+        pipeline("Sampler"), prompts(*rows, name="a.csv"), "-o", "out", "--skip-invalid"
+    )
+    first, second = results()
+    params = first["outputs"][0]["value"]
+    assert params.pop("lora_request")["lora_path"] == os.path.abspath("style")
+    assert (params, first["extra"]) == ({"seed": 0, "top_k": 5}, {"width": 640})
+    assert (second["index"], second["outputs"][0]["value"]) == (1, {})
+    assert "a.csv:3: seed" in done.stderr and "No stage takes" in done.stderr
+
+
 def test_each_kind_of_value_is_saved_and_an_unsavable_one_fails_alone():
     omni_run(
         pipeline("make"), prompts("images", "unsavable", "tensor", "nested"), "-o", "out", status=1
@@ -141,11 +118,21 @@ def test_each_kind_of_value_is_saved_and_an_unsavable_one_fails_alone():
     assert len(files()) == 5 + len(ALWAYS)
 
 
-def test_like_prompts_long_ones_and_like_stages_get_files_of_their_own():
-    made = pipeline("speak", "speak", engine_input_source=[])
-    omni_run(made, prompts("same", "same", "../x" * 100), "-o", "out")
-    paths = [out["path"] for row in results() for out in row["outputs"]]
-    assert len(set(paths)) == 6 and sorted(paths) == files()[: -len(ALWAYS)]
+def test_no_prompt_or_id_reaches_a_file_name_or_the_screen_and_a_failure_loses_nothing():
+    texts = ["same", "same", "x" * 300, "fail \x1b[2J\x9b", "../../a<script>alert(1)</script>"]
+    rows = [json.dumps({"id": text, "prompt": text, "\x1b[2J": 1}) for text in texts]
+    made = pipeline("shout", "speak", "speak")
+    reads = ("--set", "2.engine_input_source=[0]")
+    done = omni_run(made, prompts(*rows, name="a.jsonl"), *reads, "-o", "out", status=1)
+    assert [(row["id"], row["prompt"]) for row in results()] == [(text, text) for text in texts]
+    paths = [out["path"] for row in results() for out in row["outputs"] if "path" in out]
+    assert paths == [f"audio/00000{n}{more}.wav" for n in (0, 1, 2, 4) for more in ("", "-1")]
+    assert files() == [*sorted(paths), *ALWAYS]
+    assert sorted(os.listdir()) == ["a.jsonl", "calls.log", "my.yaml", "out"]
+    assert r"cannot say fail \x1b[2J\x9b" in done.stderr
+    for text in (done.stderr, *(Path("out", name).read_text() for name in ALWAYS)):
+        assert "\x1b" not in text and "\x9b" not in text
+    assert "<script>alert" not in Path("out/report.html").read_text()
 
 
 def test_results_end_up_in_prompt_order():
@@ -156,103 +143,9 @@ def test_results_end_up_in_prompt_order():
     assert [row["prompt"] for row in results()] == texts
 
 
-def test_the_same_command_reruns_only_what_failed_or_is_missing():
-    words = (pipeline("shout", "speak"), prompts("a", "fail", "b", "c"), "-o", "out")
-    first = omni_run(*words, status=1)
-    assert "Prompt 1 failed (stage_error)" in first.stderr and "failed=1" in first.stderr
-    error = results()[1]["error"]
-    assert (error["code"], error["stage_id"]) == ("stage_error", 0)
-    assert "cannot say fail" in error["message"]
-
-    Path("mended").touch()
-    Path("out/audio/000002.wav").unlink()
-    Path("out/results.jsonl").write_bytes(Path("out/results.jsonl").read_bytes()[:-9])
-    prompts("a", "fail", "b", "c", "added")
-    calls()
-    second = omni_run(*words, "--set", "speak.runtime.num_replicas=2")
-    assert calls() == ["fail", "b", "c", "added"]
-    assert [(row["index"], row["status"]) for row in results()] == [(n, "ok") for n in range(5)]
-    assert omni_run(*words).stdout == second.stdout and calls() == []
-
-
-def test_another_runs_results_are_refused_until_overwritten():
-    made = pipeline("shout", "speak")
-    omni_run(made, "-p", "a", "-p", "b", "-o", "out")
-    Path("out/audio/mine.wav").touch()
-    before = results()
-    for other in (["-p", "c"], ["-p", "a", "-p", "b", "--set", "shout.engine_args.suffix=?"]):
-        assert "--overwrite" in omni_run(made, *other, "-o", "out", status=2).stderr
-    assert "the input" in omni_run(made, "out/audio", "-o", "out", "--overwrite", status=2).stderr
-    omni_run(pipeline("Broken"), "-p", "c", "-o", "out", "--overwrite", status=1)
-    assert results() == before
-    omni_run(pipeline("shout"), "-p", "c", "-o", "out", "--overwrite")
-    assert files() == ["audio/mine.wav", *ALWAYS]
-    assert [row["prompt"] for row in results()] == ["c"]
-
-
-def test_files_that_we_did_not_write_are_not_replaced():
-    Path("out/audio").mkdir(parents=True)
-    Path("out/audio/000000.wav").write_text("a data set")
-    assert "000000.wav" in omni_run(pipeline("speak"), "-p", "a", "-o", "out", status=2).stderr
-    assert files() == ["audio/000000.wav"]
-
-
-def test_a_secret_stays_out_of_the_folder():
-    secret = "Mirror.default_sampling_params.api_key=hunter2"
-    omni_run(pipeline("Mirror"), "-p", "a", "-o", "out", "--set", secret)
-    text = Path("out/run.json").read_text()
-    assert "api_key" in text and "hunter2" not in text
-
-
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
-)
-def test_a_stopped_run_keeps_what_is_done_and_resumes(number, status):
-    words = (pipeline("shout"), prompts("a", "hang", "b"), "-o", "out")
-    with started(*words) as process:
-        assert process.stdout.readline() == "A\n"
-        assert "Another omni-run" in omni_run(*words, status=2).stderr
-        workers = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(number)
-        _, complaints = process.communicate()
-    assert process.returncode == status and "Traceback" not in complaints
-    assert workers and all_gone(workers)
-    assert [row["prompt"] for row in results()] == ["a"]
-    Path("mended").touch()
-    calls()
-    assert omni_run(*words).stdout == "A\nHANG\nB\n"
-    assert calls() == ["hang", "b"]
-
-
-def all_gone(processes):
-    """An orphan stays a zombie in a container whose first process reaps nothing."""
-    deadline = time.monotonic() + 30
-    while processes and time.monotonic() < deadline:
-        _, alive = psutil.wait_procs(processes, timeout=0.1)
-        processes = []
-        for process in alive:
-            with suppress(psutil.NoSuchProcess):
-                processes += [process] if process.status() != psutil.STATUS_ZOMBIE else []
-    return not processes
-
-
 def test_a_timeout_fails_one_prompt():
     omni_run(pipeline("shout"), "-p", "hang", "--timeout", "0.2", "-o", "out", status=1)
     assert results()[0]["error"]["code"] == "timeout"
-
-
-def test_a_full_disk_stops_the_run_and_loses_nothing_finished():
-    os.mkfifo("gate")
-    texts = ["first", "wait", *map(str, range(300))]
-    words = (pipeline("overtaken"), prompts(*texts), "-o", "out")
-    with started(*words) as process:
-        assert process.stdout.readline() == "first\n"
-        psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
-        Path("gate").write_text("open")
-        _, complaints = process.communicate()
-    assert process.returncode == 1 and "Results cannot be written to out" in complaints
-    assert 50 < len(results()) < 300
-    assert omni_run(*words).stdout.split() == texts
 
 
 @pytest.mark.parametrize("backend", ["multi_process", "inline"])

@@ -37,7 +37,7 @@ def test_quick_form_measures_everything():
 def test_unknown_name_is_refused():
     result = command("speed")
     assert result.returncode == 2
-    assert "no benchmark 'speed'. Choose from: overhead, recovery, llm" in result.stderr
+    assert "no benchmark 'speed'. Choose from: overhead, recovery, " in result.stderr
 
 
 @pytest.mark.parametrize(("ours", "status"), [(4.0, 0), (4.1, 1)])

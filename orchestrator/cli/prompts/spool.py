@@ -43,8 +43,8 @@ class Prompts:
         """Bare text is stored as itself, so that it is the same prompt in any kind of file."""
         stored = prompt.value
         if type(stored) is not str:
-            if prompt == Prompt({"prompt": prompt.shown}) and type(prompt.shown) is str:
-                stored = prompt.shown
+            if len(stored) == 1 and type(stored.get("prompt")) is str and prompt == Prompt(stored):
+                stored = stored["prompt"]
             else:
                 stored = [stored, prompt.id, prompt.extra, prompt.params]
         self._spool.write(f"{_encode(stored)}\n".encode())

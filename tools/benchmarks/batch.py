@@ -1,0 +1,89 @@
+"""The command on a large file: ten times the prompts take ten times as long, in flat memory.
+
+Each size is one `omni-run` from a .jsonl file through three pass-through stages into a folder,
+report included. For resuming, the second half of `results.jsonl` is cut off in the middle of a
+line, as a kill would leave it, and the same command runs again. Times are of the whole command.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+from . import toys
+from .report import Row
+
+_LIMIT_MIB = 300
+# The peak of this process alone: `wait4` would give that of the largest worker if it were higher.
+_COMMAND = """
+import re, sys
+from orchestrator.cli.main import main
+status = main(sys.argv[1:])
+print(re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0], file=sys.stderr)
+sys.exit(status)
+"""
+
+
+@dataclass(frozen=True)
+class _Cost:
+    seconds: float
+    peak_mib: float
+
+
+def run(quick: bool = False) -> list[Row]:
+    few = 300 if quick else 100_000
+    rows = []
+    for what, small, large in zip(("", "resuming "), _both(few), _both(10 * few), strict=True):
+        name = f"omni-run, {what}{10 * few:,} prompts"
+        tenfold = f"10 times {few:,}"
+        rows += [
+            Row(name, "s", large.seconds, 10 * small.seconds, tenfold, at_most=1.2),
+            Row(f"{name}: its peak", "MiB", large.peak_mib, _LIMIT_MIB, "the limit", at_most=1),
+        ]
+    return rows
+
+
+def _both(count: int) -> tuple[_Cost, _Cost]:
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        stages = [{"stage_type": f"{toys.__file__}:same"}] * 3
+        (folder / "pipeline.yaml").write_text(json.dumps({"stage_args": stages}))
+        with open(folder / "prompts.jsonl", "w") as file:
+            file.writelines(f'{{"id": "q{n}", "prompt": "{_text(n)}"}}\n' for n in range(count))
+        whole = _omni_run(folder, count, resumed=range(1))
+        results = folder / "out/results.jsonl"
+        os.truncate(results, results.stat().st_size // 2)
+        return whole, _omni_run(folder, count, resumed=range(count // 3, count * 2 // 3))
+
+
+def _text(number: int) -> str:
+    return f"Tell me something about the number {number}"
+
+
+def _omni_run(folder: Path, count: int, resumed: range) -> _Cost:
+    command = [sys.executable, "-c", _COMMAND, "pipeline.yaml", "prompts.jsonl", "-o", "out"]
+    with open(folder / "printed.txt", "wb") as printed:
+        began = perf_counter()
+        done = subprocess.run(command, cwd=folder, stdout=printed, stderr=subprocess.PIPE)
+        seconds = perf_counter() - began
+    if done.returncode:
+        raise RuntimeError(f"omni-run failed:\n{done.stderr.decode()}")
+    _check(folder, count, resumed)
+    return _Cost(seconds, int(done.stderr.split()[-1]) / 1024)
+
+
+def _check(folder: Path, count: int, resumed: range) -> None:
+    kept = json.loads((folder / "out/run.json").read_text())["summary"]["resumed"]
+    if kept not in resumed:
+        raise RuntimeError(f"expected the results kept to be in {resumed}, and {kept} were")
+    with open(folder / "out/results.jsonl") as lines, open(folder / "printed.txt") as printed:
+        for number, line, shown in zip(range(count), lines, printed, strict=True):
+            (output,) = json.loads(line)["outputs"]
+            if not output["value"] == shown.rstrip() == _text(number):
+                raise RuntimeError(f"expected the result of prompt {number}, and got {line}")
