@@ -41,8 +41,23 @@ class LoRARequest:
             raise InvalidRequest(f"trigger_position must be 'before' or 'after', not {wrong!r}")
 
 
+def _in_our_names(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
+    if given.keys() <= cls.__dataclass_fields__.keys():
+        return given
+    from orchestrator.config.vllm_omni import our_params  # Workers need not pay for the import.
+
+    return our_params(given, cls.__dataclass_fields__.keys())
+
+
+class _Tolerant(type):
+    """Lets a constructor take vLLM-Omni's names, without making fields of them."""
+
+    def __call__(cls, *args: Any, **given: Any) -> Any:
+        return super().__call__(*args, **_in_our_names(cls, given))
+
+
 @dataclass(kw_only=True)
-class Params:
+class Params(metaclass=_Tolerant):
     """Remembers which fields were set, by the constructor or afterwards."""
 
     def __new__(cls, **given: Any) -> Self:
@@ -57,8 +72,14 @@ class Params:
     def __setattr__(self, name: str, value: Any) -> None:
         state = vars(self)
         if name not in self.__dataclass_fields__:
-            hint = suggest(name, self.__dataclass_fields__)
-            raise InvalidRequest(f"{type(self).__name__} has no {name!r}. {hint}")
+            extra = {"extra_args": state["extra_args"]} if state.get("extra_args") else {}
+            ours = _in_our_names(type(self), {name: value, **extra})
+            if name in ours:
+                hint = suggest(name, self.__dataclass_fields__)
+                raise InvalidRequest(f"{type(self).__name__} has no {name!r}. {hint}")
+            for each in ours.items():
+                setattr(self, *each)
+            return
         if name in state:  # The constructor's own assignment is the first.
             state["_given"] = {*state.get("_given", state), name}
         state[name] = value

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from orchestrator.cli import mermaid
 from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
 from orchestrator.config import catalog
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.config.placement import WorkerPlace, place
-
-if TYPE_CHECKING:
-    from orchestrator.api.options import Checked
+from orchestrator.config.placement import WorkerPlace
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -35,7 +31,10 @@ def schema() -> str:
 
 
 def check(call: Call, console: Console) -> str:
-    checked = _checked(call)
+    from orchestrator.api.options import Options
+    from orchestrator.api.options import check as check_options
+
+    checked = check_options(Options.parse(call.model, call.keywords))
     for warning in checked.warnings:
         console.say(f"warning: {warning}")
     pipeline = checked.pipeline
@@ -49,18 +48,6 @@ def check(call: Call, console: Console) -> str:
         places += [row for worker in workers for row in _worker_rows(worker, pipeline)]
         parts.append(f"Placement\n{table(places)}")
     return "\n\n".join(parts)
-
-
-def _checked(call: Call) -> Checked:
-    from orchestrator.api import options
-    from orchestrator.config.arguments import bind
-
-    parsed = options.Options.parse(call.model, call.keywords)
-    if not all(stage.no_engine for stage in parsed.pipeline.stages):
-        return options.check(parsed)
-    pipeline = bind(parsed.pipeline, {})  # There is no code to import.
-    placement = place(pipeline, lenient=True)
-    return options.Checked(pipeline, placement, (*pipeline.notices, *placement.warnings))
 
 
 def _name(pipeline: Pipeline, stage_id: int) -> str:

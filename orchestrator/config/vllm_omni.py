@@ -6,13 +6,14 @@ A key of theirs is translated into ours, or is listed once as having no effect.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from orchestrator.config.catalog import read_catalog
 from orchestrator.config.graph import HOOKS, Pipeline, StageSpec
 from orchestrator.config.section import Section
-from orchestrator.errors import suggest
+from orchestrator.errors import InvalidRequest, suggest
 
 
 def _names(text: str) -> frozenset[str]:
@@ -77,6 +78,15 @@ SAMPLING_KEYS = _names("""
     truncate_prompt_tokens
 """)
 
+# Fields of their parameter classes that ours lack. At these values they ask for nothing.
+_NEUTRAL_PARAMS = {
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0),
+    "skip_special_tokens": True,
+    "include_stop_str_in_output": False,
+}
+_DIFFUSERS_ARGUMENTS = _names("guidance_scale_2 max_sequence_length strength eta")
+_THEIR_PARAMS = _DIFFUSERS_ARGUMENTS | {"generator", "frame_rate"}
+
 _TELLTALES = _names("model_arch worker_cls worker_type scheduler_cls engine_output_type")
 OUTPUT_TYPES = ("latent", "latents", "token_ids")
 _THEIR_STAGE_TYPES = (None, "llm", "diffusion")
@@ -97,6 +107,34 @@ def no_effect(kind: str, names: Iterable[str]) -> tuple[str, ...]:
 def our_name(name: str, taken: Collection[str]) -> str:
     """The name under which a constructor that takes `taken` gets this argument."""
     return _ALIASES[name] if name not in taken and _ALIASES.get(name) in taken else name
+
+
+def our_params(given: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    """The keywords of a parameters class with these fields. What has no translation stays."""
+    ours = dict(given)
+    for name in given.keys() - fields:
+        if "extra_args" in fields and name in _THEIR_PARAMS:
+            if (value := ours.pop(name)) is not None:
+                _translate_param(name, value, ours)
+        elif "temperature" in fields and (name, given[name]) in _NEUTRAL_PARAMS.items():
+            del ours[name]
+    return ours
+
+
+def _translate_param(name: str, value: Any, params: dict[str, Any]) -> None:
+    if name in _DIFFUSERS_ARGUMENTS:
+        if isinstance(extra := params.get("extra_args", {}), dict):  # Or else it is refused.
+            params["extra_args"] = {**extra, name: value}
+        return
+    ours = "fps"
+    if name == "generator":
+        # Its state could follow a request neither into a worker nor into a rerun.
+        if not hasattr(value, "initial_seed"):
+            raise InvalidRequest("generator must be one torch.Generator. Or give a seed.")
+        ours, value = "seed", value.initial_seed()
+    if params.get(ours) not in (None, value):
+        raise InvalidRequest(f"{name} and {ours} disagree. Give one of them.")
+    params[ours] = value
 
 
 def missing_engines(pipeline: Pipeline) -> str | None:
