@@ -44,6 +44,7 @@ class Journal:
         self._file: BinaryIO = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._path: Path | None = None
         self._end = 0
+        self._at_end = True  # Saves a seek for each line.
         self._last = -1
         self._in_order = True  # Up to `_end`, the file is its lines in order and nothing else.
         self._synced_at = monotonic()
@@ -52,6 +53,7 @@ class Journal:
         return self._offsets[index] >= 0
 
     def line(self, index: int) -> bytes:
+        self._at_end = False
         self._file.seek(self._offsets[index])
         return self._file.read(self._sizes[index])
 
@@ -69,10 +71,13 @@ class Journal:
         return kept
 
     def append(self, index: int, line: bytes) -> None:
-        self._file.seek(self._end)
+        if not self._at_end:
+            self._file.seek(self._end)
+        self._at_end = False
         written = self._file.write(line)
         while written < len(line):  # A full disk first shows as a short write.
             written += self._file.write(line[written:])
+        self._at_end = True
         self._note(index, self._end, written)
         if self._path is not None and monotonic() - self._synced_at > _SYNC_INTERVAL_S:
             self._sync()
@@ -109,7 +114,7 @@ class Journal:
     def _open(self, path: Path) -> None:
         file = open(path, "r+b", buffering=0)  # noqa: SIM115
         self._file.close()
-        self._file, self._path = file, path
+        self._file, self._path, self._at_end = file, path, False
 
     def _sync(self) -> None:
         os.fsync(self._file.fileno())

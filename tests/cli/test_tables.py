@@ -68,6 +68,14 @@ def test_ways_to_save_the_same_table(text):
     assert shown(table(text)) == TWO
 
 
+def test_a_table_is_told_from_text_with_no_suffix_to_go_by():
+    assert shown(table('Title\nid;question\n1;one, two\n2;say "hi"', "piped")) == TWO
+    assert shown(table('prompt\none, two\nsay "hi"', "piped")) == TWO
+    lines = ["Give me another word for quick, prompt, fast", "prompt"]
+    assert shown(table("\n".join(lines), "piped")) == lines
+    assert shown(table("prompt,id", "a.txt")) == ["prompt,id"]
+
+
 @pytest.mark.parametrize(
     ("text", "prompts"),
     [

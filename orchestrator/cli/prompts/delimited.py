@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from orchestrator.cli.prompts.base import MAX_PROMPT, BadRow, Found
-from orchestrator.cli.prompts.rows import canonical
+from orchestrator.cli.prompts.rows import USUAL_COLUMNS, canonical
 from orchestrator.cli.prompts.tables import HEAD, Row, find_header, read_table
 from orchestrator.cli.prompts.text import Lines, TextFile, check_decoded
 
@@ -22,7 +22,8 @@ _SEPARATORS = (",", ";", "\t", "|")
 _NONE = "\n"  # As a separator, since no line holds it.
 _WORDS = {"tab": "\t", "\\t": "\t", "none": _NONE}
 _MAX_CELL_LINES = 100_000
-_MAX_COLUMNS = 16_384
+_MAX_CELLS = 1_000_000
+_MAX_WORDS = 5  # In a column's name, where only that tells a header from a prompt.
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)  # A first line that Excel obeys.
 _UNCLOSED = (
     "a quotation mark opens a cell, and none ends it. Double each one inside a quoted cell, or "
@@ -38,16 +39,24 @@ class _Dialect:
     first_line: int = 1
 
 
-def looks_like_table(file: TextFile, separators: str) -> bool:
-    """For a file whose name does not say so: whether it begins with a header."""
+def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
+    """For a file whose name does not say so: whether it begins with a header.
+
+    Excel saves a table as .txt too, but only with tabs.
+    """
     hints = file.source.hints
     if hints.separator is not None:
         return True
-    first, wanted = "".join(file.head(1)), canonical(hints.prompt_column or "prompt")
-    for separator in _SEPARATORS if hints.prompt_column else separators:
-        names = [canonical(cell.strip(' "')) for cell in first[:4096].split(separator)]
-        if wanted in names and (len(names) > 1 or hints.prompt_column):
-            return True
+    doubtful = called_text and hints.prompt_column is None
+    wanted = canonical(hints.prompt_column or "prompt")
+    for position, line in enumerate(file.head(5)):
+        for separator in "\t" if doubtful else _SEPARATORS:
+            names = {canonical(cell.strip(' "')) for cell in line[:4096].split(separator)}
+            if len(names) == 1 and (doubtful or position):
+                continue
+            named = wanted in names or ("id" in names and not names.isdisjoint(USUAL_COLUMNS))
+            if named and all(name.count("_") < _MAX_WORDS for name in names):
+                return True
     return False
 
 
@@ -159,7 +168,7 @@ class _Splitter:
 
     def _split(self, line: str) -> list[str]:
         separator, padded = self._dialect.separator, self._dialect.padded
-        if len(line) > _MAX_COLUMNS and line.count(separator) > MAX_PROMPT // 16:
+        if len(line) > _MAX_CELLS and line.count(separator) > _MAX_CELLS:
             raise BadRow("it has too many cells. Put each prompt on a line of its own")
         if not self._dialect.quoting or '"' not in line:
             return (line.replace(f"{separator} ", separator) if padded else line).split(separator)

@@ -71,6 +71,17 @@ class RowReader:
         if isinstance(row.get("body"), dict) and ("custom_id" in row or "url" in row):
             row = self._from_openai(row)
         known, extra = self._split(row)
+        params = {}
+        if type(text := known.get("prompt")) is str:
+            check_length(text)
+        # Most rows are a text and an id, which need no closer look.
+        if type(text) is not str or len(known) > 1 + (type(known.get("id")) in (str, int)):
+            params = self._interpret(known)
+        own = {key: value for key, value in extra.items() if key not in _SHAPES} if extra else {}
+        return Prompt(own | known, _identifier(known.get("id")), extra, params)
+
+    def _interpret(self, known: dict[str, Any]) -> dict[str, Any]:
+        """Checks and converts the values in place, and takes the sampling parameters out."""
         params = {key: parameter(key, known.pop(key)) for key in list(known) if key in PARAMS}
         media = {kind: known.pop(kind) for kind in MEDIA if kind in known}
         for key, value in known.items():
@@ -83,8 +94,7 @@ class RowReader:
         if "lora" in known:
             params = self._adapter(known.pop("lora")) | params
         self._prepare(known)
-        own = {key: value for key, value in extra.items() if key not in _SHAPES}
-        return Prompt(own | known, _identifier(known.get("id")), extra, params)
+        return params
 
     def _split(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The keys that take effect, in our spelling and without blanks, and the others."""
@@ -122,8 +132,6 @@ class RowReader:
         return key
 
     def _prepare(self, known: dict[str, Any]) -> None:
-        if isinstance(text := known.get("prompt"), str):
-            check_length(text)
         if (names := known.get("modalities")) is not None:
             names = re.findall(r"[^\s,;+|/]+", names) if isinstance(names, str) else names
             known["modalities"] = [name.strip().lower() for name in names]

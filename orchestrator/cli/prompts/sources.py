@@ -83,8 +83,7 @@ def _rows(file: BinaryIO, source: Source, suffix: str) -> Found:
     text = TextFile(file, source)
     if suffix in _JSON or (not suffix and looks_like_json(text)):
         return read_json(text)
-    # Excel saves a table as .txt too, with tabs.
-    if suffix in _TABLES or looks_like_table(text, "\t" if suffix else ",;\t"):
+    if suffix in _TABLES or looks_like_table(text, called_text=bool(suffix)):
         return read_delimited(text, tabs_first=suffix in (".tsv", ".txt"))
     return read_text(text)
 

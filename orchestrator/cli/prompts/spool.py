@@ -123,7 +123,7 @@ def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, sk
         fatal |= bool(refusal) or prompts.count == before
         prompts.skipped += faults.count
         heeded |= source.heeded
-    count = f"{prompts.skipped} bad line{'s' * (prompts.skipped != 1)}"
+    count = "bad line" if prompts.skipped == 1 else f"{prompts.skipped} bad lines"
     if fatal:
         raise ConfigError("\n".join(problems))
     if problems and not skip:
@@ -132,7 +132,7 @@ def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, sk
         if value and name not in heeded:
             raise ConfigError(f"--{name.replace('_', '-')} needs {_NEEDS[name]}.")
     if problems:
-        logging.getLogger("omni_run").warning("%s\nSkipped %s.", "\n".join(problems), count)
+        logging.getLogger("omni_run").warning("%s\nSkipped the %s.", "\n".join(problems), count)
 
 
 class _Faults:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
 from orchestrator.cli.prompts.base import CONTENT, BadRow, Fault, Found, Source, listed
@@ -70,8 +70,13 @@ def _supersedes(later: Header, first: Header, below: Sequence[Row]) -> bool:
     return fuller and regular and first.rank == _LIKELY and first.row.filled == 1
 
 
-def read_table(head: Sequence[Row], rows: Iterable[Row], source: Source) -> Found:
-    """`rows` are all those that are not blank, and `head` the first of them."""
+def read_table(
+    head: Sequence[Row], rows: Iterable[Row], source: Source, *, separated: bool = True
+) -> Found:
+    """`rows` are all those that are not blank, and `head` the first of them.
+
+    Where cells are `separated` by a character, one beyond the header is part of another.
+    """
     source.heeded |= {"no_header", "prompt_column"}
     if not head:
         return
@@ -90,7 +95,7 @@ def read_table(head: Sequence[Row], rows: Iterable[Row], source: Source) -> Foun
         try:
             if following is None and _is_total(row):
                 raise BadRow("this looks like a row of totals. Remove it, or move it up")
-            yield reader.read(_by_name(row, names, column))
+            yield reader.read(_by_name(row, names, column, separated))
         except BadRow as problem:
             yield Fault(row.line, str(problem))
 
@@ -161,16 +166,16 @@ def _prompt_column(header: Row, names: list[str], source: Source) -> str | None:
     )
 
 
-def _by_name(row: Row, names: list[str], column: str | None) -> dict[str, str]:
+def _by_name(row: Row, names: list[str], column: str | None, separated: bool) -> dict[str, str]:
     if row.problem:
         raise BadRow(row.problem)
-    if len(row.cells) > len(names) and any(map(str.strip, row.cells[len(names) :])):
+    if separated and any(map(str.strip, row.cells[len(names) :])):
         raise BadRow(
             f"it has more cells than the {len(names)} columns. Put quotation marks around a cell "
             "that holds the separator, or name the right one with --separator"
         )
-    found = dict.fromkeys(filter(None, names), "")
-    for position, (name, cell) in enumerate(zip(names, row.cells, strict=False), 1):
+    found = {}
+    for position, (name, cell) in enumerate(zip_longest(names, row.cells, fillvalue=""), 1):
         if type(cell) is BrokenCell:
             if name == column or canonical(name) in KNOWN:
                 raise BadRow(

@@ -30,9 +30,7 @@ def read_workbook(file: BinaryIO, source: Source) -> Found:
             book = _Book(file, stack)
             name = _choose_sheet(book, source)
             head = list(islice(book.rows(name), HEAD))
-            # A note beside the table is in a column of its own, and no sign of a stray separator.
-            head = [Row(row.line, row.cells + [""] * HEAD) for row in head]
-            yield from read_table(head, book.rows(name), source)
+            yield from read_table(head, book.rows(name), source, separated=False)
     except (ConfigError, OSError, ImportError):
         raise
     except Exception as error:  # A damaged file fails anywhere in zipfile, XML or openpyxl.
