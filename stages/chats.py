@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from orchestrator import InvalidRequest
+
 
 def repeats_last_turn(text: str, messages: Sequence[Any]) -> bool:
     """Whether a prompt's `text` only quotes the user's last message, and is no turn of its own.
@@ -19,3 +21,13 @@ def repeats_last_turn(text: str, messages: Sequence[Any]) -> bool:
         texts = [part.get("text") for part in content if isinstance(part, Mapping)]
         content = "\n".join(each for each in texts if isinstance(each, str))
     return content == text
+
+
+def is_raw(prompt: Mapping[str, Any]) -> bool:
+    """Whether a prompt asks, with `chat_template: false`, for its text to be read as it is."""
+    templated = prompt.get("chat_template", True)
+    if not isinstance(templated, bool):
+        raise InvalidRequest(f"A prompt's chat_template must be true or false, not {templated!r}")
+    if not templated and prompt.get("messages") is not None:
+        raise InvalidRequest("messages need the chat template. Leave out chat_template: false.")
+    return not templated

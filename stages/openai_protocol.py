@@ -17,7 +17,7 @@ import msgspec
 from orchestrator import InvalidRequest, Request, SamplingParams
 
 from .adapters import refuse_adapters
-from .chats import repeats_last_turn
+from .chats import is_raw, repeats_last_turn
 
 _UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states")
 _LONGEST_EVENT = 16 * 2**20
@@ -67,6 +67,8 @@ def _messages(request: Request) -> list[Mapping[str, Any]]:
     for name in ("prompt_token_ids", "multi_modal_data"):
         if given.get(name) is not None:
             raise InvalidRequest(f"The openai stage cannot send {name}. Use `messages`.")
+    if is_raw(given):
+        raise InvalidRequest("The openai stage sends only chats. Leave out chat_template: false.")
     text, messages = given.get("prompt"), given.get("messages") or []
     if not (
         (text or messages)

@@ -7,6 +7,7 @@ The module itself always stays, with its hooks and settings; only its tensors go
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -24,6 +25,8 @@ from orchestrator import InvalidRequest
 from .torch_setup import is_quantized, quantized
 
 _CPU = torch.device("cpu")
+# Inline stages wake at the same time, and transformers patches its classes for as long as it loads.
+LOADING = threading.Lock()
 
 
 class Sleeper:
@@ -140,7 +143,8 @@ class Weights:
 
     def _read(self, path: str) -> dict[str, Tensor]:
         if os.path.isdir(path):
-            return self._load(path).state_dict()
+            with LOADING:
+                return self._load(path).state_dict()
         if not os.path.isfile(path):
             raise InvalidRequest(f"There is no safetensors file or model folder at {path!r}")
         try:

@@ -114,6 +114,8 @@ class Completion:
             output["weights_versions"] = self._versions
         if answer.params.logprobs is not None:
             output["logprobs"] = self._sampler.logprobs
+            texts = answer.notes.setdefault("token_texts", {})
+            texts.update(self._stream.texts_of(self._sampler.logprobs))
         if hidden_states is not None:
             output["hidden_states"] = hidden_states
         answer.outputs[self._index] = output

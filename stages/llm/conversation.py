@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..adapters import Mix
+from ..chats import is_raw
 from .prompts import Messages, PromptReader
 
 _KEY = "omni_run.llm.conversation"
@@ -28,11 +29,11 @@ class Conversation:
     def begin(self, reader: PromptReader, prompt: dict[str, Any], mix: Mix, most: int) -> Turn:
         """The next turn, read within `most` tokens if forgetting old turns can achieve that.
 
-        Text continues the conversation, `messages` replace it, and token ids leave it alone.
+        Text continues the conversation, `messages` replace it, and token ids and raw text leave it.
         """
         new = reader.messages_in(prompt)
-        if not new:
-            return Turn(self, None, reader.read(prompt))
+        if not new or is_raw(prompt):
+            return Turn(self, None, reader.read(prompt, mix))
         if prompt.get("messages") is not None:
             return Turn(self, new, reader.check(reader.tokenize(new, mix)))
         messages = whole = [*self.messages, *new]

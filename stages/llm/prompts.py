@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from orchestrator import Companion, ConfigError, InvalidRequest, Request
 
 from ..adapters import Mix, with_triggers
-from ..chats import repeats_last_turn
+from ..chats import is_raw, repeats_last_turn
 from .model import LanguageModel, check_flag
 from .sampler import check_tokens
 
@@ -36,7 +36,8 @@ def negative_of(prompt: dict[str, Any]) -> dict[str, Any] | None:
             f"not {type(negative).__name__}"
         )
     if isinstance(negative, str):
-        return {"prompt": negative} if negative.strip() else None
+        form = {"chat_template": False} if is_raw(prompt) else {}
+        return {"prompt": negative, **form} if negative.strip() else None
     return negative
 
 
@@ -73,6 +74,9 @@ class PromptReader:
         messages = self.messages_in(prompt)
         if messages is None:
             return self.check(_listed(prompt["prompt_token_ids"]))
+        if is_raw(prompt) and messages:
+            text = with_triggers(prompt["prompt"], mix)
+            return self.check(self._encode(text, add_special_tokens=True))
         return self.check(self.tokenize(messages, mix))
 
     def check(self, tokens: list[Any]) -> list[int]:
@@ -99,7 +103,8 @@ class PromptReader:
                 "messages need a chat template, and this model has none or chat_template is "
                 "false. Give text instead."
             )
-        if not text or (self._chats and not text.strip()) or repeats_last_turn(text, read):
+        in_chat = not is_raw(prompt) and self._chats
+        if not text or (in_chat and not text.strip()) or repeats_last_turn(text, read):
             return read
         return [*read, {"role": "user", "content": text}]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -50,6 +51,14 @@ class TextStream:
             self._append(self._pending_text().rstrip(_INCOMPLETE), may_stop=True)
             self._pending = []
         return self._release(len(self.text))
+
+    def texts_of(self, logprobs: Iterable[Iterable[int]]) -> dict[int, str]:
+        """The text of each token that `logprobs` name, as it would read in mid-text."""
+        lead = self._tokenizer.encode("a", add_special_tokens=False)
+        decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
+        start = len(decode(lead))
+        tokens = {token for step in logprobs for token in step}
+        return {token: decode([*lead, token])[start:] for token in tokens}
 
     def _pending_text(self) -> str:
         return self._decode(self._lead + self._pending)[len(self._lead_text) :]

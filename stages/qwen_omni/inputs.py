@@ -18,6 +18,7 @@ from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, WhisperFeature
 
 from orchestrator import Audio, ConfigError, InvalidRequest, Request, Video
 
+from ..chats import is_raw
 from ..images import read_image
 from ..llm.sampler import check_tokens
 from ..speech.audio_input import read_audio
@@ -97,7 +98,8 @@ class InputReader:
             return check_tokens("prompt_token_ids", ids, self._config.text_config.vocab_size)
         if not messages and not text.strip() and not any(media.values()):
             raise InvalidRequest("The prompt is empty. Give text, messages or multi_modal_data.")
-        if messages is not None or not text.lstrip().startswith(_CHAT_START):
+        is_formatted = messages is None and text.lstrip().startswith(_CHAT_START)
+        if not is_raw(prompt) and not is_formatted:
             marks = {kind: self.tokenizer.decode(place[1]) for kind, place in self._places.items()}
             text = self.tokenizer.apply_chat_template(
                 read_chat(messages, text, media, marks), add_generation_prompt=True, tokenize=False

@@ -58,6 +58,7 @@ class _Reply:
         meta = {"token_ids": self.token_ids, "finish_reason": self.finish_reason, **meta}
         if self._params.logprobs is not None:
             meta["logprobs"] = self._sampler.logprobs
+            meta["token_texts"] = self._stream.texts_of(self._sampler.logprobs)
         # An answer with no text still needs one chunk, to be text.
         return Output(None if self._stream.text else "", meta=meta)
 

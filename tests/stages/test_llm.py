@@ -132,6 +132,8 @@ def test_logprobs_and_hidden_states_are_the_models_own(llm, tiny):
     for token, got, row in zip(result.tokens, result.meta["logprobs"], rows, strict=True):
         listed = [token, *row.topk(2).indices.tolist()]
         assert got == pytest.approx({each: float(row[each]) for each in listed}, abs=1e-3)
+    named = {token for step in result.meta["logprobs"] for token in step}
+    assert result.meta["token_texts"] == {each: tiny.tokenizer.decode([each]) for each in named}
     hidden = result.meta["hidden_states"]
     torch.testing.assert_close(hidden, own.hidden_states[-1][0], atol=1e-3, rtol=0)
 
@@ -156,12 +158,19 @@ def test_guidance_in_one_stage_equals_transformers(llm, tiny, negative):
             {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
             "[system]Be brief.[user]Hi[assistant]",
         ),
+        ({"prompt": "Hi", "chat_template": False}, "Hi"),
         ({"prompt_token_ids": [64, 65]}, "ab"),
         ({"prompt_token_ids": np.array([64, 65]), "prompt": "a label"}, "ab"),
     ],
 )
 def test_what_the_model_reads(chat, tiny, prompt, read):
     assert tiny.tokenizer.decode(run_one(chat, prompt).meta["prompt_token_ids"]) == read
+
+
+def test_raw_text_has_a_raw_negative_prompt(chat, llm):
+    prompt = {"prompt": PROMPT, "negative_prompt": "It was a dark night"}
+    raw = run_one(chat, prompt | {"chat_template": False}, guidance_scale=2.5)
+    assert raw.tokens == run_one(llm, prompt, guidance_scale=2.5).tokens
 
 
 def test_without_a_template_the_system_prompt_comes_first(tiny):
@@ -185,6 +194,9 @@ def test_without_a_template_the_system_prompt_comes_first(tiny):
         ({"prompt_token_ids": [1.5]}, {}, "has 1.5, but token ids"),
         ({"prompt_token_ids": "12"}, {}, "must be a list"),
         ({"prompt_token_ids": [1], "messages": CHAT}, {}, "not both"),
+        ({"messages": CHAT, "chat_template": False}, {}, "Leave out chat_template"),
+        ({"prompt": "Hi", "chat_template": "no"}, {}, "true or false"),
+        ({"prompt": "", "chat_template": False}, {}, "empty"),
         ({"messages": ["Hi"]}, {}, r"messages\[0\] must be a dict"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "must be text"),
         ({"messages": [{"role": "villain", "content": "Hi"}]}, {}, "No such role"),

@@ -23,11 +23,12 @@ from llm_support import (
 )
 from peft import IA3Config, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from omni_run_stages.llm.prompts import expand_negative
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
-from orchestrator import ConfigError, InvalidRequest, LoRARequest
+from orchestrator import ConfigError, InvalidRequest, LoRARequest, Omni
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
@@ -290,3 +291,27 @@ def test_split_stages_take_adapters_as_one_does(llm, tiny, red):
     decode.add_lora(red)
     decode.set_lora_stack([("red", 1)])
     assert run(decode, request)[0].tokens == by_peft(tiny, (red, 1))
+
+
+def test_a_split_pipeline_takes_adapters_from_the_start_and_by_request(tiny, red, blue):
+    def guided(**params):
+        (out,) = omni.generate(prompt, {**greedy, **params}, use_tqdm=False)
+        return out.meta["token_ids"]
+
+    greedy = {"temperature": 0, "max_tokens": 12, "guidance_scale": 2}
+    prompt = {"prompt": PROMPT, "negative_prompt": "A dark night"}
+    start = {"lora_path": red.lora_path, "static_lora_scale": 0.5}
+    worded = replace(blue, trigger_words="BLUE")
+    whole = LLM(tiny.folder, **start)
+    expected = [run_one(whole, prompt, **greedy, lora_request=x).tokens for x in (None, worded)]
+    overrides = [f"prefill.engine_args.model={tiny.folder}"]
+    with Omni("guided", overrides=overrides, worker_backend="inline", **start) as omni:
+        unpatched = PreTrainedModel.tie_weights
+        for _ in range(3):
+            omni.sleep(level=2)
+            omni.add_lora(worded)
+            omni.wake_up()
+            # Two loads at once, on the stages' threads, would leave transformers' patches on.
+            assert PreTrainedModel.tie_weights is unpatched
+        assert [guided(), guided(lora_request="blue")] == expected
+    assert expected[0] != expected[1]

@@ -1,6 +1,7 @@
 """A session's conversation and KV cache in the llm stage, on a tiny random model."""
 
 import random
+import re
 
 import pytest
 from llm_support import (
@@ -19,7 +20,7 @@ from llm_support import (
 
 from omni_run_stages.llm.split import Prefill
 from omni_run_stages.llm.stage import LLM
-from orchestrator import InvalidRequest
+from orchestrator import InvalidRequest, Omni, SamplingParams
 
 pytestmark = pytest.mark.models
 
@@ -129,8 +130,8 @@ def test_messages_replace_the_conversation_and_token_ids_leave_it(llm):
     (edited,) = run(llm, chat.ask({"messages": [*chat.messages, user("And then?")]}))
     chat.check("And then?", edited)
     assert edited.meta["cached_tokens"] == kept + 1 + len("[user]")
-    (raw,) = run(llm, chat.ask({"prompt_token_ids": [64, 65]}))
-    assert raw.meta["prompt_token_ids"] == [64, 65]
+    for raw in ({"prompt_token_ids": [64, 65]}, {"prompt": "ab", "chat_template": False}):
+        assert run(llm, chat.ask(raw))[0].meta["prompt_token_ids"] == [64, 65]
     chat.say("Why?")
 
 
@@ -244,3 +245,16 @@ def test_prefill_says_once_that_it_keeps_no_conversation(tiny, caplog):
     for _ in range(2):
         assert run_one(stage, "Hi", session=session).meta["prompt_tokens"] == 19
     assert caplog.text.count("keeps no conversation") == 1
+
+
+def test_an_interrupted_turn_is_remembered_through_a_pipeline(tiny):
+    endless = SamplingParams(temperature=0, max_tokens=500, logit_bias=LETTERS)
+    with Omni(tiny.folder, worker_backend="inline") as omni, omni.session() as session:
+        stream = session.stream("Hello", endless)
+        heard = next(stream).delta
+        session.interrupt()
+        list(stream)
+        (out,) = session.generate("Stop", SamplingParams(max_tokens=1), use_tqdm=False)
+    text = read(tiny, out)
+    assert re.fullmatch(rf"\[user]Hello\[assistant]{heard}[a-z]*\[user]Stop\[assistant]", text)
+    assert out.meta["cached_tokens"] == text.index("[user]Stop") - 1

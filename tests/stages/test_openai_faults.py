@@ -164,6 +164,7 @@ def test_after_another_stage_the_prompts_media_is_not_its_concern(bench):
         ({"prompt_token_ids": [1]}, {}, "cannot send prompt_token_ids"),
         ({"prompt": "hi", "multi_modal_data": {}}, {}, "cannot send multi_modal_data"),
         ({"messages": ["hi"]}, {}, "a list of dicts"),
+        ({"prompt": "hi", "chat_template": False}, {}, "sends only chats"),
         (3, {}, "needs text"),
         ({"messages": [{"role": "user", "content": b"x"}]}, {}, "as JSON"),
     ],

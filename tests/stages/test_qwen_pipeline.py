@@ -170,6 +170,15 @@ def test_an_answer_can_be_aborted(omni):
     assert [out.error for out in omni.generate("Hi", GREEDY, use_tqdm=False)] == [None, None]
 
 
+def test_the_workers_sleep_and_wake_as_they_were(omni):
+    text, speech = omni.generate("Hi", GREEDY, use_tqdm=False)
+    omni.sleep(level=2)
+    omni.wake_up()
+    woken_text, woken_speech = omni.generate("Hi", GREEDY, use_tqdm=False)
+    assert woken_text.meta == text.meta
+    np.testing.assert_array_equal(woken_speech.value.samples, speech.value.samples)
+
+
 def test_bad_prompts_fail_alone(omni):
     video = {"prompt": "?", "multi_modal_data": {"video": np.zeros((2, 8, 8, 3), np.uint8)}}
     outputs = omni.generate(["Hi", "x" * CONTEXT, video, "Bye"], GREEDY, use_tqdm=False)
@@ -183,13 +192,15 @@ def test_bad_prompts_fail_alone(omni):
     ]
 
 
-def test_a_file_written_for_vllm_omni_runs(folder, reference, tmp_path):
+def test_a_file_written_for_vllm_omni_runs(folder, reference, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     (path := tmp_path / "theirs.yaml").write_text(THEIR_FILE)
     with Omni(
         model=str(folder),
         stage_configs_path=str(path),
-        overrides=["*.runtime.devices=cpu"],
+        overrides=["*.runtime.devices=null"],
         speaker="Ethan",
+        worker_backend="inline",  # The file is on trial here, and three more workers are slow.
     ) as omni:
         text, speech_codes, speech = omni.generate({"prompt": chat("Hi")}, use_tqdm=False)
     tokens, codes, waveform = reference.generate(

@@ -187,6 +187,10 @@ def test_a_system_message_replaces_qwens(stages, reference):
     assert_same(stages.generate(prompt), reference.generate(chat("Hi", system="Be brief.")))
 
 
+def test_raw_text_is_read_as_it_is(stages):
+    assert stages.think({"prompt": "Hi", "chat_template": False})[1]["prompt_tokens"] == 2
+
+
 def test_audio_is_resampled(stages):
     lengths = {
         stages.think(with_media("", audio=(tone(440, 2, rate), rate)))[1]["prompt_tokens"]
@@ -234,6 +238,7 @@ def test_the_talker_picks_only_codes_that_have_a_sound(stages):
 
 def test_logprobs_are_reported(stages):
     _, meta = stages.think("Hi", logprobs=2)
+    assert set(meta["token_texts"]) == {token for step in meta["logprobs"] for token in step}
     for each in (meta, stages.talk(meta, logprobs=2, repetition_penalty=1).meta):
         assert [max(step, key=step.get) for step in each["logprobs"]] == each["token_ids"]
 

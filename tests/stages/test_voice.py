@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import wave
+from contextlib import closing
 from importlib import resources
 
 import numpy as np
@@ -11,7 +12,7 @@ import psutil
 import pytest
 from speech_support import REPEATABLE, hear, say, word_errors
 
-from orchestrator import Audio, Omni
+from orchestrator import Audio, Omni, SamplingParams
 
 pytestmark = pytest.mark.models
 
@@ -29,7 +30,7 @@ class TestVoice:
             yield omni
 
     def test_whisper_hears_what_the_model_wrote(self, omni):
-        outputs = omni.generate(QUESTIONS)
+        outputs = omni.generate(QUESTIONS, SamplingParams(max_tokens=32))
         assert [out.final_output_type for out in outputs] == ["text", "audio"] * len(QUESTIONS)
         written = " ".join(out.value for out in outputs[::2])
         heard = " ".join(hear(*(out.value for out in outputs[1::2])))
@@ -38,15 +39,21 @@ class TestVoice:
         assert len(written.split()) > 50 and errors < 0.15
 
     def test_the_first_audio_comes_before_the_text_is_finished(self, omni):
-        events = [(out.final_output_type, out.finished) for out in omni.stream("Why do we sleep?")]
-        assert events.index(("audio", False)) < events.index(("text", True))
+        with closing(omni.stream("Why do we sleep?")) as stream:
+            events = ((out.final_output_type, out.finished) for out in stream)
+            assert next(each for each in events if each != ("text", False)) == ("audio", False)
+
+
+def microphone(text):
+    return (Audio(part, 22050) for part in np.array_split(say(text).samples, 20))
 
 
 class TestAssistant:
     @pytest.fixture(scope="class")
     @staticmethod
     def omni():
-        with Omni("assistant", overrides=STEADY) as omni:
+        # `voice` has tried the writer in a worker, which spends seconds on its imports.
+        with Omni("assistant", overrides=[*STEADY, "writer.runtime.process=false"]) as omni:
             yield omni
 
     def test_a_spoken_question_gets_a_spoken_answer(self, omni):
@@ -55,9 +62,18 @@ class TestAssistant:
         assert "Paris" in answer.value and "Paris" in hear(speech.value)[0]
 
     def test_the_question_may_come_from_a_microphone(self, omni):
-        microphone = (Audio(part, 22050) for part in np.array_split(say(FRANCE).samples, 20))
-        question, answer, _ = omni.generate({"prompt": microphone})
+        question, answer, _ = omni.generate({"prompt": microphone(FRANCE)})
         assert question.value == FRANCE and "Paris" in answer.value
+
+    def test_a_session_remembers_what_was_said_across_a_sleep(self, omni):
+        with omni.session() as session:
+            _, first, _ = session.generate({"prompt": say(FRANCE)})
+            omni.sleep(level=2)
+            omni.wake_up()
+            heard, second, speech = session.generate({"prompt": microphone("And of Spain?")})
+        assert "Spain" in heard.value and "Madrid" in second.value
+        assert second.meta["prompt_tokens"] > first.meta["prompt_tokens"] + 10
+        assert len(speech.value.samples) > 22050
 
     def test_silence_gets_no_answer(self, omni):
         silence = Audio(np.zeros(16000, np.float32), 16000)
@@ -72,8 +88,13 @@ def read_wav(path):
 def test_killing_tts_in_the_middle_of_a_batch_loses_no_word_and_repeats_none(tmp_path):
     # The first answer is the shortest. When it is out, the others are partly spoken.
     questions = ["Why do cats purr?", "Why is the sky blue?", "Why do leaves change color?"]
-    command = [sys.executable, "-m", "orchestrator", "voice", "-o", tmp_path / "out"]
-    command += [f"--set={each}" for each in STEADY] + [f"--prompt={each}" for each in questions]
+    prompts = [
+        {"prompt": question, "sampling_params": {"writer": {"max_tokens": length}}}
+        for question, length in zip(questions, (22, 48, 48), strict=True)
+    ]
+    (file := tmp_path / "prompts.json").write_text(json.dumps(prompts))
+    command = [sys.executable, "-m", "orchestrator", "voice", file, "-o", tmp_path / "out"]
+    command += [f"--set={each}" for each in STEADY]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
         try:
             assert run.stdout.readline()
