@@ -116,6 +116,8 @@ class Scheduler:
                 self._other(worker, message)
             elif type(message) is m.Poisoned:
                 poisoned = f"lost its device ({message.message})"
+            elif type(message) is m.Broken:
+                poisoned = message.cause
             else:
                 self._other(worker, message)
         worker.busy += report.busy

@@ -365,9 +365,17 @@ class Poisoned(_Message):
     message: str
 
 
+class Broken(_Message):
+    """A rank of its group has died or hangs: replace this worker."""
+
+    cause: str  # Follows "its worker".
+    charged: bool  # A request has failed for it.
+
+
 Handshake = Hello | Described | Fetched | Ready | StartFailed
 Ending = Done | End | Parts | Skipped | Failed | Dropped
-FromWorker = Handshake | Ending | Chunk | Consumed | Progress | Borrow | Release | Answer | Poisoned
+Unfit = Poisoned | Broken
+FromWorker = Handshake | Ending | Chunk | Consumed | Progress | Borrow | Release | Answer | Unfit
 
 
 # What `Report.running` holds where no ticket is to blame.

@@ -5,10 +5,14 @@ from __future__ import annotations
 import logging
 import traceback
 from pathlib import Path
+from typing import Literal
 
-from orchestrator.errors import InvalidRequest, RequestFailed
+import msgspec
+
+from orchestrator.errors import ConfigError, InvalidRequest, RequestFailed
 from orchestrator.wire.codec import CodecError
-from orchestrator.wire.messages import Failed
+from orchestrator.wire.messages import Failed, StartFailed
+from orchestrator.worker.loading import MissingPackage
 
 _OUR_CODE = str(Path(__file__).parent.parent)
 _STAGE_CODES = ("invalid_request", "stage_error", "timeout", "overloaded")
@@ -19,7 +23,47 @@ class Stopped(BaseException):
     """The worker has been told to end."""
 
 
+class Fault(msgspec.Struct, array_like=True):
+    """An error in words, as one rank of a group tells it to another."""
+
+    code: str
+    message: str  # For a caller; `summary` always names the error's type.
+    summary: str
+    traceback: str
+    blame: Literal["config", "missing", "stage"]
+
+    def failed(self, ticket: int, shared: bool) -> Failed:
+        details = self.traceback if self.code == "stage_error" else ""
+        return Failed(ticket, self.code, self.message, details, shared)
+
+    def start_failed(self) -> StartFailed:
+        if self.blame == "stage":
+            return StartFailed("stage", self.summary, self.traceback)
+        return StartFailed(self.blame, self.message)
+
+
+class RankError(Exception):
+    """The ranks of a group did not all fare alike in a call."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(f"{fault.summary}\n{fault.traceback}".rstrip())
+        self.fault = fault
+
+
+def fault(error: BaseException) -> Fault:
+    if isinstance(error, RankError):
+        return error.fault
+    failed = failure(0, error, shared=False)
+    found = Fault(failed.code, failed.message, summary(error), trace(error), "stage")
+    if isinstance(error, ConfigError):
+        found.message = _text(str(error))
+        found.blame = "missing" if isinstance(error, MissingPackage) else "config"
+    return found
+
+
 def failure(ticket: int, error: BaseException, shared: bool) -> Failed:
+    if isinstance(error, RankError):
+        return error.fault.failed(ticket, shared)
     if isinstance(error, InvalidRequest):
         return Failed(ticket, "invalid_request", _text(str(error)), shared=shared)
     if isinstance(error, RequestFailed) and error.code in _STAGE_CODES:
@@ -30,6 +74,8 @@ def failure(ticket: int, error: BaseException, shared: bool) -> Failed:
 
 
 def summary(error: BaseException) -> str:
+    if isinstance(error, RankError):
+        return error.fault.summary
     try:
         return _text(f"{type(error).__name__}: {error}".removesuffix(": "))
     except Exception:  # Its own __str__ is broken.
@@ -38,6 +84,8 @@ def summary(error: BaseException) -> str:
 
 def trace(error: BaseException) -> str:
     """The traceback from the first frame that is not ours."""
+    if isinstance(error, RankError):
+        return error.fault.traceback
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename.startswith(
         (_OUR_CODE, "<frozen")

@@ -7,17 +7,21 @@ from time import monotonic
 from types import GeneratorType
 from typing import Any
 
-from orchestrator.worker.driver import Driver, Task
+from orchestrator.worker.driver import Driver
 from orchestrator.worker.intake import WorkerRequest
 from orchestrator.worker.loading import has_process
 from orchestrator.worker.stage import Stage
+from orchestrator.worker.tasks import Task
 
 
 class CallDriver(Driver):
-    def work(self) -> None:
-        stage, ready, chores = self.stage, self.ready, self.chores
+    def __init__(self, stage: Stage, *rest: Any) -> None:
+        super().__init__(stage, *rest)
         batches = type(stage).process_batch is not Stage.process_batch
         self._batched = batches and (stage.max_batch_size > 1 or not has_process(stage))
+
+    def work(self) -> None:
+        ready, chores = self.ready, self.chores
         while True:
             while ready or chores.waiting:
                 if chores.waiting:
@@ -182,7 +186,7 @@ class CallDriver(Driver):
             self.drop(task)
             return
         old = task.request
-        task.request = WorkerRequest(old._run, old._leases, self.intake)
+        task.request = self.request_type(old._run, old._leases, self.intake)
         task.started = False
         if self.start(task):
             self._batch([task])

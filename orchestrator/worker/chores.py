@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from orchestrator.connectors.reader import Leases, unpack
+from orchestrator.connectors.reader import Leases
 from orchestrator.connectors.writers import Connector
 from orchestrator.errors import RequestFailed
 from orchestrator.wire import messages as m
@@ -16,9 +16,11 @@ from orchestrator.worker.stage import Stage
 
 
 class Chores:
-    def __init__(self, stage: Stage, outbox: Outbox, connector: Connector) -> None:
+    def __init__(
+        self, stage: Stage, procedures: Procedures, outbox: Outbox, connector: Connector
+    ) -> None:
         self.waiting = deque[tuple[m.Procedure | m.Seat, Leases]]()
-        self.procedures = Procedures(stage)
+        self._procedures = procedures
         self._stage = stage
         self._outbox = outbox
         self._connector = connector
@@ -50,8 +52,7 @@ class Chores:
 
     def _call(self, call: m.Procedure, leases: Leases) -> None:
         try:
-            args, kwargs = unpack(call.arguments, leases)
-            values = self.procedures.run_on_ranks(call.method, call.builtin, args, kwargs)
+            values = self._procedures.run_on_ranks(call, leases)
             payload, _leases = (
                 (None, ()) if values is None else self._connector.pack(values, "result")
             )

@@ -9,10 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
-
-import msgspec
 
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.connectors.reader import NO_LEASES, Leases, unpack
@@ -25,49 +22,14 @@ from orchestrator.worker.intake import Hooks, Intake, WorkerRequest
 from orchestrator.worker.link import Link
 from orchestrator.worker.meter import Meter, count_output
 from orchestrator.worker.outbox import Outbox
+from orchestrator.worker.procedures import Procedures
 from orchestrator.worker.stage import Stage
-
-
-class _Held(Lease):
-    """A worker's lease, whose end is reported."""
-
-    __slots__ = ("_outbox",)
-
-    def __init__(self, arena: Arena, slot: m.Slot, outbox: Outbox) -> None:
-        self._outbox = outbox
-        super().__init__(arena, *slot)
-
-    def __del__(self) -> None:
-        self._outbox.release(self.offset)
-
-
-class Fed(msgspec.Struct):
-    """The next chunk of a streamed input; or its end, perhaps with notes."""
-
-    payload: m.Payload | None
-    leases: Leases
-    last: bool = False
-
-
-class Task(msgspec.Struct, eq=False):
-    ticket: int
-    request: WorkerRequest
-    usage: m.Usage
-    fed: deque[Fed] | None = None  # Only for an input that comes in chunks.
-    generator: Iterator[Any] | None = None
-    finishing: bool = False  # The generator's end is the task's end.
-    notes: Output | None = None  # From chunks that had nothing else.
-    queued: bool = True
-    started: bool = False
-    over: bool = False
-    parked: bool = False
-    sent: int = 0  # These four count units of a stream's window.
-    acked: int = 0
-    consumed: int = 0
-    confirmed: int = 0
+from orchestrator.worker.tasks import Fed, Held, Task, replay, with_notes
 
 
 class Driver:
+    request_type = WorkerRequest
+
     def __init__(
         self, stage: Stage, load: m.Load, hooks: Hooks, link: Link, epoch: int, whole: bool
     ) -> None:
@@ -83,7 +45,7 @@ class Driver:
         self._arena = Arena(load.arena)
         self._connector = worker_connector(load, self._borrow, self._arena)
         self.meter = Meter(load)
-        self.chores = Chores(stage, self.outbox, self._connector)
+        self.chores = Chores(stage, Procedures(stage), self.outbox, self._connector)
         self._after_hooks = self.meter.computed if hooks else self.meter.moved
         self._held_back: list[m.ToWorker] = []
         self._gate = threading.Lock()  # Between starting a ticket and withdrawing it.
@@ -128,10 +90,10 @@ class Driver:
 
     def _admit(self, run: m.Run) -> None:
         leases = self._hold(run.slots) if run.slots else NO_LEASES
-        request = WorkerRequest(run, leases, self.intake)
+        request = self.request_type(run, leases, self.intake)
         task = self.tasks[run.ticket] = Task(run.ticket, request, m.Usage())
         if run.mode == m.STREAM:
-            task.fed = deque(_replay(run.inputs[0], leases) if run.inputs else ())
+            task.fed = deque(replay(run.inputs[0], leases) if run.inputs else ())
         self.ready.append(task)
 
     def _handle(self, message: m.ToWorker) -> None:
@@ -167,7 +129,7 @@ class Driver:
             self.ready.append(task)
 
     def _hold(self, slots: tuple[m.Slot, ...]) -> Leases:
-        return {slot[0]: _Held(self._arena, slot, self.outbox) for slot in slots}
+        return {slot[0]: Held(self._arena, slot, self.outbox.release) for slot in slots}
 
     def _borrow(self, size: int) -> Lease | None:
         self.outbox.put(m.Borrow(size))
@@ -269,7 +231,7 @@ class Driver:
     def emit(self, task: Task, value: Any) -> None:
         """Send one chunk."""
         if type(value) is Output and value.value is None:
-            task.notes = _with_notes(value, task.notes)
+            task.notes = with_notes(value, task.notes)
             return
         payload, _leases = self._pack(task, value, "chunk")
         self.outbox.put(m.Chunk(task.ticket, payload))
@@ -284,7 +246,7 @@ class Driver:
             self.drop(task)
             return
         if task.notes is not None:
-            value = _with_notes(value if type(value) is Output else Output(value), task.notes)
+            value = with_notes(value if type(value) is Output else Output(value), task.notes)
         is_notes = type(value) is Output and value.value is None
         if stream and not task.sent and (value is None or is_notes) and self._speaks_text:
             # Text with nothing in it, where merging no chunks would give a list.
@@ -355,19 +317,3 @@ class Driver:
             self.outbox.put(m.Poisoned(summary(error)))
             self.outbox.flush()
             raise Stopped from None
-
-
-def _with_notes(output: Output, earlier: Output | None) -> Output:
-    earlier = earlier or Output(None)
-    meta, params = {**earlier.meta, **output.meta}, {**earlier.params, **output.params}
-    return Output(output.value, meta, params)
-
-
-def _replay(value: m.Value | None, leases: Leases) -> Iterator[Fed]:
-    if isinstance(value, m.Chunks):
-        yield from (Fed(part, leases) for part in value.parts)
-        yield Fed(value.notes, leases, last=True)
-    else:
-        assert isinstance(value, m.Payload)
-        yield Fed(value, leases)
-        yield Fed(None, leases, last=True)

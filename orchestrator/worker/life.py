@@ -9,34 +9,43 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
-from functools import partial
 from time import monotonic
 from typing import Any
 
-from orchestrator.config.graph import OUTPUT_TYPES, StageTraits
-from orchestrator.connectors import stores
+from orchestrator.config.graph import StageTraits
 from orchestrator.connectors.reader import unpack
 from orchestrator.connectors.writers import INLINE
-from orchestrator.errors import ConfigError, InvalidRequest
 from orchestrator.wire import messages as m
-from orchestrator.worker import loading
-from orchestrator.worker.blame import Stopped, log, summary, trace
+from orchestrator.worker.blame import Fault, Stopped, fault
 from orchestrator.worker.calls import CallDriver
 from orchestrator.worker.driver import Driver
-from orchestrator.worker.intake import Hooks, make_params
+from orchestrator.worker.intake import Hooks
 from orchestrator.worker.link import Link
 from orchestrator.worker.stage import Stage
 from orchestrator.worker.steps import StepDriver
+from orchestrator.worker.tenant import Tenant
 
 
 class Life:
-    def __init__(self, link: Link, epoch: int, turn: threading.Lock | None = None) -> None:
-        """Inline stages take turns to import and load: few libraries can on two threads."""
+    def __init__(
+        self,
+        link: Link,
+        epoch: int,
+        turn: threading.Lock | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        """Inline stages take turns to import and load: few libraries can on two threads.
+
+        A process has `settings`, from which it makes those of a group's other ranks.
+        """
         self._turn = turn or threading.Lock()
         self._link = link
         self._epoch = epoch
+        self._settings = settings or {}
         self._inbox = deque[m.ToWorker]()
-        self._stage: Stage | None = None
+        self._tenant = Tenant()
+        self._speaking = threading.Lock()
+        self._said_all = False
         self.closing = False
 
     def run(self) -> None:
@@ -46,64 +55,54 @@ class Life:
             pass
         finally:
             self.closing = True
-            self._close()
+            self._tenant.close()
 
     def _start(self) -> Driver:
         self._say(m.Hello(m.PROTOCOL, os.getpid(), monotonic()))
         try:
             assign = self._next()
             assert isinstance(assign, m.Assign)
+            if assign.followers:
+                from orchestrator.worker.group.leader import Group
+
+                self._tenant = Group(assign.followers, self._settings, self._group_broke)
             with self._turn:
-                target = loading.resolve(assign.stage, assign.folder)
-                hooks = {k: loading.resolve(ref, assign.folder) for k, ref in assign.hooks.items()}
-                stores.offer(assign.stores, partial(loading.resolve, beside=assign.folder))
-            traits = loading.describe(target, assign.stage.text)
-            self._say(m.Described(traits))
+                self._tenant.import_code(assign)
+            self._say(m.Described(self._tenant.traits))
             while isinstance(order := self._next(), m.Fetch):
                 with self._turn:
-                    engine_args = target.fetch_models(unpack(order.engine_args))
+                    engine_args = self._tenant.target.fetch_models(unpack(order.engine_args))
                 self._say(m.Fetched(INLINE.pack(dict(engine_args), "engine_args")[0]))
             assert isinstance(order, m.Load)
             with self._turn:
-                return self._load(target, traits, hooks, order)
-        except loading.MissingPackage as error:
-            self._say(m.StartFailed("missing", str(error)))
-        except ConfigError as error:
-            self._say(m.StartFailed("config", str(error)))
+                return self._load(order)
         except Exception as error:
-            self._say(m.StartFailed("stage", summary(error), trace(error)))
+            self._say(fault(error).start_failed())
         while True:  # To exit now could overtake the message.
             self._next()
 
-    def _load(self, target: Any, traits: StageTraits, hooks: Hooks, load: m.Load) -> Driver:
-        try:
-            if traits.params_type is not None:
-                make_params(target.params_type, unpack(load.default_params))
-        except InvalidRequest as error:
-            raise ConfigError(f"default_sampling_params: {error}") from None
-        stage = self._stage = loading.construct(target, unpack(load.engine_args))
-        if load.max_batch_size is not None:
-            stage.max_batch_size = load.max_batch_size
-        if not isinstance(stage.max_batch_size, int) or stage.max_batch_size < 1:
-            raise ConfigError(f"max_batch_size must be 1 or more, not {stage.max_batch_size!r}")
-        if stage.output_type not in (None, *OUTPUT_TYPES):
-            raise ConfigError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}")
-        stage.warmup()
-        driver = make_driver(stage, traits, load, hooks, self._link, self._epoch)
-        together = traits.stepped or traits.batches
-        self._say(m.Ready(stage.max_batch_size if together else 1, stage.output_type))
+    def _load(self, load: m.Load) -> Driver:
+        tenant = self._tenant
+        stage, traits = tenant.load(load), tenant.traits
+        parts = stage, traits, load, tenant.hooks, self._link, self._epoch
+        if tenant.followers:
+            from orchestrator.worker.group.driving import make_group_driver
+
+            driver: Driver = make_group_driver(tenant, *parts)
+        else:
+            driver = make_driver(*parts)
+        batch = stage.max_batch_size if traits.stepped or traits.batches else 1
+        self._say(m.Ready(batch, stage.output_type, tenant.followers))
         return driver
 
-    def _close(self) -> None:
-        stage, self._stage = self._stage, None
-        if stage is not None:
-            try:
-                stage.close()
-            except Exception:
-                log.exception("close() raised")
+    def _group_broke(self, cause: str, blame: Fault | None) -> None:
+        self._say(blame.start_failed() if blame else m.StartFailed("stage", f"its worker {cause}"))
 
     def _say(self, message: m.Handshake) -> None:
-        self._link.send(m.Report(self._epoch, [message]))
+        with self._speaking:  # A group's break is told from another thread.
+            if not self._said_all:
+                self._link.send(m.Report(self._epoch, [message]))
+            self._said_all |= isinstance(message, m.Ready | m.StartFailed)
 
     def _next(self) -> m.ToWorker:
         while not self._inbox:

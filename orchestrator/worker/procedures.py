@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from orchestrator.connectors.reader import Leases, unpack
+from orchestrator.wire.messages import Procedure
 from orchestrator.worker import accelerator
 from orchestrator.worker.stage import Stage
 
@@ -23,11 +25,10 @@ class Procedures:
             "stop_profile": self._stop_profile,
         }
 
-    def run_on_ranks(
-        self, method: str, builtin: bool, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> list[Any] | None:
+    def run_on_ranks(self, call: Procedure, leases: Leases) -> list[Any] | None:
         """Each rank's result; or None, if the stage has no such method."""
-        target = self._builtins[method] if builtin else getattr(self._stage, method, None)
+        method, (args, kwargs) = call.method, unpack(call.arguments, leases)
+        target = self._builtins[method] if call.builtin else getattr(self._stage, method, None)
         return [target(*args, **kwargs)] if callable(target) else None
 
     def _callable(self, pickled: bytes, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,11 +10,14 @@ import sys
 import traceback
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.worker.blame import Stopped
 from orchestrator.worker.life import Life
 from orchestrator.worker.link import open_link
+
+if TYPE_CHECKING:
+    from orchestrator.worker.group.follower import Follower
 
 
 def main(settings: dict[str, Any]) -> None:
@@ -25,7 +28,7 @@ def main(settings: dict[str, Any]) -> None:
     logger.addHandler(handler)
     logger.propagate = False
 
-    life = Life(open_link(settings["link"]), settings["epoch"])
+    life = _life(settings)
     terminated, pid = False, os.getpid()
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:
@@ -55,6 +58,15 @@ def main(settings: dict[str, Any]) -> None:
     if terminated:
         _die_of_sigterm()
     os._exit(status)
+
+
+def _life(settings: dict[str, Any]) -> Life | Follower:
+    if "place" in settings:
+        from orchestrator.worker.group.follower import Follower
+
+        return Follower(*settings["place"])
+    os.environ.pop("OMNI_RUN_GROUP_SIZE", None)  # Of a rank that runs a pipeline of its own.
+    return Life(open_link(settings["link"]), settings["epoch"], settings=settings)
 
 
 def _die_of_sigterm() -> None:

@@ -49,6 +49,11 @@ class Request:
         """The stage's own notes, kept for as long as the request lasts."""
         return {}
 
+    @property
+    def cancelling(self) -> bool:
+        """`cancelled`, except that in a group it may turn true within a call, on rank 0 alone."""
+        return self.cancelled
+
     def progress(self, done: int, total: int) -> None:
         """Tell a streaming caller how far the work is. It also restarts the `timeout_s` clock."""
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from orchestrator.wire import messages as m
-from orchestrator.worker.driver import Driver, Task
+from orchestrator.worker.driver import Driver
 from orchestrator.worker.request import Request, StepEvent
 from orchestrator.worker.stage import StepStage
+from orchestrator.worker.tasks import Task
 
 
 class StepDriver(Driver):
@@ -81,7 +80,7 @@ class StepDriver(Driver):
         self.outbox.enter(tuple(task.ticket for task in tasks), restart_clock)
         self.meter.begin()
         try:
-            events = _checked(self.stage.step())
+            events = checked_events(self.stage.step())
         except Exception as error:
             self._fail_all(error)
             return True
@@ -124,9 +123,9 @@ class StepDriver(Driver):
         super().end(task, message)
 
 
-def _checked(events: object) -> Sequence[StepEvent]:
+def checked_events(events: object) -> list[StepEvent]:
     if events is None:
-        return ()
+        return []
     listed = list(events)  # type: ignore[call-overload]
     if not all(isinstance(event, StepEvent) for event in listed):
         raise TypeError("step must return a list of request.chunk, request.done and request.fail")

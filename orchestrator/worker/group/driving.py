@@ -1,0 +1,227 @@
+"""Rank 0's drivers. They are the ordinary ones, with a stage that stands for all the ranks'."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from orchestrator.config.graph import StageTraits
+from orchestrator.connectors.reader import Leases, unpack
+from orchestrator.wire import messages as m
+from orchestrator.worker.blame import Fault, RankError, fault
+from orchestrator.worker.calls import CallDriver
+from orchestrator.worker.chores import Chores
+from orchestrator.worker.driver import Driver
+from orchestrator.worker.group import talk
+from orchestrator.worker.group.leader import Group, Replies, exit_soon, on_ranks
+from orchestrator.worker.group.rank import Rank, RankRequest
+from orchestrator.worker.intake import Hooks
+from orchestrator.worker.link import Link
+from orchestrator.worker.procedures import Procedures
+from orchestrator.worker.request import Request, StepEvent
+from orchestrator.worker.stage import Stage, StepStage
+from orchestrator.worker.steps import StepDriver
+from orchestrator.worker.tasks import Fed, Task
+from orchestrator.worker.tenant import Tenant
+
+
+class AllRanks(StepStage):
+    def __init__(self, stage: Stage, group: Group) -> None:
+        self.max_batch_size = stage.max_batch_size
+        self.fed: Fed | None = None  # The chunk of the next call, as it arrived.
+        self.running: tuple[int, ...] = ()  # The tickets to blame, should the ranks part ways.
+        self._stage = stage
+        self._group = group
+        self._rank = Rank(stage)
+
+    def process(self, request: Request) -> Any:
+        return self._call("process", [request])
+
+    def process_batch(self, requests: list[Request]) -> Any:
+        return self._call("process_batch", requests)
+
+    def process_chunk(self, request: Request, chunk: Any) -> Any:
+        return self._call("process_chunk", [request], chunk)
+
+    def finish(self, request: Request) -> Any:
+        return self._call("finish", [request])
+
+    def abort(self, request: Request) -> None:
+        self._call("abort", [request])
+
+    def add(self, request: Request) -> None:
+        _all_or_none(partial(self._call, "add", [request]), partial(self.abort, request))
+
+    def feed(self, request: Request, chunk: Any) -> None:
+        self._call("feed", [request], chunk)
+
+    def end_input(self, request: Request) -> None:
+        self._call("end_input", [request])
+
+    def step(self) -> list[StepEvent]:
+        return list(self._call("step"))
+
+    def wake_fd(self) -> int | None:
+        assert isinstance(self._stage, StepStage)
+        return self._stage.wake_fd()
+
+    def open_session(self, session: dict[str, Any]) -> None:
+        self._rank.sessions[id(session)] = session
+        opening = partial(self._call, "open_session", session=id(session))
+        _all_or_none(opening, partial(self.close_session, session))
+
+    def close_session(self, session: dict[str, Any]) -> None:
+        self._call("close_session", session=id(session))
+
+    def probe_device(self) -> None:
+        self._call("probe_device")
+
+    def forget(self, ticket: int) -> None:
+        if ticket in self._rank.requests:
+            self._group.tell(talk.Forget(ticket))
+            self._rank.forget(ticket)
+
+    def _call(
+        self, method: str, requests: Sequence[Any] = (), *chunk: Any, session: int = 0
+    ) -> Any:
+        call = self._order(method, requests, session)
+        self.running = tuple(self._rank.requests) if method == "step" else call.tickets
+        try:
+            value, replies = self._group.ask(call, partial(self._rank.perform, call, *chunk))
+            if (blame := _difference(method, replies)) is not None:
+                self._group.settle(blame)
+                raise RankError(blame)
+        finally:
+            self.running = ()
+        if replies[0].shape == "began to yield":
+            return self._chunks(requests[0])
+        return (replies[0].shape == "yielded", value) if method == "next" else value
+
+    def _chunks(self, request: Request) -> Generator[Any, None, Any]:
+        """Closing this does nothing: the `abort` that follows closes every rank's generator."""
+        while (found := list(self._call("next", [request])))[0]:
+            yield found.pop()  # Not kept, as it may be a view of shared memory.
+        return found[1]
+
+    def _order(self, method: str, requests: Sequence[RankRequest], session: int) -> talk.Call:
+        known, lend, arrivals = self._rank.requests, self._group.lend, []
+        for request in requests:
+            if known.get(request._run.ticket) is not request:
+                known[request._run.ticket] = request
+                seat = 0 if request.session is None else id(request.session)
+                arrivals.append(talk.Arrival(request._run, lend(request._leases), seat))
+        fed, self.fed = self.fed, None
+        return talk.Call(
+            method,
+            tuple(request._run.ticket for request in requests),
+            tuple(arrivals),
+            None if fed is None else talk.Part(fed.payload, lend(fed.leases), fed.last),
+            session,
+            tuple(ticket for ticket, request in known.items() if request.cancelled),
+            tuple(ticket for ticket, request in known.items() if request.paused),
+        )
+
+
+class _RankProcedures(Procedures):
+    def __init__(self, stage: Stage, group: Group) -> None:
+        super().__init__(stage)
+        self._group = group
+
+    def run_on_ranks(self, call: m.Procedure, leases: Leases) -> list[Any] | None:
+        own, order = super().run_on_ranks, replace(call, slots=self._group.lend(leases))
+        values, replies = self._group.ask(order, lambda: (own(call, leases), talk.Reply()))
+        others = [replies[rank].value for rank in range(1, self._group.size)]
+        if values is None and not any(others):
+            return None
+        return [*(values or [None]), *(each and unpack(each) for each in others)]
+
+
+class GroupDriver(Driver):
+    request_type = RankRequest
+
+    def lead(self, group: Group) -> None:
+        procedures = _RankProcedures(self.stage, group)
+        self.stage = self._ranks = AllRanks(self.stage, group)
+        self.chores = Chores(self.stage, procedures, self.outbox, self._connector)
+        self._group = group
+
+    def serve(self) -> None:
+        self._group.report_to(self._report_break)
+        super().serve()
+
+    def take(self, task: Task, fed: Fed) -> Any:
+        chunk = super().take(task, fed)
+        self._ranks.fed = fed
+        return chunk
+
+    def end(self, task: Task, message: m.Ending) -> None:
+        super().end(task, message)
+        self._ranks.forget(task.ticket)
+
+    def _report_break(self, cause: str, blame: Fault | None) -> None:
+        tickets = self._ranks.running if blame else ()
+        if blame is not None:
+            for ticket in tickets:
+                self.outbox.put(blame.failed(ticket, shared=len(tickets) > 1))
+        self.outbox.put(m.Broken(cause, charged=bool(tickets)))
+        self.outbox.flush()
+        exit_soon(cause)
+
+
+class GroupCallDriver(GroupDriver, CallDriver):
+    pass
+
+
+class GroupStepDriver(GroupDriver, StepDriver):
+    pass
+
+
+def make_group_driver(
+    group: Tenant,
+    stage: Stage,
+    traits: StageTraits,
+    load: m.Load,
+    hooks: Hooks,
+    link: Link,
+    epoch: int,
+) -> Driver:
+    assert isinstance(group, Group)
+    kind = GroupStepDriver if traits.stepped else GroupCallDriver
+    driver = kind(stage, load, hooks, link, epoch, traits.takes_whole)
+    driver.lead(group)
+    return driver
+
+
+def _all_or_none(do: Callable[[], object], undo: Callable[[], object]) -> None:
+    """The driver takes an error to mean that nothing was done; but some ranks may have done it."""
+    try:
+        do()
+    except RankError:
+        with suppress(Exception):
+            undo()
+        raise
+
+
+def _difference(method: str, replies: Replies) -> Fault | None:
+    """What shows that a rank has gone another way than rank 0, though none raised."""
+    own = replies[0]
+    for rank, reply in replies.items():
+        if reply.shape != own.shape:
+            return _parted(
+                f"rank {rank} {reply.shape} where rank 0 {own.shape}. Every rank must yield at "
+                "the same points; what the others yield is ignored"
+            )
+        for ticket, failure in reply.ended.items():
+            if failure is not None and own.ended.get(ticket) is None:
+                return on_ranks(failure, [rank])
+            if ticket not in own.ended:
+                return _parted(f"rank {rank}'s {method} ended a request that rank 0's did not")
+    return None
+
+
+def _parted(message: str) -> Fault:
+    return replace(fault(RuntimeError(message)), traceback="")

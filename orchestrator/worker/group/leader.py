@@ -1,0 +1,233 @@
+"""Rank 0's side of a group: it gives each order, and waits until every rank has carried it out.
+
+A group breaks when a rank dies; or when one has raised and another does not come back, since that
+one most likely sits in a collective. Rank 0 may be the one that sits, so other threads report it.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from orchestrator.connectors.reader import Leases
+from orchestrator.wire import messages as m
+from orchestrator.worker.blame import Fault, RankError, fault, log
+from orchestrator.worker.group import distributed, talk
+from orchestrator.worker.group.child import Child
+from orchestrator.worker.group.rank import Rank
+from orchestrator.worker.stage import Stage
+from orchestrator.worker.tenant import Tenant
+
+GRACE_S = 5.0  # From one rank's error until the others must have left the call.
+_PATIENCE_S = 60.0  # Before rank 0 says whom it waits for.
+_CLOSE_S = 4.0
+
+T = TypeVar("T")
+Replies = dict[int, talk.Reply]  # By rank, in the order of their coming.
+OnBreak = Callable[[str, Fault | None], None]  # The cause; and the error, if one led to it.
+
+
+class Group(Tenant):
+    def __init__(
+        self, followers: tuple[dict[str, str], ...], settings: dict[str, Any], on_break: OnBreak
+    ) -> None:
+        super().__init__()
+        self.size = len(followers) + 1
+        self._on_break = on_break
+        self._state = threading.Condition()
+        self._replies: Replies = {}
+        self._alarm: threading.Timer | None = None
+        self._broken: tuple[str, Fault | None] | None = None
+        self._interrupted = False  # Rank 0 was stopped in a call, so the others are not in step.
+        self._closing = False
+        self._children = [Child(r, self.size, e, settings) for r, e in enumerate(followers, 1)]
+        self.followers = tuple(child.process.pid for child in self._children)
+        distributed.take_place(0, self.size)
+        for child in self._children:
+            child.watch(self._hear, self._break)
+
+    def import_code(self, assign: m.Assign) -> None:
+        own = super().import_code
+        # Whether a request runs at all, and with which companions, is for rank 0 alone to say.
+        alone = ("when", "prompt_expand_func")
+        hooks = {name: ref for name, ref in assign.hooks.items() if name not in alone}
+        self.ask(replace(assign, hooks=hooks, followers=()), lambda: (own(assign), talk.Reply()))
+
+    def load(self, load: m.Load) -> Stage:
+        listener, own = distributed.listen(), super().load
+        port = listener.getsockname()[1]
+
+        def join() -> tuple[Stage, talk.Reply]:
+            distributed.join(0, self.size, port, listener)
+            return own(load), talk.Reply()
+
+        return self.ask(talk.Join(port, load), join)[0]
+
+    def close(self) -> None:
+        self._closing = True
+        self.tell(m.Stop())
+        if self._interrupted:
+            for child in self._children:
+                child.process.terminate()
+        super().close()
+        if self._interrupted:
+            distributed.leave()
+        deadline = monotonic() + _CLOSE_S
+        for child in self._children:
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(deadline - monotonic(), 0))
+            child.process.kill()
+
+    def report_to(self, on_break: OnBreak) -> None:
+        with self._state:
+            self._on_break = on_break
+            if self._broken is not None:
+                on_break(*self._broken)
+
+    def lend(self, leases: Leases) -> tuple[m.Slot, ...]:
+        """Keep these slots until each rank has said that it has let go of them."""
+        for child in self._children:
+            for offset, lease in leases.items():
+                child.lent.setdefault(offset, []).append(lease)
+        return tuple((offset, lease.size) for offset, lease in leases.items())
+
+    def tell(self, order: talk.Order) -> None:
+        if not self._interrupted:
+            talk.write([child.orders for child in self._children], order)
+
+    def ask(
+        self, order: talk.Order, own: Callable[[], tuple[T, talk.Reply]], after: Fault | None = None
+    ) -> tuple[T, Replies]:
+        """Give an order, and do rank 0's part. Raises if any rank did; never, for a death."""
+        if self._interrupted:
+            value, reply = own()
+            return value, {0: reply}
+        try:
+            self._replies = {}
+            if after is not None:
+                self._set_alarm(after)
+            self.tell(order)
+            try:
+                value, reply = own()
+            except Exception as error:
+                replies = self._gather(talk.Reply(fault(error)))
+                if len(_faults(replies)) > 1 or isinstance(order, m.Procedure):
+                    raise self._disagreement(order, replies) from None
+                raise
+            replies = self._gather(reply)
+            if any(each.fault for each in replies.values()):
+                raise self._disagreement(order, replies)
+            return value, replies
+        except BaseException as error:
+            self._interrupted |= not isinstance(error, Exception)
+            raise
+
+    def settle(self, blame: Fault) -> None:
+        """NCCL's collectives return before they have run: see that none is left unmatched."""
+        call = talk.Call("settle")
+        with suppress(Exception):  # A lost device is found by the driver's own probe.
+            self.ask(call, partial(Rank(None).perform, call), after=blame)
+
+    def _disagreement(self, order: talk.Order, replies: Replies) -> RankError:
+        blame = _blame(replies)
+        if isinstance(order, talk.Call | m.Procedure) and order.method != "settle":
+            self.settle(blame)
+        return RankError(blame)
+
+    def _gather(self, own: talk.Reply) -> Replies:
+        """A broken group waits here until it is killed, so that no request is answered wrongly."""
+        self._hear(0, own)
+
+        def all_in() -> bool:
+            return len(self._replies) == self.size and self._broken is None
+
+        with self._state:
+            if not self._state.wait_for(all_in, _PATIENCE_S) and self._broken is None:
+                log.warning(
+                    "rank 0 has waited %g s for %s. Every rank must enter the same collectives, "
+                    "and yield at the same points.",
+                    _PATIENCE_S,
+                    _named(self._awaited()),
+                )
+            self._state.wait_for(all_in)
+            return self._replies
+
+    def _hear(self, rank: int, reply: talk.Reply) -> None:
+        with self._state:
+            self._replies[rank] = reply
+            if len(self._replies) == self.size:
+                if self._alarm is not None:
+                    self._alarm.cancel()
+                    self._alarm = None
+                self._state.notify()
+            elif self._alarm is None:
+                # A step or a batch that caught an error may have skipped a collective just as well.
+                for blame in filter(None, (reply.fault, *reply.ended.values())):
+                    self._set_alarm(on_ranks(blame, [rank]))
+                    break
+
+    def _set_alarm(self, blame: Fault) -> None:
+        self._alarm = threading.Timer(GRACE_S, self._ring, (blame,))
+        self._alarm.daemon = True
+        self._alarm.start()
+
+    def _ring(self, blame: Fault) -> None:
+        with self._state:
+            if self._alarm is threading.current_thread():
+                late = f"{_named(self._awaited())} had not left the call {GRACE_S:g} s later"
+                self._break(f"fell out of step: after {blame.summary}, {late}", blame)
+
+    def _awaited(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank not in self._replies]
+
+    def _break(self, cause: str, blame: Fault | None = None) -> None:
+        with self._state:
+            if self._broken is None and not self._closing and not self._interrupted:
+                self._broken = cause, blame
+                self._on_break(cause, blame)
+
+
+def exit_soon(cause: str) -> None:
+    """In case the orchestrator could not act on the news, as while other stages still load."""
+
+    def leave() -> None:
+        log.error("its group %s", cause)
+        os._exit(1)
+
+    timer = threading.Timer(GRACE_S, leave)
+    timer.daemon = True
+    timer.start()
+
+
+def on_ranks(blame: Fault, ranks: list[int]) -> Fault:
+    where = f" (on {_named(ranks)})"
+    return replace(blame, message=blame.message + where, summary=blame.summary + where)
+
+
+def _faults(replies: Replies) -> dict[str | None, list[int]]:
+    """The ranks, by what they raised."""
+    ranks: dict[str | None, list[int]] = {}
+    for rank, reply in replies.items():
+        ranks.setdefault(reply.fault.summary if reply.fault else None, []).append(rank)
+    return ranks
+
+
+def _blame(replies: Replies) -> Fault:
+    """The first error, and after it the words of any others."""
+    faults = [(replies[ranks[0]].fault, ranks) for ranks in _faults(replies).values()]
+    first, *others = (on_ranks(each, ranks) for each, ranks in faults if each is not None)
+    more = "".join(f"; {each.summary}" for each in others)
+    return replace(first, message=first.message + more, summary=first.summary + more)
+
+
+def _named(ranks: list[int]) -> str:
+    *others, last = map(str, sorted(ranks))
+    return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"

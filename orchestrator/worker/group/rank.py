@@ -1,0 +1,120 @@
+"""Makes a call into the stage's code. Every rank does so by this same code, rank 0 too."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import suppress
+from types import GeneratorType
+from typing import Any
+
+from orchestrator.worker import accelerator
+from orchestrator.worker.blame import Fault, fault
+from orchestrator.worker.group.talk import Call, Reply
+from orchestrator.worker.intake import WorkerRequest
+from orchestrator.worker.request import StepEvent
+from orchestrator.worker.steps import checked_events
+
+_MAY_YIELD = ("process", "process_chunk", "finish")
+
+
+class RankRequest(WorkerRequest):
+    """Its `cancelled` stands still within a call, or one rank would leave a loop before another."""
+
+    _agreed: bool | None = None
+    _cancelled = False
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled if self._agreed is None else self._agreed
+
+    @cancelled.setter
+    def cancelled(self, value: bool) -> None:
+        self._cancelled = value
+
+    @property
+    def cancelling(self) -> bool:
+        return self._cancelled
+
+
+class Rank:
+    def __init__(self, stage: Any) -> None:
+        self.requests: dict[int, RankRequest] = {}  # By ticket.
+        self.sessions: dict[int, dict[str, Any]] = {}
+        self._stage = stage
+        self._generators: dict[int, Generator[Any, None, Any]] = {}
+        self._stepping: set[int] = set()  # Added, and not yet let go of.
+
+    def perform(self, call: Call, *chunk: Any) -> tuple[Any, Reply]:
+        """What the call gave, and what rank 0 needs to know of that."""
+        for ticket, request in self.requests.items():
+            request._agreed, request.paused = ticket in call.cancelled, ticket in call.paused
+            if request._agreed:
+                request.cancelled = True
+        try:
+            return self._perform(call, chunk)
+        finally:
+            for request in self.requests.values():
+                request._agreed = None
+
+    def forget(self, ticket: int) -> None:
+        request = self.requests.pop(ticket, None)
+        self._generators.pop(ticket, None)
+        if ticket in self._stepping:  # Only rank 0's step ended it.
+            self._stepping.remove(ticket)
+            with suppress(Exception):  # This rank's may have let go too, without an event.
+                self._stage.abort(request)
+
+    def _perform(self, call: Call, chunk: tuple[Any, ...]) -> tuple[Any, Reply]:
+        stage, method = self._stage, call.method
+        requests = [self.requests[ticket] for ticket in call.tickets]
+        if method == "next":
+            return self._advance(call.tickets[0])
+        if method == "step":
+            events = checked_events(stage.step())
+            return events, Reply(ended=self._ended_by(events))
+        if method == "process_batch":
+            values = stage.process_batch(requests)
+            return values, Reply(ended=_failed_in(values, call.tickets))
+        if method == "abort":
+            self._abort(call.tickets[0])
+        elif method == "settle":
+            accelerator.probe()
+        elif method == "open_session":
+            stage.open_session(self.sessions.setdefault(call.session, {}))
+        elif method == "close_session":
+            stage.close_session(self.sessions.pop(call.session))
+        else:
+            value = getattr(stage, method)(*requests, *chunk)
+            if method == "add":
+                self._stepping.add(call.tickets[0])
+            elif type(value) is GeneratorType and method in _MAY_YIELD:
+                self._generators[call.tickets[0]] = value
+                return None, Reply(shape="began to yield")
+            return value, Reply()
+        return None, Reply()
+
+    def _advance(self, ticket: int) -> tuple[Any, Reply]:
+        try:
+            return next(self._generators[ticket]), Reply(shape="yielded")
+        except StopIteration as stop:
+            return stop.value, Reply(shape="stopped yielding")
+
+    def _abort(self, ticket: int) -> None:
+        self._stepping.discard(ticket)
+        if (generator := self._generators.pop(ticket, None)) is not None:
+            generator.close()
+        self._stage.abort(self.requests[ticket])
+
+    def _ended_by(self, events: list[StepEvent]) -> dict[int, Fault | None]:
+        ended = {
+            request._run.ticket: fault(event.value) if event.kind == "fail" else None
+            for event in events
+            if event.kind != "chunk" and isinstance(request := event.request, RankRequest)
+        }
+        self._stepping -= ended.keys()
+        return ended
+
+
+def _failed_in(values: Any, tickets: tuple[int, ...]) -> dict[int, Fault | None]:
+    pairs = zip(tickets, values if isinstance(values, list | tuple) else (), strict=False)
+    return {ticket: fault(value) for ticket, value in pairs if isinstance(value, BaseException)}

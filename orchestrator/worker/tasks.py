@@ -1,0 +1,70 @@
+"""What a worker keeps for each request that it has been sent."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from orchestrator.connectors.arena import Arena, Lease
+from orchestrator.connectors.reader import Leases
+from orchestrator.wire import messages as m
+from orchestrator.wire.values import Output
+from orchestrator.worker.intake import WorkerRequest
+
+
+class Held(Lease):
+    """A worker's lease, whose end is reported."""
+
+    __slots__ = ("_release",)
+
+    def __init__(self, arena: Arena, slot: m.Slot, release: Callable[[int], None]) -> None:
+        self._release = release
+        super().__init__(arena, *slot)
+
+    def __del__(self) -> None:
+        self._release(self.offset)
+
+
+class Fed(msgspec.Struct):
+    """The next chunk of a streamed input; or its end, perhaps with notes."""
+
+    payload: m.Payload | None
+    leases: Leases
+    last: bool = False
+
+
+class Task(msgspec.Struct, eq=False):
+    ticket: int
+    request: WorkerRequest
+    usage: m.Usage
+    fed: deque[Fed] | None = None  # Only for an input that comes in chunks.
+    generator: Iterator[Any] | None = None
+    finishing: bool = False  # The generator's end is the task's end.
+    notes: Output | None = None  # From chunks that had nothing else.
+    queued: bool = True
+    started: bool = False
+    over: bool = False
+    parked: bool = False
+    sent: int = 0  # These four count units of a stream's window.
+    acked: int = 0
+    consumed: int = 0
+    confirmed: int = 0
+
+
+def with_notes(output: Output, earlier: Output | None) -> Output:
+    earlier = earlier or Output(None)
+    meta, params = {**earlier.meta, **output.meta}, {**earlier.params, **output.params}
+    return Output(output.value, meta, params)
+
+
+def replay(value: m.Value | None, leases: Leases) -> Iterator[Fed]:
+    if isinstance(value, m.Chunks):
+        yield from (Fed(part, leases) for part in value.parts)
+        yield Fed(value.notes, leases, last=True)
+    else:
+        assert isinstance(value, m.Payload)
+        yield Fed(value, leases)
+        yield Fed(None, leases, last=True)

@@ -1,0 +1,57 @@
+"""The stage that a worker hosts: importing its code, constructing it, and closing it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from orchestrator.config.graph import OUTPUT_TYPES, StageTraits
+from orchestrator.connectors import stores
+from orchestrator.connectors.reader import unpack
+from orchestrator.errors import ConfigError, InvalidRequest
+from orchestrator.wire import messages as m
+from orchestrator.worker import loading
+from orchestrator.worker.blame import log
+from orchestrator.worker.intake import Hooks, make_params
+from orchestrator.worker.stage import Stage
+
+
+class Tenant:
+    target: Any  # These three are known once its code has been imported.
+    hooks: Hooks
+    traits: StageTraits
+    followers: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
+
+    def __init__(self) -> None:
+        self._stage: Stage | None = None
+
+    def import_code(self, assign: m.Assign) -> None:
+        resolve = partial(loading.resolve, beside=assign.folder)
+        self.target = resolve(assign.stage)
+        self.hooks = {name: resolve(ref) for name, ref in assign.hooks.items()}
+        stores.offer(assign.stores, resolve)
+        self.traits = loading.describe(self.target, assign.stage.text)
+
+    def load(self, load: m.Load) -> Stage:
+        try:
+            if self.traits.params_type is not None:
+                make_params(self.target.params_type, unpack(load.default_params))
+        except InvalidRequest as error:
+            raise ConfigError(f"default_sampling_params: {error}") from None
+        stage = self._stage = loading.construct(self.target, unpack(load.engine_args))
+        if load.max_batch_size is not None:
+            stage.max_batch_size = load.max_batch_size
+        if not isinstance(stage.max_batch_size, int) or stage.max_batch_size < 1:
+            raise ConfigError(f"max_batch_size must be 1 or more, not {stage.max_batch_size!r}")
+        if stage.output_type not in (None, *OUTPUT_TYPES):
+            raise ConfigError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}")
+        stage.warmup()
+        return stage
+
+    def close(self) -> None:
+        stage, self._stage = self._stage, None
+        if stage is not None:
+            try:
+                stage.close()
+            except Exception:
+                log.exception("close() raised")
