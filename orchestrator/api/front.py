@@ -16,6 +16,8 @@ from orchestrator.config.graph import ConnectorSpec
 from orchestrator.config.placement import place
 from orchestrator.connectors.writers import connector_for
 from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
+from orchestrator.metrics.monitor import Monitor
+from orchestrator.metrics.plan import admit
 from orchestrator.runtime.engine import Engine, Setup
 from orchestrator.runtime.failures import WorkerFailure, log
 from orchestrator.scheduler.plans import make_plan
@@ -56,10 +58,13 @@ class Front:
         placement = place(options.pipeline)
         for warning in placement.warnings:
             log.warning("%s", warning)
+        admit(options.pipeline, placement)
         engine = self._engine = Engine(Setup(options.pipeline, placement, options.timeouts))
         weakref.finalize(self, engine.close)  # Also at the interpreter's exit.
         pipeline, loader = engine.startup.pipeline, engine.startup.loader
         self._options = options
+        self._placement = placement
+        self._monitor = Monitor(engine)
         self._stages = pipeline.stages
         self._types = [
             spec.final_output_type or loader.output_types[spec.stage_id] for spec in self._stages
@@ -104,21 +109,8 @@ class Front:
         return self._engine.call(self._engine.status)
 
     def metrics(self) -> dict[str, Any]:
-        """Each stage's totals since the start."""
-        nodes = self._engine.scheduler.board.nodes
-        stages = [
-            {
-                "stage_id": node.spec.stage_id,
-                "name": node.spec.name,
-                "replicas": len(status["workers"]),
-                "completed": node.completed,
-                "failed": node.failed,
-                "busy_s": node.busy_s,
-                "restarts": sum(worker["restarts"] for worker in status["workers"]),
-            }
-            for node, status in zip(nodes, self.status()["stages"], strict=True)
-        ]
-        return {"stages": stages}
+        """Totals and percentiles since the start, peak memory, and the bottleneck."""
+        return self._monitor.snapshot()
 
     def on_failure(self, callback: OnFailure) -> OnFailure:
         """Have `callback` called, on another thread, whenever a worker dies or is given up."""

@@ -18,7 +18,7 @@ class OmniRequestOutput:
     """One final stage's result for one prompt; or, in a stream, its progress so far."""
 
     __slots__ = (
-        *("_chunks", "_count", "_latency", "_position", "_stages", "_usage", "_value"),
+        *("_at", "_born", "_chunks", "_count", "_position", "_stages", "_usage", "_value"),
         *("delta", "error", "final_output_type", "finished", "index", "meta"),
         *("prompt", "request_id", "stage_id"),
     )
@@ -43,7 +43,8 @@ class OmniRequestOutput:
         self.finished = True
         self.error: RequestFailed | None = None
         self._value = value
-        self._latency = at - request.born
+        self._born = request.born
+        self._at = at
         self._usage = request.usage
         self._stages = stages
         self._position = position
@@ -61,8 +62,8 @@ class OmniRequestOutput:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The latency, and what each stage that has finished took."""
-        return request_metrics(self._latency, self._usage, self._stages)
+        """The latency, and what each stage that had ended by then took."""
+        return request_metrics(self._born, self._at, self._position, self._usage, self._stages)
 
     # vLLM-Omni's views.
 
@@ -98,6 +99,11 @@ class OmniRequestOutput:
         else:
             body = f"value={self.value!r:.200}" if self.finished else f"delta={self.delta!r:.200}"
         return f"OmniRequestOutput(index={self.index}, stage_id={self.stage_id}, {body})"
+
+
+def metrics_of(outputs: Sequence[OmniRequestOutput]) -> dict[str, Any]:
+    """A whole request's: those of the output that came last."""
+    return (outputs[0] if len(outputs) == 1 else max(outputs, key=lambda out: out._at)).metrics
 
 
 class _OneOrList(list[OmniRequestOutput]):

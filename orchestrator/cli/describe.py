@@ -33,9 +33,11 @@ def schema() -> str:
 def check(call: Call, console: Console) -> str:
     from orchestrator.api.options import Options
     from orchestrator.api.options import check as check_options
+    from orchestrator.metrics.record import plan_rows
 
     checked = check_options(Options.parse(call.model, call.keywords))
-    for warning in checked.warnings:
+    memory, shortages = plan_rows(checked.pipeline, checked.placement)
+    for warning in (*checked.warnings, *shortages):
         console.say(f"warning: {warning}")
     pipeline = checked.pipeline
     if call.mermaid:
@@ -47,6 +49,8 @@ def check(call: Call, console: Console) -> str:
         places = [["stage", "replica", "runs", "threads", "devices"]]
         places += [row for worker in workers for row in _worker_rows(worker, pipeline)]
         parts.append(f"Placement\n{table(places)}")
+    if memory:
+        parts.append(f"Memory\n{table(memory)}")
     return "\n\n".join(parts)
 
 

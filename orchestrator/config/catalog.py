@@ -17,6 +17,7 @@ class Builtin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     extra: str | None = None
     summary: str = ""
     parallel: bool = False  # It can run as a group of processes.
+    loads: str | None = None  # Matches the start of "subfolder/name" for the tensors that it loads.
 
 
 class Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

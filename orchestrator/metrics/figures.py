@@ -10,6 +10,80 @@ from orchestrator.wire.messages import Usage
 
 
 def request_metrics(
-    latency: float, usage: Sequence[Usage], stages: Sequence[StageSpec]
+    born: float, at: float, position: int, usage: Sequence[Usage], stages: Sequence[StageSpec]
 ) -> dict[str, Any]:
-    return {"latency_ms": round(latency * 1000, 3)}
+    """As they stood when the stage at `position` gave an output, `at` that time."""
+    figures: dict[str, Any] = {"latency_ms": _ms(at - born)}
+    by_stage: dict[int, list[Usage]] = {}
+    for visit in usage:
+        if visit.ended <= at:
+            by_stage.setdefault(visit.position, []).append(visit)
+    if firsts := [each.first_chunk for each in by_stage.get(position, ()) if each.first_chunk]:
+        figures["first_chunk_ms"] = _ms(min(firsts) - born)
+    figures["stages"] = [
+        _together(visits, stages[place]) if len(visits) > 1 else of_visit(visits[0], stages[place])
+        for place, visits in sorted(by_stage.items())
+    ]
+    return figures
+
+
+def of_visit(visit: Usage, spec: StageSpec) -> dict[str, Any]:
+    figures: dict[str, Any] = {
+        "stage_id": spec.stage_id,
+        "wait_ms": _ms(waited(visit)),
+        "compute_ms": _ms(visit.compute),
+        "transfer_ms": _ms(visit.transfer),
+        "bytes_in": visit.bytes_in,
+        "bytes_out": visit.bytes_out,
+        "batch_size": round(visit.batched / visit.calls, 2) if visit.calls else 1,
+    }
+    if visit.first_chunk is not None:
+        figures["first_chunk_ms"] = _ms(visit.first_chunk - visit.queued)
+    if visit.tokens_in is not None:
+        figures["tokens_in"] = visit.tokens_in
+    if visit.tokens_out is not None:
+        figures["tokens_out"] = visit.tokens_out
+        figures["tokens_per_s"] = ratio(*decoded(visit))
+    if visit.audio_s is not None:
+        figures["audio_s"] = round(visit.audio_s, 3)
+        figures["real_time_factor"] = ratio(visit.compute, visit.audio_s)
+    return figures
+
+
+def waited(visit: Usage) -> float:
+    """All of a visit's time in which no worker did anything for it."""
+    return max(0.0, visit.ended - visit.queued - visit.compute - visit.transfer)
+
+
+def decoded(visit: Usage) -> tuple[int, float]:
+    """Tokens, and the seconds that they took. In a stream the first, with the prefill, is out."""
+    tokens, first = visit.tokens_out or 0, visit.first_chunk
+    if tokens > 1 and first is not None and visit.ended > first:
+        return tokens - 1, visit.ended - first
+    return tokens, visit.compute
+
+
+def ratio(amount: float, per: float) -> float | None:
+    return round(amount / per, 4) if per > 0 else None
+
+
+def _together(visits: list[Usage], spec: StageSpec) -> dict[str, Any]:
+    """Items or companions. Their work adds up, and their waits, which overlap, do not."""
+    whole = Usage(queued=min(each.queued for each in visits))
+    for name in ("compute", "transfer", "bytes_in", "bytes_out"):
+        setattr(whole, name, sum(getattr(each, name) for each in visits))
+    for name in ("tokens_in", "tokens_out", "audio_s"):
+        told = [value for each in visits if (value := getattr(each, name)) is not None]
+        setattr(whole, name, sum(told) if told else None)
+    whole.calls = sum(each.calls or 1 for each in visits)
+    whole.batched = sum(each.batched or 1 for each in visits)
+    whole.first_chunk = min((each.first_chunk for each in visits if each.first_chunk), default=None)
+    figures = of_visit(whole, spec) | {"visits": len(visits)}
+    figures["wait_ms"] = _ms(min(map(waited, visits)))
+    if rates := [decoded(each) for each in visits if each.tokens_out]:
+        figures["tokens_per_s"] = ratio(*map(sum, zip(*rates, strict=True)))
+    return figures
+
+
+def _ms(seconds: float) -> float:
+    return int(seconds * 1e6 + 0.5) / 1000  # A fifth of the time that `round` takes.

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.scheduler.state import Event
+from orchestrator.metrics.stats_log import StatsLog
+from orchestrator.metrics.timeline import Timeline
+from orchestrator.metrics.totals import RequestTotals, StageTotals
+from orchestrator.scheduler.state import Event, Request
 from orchestrator.wire.messages import Usage
+
+if TYPE_CHECKING:
+    from orchestrator.runtime.replicas import Replica
+
+_BULK = 2048  # How many are added up at a time: that stops the loop for under a millisecond.
 
 
 class Wishes(NamedTuple):
@@ -18,11 +29,90 @@ class Wishes(NamedTuple):
 
 class Recorder:
     def __init__(self, pipeline: Pipeline, wishes: Wishes = Wishes()) -> None:  # noqa: B008
-        self.traced = False
+        self.traced = wishes.trace is not None
+        self._stages = [StageTotals() for _ in pipeline.stages]
+        self._requests = RequestTotals()
+        self._visits: list[Usage] = []  # These two are yet to be added up.
+        self._latencies: list[float] = []
+        self._live: Mapping[str, Request] = {}
+        self._active_s = self._idle_at = 0.0
+        self._active_since: float | None = None
+        self._log = self._timeline = None
+        with ExitStack() as closers:
+            if wishes.log_stats is not None:
+                self._log = closers.enter_context(closing(StatsLog(pipeline, wishes.log_stats)))
+            if wishes.trace is not None:
+                self._timeline = closers.enter_context(closing(Timeline(pipeline, wishes.trace)))
+            self._closers = closers.pop_all()
+
+    def watch(
+        self, live: Mapping[str, Request], workers: Mapping[int, Replica], end: Callable[[], None]
+    ) -> None:
+        """Learn where the requests in flight are, and the workers by epoch. `close` calls `end`."""
+        self._live = live
+        self._closers.callback(end)
+        if self._timeline is not None:
+            self._timeline.workers = workers
 
     def take(self, usage: list[Usage], events: list[Event]) -> None:
-        """Runs at each turn of the loop that has either. It empties `usage` when it sees fit."""
+        """Runs at each turn of the loop that has either. It empties `usage`."""
+        if self._log is not None:
+            self._log.add(usage)
+        if self._timeline is not None:
+            self._timeline.add(usage, events)
+        self._visits += usage
         usage.clear()
+        if events:
+            self._note(events)
+        if len(self._visits) >= _BULK or len(self._latencies) >= _BULK:
+            self._add_up()
+
+    def _note(self, events: list[Event]) -> None:
+        latencies = self._latencies
+        for event in events:
+            if event.last:
+                latencies.append(event.at - event.request.born)
+                if event.error is not None:
+                    self._requests.failures[event.error.code] += 1
+                elif event.kind == "refused":
+                    self._requests.failures["invalid_request"] += 1
+        if self._active_since is None:
+            self._active_since = self._began([event.request for event in events])
+        if not self._live:
+            self._idle_at = max(events[-1].at, self._active_since)
+            self._active_s += self._idle_at - self._active_since
+            self._active_since = None
+
+    def _began(self, requests: list[Request]) -> float:
+        """When the pipeline stopped being idle, if these have been in flight since."""
+        requests += islice(self._live.values(), 1)
+        return max(self._idle_at, min([request.born for request in requests]))
+
+    def count_invalid(self, now: float) -> None:
+        """A prompt was turned away before it reached the scheduler."""
+        self._requests.latency.add([0.0])
+        self._requests.failures["invalid_request"] += 1
+
+    def _add_up(self) -> None:
+        by_position: list[list[Usage]] = [[] for _ in self._stages]
+        for visit in self._visits:
+            by_position[visit.position].append(visit)
+        for totals, visits in zip(self._stages, by_position, strict=True):
+            totals.add(visits)
+        self._requests.latency.add(self._latencies)
+        self._visits.clear()
+        self._latencies.clear()
+
+    def describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The totals of the requests, and of each stage."""
+        self._add_up()
+        return self._requests.describe(), [totals.describe() for totals in self._stages]
+
+    def active_s(self, now: float) -> float:
+        """For how long there has been a request in flight."""
+        if not self._live:
+            return self._active_s
+        return self._active_s + now - (self._active_since or self._began([]))
 
     def close(self) -> None:
-        pass
+        self._closers.close()

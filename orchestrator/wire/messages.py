@@ -136,6 +136,7 @@ class Load(_Message):
     store: str | None = None  # The name of its connector, if that is the user's own.
     traced: bool = False  # Each `Usage` lists its spans.
     clock: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.
+    label: str = "an inline stage"  # For its log.
 
 
 # To a worker, at work.

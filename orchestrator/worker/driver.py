@@ -16,6 +16,7 @@ from orchestrator.connectors.reader import NO_LEASES, Leases, unpack
 from orchestrator.connectors.writers import Packed, worker_connector
 from orchestrator.wire import messages as m
 from orchestrator.wire.values import Audio, Output
+from orchestrator.worker import logs
 from orchestrator.worker.blame import Stopped, failure, log, summary
 from orchestrator.worker.chores import Chores
 from orchestrator.worker.intake import Hooks, Intake, WorkerRequest
@@ -57,7 +58,8 @@ class Driver:
         """Work until told to stop."""
         threading.Thread(target=self._listen, name="omni-control", daemon=True).start()
         try:
-            self.work()
+            with logs.following(self.load.label, self._inside):
+                self.work()
         finally:
             for task in list(self.tasks.values()):
                 self.abort(task)  # Not answered: to the scheduler, it dies with its worker.
@@ -65,6 +67,9 @@ class Driver:
             self.ready.clear()
             self.chores.close()
             self.outbox.close()
+
+    def _inside(self) -> list[str]:
+        return [task.request.id for task in map(self.tasks.get, self.outbox.inside) if task]
 
     def work(self) -> None:
         raise NotImplementedError

@@ -30,7 +30,7 @@ class Outbox:
         self._working_since: float | None = None
         self._busy = 0.0
         self._calls = 0
-        self._running: tuple[int, ...] = ()
+        self.inside: tuple[int, ...] = ()  # The tickets that the stage's code is running for.
         self._told_running: tuple[int, ...] = ()
         self._clock = 0
         self._watching = False
@@ -41,17 +41,17 @@ class Outbox:
     def enter(self, tickets: tuple[int, ...], restart_clock: bool = True) -> None:
         """The stage's code is about to run for these tickets."""
         self._calls += 1
+        self.inside = tickets
         if not self._watching:
             self._poke()
         if self._timed:
             # Said beforehand, because code that holds the GIL silences the watchdog.
-            self._running = tickets
             self._clock += restart_clock
             if restart_clock or tickets != self._told_running:
                 self.flush()
 
     def leave(self) -> None:
-        self._running = ()
+        self.inside = ()
 
     def alive(self, message: FromWorker) -> None:
         """A sign of life from inside the stage's code, on any thread."""
@@ -84,7 +84,7 @@ class Outbox:
                 now = perf_counter()
                 busy += now - self._working_since
                 self._working_since = now
-            self._told_running = running = self._running
+            self._told_running = running = self.inside if self._timed else ()
             self._link.send(Report(self._epoch, messages, busy, running, self._clock, slow))
 
     def rest(self) -> None:
@@ -93,7 +93,7 @@ class Outbox:
             if self._working_since is not None:
                 self._busy += perf_counter() - self._working_since
                 self._working_since = None
-        if self._messages or self._told_running != self._running:
+        if self._messages or (self._timed and self._told_running != self.inside):
             self.flush()
 
     def resume(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.worker import logs
 from orchestrator.worker.blame import Stopped
 from orchestrator.worker.life import Life
 from orchestrator.worker.link import open_link
@@ -21,13 +21,7 @@ if TYPE_CHECKING:
 
 
 def main(settings: dict[str, Any]) -> None:
-    label = settings["label"]
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(label.replace("%", "%%") + ": %(message)s"))
-    logger = logging.getLogger("omni_run")
-    logger.addHandler(handler)
-    logger.propagate = False
-
+    logs.install(settings["label"])
     life = _life(settings)
     terminated, pid = False, os.getpid()
 

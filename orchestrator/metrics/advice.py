@@ -1,0 +1,208 @@
+"""Which stage limits a pipeline, and the setting most likely to help.
+
+A stage is the limit if its workers were busy for most of the time in which there were requests.
+What helps then depends on whether requests stood in line for it, and on what the machine has left.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, inf
+from typing import Any
+
+from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
+
+_BUSY = 0.5
+_TRIVIAL_S = 200e-6  # Handing a request over costs about as much.
+_LARGE_BYTES = 256 * 2**10
+_DEFAULT_THRESHOLD = 65536
+_GROWTH = 4  # One step of advice multiplies a setting by at most this.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """One stage's. Loads are means over the time in which there were requests."""
+
+    spec: StageSpec
+    traits: StageTraits
+    figures: dict[str, Any]  # As `metrics()` gives them.
+    present: float  # Requests at the stage, waiting or not.
+    batch_limit: int
+    threads: int
+    cores: float  # What one replica asks for while it works.
+    size: int  # One replica's memory.
+    on_device: bool
+    remote: bool
+
+    @property
+    def load(self) -> float:
+        return float(self.figures["utilization"])
+
+    @property
+    def compute_s(self) -> float:
+        return float(self.figures["compute_ms"]["mean"] or 0) / 1000
+
+    @property
+    def crowded(self) -> bool:
+        return bool(self.present > 1.2 * self.figures["replicas"])
+
+
+@dataclass(frozen=True)
+class Spare:
+    """What the pipeline leaves unused on this host."""
+
+    cores: float
+    memory: int
+
+
+Cure = tuple[str, list[str]]  # A sentence with no full stop, and what to pass to --set.
+
+
+def find_bottleneck(pipeline: Pipeline, stages: Sequence[Facts], spare: Spare) -> dict[str, Any]:
+    used = [each for each in stages if each.figures["visits"]]
+    if not used:
+        return _verdict(None, "No request has finished a stage yet.")
+    if copied := _copying(pipeline, used):
+        return copied
+    working = [each for each in used if each.compute_s >= _TRIVIAL_S]
+    slowest = max(working or used, key=lambda each: each.load)
+    share = f"busy {slowest.load:.0%} of the time"
+    advisor = _Advisor(pipeline, used, spare)
+    if working and slowest.load >= _BUSY:
+        finding = f"The bottleneck is {slowest.spec.label}, {share}."
+        return _verdict(slowest, finding, advisor.cure(slowest))
+    held = max(used, key=lambda each: each.present)
+    if _waits_outside(held, used):
+        finding = f"The bottleneck is {held.spec.label}, which waits for something outside it."
+        return _verdict(held, finding, _larger_batches(held))
+    if not working:
+        return _verdict(None, "No stage is the limit: each takes less than a hand-over does.")
+    finding = f"No stage is the limit: the busiest, {slowest.spec.label}, is {share}."
+    more: Cure = "Send more requests at once", []
+    starved = not any(each.crowded for each in used)
+    return _verdict(None, finding, advisor.streaming() or (more if starved else None))
+
+
+def _verdict(stage: Facts | None, finding: str, cure: Cure | None = None) -> dict[str, Any]:
+    words, settings = cure or ("", [])
+    flags = " ".join(f"--set {shlex.quote(each)}" for each in settings)
+    return {
+        "stage_id": stage and stage.spec.stage_id,
+        "name": stage and stage.spec.name,
+        "set": settings,
+        "text": f"{finding} {words}: {flags}"
+        if flags
+        else f"{finding} {words}.".removesuffix(" ."),
+    }
+
+
+def _copying(pipeline: Pipeline, used: list[Facts]) -> dict[str, Any] | None:
+    """Large outputs that a raised threshold sends through sockets, if that outweighs the work."""
+    if "runtime.shm_threshold_bytes" in pipeline.origins:
+        cure = "Use shared memory", [f"runtime.shm_threshold_bytes={_DEFAULT_THRESHOLD}"]
+    else:
+        cure = f"Lower shm_threshold_bytes to {_DEFAULT_THRESHOLD}", []
+    for stage in sorted(used, key=lambda each: -each.figures["bytes_out"]):
+        figures, connector = stage.figures, stage.spec.connector
+        size = figures["bytes_out"] / figures["visits"]
+        local = connector.kind == "shm" and not stage.remote
+        whole = not figures["first_chunk_ms"]["count"]
+        # Two hops through sockets move about a gigabyte a second.
+        dear = size / 1e9 > max(each.compute_s / each.figures["replicas"] for each in used)
+        if local and whole and dear and _LARGE_BYTES <= size < connector.threshold:
+            finding = (
+                f"The bottleneck is copying the outputs of {stage.spec.label}, "
+                f"{size / 2**20:.1f} MiB each, through sockets."
+            )
+            return _verdict(stage, finding, cure)
+    return None
+
+
+def _waits_outside(stage: Facts, used: list[Facts]) -> bool:
+    """A step stage that calls a server holds its requests, and is hardly ever busy."""
+    waits = (stage.figures["wait_ms"]["mean"] or 0) / 1000
+    own = stage.traits.stepped and not (stage.spec.async_chunk and stage.spec.engine_input_source)
+    most = stage.present >= _BUSY * sum(each.present for each in used)
+    return own and most and waits > max(0.02, 2 * stage.compute_s)
+
+
+def _larger_batches(stage: Facts) -> Cure | None:
+    full = stage.figures["batch_size"]["p90"] >= 0.8 * stage.batch_limit
+    beyond = stage.present > 1.2 * stage.figures["replicas"] * stage.figures["batch_size"]["mean"]
+    if not (stage.traits.batches or stage.traits.stepped) or not (full and beyond):
+        return None
+    size = max(2 * stage.batch_limit, _GROWTH)
+    return "Let it take larger batches", [f"{stage.spec.name}.runtime.max_batch_size={size}"]
+
+
+class _Advisor:
+    def __init__(self, pipeline: Pipeline, used: list[Facts], spare: Spare) -> None:
+        self._pipeline, self._used, self._spare = pipeline, used, spare
+
+    def cure(self, stage: Facts) -> Cure:
+        batches, replicas = _larger_batches(stage), self._replicas(stage)
+        # Nothing says that a batch which is large already gets cheaper by growing.
+        untried = stage.traits.stepped or stage.batch_limit == 1
+        first = (batches or replicas) if untried else (replicas or batches)
+        streaming = None if stage.crowded else self.streaming()
+        return first or streaming or self._threads(stage) or self._last_resort(stage)
+
+    def _replicas(self, stage: Facts) -> Cure | None:
+        if not stage.crowded or stage.on_device:
+            return None
+        spec, now = stage.spec, stage.figures["replicas"]
+        # More than keeps up with the next slowest stage would be idle.
+        others = max([each.load for each in self._used if each is not stage], default=0.0)
+        more = max(1, ceil(now * stage.load / max(others, stage.load / _GROWTH)) - now)
+        words, settings = "Give it more replicas", []
+        if stage.remote:
+            words += ", and start a headless worker for each"
+        else:
+            cores = (self._spare.cores + 0.4) / stage.cores if stage.cores > 0.2 else inf
+            more = int(min(more, cores, 0.8 * self._spare.memory / max(stage.size, 1)))
+        if not spec.runtime.process and stage.cores > _BUSY:  # Threads would share the interpreter.
+            if f"{spec.path}.runtime.process" not in self._pipeline.origins:
+                return None
+            settings = [f"{spec.name}.runtime.process=true"]
+        settings.append(f"{spec.name}.runtime.num_replicas={now + more}")
+        return (words, settings) if more > 0 else None
+
+    def streaming(self) -> Cure | None:
+        """A reader that could work on its source's chunks, and waits for them all."""
+        by_id = {each.spec.stage_id: each for each in self._used}
+        for reader in sorted(self._used, key=lambda each: -each.load):
+            spec, sources = reader.spec, reader.spec.engine_input_source
+            source = by_id.get(sources[0]) if len(sources) == 1 else None
+            if source is None or spec.async_chunk or not reader.traits.takes_chunks:
+                continue
+            whole = spec.when or spec.for_each or source.spec.for_each
+            streams = source.figures["first_chunk_ms"]["count"] > 0
+            both_work = min(source.load, reader.load) >= 0.1
+            if streams and both_work and not whole and not source.spec.prompt_expand_func:
+                words = f"Let {spec.name} start on the first chunks of {source.spec.name}"
+                return words, [f"{spec.name}.async_chunk=true"]
+        return None
+
+    def _threads(self, stage: Facts) -> Cure | None:
+        spec = stage.spec
+        ours = spec.runtime.process and not stage.remote and not stage.on_device
+        threaded = spec.stage_type.extra is not None or stage.cores > 1.3 * spec.runtime.group_size
+        fixed = "OMP_NUM_THREADS" in spec.runtime.env
+        # Threads that have to share a core are far slower than fewer would be.
+        processes = stage.figures["replicas"] * spec.runtime.group_size
+        more = min(int((self._spare.cores + 0.15) / processes), (_GROWTH - 1) * stage.threads)
+        if not (ours and threaded) or fixed or more < 1 or stage.cores < _BUSY * stage.threads:
+            return None
+        return "Give it more threads", [f"{spec.name}.runtime.threads={stage.threads + more}"]
+
+    def _last_resort(self, stage: Facts) -> Cure:
+        if stage.on_device:
+            return "It needs a smaller model or dtype, or replicas on further GPUs", []
+        if not stage.crowded:
+            return "Requests did not queue for it, so only faster work in it would help", []
+        if not stage.spec.runtime.process:
+            return "It runs inline: give it worker processes", []
+        short = "memory" if 0.8 * self._spare.memory < stage.size else "free core"
+        return f"This machine has no {short} for another replica, so no setting will help much", []

@@ -1,0 +1,138 @@
+"""Puts together what `metrics()` returns, from the recorder, the scheduler and the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.config.placement import Placement, usable_cores
+from orchestrator.metrics.advice import Facts, Spare, find_bottleneck
+from orchestrator.metrics.capacity import host_pools
+from orchestrator.metrics.plan import Need, needs
+from orchestrator.metrics.sampler import Sampler, Track
+from orchestrator.scheduler.state import Node
+
+if TYPE_CHECKING:
+    from orchestrator.runtime.engine import Engine
+    from orchestrator.runtime.replicas import Replica
+
+
+class Monitor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._pipeline = engine.startup.pipeline
+        self._sampler = sampler = Sampler(engine.fleet.replicas)
+        live, workers = engine.scheduler.board.requests, engine.fleet.by_epoch
+        if not engine.act(lambda: engine.recorder.watch(live, workers, sampler.close)):
+            sampler.close()
+
+    def snapshot(self, hurry: bool = False) -> dict[str, Any]:
+        """With `hurry`, memory is read now, whatever that costs."""
+        self._sampler.refresh(hurry)
+        figures = self._engine.call(self._counts)
+        figures["memory"] = list(self._memory())
+        stages, active_s = figures["stages"], max(figures["active_s"], 1e-9)
+        facts = [self._facts(position, each, active_s) for position, each in enumerate(stages)]
+        figures["bottleneck"] = find_bottleneck(self._pipeline, facts, self._spare(active_s))
+        return figures
+
+    # On the loop.
+
+    def _counts(self) -> dict[str, Any]:
+        engine = self._engine
+        board, status = engine.scheduler.board, engine.status()
+        engine.recorder.take(board.usage, [])
+        requests, totals = engine.recorder.describe()
+        active_s = engine.recorder.active_s(monotonic())
+        stages = zip(board.nodes, totals, strict=True)
+        return {
+            "active_s": round(active_s, 6),
+            "shared_bytes": status["shared_bytes"],
+            "requests": {"in_flight": len(board.requests), "waiting": board.waiting, **requests},
+            "stages": [self._stage(node, active_s) | own for node, own in stages],
+        }
+
+    def _stage(self, node: Node, active_s: float) -> dict[str, Any]:
+        replicas = self._engine.fleet.of(node.position)
+        present = max(1, sum(1 for each in replicas if each.epoch))
+        pinned = {slot: held[0].size for w in node.workers for slot, held in w.pinned.items()}
+        return {
+            "stage_id": node.spec.stage_id,
+            "name": node.spec.name,
+            "replicas": len(replicas),
+            "completed": node.completed,
+            "failed": node.failed,
+            "busy_s": node.busy_s,
+            "restarts": sum(each.restarts for each in replicas),
+            "queued": node.queued,
+            "running": sum(len(worker.held) for worker in node.workers),
+            "shared_bytes": sum(pinned.values()),
+            "utilization": round(min(1, node.busy_s / present / active_s), 4) if active_s else 0.0,
+        }
+
+    # On the caller's thread.
+
+    @cached_property
+    def _needs(self) -> dict[tuple[int, int, int], Need]:
+        """Planned anew, as the first run of a model has downloaded it since."""
+        here = [each.place for each in self._engine.fleet.replicas if not each.remote]
+        planned = needs(self._pipeline, Placement(workers=tuple(here)))
+        return {(each.stage.stage_id, each.replica, each.rank): each for each in planned}
+
+    def _memory(self) -> Iterator[dict[str, Any]]:
+        own = {"stage_id": None, "name": "orchestrator", "replica": 0, "rank": 0, "host": None}
+        yield own | _sizes(self._sampler.own, None, None)
+        for replica in list(self._engine.fleet.replicas):
+            spec, number = replica.spec, replica.place.replica
+            for rank, track in enumerate(self._sampler.tracks(replica)):
+                planned = spec.runtime.memory, spec.runtime.device_memory
+                if (need := self._needs.get((spec.stage_id, number, rank))) is not None:
+                    planned = need.host and need.host.size, need.device and need.device.size
+                who = {"stage_id": spec.stage_id, "name": spec.name, "replica": number}
+                where = {"rank": rank, "host": replica.host_name or None}
+                yield who | where | _sizes(track, *planned)
+
+    def _facts(self, position: int, figures: dict[str, Any], active_s: float) -> Facts:
+        spec, replicas = self._pipeline.stages[position], self._engine.fleet.of(position)
+        ranks, tracks = self._sampler.tracks(replicas[0]), self._tracks(replicas)
+        spent_ms = sum(figures[key]["sum"] for key in ("wait_ms", "compute_ms", "transfer_ms"))
+        resident = sum(each.peaks["pss"] or each.peaks["rss"] or 0 for each in ranks)
+        return Facts(
+            spec=spec,
+            traits=self._engine.startup.loader.traits[spec.stage_id],
+            figures=figures,
+            present=spent_ms / 1000 / active_s,
+            batch_limit=max(each.batch for each in replicas),
+            threads=replicas[0].place.threads,
+            cores=sum(each.cpu_s for each in tracks) / max(figures["busy_s"], 1e-9),
+            size=max(resident, (spec.runtime.memory or 0) * len(ranks)),
+            on_device=any(each.peaks["device"] for each in tracks)
+            or self._planned_on_gpu(position),
+            remote=replicas[0].remote,
+        )
+
+    def _planned_on_gpu(self, position: int) -> bool:
+        need = self._needs.get((self._pipeline.stages[position].stage_id, 0, 0))
+        return need is not None and need.device is not None and bool(need.gpus)
+
+    def _tracks(self, replicas: list[Replica]) -> list[Track]:
+        every = (track for replica in replicas for track in self._sampler.tracks(replica))
+        return list({id(track): track for track in every}.values())
+
+    def _spare(self, active_s: float) -> Spare:
+        workers = self._tracks(list(self._engine.fleet.replicas))
+        own = self._sampler.own
+        used = sum(each.cpu_s for each in workers if each is not own) / active_s
+        # The caller's own work between its calls is in there too.
+        used += min(own.cpu_s / active_s, 1.0)
+        pools = host_pools()
+        reserved = sum(each.host.size for each in self._needs.values() if each.host is not None)
+        memory = min(min(pool.free, pool.total - reserved) for pool in pools)
+        return Spare(max(0.0, usable_cores() - used), max(0, memory))
+
+
+def _sizes(track: Track, planned: int | None, on_device: int | None) -> dict[str, Any]:
+    peaks = {f"peak_{kind}_bytes": size for kind, size in track.peaks.items()}
+    return {"pid": track.pid, "planned_bytes": planned, "planned_device_bytes": on_device, **peaks}

@@ -1,0 +1,67 @@
+"""What `run.json` keeps of a run, and what `check` shows of its plan."""
+
+from __future__ import annotations
+
+import platform
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.config.placement import Placement, usable_cores
+from orchestrator.metrics import plan
+
+_PACKAGES = (
+    *("omni-run", "pyzmq", "msgspec", "numpy", "torch"),
+    *("transformers", "diffusers", "peft", "piper-tts"),
+)
+
+
+def run_record(
+    metrics: dict[str, Any], placement: Placement
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The summary's figures; and what ran where, in which versions, and with what peaks."""
+    figures = {
+        "requests": _without_buckets(metrics["requests"]),
+        "stages": [_without_buckets(stage) for stage in metrics["stages"]],
+        "bottleneck": metrics["bottleneck"],
+    }
+    workers = [
+        {"stage_id": each.stage_id, "replica": each.replica, "rank": rank, "inline": each.inline}
+        | {"threads": each.threads, "devices": None if each.devices is None else [*each.devices]}
+        for worker in placement.workers
+        for rank, each in enumerate((worker, *worker.followers))
+    ]
+    where = {"platform": platform.platform(), "cores": usable_cores(), "workers": workers}
+    return figures, {"placement": where, "versions": _versions(), "memory": metrics["memory"]}
+
+
+def plan_rows(pipeline: Pipeline, placement: Placement) -> tuple[list[list[str]], list[str]]:
+    """A table with a heading, or no rows if nothing is planned; and the warnings."""
+    planned = plan.needs(pipeline, placement)
+    budgets = plan.budgets(planned)
+    rows = []
+    for budget in budgets:
+        pool = budget.pool
+        rows += [
+            [pool.name, f"{stage.stage_id} {stage.name}", plan.show(size), arithmetic]
+            for stage, size, arithmetic in budget.terms(guesses=True)
+        ]
+        room = f"of {plan.show(pool.total)}, with {plan.show(pool.free)} free"
+        rows.append([pool.name, "in all", plan.show(budget.total(guesses=True)), room])
+    heading = [["where", "stage", "needs", "from"]] if rows else []
+    return heading + rows, plan.warnings(planned, budgets)
+
+
+def _without_buckets(figures: dict[str, Any]) -> dict[str, Any]:
+    kept = ((key, value) for key, value in figures.items() if key != "buckets")
+    return {key: _without_buckets(each) if isinstance(each, dict) else each for key, each in kept}
+
+
+def _versions() -> dict[str, str]:
+    from importlib.metadata import PackageNotFoundError, version
+
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found

@@ -1,0 +1,55 @@
+"""`log_stats`: a JSONL file for each stage, with a line for each visit."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from contextlib import ExitStack, closing
+
+import msgspec
+
+from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.metrics.figures import of_visit
+from orchestrator.metrics.files import Writer
+from orchestrator.wire.messages import Usage
+
+
+class StatsLog:
+    def __init__(self, pipeline: Pipeline, folder: str) -> None:
+        self._stages = pipeline.stages
+        self._encode = msgspec.json.Encoder().encode_lines
+        with ExitStack() as closers:
+            self._files = [closers.enter_context(closing(_open(folder, s))) for s in self._stages]
+            self.close = closers.pop_all().close
+
+    def add(self, visits: list[Usage]) -> None:
+        to_wall_clock = time.time() - time.monotonic()
+        lines: dict[int, list[object]] = {}
+        for visit in visits:
+            line = {"time": round(visit.ended + to_wall_clock, 3), "request_id": visit.request_id}
+            line |= of_visit(visit, self._stages[visit.position])
+            lines.setdefault(visit.position, []).append(line)
+        for position, some in lines.items():
+            self._files[position].write(self._encode(some))
+
+
+def _open(folder: str, spec: StageSpec) -> Writer:
+    name = re.sub(r"[^A-Za-z0-9_-]+", "_", spec.name)[:64]
+    path = os.path.join(folder, f"stage-{spec.stage_id}-{name}.jsonl")
+    writer = Writer("log_stats", path, os.O_APPEND)
+    if _is_torn(path):
+        writer.write(b"\n")
+    return writer
+
+
+def _is_torn(path: str) -> bool:
+    """Whether an earlier run was killed, or ran out of room, in the middle of a line."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"\n"
+    except OSError:  # It is empty.
+        return False

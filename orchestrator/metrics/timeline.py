@@ -1,0 +1,131 @@
+"""`trace`: every request's way through the workers, as Chrome's trace JSON.
+
+The slices of one track must nest, and requests overlap. So each process has *lanes*, and a request
+takes one that is free: a worker shows as many as its largest batch. Arrows join a request's slices.
+"""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_right, insort
+from collections.abc import Mapping
+from itertools import count
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.metrics.figures import of_visit
+from orchestrator.metrics.files import Writer
+from orchestrator.scheduler.state import Event
+from orchestrator.wire.messages import Usage
+
+if TYPE_CHECKING:
+    from orchestrator.runtime.replicas import Replica
+
+_NO_PID = 2**22  # Above any real one: for a worker that is a thread, or on another host.
+_KINDS = ("request", "work", "waiting")  # Of lanes, from the top.
+_Point = tuple[int, int, int]  # Time, process and lane.
+
+
+class Timeline:
+    def __init__(self, pipeline: Pipeline, path: str) -> None:
+        self.workers: Mapping[int, Replica] = {}  # By epoch, as is the next.
+        self._pids: dict[int, int] = {}
+        self._stages = pipeline.stages
+        self._pid = os.getpid()
+        self._zero = monotonic()
+        self._lanes: dict[tuple[int, str], list[tuple[int, int]]] = {}  # (Free from, lane), sorted.
+        self._lane_ids = count(2 * _NO_PID)
+        self._flow_ids = count(1)
+        self._stops: dict[str, list[_Point]] = {}  # For each request in flight.
+        self._slices: list[dict[str, Any]] = []
+        self._names: list[dict[str, Any]] = []
+        self._file = Writer("trace", path, os.O_TRUNC)
+        first = {"ph": "M", "name": "process_name", "pid": self._pid, "tid": 0}
+        first["args"] = {"name": "requests"}
+        self._file.write(b'{"traceEvents":[\n' + msgspec.json.encode(first), vital=True)
+        self._name(self._pid, 0, "process_sort_index", sort_index=-1)
+
+    def add(self, visits: list[Usage], events: list[Event]) -> None:
+        for visit in visits:
+            self._visit(visit)
+            visit.spans = None  # The caller's outputs would keep them.
+        for event in events:
+            if event.last and event.kind != "refused":
+                self._request(event)
+        for entries in (self._names, self._slices):
+            if entries:
+                piece = b",\n" + msgspec.json.encode(entries)[1:-1]
+                self._file.write(piece, vital=entries is self._names)
+                entries.clear()
+
+    def close(self) -> None:
+        self._file.write(b"\n]}\n", vital=True)
+        self._file.close()
+
+    def _visit(self, visit: Usage) -> None:
+        if not visit.spans:
+            return
+        pid, own = self._process(visit), {"request_id": visit.request_id}
+        spans = [(kind, self._us(start), self._us(end)) for kind, start, end in visit.spans]
+        start, end = spans[0][1], spans[-1][2]
+        spec = self._stages[visit.position]
+        if (queued := self._us(visit.queued)) < start:
+            self._slice("wait", pid, self._lane(pid, "waiting", queued, start), queued, start, own)
+        lane = self._lane(pid, "work", start, end)
+        self._slice(spec.name, pid, lane, start, end, own | of_visit(visit, spec), "visit")
+        for kind, begun, ended in spans:
+            self._slice(kind, pid, lane, begun, ended, own)
+        self._stops.setdefault(visit.request_id, []).append((start, pid, lane))
+
+    def _request(self, event: Event) -> None:
+        request, pid = event.request, self._pid
+        start, end = self._us(request.born), self._us(event.at)
+        lane = self._lane(pid, "request", start, end)
+        outcome = "ok" if event.error is None else event.error.code
+        args = {"request_id": request.id, "outcome": outcome}
+        self._slice(request.id, pid, lane, start, end, args, "request")
+        if stops := self._stops.pop(request.id, None):
+            flow = {"name": "request", "cat": "flow", "id": next(self._flow_ids), "bp": "e"}
+            points = sorted([(start, pid, lane), *stops])
+            for phase, (at, process, tid) in zip(f"s{'t' * len(stops[1:])}f", points, strict=True):
+                self._slices.append(flow | {"ph": phase, "ts": at, "pid": process, "tid": tid})
+
+    def _slice(
+        self, name: str, pid: int, lane: int, start: int, end: int, args: object, kind: str = ""
+    ) -> None:
+        entry = {"ph": "X", "name": name, "cat": kind or name, "pid": pid, "tid": lane}
+        self._slices.append(entry | {"ts": start, "dur": max(end - start, 0), "args": args})
+
+    def _lane(self, pid: int, kind: str, start: int, end: int) -> int:
+        """The lane that was freed last before `start`, or a new one."""
+        lanes = self._lanes.setdefault((pid, kind), [])
+        if free := bisect_right(lanes, (start + 1, 0)):
+            lane = lanes.pop(free - 1)[1]
+        else:
+            lane, number = next(self._lane_ids), len(lanes)
+            self._name(pid, lane, "thread_name", name=f"{kind} {number}")
+            rank = _KINDS.index(kind) * 10**6 + number
+            self._name(pid, lane, "thread_sort_index", sort_index=rank)
+        insort(lanes, (end, lane))
+        return lane
+
+    def _process(self, visit: Usage) -> int:
+        if (pid := self._pids.get(visit.worker)) is None:
+            pid, name = _NO_PID + visit.worker, self._stages[visit.position].label
+            if (replica := self.workers.get(visit.worker)) is not None:
+                name = replica.label
+                if replica.pid and not replica.remote and not replica.place.inline:
+                    pid = replica.pid
+            self._pids[visit.worker] = pid
+            self._name(pid, 0, "process_name", name=name)
+            self._name(pid, 0, "process_sort_index", sort_index=visit.position)
+        return pid
+
+    def _name(self, pid: int, lane: int, what: str, **args: object) -> None:
+        self._names.append({"ph": "M", "name": what, "pid": pid, "tid": lane, "args": args})
+
+    def _us(self, time: float) -> int:
+        return int((time - self._zero) * 1e6)

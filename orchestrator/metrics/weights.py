@@ -1,0 +1,140 @@
+"""The least memory that a model's weights will take, from the headers of its files alone."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+_FLOATS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
+_DTYPES = {
+    **dict.fromkeys(("float32", "float", "fp32"), "F32"),
+    **dict.fromkeys(("float16", "half", "fp16"), "F16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "BF16"),
+    "float64": "F64",
+}
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8|ema|non_ema)[.-]|^consolidated|^training_args")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+
+
+class Estimate(NamedTuple):
+    size: int
+    mapped: int  # The part that needs no converting, so that workers may share the file's pages.
+    sure: bool  # The stage is known to load these very tensors.
+    how: str
+    key: tuple[str, str | None]  # The same for workers that map the same pages.
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str = ""
+    shape: list[int] = []
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+def estimate(arguments: Mapping[str, Any], loads: str | None, on_gpu: bool) -> Estimate | None:
+    """None if the model is not on the disk, or its files make no sense.
+
+    `loads` matches the start of "subfolder/tensor's name" for what the stage loads, if it is known.
+    """
+    dtype = str(arguments.get("dtype")).removeprefix("torch.")
+    served = _DTYPES.get(dtype, "BF16" if on_gpu else "F32")
+    int8 = arguments.get("quantization_config") is not None
+    try:
+        if (folder := _find(arguments)) is None:
+            return None
+        size = mapped = count = 0
+        sure = loads is not None
+        for tensor, exact in _tensors(folder, loads or ""):
+            width = 1 if int8 and len(tensor.shape) == 2 else _FLOATS[served]
+            stored = tensor.data_offsets[1] - tensor.data_offsets[0]
+            count += (numbers := prod(tensor.shape))
+            size += numbers * width if tensor.dtype in _FLOATS else stored
+            unchanged = tensor.dtype == served or tensor.dtype not in _FLOATS
+            mapped += min(stored, numbers * width) if unchanged and not on_gpu else 0
+            sure &= exact
+    except (OSError, ValueError, RecursionError, msgspec.DecodeError):
+        return None  # The stage will say what is wrong with them.
+    kind = "int8" if int8 else f"{_FLOATS[served]} bytes"
+    how = f"{count / 1e6:,.0f}M" if count >= 10**7 else f"{count:,}"
+    found = Estimate(size, min(mapped, size), sure, f"{how} weights x {kind}", (str(folder), loads))
+    return found if size > 0 else None
+
+
+def _find(arguments: Mapping[str, Any]) -> Path | None:
+    model, revision = arguments.get("model"), arguments.get("revision") or "main"
+    if not isinstance(model, str | os.PathLike) or not model:
+        return None
+    if os.path.isdir(path := os.path.expanduser(model)):
+        return Path(os.path.realpath(path))
+    elsewhere = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    source = arguments.get("model_source") or ("modelscope" if elsewhere else "huggingface")
+    if source != "huggingface" or not _HUB_NAME.fullmatch(path):
+        return None
+    repository = _hub_cache() / f"models--{path.replace('/', '--')}"
+    reference = repository / "refs" / str(revision)
+    commit = reference.read_text().strip() if reference.is_file() else str(revision)
+    snapshot = repository / "snapshots" / commit
+    return Path(os.path.realpath(snapshot)) if snapshot.is_dir() else None
+
+
+def _hub_cache() -> Path:
+    env = os.environ.get
+    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(os.path.expanduser(cache)))
+
+
+def _tensors(folder: Path, loads: str) -> Iterator[tuple[_Tensor, bool]]:
+    """Each tensor that matches, and whether its size is exact."""
+    wanted, parts = re.compile(loads).match, [""]
+    if index := _json(folder / "model_index.json"):
+        parts = [f"{k}/" for k, entry in index.items() if isinstance(entry, list) and any(entry)]
+    for part in parts:
+        # An old diffusers model has its one component at the top.
+        place = folder / part if (folder / part).is_dir() or part != "unet/" else folder
+        config = _json(place / "config.json")
+        tied = config.get("tie_word_embeddings", True)  # A copy of the embedding is not kept.
+        for file in _weight_files(place):
+            if file.suffix == ".safetensors":
+                for name, tensor in _header(file).items():
+                    if wanted(part + name) and not (tied and name.endswith("lm_head.weight")):
+                        yield tensor, True
+            elif wanted(part):  # A pickle, which only torch can look into.
+                kind = _DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
+                size = file.stat().st_size
+                yield _Tensor(kind, [size // _FLOATS[kind]], (0, size)), False
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """One set of weights: a folder may hold the same ones in several formats and precisions."""
+    sets: dict[tuple[bool, bool, str], list[Path]] = defaultdict(list)
+    for file in folder.glob("*"):
+        if file.suffix in (".safetensors", ".bin") and not file.name.startswith("adapter_"):
+            stem = re.sub(r"-\d+-of-", "-of-", file.name)
+            sets[bool(_VARIANT.search(file.name)), file.suffix == ".bin", stem].append(file)
+    best = min((key[:2] for key in sets), default=None)
+    usual = [files for key, files in sets.items() if key[:2] == best]
+    return min(usual, key=lambda files: sum(each.stat().st_size for each in files), default=[])
+
+
+def _header(file: Path) -> dict[str, _Tensor]:
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(8), "little")
+        if length > _LARGEST_HEADER:
+            raise ValueError(f"{file} is not a safetensors file")
+        entries = msgspec.json.decode(opened.read(length), type=dict[str, msgspec.Raw])
+    entries.pop("__metadata__", None)
+    return {name: msgspec.json.decode(raw, type=_Tensor) for name, raw in entries.items()}
+
+
+def _json(file: Path) -> dict[str, Any]:
+    found = json.loads(file.read_bytes()) if file.is_file() else None
+    return found if isinstance(found, dict) else {}
