@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 from orchestrator.cli import arguments
@@ -37,10 +36,6 @@ def _dispatch(argv: Sequence[str], console: Console) -> int:
         console.result(call)
         return OK
     if call.command == "serve":  # This and a headless stage have their own answer to SIGTERM.
-        if find_spec("orchestrator.cli.serve") is None:
-            raise ConfigError(
-                "serve is not supported yet. Run prompts with: omni-run PIPELINE FILE"
-            )
         from orchestrator.cli import serve
 
         return serve.main(argv[1:], console)

@@ -1,0 +1,192 @@
+"""`omni-run serve`: from its command line to the server's settings and models."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.cli import flags
+from orchestrator.cli.arguments import Parser, add_pipeline_flags, take_pipeline
+from orchestrator.cli.console import Console
+from orchestrator.errors import ConfigError, suggest
+from orchestrator.server.settings import Settings
+
+if TYPE_CHECKING:
+    from orchestrator.server.models import Model
+
+_MODULES = (
+    *("av", "fastapi", "httptools", "prometheus_client", "python_multipart"),
+    *("uvicorn", "uvloop", "websockets"),
+)
+_KEY_VARIABLES = {"api_key": "OMNI_RUN_API_KEY", "admin_key": "OMNI_RUN_ADMIN_KEY"}
+_NAMED = re.compile(r"([\w./-]+)=(.+)")
+_FOR_ONE_PIPELINE = ("served_model_name", "stage_id", "omni_master_port", "trace")
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9}
+_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([a-z]*)", text.lower())
+    if not found or (size := int(float(found[1]) * _UNITS.get(found[2], 0))) < 1:
+        raise argparse.ArgumentTypeError(f"expected a size such as 64MiB, not {text!r}")
+    return size
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+/?", text.lower()):
+        raise argparse.ArgumentTypeError(f"expected such as https://example.com, not {text!r}")
+    return text.lower().removesuffix("/")
+
+
+def _host(text: str, port: str = "") -> str:
+    if not re.fullmatch(rf"([\w.-]+|\[[\da-f:]+\]){port}", text.lower()):
+        raise argparse.ArgumentTypeError(f"expected a name such as example.com, not {text!r}")
+    return text
+
+
+def _folder(text: str) -> str:
+    if not os.path.isdir(path := os.path.expanduser(text)):
+        raise argparse.ArgumentTypeError(f"there is no folder {text!r}")
+    return path
+
+
+def _each(kind: Any) -> dict[str, Any]:
+    return {"action": "append", "type": kind}
+
+
+_TEXT, _SECONDS, _COUNT = flags._FILLED, flags._SECONDS, flags._whole(1)
+_SIZE: dict[str, Any] = {"type": _size}
+_HOSTS = _each(lambda text: text if text == "*" else _host(text))
+_DOMAINS = _each(lambda text: _host(text, r"(:\d{1,5})?"))
+
+# Each of these but the first sets the field of `Settings` that has its name.
+FLAGS: dict[str, list[flags.Flag]] = {
+    "the server": [
+        ("--served-model-name", "NAME", "what clients call it; may be repeated", _each(str)),
+        ("--host", "ADDRESS", "where to listen (127.0.0.1)", _TEXT),
+        ("--port", "PORT", "0 takes any that is free (8000)", flags._whole(0, 65535)),
+        ("--api-key", "KEY", "what clients must send; or set OMNI_RUN_API_KEY", _TEXT),
+        ("--admin-key", "KEY", "turns on the admin routes; or set OMNI_RUN_ADMIN_KEY", _TEXT),
+    ],
+    "what clients may do (each may be repeated)": [
+        ("--allowed-origins", "ORIGIN", "call from a web page of this origin", _each(_origin)),
+        ("--allowed-hosts", "NAME", "reach a server with no key by this name", _HOSTS),
+        ("--allowed-local-media-path", "DIR", "name media files in here", _each(_folder)),
+        ("--allowed-media-domains", "HOST", "have media fetched from this host", _DOMAINS),
+        ("--allowed-lora-path", "DIR", "name adapters in here", _each(_folder)),
+    ],
+    "limits": [
+        ("--max-requests", "N", "in hand at once; more get 429 (256)", _COUNT),
+        ("--max-body", "SIZE", "of one request (64MiB)", _SIZE),
+        ("--timeout", "S", "fail a request that takes longer", _SECONDS),
+        ("--stall-timeout", "S", "for a client that stops sending or reading (30)", _SECONDS),
+        ("--drain-timeout", "S", "for requests to finish after SIGTERM (30)", _SECONDS),
+        ("--max-jobs", "N", "video jobs that are running or kept (64)", _COUNT),
+        ("--max-job-bytes", "SIZE", "of their files together (1GiB)", _SIZE),
+        ("--job-ttl", "S", "how long a finished job is kept (3600)", _SECONDS),
+    ],
+    "other": [("-h --help", None, "show this text", {})],
+}
+
+
+def main(argv: Sequence[str], console: Console) -> int:
+    parser = _parser()
+    given = parser.read(argv)
+    if given.get("help"):
+        console.result(parser.format_help().rstrip())
+        return 0
+    if missing := [name for name in _MODULES if find_spec(name) is None]:
+        raise ConfigError(f"serve needs {', '.join(missing)}. Run: pip install 'omni-run[serve]'")
+    models = _models(given.pop("words", []), given)
+    settings = _settings(given)
+    if settings.api_key is None and settings.host not in ("127.0.0.1", "::1", "localhost"):
+        console.say(f"Anyone who can reach {settings.host} may use this server. See --api-key.")
+
+    from orchestrator.server.run import serve
+
+    serve(settings, models, console.result)
+    return 0
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="omni-run serve",
+        usage="omni-run serve PIPELINE [PIPELINE ...] [--host ADDRESS] [--port PORT] ...",
+        description="Serve pipelines through OpenAI's API. Prints its address once it listens.",
+        add_help=False,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    about = "a bundled name, a YAML file or a model. NAME=PIPELINE chooses what clients call it"
+    parser.add_argument("words", nargs="*", metavar="PIPELINE", help=about)
+    for title, group in FLAGS.items():
+        flags.add_flags(parser, title, group)
+    add_pipeline_flags(parser)
+    return parser
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    for name, variable in _KEY_VARIABLES.items():
+        # Taken out, so that no stage inherits it. An empty one is a mistake, not a wish for none.
+        key = given.setdefault(name, None) or os.environ.get(variable)
+        os.environ.pop(variable, None)
+        if key is not None and not re.fullmatch(r"[!-~]+", key):
+            flag = f"--{name.replace('_', '-')}"
+            raise ConfigError(f"{flag} (or {variable}) must be ASCII, not empty, with no spaces.")
+        given[name] = key
+    if given["admin_key"] is not None and given["admin_key"] == given["api_key"]:
+        raise ConfigError("--admin-key is the same as --api-key. Give the two different keys.")
+    return Settings(**given)
+
+
+def _models(words: list[str], given: dict[str, Any]) -> list[Model]:
+    from orchestrator.api.options import Options
+    from orchestrator.server.models import Model
+
+    if len(words) > 1:
+        return _several(words, given)
+    name, *rest = _named(words[0]) if words else (None,)
+    model, keywords = take_pipeline(paths := list(map(str, rest)), given)
+    if paths:
+        raise ConfigError(f"serve runs no prompts, so it takes no {paths[0]!r}.")
+    options = Options.parse(model, keywords)
+    names = [*filter(None, [name]), *given.pop("served_model_name", ())]
+    usual = model if model and "stage_configs_path" in keywords else options.pipeline.name
+    return [Model(list(dict.fromkeys(names)) or [usual], options)]
+
+
+def _several(words: list[str], given: dict[str, Any]) -> list[Model]:
+    """Flags go to every pipeline, but `--set NAME:KEY=VALUE` to one."""
+    from orchestrator.api.options import Options
+    from orchestrator.server.models import Model
+
+    for key in (*_FOR_ONE_PIPELINE, "model", "stage_configs_path"):
+        if key in given:
+            flag = f"--{key.replace('_', '-')}"
+            raise ConfigError(f"{flag} is for a server of one pipeline, and this has {len(words)}.")
+    pairs = [_named(word) for word in words]
+    names = [name or re.sub(r".*/(?=.*\.ya?ml$)|\.ya?ml$", "", path) for name, path in pairs]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"Two pipelines are called {name!r}. Name one, as NAME=PIPELINE.")
+    overrides: dict[str, list[str]] = {name: [] for name in names}
+    for override in given.pop("overrides", ()):
+        name, _, rest = override.partition(":")
+        if name not in overrides:
+            hint = f"With several pipelines, write --set NAME:KEY=VALUE. {suggest(name, names)}"
+            raise ConfigError(f"--set {override} names no pipeline. {hint}")
+        overrides[name].append(rest)
+    _, keywords = take_pipeline([pairs[0][1]], given)
+    return [
+        Model([name], Options.parse(path, {**keywords, "overrides": overrides[name]}))
+        for name, (_, path) in zip(names, pairs, strict=True)
+    ]
+
+
+def _named(word: str) -> tuple[str | None, str]:
+    found = None if os.path.exists(word) else _NAMED.fullmatch(word)
+    return (found[1], found[2]) if found else (None, word)

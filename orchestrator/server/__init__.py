@@ -1,0 +1,1 @@
+"""`omni-run serve`: pipelines behind OpenAI's HTTP API. It knows no model."""

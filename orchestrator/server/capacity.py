@@ -1,0 +1,88 @@
+"""How much the server holds at once: requests, and the bytes that they brought."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+
+from orchestrator.server.errors import ApiError, overloaded, too_large
+from orchestrator.server.settings import Settings
+
+# In multiples of `max_body`. A request's media count again at their decoded size.
+_ONE_REQUEST, _ALL_REQUESTS = 8, 16
+
+
+class Capacity:
+    def __init__(self, settings: Settings) -> None:
+        self.requests = 0
+        self.bytes = 0
+        self.draining = asyncio.Event()
+        """Set at SIGTERM. Nothing more is admitted."""
+        self.drained = asyncio.Event()
+        self._most_requests = settings.max_requests
+        self._most_bytes = settings.max_body
+        self._lock = threading.Lock()  # Media are decoded, and charged, on other threads.
+
+    def admit(self, *, beyond_limit: bool = False) -> Ticket:
+        """A place for one request, to hold in a `with` block while it lasts."""
+        if self.draining.is_set():
+            raise ApiError(503, "draining", "The server is shutting down.")
+        if self.requests >= self._most_requests and not beyond_limit:
+            raise overloaded(
+                f"The server has {self._most_requests} requests in hand (--max-requests). "
+                "Try again shortly."
+            )
+        self.requests += 1
+        return Ticket(self)
+
+    def drain(self) -> None:
+        self.draining.set()
+        if not self.requests:
+            self.drained.set()
+
+
+class Ticket:
+    __slots__ = ("_bytes", "_capacity", "_holders")
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._bytes = 0
+        self._holders = 1
+
+    def charge(self, size: int) -> None:
+        """Count bytes that are about to be held, or refuse them. Any thread may call it."""
+        capacity = self._capacity
+        with capacity._lock:
+            if not self._holders:
+                raise ApiError(503, "aborted", "The request has ended.")
+            if self._bytes + size > (most := _ONE_REQUEST * capacity._most_bytes):
+                raise too_large(
+                    f"Decoded, the request takes over {most:,} bytes ({_ONE_REQUEST} times "
+                    "--max-body). Send shorter or smaller media."
+                )
+            if capacity.bytes + size > _ALL_REQUESTS * capacity._most_bytes:
+                raise overloaded("The server holds too many uploads. Try again shortly.")
+            self._bytes += size
+            capacity.bytes += size
+
+    def share(self) -> Ticket:
+        """For work that outlives its request: the place is kept until one more `release`."""
+        self._holders += 1
+        return self
+
+    def release(self) -> None:
+        capacity = self._capacity
+        with capacity._lock:
+            self._holders -= 1
+            if self._holders:
+                return
+            capacity.bytes -= self._bytes
+        capacity.requests -= 1
+        if not capacity.requests and capacity.draining.is_set():
+            capacity.drained.set()
+
+    def __enter__(self) -> Ticket:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

@@ -1,0 +1,76 @@
+"""Every failure as OpenAI's error object: a 4xx if it is the client's, else a 5xx."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from orchestrator.errors import ConfigError, InvalidRequest, OmniError, RequestFailed, RpcError
+
+log = logging.getLogger("omni_run")
+
+_LONGEST_MESSAGE = 2000  # A message may quote what the client sent.
+_STATUS_OF_CODE = {
+    "invalid_request": 400,
+    "session_lost": 410,
+    "overloaded": 429,
+    "worker_died": 503,
+    "aborted": 503,
+    "timeout": 504,
+}
+_TYPE_OF_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+        self.param = param and param[:200].encode(errors="backslashreplace").decode()
+        self.headers = {**({"retry-after": "1"} if status in (429, 503) else {}), **(headers or {})}
+
+    def body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = _TYPE_OF_STATUS.get(self.status, usual)
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+
+def invalid(message: str, param: str | None = None) -> ApiError:
+    return ApiError(400, "invalid_request", message, param)
+
+
+def too_large(message: str) -> ApiError:
+    return ApiError(413, "too_large", message)
+
+
+def overloaded(message: str) -> ApiError:
+    return ApiError(429, "overloaded", message)
+
+
+def explain(error: Exception) -> ApiError:
+    """What the client is told of an exception. Tracebacks go to the log alone."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestFailed):
+        if error.code == "stage_error":
+            log.error("%s", f"{error.message}\n{error.traceback}".rstrip())
+        return ApiError(_STATUS_OF_CODE.get(error.code, 500), error.code, error.message)
+    if isinstance(error, InvalidRequest | ConfigError):
+        return invalid(str(error))
+    if isinstance(error, RpcError):
+        log.error("%s", f"{error}\n{error.traceback}".rstrip())
+        return ApiError(500, "stage_error", str(error))
+    if isinstance(error, OmniError):
+        return ApiError(503, "unavailable", str(error))
+    log.error("The server failed on a request.", exc_info=error)
+    return ApiError(500, "internal_error", "The server failed on this request. Its log says why.")

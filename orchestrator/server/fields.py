@@ -1,0 +1,149 @@
+"""A request's fields, from JSON or a form. A route takes each out, and none is left unread."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from python_multipart import FormParser
+from python_multipart.multipart import Field, File, parse_options_header
+from starlette.requests import Request
+
+from orchestrator.server.errors import invalid
+from orchestrator.server.service import BODY
+
+_REQUIRED: Any = object()
+_MOST_FORM_FIELDS = 200
+_MEMBER = re.compile(r"(\w+)\[(\w*)\]")  # As in lora[name], and include[].
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Upload:
+    data: bytes
+
+
+class Fields:
+    """A null is the same as a field left out. In a form, text is read as the type that is due."""
+
+    def __init__(self, values: dict[str, Any], is_form: bool = False) -> None:
+        self._values = values
+        self._is_form = is_form
+
+    def take(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        if (value := self._values.pop(name, None)) is None:
+            if default is _REQUIRED:
+                raise invalid(f"The request needs {name}.", name)
+            return default
+        if type(value) is kind:
+            return value
+        if kind is Upload:
+            raise invalid(f"{name} must be a file, sent as multipart/form-data.", name)
+        if kind is Any:
+            return _typed(value) if self._is_form else value
+        try:
+            return msgspec.convert(value, kind, strict=not self._is_form)
+        except msgspec.ValidationError as error:
+            raise invalid(f"{name}: {error}".replace("`$", f"`{name}"), name) from None
+
+    def choice(self, name: str, choices: tuple[str, ...] | Mapping[str, Any]) -> str:
+        """One of these words. The first is the default."""
+        word: str = self.take(name, str, next(iter(choices)))
+        if word not in choices:
+            raise invalid(f"{name} must be one of {', '.join(choices)}, not {word[:80]!r}.", name)
+        return word
+
+    def drop(self, *names: str) -> None:
+        """For what describes the caller, and asks nothing of the answer."""
+        for name in names:
+            self._values.pop(name, None)
+
+    def unsupported(self, **neutral: tuple[Any, ...]) -> None:
+        """Refuse these fields, unless they have a value that asks for nothing."""
+        for name, values in neutral.items():
+            if (value := self.take(name, Any, None)) is not None and value not in values:
+                raise invalid(f"{name} is not supported. Leave it out.", name)
+
+    def rest(self) -> dict[str, Any]:
+        found = {name: self.take(name, Any, None) for name in list(self._values)}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def finish(self) -> None:
+        for name in self.rest():
+            raise invalid(f"This route takes no {name[:80]!r}. Leave it out.", name)
+
+
+def json_body(request: Request, decoder: msgspec.json.Decoder[_T]) -> _T:
+    try:
+        return decoder.decode(request.scope[BODY] or b"{}")
+    except msgspec.ValidationError as error:
+        raise invalid(f"The body is not what this route takes: {error}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise invalid(f"The body must be a JSON object: {error}") from None
+
+
+def fields_of(request: Request) -> Fields:
+    """A POST's fields. Whatever is not a multipart form is JSON, as `curl -d` mislabels it."""
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind == b"multipart/form-data":
+        return _multipart(request.scope[BODY], options.get(b"boundary"))
+    return Fields(json_body(request, _OBJECT))
+
+
+def _multipart(body: bytes, boundary: bytes | None) -> Fields:
+    values: dict[str, Any] = {}
+    room = iter(range(_MOST_FORM_FIELDS))
+    ended: list[bool] = []
+
+    def add(part: Field | File) -> None:
+        if next(room, None) is None:
+            raise ValueError(f"it has over {_MOST_FORM_FIELDS} fields")
+        _add(values, (part.field_name or b"").decode(), _content(part))
+
+    try:
+        in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(body)}
+        parser = FormParser(
+            "multipart/form-data", add, add, lambda: ended.append(True), boundary, config=in_memory
+        )
+        parser.write(body)
+        parser.finalize()
+    except ValueError as error:
+        raise invalid(f"The form can't be read: {error}") from None
+    if not ended:
+        raise invalid("The form can't be read: it ends before its last boundary.")
+    return Fields(values, is_form=True)
+
+
+def _content(part: Field | File) -> str | Upload:
+    if isinstance(part, Field):
+        return (part.value or b"").decode()
+    part.file_object.seek(0)
+    return Upload(part.file_object.read())
+
+
+def _add(values: dict[str, Any], name: str, value: str | Upload) -> None:
+    member = _MEMBER.fullmatch(name)
+    if member is None and "[" in name:
+        raise ValueError(f"send {name.partition('[')[0][:80]} as one field of JSON text")
+    if member is None and name not in values:
+        values[name] = value
+        return
+    group = member and values.setdefault(member[1], {} if member[2] else [])
+    if member and member[2] and isinstance(group, dict):
+        group[member[2]] = value if member[2] == "name" else _typed(value)
+    elif member and not member[2] and isinstance(group, list):
+        group.append(_typed(value))
+    else:
+        raise ValueError(f"it has {name[:80]!r} twice")
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(value)
+    return value

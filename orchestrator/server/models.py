@@ -1,0 +1,119 @@
+"""The pipelines that a server offers, each under the name that clients give as `model`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from orchestrator.api.async_omni import AsyncOmni
+from orchestrator.api.options import Options
+from orchestrator.errors import EngineDeadError, suggest
+from orchestrator.server.errors import ApiError, invalid
+from orchestrator.server.shape import Shape
+
+# From the best to the worst. A pipeline is as well as its worst stage.
+_STATES = ("ready", "degraded", "paused", "sleeping", "loading", "dead")
+
+
+class Model:
+    def __init__(self, names: Sequence[str], options: Options) -> None:
+        self.name = names[0]
+        self.names = tuple(names)
+        self.options = options
+        self.created = int(time.time())
+        self._loaded: tuple[AsyncOmni, Shape] | None = None
+
+    def load(self) -> None:
+        """Start the pipeline. It blocks, so it runs off the event loop."""
+        omni = AsyncOmni._from_options(self.options)
+        try:
+            self._loaded = omni, Shape(omni)
+        except BaseException:
+            omni.close()
+            raise
+
+    def close(self) -> None:
+        if self._loaded is not None:
+            self._loaded[0].close()
+
+    @property
+    def loaded(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def omni(self) -> AsyncOmni:
+        """The engine. While it loads, this and `shape` raise a 503."""
+        return (self._loaded or self._loading())[0]
+
+    @property
+    def shape(self) -> Shape:
+        return (self._loaded or self._loading())[1]
+
+    def engine(self) -> AsyncOmni:
+        """`omni`, for new work: asleep too it raises a 503."""
+        if (omni := self.omni)._engine.controller.sleeping:
+            raise ApiError(503, "sleeping", f"The model {self.name!r} is asleep.")
+        return omni
+
+    def health(self) -> dict[str, Any]:
+        """Its state and each stage's, and nothing that a stranger should not see."""
+        specs = self.options.pipeline.stages
+        states = self._stage_states() if self.loaded else ["loading"] * len(specs)
+        stages = [
+            {"stage_id": spec.stage_id, "name": spec.name, "status": state}
+            for spec, state in zip(specs, states, strict=True)
+        ]
+        return {"status": worst(states), "stages": stages}
+
+    def _stage_states(self) -> list[str]:
+        engine = self.omni._engine
+        try:
+            engine.check_open()
+        except EngineDeadError:
+            return ["dead"] * len(self.shape.stages)
+        status = self.omni.status()
+        given_up = {node.position for node in list(engine.scheduler.board.given_up)}
+        held = "sleeping" if engine.controller.sleeping else "paused" if status["paused"] else None
+        return [
+            "dead" if at in given_up else worst([_stage_state(stage["workers"]), held or "ready"])
+            for at, stage in enumerate(status["stages"])
+        ]
+
+    def _loading(self) -> tuple[AsyncOmni, Shape]:
+        raise ApiError(503, "loading", f"The model {self.name!r} is still loading.")
+
+
+def worst(states: Sequence[str]) -> str:
+    return max(states, key=_STATES.index)
+
+
+def _stage_state(workers: list[dict[str, Any]]) -> str:
+    states = {worker["state"] for worker in workers}
+    if "ready" in states:
+        return "ready" if len(states) == 1 else "degraded"
+    return "sleeping" if "sleeping" in states else "loading" if "starting" in states else "dead"
+
+
+class Registry:
+    def __init__(self, models: Sequence[Model]) -> None:
+        self._models = list(models)
+        self._by_name = {name: model for model in models for name in model.names}
+
+    def __iter__(self) -> Iterator[Model]:
+        return iter(self._models)
+
+    def find(self, name: str | None, suits: Callable[[Model], object] | None = None) -> Model:
+        """The model of this name. With no name, the only one, or the only one that `suits`."""
+        if name is not None:
+            if (model := self._by_name.get(name)) is None:
+                message = f"There is no model {name[:200]!r}. {suggest(name[:200], self._by_name)}"
+                raise ApiError(404, "model_not_found", message, "model")
+            return model
+        found = self._models
+        if len(found) > 1 and suits is not None:
+            found = [model for model in found if suits(model)]
+        if len(found) != 1:
+            names = ", ".join(model.name for model in found or self._models)
+            raise invalid(f"Give a model. Choose from: {names}.", "model")
+        return found[0]

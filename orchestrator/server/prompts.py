@@ -1,0 +1,183 @@
+"""A client's JSON as a prompt and parameters that are safe to hand to a stage.
+
+Built-in stages open text as a path wherever they expect media or an adapter. So all that a client
+sends comes through `Reader`, which leaves no text in such a place: it puts there what the text
+points at, if the operator allows, and refuses the request if not. Its methods block.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from typing import Any
+
+import msgspec
+
+from orchestrator.api.params import LoRARequest
+from orchestrator.server.decoding import DECODERS
+from orchestrator.server.errors import invalid
+from orchestrator.server.shape import Shape
+from orchestrator.server.sources import from_base64
+from orchestrator.server.values import Values
+from orchestrator.wire.values import Audio
+
+MEDIA = "multi_modal_data"
+_PROSE = re.compile(r"(negative_)?prompt(_\d)?")
+_LORA_SPELLINGS = {
+    **dict.fromkeys(("name", "lora_name", "adapter"), "name"),
+    **dict.fromkeys(("path", "lora_path", "local_path"), "path"),
+    **dict.fromkeys(("scale", "lora_scale"), "scale"),
+    **dict.fromkeys(("int_id", "lora_int_id"), "int_id"),
+}
+
+
+class _Lora(msgspec.Struct, forbid_unknown_fields=True):
+    name: str | None = None
+    path: str | None = None
+    scale: float | None = None
+    int_id: int | None = None
+
+
+class Reader(Values):
+    def prompt(self, given: Any, shape: Shape, where: str = "prompt") -> Any:
+        """A prompt, as `generate` takes it, from its JSON form."""
+        prompt = self.value(given, where)
+        self._secure(prompt, where)
+        if isinstance(prompt, dict) and prompt.get("sampling_params") is not None:
+            own = prompt["sampling_params"]
+            prompt["sampling_params"] = self._params(own, f"{where}.sampling_params")
+        check_sound(prompt, shape)
+        return prompt
+
+    def params(self, given: Any, where: str = "sampling_params_list") -> Any:
+        """Sampling parameters, in any form that `generate` takes, from their JSON form."""
+        return self._params(self.value(given, where), where)
+
+    def lora(self, given: Any, where: str = "lora") -> dict[str, Any]:
+        """The sampling parameters that choose an adapter: a loaded one, or one at a path."""
+        given = {"name": given} if isinstance(given, str) else given
+        if isinstance(given, dict):
+            given = {_LORA_SPELLINGS.get(key, key): value for key, value in given.items()}
+        try:
+            lora = msgspec.convert(given, _Lora)
+        except msgspec.ValidationError as error:
+            raise invalid(f"{where} takes name, path, scale and int_id: {error}", where) from None
+        adapter: LoRARequest | str | int | None = lora.name or lora.int_id
+        if lora.path is not None:
+            path = self._sources.adapter_path(lora.path, f"{where}.path")
+            number = adapter_id(path) if lora.int_id is None else lora.int_id
+            adapter = LoRARequest(lora.name or lora.path, number, path)
+        found = {"lora_request": adapter, "lora_scale": lora.scale}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def _secure(self, value: Any, where: str) -> None:
+        """At any depth, since a stage may hand on part of its prompt as the next one's prompt."""
+        if isinstance(value, list):
+            for at, item in enumerate(value):
+                if isinstance(item, list | dict):
+                    self._secure(item, f"{where}[{at}]")
+        elif isinstance(value, dict):
+            if isinstance(media := value.get(MEDIA), dict):
+                for kind, items in media.items():
+                    media[kind] = self._loaded(kind, items, f"{where}.{MEDIA}.{kind}")
+            if isinstance(value.get("messages"), list):
+                self._move_parts(value, "messages" if where == "" else f"{where}.messages")
+            for key, item in value.items():
+                self._secure(item, f"{where}.{key}" if where else key)
+
+    def _loaded(self, kind: Any, item: Any, where: str) -> Any:
+        if isinstance(item, list):
+            return [self._loaded(kind, each, f"{where}[{at}]") for at, each in enumerate(item)]
+        if isinstance(item, str | bytes) and kind in DECODERS:
+            return self.media(kind, item, where)
+        return item
+
+    def _move_parts(self, prompt: dict[str, Any], where: str) -> None:
+        """Media leave the messages for `multi_modal_data`, and a bare part marks their place."""
+        found: dict[str, list[Any]] = {}
+        for turn, message in enumerate(prompt["messages"]):
+            parts = message.get("content") if isinstance(message, dict) else None
+            if not isinstance(parts, list | dict):
+                continue
+            if isinstance(parts, dict):
+                raise invalid(f"{where}[{turn}].content must be text or a list of parts.", where)
+            for at, part in enumerate(parts):
+                if moved := self._part(part, f"{where}[{turn}].content[{at}]"):
+                    parts[at] = {"type": moved[0]}
+                    found.setdefault(moved[0], []).append(moved[1])
+        for kind, items in found.items():
+            media = prompt[MEDIA] = prompt.get(MEDIA) or {}
+            if not isinstance(media, dict) or media.get(kind) is not None:
+                raise invalid(f"Give each {kind} in messages or in {MEDIA}, not both.", where)
+            media[kind] = items if len(items) > 1 else items[0]
+
+    def _part(self, part: Any, where: str) -> tuple[str, Any] | None:
+        name = part.get("type") if isinstance(part, dict) else None
+        if name == "text" and isinstance(part.get("text"), str):
+            return None
+        if name == "input_audio" and isinstance(clip := part.get(name), dict):
+            data = from_base64(clip.get("data"), f"{where}.input_audio.data")
+            return "audio", self.media("audio", data, f"{where}.input_audio")
+        if isinstance(name, str) and (kind := name.removesuffix("_url")) in DECODERS:
+            if part == {"type": kind}:
+                return None
+            source = part.get(name)
+            source = source.get("url") if isinstance(source, dict) else source
+            if source is not None:
+                return kind, self._loaded(kind, source, f"{where}.{name}")
+        raise invalid(
+            f"{where} must be a part of type text, image_url, input_audio, audio_url or "
+            "video_url, with a member of that name.",
+            where,
+        )
+
+    def _params(self, given: Any, where: str) -> Any:
+        """Every dict is treated as one stage's, which covers all the forms."""
+        if isinstance(given, list):
+            return [self._params(each, f"{where}[{at}]") for at, each in enumerate(given)]
+        if not isinstance(given, dict):
+            return given
+        found = {key: self._params(item, f"{where}.{key}") for key, item in given.items()}
+        if isinstance(adapter := found.get("lora_request"), dict):
+            del found["lora_request"]
+            found |= self.lora(adapter, f"{where}.lora_request")
+        if isinstance(bias := found.get("logit_bias"), dict):
+            found["logit_bias"] = {_token(key): value for key, value in bias.items()}
+        if isinstance(extras := found.get("extra_args"), dict):
+            for key, item in extras.items():
+                if not _PROSE.fullmatch(str(key)):
+                    _refuse_text(item, f"{where}.extra_args.{key}".lstrip("."))
+        return found
+
+
+def check_sound(prompt: Any, shape: Shape) -> None:
+    if not shape.needs_sound or isinstance(prompt, Audio):
+        return
+    if isinstance(prompt, dict):
+        media = prompt.get(MEDIA)
+        attached = media.get("audio") if isinstance(media, dict) else None
+        if attached is not None or isinstance(prompt.get("prompt"), Audio):
+            return
+    raise invalid("This model listens, so its prompt must hold audio.")
+
+
+def adapter_id(path: str) -> int:
+    """Far above the ids that people choose, and the same every time."""
+    return 2**32 + zlib.crc32(path.encode(errors="replace"))
+
+
+def _token(key: Any) -> Any:
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+def _refuse_text(value: Any, where: str) -> None:
+    """A model's own arguments are beyond our knowledge, and some take text for a path or URL."""
+    if isinstance(value, str):
+        raise invalid(
+            f"{where} may not be text, which a model could take for a path. Send media in their "
+            "JSON form, or set it in the pipeline file.",
+            where,
+        )
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_text(item, where)

@@ -1,0 +1,87 @@
+"""What the server offers, and how it is doing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import Response
+
+from orchestrator.server.models import Model, worst
+from orchestrator.server.responses import json_response
+from orchestrator.server.service import Service, service_of
+
+router = APIRouter()
+_SERVING = ("ready", "degraded")
+
+
+@router.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    cards = [_card(model, name) for model in service_of(request).models for name in model.names]
+    return json_response({"object": "list", "data": cards})
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(request: Request, name: str) -> Response:
+    return json_response(_card(service_of(request).models.find(name), name))
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+async def health(request: Request, model: str | None = None) -> Response:
+    service = service_of(request)
+    models = service.models if model is None else [service.models.find(model)]
+    found = {each.name: each.health() for each in models}
+    state = _overall(service, found)
+    return json_response({"status": state, "models": found}, 200 if state in _SERVING else 503)
+
+
+@router.get("/status")
+async def status(request: Request) -> Response:
+    service = service_of(request)
+    found = {model.name: _status(model) for model in service.models}
+    return json_response(
+        {
+            "status": _overall(service, found),
+            "requests": service.capacity.requests,
+            "max_requests": service.settings.max_requests,
+            "held_bytes": service.capacity.bytes,
+            "jobs": len(list(service.jobs)),
+            "job_bytes": service.jobs.bytes,
+            "models": found,
+        }
+    )
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(service_of(request).exposition.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _card(model: Model, name: str) -> dict[str, Any]:
+    card = {"id": name, "object": "model", "created": model.created, "owned_by": "omni-run"}
+    kinds = [stage.kind for stage in model.shape.finals] if model.loaded else []
+    return {**card, "output_modalities": list(dict.fromkeys(filter(None, kinds)))}
+
+
+def _overall(service: Service, models: dict[str, dict[str, Any]]) -> str:
+    if service.capacity.draining.is_set():
+        return "draining"
+    return worst([model["status"] for model in models.values()])
+
+
+def _status(model: Model) -> dict[str, Any]:
+    """The engine's `status()`, with each stage's health and its place in the graph."""
+    health = model.health()
+    if not model.loaded:
+        return health
+    status = model.omni.status()
+    specs = model.options.pipeline.stages
+    stages = [
+        {**own, **state, "sources": spec.engine_input_source, "final": at.final, "type": at.kind}
+        for own, state, spec, at in zip(
+            status["stages"], health["stages"], specs, model.shape.stages, strict=True
+        )
+    ]
+    return {**status, "status": health["status"], "stages": stages}

@@ -1,0 +1,135 @@
+"""A server's life: listen at once, load the pipelines meanwhile, and on a signal drain and stop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+
+import uvicorn
+import uvloop
+
+from orchestrator.errors import OmniError
+from orchestrator.server.app import create_app
+from orchestrator.server.connection import Connection
+from orchestrator.server.errors import log
+from orchestrator.server.models import Model
+from orchestrator.server.service import Service
+from orchestrator.server.settings import Settings
+
+_BACKLOG = 4096
+_LAST_WORDS_S = 2  # For the answers to aborted requests to go out.
+
+
+def serve(settings: Settings, models: Sequence[Model], announce: Callable[[str], None]) -> None:
+    """Serve until SIGTERM or SIGINT. `announce` is given the address, once it answers."""
+    with closing(_listen(settings)) as listener:
+        host, port = listener.getsockname()[:2]
+        announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        uvloop.run(_live(Service(settings, models), listener))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    address = settings.host, settings.port
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        raise OmniError(
+            f"The server can't listen on {settings.host} port {settings.port}: {error}. "
+            "Choose another --host or --port."
+        ) from None
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They are ours: the port stays open during a drain, for /health and downloads.
+
+
+async def _live(service: Service, listener: socket.socket) -> None:
+    loop, capacity, hurry = asyncio.get_running_loop(), service.capacity, asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(
+            number, lambda: hurry.set() if capacity.draining.is_set() else capacity.drain()
+        )
+    server = _Server(_config(service))
+    serving = asyncio.create_task(server.serve([listener]))
+    loading = asyncio.gather(*map(_load, service.models))
+    stopping = asyncio.create_task(capacity.draining.wait())
+    try:
+        await asyncio.wait((serving, loading, stopping), return_when=asyncio.FIRST_COMPLETED)
+        if loading.done():
+            loading.result()
+            log.info("Ready: %s", ", ".join(model.name for model in service.models))
+            await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
+        if capacity.requests:
+            await _drain(service, hurry)
+    finally:
+        capacity.drain()
+        loading.cancel()
+        service.jobs.close()
+        await asyncio.to_thread(_close, list(service.models))
+        server.should_exit = True
+        await serving
+        with suppress(asyncio.CancelledError, Exception):  # What it raised is on its way already.
+            await loading
+
+
+async def _drain(service: Service, hurry: asyncio.Event) -> None:
+    limit, capacity = service.settings.drain_timeout, service.capacity
+    log.info("Draining for up to %g s. A second signal stops at once.", limit)
+    ends = [asyncio.create_task(event.wait()) for event in (capacity.drained, hurry)]
+    await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+    if capacity.requests:
+        log.warning("Aborting the requests that are left: %d", capacity.requests)
+
+
+async def _load(model: Model) -> None:
+    """On a daemon thread, so that a start that is given up does not hold the process."""
+    result = Future[None]()
+    result.set_running_or_notify_cancel()
+
+    def load() -> None:
+        try:
+            result.set_result(model.load())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=load, name="omni-load", daemon=True).start()
+    await asyncio.wrap_future(result)
+
+
+def _close(models: list[Model]) -> None:
+    with ThreadPoolExecutor(len(models)) as threads:
+        list(threads.map(Model.close, models))
+
+
+def _config(service: Service) -> uvicorn.Config:
+    settings = service.settings
+    # A stream that fails midway is cut short on purpose, and the log has its cause already.
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda record: "without completing response" not in str(record.msg)
+    )
+    return uvicorn.Config(
+        create_app(service),
+        http=Connection.with_patience(settings.stall_timeout),
+        ws="websockets-sansio",
+        ws_max_size=settings.max_body,
+        ws_per_message_deflate=False,
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=65,  # Longer than clients and proxies keep an idle connection.
+        timeout_graceful_shutdown=_LAST_WORDS_S,
+    )

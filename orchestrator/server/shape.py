@@ -1,0 +1,81 @@
+"""What a started pipeline takes and gives, read from its graph and its stages' traits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.api.front import Front
+from orchestrator.errors import ConfigError
+
+_LISTENER_PARAMS = frozenset(("language", "task"))
+
+
+@dataclass(frozen=True)
+class StageShape:
+    position: int
+    stage_id: int
+    name: str
+    sources: tuple[int, ...]  # Positions. Empty for a stage that reads the prompt.
+    final: bool
+    kind: str | None  # Its output type, if it declares one.
+    params_type: str | None  # None for a user's stage that takes any parameter.
+    param_names: frozenset[str]
+    defaults: dict[str, Any]
+
+    @property
+    def listens(self) -> bool:
+        """Whether it recognises speech. Such a stage takes text for the path of a sound file."""
+        return self.param_names >= _LISTENER_PARAMS
+
+    def takes(self, name: str) -> bool:
+        return self.params_type is None or name in self.param_names
+
+
+class Shape:
+    def __init__(self, omni: Front) -> None:
+        traits = omni._engine.startup.loader.traits
+        positions = {spec.stage_id: at for at, spec in enumerate(omni._stages)}
+        self.stages = [
+            StageShape(
+                at,
+                spec.stage_id,
+                spec.name,
+                tuple(positions[source] for source in spec.engine_input_source),
+                spec.final_output,
+                omni._types[at],
+                traits[spec.stage_id].params_type,
+                frozenset(traits[spec.stage_id].param_names),
+                spec.default_sampling_params,
+            )
+            for at, spec in enumerate(omni._stages)
+        ]
+        finals = (stage for stage in self.stages if stage.final)
+        self.finals = sorted(finals, key=lambda stage: len(self.upstream([stage])))
+        self.needs_sound = any(map(self._hears_client, self.stages))
+
+    def giving(self, kind: str) -> list[StageShape]:
+        """The final stages of this type; or else those whose values will tell. Upstream first."""
+        declared = [stage for stage in self.finals if stage.kind == kind]
+        return declared or [stage for stage in self.finals if stage.kind is None]
+
+    def upstream(self, stages: Iterable[StageShape]) -> list[StageShape]:
+        """These stages and all that they read from, the nearest first."""
+        found = list(stages)
+        for stage in found:
+            found += [self.stages[at] for at in stage.sources if self.stages[at] not in found]
+        return found
+
+    def _hears_client(self, stage: StageShape) -> bool:
+        """Whether a client's text could reach a stage that would open it as a file."""
+        if not stage.listens:
+            return False
+        sources = [self.stages[at] for at in stage.sources]
+        for source in sources:
+            if source.kind == "text":
+                raise ConfigError(
+                    f"{stage.name} would take the text of {source.name} for a file's path, which "
+                    "a client could choose. To serve this pipeline, hand it Audio."
+                )
+        return not sources or any(source.kind != "audio" for source in sources)

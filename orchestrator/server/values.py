@@ -1,0 +1,168 @@
+"""The JSON form of values. What JSON lacks is an object with a `$type`; docs/server.md lists them.
+
+Both directions may take long, so they run off the event loop.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from orchestrator.server.decoding import DECODERS, Charge
+from orchestrator.server.errors import invalid
+from orchestrator.server.sources import Sources, from_base64
+from orchestrator.wire.media import FORMATS
+from orchestrator.wire.merge import type_of
+
+TYPE = "$type"
+PLAIN = frozenset((str, int, bool, type(None)))
+"""The types that are their own JSON form."""
+_DEEPEST = 64
+_MEMBERS = {
+    **{kind: {"data", "url", "format"} for kind in (*DECODERS, "bytes")},
+    **{kind: {"dtype", "shape", "data", "values"} for kind in ("tensor", "array")},
+    "float": {"value"},
+    "dict": {"items"},
+}
+
+
+def to_json(value: Any) -> Any:
+    """What `responses.encode` can write. Bytes are left as they are, and become base64 there."""
+    if type(value) in PLAIN:
+        return value
+    if isinstance(value, np.generic) and value.dtype.kind in "biufUS":
+        value = value.item()
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {TYPE: "float", "value": repr(value)}
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, bytes):
+        return {TYPE: "bytes", "data": value}
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, dict):
+        if TYPE not in value and all(type(key) is str for key in value):
+            return {key: to_json(item) for key, item in value.items()}
+        return {TYPE: "dict", "items": to_json(list(value.items()))}
+    if (kind := type_of(value)) in DECODERS:
+        suffix, encode = FORMATS[kind]
+        return {TYPE: kind, "format": suffix, "data": encode(value)}
+    if kind == "tensor" or isinstance(value, np.generic):
+        return _tensor_to_json(value)
+    if isinstance(value, msgspec.Struct):
+        return to_json(msgspec.structs.asdict(value))
+    return to_json({each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
+
+
+def _tensor_to_json(value: Any) -> dict[str, Any]:
+    shape = list(value.shape)
+    if isinstance(value, np.ndarray | np.generic):
+        dtype = value.dtype.newbyteorder("<")
+        name = dtype.name if dtype.kind in "biufc" else dtype.str
+        data = np.asarray(value, dtype).tobytes()
+        return {TYPE: "array", "dtype": name, "shape": shape, "data": data}
+    torch = sys.modules["torch"]
+    flat = torch.empty(shape, dtype=value.dtype).copy_(value.detach().to_dense()).reshape(-1)
+    data = flat.view(torch.uint8).numpy().tobytes() if flat.numel() else b""
+    name = str(value.dtype).removeprefix("torch.")
+    return {TYPE: "tensor", "dtype": name, "shape": shape, "data": data}
+
+
+class Values:
+    """Reads one request's values."""
+
+    def __init__(self, sources: Sources, charge: Charge) -> None:
+        self._sources = sources
+        self._charge = charge
+
+    def value(self, given: Any, where: str, depth: int = 0) -> Any:
+        if depth > _DEEPEST:
+            raise invalid(f"The request is nested over {_DEEPEST} levels deep.")
+        if isinstance(given, list):
+            return [
+                self.value(item, f"{where}[{at}]", depth + 1) if type(item) in _NESTED else item
+                for at, item in enumerate(given)
+            ]
+        if not isinstance(given, dict):
+            return given
+        if TYPE in given:
+            return self._special(given, where, depth)
+        return {key: self.value(item, f"{where}.{key}", depth + 1) for key, item in given.items()}
+
+    def media(self, kind: str, source: str | bytes, where: str) -> Any:
+        """An audio, image or video value, from a file's bytes or a URL or path that is allowed."""
+        data = self._load(source, where) if isinstance(source, str) else source
+        return DECODERS[kind](data, where, self._charge)
+
+    def _load(self, address: str, where: str) -> bytes:
+        data = self._sources.read(address, where)
+        self._charge(len(data))
+        return data
+
+    def _special(self, given: dict[str, Any], where: str, depth: int) -> Any:
+        kind = given[TYPE]
+        if not isinstance(kind, str) or kind not in _MEMBERS:
+            raise invalid(f"{where}: {TYPE} must be one of {', '.join(_MEMBERS)}.", where)
+        for key in given.keys() - _MEMBERS[kind] - {TYPE}:
+            members = ", ".join(sorted(_MEMBERS[kind]))
+            raise invalid(f"{where}: a {kind} has no {key!r}. It takes {members}.", where)
+        try:
+            if kind == "float":
+                return float(given["value"])
+            if kind == "dict":
+                return dict(self.value(given["items"], f"{where}.items", depth + 1))
+            if kind in ("tensor", "array"):
+                return self._tensor(given, where, _torch if kind == "tensor" else _numpy)
+            data = given.get("url")
+            data = self._load(data, where) if isinstance(data, str) else self._data(given, where)
+            return data if kind == "bytes" else self.media(kind, data, where)
+        except KeyError as error:
+            raise invalid(f"{where}: a {kind} needs {error}.", where) from None
+        except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+            raise invalid(f"{where} is not a {kind}: {error}", where) from None
+
+    def _data(self, given: dict[str, Any], where: str) -> bytes:
+        return from_base64(given["data"], f"{where}.data")
+
+    def _tensor(self, given: dict[str, Any], where: str, make: Callable[[Any, str], Any]) -> Any:
+        dtype = msgspec.convert(given["dtype"], str)
+        if "values" not in given:
+            tensor = make(bytearray(self._data(given, where)), dtype)
+            return tensor.reshape(msgspec.convert(given["shape"], list[int]))
+        if "data" in given:
+            raise ValueError("give data or values, not both")
+        tensor = make(given["values"], dtype)
+        self._charge(tensor.nbytes)
+        shape = msgspec.convert(given.get("shape"), list[int] | None)
+        return tensor if shape is None else tensor.reshape(shape)
+
+
+_NESTED = frozenset((list, dict))
+
+
+def _numpy(content: Any, name: str) -> Any:
+    if not name.isalnum() or (dtype := np.dtype(name)).kind not in "biufc":
+        raise ValueError(f"{name[:40]!r} is not a dtype of numbers, such as float32")
+    if isinstance(content, bytearray):
+        return np.frombuffer(content, dtype.newbyteorder("<"))
+    return np.array(content, dtype)
+
+
+def _torch(content: Any, name: str) -> Any:
+    import torch
+
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype) or not name.startswith(_TORCH_NUMBERS):
+        raise ValueError(f"{name[:40]!r} is not a dtype of numbers, such as float32")
+    if isinstance(content, bytearray) and content:
+        return torch.frombuffer(content, dtype=dtype)
+    return torch.tensor([] if isinstance(content, bytearray) else content, dtype=dtype)
+
+
+_TORCH_NUMBERS = ("float", "bfloat", "int", "uint", "bool", "complex")
