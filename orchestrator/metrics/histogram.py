@@ -47,21 +47,34 @@ class Histogram:
         self._counts = [0] * (len(scale.bounds) + 1)
         self._least, self._most = float("inf"), 0.0
 
-    def add(self, values: list[float]) -> None:
-        """Sorts `values`, so that the work in Python is by the bucket and not by the value."""
+    def add(self, values: Sequence[float], stride: int = 1) -> None:
+        """With a `stride`, one value stands for that many in the buckets. The rest stays exact."""
         if not values:
             return
         self.count += len(values)
         self.sum += sum(values)
-        values.sort()
-        self._least, self._most = min(self._least, values[0]), max(self._most, values[-1])
+        self._most = max(self._most, max(values))
+        whole = len(values) // stride * stride
+        self._sort_in(sorted(values[:whole:stride]), stride)
+        self._sort_in(sorted(values[whole:]), 1)
+
+    def repeat(self, value: float, times: int) -> None:
+        if times:
+            self.count += times
+            self.sum += value * times
+            self._most = max(self._most, value)
+            self._sort_in([value], times)
+
+    def _sort_in(self, values: list[float], weight: int) -> None:
+        """They are in order, so the work in Python is by the bucket and not by the value."""
         bounds, counts = self._scale.bounds, self._counts
+        self._least = min([self._least, *values[:1]])
         start, stop = 0, bisect_right(values, bounds[-1])
-        counts[-1] += len(values) - stop
+        counts[-1] += (len(values) - stop) * weight
         while start < stop:
             bucket = bisect_left(bounds, values[start])
             end = bisect_right(values, bounds[bucket], start)
-            counts[bucket] += end - start
+            counts[bucket] += (end - start) * weight
             start = end
 
     def describe(self) -> dict[str, Any]:

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from orchestrator.runtime.replicas import Replica
 
 _BULK = 2048  # How many are added up at a time: that stops the loop for under a millisecond.
+# Sorting every value into a bucket would cost a flood of tiny requests 3% of its speed.
+_FLOOD_S = 0.25  # For a whole bulk.
+_FLOOD_STRIDE = 11  # A prime, so that it does not fall into step with batches.
 
 
 class Wishes(NamedTuple):
@@ -94,13 +97,16 @@ class Recorder:
         self._requests.failures["invalid_request"] += 1
 
     def _add_up(self) -> None:
+        visits = self._visits
+        flood = len(visits) >= _BULK and visits[-1].ended - visits[0].ended < _FLOOD_S
+        stride = _FLOOD_STRIDE if flood else 1
         by_position: list[list[Usage]] = [[] for _ in self._stages]
-        for visit in self._visits:
+        for visit in visits:
             by_position[visit.position].append(visit)
-        for totals, visits in zip(self._stages, by_position, strict=True):
-            totals.add(visits)
-        self._requests.latency.add(self._latencies)
-        self._visits.clear()
+        for totals, own in zip(self._stages, by_position, strict=True):
+            totals.add(own, stride)
+        self._requests.latency.add(self._latencies, stride)
+        visits.clear()
         self._latencies.clear()
 
     def describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -17,10 +17,10 @@ class StageTotals:
         self._sums = Counter[str]()
         self._decode_s = self._audio_s = self._audio_compute_s = 0.0
 
-    def add(self, visits: list[Usage]) -> None:
-        self._wait.add([v.ended - v.queued - v.compute - v.transfer for v in visits])
-        self._compute.add([v.compute for v in visits])
-        self._transfer.add([v.transfer for v in visits])
+    def add(self, visits: list[Usage], stride: int) -> None:
+        self._wait.add([v.ended - v.queued - v.compute - v.transfer for v in visits], stride)
+        self._compute.add([v.compute for v in visits], stride)
+        self._transfer.add([v.transfer for v in visits], stride)
         self._sums["bytes_in"] += sum([v.bytes_in for v in visits])
         self._sums["bytes_out"] += sum([v.bytes_out for v in visits])
         rich = [
@@ -28,7 +28,7 @@ class StageTotals:
             for v in visits
             if v.calls or v.first_chunk or v.tokens_in or v.tokens_out or v.audio_s
         ]
-        self._batch.add([1] * (len(visits) - len(rich)))
+        self._batch.repeat(1, len(visits) - len(rich))
         self._add_rich(rich)
 
     def _add_rich(self, visits: list[Usage]) -> None:

@@ -260,7 +260,7 @@ class StartFailed(_Message):
 # From a worker, at work. Each ticket ends with one of the first six.
 
 
-class Usage(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class Usage(msgspec.Struct, omit_defaults=True, gc=False):  # A map, as few fields are ever sent.
     """What one visit to a stage took. Times are seconds, on the orchestrator's clock."""
 
     compute: float = 0.0  # Inside the stage's code and hooks; all of a batch that it was part of.
