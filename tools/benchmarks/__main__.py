@@ -19,6 +19,7 @@ from .report import HEADER
 LIBRARIES = {
     "overhead": ("pyzmq", "msgspec", "numpy"),
     "recovery": ("pyzmq", "msgspec"),
+    "metrics": ("pyzmq", "msgspec"),
     "batch": ("pyzmq", "msgspec"),
     "llm": ("torch", "transformers", "piper-tts"),
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,18 @@ _WORDS_A_PAGE = 512
 
 
 def same(value: Any) -> Any:
+    return value
+
+
+def waits(value: Any) -> Any:
+    time.sleep(0.02)
+    return value
+
+
+def computes(value: Any) -> Any:
+    until = time.thread_time() + 0.02
+    while time.thread_time() < until:
+        pass
     return value
 
 
