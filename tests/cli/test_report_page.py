@@ -3,8 +3,10 @@
 # ruff: noqa: F811
 
 import json
+import re
 import subprocess
 import sys
+from statistics import mean
 
 import pytest
 import report_support
@@ -90,7 +92,7 @@ def test_each_prompt_stands_beside_outputs_that_load_and_play(page, report):
     assert [url for url in page.requested if not url.startswith(inside)] == []
 
 
-def test_failures_are_counted_by_code_and_one_click_away(page, report):
+def test_failures_are_one_click_away_and_search_looks_in_every_part(page, report):
     page.goto(report.as_uri())
     assert tiles(page).items() >= {"Prompts": "9", "Succeeded": "7", "Failed": "2"}.items()
     expect(page.locator(".notice")).to_have_count(0)
@@ -101,9 +103,7 @@ def test_failures_are_counted_by_code_and_one_click_away(page, report):
     expect(ids(page)).to_have_text(["5"])
     expect(page.locator(".error")).to_contain_text("stage 0 (writer): refuse it")
 
-
-def test_search_looks_in_every_part_and_takes_no_patterns(page, report):
-    page.goto(report.as_uri())
+    page.get_by_role("button", name="All 9").click()
     searches = {
         "SCIENCE": ["q1"],
         "re: film": ["2"],
@@ -117,18 +117,26 @@ def test_search_looks_in_every_part_and_takes_no_patterns(page, report):
     assert page.locator("mark").all_inner_texts() == ["(writer): R", "(writer): r"]
 
 
-def test_the_chart_shows_where_the_time_went(page, report):
+def test_the_chart_shows_where_the_time_went_also_on_a_phone_and_in_the_dark(page, report):
     page.goto(report.as_uri())
     writer, artist = page.locator("#stages tbody tr").all()
     expect(writer.locator("th")).to_contain_text("2 failed")
     expect(artist.locator("th")).to_contain_text("artist")
-    assert writer.locator(".computing").bounding_box()["width"] > 0
+    lines = map(json.loads, report.with_name("results.jsonl").read_text().splitlines())
+    times = [each["metrics"]["stages"] for each in lines if each["status"] == "ok"]
+    means = [mean(stages[n]["compute_ms"] for stages in times) for n in (0, 1)]
+    for row, ms in zip((writer, artist), means, strict=True):
+        figure, unit = row.locator(".figure").first.inner_text().split()
+        assert float(figure) * {"ms": 1, "s": 1000}[unit] == pytest.approx(ms, rel=0.01)
+    widths = [row.locator(".computing").bounding_box()["width"] for row in (writer, artist)]
+    assert widths[0] / sum(widths) == pytest.approx(means[0] / sum(means), abs=0.01)
+    summary = json.loads(report.with_name("run.json").read_text())["summary"]
+    expect(page.locator(".advice")).to_have_text(summary["bottleneck"]["text"])
     expect(page.locator("#latency .caption")).to_contain_text("Median")
+    page.locator("article summary").first.click()
+    expect(page.locator("article details[open]")).to_contain_text(re.compile("writer.*artist"))
 
-
-def test_it_has_a_dark_theme_and_fits_a_phone(page, report):
     page.set_viewport_size({"width": 360, "height": 700})
-    page.goto(report.as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     for scheme, light_page in {"light": True, "dark": False}.items():
         page.emulate_media(color_scheme=scheme)
@@ -137,7 +145,7 @@ def test_it_has_a_dark_theme_and_fits_a_phone(page, report):
         assert (int(paper) - int(ink)) * (1 if light_page else -1) > 150
 
 
-def test_markup_in_any_text_stays_text(page, tmp_path):
+def test_markup_and_escapes_in_any_text_stay_text(page, tmp_path):
     lines = [
         line(n, text, id=text, extra={text: text}, error=failure(text, 0, text), outputs=outputs)
         for n, text in enumerate(NOT_MARKUP)
@@ -158,9 +166,9 @@ def test_markup_in_any_text_stays_text(page, tmp_path):
     assert page.locator("img, audio, #results a").count() == 0
     assert len(page.requested) == 1
 
-
-def test_escapes_are_shown_and_a_lone_surrogate_costs_nothing(page, tmp_path):
-    folder = make_folder(tmp_path, [line(0, "\x1b[2J\x00\x9b\r", "a\ud800b", id="\x07")])
+    folder = make_folder(
+        tmp_path / "escapes", [line(0, "\x1b[2J\x00\x9b\r", "a\ud800b", id="\x07")]
+    )
     page.goto(write_report(folder).as_uri())
     shown = page.locator("article h3, article .text").evaluate_all(
         "nodes => nodes.map(node => node.textContent.toWellFormed())"
@@ -201,16 +209,16 @@ def test_the_page_says_what_it_leaves_out(page, tmp_path):
     lines = [line(0, answer="x" * 1500)] + [
         line(n, error=failure("aborted", None)) for n in (2, 3, 4)
     ]
-    folder = make_folder(tmp_path, lines, summary={"prompts": 10})
+    folder = make_folder(tmp_path, lines, summary={"prompts": 10, "skipped_lines": 1})
     page.goto(write_report(folder, Limits(rows=1, failures=2, row_characters=511)).as_uri())
     assert tiles(page) == {"Prompts": "10", "Succeeded": "1", "Failed": "3", "Not run": "6"}
-    expect(page.locator(".notice")).to_contain_text(["stopped early", "2 of the 3 failures"])
+    notices = ["stopped early", "2 of the 3 failures", "left out 1 line of"]
+    expect(page.locator(".notice")).to_contain_text(notices)
     expect(page.locator("article").first).to_contain_text("1,000 more characters in results.jsonl")
     page.get_by_role("button", name="aborted 3").click()
     expect(page.get_by_role("status")).to_have_text("2 results (1 more not listed)")
 
-
-def test_a_run_with_no_result_has_a_page_too(page, tmp_path):
-    page.goto(f"{write_report(make_folder(tmp_path, [], summary=None)).as_uri()}#page=x&show=y")
+    empty = make_folder(tmp_path / "empty", [], summary=None)
+    page.goto(f"{write_report(empty).as_uri()}#page=x&show=y")
     expect(page.locator("#rows")).to_have_text("No results to show.")
     expect(page.locator(".notice")).to_contain_text("stopped early")

@@ -24,15 +24,14 @@ function stageMeans() {
 }
 
 function stageFacts({ phases, total }) {
-  const facts = phases ? [`95% computed within ${duration(phases[1].p95)}`] : [];
-  if (total && run.elapsed_s > 0) {
-    const share = Math.min(1, total.busy_s / run.elapsed_s / total.replicas);
-    facts.push(`${Math.round(100 * share)}% busy`);
-  }
+  const facts = phases ? [`computing p95 ${duration(phases[1].p95)}`] : [];
+  if (total?.utilization) facts.push(`${Math.round(100 * total.utilization)}% busy`);
+  if (total?.tokens_per_s) facts.push(`${figure(total.tokens_per_s)} tokens/s`);
+  if (total?.real_time_factor) facts.push(`${figure(total.real_time_factor)} s per second of sound`);
   if (total?.replicas > 1) facts.push(plural(total.replicas, "replica"));
   if (total?.failed) facts.push(`${number(total.failed)} failed`);
   if (total?.restarts) facts.push(plural(total.restarts, "restart"));
-  return facts.join(" · ");
+  return facts.map((fact) => fact.replaceAll(" ", "\u00a0")).join("\u00a0· ");
 }
 
 // In a batch, waiting dwarfs all else, so it has a scale of its own.
@@ -55,6 +54,7 @@ function drawStages(card) {
     el("p.caption", {}, "Mean for a prompt.", longest[0] > longest[1] && " Waiting is drawn to a smaller scale."),
     el("table", {}, el("thead", {}, el("tr", {}, el("td"), heads)), el("tbody", {}, lines)),
   );
+  if (run.bottleneck) card.append(el("p.advice", {}, run.bottleneck));
 }
 
 function drawLatency(card) {

@@ -18,13 +18,22 @@ class StageTotals(msgspec.Struct):
     failed: int = 0
     busy_s: float = 0.0
     restarts: int = 0
+    utilization: float | None = None
+    tokens_per_s: float | None = None
+    real_time_factor: float | None = None
+
+
+class Bottleneck(msgspec.Struct):
+    text: str = ""
 
 
 class Summary(msgspec.Struct):
     prompts: int = 0
     resumed: int = 0
+    skipped_lines: int = 0
     elapsed_s: float = 0.0
     stages: list[StageTotals] = []
+    bottleneck: Bottleneck | None = None
 
 
 class Run(msgspec.Struct):

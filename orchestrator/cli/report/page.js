@@ -50,6 +50,7 @@ function notices(notRun) {
     (notRun > 0 || !run.ended) && "The run stopped early. The same command does the rest.",
     rows.length < total && `This page lists the first ${number(run.first)} of ${number(total)} results${failures}. ` +
       "The counts cover the whole run, but search and order see only what is listed. The rest is in results.jsonl.",
+    run.skipped_lines > 0 && `--skip-invalid left out ${plural(run.skipped_lines, "line")} of the prompt files.`,
     run.unreadable > 0 && `${plural(run.unreadable, "line")} of results.jsonl could not be read.`,
   ].filter(Boolean);
 }

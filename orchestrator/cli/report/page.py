@@ -69,6 +69,7 @@ def _about(run: Run) -> dict[str, object]:
     document = {"pipeline": run.pipeline, "settings": run.settings}
     return msgspec.structs.asdict(summary) | {
         "name": label(run.name),
+        "bottleneck": summary.bottleneck and inert(summary.bottleneck.text),
         "ended": run.summary is not None,
         "document": inert(json.dumps(document, ensure_ascii=False, indent=2)),
     }
