@@ -28,18 +28,23 @@ def overtaken(text):
     return text
 
 
+def slow(text):
+    time.sleep(0.03)
+    return text
+
+
 def packed(text):
     return (text * 2000).encode()
 
 
 def uneven(text):
     """Takes varying times, so that replicas overtake each other. Some prompts always fail."""
-    time.sleep(len(text) % 3 / 1000 + random.random() / 500)
+    time.sleep(random.random() / 300)
     if text.startswith("fail"):
         raise ValueError(f"cannot say {text}")
-    if text == "hang" and not Path("mended").exists():
+    if int(text) >= int(os.environ.get("CLI_TEST_HANG_FROM", 10**9)):
         threading.Event().wait()
-    return {"text": text.upper(), "file": text.encode() * 100}
+    return {"text": text, "file": text.encode() * 100}
 
 
 def noisy(text):

@@ -15,13 +15,14 @@ from itertools import count as counting
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cli.arguments import STATS
 from orchestrator.cli.files import PARTIAL, locked, write_whole
 from orchestrator.cli.journal import Journal
 from orchestrator.cli.manifest import Manifest, read_stored
-from orchestrator.cli.media import FORMATS
 from orchestrator.cli.report import REPORT
 from orchestrator.cli.results import MEDIA_PATH, Result
 from orchestrator.errors import ConfigError, OmniError
+from orchestrator.wire.media import FORMATS
 
 RESULTS, MANIFEST = "results.jsonl", "run.json"
 _CURE = "Name another folder, or replace them with --overwrite."
@@ -62,7 +63,7 @@ class OutputFolder:
             kind = OmniError if error.errno == errno.ENOSPC else ConfigError
             raise kind(f"The folder {path} cannot be used: {error.strerror}.") from None
 
-    def begin(self) -> None:
+    def begin(self, *, logging_stats: bool = False) -> None:
         """Drop what is not kept. The old lines go first, so that none outlives its media."""
         if (path := self.path) is None:
             return
@@ -78,6 +79,8 @@ class OutputFolder:
                 (path / kind / PARTIAL).unlink(missing_ok=True)
                 if self._overwriting:
                     (path / kind).rmdir()
+        if self._overwriting:
+            _clear_stats(path / STATS, in_use=logging_stats)
         write_whole(path / MANIFEST, [self.manifest.encode()])
         self.journal.put_in_order(path / RESULTS)
 
@@ -134,6 +137,17 @@ def _media_in(folder: Path) -> Iterator[Path]:
                 for entry in entries:
                     if MEDIA_PATH.fullmatch(f"{kind}/{entry.name}"):
                         yield Path(entry.path)
+
+
+def _clear_stats(folder: Path, *, in_use: bool) -> None:
+    """A pipeline that logs has opened its files by now, to append to them."""
+    for file in folder.glob("stage-[0-9]*.jsonl"):
+        if in_use:
+            os.truncate(file, 0)
+        else:
+            file.unlink()
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _in_the_way(folder: Path) -> Iterator[Path]:

@@ -7,17 +7,15 @@ import math
 import re
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from orchestrator.cli.media import FORMATS
+from orchestrator.api.outputs import OmniRequestOutput, metrics_of
 from orchestrator.cli.prompts import Prompt
 from orchestrator.wire import records
+from orchestrator.wire.media import FORMATS
 from orchestrator.wire.merge import type_of
-
-if TYPE_CHECKING:
-    from orchestrator.api.outputs import OmniRequestOutput
 
 MEDIA_PATH = re.compile(
     "|".join(rf"{kind}/[0-9]{{6,}}(?:-[0-9]+)?\.{suffix}" for kind, (suffix, _) in FORMATS.items())
@@ -71,7 +69,7 @@ def build_result(index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput
         "error": result.error,
         "outputs": result.entries,
         "extra": saver.plain(prompt.extra) if prompt.extra else {},
-        "metrics": {"latency_ms": _latency_ms(outputs)},
+        "metrics": metrics_of(outputs),
     }
     result.line = _encode(line)
     return result
@@ -90,10 +88,6 @@ def _encode(line: dict[str, Any]) -> bytes:
 
 def _error(code: str, message: str, stage_id: int | None) -> dict[str, Any]:
     return {"code": code, "message": message, "stage_id": stage_id}
-
-
-def _latency_ms(outputs: Sequence[OmniRequestOutput]) -> float:
-    return round(max((float(out.metrics.get("latency_ms", 0)) for out in outputs), default=0.0), 1)
 
 
 def _file_kind(value: Any) -> str | None:

@@ -17,7 +17,6 @@ from orchestrator.cli.console import Console
 from orchestrator.cli.folder import MANIFEST, RESULTS, OutputFolder
 from orchestrator.cli.interrupts import Interrupts
 from orchestrator.cli.manifest import Manifest
-from orchestrator.cli.media import FORMATS
 from orchestrator.cli.printer import Printer
 from orchestrator.cli.prompts import Hints, Prompt, Prompts, check_modalities, read_prompts
 from orchestrator.cli.report import REPORT, write_report
@@ -26,6 +25,7 @@ from orchestrator.cli.summary import measure, summary_text
 from orchestrator.cli.tailoring import Tailor
 from orchestrator.config.graph import Pipeline
 from orchestrator.errors import ConfigError, OmniError, RequestFailed
+from orchestrator.wire.media import FORMATS
 
 _FAILURES_SHOWN = 20
 
@@ -117,7 +117,7 @@ class _Batch:
 
     def _begin(self) -> None:
         with self._saving():
-            self._folder.begin()
+            self._folder.begin(logging_stats="log_stats" in self._call.keywords)
             self._begun = True
 
     def _drive(self, ended: Generator[list[OmniRequestOutput], None, None]) -> None:

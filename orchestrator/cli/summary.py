@@ -6,26 +6,44 @@ from typing import Any
 
 from orchestrator.api.omni import Omni
 from orchestrator.cli.describe import table
-from orchestrator.errors import EngineDeadError
+from orchestrator.metrics.record import run_record
 
 
 def measure(omni: Omni) -> tuple[dict[str, Any], dict[str, Any]]:
     """The stages' part of the summary, and what ran where."""
-    try:
-        return {"stages": list(omni.metrics()["stages"])}, {}
-    except EngineDeadError:
-        return {"stages": []}, {}
+    return run_record(omni._monitor.snapshot(hurry=True), omni._placement)
 
 
 def summary_text(summary: dict[str, Any], *, with_stages: bool) -> str:
     words = {"ok": "succeeded", "failed": "failed", "not_run": "not run"}
     counts = [f"{summary[key]} {word}" for key, word in words.items() if summary[key]]
     text = f"Prompts: {', '.join(counts)}"
-    if not with_stages or not summary["stages"]:
+    if not with_stages:
         return f"{text}."
-    rows = [["stage", "replicas", "completed", "failed", "busy", "restarts"]]
-    for stage in summary["stages"]:
-        numbers = [str(stage[key]) for key in ("replicas", "completed", "failed")]
-        name = f"{stage['stage_id']} {stage['name']}"
-        rows.append([name, *numbers, f"{stage['busy_s']:.1f} s", str(stage["restarts"])])
-    return f"{table(rows)}\n{text}, in {summary['elapsed_s']:.1f} s."
+    rows = [_stage_row(stage) for stage in summary["stages"]]
+    names = [name for name in rows[0] if any(row[name] for row in rows)]
+    lines = [table([names, *([row[name] or "-" for name in names] for row in rows)])]
+    lines += [summary["bottleneck"]["text"], f"{text}, in {summary['elapsed_s']:.1f} s."]
+    return "\n".join(filter(None, lines))
+
+
+def _stage_row(stage: dict[str, Any]) -> dict[str, str | None]:
+    """A column is left out if it is None for every stage."""
+    tokens, factor = stage["tokens_per_s"], stage["real_time_factor"]
+    return {
+        "stage": f"{stage['stage_id']} {stage['name']}",
+        **{key: str(stage[key]) for key in ("replicas", "completed", "failed")},
+        "busy": f"{stage['utilization']:.0%}",
+        "wait p50": _duration(stage["wait_ms"]["p50"]),
+        "compute p50": _duration(stage["compute_ms"]["p50"]),
+        "p99": _duration(stage["compute_ms"]["p99"]),
+        "tokens/s": f"{tokens:.1f}" if tokens else None,
+        "real-time factor": f"{factor:.2g}" if factor else None,
+        "restarts": str(stage["restarts"]) if stage["restarts"] else None,
+    }
+
+
+def _duration(ms: float | None) -> str | None:
+    if ms is None:
+        return None
+    return f"{ms:.3g} ms" if ms < 999 else f"{ms / 1000:.1f} s"

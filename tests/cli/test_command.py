@@ -37,7 +37,8 @@ def test_a_run_fills_the_folder_and_prints_its_results(monkeypatch):
     assert done.stdout == "HI ${X}!\nout/audio/000000.wav\nYO!\nout/audio/000001.wav\n"
     assert files() == ["audio/000000.wav", "audio/000001.wav", *ALWAYS]
     first, second = results()
-    assert first.pop("metrics")["latency_ms"] > 0
+    metrics = first.pop("metrics")
+    assert metrics["latency_ms"] > 0 and [each["stage_id"] for each in metrics["stages"]] == [0, 1]
     assert first == {
         "index": 0,
         "id": "../q1",
@@ -56,6 +57,9 @@ def test_a_run_fills_the_folder_and_prints_its_results(monkeypatch):
     run = json.loads(Path("out/run.json").read_text())
     assert (run["format_version"], run["summary"]["ok"]) == (1, 2)
     assert run["pipeline"]["stage_args"][0]["engine_args"]["suffix"] == "${oc.env:CLI_TEST_SUFFIX}"
+    assert [worker["stage_id"] for worker in run["placement"]["workers"]] == [0, 1]
+    assert len(run["memory"]) == 3 and all(each["peak_rss_bytes"] > 0 for each in run["memory"])
+    assert run["versions"]["python"] == sys.version.split()[0]
     assert "2/2" in done.stderr and "failed=0" in done.stderr
     assert ["1", "speak", "1", "2", "0"] in [line.split()[:5] for line in done.stderr.splitlines()]
 
@@ -141,6 +145,15 @@ def test_results_end_up_in_prompt_order():
     texts = ["wait", "go", *map(str, range(50))]
     assert omni_run(made, prompts(*texts), "-o", "out").stdout.split() == texts
     assert [row["prompt"] for row in results()] == texts
+
+
+def test_the_summary_names_the_slow_stage_and_its_advice_is_the_same_run():
+    words = (pipeline("shout", "slow"), prompts(*map(str, range(21))), "-o", "out")
+    said = omni_run(*words, "--limit", "20").stderr
+    bottleneck = json.loads(Path("out/run.json").read_text())["summary"]["bottleneck"]
+    (advice,) = bottleneck["set"]
+    assert advice.startswith("slow.runtime.num_replicas=") and f"--set {advice}" in said
+    assert "20 of 21 prompts are done" in omni_run(*words, "--set", advice).stderr
 
 
 def test_a_timeout_fails_one_prompt():

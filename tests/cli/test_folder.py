@@ -169,8 +169,8 @@ def contents(folder):
 
 @pytest.mark.slow
 def test_killed_at_twenty_random_moments_it_ends_as_an_unbroken_run():
-    texts = [f"fail {n}" if n % 97 == 5 else f"prompt {n}" for n in range(600)]
-    words = (pipeline("uneven", runtime={"num_replicas": 2}), prompts(*texts, "hang"), "-o")
+    texts = [f"fail {n}" if n % 97 == 5 else str(n) for n in range(600)]
+    words = (pipeline("uneven", runtime={"num_replicas": 2}), prompts(*texts), "-o")
     journal, chance = Path("out/results.jsonl"), random.Random(7)
 
     def whole_lines():
@@ -178,17 +178,19 @@ def test_killed_at_twenty_random_moments_it_ends_as_an_unbroken_run():
         return {line for line in lines if json.loads(line)["status"] == "ok"}
 
     finished = set()
-    for kill, goal in enumerate(sorted(chance.sample(range(500), 20))):
-        with started(*words, "out", stdout=subprocess.DEVNULL) as process:
+    for kill in range(20):
+        # However late the kill comes, work is left for the next run.
+        env = os.environ | {"CLI_TEST_HANG_FROM": str(29 * kill + 29)}
+        with started(*words, "out", stdout=subprocess.DEVNULL, env=env) as process:
             if kill % 2:  # Among the results, and otherwise somewhere in the start.
-                until(lambda goal=goal: len(whole_lines()) > max(goal, len(finished)))
+                goal = len(finished) + chance.randrange(15)
+                until(lambda goal=goal: len(whole_lines()) > goal)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(chance.uniform(0, 0.005 if kill % 2 else 0.5))
             process.kill()
             assert process.wait() == -signal.SIGKILL
         assert finished <= whole_lines(), "a finished result was lost, or run again"
         finished.update(whole_lines())
-    Path("mended").touch()
     resumed, unbroken = omni_run(*words, "out", status=1), omni_run(*words, "once", status=1)
     assert contents("out") == contents("once")
     assert resumed.stdout.replace("out/", "once/") == unbroken.stdout

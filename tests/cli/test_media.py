@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from orchestrator import Audio, Video
-from orchestrator.cli.media import FORMATS
+from orchestrator.wire.media import FORMATS
 
 
 def saved(kind, value):
