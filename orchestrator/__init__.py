@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from orchestrator.api.omni import Omni
     from orchestrator.api.outputs import OmniRequestOutput
     from orchestrator.api.params import LoRARequest, OmniDiffusionSamplingParams, SamplingParams
+    from orchestrator.connectors.stores import Connector
     from orchestrator.errors import (
         ConfigError,
         EngineDeadError,
@@ -30,6 +31,7 @@ __all__ = [
     "Audio",
     "Companion",
     "ConfigError",
+    "Connector",
     "EngineDeadError",
     "InvalidRequest",
     "LoRARequest",
@@ -55,6 +57,7 @@ _HOMES = {
     "api.omni": ("Omni",),
     "api.outputs": ("OmniRequestOutput",),
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
+    "connectors.stores": ("Connector",),
     "runtime.failures": ("WorkerFailure",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),

@@ -105,6 +105,8 @@ class SimulatedWorker:
         if isinstance(message, m.Grant):
             self.slot, self.asked = message.slot or (), False
             return
+        if isinstance(message, m.Seat):
+            return
         if isinstance(message, m.Run):
             task = self.tasks[message.ticket] = Task(message, list(message.slots))
             if message.mode == m.STREAM and message.inputs:

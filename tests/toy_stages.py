@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator import Companion, InvalidRequest, Output, Stage, StepStage
+from orchestrator import Companion, Connector, InvalidRequest, Output, Stage, StepStage
 
 
 def note(folder, line):
@@ -252,3 +252,20 @@ class Heavy(Stage):
 
     def process(self, request):
         return __name__
+
+
+class FolderConnector(Connector):
+    """Keeps payloads as files, as on a disk that every host has mounted."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+
+    def put(self, key, data):
+        note(self.folder.parent, "put")
+        (self.folder / key).write_bytes(data)
+
+    def get(self, key):
+        return (self.folder / key).read_bytes()
+
+    def delete(self, key):
+        (self.folder / key).unlink()

@@ -102,6 +102,7 @@ class Call:
         except (InvalidRequest, CodecError) as error:
             request.sink, failure = None, RequestFailed("invalid_request", str(error))
             self._sink.push([Event(request, "error", request.born, last=True, error=failure)])
+            self.engine.post(self.engine.recorder.count_invalid)
             return None
         size = self.live[request] = payload.size
         self.live_bytes += size

@@ -39,8 +39,7 @@ def collective_rpc(
     positions, deadline = positions_of(self, stage_ids), _deadline(timeout)
     if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
         raise InvalidRequest("args must be a tuple or a list, and kwargs a dict")
-    if not isinstance(replay, Hashable):
-        raise InvalidRequest(f"replay must be a key such as 'weights', not {replay!r}")
+    _check_key(replay)
     if callable(method):
         what, name, args = (
             getattr(method, "__name__", "the callable"),
@@ -71,8 +70,7 @@ def forget_replay(self: Front, key: Hashable) -> Pending[bool]:
         yield from ()
         return self._engine.controller.journal.calls.pop(key, None) is not None
 
-    if not isinstance(key, Hashable):
-        raise InvalidRequest(f"a replay key is such as 'weights', not {key!r}")
+    _check_key(key)
     return Pending(self._engine.operate(forget()), bool)
 
 
@@ -92,10 +90,10 @@ def sleep(
 
 def wake_up(self: Front, tags: Iterable[str] | str | None = None) -> Pending[None]:
     """Wake "weights", "kv_cache" or both. Requests run again once both are awake."""
-    wanted = frozenset(TAGS if tags is None else [tags] if isinstance(tags, str) else tags)
-    for tag in wanted - TAGS:
+    wanted = list(TAGS) if tags is None else _listed(tags)
+    for tag in (each for each in wanted if not isinstance(each, str) or each not in TAGS):
         raise InvalidRequest(f"there is no tag {tag!r}. {suggest(str(tag), TAGS)}")
-    return _in_turn(self, self._engine.controller.wake_up(wanted), _nothing)
+    return _in_turn(self, self._engine.controller.wake_up(frozenset(wanted)), _nothing)
 
 
 def pause_generation(
@@ -147,7 +145,7 @@ def list_loras(self: Front) -> Pending[list[int]]:
 
 def set_lora_stack(self: Front, stack: Iterable[tuple[str, float]] | None) -> Pending[None]:
     """Apply these added adapters, by name and scale, to each request that names none itself."""
-    pairs = list(stack.items() if isinstance(stack, Mapping) else stack or ())
+    pairs = _listed(stack.items() if isinstance(stack, Mapping) else stack or ())
     for pair in pairs:
         is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)
         if not (is_pair and is_number(pair[1]) and isfinite(pair[1])):
@@ -173,7 +171,7 @@ def positions_of(front: Front, stages: Stages) -> list[int]:
     if stages is None:
         return list(range(len(specs)))
     known = {key: at for at, spec in enumerate(specs) for key in (spec.stage_id, spec.name)}
-    named = [stages] if isinstance(stages, int | str) else list(stages)
+    named = _listed(stages)
     for stage in named or ["in an empty list"]:
         if type(stage) not in (int, str) or stage not in known:
             choices = ", ".join(spec.label for spec in specs)
@@ -212,6 +210,17 @@ def _pickled(function: Callable[..., Any]) -> bytes:
         return bytes(cloudpickle.dumps(function))
     except Exception as error:  # Pickling runs the user's code.
         raise InvalidRequest(f"the callable can't be sent to a worker: {error}") from None
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _check_key(key: Hashable) -> None:
+    try:
+        hash(key)
+    except TypeError:
+        raise InvalidRequest(f"replay must be a key such as 'weights', not {key!r}") from None
 
 
 def _deadline(timeout: float | None) -> float:

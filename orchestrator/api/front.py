@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.api.options import Options
 from orchestrator.api.sampling import ParamSorter
 from orchestrator.config.graph import ConnectorSpec
-from orchestrator.config.placement import place
 from orchestrator.connectors.writers import connector_for
 from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
 from orchestrator.metrics.monitor import Monitor
 from orchestrator.metrics.plan import admit
-from orchestrator.runtime.engine import Engine, Setup
+from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.failures import WorkerFailure, log
 from orchestrator.scheduler.plans import make_plan
 from orchestrator.scheduler.state import Plan
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 OnFailure = Callable[[WorkerFailure], object]
+OnEngine = Callable[[Engine], object]
 
 
 @dataclass(frozen=True)
@@ -49,17 +49,21 @@ class Front:
             self.on_failure(callback)
 
     @classmethod
-    def _from_options(cls, options: Options) -> Self:
+    def _from_options(cls, options: Options, on_engine: OnEngine | None = None) -> Self:
+        """`on_engine` gets the engine before it starts, to watch that or to end it."""
         front = cls.__new__(cls)
-        front._start(options)
+        front._start(options, on_engine)
         return front
 
-    def _start(self, options: Options) -> None:
-        placement = place(options.pipeline)
+    def _start(self, options: Options, on_engine: OnEngine | None = None) -> None:
+        placement = options.place()
         for warning in placement.warnings:
             log.warning("%s", warning)
         admit(options.pipeline, placement)
-        engine = self._engine = Engine(Setup(options.pipeline, placement, options.timeouts))
+        engine = self._engine = Engine(options.setup(placement))
+        if on_engine is not None:
+            on_engine(engine)
+        engine.start()
         weakref.finalize(self, engine.close)  # Also at the interpreter's exit.
         pipeline, loader = engine.startup.pipeline, engine.startup.loader
         self._options = options

@@ -8,16 +8,18 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from orchestrator.api import cluster
 from orchestrator.config.arguments import bind
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.load import load_pipeline
 from orchestrator.config.placement import Placement, place
 from orchestrator.errors import ConfigError, suggest
-from orchestrator.runtime.engine import Engine, Setup
+from orchestrator.metrics.recorder import Wishes
+from orchestrator.runtime.engine import Engine
 from orchestrator.runtime.loader import Timeouts
+from orchestrator.runtime.setup import Setup
 
-_BACKENDS = ("multi_process", "inline")
-_NOT_YET = ("log_stats", "ray_address", "stage_id", "omni_master_address", "omni_master_port")
+_BACKENDS = ("multi_process", "inline", "ray")
 # These go to the stages that take them, and None is the same as leaving them out.
 _FOR_STAGES = (
     *("dtype", "lora_path", "lora_scale", "quantization_config"),
@@ -29,21 +31,20 @@ _FOR_STAGES = (
 class Options:
     pipeline: Pipeline
     timeouts: Timeouts
+    wishes: Wishes
     profile_dir: str
+    master: cluster.Master | None
 
     @classmethod
     def parse(cls, model: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
         """Load and check the pipeline, and start nothing."""
         rest = {k: v for k, v in keywords.items() if v is not None or k not in _FOR_STAGES}
-        for name in _NOT_YET:
-            if (value := rest.pop(name, None)) is not None and value is not False:
-                raise ConfigError(f"{name} is not supported yet. Leave it out.")
         backend = rest.pop("worker_backend", None) or "multi_process"
-        if backend == "ray":
-            raise ConfigError("worker_backend 'ray' is not supported yet. Leave it out.")
         if backend not in _BACKENDS:
             hint = suggest(str(backend), _BACKENDS)
             raise ConfigError(f"there is no worker_backend {backend!r}. {hint}")
+        if backend == "ray" or rest.pop("ray_address", None):
+            raise ConfigError("worker_backend 'ray' is not supported yet. Leave it out.")
         timeouts = Timeouts(
             _seconds(rest, "init_timeout") or Timeouts.whole,
             _seconds(rest, "stage_init_timeout") or inf,
@@ -51,17 +52,33 @@ class Options:
         overrides = rest.pop("overrides", None) or ()
         if not isinstance(overrides, list | tuple) or not all(type(o) is str for o in overrides):
             raise ConfigError("overrides must be a list such as ['writer.runtime.threads=2']")
+        if isinstance(rest.get("log_stats"), bool):
+            rest["log_stats"] = "omni-stats" if rest["log_stats"] else None
+        wishes = Wishes(_path(rest, "log_stats"), _path(rest, "trace"))
         profile_dir = _path(rest, "profile_dir") or os.environ.get("VLLM_TORCH_PROFILER_DIR")
+        joining = {name: rest.pop(name, None) for name in cluster.KEYWORDS}
+        file = rest.pop("stage_configs_path", None)
         pipeline = load_pipeline(
             model,
-            stage_configs_path=rest.pop("stage_configs_path", None),
+            stage_configs_path=file,
             overrides=overrides,
             shm_threshold_bytes=rest.pop("shm_threshold_bytes", None),
             batch_timeout=rest.pop("batch_timeout", None),
             inline=backend == "inline",
             keywords=rest,
         )
-        return cls(pipeline, timeouts, os.path.abspath(profile_dir or "profiles"))
+        master = cluster.Master.parse(joining, pipeline, cluster.naming(model, file, overrides))
+        return cls(pipeline, timeouts, wishes, os.path.abspath(profile_dir or "profiles"), master)
+
+    def place(self, lenient: bool = False) -> Placement:
+        """The workers of this machine."""
+        return place(
+            self.pipeline, lenient=lenient, only=self.master.stage_ids if self.master else None
+        )
+
+    def setup(self, placement: Placement) -> Setup:
+        joined = self.master.cluster(self.pipeline) if self.master else None
+        return Setup(self.pipeline, placement, self.timeouts, self.wishes, joined)
 
 
 @dataclass(frozen=True)
@@ -73,12 +90,13 @@ class Checked:
 
 def check(options: Options) -> Checked:
     """Import each stage in a worker and check its arguments, but load no model."""
-    placement = place(options.pipeline, lenient=True)
+    placement = options.place(lenient=True)
     firsts = Placement(workers=tuple(each for each in placement.workers if each.replica == 0))
     if not firsts.workers:  # We have an engine for none of its stages.
         pipeline = bind(options.pipeline, {})
         return Checked(pipeline, placement, (*pipeline.notices, *placement.warnings))
     engine = Engine(Setup(options.pipeline, firsts, options.timeouts, check_only=True))
+    engine.start()
     engine.close()
     startup = engine.startup
     warnings = (*startup.pipeline.notices, *placement.warnings, *startup.warnings)

@@ -75,10 +75,11 @@ class SessionBase:
         return self._open
 
     def _timed_out(self) -> RequestFailed:
-        return RequestFailed(
-            "timeout",
-            f"no slot came free within {self._timeout:g} s. Wait longer, or raise max_sessions.",
+        held = self._front._engine.scheduler.board.holding
+        cure = (
+            "The pipeline is paused or asleep." if held else "Wait longer, or raise max_sessions."
         )
+        return RequestFailed("timeout", f"no slot came free within {self._timeout:g} s. {cure}")
 
 
 def _do(engine: Engine, action: _Action, session: state.Session, now: float | None = None) -> None:

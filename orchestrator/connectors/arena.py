@@ -9,9 +9,12 @@ reference; if so, its private pages are dropped before the slot is read again.
 from __future__ import annotations
 
 import ctypes
+import io
 import mmap
 import os
+import threading
 import weakref
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -36,24 +39,29 @@ class Lease:
 
 class Arena:
     def __init__(self, spec: ArenaSpec) -> None:
-        self.fd = os.dup(spec.fd)
-        weakref.finalize(self, os.close, self.fd).atexit = False
+        self.fd = -1
+        if spec.path is not None:
+            self.fd = os.open(spec.path, os.O_RDWR | getattr(os, "O_BINARY", 0))
+        elif spec.fd >= 0:
+            self.fd = os.dup(spec.fd)
+        if self.fd >= 0:
+            weakref.finalize(self, os.close, self.fd).atexit = False
+        # A file that was opened by its name has a position of its own, and needs no `pread`.
+        self._seeking = threading.Lock() if spec.path is not None else None
         self._size = spec.size
         self._views = spec.views
         self._viewed: dict[int, Lease] = {}
 
     @cached_property
     def shared(self) -> mmap.mmap | None:
-        return self._map(mmap.MAP_SHARED)
+        return self._map(mmap.MAP_SHARED) if self._views else None
 
     @cached_property
     def _private(self) -> _PrivateMapping | None:
-        memory = self._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        memory = self._map(mmap.MAP_PRIVATE | _MAP_NORESERVE) if self._views else None
         return None if memory is None else _PrivateMapping(memory)
 
     def _map(self, flags: int) -> mmap.mmap | None:
-        if not self._views:
-            return None
         try:
             memory = mmap.mmap(self.fd, self._size, flags)
         except OSError:  # A limit on address space. Copying still works.
@@ -67,7 +75,10 @@ class Arena:
             return
         done = 0
         while done < len(data):
-            done += os.pwrite(self.fd, data[done:], start + done)
+            if self._seeking is None:
+                done += os.pwrite(self.fd, data[done:], start + done)
+            else:
+                done += self._at(start + done, io.FileIO.write, data[done:])
 
     def copy(self, span: Span) -> memoryview:
         import numpy  # Its large allocations use huge pages, which halves the time.
@@ -75,8 +86,26 @@ class Arena:
         data = numpy.empty(span.length, numpy.uint8).data
         done = 0
         while done < span.length:
-            done += os.preadv(self.fd, [data[done:]], span.start + done)
+            if self._seeking is None:
+                count = os.preadv(self.fd, [data[done:]], span.start + done)
+            else:
+                count = self._at(span.start + done, io.FileIO.readinto, data[done:])
+            if not count:
+                raise OSError("the shared memory ends before the payload does")
+            done += count
         return data
+
+    def peek(self, span: Span) -> memoryview:
+        """The bytes, with no copy if that can be. They are good only while the slot is held."""
+        if self.shared is None:
+            return self.copy(span)
+        return memoryview(self.shared)[span.start : span.start + span.length]
+
+    def _at(self, position: int, move: Callable[..., Any], data: memoryview) -> int:
+        assert self._seeking is not None
+        with self._seeking, io.FileIO(self.fd, "r+", closefd=False) as file:
+            file.seek(position)
+            return int(move(file, data))
 
     def view(self, lease: Lease) -> memoryview | None:
         """The whole slot, held for as long as any slice of it lives.

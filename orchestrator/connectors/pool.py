@@ -9,12 +9,11 @@ from __future__ import annotations
 import bisect
 import mmap
 import os
-import resource
 import sys
-import tempfile
 import weakref
 from collections import deque
 from math import inf
+from pathlib import Path
 
 from orchestrator.connectors.arena import PAGE, Arena, Lease
 from orchestrator.wire.messages import ArenaSpec
@@ -30,19 +29,19 @@ def portable() -> bool:
 class Pool:
     """For the loop's thread alone, where no Ctrl-C can interrupt it. A lease may end anywhere."""
 
-    def __init__(self, limit: int | None) -> None:
-        if limit is None:
-            limit = os.sysconf("SC_PHYS_PAGES") * PAGE // 2
-        if (largest_file := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
-            limit = min(limit, largest_file)
-        size = limit // PAGE * PAGE
+    def __init__(self, limit: int | None, folder: str) -> None:
+        """The portable pool is a file in `folder`, which grows as it is written."""
+        size = _affordable(limit) // PAGE * PAGE
         self._views = not portable()
-        with (
-            open(os.memfd_create("omni-run"), "r+b") if self._views else tempfile.TemporaryFile()
-        ) as file:
-            file.truncate(size)
-            self._arena = Arena(ArenaSpec(file.fileno(), size, self._views))
-        self.spec = ArenaSpec(self._arena.fd, size, self._views)
+        if self._views:
+            with open(os.memfd_create("omni-run"), "r+b") as file:
+                file.truncate(size)
+                self.arena = Arena(ArenaSpec(file.fileno(), size, views=True))
+            self.spec = ArenaSpec(self.arena.fd, size, views=True)
+        else:
+            Path(path := os.path.join(folder, "pool")).touch(0o600)
+            self.spec = ArenaSpec(-1, size, views=False, path=path)
+            self.arena = Arena(self.spec)
         self._holes = [(0, size)]  # (offset, size), in order.
         self._idle: dict[int, deque[tuple[int, float | None]]] = {}  # Size to (offset, since).
         self._out: dict[weakref.ref[Lease], tuple[int, int]] = {}
@@ -68,7 +67,7 @@ class Pool:
             offset = self._carve(size)
         if offset is None:
             return None
-        lease = Lease(self._arena, offset, size)
+        lease = Lease(self.arena, offset, size)
         # The callback runs no Python code, so it can't swallow a signal's exception.
         self._out[weakref.ref(lease, self._returned.append)] = (offset, size)
         return lease
@@ -105,7 +104,7 @@ class Pool:
             if room >= size:
                 if self._views:
                     try:  # Running out is then an error here, and not SIGBUS in a writer.
-                        os.posix_fallocate(self._arena.fd, offset, size)
+                        os.posix_fallocate(self.arena.fd, offset, size)
                     except OSError:
                         return None
                 self._holes[index : index + 1] = [(offset + size, room - size)] * (room > size)
@@ -113,7 +112,7 @@ class Pool:
         return None
 
     def _free(self, offset: int, size: int) -> None:
-        if (memory := self._arena.shared) is not None:
+        if (memory := self.arena.shared) is not None:
             memory.madvise(mmap.MADV_REMOVE, offset, size)
         holes = self._holes
         index = bisect.bisect(holes, (offset, 0))
@@ -125,5 +124,21 @@ class Pool:
             size += before
         holes.insert(index, (offset, size))
         if memory is None and size == self.spec.size:  # A plain file can only be emptied whole.
-            os.ftruncate(self._arena.fd, 0)
-            os.ftruncate(self._arena.fd, size)
+            os.ftruncate(self.arena.fd, 0)
+            if self._views:
+                os.ftruncate(self.arena.fd, size)
+
+
+def _affordable(limit: int | None) -> int:
+    if limit is None and hasattr(os, "sysconf"):
+        limit = os.sysconf("SC_PHYS_PAGES") * PAGE // 2
+    elif limit is None:
+        import psutil
+
+        limit = psutil.virtual_memory().total // 2
+    try:
+        import resource
+    except ImportError:
+        return limit
+    largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return limit if largest_file == resource.RLIM_INFINITY else min(limit, largest_file)

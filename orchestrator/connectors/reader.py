@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from orchestrator.connectors import stores
 from orchestrator.connectors.arena import Lease
 from orchestrator.wire import codec
 from orchestrator.wire.merge import merge
@@ -24,6 +25,9 @@ def unpack(payload: Payload, leases: Leases = NO_LEASES, copy: bool = False) -> 
     for parcel in payload.buffers:
         if not isinstance(parcel, Span):
             buffers.append(bytearray(parcel))
+            continue
+        if parcel.store is not None:
+            buffers.append(stores.get(parcel))
             continue
         lease = leases[parcel.slot]
         if parcel.slot not in views:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from orchestrator.config.graph import CodeRef, ConnectorSpec
 from orchestrator.errors import ConfigError
+from orchestrator.wire.codec import CodecError
+from orchestrator.wire.messages import Span
 
 
 class Connector:
@@ -47,3 +50,22 @@ def offer(specs: Mapping[str, ConnectorSpec], resolve: Callable[[CodeRef], Any])
                 f"the connector {spec.code.text!r} could not be made from its `extra`: "
                 f"{type(error).__name__}: {error}"
             ) from None
+
+
+def put(store: str, data: memoryview) -> Span:
+    key = f"omni-run-{os.urandom(16).hex()}"
+    try:
+        OPEN[store].put(key, data)
+    except Exception as error:
+        raise CodecError(f"the connector's put raised {type(error).__name__}: {error}") from None
+    return Span(-1, 0, len(data), store, key)
+
+
+def get(span: Span) -> bytearray:
+    try:
+        data = bytearray(OPEN[span.store or ""].get(span.key))
+    except Exception as error:
+        raise CodecError(f"the connector's get raised {type(error).__name__}: {error}") from None
+    if len(data) != span.length:
+        raise CodecError(f"the connector's get gave {len(data)} bytes, and {span.length} were put")
+    return data

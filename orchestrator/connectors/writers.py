@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from orchestrator.config.graph import ConnectorSpec
+from orchestrator.connectors import stores
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.wire import codec
 from orchestrator.wire.messages import Load, Payload, Span
@@ -85,6 +86,22 @@ class SharedMemoryConnector(Connector):
         return spans, leases
 
 
+class StoreConnector(Connector):
+    """Puts the large buffers into a user's own connector."""
+
+    def __init__(self, threshold: int, store: str) -> None:
+        self.threshold = max(threshold, 1)
+        self._store = store
+
+    def put(
+        self, buffers: Sequence[memoryview]
+    ) -> tuple[Sequence[bytes | Span], tuple[Lease, ...]]:
+        return [
+            stores.put(self._store, each) if len(each) >= self.threshold else _inline(each)
+            for each in buffers
+        ], ()
+
+
 INLINE = Connector()
 
 
@@ -93,7 +110,9 @@ def connector_for(spec: ConnectorSpec, borrow: Borrower, arena: Arena | None = N
 
 
 def worker_connector(load: Load, borrow: Borrower, arena: Arena) -> Connector:
-    return connector_for(load.connector, borrow, arena)
+    if load.store is not None:
+        return StoreConnector(load.connector.threshold, load.store)
+    return connector_for(load.connector, borrow, arena) if arena.fd >= 0 else INLINE
 
 
 def _overlap(one: Span, other: Span) -> bool:

@@ -74,9 +74,11 @@ class Calls:
             except StopIteration as stop:
                 if future is not None:
                     future.set_result(stop.value)
-            except OmniError as error:
-                assert future is not None
-                future.set_exception(error.with_traceback(None))
+            except Exception as error:
+                if future is None:
+                    raise
+                expected = isinstance(error, OmniError)  # Its frames would hold shared memory.
+                future.set_exception(error.with_traceback(None) if expected else error)
             del self.operations[operation]
             due = now  # Those before it may have been waiting for its end.
         return due

@@ -167,7 +167,7 @@ class Controller:
             if error := failure("wake_up", [e for e in outcomes if not (e.died and retries)]):
                 raise error
             retries -= any(each.died for each in outcomes)
-        self.journal.asleep -= tags
+        self.journal.wake(tags)
 
     def _after_waking(self, outcome: Outcome, tags: frozenset[str]) -> Operation[None]:
         replica = outcome.replica
@@ -201,7 +201,7 @@ class Controller:
         admission.let_streams_run(board, False)
         if not drained:
             raise OmniError(
-                f"the time ran out with {len(admission.admitted(board))} requests still running, "
+                f"the time ran out with requests still running ({len(admission.admitted(board))}), "
                 "and nothing has changed. Wait longer, or pass mode='abort'."
             )
 
@@ -214,7 +214,9 @@ class Controller:
     def reload(self, position: int, changes: dict[str, Any]) -> Operation[None]:
         board, node = self._board, self._board.nodes[position]
         if sessions := sum(len(worker.sessions) for worker in node.workers):
-            raise OmniError(f"a reload would lose {sessions} open sessions. Close them first.")
+            raise OmniError(
+                f"a reload would lose the open sessions ({sessions}). Close them first."
+            )
         new = reorder(node.spec, self._loader.orders[position], changes)
         board.lobby_shut = True
         admission.let_streams_run(board, True)

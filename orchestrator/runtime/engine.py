@@ -12,25 +12,26 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from functools import partial
+from math import inf
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from orchestrator.config.graph import Pipeline
-from orchestrator.config.placement import Placement
 from orchestrator.connectors.arena import Lease
-from orchestrator.connectors.pool import Pool
+from orchestrator.connectors.pool import Pool, portable
 from orchestrator.errors import EngineDeadError, OmniError, RequestFailed
 from orchestrator.metrics.recorder import Recorder
 from orchestrator.runtime.adapters import Adapters
 from orchestrator.runtime.calls import Operation
 from orchestrator.runtime.control import Controller
 from orchestrator.runtime.failures import Announcer, log
-from orchestrator.runtime.hub import Hub
-from orchestrator.runtime.loader import Timeouts
+from orchestrator.runtime.hub import Bell, Hub, IpcLine
+from orchestrator.runtime.launchers import Line
 from orchestrator.runtime.local import LocalHost
-from orchestrator.runtime.replicas import Exited, Fleet
+from orchestrator.runtime.processes import Family
+from orchestrator.runtime.replicas import Exited, Fleet, Replica, store_specs
+from orchestrator.runtime.setup import Setup
 from orchestrator.runtime.shutdown import stop_workers
 from orchestrator.runtime.startup import Startup
 from orchestrator.runtime.supervisor import Supervisor
@@ -38,16 +39,12 @@ from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.state import Event, Request
 from orchestrator.wire.messages import Report
 
+if TYPE_CHECKING:
+    from orchestrator.runtime.remote.gateway import Gateway
+    from orchestrator.runtime.stored import Stored
+
 T = TypeVar("T")
 Command = Request | Report | Exited | Callable[[float], object]  # The last takes the time.
-
-
-@dataclass(frozen=True)
-class Setup:
-    pipeline: Pipeline
-    placement: Placement
-    timeouts: Timeouts
-    check_only: bool = False
 
 
 class Engine:
@@ -56,7 +53,6 @@ class Engine:
     startup: Startup
 
     def __init__(self, setup: Setup) -> None:
-        """Returns once every stage is ready; or, with `check_only`, imported."""
         self.announcer = Announcer()
         self.ended: str | None = None  # Why it takes no more work.
         self.fleet = Fleet(setup.pipeline, self.post)
@@ -65,15 +61,18 @@ class Engine:
         self._commands = deque[Command]()
         self._rung = False
         self._closing = False
-        self._pool: Pool | None = Pool(setup.pipeline.shm_limit)
-        self._hub = Hub()
-        started = SimpleQueue[BaseException | None]()
-        self._thread = threading.Thread(
-            target=self._run, args=(started,), name="omni-loop", daemon=True
-        )
+        self._bell = Bell()
+        self._pool: Pool | None = None
+        self._gateway: Gateway | None = None
+        self._stored: Stored | None = None
+        self._started = SimpleQueue[BaseException | None]()
+        self._thread = threading.Thread(target=self._run, name="omni-loop", daemon=True)
+
+    def start(self) -> None:
+        """Returns once every stage is ready; or, with `check_only`, imported."""
         try:
             self._thread.start()
-            if (error := started.get()) is not None:
+            if (error := self._started.get()) is not None:
                 raise error
         except BaseException:
             self.close()
@@ -84,7 +83,7 @@ class Engine:
     def post(self, command: Command) -> bool:
         """Have the loop act on this. False if the engine has ended."""
         self._commands.append(command)
-        self._hub.ring()
+        self._bell.ring()
         return self.ended is None
 
     def submit(self, requests: list[Request]) -> None:
@@ -95,7 +94,7 @@ class Engine:
         self._commands.extend(requests)
         if not self._rung:
             self._rung = True
-            self._hub.ring()
+            self._bell.ring()
         if self.ended is not None or self._pid != _process_id:
             self.check_open()
 
@@ -152,13 +151,14 @@ class Engine:
             "sessions": {"open": len(seated), "waiting": len(board.lobby)},
             "paused": self.controller.paused,
             "stages": stages,
+            **(self._gateway.status() if self._gateway else {}),
         }
 
     def close(self) -> None:
         if self._pid != _process_id:
             return
         self._closing = True
-        self._hub.ring()
+        self._bell.ring()
         # The collector may get here on a thread of the engine's own, which the loop will wait for.
         ours = threading.current_thread().name in _OWN_THREADS
         if not ours and self._thread.ident is not None:
@@ -166,19 +166,23 @@ class Engine:
 
     # The loop's thread.
 
-    def _run(self, started: SimpleQueue[BaseException | None]) -> None:
+    def _run(self) -> None:
         reason = "the engine has been closed"
         supervisor = None
         with ExitStack() as closers:
+            closers.callback(self._let_go)
             try:
-                self._start(closers)
-                if not self._setup.check_only and not self._closing:
+                self._assemble(closers)
+                self._start()
+                if self._closing:
+                    raise EngineDeadError("the engine was closed while it was starting")
+                if not self._setup.check_only:
                     supervisor = self._supervise()
-                started.put(None)
+                self._started.put(None)
                 if supervisor is not None:
                     self._serve(supervisor)
             except BaseException as error:
-                started.put(error)
+                self._started.put(error)
                 if supervisor is not None or not isinstance(error, OmniError):
                     reason = f"the engine has stopped on an error of its own: {error!r}"
                     log.exception("%s", reason)
@@ -187,28 +191,61 @@ class Engine:
                 if supervisor is not None:
                     self._abandon(reason)
 
-    def _start(self, closers: ExitStack) -> None:
-        setup, fleet = self._setup, self.fleet
-        assert self._pool is not None
-        closers.callback(self._let_go)
-        closers.callback(self._hub.close)
-        closers.callback(stop_workers, fleet.replicas, self._hub.mark)
-        self.recorder = closers.enter_context(closing(Recorder(setup.pipeline)))
-        here = LocalHost(setup.pipeline, self._hub, self._pool.spec, self.post)
+    def _assemble(self, closers: ExitStack) -> None:
+        """Make the parts, which end in the opposite order."""
+        setup, fleet, cluster = self._setup, self.fleet, self._setup.cluster
+        self.recorder = closers.enter_context(closing(Recorder(setup.pipeline, setup.wishes)))
+        family = closers.enter_context(closing(Family()))
+        self._pool = pool = Pool(setup.pipeline.shm_limit, family.folder)
+        self._hub = closers.enter_context(closing(Hub(family.folder, self._bell)))
+        recruits = closers.enter_context(ExitStack())
+        if cluster is not None or portable():
+            from orchestrator.runtime.remote.gateway import Gateway
+
+            self._gateway = closers.enter_context(closing(Gateway(setup, self._hub, pool, fleet)))
+        here = LocalHost(setup.pipeline, family, self._open_line, pool.spec, self.post)
         for place in setup.placement.workers:
             fleet.add(place, here, remote=False)
-        self.startup = startup = Startup(
-            setup.pipeline, fleet, setup.timeouts, setup.check_only, self.recorder.traced
-        )
-        due = startup.advance(monotonic())
+        for place in cluster.awaited if cluster else ():
+            fleet.add(place, None, remote=True)
+        self.startup = Startup(setup, fleet)
+        if store_specs(setup.pipeline):
+            from orchestrator.runtime.stored import Stored
+
+            stored = Stored(setup.pipeline, self.startup.loader.store_prefix)
+            self._stored = closers.enter_context(closing(stored))
+        closers.callback(stop_workers, fleet.replicas, family)
+        if cluster is not None and self._gateway is not None:
+            recruits.enter_context(cluster.recruiter(self._gateway.port.number, self._fail_start))
+
+    def _open_line(self, replica: Replica) -> Line:
+        if self._gateway is not None and portable():
+            return self._gateway.lines.open(replica, shares_memory=True)
+        return IpcLine(self._hub, replica.epoch)
+
+    def _fail_start(self, error: OmniError) -> None:
+        def fail(now: float) -> None:
+            if not self.startup.done:
+                raise error
+            log.warning("%s", error)
+
+        self.post(fail)
+
+    def _start(self) -> None:
+        startup, due = self.startup, 0.0
         while not startup.done and not self._closing:
             reports = self._hub.wait(due - monotonic())
             self._take(startup, reports, now := monotonic())
-            due = startup.advance(now)
+            due = min(startup.advance(now), self._gateway.write(now) if self._gateway else inf)
 
     def _let_go(self) -> None:
         self._commands.clear()
+        self._bell.close()
         self._pool = None
+        if self._gateway is not None:
+            del self._gateway.lines.pool
+        for replica in self.fleet.replicas:
+            replica.host = None
 
     def _supervise(self) -> Supervisor:
         loader = self.startup.loader
@@ -240,14 +277,20 @@ class Engine:
                 due = now  # A drain may have ended in the pump.
             self._act(supervisor)
             due = min(due, scheduler.next_deadline(), pool.trim(now))
+            if self._gateway is not None:
+                due = min(due, self._gateway.write(now))
 
     def _take(self, keeper: Startup | Supervisor, reports: list[Report], now: float) -> None:
-        by_epoch = self.fleet.by_epoch
+        by_epoch, on_report = self.fleet.by_epoch, keeper.on_report
+        if self._stored is not None:
+            on_report = partial(self._stored.before, on_report)
+        if self._gateway is not None:
+            self._gateway.read(on_report, now)
         commands = [self._commands.popleft() for _ in range(len(self._commands))]
         for each in (*reports, *commands):
             if isinstance(each, Report):
                 if (replica := by_epoch.get(each.epoch)) is not None:
-                    keeper.on_report(replica, each, now)
+                    on_report(replica, each, now)
             elif isinstance(each, Request):
                 self.scheduler.submit(each, now)
             elif isinstance(each, Exited):
@@ -330,7 +373,10 @@ def _deliver(events: list[Event]) -> None:
         sink.push(batch)
 
 
-_OWN_THREADS = ("omni-loop", "omni-waiter", "omni-relay", "omni-inline", "omni-watchdog")
+_OWN_THREADS = {
+    f"omni-{name}"
+    for name in ("loop", "waiter", "relay", "inline", "watchdog", "sampler", "writer", "stores")
+}
 _process_id = os.getpid()
 
 
@@ -339,4 +385,5 @@ def _after_fork() -> None:
     _process_id = os.getpid()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -45,6 +45,19 @@ def marked(mark: str) -> list[psutil.Process]:
     return [each for each in everyone if mark in (each.info["environ"] or {}).get(MARKS, "")]
 
 
+def workers_among(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """Those that some engine has started, or their children."""
+    import psutil
+
+    found = []
+    for process in processes:
+        try:
+            found += [process] if MARKS in process.environ() else []
+        except psutil.Error:
+            continue
+    return found
+
+
 def kill_all(processes: Iterable[psutil.Process]) -> None:
     import psutil
 
@@ -55,11 +68,23 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
             continue
 
 
-def signal_group(pid: int, number: int) -> None:
+def signal_group(pid: int, name: str) -> bool:
+    """False on a system with no process groups."""
+    if not hasattr(os, "killpg"):
+        return False
     try:  # noqa: SIM105 - contextlib would double this process's start-up time.
-        os.killpg(pid, number)
+        os.killpg(pid, getattr(signal, name))
     except (ProcessLookupError, PermissionError):
         pass
+    return True
+
+
+def _terminate(pid: int) -> None:
+    if not signal_group(pid, "SIGTERM"):
+        try:  # noqa: SIM105
+            os.kill(pid, signal.SIGTERM)
+        except OSError:
+            pass
 
 
 def _sweep(folder: str) -> None:
@@ -74,15 +99,15 @@ def _sweep(folder: str) -> None:
 
         everyone = families(workers)
         for pid in workers:
-            signal_group(pid, signal.SIGTERM)
+            _terminate(pid)
         psutil.wait_procs(everyone, timeout=_GRACE_S)
         kill_all([*everyone, *marked(f"{folder}:")])
         for pid in workers:
-            signal_group(pid, signal.SIGKILL)
+            signal_group(pid, "SIGKILL")
     if os.path.isdir(folder):
-        for name in os.listdir(folder):
-            os.unlink(os.path.join(folder, name))
-        os.rmdir(folder)
+        import shutil
+
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ TAGS = frozenset({"weights", "kv_cache"})
 class Entry:
     procedure: Procedure
     positions: Collection[int]
-    stale: bool = False  # The same method has been called since the stages fell asleep.
+    passing: bool = False  # Kept only until the weights wake.
 
 
 class Journal:
@@ -26,12 +26,17 @@ class Journal:
         self.asleep: frozenset[str] = frozenset()
 
     def record(self, key: Hashable | None, entry: Entry) -> None:
-        for each in self.calls.values() if self.asleep else ():
-            each.stale |= each.procedure.method == entry.procedure.method
+        if key is None and self._would_be_undone(entry):
+            key, entry.passing = object(), True
         if key is not None:
             self.calls.pop(key, None)
             self.calls[key] = entry
-            entry.stale = "weights" in self.asleep
+
+    def _would_be_undone(self, entry: Entry) -> bool:
+        """Whether waking would repeat an earlier call of the same method after this one."""
+        call = entry.procedure
+        dropped = self.level == 2 and "weights" in self.asleep and not call.builtin
+        return dropped and any(each.procedure.method == call.method for each in self.calls.values())
 
     def catching_up(self, position: int) -> Iterator[Procedure]:
         calls = [e.procedure for e in self.calls.values() if position in e.positions]
@@ -49,7 +54,7 @@ class Journal:
     def after_reloading_weights(self, position: int) -> list[Procedure]:
         """Level 2 drops what these calls did to the weights."""
         entries = self.calls.values() if self.level == 2 else ()
-        return [e.procedure for e in entries if position in e.positions and not e.stale]
+        return [e.procedure for e in entries if position in e.positions]
 
     def forget(self) -> None:
         """Let go of the arguments, which may hold shared memory."""
@@ -58,9 +63,12 @@ class Journal:
     def fall_asleep(self, level: int) -> None:
         if "weights" not in self.asleep:
             self.level = 0
-            for entry in self.calls.values():
-                entry.stale = False
         self.level, self.asleep = max(level, self.level), TAGS
+
+    def wake(self, tags: frozenset[str]) -> None:
+        self.asleep -= tags
+        if "weights" in tags:
+            self.calls = {key: entry for key, entry in self.calls.items() if not entry.passing}
 
 
 def sleep_call(level: int) -> Procedure:

@@ -6,6 +6,7 @@ downloads for all of a stage on this machine, and workers that name the same dev
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from math import inf
 from typing import Any
@@ -31,6 +32,7 @@ class Loader:
         self.traits: dict[int, StageTraits] = {}  # By stage id, as is the next.
         self.output_types: dict[int, str | None] = {}
         self.orders: dict[int, Order] = {}  # By position, once the arguments have been checked.
+        self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
         self._fleet = fleet
 
     def launch(self, replica: Replica, limit: float, now: float) -> None:
@@ -44,13 +46,17 @@ class Loader:
         phase, host = replica.phase, replica.host
         if isinstance(message, m.StartFailed):
             return message
+        if isinstance(message, m.Broken):
+            return m.StartFailed("stage", f"its worker {message.cause}")
         if isinstance(message, m.Hello) and phase == "importing" and host is not None:
             if message.protocol != m.PROTOCOL:
                 versions = f"protocol {message.protocol}, and the orchestrator {m.PROTOCOL}"
                 return m.StartFailed("stage", f"its worker speaks {versions}: restart the program")
             replica.pid = message.pid
             replica.clock = now - message.clock if replica.remote else 0.0
-            replica.send(host.assignment(replica))
+            assign = host.assignment(replica)
+            stores = {self.store_prefix + name: spec for name, spec in assign.stores.items()}
+            replica.send(replace(assign, stores=stores))
         elif isinstance(message, m.Described) and phase == "importing":
             self.traits.setdefault(replica.spec.stage_id, message.traits)
             replica.phase, replica.time_left, replica.due = "imported", replica.due - now, inf
@@ -91,7 +97,9 @@ class Loader:
                 continue
             assert replica.host is not None
             replica.phase, replica.due = "loading", now + replica.time_left
-            own = {"engine_args": replica.arguments, "arena": replica.host.arena()}
+            own: dict[str, Any] = {"engine_args": replica.arguments, "arena": replica.host.arena()}
+            if replica.spec.connector.kind == "own":
+                own["store"] = f"{self.store_prefix}{replica.spec.stage_id}"
             replica.send(replace(self.order_of(replica).load, clock=replica.clock, **own))
 
 
@@ -100,7 +108,7 @@ def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> Order:
         engine_args=packed(spec, spec.engine_args, "engine_args"),
         default_params=packed(spec, spec.default_sampling_params, "default_sampling_params"),
         sources=spec.engine_input_source,
-        connector=spec.connector,
+        connector=replace(spec.connector, code=None, args={}),
         arena=m.NO_ARENA,
         max_batch_size=spec.runtime.max_batch_size,
         batch_wait_s=spec.runtime.batch_wait_ms / 1000,
@@ -108,6 +116,7 @@ def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> Order:
         reruns=spec.runtime.max_retries > 0,
         output_type=spec.final_output_type,
         traced=traced,
+        label=spec.label,
     )
     return Order(load, spec.engine_args, traits.fetches)
 

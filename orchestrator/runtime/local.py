@@ -7,29 +7,42 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.runtime.hub import Hub
-from orchestrator.runtime.launchers import Handle, OnExit, ProcessHandle, ThreadHandle
+from orchestrator.runtime.launchers import Handle, Line, ProcessHandle, ThreadHandle
+from orchestrator.runtime.processes import Family, OnExit, WorkerProcess
 from orchestrator.runtime.replicas import Replica, assignment, host_name
 from orchestrator.wire import messages as m
 
 
 class LocalHost:
     def __init__(
-        self, pipeline: Pipeline, hub: Hub, arena: m.ArenaSpec, post: Callable[[Any], object]
+        self,
+        pipeline: Pipeline,
+        family: Family,
+        open_line: Callable[[Replica], Line],
+        arena: m.ArenaSpec,
+        post: Callable[[Any], object],
     ) -> None:
         self.name = host_name()
         self._pipeline = pipeline
-        self._hub = hub
+        self._family = family
+        self._open_line = open_line
         self._arena = arena
         self._post = post
         self._inline_turn = threading.Lock()
 
     def launch(self, replica: Replica, on_exit: OnExit) -> Handle:
-        if replica.place.inline:
-            return ThreadHandle(replica.epoch, self._post, on_exit, self._inline_turn)
-        return ProcessHandle(
-            self._hub, replica.spec, replica.place, replica.epoch, self._arena.fd, on_exit
-        )
+        spec, place, epoch = replica.spec, replica.place, replica.epoch
+        if place.inline:
+            return ThreadHandle(epoch, self._post, on_exit, self._inline_turn)
+        line = self._open_line(replica)
+        try:
+            process = WorkerProcess(
+                self._family, spec, place, epoch, line.settings, self._arena.fd, on_exit
+            )
+        except OSError:
+            line.close()
+            raise
+        return ProcessHandle(line, process)
 
     def assignment(self, replica: Replica) -> m.Assign:
         return assignment(replica.spec, replica.place, self._pipeline)

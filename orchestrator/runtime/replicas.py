@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal, Protocol
 
-from orchestrator.config.graph import Pipeline, StageSpec
+from msgspec.structs import replace
+
+from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec
 from orchestrator.config.placement import WorkerPlace
-from orchestrator.runtime.launchers import Handle, OnExit
+from orchestrator.runtime.launchers import Handle
+from orchestrator.runtime.processes import OnExit
 from orchestrator.scheduler.state import Worker
 from orchestrator.wire import messages as m
 
@@ -68,6 +71,7 @@ class Replica:
     followers: tuple[int, ...] = ()
     host_name: str = ""
     clock: float = 0.0
+    memory: list[dict[str, int | None]] = field(default_factory=list)  # As its host last said.
     arguments: m.Payload | None = None
     batch: int = 1
     worker: Worker | None = None  # From priming until it leaves.
@@ -124,6 +128,7 @@ class Fleet:
     def __init__(self, pipeline: Pipeline, post: Callable[[Any], object]) -> None:
         self.replicas: list[Replica] = []
         self.by_epoch: dict[int, Replica] = {}
+        self.unsettled = True  # Some replica is not simply serving.
         self._positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
         self._stages = pipeline.stages
         self._post = post
@@ -133,6 +138,18 @@ class Fleet:
         position = self._positions[place.stage_id]
         replica = Replica(self._stages[position], position, place, host, remote)
         self.replicas.append(replica)
+        return replica
+
+    def seat(self, place: WorkerPlace, host: Host) -> Replica:
+        """Give a host that has joined the place of one that has gone, or else a new one."""
+        peers = self.of(self._positions[place.stage_id])
+        vacant = (r for r in peers if r.host is None and r.handle is None and r.phase == "down")
+        if (replica := next(vacant, None)) is None:
+            number = 1 + max((each.place.replica for each in peers), default=-1)
+            replica = self.add(replace(place, replica=number), None, remote=True)
+        replica.place, replica.host = replace(place, replica=replica.place.replica), host
+        replica.host_name, replica.strikes, replica.given_up = host.name, 0, False
+        replica.due, self.unsettled = 0.0, True
         return replica
 
     def of(self, position: int) -> list[Replica]:
@@ -145,6 +162,8 @@ class Fleet:
         replica.phase, replica.host_name = "importing", replica.host.name
 
         def on_exit(cause: str) -> None:
+            if replica.place.followers and replica.host is not None:
+                cause = f"lost rank 0 (pid {replica.pid}), which {cause}"
             self._post(Exited(epoch, cause))
 
         try:
@@ -163,7 +182,18 @@ class Fleet:
 
 def assignment(spec: StageSpec, place: WorkerPlace, pipeline: Pipeline) -> m.Assign:
     hooks = {name: ref for name in _HOOKS if (ref := getattr(spec, name)) is not None}
-    return m.Assign(spec.stage_type, hooks, pipeline.folder, tuple(f.env for f in place.followers))
+    followers = tuple(each.env for each in place.followers)
+    return m.Assign(spec.stage_type, hooks, pipeline.folder, followers, store_specs(pipeline, spec))
+
+
+def store_specs(pipeline: Pipeline, reader: StageSpec | None = None) -> dict[str, ConnectorSpec]:
+    """The user's own connectors by stage id: all, or those that one stage writes or reads."""
+    return {
+        str(spec.stage_id): spec.connector
+        for spec in pipeline.stages
+        if spec.connector.kind == "own"
+        and (reader is None or spec.stage_id in (reader.stage_id, *reader.engine_input_source))
+    }
 
 
 def host_name() -> str:

@@ -6,16 +6,18 @@ from time import monotonic
 
 from orchestrator.runtime import janitor
 from orchestrator.runtime.launchers import Handle, ask_to_stop
+from orchestrator.runtime.processes import Family
 from orchestrator.runtime.replicas import Replica
 
 _ASK_S = 1.0  # For a call in progress to end.
 _CLOSE_S = 5.0  # For the stage's `close`, which SIGTERM does not interrupt.
 
 
-def stop_workers(replicas: list[Replica], mark: str) -> None:
+def stop_workers(replicas: list[Replica], family: Family) -> None:
+    family.ending = True
     handles = [replica.handle for replica in replicas if replica.handle is not None]
-    pids = [handle.pid for handle in handles if handle.is_process]
-    family = janitor.families(pids) if pids else []
+    pids = [handle.pid for handle in handles if handle.is_process and handle.pid]
+    everyone = janitor.families(pids) if pids else []
     awaited = []
     for replica in replicas:
         if (handle := replica.handle) is not None:
@@ -30,7 +32,7 @@ def stop_workers(replicas: list[Replica], mark: str) -> None:
         handle.terminate()
     _survivors(awaited, _CLOSE_S)
     if pids:
-        janitor.kill_all([*family, *janitor.marked(mark)])
+        janitor.kill_all([*everyone, *janitor.marked(family.mark)])
     for handle in handles:
         if handle.is_process:
             handle.join(_CLOSE_S)

@@ -6,32 +6,36 @@ fetched; then all load. Any failure ends the whole start, as an exception for th
 
 from __future__ import annotations
 
+from collections import Counter
 from math import inf
 
 from orchestrator.config.arguments import bind
-from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.config.graph import StageSpec
+from orchestrator.connectors.reader import unpack
 from orchestrator.errors import ConfigError, StartupError
+from orchestrator.metrics.plan import admit
 from orchestrator.runtime.failures import log
-from orchestrator.runtime.loader import Loader, Timeouts, make_order
+from orchestrator.runtime.loader import Loader, make_order
 from orchestrator.runtime.replicas import Fleet, Replica
+from orchestrator.runtime.setup import Setup
 from orchestrator.wire import messages as m
 
 _FETCHING = ("imported", "fetching")
 
 
 class Startup:
-    def __init__(
-        self, pipeline: Pipeline, fleet: Fleet, timeouts: Timeouts, check_only: bool, traced: bool
-    ) -> None:
-        self.pipeline = pipeline
+    def __init__(self, setup: Setup, fleet: Fleet) -> None:
+        self.pipeline = setup.pipeline
         self.loader = Loader(fleet)
         self.warnings: list[str] = []
         self.done = False
         self._fleet = fleet
-        self._timeouts = timeouts
-        self._check_only = check_only
-        self._traced = traced
-        self._time_left = timeouts.whole
+        self._setup = setup
+        self._timeouts = setup.timeouts
+        self._check_only = setup.check_only
+        self._wanted = Counter(each.position for each in fleet.replicas if each.remote)
+        self._admitted = False
+        self._time_left = setup.timeouts.whole
         self._counted: float | None = None  # When it was last wound down; None during a download.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
@@ -48,16 +52,29 @@ class Startup:
         """Move all on, raise if a time limit has passed, and return the next."""
         loader, replicas = self.loader, self._fleet.replicas
         for replica in replicas:
-            if replica.phase == "down" and replica.host is not None:
+            if replica.departing and replica.host is not None:
+                replica.host.dismiss("drained", failed=False)
+            elif replica.phase == "down" and replica.host is not None:
                 loader.launch(replica, self._timeouts.stage, now)
         if not loader.orders and not any(map(self._has_yet_to_import, replicas)):
             self._bind()
         if loader.orders:
             loader.fetch()
             if not any(each.phase in _FETCHING and not each.remote for each in replicas):
+                self._admit()
                 loader.load(now)
             self.done = not self._late()
         return inf if self.done else self._expire(now)
+
+    def _admit(self) -> None:
+        """Only after a first download are the weights' sizes known."""
+        if not self._admitted:
+            self._admitted = True
+            orders = zip(self.pipeline.stages, self.loader.orders.values(), strict=True)
+            if fetched := {
+                s.stage_id: unpack(order.fetched) for s, order in orders if order.fetched
+            }:
+                admit(self.pipeline, self._setup.placement, fetched=fetched)
 
     def _has_yet_to_import(self, replica: Replica) -> bool:
         if replica.remote:
@@ -65,15 +82,17 @@ class Startup:
         return replica.phase == "importing"
 
     def _late(self) -> list[Replica]:
-        """Those that the start waits for. Of a stage that others run, one worker is enough."""
+        """Those that the start waits for. More may have joined than it wants."""
         replicas = self._fleet.replicas
         if not self.loader.orders:
             return list(filter(self._has_yet_to_import, replicas))
-        up = [each.position for each in replicas if each.phase == "loaded"]
+        short = self._wanted - Counter(
+            r.position for r in replicas if r.remote and r.phase == "loaded"
+        )
         return [
             each
             for each in replicas
-            if each.phase != "loaded" and not (each.remote and each.position in up)
+            if each.phase != "loaded" and (not each.remote or each.position in short)
         ]
 
     def _bind(self) -> None:
@@ -85,7 +104,9 @@ class Startup:
             log.warning("%s", notice)
         for position, spec in enumerate(self.pipeline.stages):
             traits = self.loader.traits[spec.stage_id]
-            self.loader.orders[position] = make_order(spec, traits, self._traced)
+            self.loader.orders[position] = make_order(
+                spec, traits, self._setup.wishes.trace is not None
+            )
 
     def _expire(self, now: float) -> float:
         replicas = self._fleet.replicas

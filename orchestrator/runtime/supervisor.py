@@ -33,7 +33,6 @@ class Supervisor:
     ) -> None:
         self.replica_of: dict[Worker, Replica] = {}
         self.fresh: list[Replica] = []  # Loaded, and closed until they have caught up on calls.
-        self.watchful = True  # Some replica is not simply serving.
         self._fleet = fleet
         self._scheduler = scheduler
         self._loader = loader
@@ -45,7 +44,8 @@ class Supervisor:
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
         if replica.worker is not None:
             if (poison := self._scheduler.report(replica.worker, report, now)) is not None:
-                self.down(replica, poison, now, charged=True)
+                charged = all(each.charged for each in report.messages if type(each) is m.Broken)
+                self.down(replica, poison, now, charged)
             return
         for message in report.messages:
             if replica.phase in ("down", "leaving"):
@@ -55,7 +55,7 @@ class Supervisor:
                 self.down(replica, cause.rstrip(), now)
 
     def on_exit(self, replica: Replica, cause: str, now: float) -> None:
-        self.watchful = True
+        self._fleet.unsettled = True
         if replica.phase == "leaving":
             replica.phase, replica.due = "down", now
         elif replica.phase != "down":
@@ -77,7 +77,7 @@ class Supervisor:
     def retire(self, replica: Replica, now: float) -> None:
         """Stop a worker that has no work. Unless its host is leaving, another takes its place."""
         self._detach(replica, "was stopped", now, charged=True)
-        self.watchful = replica.planned = True
+        self._fleet.unsettled = replica.planned = True
         replica.given_up, replica.strikes = False, 0
         if replica.handle is None:
             replica.phase, replica.due = "down", now
@@ -103,7 +103,7 @@ class Supervisor:
 
     def advance(self, now: float) -> float:
         """Move on the replicas that are not serving, and return the next time limit."""
-        if not self.watchful:
+        if not self._fleet.unsettled:
             return inf
         for replica in list(self._fleet.replicas):
             if replica.departing:
@@ -114,9 +114,9 @@ class Supervisor:
         unwell = [
             each for each in self._fleet.replicas if each.phase != "serving" or each.departing
         ]
-        self.watchful = not all(each.absent for each in unwell)
+        self._fleet.unsettled = not all(each.absent for each in unwell)
         due = self._await_joiners(now)
-        self.watchful |= due < inf
+        self._fleet.unsettled |= due < inf
         # One that is down with a handle may still hold its device, and its exit will wake us.
         return min([due, *(r.due for r in unwell if r.phase != "down" or r.handle is None)])
 
@@ -183,7 +183,7 @@ class Supervisor:
         spec, limit, host = replica.spec, replica.spec.runtime.max_restarts, replica.host
         if replica.handle is not None:
             replica.handle.kill()
-        self.watchful = True
+        self._fleet.unsettled = True
         replica.phase, replica.cause, replica.given_up = "down", cause, replica.strikes > limit
         pause = _BACK_OFF_S * 2 ** min(replica.strikes - 2, 10) if replica.strikes > 1 else 0
         replica.due = now + min(pause, _LONGEST_BACK_OFF_S)

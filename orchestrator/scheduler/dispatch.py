@@ -214,3 +214,8 @@ def pin(worker: Worker, leases: Iterable[Any]) -> tuple[m.Slot, ...]:
     for offset, lease in distinct.items():
         worker.pinned.setdefault(offset, []).append(lease)
     return tuple((offset, lease.size) for offset, lease in distinct.items())
+
+
+def adopt(worker: Worker, report: m.Report, leases: Iterable[Any]) -> None:
+    """Make it seem that the worker had borrowed these, for as long as its report is being read."""
+    report.messages += [m.Release(slot) for slot, _ in pin(worker, leases)]

@@ -10,7 +10,7 @@ a newer attempt, and a worker starts its tickets in their order.
 
 from __future__ import annotations
 
-from typing import Final, Literal, Union
+from typing import Annotated, Final, Literal, Union
 
 import msgspec
 
@@ -246,7 +246,7 @@ class Fetched(_Message):
 
 
 class Ready(_Message):
-    max_batch_size: int
+    max_batch_size: Annotated[int, msgspec.Meta(ge=1)]
     output_type: str | None
     followers: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
 

@@ -25,7 +25,11 @@ class Link(Protocol):
 
 
 def open_link(settings: dict[str, Any]) -> Link:
-    return SocketLink(*settings["addresses"])
+    if "addresses" in settings:
+        return SocketLink(*settings["addresses"])
+    from orchestrator.worker.tcp_link import TcpLink
+
+    return TcpLink(**settings)
 
 
 class SocketLink:

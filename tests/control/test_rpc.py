@@ -155,7 +155,7 @@ def test_wrong_calls_are_refused_and_the_engine_goes_on(start, toy):
         ({"args": (object(),)}, "object"),
         ({"stage_ids": [3]}, "no stage 3. The pipeline has stage 0"),
         ({"timeout": -1}, "timeout must be"),
-        ({"replay": []}, "replay must be"),
+        ({"replay": ([],)}, "replay must be"),
     ]
     for keywords, message in wrong:
         with pytest.raises(InvalidRequest, match=message):

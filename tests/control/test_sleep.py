@@ -90,6 +90,17 @@ def test_waking_does_not_undo_an_update_made_while_asleep(start, toy):
     assert values(run(omni, 1)) == [6]
 
 
+def test_waking_repeats_each_key_whatever_was_called_while_asleep(start, toy):
+    omni = start(toy(), {**toy(), "name": "second"})
+    omni.collective_rpc(lambda stage: stage.set_weight(5), stage_ids=0, replay="a")
+    omni.collective_rpc("set_weight", args=(7,), stage_ids=1, replay="b")
+    omni.sleep(level=2)
+    omni.collective_rpc(lambda stage: None)
+    omni.collective_rpc("echo", args=(1,), replay="c")
+    omni.wake_up()
+    assert values(run(omni, 1)) == [35]
+
+
 def test_a_failed_sleep_leaves_all_awake_and_a_failed_waking_can_be_repeated(start, toy, tmp_path):
     omni = start(toy(num_replicas=2))
     pid = workers(omni, 0)[1]["pid"]

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
@@ -15,11 +16,11 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 from simulated_worker import BIG, Behaviour, SimulatedWorker, payload, pieces, text_of
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
-from orchestrator.scheduler import dispatch, streams
+from orchestrator.scheduler import admission, dispatch, sessions, streams
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.invariants import check_invariants
 from orchestrator.scheduler.plans import make_plan
-from orchestrator.scheduler.state import Request, Result
+from orchestrator.scheduler.state import Request, Result, Session
 from orchestrator.wire import messages as m
 
 CODE = CodeRef(text="code", name="code")
@@ -52,6 +53,7 @@ def graphs(draw):
         runtime = StageRuntime(
             num_replicas=draw(st.integers(1, 2)),
             max_retries=draw(st.sampled_from([1, 1, 2, 0])),
+            max_sessions=draw(st.sampled_from([None, 1])),
             timeout_s=draw(st.sampled_from([None, 5.0])),
         )
         keys = {"engine_input_source": sources, "async_chunk": streaming, "for_each": for_each}
@@ -127,6 +129,7 @@ class Simulation(RuleBasedStateMachine):
         self.board = self.scheduler.board
         self.now = 1.0
         self.callers, self.workers, self.down = {}, {}, []
+        self.sessions, self.open_sessions = [], []
         self.runs = Counter()
         self.excuses = set()  # The codes that what has happened so far can explain.
         for position, spec in enumerate(self.pipeline.stages):
@@ -152,8 +155,11 @@ class Simulation(RuleBasedStateMachine):
         streamed=rarely,
         bounded=rarely,
         only=st.none() | picks,
+        session=st.none() | picks,
     )
-    def submit(self, many, priority, timeout, wants_chunks, reads, streamed, bounded, only):
+    def submit(
+        self, many, priority, timeout, wants_chunks, reads, streamed, bounded, only, session
+    ):
         finals = [i for i, spec in enumerate(self.pipeline.stages) if spec.final_output]
         finals = finals if only is None else [finals[only % len(finals)]]
         plan = make_plan(self.board, finals, streamed)
@@ -165,6 +171,8 @@ class Simulation(RuleBasedStateMachine):
             prompt = Result(payload(str(number)), BIG, (lease,))
             request = Request(f"r{number}", number, prompt, plan, params, None, self.now, priority)
             request.timeout, request.wants_chunks, request.bounded = timeout, wants_chunks, bounded
+            if session is not None and self.open_sessions:
+                request.session = choose(self.open_sessions, session)
             expected = expected_outputs(self.pipeline, self.behaviours, number, finals, streamed)
             unsent = [*PROMPT_CHUNKS, None] if streamed else None
             self.callers[request] = Caller(request, expected, reads, unsent)
@@ -177,6 +185,24 @@ class Simulation(RuleBasedStateMachine):
             self.excuses.add("aborted")
             self.scheduler.abort_ids([choose(self.board.requests, pick)], self.now)
             self.settle()
+
+    @rule()
+    def ask_for_a_session(self):
+        self.sessions.append(Session(None))
+        sessions.request_slots(self.board, self.sessions[-1])
+        self.settle()
+
+    @rule(pick=picks, action=st.sampled_from([sessions.close, sessions.reset, sessions.interrupt]))
+    def end_a_turn(self, pick, action):
+        if self.sessions:
+            self.excuses |= {"aborted", "session_lost"}
+            action(self.board, choose(self.sessions, pick))
+            self.settle()
+
+    @rule(holding=st.booleans())
+    def hold(self, holding):
+        admission.hold(self.board, holding)
+        self.settle()
 
     @rule(pick=picks)
     def move_caller(self, pick):
@@ -216,9 +242,36 @@ class Simulation(RuleBasedStateMachine):
 
     @rule(pick=picks)
     def raise_in_stage(self, pick):
-        if self.workers:
+        if busy := [each for each in self.workers.values() if each.tasks]:
             self.excuses.add("stage_error")
-            self.workers[choose(self.workers, pick)].step(fail=True)
+            for _ in range(4):
+                choose(busy, pick).step(fail=True)
+
+    @rule(seed=st.integers(0, 2**32))
+    def flurry(self, seed):
+        """Many steps for one draw, since it is the drawing that takes the time."""
+        rng = random.Random(seed)
+
+        def pick():
+            return rng.randrange(1000)
+
+        def submit():
+            flags = [rng.random() < chance for chance in (0.5, 0.7, 0.2, 0.1)]
+            choices = [rng.choice([None, None, pick()]) for _ in range(2)]
+            self.submit(rng.randint(1, 3), rng.randint(0, 2), None, *flags, *choices)
+
+        weights = {
+            lambda: self.work([pick(), pick(), pick()], rng.randint(1, 8), rng.random() < 0.2): 30,
+            lambda: self.move_caller(pick()): 8,
+            submit: 5,
+            lambda: self.restart(pick()): 4,
+            lambda: self.kill(pick()): 1,
+            lambda: self.abort(pick()): 1,
+            lambda: self.raise_in_stage(pick()): 1,
+            lambda: self.hang(pick(), rng.randint(1, 2)): 0.5,
+        }
+        for action in rng.choices(list(weights), list(weights.values()), k=40):
+            action()
 
     def hear(self, worker, busy=1e-6, running=()):
         simulated = self.workers[worker]
@@ -229,7 +282,7 @@ class Simulation(RuleBasedStateMachine):
     @rule(pick=picks)
     def kill(self, pick):
         if self.workers:
-            self.excuses.add("worker_died")
+            self.excuses |= {"worker_died", "session_lost"}
             self.scheduler.worker_died(worker := choose(self.workers, pick), "died", self.now)
             self.bury(worker)
             self.settle()
@@ -238,7 +291,7 @@ class Simulation(RuleBasedStateMachine):
     def hang(self, pick, how_many):
         timed = [w for w, s in self.workers.items() if w.node.spec.runtime.timeout_s and s.tasks]
         if timed:
-            self.excuses |= {"timeout", "worker_died"}
+            self.excuses |= {"timeout", "worker_died", "session_lost"}
             worker = choose(timed, pick)
             self.hear(worker, running=tuple(self.workers[worker].tasks)[:how_many])
             self.pass_time(5.0)
@@ -284,6 +337,10 @@ class Simulation(RuleBasedStateMachine):
                 self.workers[worker].control += worker.control
             worker.inbox, worker.control = [], []
         self.board.dirty.clear()
+        while self.board.news:
+            session, kind = self.board.news.pop(0)
+            self.open_sessions += [session] * (kind == "open")
+        self.board.usage.clear()
         while self.board.events:
             self.observe(self.board.events.pop(0))
         check_invariants(self.board)
@@ -330,14 +387,20 @@ class Simulation(RuleBasedStateMachine):
             return
         while self.down:
             self.restart(0)
+        self.hold(False)
         self.drain()
+        deaf = [c.request for c in self.callers.values() if c.request.wants_chunks and not c.reads]
         for caller in self.callers.values():
-            waits_for_itself = caller.request.wants_chunks and not caller.reads
+            turn = caller.request.session.requests if caller.request.session else [caller.request]
+            waits_for_itself = next(iter(turn), None) in deaf
             assert caller.ending or waits_for_itself, f"{caller.request.id} is held up"
             caller.reads = True
         self.drain()
         assert all(caller.ending for caller in self.callers.values()), "deadlock"
-        assert not self.board.requests
+        for session in self.sessions:
+            sessions.close(self.board, session)
+        assert not self.board.requests and not self.board.lobby
+        assert not any(worker.sessions for worker in self.workers), "a session's slot leaked"
         assert not any(w.held or w.pinned or w.load or w.open for w in self.workers)
         assert not self.leases, "shared memory leaked"
 
@@ -356,10 +419,10 @@ def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(monkeypatch):
     monkeypatch.setattr(dispatch, "AHEAD_VISITS", 2)
     monkeypatch.setattr(dispatch, "BACKLOG_BYTES", 2 * BIG)
     monkeypatch.setattr(streams, "CALLER_BUFFER", m.WINDOW)
-    examples = int(os.environ.get("OMNI_RUN_EXAMPLES", 400))
+    examples = int(os.environ.get("OMNI_RUN_EXAMPLES", 150))
     options = settings(
         max_examples=examples,
-        stateful_step_count=60,
+        stateful_step_count=30,
         derandomize=True,
         deadline=None,
         database=None,
@@ -371,5 +434,6 @@ def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(monkeypatch):
         run_machine(Simulation, settings=options)
     finally:
         gc.enable()
-    assert set(ENDINGS) == {"ok", "aborted", "overloaded", "stage_error", "timeout", "worker_died"}
+    codes = {"aborted", "overloaded", "session_lost", "stage_error", "timeout", "worker_died"}
+    assert set(ENDINGS) == {"ok", *codes}
     assert ENDINGS["ok"] > examples, "too few requests got through for the run to mean much"

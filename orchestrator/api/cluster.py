@@ -1,0 +1,106 @@
+"""The keywords that make an engine a master, and the command that it prints for its workers."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.config.naming import find_stage, no_such_stage
+from orchestrator.config.placement import WorkerPlace
+from orchestrator.errors import ConfigError, OmniError
+from orchestrator.runtime.failures import log
+from orchestrator.runtime.setup import Cluster
+
+KEYWORDS = ("stage_id", "omni_master_address", "omni_master_port")
+_SECRET_SETTING = re.compile(
+    r"^([^=]*(key|token|secret|password)[^=.]*=)(?!\$\{|\d{1,7}$).*", re.I | re.S
+)
+
+
+@dataclass(frozen=True)
+class Master:
+    """Where the master listens, and which stages this process runs."""
+
+    address: str
+    port: int
+    stage_ids: tuple[int, ...] | None  # None is all.
+    naming: tuple[str, ...]  # The words that name the same pipeline on a command line.
+
+    @classmethod
+    def parse(
+        cls, given: dict[str, Any], pipeline: Pipeline, naming: Sequence[str]
+    ) -> Master | None:
+        stages, address, port = (given[name] for name in KEYWORDS)
+        if port is None:
+            for name in (name for name in KEYWORDS if given[name] is not None):
+                raise ConfigError(f"{name} needs omni_master_port (--omni-master-port) beside it.")
+            return None
+        if type(port) is not int or not 0 <= port <= 65535:
+            raise ConfigError(f"omni_master_port must be a number from 0 to 65535, not {port!r}")
+        if address is not None and not (isinstance(address, str) and _is_host(address)):
+            raise ConfigError(
+                f"omni_master_address must be a host's name or address, not {address!r}"
+            )
+        listed = stages if isinstance(stages, list | tuple | None) else [stages]
+        ids = (
+            None if listed is None else tuple(dict.fromkeys(_id(each, pipeline) for each in listed))
+        )
+        return cls((address or "127.0.0.1").strip("[]"), port, ids, tuple(naming))
+
+    def cluster(self, pipeline: Pipeline) -> Cluster:
+        from orchestrator.runtime.remote import secret
+        from orchestrator.wire.curve import derive
+
+        own = self.stage_ids
+        others = [spec for spec in pipeline.stages if own is not None and spec.stage_id not in own]
+
+        @contextmanager
+        def invite(port: int, fail: Callable[[OmniError], None]) -> Iterator[None]:
+            if others:
+                log.warning(
+                    "waiting for %s. With %s, run:\n%s",
+                    " and ".join(spec.label for spec in others),
+                    secret.where(),
+                    "\n".join(f"  {self._command(spec.stage_id, port)}" for spec in others),
+                )
+            else:
+                log.info("more workers may join, as in:\n  %s", self._command(0, port))
+            yield
+
+        places = (
+            WorkerPlace(stage_id=s.stage_id, replica=0, inline=False, threads=1) for s in others
+        )
+        keys = derive(secret.read_secret(create=True))
+        return Cluster(keys, self.address, self.port, tuple(places), invite)
+
+    def _command(self, stage_id: int, port: int) -> str:
+        host = socket.gethostname() if self.address in ("0.0.0.0", "::") else self.address
+        where = ["--omni-master-address", host, "--omni-master-port", str(port)]
+        return shlex.join(
+            ["omni-run", *self.naming, "--headless", "--stage-id", str(stage_id), *where]
+        )
+
+
+def naming(model: object, file: object, overrides: Sequence[str]) -> list[str]:
+    words = [str(each) for each in (model,) if each is not None]
+    words += [] if file is None else ["--stage-configs-path", str(file)]
+    for setting in overrides:
+        words += ["--set", _SECRET_SETTING.sub(r"\1SECRET", setting)]
+    return words
+
+
+def _is_host(text: str) -> bool:
+    return re.fullmatch(r"\[?[\w.:%-]+\]?", text, re.ASCII) is not None
+
+
+def _id(stage: Any, pipeline: Pipeline) -> int:
+    names = {spec.stage_id: spec.name for spec in pipeline.stages}
+    if type(stage) not in (int, str) or (found := find_stage(stage, names)) is None:
+        raise ConfigError(f"stage_id: {no_such_stage(stage, names)}")
+    return found

@@ -1,0 +1,63 @@
+"""`omni-run --headless`: run some stages of a pipeline for a master."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Mapping
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+from orchestrator.api.cluster import KEYWORDS
+from orchestrator.api.options import Options
+from orchestrator.config.placement import place
+from orchestrator.errors import ConfigError
+from orchestrator.metrics.plan import admit
+from orchestrator.runtime.failures import log
+from orchestrator.runtime.remote.agent import Agent
+from orchestrator.runtime.remote.secret import read_secret
+from orchestrator.wire.curve import derive
+
+# What names the graph. All else is the master's to decide.
+_OWN = (*KEYWORDS, "overrides", "stage_configs_path", "parallel_config", "tensor_parallel_size")
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+
+
+def serve_stages(model: str | None, keywords: Mapping[str, Any], devices: str | None) -> None:
+    """Returns once SIGTERM has drained the workers. A second one stops them at once."""
+    options = Options.parse(model, keywords)
+    master, pipeline = options.master, options.pipeline
+    if master is None or not master.stage_ids or not master.port:
+        raise ConfigError("--headless needs --stage-id N, and the master's --omni-master-port.")
+    for name in keywords.keys() - set(_OWN):
+        flag = f"--{name.replace('_', '-')}"
+        log.warning("%s has no effect on a headless worker: give it to the master.", flag)
+    placement = place(pipeline, only=master.stage_ids, devices=devices)
+    for each in (each for each in placement.workers if each.inline):
+        raise ConfigError(
+            f"stage {each.stage_id} runs inline, which only a master can do. Remove its "
+            "`process: false`, or give the master its --stage-id."
+        )
+    for warning in placement.warnings:
+        log.warning("%s", warning)
+    admit(pipeline, placement)
+    keys = derive(read_secret(create=master.address in _LOOPBACK))
+    _run([Agent(pipeline, each, master.address, master.port, keys) for each in placement.workers])
+
+
+def _run(agents: list[Agent]) -> None:
+    def on_sigterm(number: int, frame: object) -> None:
+        for agent in agents:
+            (agent.stop if agent.leaving else agent.leave)()
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)
+    with ThreadPoolExecutor(len(agents), "omni-agent") as threads:
+        running = [threads.submit(agent.run) for agent in agents]
+        try:
+            ended, _ = wait(running, return_when=FIRST_EXCEPTION)
+        finally:
+            for agent in agents:
+                agent.stop()
+    for each in ended:
+        each.result()

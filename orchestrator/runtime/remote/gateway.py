@@ -1,0 +1,52 @@
+"""All that comes and goes by the orchestrator's TCP port, as the loop sees it."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import Any
+
+from orchestrator.connectors.pool import Pool
+from orchestrator.runtime.hub import Hub
+from orchestrator.runtime.remote.lines import Lines, OnReport
+from orchestrator.runtime.remote.master import Master
+from orchestrator.runtime.remote.port import Port
+from orchestrator.runtime.replicas import Fleet
+from orchestrator.runtime.setup import Setup
+from orchestrator.wire import cluster, curve
+
+
+class Gateway:
+    def __init__(self, setup: Setup, hub: Hub, pool: Pool, fleet: Fleet) -> None:
+        """Without a cluster it serves this machine's workers alone, on loopback."""
+        if (asked := setup.cluster) is None:
+            self.port = Port(hub, curve.random_keys(), "127.0.0.1", 0)
+        else:
+            self.port = Port(hub, asked.keys, asked.address, asked.port)
+        self.lines = Lines(self.port, pool)
+        self._master = None if asked is None else Master(setup.pipeline, fleet, self.lines)
+
+    def read(self, on_report: OnReport, now: float) -> None:
+        def on_frame(name: bytes, frame: bytes) -> None:
+            if self._master is not None and name[:1] == cluster.AGENT:
+                self._master.on_frame(name, frame, now)
+            else:
+                self.lines.on_frame(name, frame, on_report, now)
+
+        self.port.read(on_frame)
+
+    def write(self, now: float) -> float:
+        """Returns when there will be more to do."""
+        due = inf if self._master is None else self._master.beat(now)
+        return now if self.lines.flush() else due
+
+    def status(self) -> dict[str, Any]:
+        if self._master is None:
+            return {}
+        port = self.port
+        return {"master": {"address": port.address, "port": port.number, **port.counts}}
+
+    def close(self) -> None:
+        if self._master is not None:
+            self._master.close()
+        self.lines.close()
+        self.port.close()

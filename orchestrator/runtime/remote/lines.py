@@ -1,0 +1,179 @@
+"""The orchestrator's end of the workers that connect over TCP."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from orchestrator.connectors.arena import Lease
+from orchestrator.connectors.pool import Pool
+from orchestrator.runtime.remote.port import Port
+from orchestrator.runtime.remote.vetting import vet
+from orchestrator.runtime.replicas import Replica
+from orchestrator.scheduler.dispatch import adopt
+from orchestrator.wire import cluster
+from orchestrator.wire import messages as m
+from orchestrator.wire.fragments import (
+    Assembler,
+    Blob,
+    HeapLanding,
+    Landing,
+    Malformed,
+    Parcel,
+    rewrite,
+)
+
+_FRAGMENTS_AT_ONCE = 8  # Then the loop does other work.
+_ENCODE = msgspec.msgpack.Encoder().encode
+_DECODE = msgspec.msgpack.Decoder(m.Report).decode
+UNREADABLE = (Malformed, msgspec.DecodeError, UnicodeError, RecursionError)
+
+OnReport = Callable[[Replica, m.Report, float], None]
+
+
+class Lines:
+    def __init__(self, port: Port, pool: Pool) -> None:
+        self.port = port
+        self.pool = pool
+        self.by_token: dict[bytes, TcpLine] = {}
+        self.behind: dict[_Outlet, None] = {}
+
+    def open(self, replica: Replica, shares_memory: bool) -> TcpLine:
+        line = TcpLine(self, replica, shares_memory)
+        self.by_token[line.token] = line
+        return line
+
+    def on_frame(self, name: bytes, frame: bytes, on_report: OnReport, now: float) -> None:
+        if (line := self.by_token.get(name[1:])) is None or line.broken:
+            self.port.count("dropped", ": it came from no worker that is at work")
+            return
+        try:
+            if (report := line.take(name[:1], frame)) is not None:
+                on_report(line.replica, report, now)
+        except UNREADABLE as error:
+            # What it meant is lost, so its requests must run again.
+            self.port.count("dropped", f": {error!s:.200}")
+            line.give_up()
+
+    def flush(self) -> bool:
+        """Send some more of what is large, and say whether any is left."""
+        for outlet in list(self.behind):
+            outlet.flush()
+        return bool(self.behind)
+
+    def close(self) -> None:
+        for line in list(self.by_token.values()):
+            line.close()
+
+
+class TcpLine:
+    def __init__(self, lines: Lines, replica: Replica, shares_memory: bool) -> None:
+        self.token = os.urandom(16)
+        self.replica = replica
+        self.broken = False
+        self.lines = lines
+        self._epoch = replica.epoch
+        self._read = None if shares_memory else lines.pool.arena.peek
+        self._outlets = {kind: _Outlet(self, kind) for kind in (cluster.INBOX, cluster.CONTROL)}
+        self._assembler = Assembler(self._land)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        port = self.lines.port
+        return {"address": port.endpoint, "keys": port.keys.for_client(), "token": self.token.hex()}
+
+    def send(self, inbox: list[m.ToWorker], control: list[m.ToWorker]) -> None:
+        for kind, messages in ((cluster.CONTROL, control), (cluster.INBOX, inbox)):
+            if messages and self._outlets:
+                blob = Blob(self._read)
+                self._outlets[kind].put(blob.frames(_ENCODE(rewrite(messages, blob.take))))
+
+    def take(self, kind: bytes, frame: bytes) -> m.Report | None:
+        if kind in self._outlets and not frame:
+            self._outlets[kind].open()
+            return None
+        if kind != cluster.REPORTS:
+            raise Malformed("a frame came on the wrong connection")
+        if (arrival := self._assembler.feed(memoryview(frame))) is None:
+            return None
+        report: m.Report = _DECODE(arrival.header)
+        report.messages = arrival.restore(report.messages)
+        if (worker := self.replica.worker) is not None:
+            if isinstance(arrival.landing, _SlotLanding):
+                adopt(worker, report, [arrival.landing.lease])
+            vet(report, worker)
+        return report
+
+    def give_up(self) -> None:
+        self.broken = True
+        if self.replica.epoch == self._epoch and self.replica.handle is not None:
+            self.replica.handle.kill()
+
+    def close(self) -> None:
+        self.lines.by_token.pop(self.token, None)
+        for outlet in self._outlets.values():
+            self.lines.behind.pop(outlet, None)
+        self._outlets.clear()
+        self._read = None
+        self._assembler = Assembler()  # A blob that was on its way holds a slot.
+
+    def _land(self, size: int) -> Landing:
+        """In shared memory, local readers get it with no further copy."""
+        lease = self.lines.pool.take(size) if self.replica.worker is not None else None
+        return HeapLanding() if lease is None else _SlotLanding(lease)
+
+
+class _SlotLanding:
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+
+    def write(self, at: int, data: memoryview) -> None:
+        try:
+            self.lease.arena.write(self.lease.offset + at, data)
+        except OSError as error:  # The portable pool's disk is full.
+            raise Malformed(f"it could not be stored: {error}") from None
+
+    def parcel(self, start: int, length: int) -> Parcel:
+        return m.Span(self.lease.offset, self.lease.offset + start, length)
+
+
+class _Outlet:
+    """One connection to a worker. Frames wait here until it has connected, and for their turn."""
+
+    def __init__(self, line: TcpLine, kind: bytes) -> None:
+        self._line = line
+        self._name = kind + line.token
+        self._is_open = False
+        self._waiting = deque[Iterator[bytes | memoryview]]()
+
+    def open(self) -> None:
+        self._is_open = True
+        self.flush()
+
+    def put(self, frames: Iterator[bytes | memoryview]) -> None:
+        self._waiting.append(frames)
+        if self._is_open:
+            self.flush()
+
+    def flush(self) -> None:
+        lines, budget = self._line.lines, _FRAGMENTS_AT_ONCE
+        while self._waiting and budget:
+            for frame in islice(self._waiting[0], budget):
+                budget -= 1
+                if not lines.port.send(self._name, frame):
+                    self._waiting.clear()
+                    self._is_open = False
+                    self._line.give_up()
+                    break
+            else:
+                if budget:
+                    self._waiting.popleft()
+        if self._waiting:
+            lines.behind[self] = None
+        else:
+            lines.behind.pop(self, None)

@@ -1,0 +1,68 @@
+"""The scheduler trusts what a worker reports. What has come over TCP is checked here first."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from orchestrator.scheduler.state import Worker
+from orchestrator.wire import messages as m
+from orchestrator.wire.fragments import Malformed, parcels
+
+_LONGEST_S = 1e12
+_MOST = 2**53
+
+
+def vet(report: m.Report, worker: Worker) -> None:
+    _require(0 <= report.busy < _LONGEST_S, "a time is out of range")
+    released = Counter[int]()
+    for message in report.messages:
+        _require(not isinstance(message, m.Handshake), "a handshake came in the middle of work")
+        if isinstance(message, m.Release):
+            released[message.slot] += 1
+            held = len(worker.pinned.get(message.slot, ()))
+            _require(released[message.slot] <= held, "a slot was released that was not held")
+        elif isinstance(message, m.Borrow):
+            _require(message.size > 0, "an empty slot was asked for")
+        elif isinstance(message, m.Parts | m.Skipped):
+            _vet_mode(message, worker)
+        if isinstance(message, m.Done | m.End | m.Failed) and message.usage is not None:
+            _vet_usage(message.usage)
+        for parcel in parcels([message]):
+            if isinstance(parcel, m.Span):
+                _vet_span(parcel, worker, released[parcel.slot])
+
+
+def _vet_mode(message: m.Parts | m.Skipped, worker: Worker) -> None:
+    if (visit := worker.held.get(message.ticket)) is None:
+        return
+    if isinstance(message, m.Skipped):
+        _require(visit.mode in (m.WHOLE, m.SPLIT, m.EXPAND), "what can't be skipped was")
+    elif visit.mode == m.EXPAND:
+        _require(len(message.names) == len(message.parts), "a companion has no name")
+    else:
+        _require(visit.mode == m.SPLIT, "parts came that were not asked for")
+
+
+def _vet_span(span: m.Span, worker: Worker, released: int) -> None:
+    _require(0 <= span.length < _MOST, "a buffer's length is out of range")
+    if span.store is not None:
+        _require(worker.node.spec.connector.kind == "own", "a buffer is in no connector of its own")
+        return
+    leases = worker.pinned.get(span.slot, ())
+    _require(len(leases) > released, "a buffer is in a slot that is not held")
+    inside = span.slot <= span.start and span.start + span.length <= span.slot + leases[0].size
+    _require(inside and span.slot >= 0, "a buffer lies outside its slot")
+
+
+def _vet_usage(usage: m.Usage) -> None:
+    times = [usage.compute, usage.transfer, usage.audio_s or 0]
+    times += [abs(moment) for span in usage.spans or () for moment in span[1:]]
+    counts = (usage.calls, usage.batched, usage.tokens_in or 0, usage.tokens_out or 0)
+    _require(all(0 <= each < _LONGEST_S for each in times), "a time is out of range")
+    _require(all(0 <= each < _MOST for each in counts), "a count is out of range")
+    usage.first_chunk = None  # The scheduler sets it only for a stream.
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise Malformed(otherwise)

@@ -1,0 +1,39 @@
+"""All that an engine is started with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.config.placement import Placement, WorkerPlace
+from orchestrator.errors import OmniError
+from orchestrator.metrics.recorder import Wishes
+from orchestrator.runtime.loader import Timeouts
+from orchestrator.wire.curve import Keys
+
+# Brings agents to the port that it is given, for as long as its context lasts. Any thread may call
+# the function that it is also given, to end the start with an error.
+Recruiter = Callable[[int, Callable[[OmniError], None]], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Makes the engine a master, which agents on other hosts join."""
+
+    keys: Keys
+    address: str
+    port: int
+    awaited: tuple[WorkerPlace, ...]  # The replicas that the start waits for.
+    recruiter: Recruiter
+
+
+@dataclass(frozen=True)
+class Setup:
+    pipeline: Pipeline
+    placement: Placement  # Of this machine's workers.
+    timeouts: Timeouts
+    wishes: Wishes = field(default_factory=Wishes)
+    cluster: Cluster | None = None
+    check_only: bool = False

@@ -1,0 +1,76 @@
+"""A worker's three channels over TCP: three connections to the orchestrator's one port.
+
+None is ever made again, since ZeroMQ would hide what was lost with the old one. If one breaks,
+the worker ends, and its requests run again.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+import msgspec
+import zmq
+
+from orchestrator.wire import cluster, curve
+from orchestrator.wire.fragments import Assembler, Blob, rewrite
+from orchestrator.wire.messages import Report, ToWorker
+from orchestrator.worker.link import wait_readable
+
+_BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+
+
+class TcpLink:
+    def __init__(self, address: str, keys: dict[str, str], token: str) -> None:
+        self._context = zmq.Context()
+        monitors, channels = [], []
+        for kind in (cluster.INBOX, cluster.CONTROL, cluster.REPORTS):
+            name = kind + bytes.fromhex(token)
+            channel = curve.client_socket(self._context, address, curve.Keys(**keys), name)
+            channel.setsockopt(zmq.RECONNECT_IVL, -1)
+            monitors.append(channel.get_monitor_socket(_BROKEN))
+            channel.connect(address)
+            channels.append(channel)
+        self._inbox, self._control, self._reports = channels
+        self._inbox.send(b"")  # From then on the orchestrator can send here.
+        self._control.send(b"")
+        self._assemblers = {self._inbox: Assembler(), self._control: Assembler()}
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._decode = msgspec.msgpack.Decoder(list[ToWorker]).decode
+        threading.Thread(target=_watch, args=(monitors,), name="omni-link", daemon=True).start()
+
+    def send(self, report: Report) -> None:
+        blob = Blob()
+        report.messages = rewrite(report.messages, blob.take)
+        for frame in blob.frames(self._encode(report)):
+            self._reports.send(frame, copy=False)
+
+    def receive(self, timeout: float | None = None, fd: int | None = None) -> list[ToWorker]:
+        inbox, messages = self._inbox, list[ToWorker]()
+        if timeout is None and fd is None:
+            while not messages:
+                messages = self._read(inbox)
+        elif timeout != 0:
+            wait_readable(inbox, fd, timeout)
+        # What has come of a large message is taken in, but the stage does not wait for the rest.
+        while inbox.get(zmq.EVENTS) & zmq.POLLIN:
+            messages += self._read(inbox)
+        return messages
+
+    def receive_control(self) -> list[ToWorker]:
+        return self._read(self._control)
+
+    def _read(self, channel: zmq.Socket[bytes]) -> list[ToWorker]:
+        arrival = self._assemblers[channel].feed(memoryview(channel.recv()))
+        return [] if arrival is None else arrival.restore(self._decode(arrival.header))
+
+
+def _watch(monitors: list[Any]) -> None:
+    zmq.zmq_poll([(each, zmq.POLLIN) for each in monitors], -1)
+    try:
+        print("the worker has lost its connection to the orchestrator", file=sys.stderr)
+    finally:
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,49 @@
+"""Real `omni-run --headless` processes, and masters that wait for them."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from support import PATIENCE_S, until
+
+TOKEN = "a secret of the tests"
+APART = {"OMNI_RUN_PORTABLE": "1"}  # Such a worker shares no memory, as on another host.
+
+
+class Headless:
+    def __init__(self, folder, pipeline, stage_id, port, *flags, env=None, prefix=()):
+        self._log = Path(folder, f"headless-{os.urandom(4).hex()}.log")
+        command = [sys.executable, "-m", "orchestrator", pipeline, "--headless"]
+        command += ["--stage-id", str(stage_id), "-omp", str(port), *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*prefix, *command], stdout=log, stderr=log, env={**os.environ, **(env or {})}
+            )
+
+    @property
+    def said(self):
+        return self._log.read_text()
+
+    def until_it_says(self, text, times=1):
+        until(lambda: self.said.count(text) >= times, f"the headless worker to say {text!r}")
+
+    def status(self):
+        return self.process.wait(PATIENCE_S)
+
+    def family(self):
+        own = psutil.Process(self.process.pid)
+        return [own, *own.children(recursive=True)]
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def announced_port(caplog):
+    """The port that a master which is still starting has printed."""
+    found = until(lambda: re.findall(r"--omni-master-port (\d+)", caplog.text), "the invitation")
+    return int(found[-1])
