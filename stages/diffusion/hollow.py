@@ -16,6 +16,7 @@ from diffusers import pipelines
 from diffusers.loaders.peft import PeftAdapterMixin
 from diffusers.models.modeling_utils import ModelMixin
 
+from ..weights import LOADING
 from .loading import read_index
 
 
@@ -29,7 +30,8 @@ def absent_models(pipe: Any, folder: str) -> dict[str, torch.nn.Module]:
                 library = importlib.import_module(f"{pipelines.__name__}.{library}").__name__
             if kind is not None:
                 found = getattr(importlib.import_module(library), kind)
-                models[name] = _on_meta(found, Path(folder, name))
+                with LOADING:
+                    models[name] = _on_meta(found, Path(folder, name))
     return models
 
 

@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from orchestrator import InvalidRequest
 
 from ..lora import Lora, fit, read_peft
+from ..weights import LOADING
 from .hollow import hollow
 from .loading import is_denoiser, main_denoiser
 
@@ -63,7 +64,8 @@ class LoraReader:
             for sign, variant in _VARIANTS.items():
                 if any(sign in key for key in state):
                     raise ValueError(f"it is a {variant} adapter, and only plain LoRA is supported")
-            lifted = {name: _lift(model) for name, model in self._inject(file, state).items()}
+            with LOADING:  # peft, too, patches torch for as long as it loads.
+                lifted = {name: _lift(model) for name, model in self._inject(file, state).items()}
         except Exception as error:  # Each trainer's format has a converter, with errors of its own.
             reason = " ".join(str(error).split())[:400] or type(error).__name__
             raise InvalidRequest(f"diffusers cannot load {file}: {reason}") from None

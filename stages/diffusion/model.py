@@ -15,7 +15,7 @@ from orchestrator import ConfigError, InvalidRequest
 
 from ..hub import HubStage
 from ..lora import Lora
-from ..weights import Sleeper, Weights
+from ..weights import LOADING, Sleeper, Weights
 from .hollow import absent_models
 from .loading import load_pipeline, main_denoiser, modules_of, place
 from .lora_files import LoraReader
@@ -92,12 +92,14 @@ class ModelStage(Sleeper, HubStage):
     def _read_weights(self, path: str) -> Mapping[str, torch.Tensor]:
         try:
             if os.path.isfile(os.path.join(path, "model_index.json")):
-                return self._load_weights(path).state_dict()
+                with LOADING:
+                    return self._load_weights(path).state_dict()
             if os.path.isdir(path):  # One model's `save_pretrained`.
                 name = os.path.basename(os.path.normpath(path))
                 name = name if name in self._models else main_denoiser(self._models)
                 kind: Any = type(self._models[name])
-                return dict(kind.from_pretrained(path).state_dict(prefix=f"{name}."))
+                with LOADING:
+                    return dict(kind.from_pretrained(path).state_dict(prefix=f"{name}."))
             if os.path.isfile(path):
                 return load_file(path)
         except (ConfigError, OSError, SafetensorError, ValueError) as error:

@@ -8,6 +8,7 @@ neither ever waits in a collective that the other will not enter.
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -110,7 +111,8 @@ class Ranks:
 
 
 def group_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    """Not torch.distributed's own: an inline stage may sit in a trainer that has set it up."""
+    return int(os.environ.get("OMNI_RUN_GROUP_SIZE", 1))
 
 
 def _read_size(config: Any) -> int | None:

@@ -55,9 +55,7 @@ class RunnerStage(ModelStage, TakesAdapters, StepStage):
         request.state[_VERSIONS] = self._versions_so_far(request)
 
     def step(self) -> list[StepEvent]:
-        held = self._runner.requests
-        going = self._ranks.decide([not (each.paused or each.cancelled) for each in held])
-        ready = [request for request, goes in zip(held, going, strict=True) if goes]
+        ready = [each for each in self._runner.requests if not (each.paused or each.cancelled)]
         moving = ready if isinstance(self._runner, StepRunner) else ready[:1]
         for request in moving:
             request.state[_VERSIONS].append(self._weights.version)

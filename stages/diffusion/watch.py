@@ -67,7 +67,7 @@ class Watch:
         self._stop_if_cancelled()
 
     def _stop_if_cancelled(self) -> None:
-        if self._request.cancelled:
+        if self._request.cancelling:
             raise Cancelled
 
     def _begin_loop(self, steps: int) -> None:

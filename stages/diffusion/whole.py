@@ -80,10 +80,8 @@ class WholeRunner:
             taken |= self._continuation.pin(segment.overlap, every, generator)
         if self._halves is not None:
             self._halves.begin(every, call.terms.seed)
-        # Only rank 0 heeds an abort. It tells the other at their next meeting.
-        followed = request if self._ranks.leads else Request()
         try:
-            with self._watch.following(followed), applied([(call.terms.mix, 1)]):
+            with self._watch.following(request), applied([(call.terms.mix, 1)]):
                 return self._pipe(**call.arguments | taken)
         except (ValueError, TypeError) as error:
             if self._watch.started:

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tiny_diffusion as tiny
 import torch.distributed as dist
-from tiny_diffusion import WAN_CLIP, Watched, distance, finish, make, output_of, run
+from tiny_diffusion import WAN_CLIP, Watched, distance, make, output_of, run
 
 from omni_run_stages.diffusion.split import TextEncoder
 from omni_run_stages.diffusion.stage import Diffusion
@@ -57,16 +57,18 @@ def from_both(result):
 def pair(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("OMNI_RUN_GROUP_SIZE", "2")
         pair = Pair(tmp_path_factory.mktemp("group") / "store")
-    with pair.peer:
-        yield pair
-        pair.peer.kill()
+        with pair.peer:
+            yield pair
+            pair.peer.kill()
     dist.destroy_process_group()
 
 
 def alone(function, *arguments):
+    """As an inline stage is in a trainer that uses torch.distributed itself."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("omni_run_stages.diffusion.ranks.group_size", lambda: 1)
+        patch.delenv("OMNI_RUN_GROUP_SIZE")
         return function(*arguments)
 
 
@@ -169,11 +171,11 @@ def troubles(folder, params):
         stage.add(Watched("fox", **params | {"height": 17 if rank else 16}))
     seen.append(stage.step())
 
-    for heeded in (0, 1):
-        stage.add(request := Watched("fox", 1 if rank == heeded else None, **params))
-        seen.append([event.kind for _ in range(2) for event in stage.step()])
-        stage.abort(request)
-    seen.append(len(rows))
+    # Between steps both ranks hear of an abort, and within a pipeline's own loop only rank 0.
+    hears = rank == 0 or stage.output_type == "image"
+    stage.add(request := Watched("fox", 1 if hears else None, **params))
+    seen.append((stage.step(), stage.step(), len(rows)))
+    stage.abort(request)
 
     for failing in (0, 1):
         with pytest.MonkeyPatch.context() as patch:
@@ -181,11 +183,7 @@ def troubles(folder, params):
                 patch.setattr(type(stage.pipeline.scheduler), "step", lambda *_, **__: 1 / 0)
             seen.append(repr(run(stage, Watched("fox", **params))[0]))
 
-    stage.add(request := Watched("fox", **params))
-    request.paused = rank == 0
-    seen.append(stage.step())
-    request.paused = False
-    return seen, finish(stage, request)[0]
+    return seen, run(stage, Watched("fox", **params))[0]
 
 
 @pytest.mark.parametrize(("model", "params"), [("sd", {}), ("wan", WAN_CLIP)], ids=["sd", "wan"])
@@ -194,10 +192,9 @@ def test_ranks_stay_in_step_through_refusals_aborts_and_failures(pair, request, 
     (first, output), (second, _) = pair(troubles, folder, params)
     own = "ZeroDivisionError('division by zero')"
     told = "RuntimeError('rank {} raised ZeroDivisionError: division by zero')"
-    assert first[:4] == [[], [], ["done"], 3]  # Only rank 0's abort counts.
-    assert first[4:] == [own, told.format(1), []]
-    assert second[4:] == [told.format(0), own, []]
-    assert second[:3] == first[:3]
+    assert first == [[], ([], [], 1), own, told.format(1)]
+    late = model == "wan"  # Rank 1 has its next half done when it hears.
+    assert second == [[], ([], [], 1 + late), told.format(0), own]
     expected = make(alone(Diffusion, folder), "fox", **QUICK | params)
     pixels = [each.frames if model == "wan" else each for each in (output.value, expected)]
     assert distance(*pixels) <= ROUNDING
