@@ -104,10 +104,9 @@ class Calls(Noted):
             os._exit(7)
         total(0)
 
-    def do_spin(self, request):
-        while True:
-            total(0)
-            time.sleep(0.005 * (RANK == 0))
+    def do_lag(self, request):
+        time.sleep(600 * (RANK == 0))
+        total(0)
 
     def process_chunk(self, request, chunk):
         request.state["seen"] = request.state.get("seen", 0) + chunk

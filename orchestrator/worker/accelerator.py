@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from contextlib import suppress
 from typing import Any
+
+from orchestrator.worker.collector import collect_everything
 
 
 def _cuda_in_use() -> Any:
@@ -27,7 +28,7 @@ def probe() -> None:
 
 def free_memory() -> None:
     """Give back what a stage has let go of."""
-    gc.collect()
+    collect_everything()
     if torch := _cuda_in_use():
         torch.cuda.empty_cache()
     if sys.platform == "linux":

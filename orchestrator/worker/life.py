@@ -43,7 +43,7 @@ class Life:
         self._epoch = epoch
         self._settings = settings or {}
         self._inbox = deque[m.ToWorker]()
-        self._tenant = Tenant()
+        self._tenant = Tenant(inline=settings is None)
         self._speaking = threading.Lock()
         self._said_all = False
         self.closing = False

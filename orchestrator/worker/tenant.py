@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from orchestrator.errors import ConfigError, InvalidRequest
 from orchestrator.wire import messages as m
 from orchestrator.worker import loading
 from orchestrator.worker.blame import log
+from orchestrator.worker.collector import importing
 from orchestrator.worker.intake import Hooks, make_params
 from orchestrator.worker.stage import Stage
 
@@ -22,13 +24,15 @@ class Tenant:
     traits: StageTraits
     followers: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
 
-    def __init__(self) -> None:
+    def __init__(self, inline: bool = False) -> None:
+        self._inline = inline
         self._stage: Stage | None = None
 
     def import_code(self, assign: m.Assign) -> None:
         resolve = partial(loading.resolve, beside=assign.folder)
-        self.target = resolve(assign.stage)
-        self.hooks = {name: resolve(ref) for name, ref in assign.hooks.items()}
+        with nullcontext() if self._inline else importing():
+            self.target = resolve(assign.stage)
+            self.hooks = {name: resolve(ref) for name, ref in assign.hooks.items()}
         stores.offer(assign.stores, resolve)
         self.traits = loading.describe(self.target, assign.stage.text)
 

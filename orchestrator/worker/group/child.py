@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.connectors.arena import Lease
+from orchestrator.connectors.reader import Leases
 from orchestrator.worker.group import talk
 
 _BOOT = str(Path(__file__).parent.parent / "boot.py")
@@ -25,7 +26,8 @@ class Child:
 
     def __init__(self, rank: int, size: int, env: dict[str, str], settings: dict[str, Any]) -> None:
         self.rank = rank
-        self.lent: dict[int, list[Lease]] = {}  # By offset, once for each time that it was sent.
+        self._lent: dict[int, list[Lease]] = {}  # By offset, once for each time that it was sent.
+        self._lending = threading.Lock()
         label, arena = f"{settings['label']}, rank {rank}", settings.get("arena")
         own = {"label": label, "path": sys.path, "arena": arena, "place": [rank, size]}
         self.process = subprocess.Popen(
@@ -45,6 +47,19 @@ class Child:
         for target in (lambda: self._listen(on_reply), lambda: on_exit(self._await_exit())):
             threading.Thread(target=target, name=f"omni-rank-{self.rank}", daemon=True).start()
 
+    def lend(self, leases: Leases) -> None:
+        """Keep these slots until the rank says that it has let go of them."""
+        with self._lending:
+            for offset, lease in leases.items():
+                self._lent.setdefault(offset, []).append(lease)
+
+    def _take_back(self, offsets: list[int]) -> None:
+        with self._lending:
+            for offset in offsets:
+                self._lent[offset].pop()
+                if not self._lent[offset]:
+                    del self._lent[offset]
+
     def _listen(self, on_reply: Callable[[int, talk.Reply], None]) -> None:
         pipe, decoder = self.process.stdout, msgspec.msgpack.Decoder(talk.Reply | talk.Freed)
         assert pipe is not None
@@ -56,8 +71,7 @@ class Child:
             if isinstance(message, talk.Reply):
                 on_reply(self.rank, message)
             else:
-                for offset in message.slots:
-                    self.lent[offset].pop()
+                self._take_back(message.slots)
 
     def _await_exit(self) -> str:
         status = self.process.wait()

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from datetime import timedelta
 
+from orchestrator.worker.collector import importing
 from orchestrator.worker.loading import MissingPackage
 
 _LOOPBACK = "127.0.0.1"
@@ -35,8 +36,9 @@ def listen() -> socket.socket:
 
 def join(rank: int, size: int, port: int, listener: socket.socket | None = None) -> None:
     try:
-        import torch
-        import torch.distributed as dist
+        with importing():
+            import torch
+            import torch.distributed as dist
     except ModuleNotFoundError as error:
         raise MissingPackage(
             f"a group_size above 1 needs the package {error.name!r}. Install it."

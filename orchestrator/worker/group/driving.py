@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,13 +13,13 @@ from msgspec.structs import replace
 from orchestrator.config.graph import StageTraits
 from orchestrator.connectors.reader import Leases, unpack
 from orchestrator.wire import messages as m
-from orchestrator.worker.blame import Fault, RankError, fault
+from orchestrator.worker.blame import Fault, RankError, fault, log
 from orchestrator.worker.calls import CallDriver
 from orchestrator.worker.chores import Chores
 from orchestrator.worker.driver import Driver
 from orchestrator.worker.group import talk
-from orchestrator.worker.group.leader import Group, Replies, exit_soon, on_ranks
-from orchestrator.worker.group.rank import Rank, RankRequest
+from orchestrator.worker.group.leader import GRACE_S, Group, Replies, on_ranks
+from orchestrator.worker.group.rank import Rank, RankRequest, later
 from orchestrator.worker.intake import Hooks
 from orchestrator.worker.link import Link
 from orchestrator.worker.procedures import Procedures
@@ -27,6 +28,8 @@ from orchestrator.worker.stage import Stage, StepStage
 from orchestrator.worker.steps import StepDriver
 from orchestrator.worker.tasks import Fed, Task
 from orchestrator.worker.tenant import Tenant
+
+_STOP_S = 1.5  # From being told to stop until the call in progress is cut short.
 
 
 class AllRanks(StepStage):
@@ -51,7 +54,8 @@ class AllRanks(StepStage):
         return self._call("finish", [request])
 
     def abort(self, request: Request) -> None:
-        self._call("abort", [request])
+        if not self._group.interrupted:
+            self._call("abort", [request])
 
     def add(self, request: Request) -> None:
         _all_or_none(partial(self._call, "add", [request]), partial(self.abort, request))
@@ -75,7 +79,8 @@ class AllRanks(StepStage):
         _all_or_none(opening, partial(self.close_session, session))
 
     def close_session(self, session: dict[str, Any]) -> None:
-        self._call("close_session", session=id(session))
+        if not self._group.interrupted:
+            self._call("close_session", session=id(session))
 
     def probe_device(self) -> None:
         self._call("probe_device")
@@ -150,7 +155,7 @@ class GroupDriver(Driver):
         self._group = group
 
     def serve(self) -> None:
-        self._group.report_to(self._report_break)
+        self._group.serve(self._report_break)
         super().serve()
 
     def take(self, task: Task, fed: Fed) -> Any:
@@ -162,6 +167,11 @@ class GroupDriver(Driver):
         super().end(task, message)
         self._ranks.forget(task.ticket)
 
+    def _control(self, message: m.ToWorker) -> None:
+        super()._control(message)
+        if isinstance(message, m.Stop):  # SIGTERM can't reach rank 0 inside a collective.
+            later(_STOP_S, self._group.interrupt)
+
     def _report_break(self, cause: str, blame: Fault | None) -> None:
         tickets = self._ranks.running if blame else ()
         if blame is not None:
@@ -169,7 +179,7 @@ class GroupDriver(Driver):
                 self.outbox.put(blame.failed(ticket, shared=len(tickets) > 1))
         self.outbox.put(m.Broken(cause, charged=bool(tickets)))
         self.outbox.flush()
-        exit_soon(cause)
+        later(GRACE_S, _exit, cause)
 
 
 class GroupCallDriver(GroupDriver, CallDriver):
@@ -194,6 +204,12 @@ def make_group_driver(
     driver = kind(stage, load, hooks, link, epoch, traits.takes_whole)
     driver.lead(group)
     return driver
+
+
+def _exit(cause: str) -> None:
+    """The orchestrator has not acted on the news, so nobody may have heard it."""
+    log.error("its worker %s", cause)
+    os._exit(1)
 
 
 def _all_or_none(do: Callable[[], object], undo: Callable[[], object]) -> None:

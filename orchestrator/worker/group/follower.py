@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import os
 import signal
 import threading
@@ -18,9 +17,10 @@ from orchestrator.connectors.writers import INLINE
 from orchestrator.wire import messages as m
 from orchestrator.worker.blame import Stopped, fault
 from orchestrator.worker.group import distributed, talk
-from orchestrator.worker.group.rank import Rank, RankRequest
+from orchestrator.worker.group.rank import Rank, RankRequest, later
 from orchestrator.worker.intake import Intake
 from orchestrator.worker.procedures import Procedures
+from orchestrator.worker.request import StepEvent
 from orchestrator.worker.tasks import Held
 from orchestrator.worker.tenant import Tenant
 
@@ -44,7 +44,7 @@ class Follower:
                 if freed := [self._freed.popleft() for _ in range(len(self._freed))]:
                     talk.write([self._out], talk.Freed(freed))
         except BaseException as error:
-            _exit_soon()
+            later(_CLOSE_S, os._exit, 1)
             if not isinstance(error, Stopped):
                 raise
         finally:
@@ -56,9 +56,8 @@ class Follower:
         while (order := talk.read(self._in, decoder)) is not None:
             self._orders.put(order)
             del order
-        _exit_soon()
-        _thread.interrupt_main(signal.SIGTERM)
-        self._orders.put(m.Stop())
+        later(_CLOSE_S, os._exit, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
 
     def _obey(self, order: talk.Order) -> bool:
         if isinstance(order, m.Stop):
@@ -99,16 +98,23 @@ class Follower:
             rank.requests[arrival.run.ticket] = request
         for arrival in call.arrivals:
             self._intake.prepare(rank.requests[arrival.run.ticket])
+        values, reply = rank.perform(call, *self._chunk(call, leases))
+        for each in values if reply.ended else ():
+            if isinstance(error := each.value if type(each) is StepEvent else each, BaseException):
+                error.__traceback__ = None
+        return reply
+
+    def _chunk(self, call: talk.Call, leases: Leases) -> tuple[Any, ...]:
+        """The argument that follows the request, if the call has one."""
+        requests, part = self._rank.requests, call.part
         if part is None:
-            whole = [rank.requests[call.tickets[0]].input] if call.method == "process_chunk" else []
-            return rank.perform(call, *whole)[1]
-        request = rank.requests[call.tickets[0]]
+            return (requests[call.tickets[0]].input,) if call.method == "process_chunk" else ()
         if part.payload is not None:
-            decoded = unpack(part.payload, leases)
+            request, decoded = requests[call.tickets[0]], unpack(part.payload, leases)
             if not part.last:
-                return rank.perform(call, self._intake.chunk(request, decoded))[1]
+                return (self._intake.chunk(request, decoded),)
             request._note(decoded)
-        return rank.perform(call)[1]
+        return ()
 
     def _procedure(self, call: m.Procedure) -> m.Payload | None:
         values = self._procedures.run_on_ranks(call, self._hold(call.slots))
@@ -127,9 +133,3 @@ def _take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
     pipes[1].write(talk.GREETING)
     pipes[1].flush()
     return pipes[0], pipes[1]
-
-
-def _exit_soon() -> None:
-    timer = threading.Timer(_CLOSE_S, os._exit, (1,))
-    timer.daemon = True
-    timer.start()

@@ -6,7 +6,6 @@ one most likely sits in a collective. Rank 0 may be the one that sits, so other 
 
 from __future__ import annotations
 
-import os
 import subprocess
 import threading
 from collections.abc import Callable
@@ -19,10 +18,10 @@ from msgspec.structs import replace
 
 from orchestrator.connectors.reader import Leases
 from orchestrator.wire import messages as m
-from orchestrator.worker.blame import Fault, RankError, fault, log
+from orchestrator.worker.blame import Fault, RankError, Stopped, fault, log
 from orchestrator.worker.group import distributed, talk
 from orchestrator.worker.group.child import Child
-from orchestrator.worker.group.rank import Rank
+from orchestrator.worker.group.rank import Rank, later
 from orchestrator.worker.stage import Stage
 from orchestrator.worker.tenant import Tenant
 
@@ -41,12 +40,13 @@ class Group(Tenant):
     ) -> None:
         super().__init__()
         self.size = len(followers) + 1
+        self.interrupted = False  # Stopped in mid-call: the ranks will never be in step again.
         self._on_break = on_break
+        self._serving = False
         self._state = threading.Condition()
         self._replies: Replies = {}
         self._alarm: threading.Timer | None = None
         self._broken: tuple[str, Fault | None] | None = None
-        self._interrupted = False  # Rank 0 was stopped in a call, so the others are not in step.
         self._closing = False
         self._children = [Child(r, self.size, e, settings) for r, e in enumerate(followers, 1)]
         self.followers = tuple(child.process.pid for child in self._children)
@@ -74,11 +74,8 @@ class Group(Tenant):
     def close(self) -> None:
         self._closing = True
         self.tell(m.Stop())
-        if self._interrupted:
-            for child in self._children:
-                child.process.terminate()
         super().close()
-        if self._interrupted:
+        if self.interrupted:
             distributed.leave()
         deadline = monotonic() + _CLOSE_S
         for child in self._children:
@@ -86,34 +83,38 @@ class Group(Tenant):
                 child.process.wait(max(deadline - monotonic(), 0))
             child.process.kill()
 
-    def report_to(self, on_break: OnBreak) -> None:
+    def interrupt(self) -> None:
+        """Have the other ranks leave their call and close. That frees rank 0 from a collective."""
+        if not self.interrupted and not self._closing:
+            self.interrupted = True
+            for child in self._children:
+                child.process.terminate()
+
+    def serve(self, on_break: OnBreak) -> None:
         with self._state:
-            self._on_break = on_break
+            self._on_break, self._serving = on_break, True
             if self._broken is not None:
                 on_break(*self._broken)
 
     def lend(self, leases: Leases) -> tuple[m.Slot, ...]:
-        """Keep these slots until each rank has said that it has let go of them."""
-        for child in self._children:
-            for offset, lease in leases.items():
-                child.lent.setdefault(offset, []).append(lease)
+        for child in self._children if leases else ():
+            child.lend(leases)
         return tuple((offset, lease.size) for offset, lease in leases.items())
 
     def tell(self, order: talk.Order) -> None:
-        if not self._interrupted:
+        if not self.interrupted:
             talk.write([child.orders for child in self._children], order)
 
     def ask(
         self, order: talk.Order, own: Callable[[], tuple[T, talk.Reply]], after: Fault | None = None
     ) -> tuple[T, Replies]:
         """Give an order, and do rank 0's part. Raises if any rank did; never, for a death."""
-        if self._interrupted:
-            value, reply = own()
-            return value, {0: reply}
+        if self.interrupted:
+            raise Stopped
         try:
             self._replies = {}
             if after is not None:
-                self._set_alarm(after)
+                self._alarm = later(GRACE_S, self._ring, after)
             self.tell(order)
             try:
                 value, reply = own()
@@ -127,7 +128,8 @@ class Group(Tenant):
                 raise self._disagreement(order, replies)
             return value, replies
         except BaseException as error:
-            self._interrupted |= not isinstance(error, Exception)
+            if not isinstance(error, Exception):
+                self.interrupt()
             raise
 
     def settle(self, blame: Fault) -> None:
@@ -171,13 +173,8 @@ class Group(Tenant):
             elif self._alarm is None:
                 # A step or a batch that caught an error may have skipped a collective just as well.
                 for blame in filter(None, (reply.fault, *reply.ended.values())):
-                    self._set_alarm(on_ranks(blame, [rank]))
+                    self._alarm = later(GRACE_S, self._ring, on_ranks(blame, [rank]))
                     break
-
-    def _set_alarm(self, blame: Fault) -> None:
-        self._alarm = threading.Timer(GRACE_S, self._ring, (blame,))
-        self._alarm.daemon = True
-        self._alarm.start()
 
     def _ring(self, blame: Fault) -> None:
         with self._state:
@@ -190,21 +187,11 @@ class Group(Tenant):
 
     def _break(self, cause: str, blame: Fault | None = None) -> None:
         with self._state:
-            if self._broken is None and not self._closing and not self._interrupted:
+            if self._broken is None and not self._closing and not self.interrupted:
                 self._broken = cause, blame
                 self._on_break(cause, blame)
-
-
-def exit_soon(cause: str) -> None:
-    """In case the orchestrator could not act on the news, as while other stages still load."""
-
-    def leave() -> None:
-        log.error("its group %s", cause)
-        os._exit(1)
-
-    timer = threading.Timer(GRACE_S, leave)
-    timer.daemon = True
-    timer.start()
+                if not self._serving:  # Then it is asked to stop, and not killed.
+                    self.interrupt()
 
 
 def on_ranks(blame: Fault, ranks: list[int]) -> Fault:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import threading
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from types import GeneratorType
 from typing import Any
@@ -113,6 +114,13 @@ class Rank:
         }
         self._stepping -= ended.keys()
         return ended
+
+
+def later(seconds: float, act: Callable[..., object], *args: Any) -> threading.Timer:
+    timer = threading.Timer(seconds, act, args)
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 def _failed_in(values: Any, tickets: tuple[int, ...]) -> dict[int, Fault | None]:

@@ -12,6 +12,7 @@ from orchestrator.worker.blame import Fault
 # Whatever a rank's interpreter prints while it starts comes before this line.
 GREETING = b"omni-run: the rank is listening\n"
 _LENGTH_BYTES = 8
+_encode_into = msgspec.msgpack.Encoder().encode_into
 
 
 class _Message(msgspec.Struct, array_like=True, omit_defaults=True, tag=True):
@@ -86,10 +87,11 @@ class Freed(_Message):
 
 
 def write(pipes: list[IO[bytes]], message: Order | Reply | Freed) -> None:
-    data = msgspec.msgpack.encode(message)
+    data = bytearray()
+    _encode_into(message, data, _LENGTH_BYTES)
+    data[:_LENGTH_BYTES] = (len(data) - _LENGTH_BYTES).to_bytes(_LENGTH_BYTES, "little")
     for pipe in pipes:
         try:
-            pipe.write(len(data).to_bytes(_LENGTH_BYTES, "little"))
             pipe.write(data)
             pipe.flush()
         except OSError:  # Its reader has died, which another thread sees to.
