@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from importlib import import_module
@@ -36,6 +37,7 @@ _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it"
 _TUPLE, _PAIRS, _BIG_INT, _RAW_STR, _BYTES, _BUFFER, _RECORD, _UNSET, _NUMPY, _TORCH, _IMAGE = (
     range(11)
 )
+_ORDERED = 11  # What `state_dict()` returns.
 # Each of these modules imports its library, and has `flatten(value)` and `rebuild(parts)`.
 _LIBRARY_MODULES = {_NUMPY: "arrays", _TORCH: "tensors", _IMAGE: "images"}
 _LIBRARY_TYPES = (
@@ -131,8 +133,8 @@ def _count_items(value: Any, known: dict[int, tuple[int, Any]]) -> int:
     if id(value) not in known:
         known[id(value)] = 0, value  # The value is kept so that its id is not used again.
         items: Collection[Any] = ()
-        if type(value) in (list, tuple, dict):
-            items = value.values() if type(value) is dict else value
+        if type(value) in (list, tuple, dict, OrderedDict):
+            items = value.values() if isinstance(value, dict) else value
         elif (record := records.describe(type(value))) is not None:
             items = record.flatten(value).values()
         inner = () if _only_scalars(map(type, items)) else items
@@ -197,6 +199,8 @@ class _Writer:
             if data is not None:
                 parts["buffer"] = self._buffer(_BUFFER, data)
             return Ext(tag, _pack(parts))
+        if kind is OrderedDict:
+            return Ext(_ORDERED, _pack(self._dict(value, depth)))
         if value is msgspec.UNSET:
             return Ext(_UNSET, b"")
         raise _unsupported(kind)
@@ -272,6 +276,8 @@ class _Reader:
             return records.resolve(parts[0]).rebuild(parts[1])
         if tag == _TUPLE:
             return tuple(parts)
+        if tag == _ORDERED:
+            return OrderedDict(parts)
         if tag == _PAIRS:
             return dict(zip(*parts, strict=True))
         if tag in _LIBRARY_MODULES:

@@ -317,7 +317,7 @@ class Mapping(dict):
         (Output(1, meta={"f": print}), "output.meta['f'] is a builtin_function_or_method"),
         ({frozenset(): 1}, "output.keys()[0] is a frozenset"),
         ((Level.LOW,), "Level, which would not arrive as itself; make it a plain int"),
-        (collections.OrderedDict(), "make it a plain dict"),
+        (collections.Counter(), "make it a plain dict"),
         (Mapping(), "make it a plain dict"),
         (np.ma.array([1]), "MaskedArray, which would not arrive as itself"),
         (np.array([None]), "output has the dtype object"),
@@ -373,3 +373,10 @@ def test_libraries_load_only_for_values_that_need_them():
         print(heavy())
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n['numpy']\n"
+
+
+def test_a_state_dict_arrives_as_one():
+    sent = collections.OrderedDict([("b", np.ones(3)), ((1, 2), collections.OrderedDict(a=1))])
+    arrived = decode(*encode(sent))
+    assert type(arrived) is type(arrived[1, 2]) is collections.OrderedDict
+    assert list(arrived) == list(sent) and arrived["b"].tolist() == [1, 1, 1]
