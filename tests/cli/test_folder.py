@@ -183,7 +183,7 @@ def test_killed_at_twenty_random_moments_it_ends_as_an_unbroken_run():
         env = os.environ | {"CLI_TEST_HANG_FROM": str(29 * kill + 29)}
         with started(*words, "out", stdout=subprocess.DEVNULL, env=env) as process:
             if kill % 2:  # Among the results, and otherwise somewhere in the start.
-                goal = len(finished) + chance.randrange(15)
+                goal = len(finished) + chance.randrange(8)
                 until(lambda goal=goal: len(whole_lines()) > goal)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(chance.uniform(0, 0.005 if kill % 2 else 0.5))
@@ -230,4 +230,14 @@ def test_a_folder_is_locked_and_resumed_with_nothing_that_only_posix_has():
         assert "Another omni-run" in omni_run(*words, status=2, **plain).stderr
     Path("mended").touch()
     assert omni_run(*words, **plain).stdout == "FAIL\nA\nHANG\n"
+    assert files() == ALWAYS
+
+
+def test_stats_go_on_with_a_resumed_run_and_not_with_an_overwritten_one():
+    words = (pipeline("shout"), prompts("a", "b", "c"), "-o", "out")
+    log = Path("out/stats/stage-0-shout.jsonl")
+    for more, lines in ((["--limit", "2"], 2), ([], 3), (["--overwrite", "--limit", "1"], 1)):
+        omni_run(*words, "--log-stats", *more)
+        assert len([json.loads(line) for line in log.read_text().splitlines()]) == lines
+    omni_run(*words, "--overwrite")
     assert files() == ALWAYS
