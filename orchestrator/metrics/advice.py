@@ -45,8 +45,14 @@ class Facts:
         return float(self.figures["compute_ms"]["mean"] or 0) / 1000
 
     @property
+    def processes(self) -> int:
+        return int(self.figures["replicas"] * self.spec.runtime.group_size)
+
+    @property
     def crowded(self) -> bool:
-        return bool(self.present > 1.2 * self.figures["replicas"])
+        """Whether requests stood in line."""
+        served = self.figures["replicas"] * self.figures["batch_size"]["mean"]
+        return bool(self.present > 1.2 * served)
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Spare:
 
     cores: float
     memory: int
+    of_cores: int  # How many it may use.
 
 
 Cure = tuple[str, list[str]]  # A sentence with no full stop, and what to pass to --set.
@@ -130,8 +137,7 @@ def _waits_outside(stage: Facts, used: list[Facts]) -> bool:
 
 def _larger_batches(stage: Facts) -> Cure | None:
     full = stage.figures["batch_size"]["p90"] >= 0.8 * stage.batch_limit
-    beyond = stage.present > 1.2 * stage.figures["replicas"] * stage.figures["batch_size"]["mean"]
-    if not (stage.traits.batches or stage.traits.stepped) or not (full and beyond):
+    if not (stage.traits.batches or stage.traits.stepped) or not (full and stage.crowded):
         return None
     size = max(2 * stage.batch_limit, _GROWTH)
     return "Let it take larger batches", [f"{stage.spec.name}.runtime.max_batch_size={size}"]
@@ -191,8 +197,12 @@ class _Advisor:
         threaded = spec.stage_type.extra is not None or stage.cores > 1.3 * spec.runtime.group_size
         fixed = "OMP_NUM_THREADS" in spec.runtime.env
         # Threads that have to share a core are far slower than fewer would be.
-        processes = stage.figures["replicas"] * spec.runtime.group_size
-        more = min(int((self._spare.cores + 0.15) / processes), (_GROWTH - 1) * stage.threads)
+        overlap = sum(each.present for each in self._used) > 1.1
+        rivals = [
+            e for e in self._used if e is stage or (overlap and e.load >= 0.1 and not e.remote)
+        ]
+        free = self._spare.of_cores - sum(each.threads * each.processes for each in rivals)
+        more = min(free // stage.processes, (_GROWTH - 1) * stage.threads)
         if not (ours and threaded) or fixed or more < 1 or stage.cores < _BUSY * stage.threads:
             return None
         return "Give it more threads", [f"{spec.name}.runtime.threads={stage.threads + more}"]

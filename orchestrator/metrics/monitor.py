@@ -23,7 +23,7 @@ class Monitor:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pipeline = engine.startup.pipeline
-        self._sampler = sampler = Sampler(engine.fleet.replicas)
+        self._sampler = sampler = Sampler(engine.fleet.replicas, engine.scheduler.board)
         live, workers = engine.scheduler.board.requests, engine.fleet.by_epoch
         if not engine.act(lambda: engine.recorder.watch(live, workers, sampler.close)):
             sampler.close()
@@ -130,7 +130,8 @@ class Monitor:
         pools = host_pools()
         reserved = sum(each.host.size for each in self._needs.values() if each.host is not None)
         memory = min(min(pool.free, pool.total - reserved) for pool in pools)
-        return Spare(max(0.0, usable_cores() - used), max(0, memory))
+        cores = usable_cores()
+        return Spare(max(0.0, cores - used), max(0, memory), cores)
 
 
 def _sizes(track: Track, planned: int | None, on_device: int | None) -> dict[str, Any]:

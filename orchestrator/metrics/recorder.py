@@ -38,8 +38,9 @@ class Recorder:
         self._visits: list[Usage] = []  # These two are yet to be added up.
         self._latencies: list[float] = []
         self._live: Mapping[str, Request] = {}
-        self._active_s = self._idle_at = 0.0
-        self._active_since: float | None = None
+        self._active_s = 0.0
+        self._counted = 0.0  # The time up to which that has been counted,
+        self._idle = True  # and whether nothing was in flight then.
         self._log = self._timeline = None
         with ExitStack() as closers:
             if wishes.log_stats is not None:
@@ -79,17 +80,15 @@ class Recorder:
                     self._requests.failures[event.error.code] += 1
                 elif event.kind == "refused":
                     self._requests.failures["invalid_request"] += 1
-        if self._active_since is None:
-            self._active_since = self._began([event.request for event in events])
-        if not self._live:
-            self._idle_at = max(events[-1].at, self._active_since)
-            self._active_s += self._idle_at - self._active_since
-            self._active_since = None
+        since = self._began([event.request for event in events]) if self._idle else self._counted
+        self._counted = max(events[-1].at, since)
+        self._active_s += self._counted - since
+        self._idle = not self._live
 
     def _began(self, requests: list[Request]) -> float:
         """When the pipeline stopped being idle, if these have been in flight since."""
         requests += islice(self._live.values(), 1)
-        return max(self._idle_at, min([request.born for request in requests]))
+        return max(self._counted, min([request.born for request in requests]))
 
     def count_invalid(self, now: float) -> None:
         """A prompt was turned away before it reached the scheduler."""
@@ -118,7 +117,7 @@ class Recorder:
         """For how long there has been a request in flight."""
         if not self._live:
             return self._active_s
-        return self._active_s + now - (self._active_since or self._began([]))
+        return self._active_s + now - (self._began([]) if self._idle else self._counted)
 
     def close(self) -> None:
         self._closers.close()

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from orchestrator.metrics.memory import KINDS, Sample, cpu_demand, sample
+from orchestrator.scheduler.state import Board
 
 if TYPE_CHECKING:
     from orchestrator.runtime.replicas import Replica
 
 _PERIOD_S = 1.0
+_IDLE_PERIODS = 10  # With no requests, memory still moves in a call, a reload or a restart.
 _STALLED_S = 5.0
 
 
@@ -40,10 +42,11 @@ class Track:
 
 
 class Sampler:
-    def __init__(self, replicas: Sequence[Replica]) -> None:
+    def __init__(self, replicas: Sequence[Replica], board: Board) -> None:
         self.own = Track()
         self._tracks: dict[tuple[int, int, int], Track] = {}  # By position, replica and rank.
         self._replicas = replicas
+        self._board = board
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -83,8 +86,12 @@ class Sampler:
                     track.count(pid)
 
     def _run(self) -> None:
+        board, seen, skipped = self._board, None, 0
         while not self._closing.wait(_PERIOD_S):
-            self.refresh()
+            skipped += 1
+            if board.requests or board.serial != seen or skipped >= _IDLE_PERIODS:
+                seen, skipped = board.serial, 0
+                self.refresh()
 
 
 def _pids(replica: Replica) -> list[int]:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.runtime.replicas import Replica
 
 _NO_PID = 2**22  # Above any real one: for a worker that is a thread, or on another host.
-_KINDS = ("request", "work", "waiting")  # Of lanes, from the top.
+_FIRST_LANE = {"request": 10**7, "work": 10**7, "waiting": 2 * 10**7}  # Viewers sort by this.
 _Point = tuple[int, int, int]  # Time, process and lane.
 
 
@@ -37,7 +37,7 @@ class Timeline:
         self._pid = os.getpid()
         self._zero = monotonic()
         self._lanes: dict[tuple[int, str], list[tuple[int, int]]] = {}  # (Free from, lane), sorted.
-        self._lane_ids = count(2 * _NO_PID)
+        self._lane_ids = count()
         self._flow_ids = count(1)
         self._stops: dict[str, list[_Point]] = {}  # For each request in flight.
         self._slices: list[dict[str, Any]] = []
@@ -105,10 +105,8 @@ class Timeline:
         if free := bisect_right(lanes, (start + 1, 0)):
             lane = lanes.pop(free - 1)[1]
         else:
-            lane, number = next(self._lane_ids), len(lanes)
-            self._name(pid, lane, "thread_name", name=f"{kind} {number}")
-            rank = _KINDS.index(kind) * 10**6 + number
-            self._name(pid, lane, "thread_sort_index", sort_index=rank)
+            lane = _FIRST_LANE[kind] + next(self._lane_ids)
+            self._name(pid, lane, "thread_name", name=f"{kind} {len(lanes)}")
         insort(lanes, (end, lane))
         return lane
 
