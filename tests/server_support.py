@@ -1,10 +1,14 @@
 """A real `omni-run serve` process, and the clients that talk to it."""
 
+import base64
+import http.client
+import io
 import json
 import os
 import socket
 import subprocess
 import sys
+import wave
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -48,9 +52,9 @@ class Server:
         import openai
 
         options = {"api_key": self.key or "none", "_strict_response_validation": True, **options}
-        http = openai.DefaultHttpxClient(trust_env=False)
+        plain = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(
-            base_url=f"{self.url}/v1", max_retries=0, http_client=http, **options
+            base_url=f"{self.url}/v1", max_retries=0, http_client=plain, **options
         )
         return self._stack.enter_context(client)
 
@@ -112,3 +116,84 @@ def serving(folder, *words, key=None, env=None, wait=True):
             process.terminate()
             assert process.wait(PATIENCE_S) == 0, server.log()
         assert "orchestrator/server/" not in server.log(), server.log()
+
+
+def post_head(path, length, **headers):
+    lines = [f"POST {path} HTTP/1.1", "host: localhost", f"content-length: {length}"]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def post(path, **fields):
+    """A request as bytes, for a bare socket."""
+    body = json.dumps(fields).encode()
+    return post_head(path, len(body)) + body
+
+
+def answer_on(connection):
+    """The status, headers and JSON that come on a bare socket."""
+    with http.client.HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.headers, json.loads(response.read())
+
+
+def events(response):
+    """The server-sent events of an httpx response."""
+    lines = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
+    return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+def refusal(response, status=400):
+    """The error of an httpx response, which must have OpenAI's shape."""
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert "Traceback" not in error["message"]
+    return error
+
+
+def png(colour="red", size=(4, 3)):
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.new("RGB", size, colour).save(file, "PNG")
+    return file.getvalue()
+
+
+def wav(seconds=1.0, rate=16000):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes(bytes(2 * round(seconds * rate)))
+    return file.getvalue()
+
+
+def b64(data):
+    return base64.b64encode(data).decode()
+
+
+def picture(text):
+    """The image in base64 text, or in a data: URL."""
+    from PIL import Image
+
+    return Image.open(io.BytesIO(base64.b64decode(text.rpartition(",")[2])))
+
+
+def sound(data):
+    """A file's samples and their rate."""
+    import av
+    import numpy as np
+
+    with av.open(io.BytesIO(data)) as container:
+        floats, stream = av.AudioResampler(format="flt"), container.streams.audio[0]
+        frames = [each for frame in container.decode(stream) for each in floats.resample(frame)]
+        return np.concatenate([frame.to_ndarray()[0] for frame in frames]), stream.rate
+
+
+def film(data):
+    """An MP4's frames and their rate."""
+    import av
+
+    with av.open(io.BytesIO(data)) as container:
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        return frames, container.streams.video[0].average_rate

@@ -12,7 +12,16 @@ from orchestrator.errors import OmniError
 from orchestrator.server.errors import ApiError, explain
 from orchestrator.server.gate import Gate
 from orchestrator.server.responses import error_response
-from orchestrator.server.routes import operations, pipeline
+from orchestrator.server.routes import (
+    admin,
+    audio,
+    chat,
+    completions,
+    images,
+    operations,
+    pipeline,
+    videos,
+)
 from orchestrator.server.service import Service
 
 
@@ -20,6 +29,9 @@ def create_app(service: Service) -> ASGIApp:
     # No generated documentation: its page loads scripts from another host.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     routers = [pipeline.router, operations.router]
+    routers += [chat.router, completions.router, audio.router, images.router, videos.router]
+    if service.settings.admin_key is not None:
+        routers.append(admin.router)
     for router in routers:
         app.router.routes += router.routes
     for kind in (ApiError, OmniError, HTTPException):

@@ -59,6 +59,11 @@ class Connection(HttpToolsProtocol):
             self._read_timer = None
         super().on_headers_complete()
 
+    def on_response_complete(self) -> None:
+        if self.cycle.response_complete:
+            self.cycle.body = bytearray()  # What had come of a refused upload.
+        super().on_response_complete()
+
     def send_400_response(self, msg: str) -> None:
         self._refuse(ApiError(400, "invalid_request", "That is not an HTTP/1.1 request."))
 

@@ -80,5 +80,5 @@ def _sound(container: Any, charge: Charge) -> Audio | None:
             rate = frame.sample_rate
     if not parts:
         return None
-    samples = np.concatenate(parts)
+    samples: Any = np.concatenate(parts)
     return Audio(samples[:, 0] if samples.shape[1] == 1 else samples, rate)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import struct
 from dataclasses import dataclass
@@ -119,3 +120,8 @@ def encode_image(image: Image.Image, name: str = "png", quality: int = 100) -> b
     file = io.BytesIO()
     image.convert("RGBA" if keeps_alpha else "RGB").save(file, name, quality=quality)
     return file.getvalue()
+
+
+def image_url(image: Image.Image, name: str = "png", quality: int = 100) -> str:
+    data = base64.b64encode(encode_image(image, name, quality))
+    return f"data:image/{name};base64,{data.decode()}"

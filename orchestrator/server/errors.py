@@ -6,7 +6,15 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from orchestrator.errors import ConfigError, InvalidRequest, OmniError, RequestFailed, RpcError
+from orchestrator.errors import (
+    ConfigError,
+    EngineDeadError,
+    InvalidRequest,
+    OmniError,
+    RequestFailed,
+    RpcError,
+    StartupError,
+)
 
 log = logging.getLogger("omni_run")
 
@@ -70,7 +78,12 @@ def explain(error: Exception) -> ApiError:
     if isinstance(error, RpcError):
         log.error("%s", f"{error}\n{error.traceback}".rstrip())
         return ApiError(500, "stage_error", str(error))
-    if isinstance(error, OmniError):
+    if isinstance(error, StartupError):
+        log.error("%s", error)
+        return ApiError(500, "stage_error", error.message)
+    if isinstance(error, EngineDeadError):
         return ApiError(503, "unavailable", str(error))
+    if type(error) is OmniError:  # The call does not suit the engine's state.
+        return ApiError(409, "conflict", str(error))
     log.error("The server failed on a request.", exc_info=error)
     return ApiError(500, "internal_error", "The server failed on this request. Its log says why.")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from python_multipart import FormParser
@@ -23,6 +23,10 @@ _OBJECT = msgspec.json.Decoder(dict[str, Any])
 _T = TypeVar("_T")
 
 
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Filled = Annotated[str, msgspec.Meta(min_length=1)]
+
+
 @dataclass(frozen=True)
 class Upload:
     data: bytes
@@ -34,6 +38,13 @@ class Fields:
     def __init__(self, values: dict[str, Any], is_form: bool = False) -> None:
         self._values = values
         self._is_form = is_form
+
+    def over(self, query: Fields) -> Fields:
+        """These together with a query's."""
+        return Fields(query._values | self._values, is_form=True) if query._values else self
+
+    def has(self, name: str) -> bool:
+        return self._values.get(name) is not None
 
     def take(self, name: str, kind: Any, default: Any = _REQUIRED) -> Any:
         if (value := self._values.pop(name, None)) is None:
@@ -71,6 +82,9 @@ class Fields:
 
     def rest(self) -> dict[str, Any]:
         found = {name: self.take(name, Any, None) for name in list(self._values)}
+        for name, value in found.items():
+            if isinstance(value, Upload) or name == "$type":
+                raise invalid(f"This route takes no such {name[:80]!r}. Leave it out.", name)
         return {name: value for name, value in found.items() if value is not None}
 
     def finish(self) -> None:
@@ -92,7 +106,16 @@ def fields_of(request: Request) -> Fields:
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind == b"multipart/form-data":
         return _multipart(request.scope[BODY], options.get(b"boundary"))
-    return Fields(json_body(request, _OBJECT))
+    values = json_body(request, _OBJECT)
+    if isinstance(values.get("extra_body"), dict):  # vLLM-Omni's examples send it as it stands.
+        values |= values.pop("extra_body")
+    return Fields(values)
+
+
+def query_of(request: Request) -> Fields:
+    query = request.query_params
+    lists = {name: query.getlist(name) for name in query}
+    return Fields({name: each if each[1:] else each[0] for name, each in lists.items()}, True)
 
 
 def _multipart(body: bytes, boundary: bytes | None) -> Fields:

@@ -14,6 +14,7 @@ from orchestrator.server.shape import Shape
 
 # From the best to the worst. A pipeline is as well as its worst stage.
 _STATES = ("ready", "degraded", "paused", "sleeping", "loading", "dead")
+SERVING = ("ready", "degraded")
 
 
 class Model:

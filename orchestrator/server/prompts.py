@@ -18,7 +18,7 @@ from orchestrator.server.decoding import DECODERS
 from orchestrator.server.errors import invalid
 from orchestrator.server.shape import Shape
 from orchestrator.server.sources import from_base64
-from orchestrator.server.values import Values
+from orchestrator.server.values import Values, member
 from orchestrator.wire.values import Audio
 
 MEDIA = "multi_modal_data"
@@ -79,11 +79,11 @@ class Reader(Values):
         elif isinstance(value, dict):
             if isinstance(media := value.get(MEDIA), dict):
                 for kind, items in media.items():
-                    media[kind] = self._loaded(kind, items, f"{where}.{MEDIA}.{kind}")
+                    media[kind] = self._loaded(kind, items, member(member(where, MEDIA), kind))
             if isinstance(value.get("messages"), list):
-                self._move_parts(value, "messages" if where == "" else f"{where}.messages")
+                self._move_parts(value, member(where, "messages"))
             for key, item in value.items():
-                self._secure(item, f"{where}.{key}" if where else key)
+                self._secure(item, member(where, key))
 
     def _loaded(self, kind: Any, item: Any, where: str) -> Any:
         if isinstance(item, list):
@@ -137,16 +137,16 @@ class Reader(Values):
             return [self._params(each, f"{where}[{at}]") for at, each in enumerate(given)]
         if not isinstance(given, dict):
             return given
-        found = {key: self._params(item, f"{where}.{key}") for key, item in given.items()}
+        found = {key: self._params(item, member(where, key)) for key, item in given.items()}
         if isinstance(adapter := found.get("lora_request"), dict):
             del found["lora_request"]
-            found |= self.lora(adapter, f"{where}.lora_request")
+            found |= self.lora(adapter, member(where, "lora_request"))
         if isinstance(bias := found.get("logit_bias"), dict):
             found["logit_bias"] = {_token(key): value for key, value in bias.items()}
         if isinstance(extras := found.get("extra_args"), dict):
             for key, item in extras.items():
                 if not _PROSE.fullmatch(str(key)):
-                    _refuse_text(item, f"{where}.extra_args.{key}".lstrip("."))
+                    _refuse_text(item, member(where, f"extra_args.{key}"))
         return found
 
 

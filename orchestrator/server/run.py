@@ -97,7 +97,8 @@ async def _load(model: Model) -> None:
 
     def load() -> None:
         try:
-            result.set_result(model.load())
+            model.load()
+            result.set_result(None)
         except BaseException as error:
             result.set_exception(error)
 

@@ -29,9 +29,6 @@ class StageShape:
         """Whether it recognises speech. Such a stage takes text for the path of a sound file."""
         return self.param_names >= _LISTENER_PARAMS
 
-    def takes(self, name: str) -> bool:
-        return self.params_type is None or name in self.param_names
-
 
 class Shape:
     def __init__(self, omni: Front) -> None:

@@ -74,6 +74,11 @@ def _tensor_to_json(value: Any) -> dict[str, Any]:
     return {TYPE: "tensor", "dtype": name, "shape": shape, "data": data}
 
 
+def member(where: str, key: object) -> str:
+    """The path to a value, for messages. A long key is cut: the path is copied at every step."""
+    return f"{where}.{key!s:.40}".lstrip(".")
+
+
 class Values:
     """Reads one request's values."""
 
@@ -93,7 +98,7 @@ class Values:
             return given
         if TYPE in given:
             return self._special(given, where, depth)
-        return {key: self.value(item, f"{where}.{key}", depth + 1) for key, item in given.items()}
+        return {key: self.value(item, member(where, key), depth + 1) for key, item in given.items()}
 
     def media(self, kind: str, source: str | bytes, where: str) -> Any:
         """An audio, image or video value, from a file's bytes or a URL or path that is allowed."""

@@ -21,6 +21,7 @@ LIBRARIES = {
     "recovery": ("pyzmq", "msgspec"),
     "metrics": ("pyzmq", "msgspec"),
     "batch": ("pyzmq", "msgspec"),
+    "serving": ("uvicorn", "uvloop", "fastapi", "mosec"),
     "llm": ("torch", "transformers", "piper-tts"),
 }
 

@@ -9,12 +9,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.server.models import Model, worst
+from orchestrator.server.models import SERVING, Model, worst
 from orchestrator.server.responses import json_response
 from orchestrator.server.service import Service, service_of
 
 router = APIRouter()
-_SERVING = ("ready", "degraded")
 
 
 @router.get("/v1/models")
@@ -34,7 +33,7 @@ async def health(request: Request, model: str | None = None) -> Response:
     models = service.models if model is None else [service.models.find(model)]
     found = {each.name: each.health() for each in models}
     state = _overall(service, found)
-    return json_response({"status": state, "models": found}, 200 if state in _SERVING else 503)
+    return json_response({"status": state, "models": found}, 200 if state in SERVING else 503)
 
 
 @router.get("/status")
@@ -76,12 +75,19 @@ def _status(model: Model) -> dict[str, Any]:
     health = model.health()
     if not model.loaded:
         return health
-    status = model.omni.status()
-    specs = model.options.pipeline.stages
-    stages = [
-        {**own, **state, "sources": spec.engine_input_source, "final": at.final, "type": at.kind}
-        for own, state, spec, at in zip(
-            status["stages"], health["stages"], specs, model.shape.stages, strict=True
-        )
-    ]
-    return {**status, "status": health["status"], "stages": stages}
+    status, figures = model.omni.status(), model.omni.metrics()
+    for stage, spec in zip(model.shape.stages, model.options.pipeline.stages, strict=True):
+        status["stages"][stage.position] |= {
+            "status": health["stages"][stage.position]["status"],
+            "sources": spec.engine_input_source,
+            "final": stage.final,
+            "type": stage.kind,
+            "metrics": _brief(figures["stages"][stage.position]),
+        }
+    return {**status, "status": health["status"], "requests": _brief(figures["requests"])}
+
+
+def _brief(figures: dict[str, Any]) -> dict[str, Any]:
+    """Without the histograms' buckets, which `/metrics` has."""
+    kept = ((key, value) for key, value in figures.items() if key != "buckets")
+    return {key: _brief(value) if isinstance(value, dict) else value for key, value in kept}

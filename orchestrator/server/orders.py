@@ -1,0 +1,138 @@
+"""One OpenAI request as requests to a pipeline: who takes its fields, and whose output answers."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from starlette.requests import Request
+
+from orchestrator.errors import suggest
+from orchestrator.server.errors import invalid
+from orchestrator.server.fields import Fields
+from orchestrator.server.models import Model
+from orchestrator.server.parts import Part, Targets, cannot_serve, interleave, parts_of
+from orchestrator.server.service import reader_of, service_of
+from orchestrator.server.shape import Shape, StageShape
+
+MOST_COPIES = 64
+_ABOUT_THE_CALLER = ("user", "safety_identifier", "metadata", "service_tier")
+
+
+def find_model(request: Request, fields: Fields, suits: Callable[[Shape], object]) -> Model:
+    name = fields.take("model", str, None)
+    return service_of(request).models.find(name, lambda model: suits(model.shape))
+
+
+class Order:
+    def __init__(self, request: Request, model: Model, kinds: Sequence[str]) -> None:
+        """For outputs of these types. The first type's stages get the first pick of the fields."""
+        self.model = model
+        self.reader = reader_of(request)
+        self.targets: Targets = {}
+        self._timeout = service_of(request).settings.timeout
+        self._params: list[dict[str, Any]] = [{} for _ in model.shape.stages]
+        for kind in kinds:
+            if not (stages := model.shape.giving(kind)):
+                gives = " and ".join(dict.fromkeys(str(each.kind) for each in model.shape.finals))
+                raise cannot_serve(model.name, f"it gives {gives}, not {kind}")
+            self.targets[kind] = stages[-1:] if stages[-1].kind else stages
+
+    def takers(self, name: str) -> list[StageShape]:
+        """The stages that a field is for.
+
+        They are the nearest to the answer that declares it, those before it of the same type, and
+        any that take all. So `guidance_scale` for a picture passes by the writer of its prompt.
+        """
+        shape = self.model.shape
+        paths = [shape.upstream(stages) for stages in self.targets.values()]
+        everyone = shape.upstream(stage for stages in self.targets.values() for stage in stages)
+        found = [stage for stage in everyone if stage.params_type is None]
+        for path in [everyone] if name == "seed" else paths:
+            if declared := [stage for stage in path if name in stage.param_names]:
+                first = declared[0].params_type
+                return found + [s for s in declared if s.params_type == first or name == "seed"]
+        return found
+
+    def declares(self, name: str) -> bool:
+        return any(stage.params_type for stage in self.takers(name))
+
+    def value_of(self, name: str) -> Any:
+        """What the nearest stage will have for this parameter, if we can know."""
+        takers = sorted(self.takers(name), key=lambda stage: stage.params_type is None)
+        values = ((stage.defaults | self._params[stage.position]).get(name) for stage in takers)
+        return next((value for value in values if value is not None), None)
+
+    def give(self, name: str, value: Any, field: str | None = None) -> None:
+        """Set a sampling parameter, unless the value is None. `field` is the client's word."""
+        if value is None:
+            return
+        if not (takers := self.takers(name)):
+            known = {name for stage in self.model.shape.stages for name in stage.param_names}
+            hint = "Leave it out." if field or name in known else suggest(name[:80], known)
+            field = (field or name)[:80]
+            raise invalid(f"The model {self.model.name!r} takes no {field!r} here. {hint}", field)
+        for stage in takers:
+            self._params[stage.position][name] = value
+
+    async def give_rest(self, fields: Fields) -> None:
+        """Each field that the route has not taken is a sampling parameter."""
+        fields.drop(*_ABOUT_THE_CALLER)
+        lora, listed = (
+            fields.take("lora", Any, None),
+            fields.take("sampling_params_list", Any, None),
+        )
+        rest = fields.rest()
+        if "extra_params" in rest:
+            rest["extra_args"] = rest.pop("extra_params")
+        if rest or lora is not None or listed is not None:
+            await asyncio.to_thread(self._read, rest, lora, listed)
+
+    def _read(self, rest: dict[str, Any], lora: Any, listed: Any) -> None:
+        for name, value in self.reader.params(rest, "").items():
+            self.give(name, value)
+        for name, value in ({} if lora is None else self.reader.lora(lora)).items():
+            self.give(name, value, "lora")
+        own = self.model.omni._sorter.sort(self.reader.params(listed))
+        self._params = [given | more for given, more in zip(self._params, own, strict=True)]
+
+    async def prompt(self, given: dict[str, Any]) -> Any:
+        present = {key: value for key, value in given.items() if value is not None}
+        return await asyncio.to_thread(self.reader.prompt, present, self.model.shape, "")
+
+    def run(self, prompts: Sequence[Any], copies: int = 1) -> AsyncGenerator[Part, None]:
+        """The outputs as they come, for `copies` of each prompt, numbered in that order."""
+        if len(prompts) * copies > MOST_COPIES:
+            raise invalid(f"One request may ask for {MOST_COPIES} results, counting n.", "n")
+        if copies > 1 and self.takers("seed") and self.value_of("seed") is None:
+            self.give("seed", secrets.randbits(31))
+        streams = [
+            self._stream(prompt, at * copies + copy, copy)
+            for at, prompt in enumerate(prompts)
+            for copy in range(copies)
+        ]
+        return streams[0] if len(streams) == 1 else interleave(streams)
+
+    async def _stream(self, prompt: Any, index: int, copy: int) -> AsyncGenerator[Part, None]:
+        typed = all(stages[0].kind for stages in self.targets.values())
+        outputs = self.model.engine().generate(
+            prompt,
+            sampling_params_list=[self._of_copy(stage, copy) for stage in self.model.shape.stages],
+            output_modalities=list(self.targets) if typed else None,
+            timeout=self._timeout,
+        )
+        async with (
+            aclosing(outputs),
+            aclosing(parts_of(outputs, self.targets, index, self.model.name)) as parts,
+        ):
+            async for part in parts:
+                yield part
+
+    def _of_copy(self, stage: StageShape, copy: int) -> dict[str, Any]:
+        """Copy i has `seed + i`, wherever the seed was set, or all would be alike."""
+        params = self._params[stage.position]
+        seed = params.get("seed", stage.defaults.get("seed"))
+        return {**params, "seed": seed + copy} if copy and type(seed) is int else params

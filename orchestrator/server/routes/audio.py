@@ -1,0 +1,148 @@
+"""`/v1/audio`: text to speech, and speech to text."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from math import ceil
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from orchestrator.api.params import SamplingParams
+from orchestrator.server.encoding import AUDIO_FORMATS, PCM_RATE, AudioEncoder, encode_audio
+from orchestrator.server.errors import invalid
+from orchestrator.server.fields import Filled, Upload, fields_of
+from orchestrator.server.orders import Order, find_model
+from orchestrator.server.parts import Part, Whole, cannot_serve, collect
+from orchestrator.server.responses import Streamed, event_stream, json_response
+from orchestrator.server.shape import Shape
+from orchestrator.wire.values import Audio
+
+router = APIRouter()
+_Speed = Annotated[float, msgspec.Meta(ge=0.25, le=4)]
+# A client has to name a voice. Any of OpenAI's stands for the pipeline's own.
+_STOCK_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx"),
+    *("sage", "shimmer", "verse", "default"),
+)
+
+
+@router.post("/v1/audio/speech")
+async def speak(request: Request) -> Response:
+    fields = fields_of(request)
+    order = Order(request, find_model(request, fields, lambda s: s.giving("audio")), ["audio"])
+    text, name = fields.take("input", Filled), fields.choice("response_format", AUDIO_FORMATS)
+    framing = fields.choice("stream_format", ("audio", "sse"))
+    streams = fields.take("stream", bool, True)
+    give_voice(order, fields.take("voice", Any, None))
+    _give_speed(order, fields.take("speed", _Speed, None))
+    order.give("instructions", fields.take("instructions", str, None) or None)
+    await order.give_rest(fields)
+    parts = order.run([await order.prompt({"prompt": text})])
+    media_type = AUDIO_FORMATS[name].media_type
+    if framing == "sse":
+        return event_stream(_speech_events(_encoded(parts, name)))
+    if streams:
+        return Streamed(_encoded(parts, name), media_type)
+    whole = (await collect(parts)).get((0, "audio"), Whole())
+    silence = Audio(np.zeros(0, np.float32), PCM_RATE)
+    data = await asyncio.to_thread(lambda: encode_audio(whole.joined(silence), name))
+    return Response(data, media_type=media_type)
+
+
+def give_voice(order: Order, voice: Any) -> None:
+    voice = voice.get("id", voice) if isinstance(voice, dict) else voice
+    if not isinstance(voice, str | None):
+        raise invalid("voice must be a name.", "voice")
+    if not order.declares("speaker"):
+        if voice not in _STOCK_VOICES or (order.takers("voice") and not order.declares("voice")):
+            order.give("voice", voice)
+    elif voice is not None and voice not in _STOCK_VOICES:
+        order.give("speaker", int(voice) if voice.isdecimal() and len(voice) < 9 else voice)
+
+
+def _give_speed(order: Order, speed: float | None) -> None:
+    if speed is not None and order.declares("length_scale"):
+        order.give("length_scale", (order.value_of("length_scale") or 1) / speed)
+    elif speed != 1 or order.takers("speed"):
+        order.give("speed", speed)
+
+
+async def _encoded(parts: AsyncGenerator[Part, None], name: str) -> AsyncGenerator[bytes, None]:
+    encoder = AudioEncoder(name)
+    async with aclosing(parts):
+        async for part in parts:
+            for audio in part.values:
+                if data := await asyncio.to_thread(encoder.add, audio):
+                    yield data
+    if data := encoder.finish():
+        yield data
+
+
+async def _speech_events(pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[Any, None]:
+    async with aclosing(pieces):
+        async for piece in pieces:
+            yield {"type": "speech.audio.delta", "audio": piece}
+    yield {"type": "speech.audio.done"}
+
+
+@router.post("/v1/audio/transcriptions")
+async def transcribe(request: Request) -> Response:
+    return await _write_down(request, None)
+
+
+@router.post("/v1/audio/translations")
+async def translate(request: Request) -> Response:
+    return await _write_down(request, "translate")
+
+
+async def _write_down(request: Request, task: str | None) -> Response:
+    fields = fields_of(request)
+    model = find_model(request, fields, _transcribes)
+    order = Order(request, model, ["text"])
+    if not _transcribes(model.shape):
+        raise cannot_serve(model.name, "it takes no speech to write down")
+    if heard := [stage for stage in model.shape.giving("text") if stage.listens]:
+        order.targets["text"] = heard[:1]  # What was said, and not a later stage's answer to it.
+    upload, streams = fields.take("file", Upload), fields.take("stream", bool, False)
+    form = fields.choice("response_format", ("json", "text", "verbose_json"))
+    fields.unsupported(timestamp_granularities=(), include=(), chunking_strategy=("auto",))
+    order.give("task", task, "translation")
+    order.give("temperature", fields.take("temperature", float, None) or None)
+    for name in ("language", "prompt"):
+        order.give(name, fields.take(name, str, None) or None)
+    await order.give_rest(fields)
+    audio = await asyncio.to_thread(order.reader.media, "audio", upload.data, "file")
+    parts, seconds = order.run([{"prompt": audio}]), len(audio.samples) / audio.sample_rate
+    if streams:
+        return event_stream(_transcript_events(parts))
+    text = (await collect(parts)).get((0, "text"), Whole()).joined("")
+    if form == "text":
+        return Response(f"{text}\n", media_type="text/plain")
+    found = {"text": text, "usage": {"type": "duration", "seconds": ceil(seconds)}}
+    if form == "verbose_json":
+        language = "english" if task else order.value_of("language") or "unknown"
+        found |= {"task": task or "transcribe", "language": language, "duration": seconds}
+    return json_response(found)
+
+
+def _transcribes(shape: Shape) -> bool:
+    """A first stage that writes with `SamplingParams` would answer, where it could hear at all."""
+    first = [stage for stage in shape.upstream(shape.giving("text")) if not stage.sources]
+    return any(stage.params_type != SamplingParams.__name__ for stage in first)
+
+
+async def _transcript_events(parts: AsyncGenerator[Part, None]) -> AsyncGenerator[Any, None]:
+    said = []
+    async with aclosing(parts):
+        async for part in parts:
+            for text in filter(None, part.values):
+                said.append(text)
+                yield {"type": "transcript.text.delta", "delta": text}
+    yield {"type": "transcript.text.done", "text": "".join(said)}

@@ -1,0 +1,219 @@
+"""`/v1/chat/completions`: a conversation in; text, speech or pictures out."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from orchestrator.server.encoding import AUDIO_FORMATS, AudioEncoder, encode_audio, image_url
+from orchestrator.server.errors import invalid
+from orchestrator.server.fields import Count, Fields, fields_of
+from orchestrator.server.orders import Order, find_model
+from orchestrator.server.parts import Part, Whole, collect
+from orchestrator.server.responses import event_stream, json_response
+from orchestrator.server.routes import texts
+from orchestrator.server.routes.audio import give_voice
+from orchestrator.server.shape import Shape
+
+router = APIRouter()
+_KINDS = ("text", "audio", "image")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_Messages = Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
+_Modalities = Annotated[list[Literal["text", "audio", "image"]], msgspec.Meta(min_length=1)]
+
+
+class _Speech(msgspec.Struct, forbid_unknown_fields=True):
+    format: str | None = None
+    voice: Any = None
+
+
+@router.post("/v1/chat/completions")
+async def chat(request: Request) -> Response:
+    fields = fields_of(request)
+    model = find_model(request, fields, lambda shape: shape.giving("text"))
+    asked = fields.take("modalities", _Modalities, None) or _usual_kind(model.shape)
+    kinds = {*asked, "text"} if _has_transcript(asked, model.shape) else {*asked}
+    order = Order(request, model, [kind for kind in _KINDS if kind in kinds])
+    copies, (streams, with_usage) = fields.take("n", Count, 1), texts.read_streaming(fields)
+    answer = _Answer(
+        texts.envelope(
+            "chatcmpl", "chat.completion.chunk" if streams else "chat.completion", order
+        ),
+        copies,
+        _read_logprobs(order, fields),
+        _read_speech(order, fields, "pcm" if streams else "wav"),
+        "audio" in kinds,
+    )
+    _refuse_what_we_lack(fields)
+    given = _prompt(fields.take("messages", _Messages))
+    given["negative_prompt"] = fields.take("negative_prompt", str, None)
+    texts.give_sampling(order, fields)
+    await order.give_rest(fields)
+    parts = order.run([await order.prompt(given)], copies)
+    if streams:
+        return event_stream(answer.events(parts, with_usage))
+    return json_response(await answer.whole(parts))
+
+
+def _usual_kind(shape: Shape) -> list[str]:
+    return [next((kind for kind in _KINDS if shape.giving(kind)), "text")]
+
+
+def _has_transcript(asked: list[str], shape: Shape) -> bool:
+    return "audio" in asked and any(stage.kind == "text" for stage in shape.finals)
+
+
+def _read_logprobs(order: Order, fields: Fields) -> int | None:
+    wanted, top = fields.take("logprobs", bool, False), fields.take("top_logprobs", int, 0)
+    if top and not wanted:
+        raise invalid("top_logprobs needs logprobs to be true.", "top_logprobs")
+    order.give("logprobs", top if wanted else None)
+    return top if wanted else None
+
+
+def _read_speech(order: Order, fields: Fields, usual: str) -> str:
+    speech = fields.take("audio", _Speech, None)
+    if speech is None:
+        return usual
+    if "audio" not in order.targets:
+        raise invalid('audio needs modalities to be ["text", "audio"].', "audio")
+    name = "pcm" if speech.format == "pcm16" else speech.format or usual
+    if name not in AUDIO_FORMATS:
+        raise invalid(f"audio.format must be pcm16, {', '.join(AUDIO_FORMATS)}.", "audio.format")
+    give_voice(order, speech.voice)
+    return name
+
+
+def _refuse_what_we_lack(fields: Fields) -> None:
+    fields.unsupported(
+        tools=([],),
+        functions=([],),
+        tool_choice=("none", "auto"),
+        function_call=("none", "auto"),
+        parallel_tool_calls=(True, False),
+        response_format=({"type": "text"},),
+        store=(False,),
+        web_search_options=(),
+    )
+
+
+def _prompt(given: list[dict[str, Any]]) -> dict[str, Any]:
+    """The whole conversation, and the user's last words if the model is to answer them."""
+    messages = [_message(each, f"messages[{at}]") for at, each in enumerate(given)]
+    if messages[-1]["role"] != "user":
+        return {"messages": messages}
+    text = messages[-1]["content"]
+    if isinstance(text, list):
+        text = "\n".join(part["text"] for part in text if isinstance(part.get("text"), str))
+    return {"prompt": text, "messages": messages}
+
+
+def _message(given: dict[str, Any], where: str) -> dict[str, Any]:
+    message = {key: value for key, value in given.items() if value is not None}
+    if message.get("role") not in _ROLES:
+        raise invalid(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
+    if message["role"] == "developer":
+        message["role"] = "system"
+    if isinstance(spoken := message.pop("audio", None), dict) and "transcript" in spoken:
+        message.setdefault("content", spoken["transcript"])
+    if message.get("tool_calls") and message["role"] == "assistant":
+        message.setdefault("content", "")
+    content = message.get("content")
+    is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+    if not (isinstance(content, str) or is_parts):
+        raise invalid(f"{where}.content must be text or a list of parts.", f"{where}.content")
+    return message
+
+
+@dataclass
+class _Answer:
+    envelope: dict[str, Any]
+    copies: int
+    top: int | None
+    audio_format: str
+    speaks: bool
+
+    async def whole(self, parts: AsyncGenerator[Part, None]) -> dict[str, Any]:
+        found = defaultdict(Whole, await collect(parts))
+        choices = []
+        for index in range(self.copies):
+            text, sound, images = (found[index, kind] for kind in _KINDS)
+            message = {"role": "assistant", "content": text.joined(""), "refusal": None}
+            if sound.values or images.values:
+                message |= await asyncio.to_thread(self._media, index, text, sound, images)
+            choices.append({"index": index, "message": message, **self._end(text.meta)})
+        metas = [found[index, "text"].meta for index in range(self.copies)]
+        return {**self.envelope, "choices": choices, "usage": texts.usage(metas, self.copies)}
+
+    async def events(
+        self, parts: AsyncGenerator[Part, None], with_usage: bool
+    ) -> AsyncGenerator[dict[str, Any], None]:
+        metas: list[texts.Meta] = [{} for _ in range(self.copies)]
+        encoders = defaultdict[int, AudioEncoder](lambda: AudioEncoder(self.audio_format))
+        envelope, begun = self.envelope | ({"usage": None} if with_usage else {}), set[int]()
+
+        def chunk(index: int, delta: dict[str, Any], end: texts.Meta | None = None) -> Any:
+            role = {} if index in begun else {"role": "assistant"}
+            begun.add(index)
+            ending = {"logprobs": None, "finish_reason": None} if end is None else self._end(end)
+            return {**envelope, "choices": [{"index": index, "delta": role | delta, **ending}]}
+
+        async with aclosing(parts):
+            async for part in parts:
+                if part.kind == "text":
+                    metas[part.index] = part.meta
+                for value in part.values:
+                    yield chunk(part.index, await self._delta(part, value, encoders))
+        for index, meta in enumerate(metas):
+            if index in encoders:
+                rest = self._audio(index, encoders[index].finish(), expires=True)
+                yield chunk(index, {"audio": rest})
+            yield chunk(index, {}, meta)
+        if with_usage:
+            yield {**envelope, "choices": [], "usage": texts.usage(metas, self.copies)}
+
+    async def _delta(
+        self, part: Part, value: Any, encoders: dict[int, AudioEncoder]
+    ) -> dict[str, Any]:
+        if part.kind == "audio":
+            data = await asyncio.to_thread(encoders[part.index].add, value)
+            return {"audio": self._audio(part.index, data)}
+        if part.kind == "image":
+            return {"images": [await asyncio.to_thread(_image_part, value)]}
+        spoken = {"audio": {"id": self._audio_id(part.index), "transcript": value}}
+        return {"content": value, **(spoken if self.speaks else {})}
+
+    def _media(self, index: int, text: Whole, sound: Whole, images: Whole) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if sound.values:
+            data = encode_audio(sound.joined(None), self.audio_format)
+            found["audio"] = {**self._audio(index, data, True), "transcript": text.joined("")}
+        if images.values:  # As parts of the content, which is where vLLM-Omni puts them.
+            words = [{"type": "text", "text": text.joined("")}] if text.values else []
+            found["content"] = [*map(_image_part, images.values), *words]
+        return found
+
+    def _audio(self, index: int, data: bytes, expires: bool = False) -> dict[str, Any]:
+        """The server keeps no audio, so it has expired when it is made."""
+        expiry = {"expires_at": self.envelope["created"]} if expires else {}
+        return {"id": self._audio_id(index), "data": data, **expiry}
+
+    def _audio_id(self, index: int) -> str:
+        return f"audio_{self.envelope['id'].partition('-')[2]}_{index}"
+
+    def _end(self, meta: texts.Meta) -> dict[str, Any]:
+        logprobs = None if self.top is None else {"content": [*texts.logprobs(meta, self.top)]}
+        return {"logprobs": logprobs, "finish_reason": texts.finish_reason(meta)}
+
+
+def _image_part(image: Any) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": image_url(image)}}

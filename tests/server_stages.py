@@ -1,0 +1,183 @@
+"""Toy stages for the server's tests."""
+
+import dataclasses
+import json
+import os
+import time
+from pathlib import Path
+
+from orchestrator import (
+    Audio,
+    InvalidRequest,
+    OmniDiffusionSamplingParams,
+    Output,
+    SamplingParams,
+    Stage,
+    StepStage,
+    Video,
+)
+
+RATE = 16000
+
+
+def same(value):
+    return value
+
+
+def wait_for(path, request=None):
+    while not Path(path).exists() and not (request and request.cancelled):
+        time.sleep(0.005)
+
+
+def obey(word, request):
+    if word == "RAISE":
+        raise KeyError("a secret")
+    if word == "REFUSE":
+        raise InvalidRequest("no such word")
+    if word == "EXIT":
+        os._exit(1)
+    if word.startswith("WAIT:"):
+        wait_for(word.removeprefix("WAIT:"), request)
+
+
+class Writer(Stage):
+    """Repeats its text word by word. To "TELL" it answers with all that it was given."""
+
+    output_type = "text"
+    params_type = SamplingParams
+
+    def process(self, request):
+        if "TELL" in str(request.prompt):
+            yield json.dumps({**request.prompt, **request.params.to_dict()}, default=repr)
+            return
+        words = request.input.split()
+        kept = words[: request.params.max_tokens]
+        for word in kept:
+            obey(word, request)
+            yield f"{request.params.seed} " if word == "SEED" else f"{word} "
+        meta = {"token_ids": list(range(len(kept))), "prompt_tokens": len(words)}
+        yield Output(None, {**meta, "finish_reason": "stop" if kept == words else "length"})
+
+
+@dataclasses.dataclass
+class VoiceParams:
+    speaker: int | str | None = None
+    length_scale: float = 1.0
+
+
+def tone(seconds):
+    import numpy as np
+
+    return Audio(np.sin(np.arange(round(seconds * RATE)) * 2 * np.pi * 440 / RATE) / 2, RATE)
+
+
+class Speaker(Stage):
+    """Half a second of 440 Hz for each word."""
+
+    output_type = "audio"
+    params_type = VoiceParams
+
+    def process(self, request):
+        if request.params.speaker not in (None, "ann"):
+            raise InvalidRequest(f"there is no speaker {request.params.speaker!r}")
+        for word in request.input.split():
+            obey(word, request)
+            if not word.startswith("WAIT:"):
+                yield tone(request.params.length_scale / 2)
+
+
+def measure(audio):
+    yield f"{len(audio.samples) / audio.sample_rate:.1f} s"
+    yield f" at {audio.sample_rate}"
+
+
+class Painter(Stage):
+    """Its pictures are red by their seed, and green by their steps."""
+
+    output_type = "image"
+    params_type = OmniDiffusionSamplingParams
+
+    def process(self, request):
+        from PIL import Image
+
+        params = request.params
+        blue = len(request.prompt.get("negative_prompt", "")) + round(params.guidance_scale or 0)
+        colour = (params.seed or 0) % 256, params.num_inference_steps or 0, blue
+        return Image.new("RGB", (params.width or 8, params.height or 8), colour)
+
+
+class Filmer(Stage):
+    """Reports that it is half done, and then obeys its words. An image is its first frame."""
+
+    output_type = "video"
+    params_type = OmniDiffusionSamplingParams
+
+    def process(self, request):
+        import numpy as np
+
+        request.progress(1, 2)
+        for word in request.input.split():
+            obey(word, request)
+        params = request.params
+        shape = (params.num_frames or 4, params.height or 16, params.width or 16, 3)
+        frames = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        if image := request.prompt.get("multi_modal_data", {}).get("image"):
+            frames[:] = image.getpixel((0, 0))
+        return Video(frames, params.fps or 8)
+
+
+class Inspector(Stage):
+    """Says what arrived, and with what parameters."""
+
+    def process(self, request):
+        return {"input": repr(request.input), "params": repr(request.params)}
+
+
+class Fountain(StepStage):
+    """Endless chunks that are large enough for shared memory, for many requests at once."""
+
+    def __init__(self):
+        self.requests = []
+
+    def add(self, request):
+        self.requests.append(request)
+
+    def abort(self, request):
+        self.requests.remove(request)
+
+    def step(self):
+        return [each.chunk("x" * 70000) for each in self.requests if not each.paused] or time.sleep(
+            0.001
+        )
+
+
+class Relay(Stage):
+    output_type = "text"
+
+    def process_chunk(self, request, chunk):
+        return chunk[: request.params.get("keep", 10)]
+
+
+class Tunable(Stage):
+    """Loads once `ready` exists, and takes adapters."""
+
+    output_type = "text"
+
+    def __init__(self, greeting="hello", ready="."):
+        wait_for(ready)
+        if greeting == "fail" or Path("broken").exists():
+            raise ValueError("it will not load")
+        self.greeting, self.adapters, self.stack = greeting, {}, []
+
+    def process(self, request):
+        obey(request.input, request)
+        return f"{self.greeting} {sorted(self.adapters.values())} {self.stack}"
+
+    def add_lora(self, lora):
+        self.adapters[lora.lora_int_id] = lora.lora_path
+
+    def remove_lora(self, number):
+        del self.adapters[number]
+
+    def set_lora_stack(self, stack):
+        self.stack = stack
