@@ -84,7 +84,7 @@ class Monitor:
     def _memory(self) -> Iterator[dict[str, Any]]:
         own = {"stage_id": None, "name": "orchestrator", "replica": 0, "rank": 0, "host": None}
         yield own | _sizes(self._sampler.own, None, None)
-        for replica in list(self._engine.fleet.replicas):
+        for replica in sorted(self._engine.fleet.replicas, key=lambda each: each.position):
             spec, number = replica.spec, replica.place.replica
             for rank, track in enumerate(self._sampler.tracks(replica)):
                 planned = spec.runtime.memory, spec.runtime.device_memory

@@ -75,6 +75,7 @@ class Sampler:
             self._count()
 
     def close(self) -> None:
+        self.refresh()  # The workers are still there.
         self._closing.set()
         self._thread.join(_STALLED_S)
 

@@ -112,6 +112,7 @@ def test_totals_are_exact_and_outlast_the_engine(done):
     assert (picky["failed"], picky["visits"], items["visits"]) == (1, GOOD + 1, 3 * GOOD)
     assert (words["tokens_in"], words["tokens_out"], speak["audio_s"]) == (42, 18, 3.0)
     assert batcher["batch_size"]["buckets"][:3] == [[1, 0], [2, 0], [4, GOOD]]
+    assert [row["pid"] for row in totals["memory"] if row["peak_rss_bytes"]][1:] == done.pids
     assert totals["active_s"] * 1000 >= totals["requests"]["latency_ms"]["max"] - 0.01
 
 
