@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from contextlib import suppress
 from typing import Any
@@ -29,6 +30,17 @@ def probe() -> None:
 def free_memory() -> None:
     """Give back what a stage has let go of."""
     collect_everything()
+    _give_back()
+
+
+def tidy_after_loading() -> None:
+    """Loading a model leaves copies behind, which may be larger than the model."""
+    if "torch" in sys.modules:
+        gc.collect()
+        _give_back()
+
+
+def _give_back() -> None:
     if torch := _cuda_in_use():
         torch.cuda.empty_cache()
     if sys.platform == "linux":

@@ -29,7 +29,12 @@ class Procedures:
         """Each rank's result; or None, if the stage has no such method."""
         method, (args, kwargs) = call.method, unpack(call.arguments, leases)
         target = self._builtins[method] if call.builtin else getattr(self._stage, method, None)
-        return [target(*args, **kwargs)] if callable(target) else None
+        if not callable(target):
+            return None
+        value = target(*args, **kwargs)
+        if method == "wake_up":
+            accelerator.tidy_after_loading()
+        return [value]
 
     def _callable(self, pickled: bytes, /, *args: Any, **kwargs: Any) -> Any:
         import pickle

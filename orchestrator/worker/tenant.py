@@ -11,7 +11,7 @@ from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
 from orchestrator.errors import ConfigError, InvalidRequest
 from orchestrator.wire import messages as m
-from orchestrator.worker import loading
+from orchestrator.worker import accelerator, loading
 from orchestrator.worker.blame import log
 from orchestrator.worker.collector import importing
 from orchestrator.worker.intake import Hooks, make_params
@@ -50,6 +50,8 @@ class Tenant:
         if stage.output_type not in (None, *OUTPUT_TYPES):
             raise ConfigError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}")
         stage.warmup()
+        if not self._inline:
+            accelerator.tidy_after_loading()
         return stage
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """What a worker or a rank does because it is a process of its own. None of this needs torch."""
 
 import gc
+import platform
 import signal
 
 import pytest
@@ -57,3 +58,36 @@ def test_imports_are_kept_from_the_collector_but_sleep_still_frees_them(start, t
     assert state[1] == [(True, frozen_here)]
     omni.sleep(2)
     assert omni.collective_rpc("has_model") == [[False], [False]]
+
+
+LITTERING = """
+import sys, types
+import psutil
+from orchestrator import Stage
+
+sys.modules["torch"] = torch = types.ModuleType("torch")  # Cheaper than the real one.
+torch.cuda = types.SimpleNamespace(is_initialized=bool)
+
+class Litterer(Stage):
+    def __init__(self):
+        self.kept = []
+        self.wake_up([])
+
+    def wake_up(self, tags):
+        blocks = [b"x" * 50_000 for _ in range(2000)]
+        self.kept.append(blocks[::100] + blocks[-1:])  # So the heap can't simply shrink.
+        self.peak = psutil.Process().memory_info().rss
+
+    def process(self, request): ...
+    def given_back(self): return self.peak - psutil.Process().memory_info().rss
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has malloc_trim")
+def test_what_loading_and_waking_leave_behind_is_given_back(start, tmp_path):
+    (file := tmp_path / "littering.py").write_text(LITTERING)
+    omni = start(stage("Litterer", file))
+    assert omni.collective_rpc("given_back")[0][0] > 70e6
+    omni.sleep()
+    omni.wake_up()
+    assert omni.collective_rpc("given_back")[0][0] > 70e6
