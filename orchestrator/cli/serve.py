@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli import flags
-from orchestrator.cli.arguments import Parser, add_pipeline_flags, take_pipeline
+from orchestrator.cli.arguments import Parser, _holds_prompts, add_pipeline_flags, take_pipeline
 from orchestrator.cli.console import Console
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.server.settings import Settings
@@ -89,6 +89,12 @@ FLAGS: dict[str, list[flags.Flag]] = {
         ("--max-job-bytes", "SIZE", "of their files together (1GiB)", _SIZE),
         ("--job-ttl", "S", "how long a finished job is kept (3600)", _SECONDS),
     ],
+    "sessions": [
+        ("--idle-timeout", "S", "end a session that does nothing for this long (300)", _SECONDS),
+        ("--max-waiting", "N", "callers in the queue for one pipeline (64)", flags._whole(0)),
+        ("--max-sockets", "N", "WebSockets open at once (256)", _COUNT),
+        ("--max-upload-bytes", "SIZE", "of one session's uploads, decoded (128MiB)", _SIZE),
+    ],
     "other": [("-h --help", None, "show this text", {})],
 }
 
@@ -147,12 +153,14 @@ def _models(words: list[str], given: dict[str, Any]) -> list[Model]:
     from orchestrator.api.options import Options
     from orchestrator.server.models import Model
 
+    for word in filter(_holds_prompts, words):
+        raise ConfigError(f"serve runs no prompts, so it takes no {word!r}.")
     if len(words) > 1:
         return _several(words, given)
     name, *rest = _named(words[0]) if words else (None,)
     model, keywords = take_pipeline(paths := list(map(str, rest)), given)
     if paths:
-        raise ConfigError(f"serve runs no prompts, so it takes no {paths[0]!r}.")
+        raise ConfigError(f"--model and --stage-configs-path name the pipeline: drop {paths[0]!r}.")
     options = Options.parse(model, keywords)
     names = [*filter(None, [name]), *given.pop("served_model_name", ())]
     usual = model if model and "stage_configs_path" in keywords else options.pipeline.name

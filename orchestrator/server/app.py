@@ -6,11 +6,14 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.errors import OmniError
+from orchestrator.server import page
 from orchestrator.server.errors import ApiError, explain
 from orchestrator.server.gate import Gate
+from orchestrator.server.live import route as live
 from orchestrator.server.responses import error_response
 from orchestrator.server.routes import (
     admin,
@@ -30,6 +33,7 @@ def create_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     routers = [pipeline.router, operations.router]
     routers += [chat.router, completions.router, audio.router, images.router, videos.router]
+    routers += [live.make_router(service.settings), page.router]
     if service.settings.admin_key is not None:
         routers.append(admin.router)
     for router in routers:
@@ -37,7 +41,17 @@ def create_app(service: Service) -> ASGIApp:
     for kind in (ApiError, OmniError, HTTPException):
         app.add_exception_handler(kind, _answer)
     app.add_exception_handler(Exception, _leave_to_the_gate)
-    return Gate(app, service)
+
+    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+        """FastAPI's layers would be a quarter of the cost of a call to cheap stages."""
+        if scope["path"] == pipeline.PATH and scope.get("method") == "POST":
+            await (await pipeline.generate(Request(scope)))(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    paths = (each.path for each in app.routes if isinstance(each, Route))
+    service.exposition.paths.update(paths)
+    return Gate(route, service)
 
 
 async def _answer(request: Request, error: Exception) -> Response:

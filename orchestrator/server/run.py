@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
 import uvicorn
@@ -18,6 +18,7 @@ from orchestrator.errors import OmniError
 from orchestrator.server.app import create_app
 from orchestrator.server.connection import Connection
 from orchestrator.server.errors import log
+from orchestrator.server.live.transport import Limited
 from orchestrator.server.models import Model
 from orchestrator.server.service import Service
 from orchestrator.server.settings import Settings
@@ -60,24 +61,27 @@ async def _live(service: Service, listener: socket.socket) -> None:
         )
     server = _Server(_config(service))
     serving = asyncio.create_task(server.serve([listener]))
-    loading = asyncio.gather(*map(_load, service.models))
+    models = list(service.models)
+    loaders = ThreadPoolExecutor(len(models), "omni-load")
+    loading = asyncio.gather(*(loop.run_in_executor(loaders, model.load) for model in models))
     stopping = asyncio.create_task(capacity.draining.wait())
     try:
         await asyncio.wait((serving, loading, stopping), return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
             loading.result()
-            log.info("Ready: %s", ", ".join(model.name for model in service.models))
+            gc.freeze()  # Or each full collection would walk all that was imported.
+            log.info("Ready: %s", ", ".join(model.name for model in models))
             await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
         if capacity.requests:
             await _drain(service, hurry)
     finally:
         capacity.drain()
-        loading.cancel()
         service.jobs.close()
-        await asyncio.to_thread(_close, list(service.models))
+        await asyncio.to_thread(_close, models)
+        await asyncio.to_thread(loaders.shutdown)
         server.should_exit = True
         await serving
-        with suppress(asyncio.CancelledError, Exception):  # What it raised is on its way already.
+        with suppress(Exception):  # It is on its way already, or we ended the start ourselves.
             await loading
 
 
@@ -88,22 +92,6 @@ async def _drain(service: Service, hurry: asyncio.Event) -> None:
     await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
     if capacity.requests:
         log.warning("Aborting the requests that are left: %d", capacity.requests)
-
-
-async def _load(model: Model) -> None:
-    """On a daemon thread, so that a start that is given up does not hold the process."""
-    result = Future[None]()
-    result.set_running_or_notify_cancel()
-
-    def load() -> None:
-        try:
-            model.load()
-            result.set_result(None)
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=load, name="omni-load", daemon=True).start()
-    await asyncio.wrap_future(result)
 
 
 def _close(models: list[Model]) -> None:
@@ -120,7 +108,7 @@ def _config(service: Service) -> uvicorn.Config:
     return uvicorn.Config(
         create_app(service),
         http=Connection.with_patience(settings.stall_timeout),
-        ws="websockets-sansio",
+        ws=Limited.under(settings),
         ws_max_size=settings.max_body,
         ws_per_message_deflate=False,
         interface="asgi3",

@@ -25,3 +25,7 @@ class Settings:
     max_jobs: int = 64
     max_job_bytes: int = 2**30
     job_ttl: float = 3600.0
+    idle_timeout: float = 300.0
+    max_waiting: int = 64
+    max_sockets: int = 256
+    max_upload_bytes: int = 128 * 2**20

@@ -1,0 +1,1 @@
+"""Sessions over a WebSocket. docs/sessions.md describes the protocol."""

@@ -1,0 +1,233 @@
+"""One socket's life, which holds at most one session.
+
+Its work is a few tasks: one reads, one holds the seat, one runs the step. Whichever learns that the
+socket is over calls `_end`, and `serve` then cancels them all, which gives back all that they hold.
+Each task waits until its message is on its way before it makes another, so there is no outbox.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from starlette.websockets import WebSocket
+
+from orchestrator.api.async_omni import AsyncSession
+from orchestrator.server.errors import ApiError, explain, overloaded
+from orchestrator.server.live import messages
+from orchestrator.server.live.presenter import Presenter
+from orchestrator.server.live.step import Step
+from orchestrator.server.live.transport import Gone, Socket
+from orchestrator.server.live.uploads import Budget, Kept, Uploads
+from orchestrator.server.models import Model
+from orchestrator.server.prompts import Reader
+from orchestrator.server.service import service_of
+
+
+class Client:
+    def __init__(self, websocket: WebSocket, budget: Budget) -> None:
+        self._service = service_of(websocket)
+        self._socket = Socket(websocket)
+        self._send = self._socket.send
+        self._presenter = Presenter(self._send)
+        self._uploads = Uploads(budget)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._over = asyncio.Future[Exception | None]()
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._model: Model | None = None  # From the join on.
+        self._session: AsyncSession | None = None  # Once it has a seat.
+        self._step: Step | None = None
+        self._steps = 0
+        self._listened = False
+        self._resting = asyncio.Event()  # No step is running.
+        self._resting.set()
+
+    async def serve(self) -> None:
+        self._spawn(self._listen())
+        self._spawn(self._drain())
+        self._watch_idleness()
+        try:
+            cause = await self._over
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if self._step is not None:  # Its task may have been cancelled before it began.
+                self._step.close()
+            self._uploads.clear()
+            self._watch_idleness()
+        if not isinstance(cause, Gone):
+            with suppress(Gone):
+                await self._presenter.end_videos()
+            await self._socket.close(cause and explain(cause))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def reap(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self._end(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(reap)
+        return task
+
+    def _end(self, cause: Exception | None) -> None:
+        if not self._over.done():
+            self._over.set_result(cause)
+
+    def _watch_idleness(self) -> None:
+        """Start the clock anew. To wait in the queue, or for a step, is not to be idle."""
+        if self._idle_timer is not None:
+            self._idle_timer.cancel()
+        in_queue = self._model is not None and self._session is None
+        if self._step is None and not in_queue and not self._over.done():
+            limit = self._service.settings.idle_timeout
+            error = ApiError(408, "idle", f"The session was idle for {limit:g} s (--idle-timeout).")
+            self._idle_timer = asyncio.get_running_loop().call_later(limit, self._end, error)
+
+    async def _drain(self) -> None:
+        await self._service.capacity.draining.wait()
+        await self._resting.wait()
+        raise ApiError(503, "draining", "The server is shutting down.")
+
+    # What the client says.
+
+    async def _listen(self) -> None:
+        while not self._over.done():
+            try:
+                await self._take(await self._socket.receive())
+            except ApiError as error:
+                await self._send("error", **error.body())
+
+    async def _take(self, data: str | bytes) -> None:
+        message = data if isinstance(data, bytes) else messages.parse(data)
+        match message:
+            case bytes() | messages.EndInput():
+                self._hear(message)
+                return
+            case messages.Join():
+                self._join(message.model)
+            case messages.Step():
+                self._begin(message, len(data))
+            case messages.Upload():
+                await self._upload(message)
+            case messages.Interrupt():
+                await self._interrupt()
+            case messages.Reset():
+                await self._reset()
+            case messages.Leave():
+                if self._session is not None:
+                    await self._interrupt()
+                self._end(None)
+        self._watch_idleness()
+
+    def _seated(self) -> tuple[Model, AsyncSession]:
+        if self._model is None or self._session is None:
+            raise _conflict("There is no session yet. Send join, and wait for joined.")
+        return self._model, self._session
+
+    def _hear(self, sound: bytes | messages.EndInput) -> None:
+        microphone = self._step and self._step.microphone
+        if microphone is None:
+            if not self._listened:  # Otherwise it may have crossed that step's `done`.
+                raise _conflict("No step is listening. Send a step with a microphone first.")
+        elif isinstance(sound, bytes):
+            microphone.hear(sound)
+        else:
+            microphone.end()
+
+    async def _upload(self, upload: messages.Upload) -> None:
+        self._seated()
+        size = 0
+        with self._service.capacity.admit() as ticket:
+
+            def charge(more: int) -> None:
+                nonlocal size
+                ticket.charge(more)
+                size += more
+
+            reader = Reader(self._service.sources, charge)
+            value = await asyncio.to_thread(reader.media, upload.kind, upload.data, "data")
+        evicted = self._uploads.add(upload.name, Kept(upload.kind, value, size))
+        await self._send("uploaded", name=upload.name, bytes=size, evicted=evicted)
+
+    async def _interrupt(self) -> None:
+        """The step is not cancelled: a segment that its stage has finished belongs in the video."""
+        _, session = self._seated()
+        if self._step is not None:
+            self._step.interrupt()
+            session.interrupt()
+            await self._resting.wait()
+
+    async def _reset(self) -> None:
+        await self._interrupt()
+        self._seated()[1].reset()
+        await self._presenter.end_videos()
+        await self._send("reset")
+
+    # The seat.
+
+    def _join(self, name: str | None) -> None:
+        if self._model is not None:
+            raise _conflict("This socket has joined already. Open another for another session.")
+        model = self._service.models.find(name)
+        places, most = asyncio.Queue[int](), self._service.settings.max_waiting
+
+        def on_position(place: int) -> None:
+            if place > most:
+                raise overloaded(f"The queue is full (--max-waiting {most}). Try again later.")
+            places.put_nowait(place)  # A place only falls, so there are at most `most` of them.
+
+        session, self._model = model.engine().session(on_position=on_position), model
+        self._spawn(self._sit(model, session, self._spawn(self._announce(places))))
+
+    async def _announce(self, places: asyncio.Queue[int]) -> None:
+        while True:
+            await self._send("queued", position=await places.get())
+
+    async def _sit(
+        self, model: Model, session: AsyncSession, announcer: asyncio.Task[None]
+    ) -> None:
+        async with session:
+            announcer.cancel()
+            self._session = session
+            self._watch_idleness()
+            idle_timeout = self._service.settings.idle_timeout
+            await self._send("joined", model=model.name, idle_timeout=idle_timeout)
+            reason = await session.wait_lost()
+            await self._resting.wait()
+        raise ApiError(410, "session_lost", reason)
+
+    # The step.
+
+    def _begin(self, order: messages.Step, size: int) -> None:
+        self._listened |= order.microphone is not None
+        model, session = self._seated()
+        if self._step is not None:
+            raise _conflict("A step is running. Wait for done, or send interrupt.")
+        self._step = Step(order, size, self._service, model, self._uploads)
+        self._steps += 1
+        self._resting.clear()
+        self._spawn(self._run(self._step, session))
+
+    async def _run(self, step: Step, session: AsyncSession) -> None:
+        outcome: dict[str, Any] = {"error": None}
+        self._presenter.begin(self._steps)
+        await self._send("started", step=self._steps)
+        try:
+            await step.run(session, self._presenter)
+        except Gone:
+            raise
+        except Exception as error:
+            outcome = explain(error).body()
+        await self._send("done", step=self._steps, **outcome)
+        step.close()
+        self._step = None
+        self._resting.set()
+        self._watch_idleness()
+
+
+def _conflict(message: str) -> ApiError:
+    return ApiError(409, "conflict", message)

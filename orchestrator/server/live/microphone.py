@@ -1,0 +1,80 @@
+"""A client's sound as it arrives, as the chunks of a streamed prompt."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import numpy as np
+
+from orchestrator.server.decoding import Charge
+from orchestrator.server.errors import ApiError
+from orchestrator.wire.merge import merge
+from orchestrator.wire.values import Audio
+
+
+class Microphone:
+    """Mono 16-bit PCM, cut anywhere. What waits is joined, so tiny messages cost little."""
+
+    def __init__(self, sample_rate: int, charge: Charge, patience: float) -> None:
+        self.failure: ApiError | None = None
+        self._rate = sample_rate
+        self._charge = charge
+        self._patience = patience
+        self._waiting = bytearray()
+        self._ended = False
+        self._news = asyncio.Event()
+
+    def hear(self, data: bytes) -> None:
+        if self._ended:  # The client may have sent it before it learnt that the step was over.
+            return
+        try:
+            self._charge(2 * len(data))
+        except ApiError as error:
+            self.end(error)
+        else:
+            self._waiting += data
+            self._news.set()
+
+    def end(self, failure: ApiError | None = None) -> None:
+        if not self._ended:
+            self._ended, self.failure = True, failure
+            self._news.set()
+
+    def discard(self) -> None:
+        self.end()
+        self._waiting.clear()
+
+    def silence(self) -> Audio:
+        return Audio(np.zeros(0, np.float32), self._rate)
+
+    async def chunks(self) -> AsyncIterator[Audio]:
+        """At least one, so that a stage which gathers them always gets `Audio`."""
+        heard = False
+        while True:
+            if self.failure is not None:
+                raise self.failure
+            if count := min(len(self._waiting) // 2, self._rate):
+                samples, heard = np.frombuffer(self._waiting[: 2 * count], "<i2"), True
+                del self._waiting[: 2 * count]
+                yield Audio(samples, self._rate)
+            elif self._ended:
+                break
+            else:
+                await self._wait()
+        if not heard:
+            yield self.silence()
+
+    async def whole(self) -> Audio:
+        sound: Audio = merge([chunk async for chunk in self.chunks()])
+        return sound
+
+    async def _wait(self) -> None:
+        message = "The microphone's sound stopped with no end_input (--stall-timeout)."
+        stalled = ApiError(408, "stalled", message)
+        timer = asyncio.get_running_loop().call_later(self._patience, self.end, stalled)
+        self._news.clear()
+        try:
+            await self._news.wait()
+        finally:
+            timer.cancel()

@@ -1,0 +1,96 @@
+"""One step of a session: from a client's message to the last of its outputs."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import ExitStack, aclosing
+from typing import Any
+
+from msgspec import UNSET
+
+from orchestrator.api.async_omni import AsyncSession
+from orchestrator.server.errors import ApiError, invalid
+from orchestrator.server.live import messages
+from orchestrator.server.live.microphone import Microphone
+from orchestrator.server.live.presenter import Presenter
+from orchestrator.server.live.uploads import Uploads
+from orchestrator.server.models import Model
+from orchestrator.server.prompts import MEDIA
+from orchestrator.server.service import Service
+from orchestrator.server.values import TYPE
+
+
+class Step:
+    """From its making until `close`, it holds a place among the requests and pins its uploads."""
+
+    def __init__(
+        self, order: messages.Step, size: int, service: Service, model: Model, uploads: Uploads
+    ) -> None:
+        if order.prompt is UNSET and order.microphone is None and not order.uploads:
+            raise invalid("A step needs a prompt, uploads or a microphone.", "prompt")
+        self.microphone: Microphone | None = None
+        self._order = order
+        self._model = model
+        self._timeout = service.settings.timeout
+        self._interruption: ApiError | None = None
+        with ExitStack() as held:
+            ticket = held.enter_context(service.capacity.admit())
+            kept = held.enter_context(uploads.pinned(order.uploads))
+            ticket.charge(size + sum(each.size for each in kept))  # The prompt copies them.
+            if order.microphone is not None:
+                patience = service.settings.stall_timeout
+                self.microphone = Microphone(order.microphone.sample_rate, ticket.charge, patience)
+                held.callback(self.microphone.discard)
+            self._attached = [(each.kind, each.value) for each in kept]
+            self._reader = service.reader(ticket)
+            self.close = held.pop_all().close
+
+    def interrupt(self) -> None:
+        """For a step that has not reached the engine. The session aborts one that has."""
+        self._interruption = ApiError(503, "aborted", "The step was interrupted.")
+        if self.microphone is not None:
+            self.microphone.end(self._interruption)
+
+    async def run(self, session: AsyncSession, presenter: Presenter) -> None:
+        prompt, params = await self._prompt(), self._order.sampling_params_list
+        if params is not None:
+            params = await asyncio.to_thread(self._reader.params, params)
+        if self._interruption is not None:
+            raise self._interruption
+        self._model.engine()  # It raises if the model is asleep.
+        outputs = session.generate(
+            prompt, None, params, output_modalities=self._order.modalities, timeout=self._timeout
+        )
+        async with aclosing(outputs):
+            async for output in outputs:
+                if output.error is not None and self.microphone and self.microphone.failure:
+                    raise self.microphone.failure
+                await presenter.show(output)
+
+    async def _prompt(self) -> Any:
+        """Sound streams in as the prompt itself. Beside another it is gathered, and attached."""
+        given, microphone = self._order.prompt, self.microphone
+        if microphone is None and not self._attached:
+            return await self._read(given)
+        if not isinstance(given, dict) or TYPE in given:
+            given = {} if given is UNSET else {"prompt": given}
+        if microphone is None:
+            return await self._read(_attach({"prompt": "", **given}, self._attached))
+        if "prompt" in given:
+            sound = ("audio", await microphone.whole())
+            return await self._read(_attach(given, [*self._attached, sound]))
+        rest = await self._read(_attach({**given, "prompt": microphone.silence()}, self._attached))
+        return {**rest, "prompt": microphone.chunks()}
+
+    async def _read(self, given: Any) -> Any:
+        return await asyncio.to_thread(self._reader.prompt, given, self._model.shape)
+
+
+def _attach(prompt: dict[str, Any], attached: list[tuple[str, Any]]) -> dict[str, Any]:
+    for kind in dict(attached):
+        media = prompt.get(MEDIA) or {}
+        if not isinstance(media, dict) or kind in media or TYPE in media:
+            raise invalid(f"The step brings its own {kind}, so leave it out of {MEDIA}.", "prompt")
+        items = [value for its_kind, value in attached if its_kind == kind]
+        prompt = {**prompt, MEDIA: {**media, kind: items if len(items) > 1 else items[0]}}
+    return prompt

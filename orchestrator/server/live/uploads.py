@@ -1,0 +1,81 @@
+"""The media that a session has uploaded, decoded once and kept for its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.server.errors import ApiError, invalid, overloaded, too_large
+
+_MOST_FILES = 64
+_FULL_SESSIONS = 8  # All sessions together may hold as much as this many full ones.
+
+
+@dataclass
+class Budget:
+    """What all of a server's sessions hold."""
+
+    each: int
+    used: int = 0
+
+
+@dataclass(eq=False)
+class Kept:
+    kind: str
+    value: Any
+    size: int
+    pins: int = 0
+
+
+class Uploads:
+    """To make room, those that were used longest ago go first, but never one that is pinned."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._kept: dict[str, Kept] = {}
+
+    def add(self, name: str, new: Kept) -> list[str]:
+        """Keep it, and return the names of those evicted. A refusal changes nothing."""
+        most = self._budget.each
+        if new.size > most:
+            raise too_large(f"Decoded, {name!r} takes over {most:,} bytes (--max-upload-bytes).")
+        if name in self._kept and self._kept[name].pins:
+            raise ApiError(409, "conflict", f"The step is using {name!r}. Choose another name.")
+        staying = {key: each for key, each in self._kept.items() if key != name}
+        loose = (key for key, each in list(staying.items()) if not each.pins)
+        evicted = []
+        while _size(staying) + new.size > most or len(staying) >= _MOST_FILES:
+            if (oldest := next(loose, None)) is None:
+                raise overloaded("The step's uploads leave no room. Try again when it is done.")
+            del staying[oldest]
+            evicted.append(oldest)
+        growth = _size(staying) + new.size - _size(self._kept)
+        if self._budget.used + growth > _FULL_SESSIONS * most:
+            raise overloaded("The server holds too many uploads. Try again shortly.")
+        self._budget.used += growth
+        self._kept = {**staying, name: new}
+        return evicted
+
+    @contextmanager
+    def pinned(self, names: Sequence[str]) -> Iterator[list[Kept]]:
+        for name in names:
+            if name not in self._kept:
+                raise invalid(f"There is no upload {name!r}. Upload it again.", "uploads")
+        found = [self._kept.setdefault(name, self._kept.pop(name)) for name in names]
+        for each in found:
+            each.pins += 1
+        try:
+            yield found
+        finally:
+            for each in found:
+                each.pins -= 1
+
+    def clear(self) -> None:
+        self._budget.used -= _size(self._kept)
+        self._kept = {}
+
+
+def _size(kept: dict[str, Kept]) -> int:
+    return sum(each.size for each in kept.values())

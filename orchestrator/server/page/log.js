@@ -1,0 +1,125 @@
+// The prompts, and what came of each.
+
+import { $, fromBase64, make, urlOf } from "./dom.js";
+import { Film } from "./film.js";
+import { Clip } from "./sound.js";
+
+const LONGEST_JSON = 20_000;
+const PLAYERS = { image: "img", audio: "audio", video: "video" };
+const films = new Map(); // By stage. They outlast their step.
+
+// The log follows its end, unless the reader has scrolled up.
+let following = true;
+let lastTop = 0;
+$("log").onscroll = ({ target: { scrollTop, scrollHeight, clientHeight } }) => {
+  following = scrollHeight - scrollTop - clientHeight < 40 || (following && scrollTop >= lastTop);
+  lastTop = scrollTop;
+};
+const growth = new ResizeObserver(() => {
+  if (following) $("log").scrollTop = $("log").scrollHeight;
+});
+
+function append(element) {
+  $("log").append(element);
+  growth.observe(element);
+}
+
+export function note(text) {
+  append(make("p", { className: "note" }, text));
+}
+
+// Takes the messages that extend or end a video, which may also come between steps.
+export function showVideo(message) {
+  if (message.type === "video") films.get(message.stage_id)?.add(message);
+  if (message.type === "video_end") endFilms([message.stage_id]);
+}
+
+export function endFilms(stages = [...films.keys()]) {
+  for (const stage of stages) {
+    films.get(stage)?.end();
+    films.delete(stage);
+  }
+}
+
+export class Turn {
+  #element = make("article", { className: "turn", ariaBusy: "true" });
+  #parts = new Map();
+  #nameOf;
+
+  constructor(asked, nameOf) {
+    this.#nameOf = nameOf;
+    this.#element.append(make("p", { className: "asked" }, asked));
+    following = true;
+    append(this.#element);
+  }
+
+  show(message) {
+    if (message.type === "video_end") return;
+    const part = this.#part(message.stage_id);
+    if (message.type !== "progress") part.progress.remove();
+    switch (message.type) {
+      case "progress":
+        part.element.append(Object.assign(part.progress, { max: message.total, value: message.done }));
+        break;
+      case "text":
+        (part.text ??= part.element.appendChild(make("p", { className: "text" }))).append(message.text);
+        break;
+      case "audio":
+        (part.clip ??= new Clip(part.element)).add(message);
+        break;
+      case "video_start":
+        films.set(message.stage_id, new Film(message.media_type));
+        break;
+      case "video": {
+        // The one player follows the steps down the log.
+        const { elements } = films.get(message.stage_id);
+        if (elements[0].parentElement !== part.element) {
+          const before = elements[0].parentElement;
+          part.element.append(...elements);
+          if (before?.childElementCount === 1) before.remove();
+        }
+        break;
+      }
+      case "value":
+        part.element.append(...valueElements(message.value));
+        break;
+      case "finished":
+        part.clip?.finish();
+    }
+  }
+
+  end(error) {
+    for (const { element, progress, clip } of this.#parts.values()) {
+      progress.remove();
+      clip?.finish();
+      if (element.childElementCount === 1) element.remove();
+    }
+    films.forEach((film) => film.rest());
+    if (error?.code === "aborted") this.#element.append(make("p", { className: "caption" }, "Stopped."));
+    else if (error) this.#element.append(make("p", { className: "error" }, error.message));
+    this.#element.ariaBusy = "false";
+  }
+
+  #part(stage) {
+    if (!this.#parts.has(stage)) {
+      const element = make("div", { className: "part" }, make("h3", {}, this.#nameOf(stage)));
+      this.#parts.set(stage, { element, progress: make("progress", { ariaLabel: "Progress" }) });
+      this.#element.append(element);
+    }
+    return this.#parts.get(stage);
+  }
+}
+
+function valueElements(value) {
+  const isMedia = (item) => typeof item?.$type === "string" && Object.hasOwn(PLAYERS, item.$type);
+  const items = [value].flat();
+  if (items.length && items.every(isMedia)) {
+    return items.map(({ $type: kind, format, data }) => {
+      const src = urlOf([fromBase64(data)], `${kind}/${format}`);
+      return make(PLAYERS[kind], { src, controls: true, alt: "The image that the stage made" });
+    });
+  }
+  const text = JSON.stringify(value, null, 2);
+  const shown = text.length > LONGEST_JSON ? `${text.slice(0, LONGEST_JSON)}…` : text;
+  return [make("pre", { tabIndex: 0 }, shown)];
+}

@@ -1,0 +1,59 @@
+// The socket. docs/sessions.md describes its messages.
+
+export class Session {
+  #socket;
+  #expected = null;
+  seated = false;
+  closed = false;
+
+  // `onMessage` gets every message, and `closed` exactly once, last.
+  constructor(model, key, onMessage) {
+    const address = new URL("v1/sessions", location.href);
+    address.protocol = address.protocol.replace("http", "ws");
+    // A subprotocol is the only header that a page can set, and unlike a URL it is not logged.
+    const token = btoa(key).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
+    this.#socket = new WebSocket(address, ["omni-run", ...(key ? [`bearer.${token}`] : [])]);
+    this.#socket.onopen = () => this.send({ type: "join", model });
+    this.#socket.onmessage = (event) => this.#take(JSON.parse(event.data), onMessage);
+    this.#socket.onclose = ({ code }) => {
+      const message = code === 1009 ? "That was too large (--max-body)." : "The connection was lost.";
+      this.#take({ type: "closed", error: { message } }, onMessage);
+    };
+    this.abandon = () => this.#take({ type: "closed", error: null }, onMessage);
+  }
+
+  send(message) {
+    if (this.#socket.readyState !== WebSocket.OPEN) return;
+    this.#socket.send(ArrayBuffer.isView(message) ? message : JSON.stringify(message));
+  }
+
+  // Resolves with the next message of this type. An error, or the session's end, rejects it.
+  expect(type) {
+    return new Promise((resolve, reject) => {
+      if (this.closed) reject({ code: "aborted" });
+      else this.#expected = { type, resolve, reject };
+    });
+  }
+
+  ask(message, answer) {
+    this.send(message);
+    return this.expect(answer);
+  }
+
+  #take(message, onMessage) {
+    if (this.closed) return;
+    this.seated ||= message.type === "joined";
+    if (message.type === "closed") {
+      [this.closed, this.seated] = [true, false];
+      this.#socket.close();
+    }
+    const expected = this.#expected;
+    const failed = this.closed || message.type === "error";
+    if (expected && (failed || message.type === expected.type)) {
+      this.#expected = null;
+      if (failed) expected.reject(message.error ?? { code: "aborted" });
+      else expected.resolve(message);
+    }
+    onMessage(message, Boolean(expected));
+  }
+}

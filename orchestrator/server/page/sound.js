@@ -1,0 +1,104 @@
+// Sound out, as it streams, and sound in.
+
+import { fromBase64, make, urlOf } from "./dom.js";
+
+const LEAD_S = 0.05;
+const sounding = new Set();
+let context;
+
+// Browsers let sound start only from a click or a key, so this is called from one.
+export function wakeSound() {
+  context ??= new AudioContext();
+  context.resume();
+  return context;
+}
+
+export function hush() {
+  for (const source of sounding) source.stop();
+  for (const player of document.querySelectorAll("audio")) player.pause();
+}
+
+// One stage's sound in one step. It plays as it comes, and then becomes a player.
+export class Clip {
+  #parts = [];
+  #form;
+  #due = 0;
+  #muted = false;
+  #label = make("p", { className: "caption" });
+
+  constructor(parent) {
+    parent.append(this.#label);
+  }
+
+  add({ sample_rate: rate, channels, data }) {
+    const samples = new Int16Array(fromBase64(data).buffer);
+    this.#parts.push(samples);
+    this.#form = { rate, channels };
+    const count = this.#parts.reduce((sum, part) => sum + part.length, 0);
+    this.#label.textContent = `Playing as it comes: ${(count / channels / rate).toFixed(1)} s`;
+    try {
+      if (!this.#muted) this.#play(samples, rate, channels);
+    } catch {
+      this.#muted = true; // Web Audio takes only some rates and layouts. The player may take more.
+    }
+  }
+
+  finish() {
+    if (!this.#label.isConnected) return;
+    const size = this.#parts.reduce((sum, part) => sum + part.byteLength, 0);
+    const src = urlOf([wavHeader(this.#form, size), ...this.#parts], "audio/wav");
+    const player = make("audio", { controls: true, src, ariaLabel: "The sound of this step" });
+    player.onplay = () => sounding.forEach((source) => source.stop());
+    this.#label.replaceWith(player);
+    this.#parts = [];
+  }
+
+  #play(samples, rate, channels) {
+    const buffer = context.createBuffer(channels, samples.length / channels, rate);
+    for (let channel = 0; channel < channels; channel++) {
+      const plane = buffer.getChannelData(channel);
+      for (let at = 0; at < plane.length; at++) plane[at] = samples[at * channels + channel] / 32768;
+    }
+    const source = new AudioBufferSourceNode(context, { buffer });
+    source.connect(context.destination);
+    source.onended = () => sounding.delete(source);
+    if (this.#due < context.currentTime) this.#due = context.currentTime + LEAD_S;
+    source.start(this.#due);
+    sounding.add(source);
+    this.#due += buffer.duration;
+  }
+}
+
+function wavHeader({ rate, channels }, size) {
+  const word = (text) => new TextEncoder().encode(text);
+  const [u32, u16] = [(...all) => new Uint32Array(all), (...all) => new Uint16Array(all)];
+  return new Blob([
+    ...[word("RIFF"), u32(36 + size), word("WAVEfmt "), u32(16), u16(1, channels)],
+    ...[u32(rate, rate * channels * 2), u16(channels * 2, 16), word("data"), u32(size)],
+  ]);
+}
+
+// Asks for the microphone. It is heard from `start(onSound)` until `stop()`.
+export async function openMicrophone() {
+  if (!navigator.mediaDevices) {
+    throw new Error("Browsers give the microphone only to pages on localhost or HTTPS.");
+  }
+  await wakeSound().audioWorklet.addModule("page/capture.js");
+  const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+  const source = context.createMediaStreamSource(stream);
+  const options = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
+  const capture = new AudioWorkletNode(context, "capture", options);
+  return {
+    rate: context.sampleRate,
+    start(onSound) {
+      capture.port.onmessage = (event) => onSound(event.data);
+      source.connect(capture);
+    },
+    stop() {
+      capture.port.onmessage = null;
+      capture.port.postMessage("stop");
+      source.disconnect();
+      stream.getTracks().forEach((track) => track.stop());
+    },
+  };
+}
