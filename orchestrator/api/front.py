@@ -125,7 +125,10 @@ class Front:
 
     def close(self) -> None:
         """Abort what is in flight, and stop the workers. Calling it again does nothing."""
-        self._engine.close()
+        try:
+            self._monitor.take_last_look()
+        finally:
+            self._engine.close()
 
     shutdown = close  # vLLM-Omni's name.
 

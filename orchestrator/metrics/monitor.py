@@ -38,6 +38,9 @@ class Monitor:
         figures["bottleneck"] = find_bottleneck(self._pipeline, facts, self._spare(active_s))
         return figures
 
+    def take_last_look(self) -> None:
+        self._sampler.refresh()
+
     # On the loop.
 
     def _counts(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Sampler:
         self._replicas = replicas
         self._board = board
         self._pid = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may close the engine.
         self._closing = threading.Event()
         self._count()  # Before any request.
         self._thread = threading.Thread(target=self._run, name="omni-sampler", daemon=True)
@@ -75,7 +75,6 @@ class Sampler:
             self._count()
 
     def close(self) -> None:
-        self.refresh()  # The workers are still there.
         self._closing.set()
         self._thread.join(_STALLED_S)
 
