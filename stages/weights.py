@@ -42,6 +42,14 @@ class Sleeper:
             self._weights.wake()
 
 
+class Updatable(Sleeper):
+    """A stage that has `update_weights`."""
+
+    def set_weights_version(self, version: int) -> None:
+        """Follows an update that is made again, with the version that it had the first time."""
+        self._weights.name(version)
+
+
 @dataclass(eq=False)
 class _Slot:
     """One tensor of the state dict, and every place that holds it: tied weights have several."""
@@ -79,6 +87,9 @@ class Weights:
 
     def __init__(self, module: Module, folder: str, load: Callable[[str], Module]) -> None:
         self.version = 0
+        self._latest = (
+            0  # The last update's, which outlasts a sleep, so that no number comes twice.
+        )
         self._module = module
         self._folder = folder
         self._load = load
@@ -129,7 +140,11 @@ class Weights:
                     slot.adopt(tensor, slot.get().device)
                 else:
                     slot.get().copy_(tensor)
-        self.version = self.version + 1 if version is None else version
+        return self.name(version)
+
+    def name(self, version: int | None) -> int:
+        """Give the weights this version, or else the next."""
+        self.version = self._latest = self._latest + 1 if version is None else version
         return self.version
 
     def _move(self, device: torch.device) -> None:

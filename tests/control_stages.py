@@ -13,13 +13,13 @@ from orchestrator import Stage, StepStage
 class Model(Stage):
     """Multiplies by its weight. A file `folder/HOOK` or `folder/HOOK-PID` makes that hook raise."""
 
-    def __init__(self, folder, weight=2, megabytes=0):
+    def __init__(self, folder, weight=2, megabytes=0, lora_path=None):
         self.folder, self.initial, self.megabytes = folder, weight, megabytes
         if weight == "broken" or Path(folder, f"refuse-{weight}").exists():
             raise RuntimeError("no such checkpoint")
-        self.weight, self.asleep = weight, set()
+        self.weight, self.version, self.asleep = weight, 0, set()
         self.memory = np.ones(megabytes * 2**20, np.uint8)
-        self.adapters, self.stack = {}, []
+        self.adapters, self.stack = {0: lora_path} if lora_path else {}, []
         note(folder, f"load {weight}")
 
     def trip(self, hook):
@@ -31,6 +31,8 @@ class Model(Stage):
         if gate := request.prompt.get("gate"):
             note(self.folder, "waiting")
             wait_at(self.folder, gate, request)
+        if gate := request.prompt.get("deaf_until"):
+            self.wait(gate)
         if request.prompt.get("die"):
             os._exit(3)
         time.sleep(request.prompt.get("pause", 0))
@@ -41,10 +43,18 @@ class Model(Stage):
         self.weight = weight
         return os.getpid()
 
+    def update_weights(self, weight):
+        self.weight, self.version = weight, self.version + 1
+        return self.version
+
+    def set_weights_version(self, version):
+        self.version = version
+
     def state(self):
         loras = sorted(self.adapters)
         return {
             "weight": self.weight,
+            "version": self.version,
             "asleep": sorted(self.asleep),
             "loras": loras,
             "stack": self.stack,
@@ -68,6 +78,8 @@ class Model(Stage):
 
     def wake_up(self, tags):
         self.trip("wake_up")
+        if Path(self.folder, "slow_waking").exists():
+            self.wait("woken")
         assert set(tags) <= self.asleep, "it was woken twice"
         self.asleep -= set(tags)
         if "weights" in tags and self.weight is None:
@@ -78,6 +90,7 @@ class Model(Stage):
         self.adapters[lora.lora_int_id] = lora
 
     def remove_lora(self, number):
+        self.trip("remove_lora")
         self.adapters.pop(number, None)
 
     def set_lora_stack(self, stack):
@@ -85,6 +98,12 @@ class Model(Stage):
             self.trip("set_lora_stack")
         assert {name for name, _ in stack} <= {each.lora_name for each in self.adapters.values()}
         self.stack = stack
+
+
+class Collector(Model):
+    """It takes adapters, and can't give them up."""
+
+    remove_lora = None
 
 
 class Ticker(StepStage):

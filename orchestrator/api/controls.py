@@ -163,7 +163,7 @@ def reload(self: Front, stage_id: int | str, **engine_args: Any) -> Pending[None
     startup, number = self._engine.startup, self._stages[position].stage_id
     traits = startup.loader.traits[number]
     changes = check_stage_arguments(startup.pipeline, number, traits, engine_args)
-    return _in_turn(self, self._engine.controller.reload(position, changes), _nothing)
+    return _in_turn(self, self._engine.controller.restarts.reload(position, changes), _nothing)
 
 
 def positions_of(front: Front, stages: Stages) -> list[int]:

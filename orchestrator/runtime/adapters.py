@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.runtime.calls import Operation, Outcome, Procedure, failure
 from orchestrator.runtime.control import Controller
-from orchestrator.runtime.journal import Entry
+from orchestrator.runtime.journal import STATIC_ID, Entry
 
 Stack = list[tuple[str, float]]
 
@@ -43,12 +43,24 @@ class Adapters:
     def remove(self, number: int) -> Operation[bool]:
         """One that a request has loaded is unknown here, and the workers still drop it."""
         lora, entry = self.added.get(number), self._journal.adapters.get(number)
-        if lora is not None and any(name == lora.lora_name for name, _ in self._stack):
-            yield from self.set_stack([pair for pair in self._stack if pair[0] != lora.lora_name])
-        undo, positions = (entry.procedure, entry.positions) if entry else (None, None)
-        yield from self._change(Procedure.of("remove_lora", number), undo, positions)
-        self.added.pop(number, None)
-        return self._journal.adapters.pop(number, None) is not None
+        removal, stack = Procedure.of("remove_lora", number), self._stack
+        if lora is None or entry is None:
+            takers = yield from self._change(removal, None, None)
+            if number == STATIC_ID:
+                self._controller.restarts.strip(takers)
+            return False
+        if (rest := [pair for pair in stack if pair[0] != lora.lora_name]) != stack:
+            yield from self.set_stack(rest)
+        try:
+            takers = yield from self._change(removal, entry.procedure, entry.positions)
+        except RpcError:
+            if rest != stack:
+                yield from self.set_stack(stack)
+            raise
+        del self.added[number], self._journal.adapters[number]
+        keepers = self._controller.replicas(set(entry.positions) - takers)
+        yield from self._controller.restarts.replace(keepers, "it has no remove_lora method")
+        return True
 
     def set_stack(self, stack: Stack) -> Operation[None]:
         """Each stage gets the part of the stack that was added to it."""
@@ -88,7 +100,10 @@ class Adapters:
             return {each.replica.position for each in outcomes if each.values}
         changed = [e.replica for e in outcomes if e.values and e.worker is e.replica.worker]
         if undo is not None:
-            yield from self._controller.calls.ask(undo, changed)
+            undone = yield from self._controller.calls.ask(undo, changed)
+            why = f"{undo.method} could not undo a {call.method} that failed elsewhere"
+            stuck = [each.replica for each in undone if not each.values and not each.died]
+            yield from self._controller.restarts.replace(stuck, why)
         raise error
 
 

@@ -1,17 +1,18 @@
-"""The operations that change a running pipeline: calls, sleep, pauses and reloads."""
+"""The operations that change a running pipeline: calls, sleep and pauses."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Hashable
 from math import inf
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from orchestrator.errors import OmniError, RpcError, StartupError
+from orchestrator.errors import OmniError, RpcError
 from orchestrator.runtime.calls import Calls, Operation, Outcome, Procedure, failure
 from orchestrator.runtime.journal import TAGS, Entry, Journal, sleep_call, wake_call
-from orchestrator.runtime.loader import Loader, reorder
-from orchestrator.runtime.replicas import Fleet, Order, Replica
+from orchestrator.runtime.loader import Loader
+from orchestrator.runtime.replicas import Fleet, Replica
+from orchestrator.runtime.restarts import Restarts
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.scheduler import admission
 from orchestrator.scheduler.core import Scheduler
@@ -25,6 +26,7 @@ class Controller:
     ) -> None:
         self.calls = Calls(scheduler)
         self.journal = Journal()
+        self.restarts = Restarts(fleet, scheduler.board, loader, supervisor, self.calls)
         self.sleeping = False  # From the start of a sleep until all is awake. Any thread may read.
         self.paused = False
         self._fleet = fleet
@@ -33,6 +35,7 @@ class Controller:
         self._loader = loader
         self._supervisor = supervisor
         self._turns = deque[object]()
+        self._replaying = False
 
     def advance(self, now: float) -> float:
         fresh = self._supervisor.fresh
@@ -58,6 +61,9 @@ class Controller:
     def call(
         self, what: str, entry: Entry, key: Hashable | None, deadline: float
     ) -> Operation[list[Outcome]]:
+        # An older call that waking repeats would otherwise come after this one, and undo it.
+        if not (yield from self.calls.until(lambda: not self._replaying, deadline)):
+            raise RpcError(f"{what} was not called: the time ran out while the weights were waking")
         for position in entry.positions:
             if all(each.gone for each in self._fleet.of(position)):
                 label = self._board.nodes[position].spec.label
@@ -72,7 +78,7 @@ class Controller:
         if not any(each.values for each in outcomes):
             labels = (self._board.nodes[position].spec.label for position in entry.positions)
             raise RpcError(f"there is no method {what} on {' or '.join(labels)}")
-        self.journal.record(key, entry)
+        self.journal.record(key, entry, outcomes)
         return outcomes
 
     def everywhere(
@@ -102,8 +108,8 @@ class Controller:
         return list(latest.values())
 
     def _prime(self, replica: Replica) -> Operation[None]:
-        worker = replica.worker
-        for procedure in list(self.journal.catching_up(replica.position)):
+        worker, stripped = replica.worker, self.restarts.is_stripped(replica)
+        for procedure in list(self.journal.catching_up(replica.position, stripped)):
             if replica.worker is not worker:
                 return
             [outcome] = yield from self.calls.ask(procedure, [replica], phase="priming")
@@ -120,6 +126,7 @@ class Controller:
         self.sleeping = True
         try:
             yield from self._drain(abort, deadline)
+            yield from self._until_stopped(deadline)
             outcomes = yield from self.everywhere(sleep_call(level))
             if error := failure("sleep", outcomes):
                 yield from self._undo_sleep(level, outcomes)
@@ -128,6 +135,18 @@ class Controller:
             return outcomes
         finally:
             self._settle()
+
+    def _until_stopped(self, deadline: float) -> Operation[None]:
+        """A stage may work on at a request that has been aborted."""
+
+        def busy() -> list[Replica]:
+            return [each for each in self._fleet.replicas if each.worker and each.worker.held]
+
+        if not (yield from self.calls.until(lambda: not busy(), deadline)):
+            raise OmniError(
+                f"the time ran out while {busy()[0].label} was still at a request that has been "
+                "aborted, and nothing is asleep. Wait longer, or have it read request.cancelled."
+            )
 
     def _note_asleep(self, level: int, outcomes: list[Outcome]) -> None:
         self.journal.fall_asleep(level)
@@ -138,10 +157,9 @@ class Controller:
     def _undo_sleep(self, level: int, outcomes: list[Outcome]) -> Operation[None]:
         """Nobody knows how far a worker got before its `sleep` raised, so it is replaced."""
         awake = TAGS - self.journal.asleep
-        for outcome in outcomes:
-            if outcome.error is not None and outcome.worker is outcome.replica.worker:
-                yield from self._restart(outcome.replica, None)
-        yield from self.calls.until(lambda: all(map(_is_settled, self._fleet.replicas)))
+        failed = [e.replica for e in outcomes if e.error and e.worker is e.replica.worker]
+        yield from self.restarts.replace(failed, "its sleep raised")
+        yield from self.restarts.until_settled()
         self._note_asleep(level, outcomes)
         yield from self._wake(awake)
 
@@ -153,10 +171,18 @@ class Controller:
             self._settle()
 
     def _wake(self, tags: frozenset[str]) -> Operation[None]:
+        self._replaying = "weights" in tags and self.journal.dropped
+        try:
+            yield from self._wake_workers(tags | (TAGS - self.journal.asleep))
+        finally:
+            self._replaying = False
+        self.journal.wake(tags)
+
+    def _wake_workers(self, tags: frozenset[str]) -> Operation[None]:
         """A worker that fails stays asleep, and only such are asked the next time."""
         retries = 1
         while True:
-            yield from self.calls.until(lambda: all(map(_is_settled, self._fleet.replicas)))
+            yield from self.restarts.until_settled()
             if not (late := [r for r in self.replicas() if r.asleep & tags and not r.gone]):
                 break
             waking = late[0].asleep & tags
@@ -167,7 +193,6 @@ class Controller:
             if error := failure("wake_up", [e for e in outcomes if not (e.died and retries)]):
                 raise error
             retries -= any(each.died for each in outcomes)
-        self.journal.wake(tags)
 
     def _after_waking(self, outcome: Outcome, tags: frozenset[str]) -> Operation[None]:
         replica = outcome.replica
@@ -175,7 +200,13 @@ class Controller:
         for procedure in again:
             if outcome.error is None and outcome.worker is replica.worker:
                 [repeated] = yield from self.calls.ask(procedure, [replica])
-                outcome.error, outcome.died = repeated.error, repeated.died
+                outcome.died = repeated.died
+                outcome.error = repeated.error and (
+                    f"could not repeat a `replay` call: {procedure.method} {repeated.error}"
+                )
+                if repeated.error and outcome.worker is replica.worker:
+                    replica.asleep = TAGS  # Its hook has run, and must not run twice.
+                    yield from self.calls.ask(sleep_call(self.journal.level), [replica])
         if outcome.error is None and outcome.worker is replica.worker:
             replica.asleep -= tags
 
@@ -208,61 +239,3 @@ class Controller:
     def _settle(self) -> None:
         self.sleeping = bool(self.journal.asleep)
         admission.hold(self._board, self.sleeping or self.paused)
-
-    # Reloads.
-
-    def reload(self, position: int, changes: dict[str, Any]) -> Operation[None]:
-        board, node = self._board, self._board.nodes[position]
-        if sessions := sum(len(worker.sessions) for worker in node.workers):
-            raise OmniError(
-                f"a reload would lose the open sessions ({sessions}). Close them first."
-            )
-        new = reorder(node.spec, self._loader.orders[position], changes)
-        board.lobby_shut = True
-        admission.let_streams_run(board, True)
-        try:
-            cause = yield from self._roll(position, new)
-            if cause is None:
-                self._loader.orders[position] = new
-            for replica in self._fleet.of(position):
-                if cause is not None and replica.order is new and not replica.gone:
-                    yield from self._restart(replica, None)
-                replica.order = None
-        finally:
-            board.lobby_shut = False
-            admission.let_streams_run(board, False)
-        if cause is not None:
-            headline, _, traceback = cause.partition("\n")
-            message = f"{node.spec.label} was not reloaded, and serves as before: it {headline}"
-            raise StartupError(message, node.spec.stage_id, traceback)
-
-    def _roll(self, position: int, new: Order) -> Operation[str | None]:
-        """Restart the replicas one by one. Returns why one failed."""
-
-        def is_stale(replica: Replica) -> bool:
-            return replica.order is not new and replica.host is not None and not replica.departing
-
-        while replica := next(filter(is_stale, self._fleet.of(position)), None):
-            if cause := (yield from self._restart(replica, new)):
-                return cause
-        return None
-
-    def _restart(self, replica: Replica, order: Order | None) -> Operation[str | None]:
-        def is_idle() -> bool:
-            if (worker := replica.worker) is None:
-                return True
-            worker.closed = True
-            return not worker.held and not worker.calls
-
-        yield from self.calls.until(is_idle)
-        self._supervisor.retire(replica, self.calls.now)
-        replica.order = order
-        yield self.calls.now
-        yield from self.calls.until(lambda: replica.order is not order or _is_settled(replica))
-        cause = None if replica.order is order else replica.cause
-        yield from self.calls.until(lambda: _is_settled(replica))
-        return cause
-
-
-def _is_settled(replica: Replica) -> bool:
-    return replica.phase == "serving" or replica.gone

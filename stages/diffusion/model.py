@@ -15,13 +15,13 @@ from orchestrator import ConfigError, InvalidRequest
 
 from ..hub import HubStage
 from ..lora import Lora
-from ..weights import LOADING, Sleeper, Weights
+from ..weights import LOADING, Updatable, Weights
 from .hollow import absent_models
 from .loading import load_pipeline, main_denoiser, modules_of, place
 from .lora_files import LoraReader
 
 
-class ModelStage(Sleeper, HubStage):
+class ModelStage(Updatable, HubStage):
     """`pipeline` is the diffusers object, for `collective_rpc`."""
 
     def __init__(
@@ -52,8 +52,7 @@ class ModelStage(Sleeper, HubStage):
             Weights(siblings, self._folder, self._load_weights).update(others, version)
         if named or not others:
             return self._weights.update(named, version)
-        self._weights.version = self._weights.version + 1 if version is None else version
-        return self._weights.version
+        return self._weights.name(version)
 
     @cached_property
     def _siblings(self) -> dict[str, torch.nn.Module]:

@@ -14,7 +14,7 @@ from orchestrator import ConfigError, Request, SamplingParams, StepEvent, StepSt
 from ..adapters import Adapters, TakesAdapters
 from ..hub import HubStage, fetch_model
 from ..lora import read_peft
-from ..weights import Sleeper
+from ..weights import Updatable
 from .answer import is_guided
 from .batcher import Batcher, Prefix
 from .conversation import Conversation, Turn
@@ -27,7 +27,7 @@ from .prompts import PromptReader, negative_of, prompt_of
 logger = logging.getLogger("omni_run")
 
 
-class LLM(Sleeper, TakesAdapters, HubStage, StepStage):
+class LLM(Updatable, TakesAdapters, HubStage, StepStage):
     """Streams an answer to text, `messages` or `prompt_token_ids`."""
 
     params_type = SamplingParams

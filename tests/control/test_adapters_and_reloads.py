@@ -41,6 +41,38 @@ def test_a_change_that_one_worker_refuses_is_made_on_none(start, toy, tmp_path):
     assert states(omni, "stack") == [[("blue", 2.0)], [("blue", 2.0)], []]
 
 
+def test_a_worker_that_cannot_give_up_an_adapter_is_replaced(start, toy, tmp_path):
+    omni = start(toy("Collector", num_replicas=2))
+    (trip := tmp_path / f"add_lora-{workers(omni, 0)[0]['pid']}").touch()
+    with pytest.raises(RpcError, match="worker 0"):
+        omni.add_lora(RED)
+    assert states(omni, "loras") == [[], []]
+    trip.unlink()
+    omni.add_lora(RED)
+    assert omni.remove_lora(1) and states(omni, "loras") == [[], []]
+
+
+def test_a_removal_that_fails_leaves_the_stack(start, toy, tmp_path):
+    omni = start(toy(process=False))
+    omni.add_lora(RED)
+    omni.set_lora_stack([("red", 2)])
+    (tmp_path / "remove_lora").touch()
+    with pytest.raises(RpcError, match="remove_lora was told to fail"):
+        omni.remove_lora(1)
+    assert states(omni, "stack") == [[("red", 2.0)]]
+
+
+def test_the_adapter_from_the_start_stays_removed_until_another_is_given(start, toy):
+    omni = start(toy(engine_args={"lora_path": "first"}, process=False))
+    omni.remove_lora(0)
+    omni.reload(0)
+    with pytest.raises(StartupError):
+        omni.reload(0, lora_path="second", weight="broken")
+    assert states(omni, "loras") == [[]]
+    omni.reload(0, lora_path="second")
+    assert states(omni, "loras") == [[0]]
+
+
 def test_wrong_adapters_are_refused(start, toy):
     omni = start(toy(), "same")
     omni.add_lora(RED)

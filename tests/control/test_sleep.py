@@ -118,6 +118,61 @@ def test_a_failed_sleep_leaves_all_awake_and_a_failed_waking_can_be_repeated(sta
     assert values(run(omni, [1] * 10)) == [2] * 10
 
 
+def test_an_update_that_comes_during_the_waking_is_not_undone_by_it(start_async, toy, tmp_path):
+    omni = start_async(toy())
+
+    async def main():
+        await omni.collective_rpc("set_weight", args=(5,), replay="weights")
+        await omni.sleep(level=2)
+        (tmp_path / "slow_waking").touch()
+        waking = asyncio.create_task(omni.wake_up())
+        await asyncio.to_thread(until, lambda: "in a call" in log(tmp_path))
+        update = asyncio.create_task(omni.collective_rpc("set_weight", args=(6,), replay="weights"))
+        with pytest.raises(RpcError, match="while the weights were waking"):
+            await omni.collective_rpc("state", timeout=0.05)
+        (tmp_path / "woken").touch()
+        await asyncio.gather(waking, update)
+        return [out.value async for out in omni.generate(1)]
+
+    assert asyncio.run(main()) == [6]
+
+
+def test_a_worker_whose_replay_fails_as_it_wakes_is_still_asleep(start, toy, tmp_path):
+    omni = start(toy(process=False))
+    omni.collective_rpc("set_weight", args=(5,), replay="weights")
+    omni.sleep(level=2)
+    omni.wake_up("kv_cache")
+    (trip := tmp_path / "set_weight").touch()
+    with pytest.raises(RpcError, match="could not repeat a `replay` call: set_weight raised"):
+        omni.wake_up("weights")
+    trip.unlink()
+    omni.wake_up("weights")
+    assert values(run(omni, 1)) == [5]
+
+
+def test_an_update_that_is_made_again_keeps_its_version(start, toy):
+    omni = start(toy())
+    for weight in (3, 4, 5):
+        omni.collective_rpc("update_weights", args=(weight,), replay="weights")
+    omni.sleep(level=2)
+    omni.wake_up()
+    assert states(omni, "version") == [3]
+    kill_worker(omni)
+    assert states(omni, "version") == [3] and states(omni, "weight") == [5]
+
+
+def test_the_timeout_holds_when_a_stage_ignores_the_abort(start, toy, tmp_path):
+    omni = start(toy())
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(run, omni, {"prompt": 1, "deaf_until": "open"})
+        until(lambda: "in a call" in log(tmp_path))
+        with pytest.raises(OmniError, match=r"worker 0 was still at a request.*nothing is asleep"):
+            omni.sleep(mode="abort", timeout=0.1)
+        assert values(call.result()) == ["aborted"] and not omni.is_sleeping()
+    (tmp_path / "open").touch()
+    assert values(run(omni, 1)) == [2]
+
+
 def test_a_pause_holds_new_requests_which_can_still_end(start_async, toy):
     omni = start_async(toy())
 
