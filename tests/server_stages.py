@@ -91,6 +91,13 @@ def measure(audio):
     yield f" at {audio.sample_rate}"
 
 
+class Listener(Stage):
+    params_type = dataclasses.make_dataclass("Heard", [("language", str, ""), ("task", str, "")])
+
+    def process(self, request):
+        return Path(request.input).read_text()
+
+
 class Painter(Stage):
     """Its pictures are red by their seed, and green by their steps."""
 

@@ -71,9 +71,12 @@ class Server:
         return self.http.post("/v1/pipeline/generate", json={"prompt": prompt, **fields})
 
     def until_ready(self):
-        while (health := self.http.get("/health").json())["status"] != "ready":
-            assert health["status"] == "loading", health
-            with suppress(subprocess.TimeoutExpired):  # Its init_timeout bounds this loop.
+        def is_ready():
+            with suppress(httpx.TransportError):
+                return self.http.get("/health").json()["status"] == "ready"
+
+        while not is_ready():
+            with suppress(subprocess.TimeoutExpired):  # A failed start ends the process.
                 self.process.wait(0.05)
             assert self.process.returncode is None, self.log()
 
@@ -124,10 +127,10 @@ def post_head(path, length, **headers):
     return "\r\n".join([*lines, "", ""]).encode()
 
 
-def post(path, **fields):
+def post(path, key=None, **fields):
     """A request as bytes, for a bare socket."""
     body = json.dumps(fields).encode()
-    return post_head(path, len(body)) + body
+    return post_head(path, len(body), authorization=f"Bearer {key}") + body
 
 
 def answer_on(connection):

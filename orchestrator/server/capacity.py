@@ -58,12 +58,16 @@ class Ticket:
             if self._bytes + size > (most := _ONE_REQUEST * capacity._most_bytes):
                 raise too_large(
                     f"Decoded, the request takes over {most:,} bytes ({_ONE_REQUEST} times "
-                    "--max-body). Send shorter or smaller media."
+                    "--max-body). Send less, or smaller media."
                 )
             if capacity.bytes + size > _ALL_REQUESTS * capacity._most_bytes:
                 raise overloaded("The server holds too many uploads. Try again shortly.")
             self._bytes += size
             capacity.bytes += size
+
+    def multiply(self, copies: int) -> None:
+        """Count all that it holds that many times."""
+        self.charge(self._bytes * (copies - 1))
 
     def share(self) -> Ticket:
         """For work that outlives its request: the place is kept until one more `release`."""

@@ -20,7 +20,6 @@ log = logging.getLogger("omni_run")
 
 _LONGEST_MESSAGE = 2000  # A message may quote what the client sent.
 _STATUS_OF_CODE = {
-    "invalid_request": 400,
     "session_lost": 410,
     "overloaded": 429,
     "worker_died": 503,
@@ -69,21 +68,25 @@ def explain(error: Exception) -> ApiError:
     """What the client is told of an exception. Tracebacks go to the log alone."""
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, RequestFailed):
-        if error.code == "stage_error":
-            log.error("%s", f"{error.message}\n{error.traceback}".rstrip())
-        return ApiError(_STATUS_OF_CODE.get(error.code, 500), error.code, error.message)
     if isinstance(error, InvalidRequest | ConfigError):
         return invalid(str(error))
-    if isinstance(error, RpcError):
-        log.error("%s", f"{error}\n{error.traceback}".rstrip())
-        return ApiError(500, "stage_error", str(error))
-    if isinstance(error, StartupError):
-        log.error("%s", error)
-        return ApiError(500, "stage_error", error.message)
+    if isinstance(error, RequestFailed):
+        if error.code == "invalid_request":
+            return invalid(error.message)
+        if error.code == "stage_error":
+            log.error("%s", f"{error.message}\n{error.traceback}".rstrip())
+        return ApiError(_STATUS_OF_CODE.get(error.code, 500), error.code, _headline(error.message))
+    if isinstance(error, RpcError | StartupError):
+        log.error("%s", error if isinstance(error, StartupError) else f"{error}\n{error.traceback}")
+        return ApiError(500, "stage_error", str(error).partition("Traceback (most")[0].rstrip())
     if isinstance(error, EngineDeadError):
-        return ApiError(503, "unavailable", str(error))
+        return ApiError(503, "unavailable", _headline(str(error)))
     if type(error) is OmniError:  # The call does not suit the engine's state.
         return ApiError(409, "conflict", str(error))
     log.error("The server failed on a request.", exc_info=error)
     return ApiError(500, "internal_error", "The server failed on this request. Its log says why.")
+
+
+def _headline(message: str) -> str:
+    """What follows may be a traceback, or what a dying worker printed about other requests."""
+    return message.partition("\n")[0]

@@ -14,10 +14,11 @@ from python_multipart.multipart import Field, File, parse_options_header
 from starlette.requests import Request
 
 from orchestrator.server.errors import invalid
-from orchestrator.server.service import BODY
+from orchestrator.server.service import BODY, TICKET
 
 _REQUIRED: Any = object()
 _MOST_FORM_FIELDS = 200
+_SMALL_BODY = 2**16
 _MEMBER = re.compile(r"(\w+)\[(\w*)\]")  # As in lora[name], and include[].
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 _T = TypeVar("_T")
@@ -93,8 +94,12 @@ class Fields:
 
 
 def json_body(request: Request, decoder: msgspec.json.Decoder[_T]) -> _T:
+    body: bytes = request.scope[BODY]
+    if len(body) > _SMALL_BODY:  # As Python's objects, `[[],[],...]` takes 25 times its length.
+        containers = body.count(b"[") + body.count(b"{")
+        request.scope[TICKET].charge(64 * containers + 16 * body.count(b","))
     try:
-        return decoder.decode(request.scope[BODY] or b"{}")
+        return decoder.decode(body or b"{}")
     except msgspec.ValidationError as error:
         raise invalid(f"The body is not what this route takes: {error}") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

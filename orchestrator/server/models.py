@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from orchestrator.api.async_omni import AsyncOmni
 from orchestrator.api.options import Options
-from orchestrator.errors import EngineDeadError, suggest
+from orchestrator.errors import suggest
+from orchestrator.runtime.engine import Engine
+from orchestrator.runtime.replicas import Replica
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.shape import Shape
 
 # From the best to the worst. A pipeline is as well as its worst stage.
-_STATES = ("ready", "degraded", "paused", "sleeping", "loading", "dead")
+_STATES = ("ready", "degraded", "paused", "sleeping", "loading", "missing", "dead")
 SERVING = ("ready", "degraded")
+_INLINE_TURN = threading.Lock()  # Few libraries can import or load on two threads of a process.
 
 
 class Model:
@@ -24,19 +29,25 @@ class Model:
         self.options = options
         self.created = int(time.time())
         self._loaded: tuple[AsyncOmni, Shape] | None = None
+        self._engine: Engine | None = None  # Also while it starts.
+        self._closed = False
 
     def load(self) -> None:
-        """Start the pipeline. It blocks, so it runs off the event loop."""
-        omni = AsyncOmni._from_options(self.options)
-        try:
-            self._loaded = omni, Shape(omni)
-        except BaseException:
-            omni.close()
-            raise
+        """Start the pipeline. It blocks, so it runs off the event loop; `close` ends it early."""
+        is_inline = not all(spec.runtime.process for spec in self.options.pipeline.stages)
+        with _INLINE_TURN if is_inline else nullcontext():
+            omni = AsyncOmni._from_options(self.options, self._hold)
+        self._loaded = omni, Shape(omni)
 
     def close(self) -> None:
-        if self._loaded is not None:
-            self._loaded[0].close()
+        self._closed = True
+        if self._engine is not None:
+            self._engine.close()
+
+    def _hold(self, engine: Engine) -> None:
+        self._engine = engine
+        if self._closed:
+            engine.close()
 
     @property
     def loaded(self) -> bool:
@@ -60,26 +71,42 @@ class Model:
     def health(self) -> dict[str, Any]:
         """Its state and each stage's, and nothing that a stranger should not see."""
         specs = self.options.pipeline.stages
-        states = self._stage_states() if self.loaded else ["loading"] * len(specs)
+        states = self._stage_states() if self.loaded else self._starting_states()
         stages = [
             {"stage_id": spec.stage_id, "name": spec.name, "status": state}
             for spec, state in zip(specs, states, strict=True)
         ]
-        return {"status": worst(states), "stages": stages}
+        return {"status": worst(states if self.loaded else [*states, "loading"]), "stages": stages}
+
+    def _starting_states(self) -> list[str]:
+        states = []
+        for position in range(len(self.options.pipeline.stages)):
+            is_up = any(each.phase in ("loaded", "serving") for each in self._replicas(position))
+            states.append("ready" if is_up else "missing" if self._missing(position) else "loading")
+        return states
 
     def _stage_states(self) -> list[str]:
         engine = self.omni._engine
-        try:
-            engine.check_open()
-        except EngineDeadError:
+        if engine.ended is not None:
             return ["dead"] * len(self.shape.stages)
         status = self.omni.status()
         given_up = {node.position for node in list(engine.scheduler.board.given_up)}
-        held = "sleeping" if engine.controller.sleeping else "paused" if status["paused"] else None
-        return [
-            "dead" if at in given_up else worst([_stage_state(stage["workers"]), held or "ready"])
-            for at, stage in enumerate(status["stages"])
-        ]
+        held = (
+            "sleeping" if engine.controller.sleeping else "paused" if status["paused"] else "ready"
+        )
+        states = []
+        for position, stage in enumerate(status["stages"]):
+            state = "missing" if self._missing(position) else _stage_state(stage["workers"])
+            states.append("dead" if position in given_up else worst([state, held]))
+        return states
+
+    def _replicas(self, position: int) -> list[Replica]:
+        replicas = [] if self._engine is None else list(self._engine.fleet.replicas)
+        return [each for each in replicas if each.position == position]
+
+    def _missing(self, position: int) -> bool:
+        """Whether others run this stage, and none of them is here."""
+        return {each.host is None for each in self._replicas(position)} == {True}
 
     def _loading(self) -> tuple[AsyncOmni, Shape]:
         raise ApiError(503, "loading", f"The model {self.name!r} is still loading.")

@@ -11,11 +11,12 @@ from typing import Any
 from starlette.requests import Request
 
 from orchestrator.errors import suggest
+from orchestrator.server.capacity import Ticket
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Fields
 from orchestrator.server.models import Model
 from orchestrator.server.parts import Part, Targets, cannot_serve, interleave, parts_of
-from orchestrator.server.service import reader_of, service_of
+from orchestrator.server.service import TICKET, reader_of, service_of
 from orchestrator.server.shape import Shape, StageShape
 
 MOST_COPIES = 64
@@ -33,6 +34,7 @@ class Order:
         self.model = model
         self.reader = reader_of(request)
         self.targets: Targets = {}
+        self._ticket: Ticket = request.scope[TICKET]
         self._timeout = service_of(request).settings.timeout
         self._params: list[dict[str, Any]] = [{} for _ in model.shape.stages]
         for kind in kinds:
@@ -107,6 +109,7 @@ class Order:
         """The outputs as they come, for `copies` of each prompt, numbered in that order."""
         if len(prompts) * copies > MOST_COPIES:
             raise invalid(f"One request may ask for {MOST_COPIES} results, counting n.", "n")
+        self._ticket.multiply(copies)
         if copies > 1 and self.takers("seed") and self.value_of("seed") is None:
             self.give("seed", secrets.randbits(31))
         streams = [

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import gc
 import logging
+import resource
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -24,15 +25,23 @@ from orchestrator.server.service import Service
 from orchestrator.server.settings import Settings
 
 _BACKLOG = 4096
+_DESCRIPTORS = 65536
 _LAST_WORDS_S = 2  # For the answers to aborted requests to go out.
 
 
 def serve(settings: Settings, models: Sequence[Model], announce: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `announce` is given the address, once it answers."""
+    _allow_many_connections()
     with closing(_listen(settings)) as listener:
-        host, port = listener.getsockname()[:2]
-        announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-        uvloop.run(_live(Service(settings, models), listener))
+        uvloop.run(_live(Service(settings, models), listener, announce))
+
+
+def _allow_many_connections() -> None:
+    """Under the usual limit of 1,024 descriptors, a crowd would leave the engines none."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -53,12 +62,14 @@ class _Server(uvicorn.Server):
         yield  # They are ours: the port stays open during a drain, for /health and downloads.
 
 
-async def _live(service: Service, listener: socket.socket) -> None:
+async def _live(service: Service, listener: socket.socket, announce: Callable[[str], None]) -> None:
     loop, capacity, hurry = asyncio.get_running_loop(), service.capacity, asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(
             number, lambda: hurry.set() if capacity.draining.is_set() else capacity.drain()
         )
+    host, port = listener.getsockname()[:2]
+    announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
     server = _Server(_config(service))
     serving = asyncio.create_task(server.serve([listener]))
     models = list(service.models)

@@ -151,9 +151,11 @@ def test_a_request_that_never_ends_is_ended(keyed, sent, status):
 
 
 def test_a_client_that_stops_reading_loses_its_place(keyed):
-    request = post(GENERATE, prompt="a", stream=True, sampling_params_list={"keep": 70000})
+    request = post(
+        GENERATE, "s3cret+/", prompt="a", stream=True, sampling_params_list={"keep": 70000}
+    )
     with keyed.connect() as connection:
-        connection.sendall(request.replace(b"\r\n", b"\r\nauthorization: Bearer s3cret+/\r\n", 1))
+        connection.sendall(request)
         assert connection.recv(12) == b"HTTP/1.1 200"
         keyed.until_idle()
 

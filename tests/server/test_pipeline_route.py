@@ -156,9 +156,12 @@ def test_a_wrong_body_is_the_client_s_fault(server, body):
     assert answer.status_code == 400 or b"9" * 30 in answer.content
 
 
-def test_a_small_file_may_not_unpack_to_a_large_one(server):
+def test_a_small_request_may_not_unpack_to_a_large_one(server):
     bomb = {"$type": "image", "data": b64(png(size=(1500, 1500)))}
     assert "Decoded" in refusal(server.generate(bomb, model="same"), 413)["message"]
+    refusal(server.generate([[]] * 200_000, model="same"), 413)
+    copies = {"model": "same", "prompt": "a" * 200_000, "n": 64}
+    refusal(server.http.post("/v1/completions", json=copies), 413)
 
 
 def test_outputs_whole_chosen_and_streamed(server):

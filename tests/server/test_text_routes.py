@@ -92,8 +92,15 @@ def test_fields_become_sampling_parameters(client):
     told = json.loads(answer.choices[0].message.content)
     del told["messages"], told["prompt"]
     assert told == {
-        **{"temperature": 0.25, "min_p": 0.1, "top_k": 5, "stop": "x", "logit_bias": {"7": 2}},
-        **{"seed": 0, "lora_request": "a", "lora_scale": 0.5, "negative_prompt": "no"},
+        "temperature": 0.25,
+        "min_p": 0.1,
+        "top_k": 5,
+        "stop": "x",
+        "logit_bias": {"7": 2},
+        "seed": 0,
+        "lora_request": "a",
+        "lora_scale": 0.5,
+        "negative_prompt": "no",
     }
 
 

@@ -84,7 +84,8 @@ def _status(model: Model) -> dict[str, Any]:
             "type": stage.kind,
             "metrics": _brief(figures["stages"][stage.position]),
         }
-    return {**status, "status": health["status"], "requests": _brief(figures["requests"])}
+    status |= {"requests": _brief(figures["requests"]), "needs_sound": model.shape.needs_sound}
+    return {**status, "status": health["status"]}
 
 
 def _brief(figures: dict[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from orchestrator.server.service import reader_of, service_of
 from orchestrator.server.values import PLAIN, to_json
 
 router = APIRouter()
+PATH = "/v1/pipeline/generate"
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,6 +36,7 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
 _BODY = msgspec.json.Decoder(_Body)
 
 
+@router.post(PATH)
 async def generate(request: Request) -> Response:
     service, body = service_of(request), json_body(request, _BODY)
     model, prompt, params = service.models.find(body.model), body.prompt, body.sampling_params_list
@@ -55,9 +57,6 @@ async def generate(request: Request) -> Response:
     if len(results) > 1:
         results.sort(key=lambda result: result["stage_id"])
     return json_response({"model": model.name, "outputs": results})
-
-
-router.add_route("/v1/pipeline/generate", generate, ["POST"])
 
 
 async def describe(output: OmniRequestOutput, metrics: bool = False) -> dict[str, Any]:

@@ -1,0 +1,128 @@
+"""Every OpenAI route, through the official client, on one server that offers real models."""
+
+import base64
+import re
+
+import numpy as np
+import openai
+import pytest
+from server_support import b64, film, picture, pipeline, refusal, serving, sound
+
+pytestmark = [
+    pytest.mark.models,
+    pytest.mark.timeout(900),
+    pytest.mark.filterwarnings("ignore:(The Sora API|deprecated):DeprecationWarning"),
+]
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    import tiny_diffusion as tiny
+
+    folder = tmp_path_factory.mktemp("real")
+    wan = {"stage_type": "diffusion", "engine_args": {"model": tiny.wan(folder / "model")}}
+    words = ["assistant", "voice", "image", pipeline(folder, "tts", {"stage_type": "tts"})]
+    words.append(pipeline(folder, "wan", {**wan, "default_sampling_params": tiny.WAN_CLIP}))
+    # In the server's own process, the stages share one import of their libraries.
+    with serving(folder, *words, "--worker-backend", "inline", "--init-timeout", 800) as server:
+        yield server
+        server.until_idle()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return server.openai()
+
+
+@pytest.fixture(scope="module")
+def spoken(client):
+    steady = {"noise_scale": 0, "noise_w_scale": 0}
+    speech = client.audio.speech.create(
+        model="tts", input=QUESTION, voice="alloy", extra_body=steady
+    )
+    return speech.content
+
+
+def words(text):
+    return re.findall(r"\w+", text.lower())
+
+
+def test_chat_remembers_and_streams_the_same_answer(client):
+    messages = [
+        {"role": "user", "content": "My name is Ada."},
+        {"role": "assistant", "content": "Hello, Ada."},
+        {"role": "user", "content": "What is my name?"},
+    ]
+    fields = {"model": "voice", "messages": messages, "max_tokens": 8}
+    answer = client.chat.completions.create(**fields, logprobs=True, top_logprobs=2)
+    text, entries = answer.choices[0].message.content, answer.choices[0].logprobs.content
+    assert "Ada" in text and "".join(each.token for each in entries).startswith(text)
+    assert all(each.token == each.top_logprobs[0].token and each.logprob < 0 for each in entries)
+    assert answer.usage.completion_tokens == len(entries) < answer.usage.prompt_tokens
+    chunks = list(client.chat.completions.create(**fields, stream=True))
+    assert (
+        len(chunks) > 4 and "".join(each.choices[0].delta.content or "" for each in chunks) == text
+    )
+
+
+def test_a_completion_continues_its_text(client):
+    fields = {"model": "voice", "max_tokens": 2, "logprobs": 1}
+    [choice] = client.completions.create(prompt="one, two, three, four,", **fields).choices
+    assert (choice.text, choice.logprobs.tokens) == (" five,", [" five", ","])
+
+
+def test_speech_is_transcribed_as_it_was_written(client, spoken):
+    heard = client.audio.transcriptions.create(model="assistant", file=("a.mp3", spoken))
+    assert words(heard.text) == words(QUESTION)
+
+
+def test_a_spoken_question_gets_a_spoken_answer(client, spoken):
+    part = {"type": "input_audio", "input_audio": {"data": b64(spoken), "format": "mp3"}}
+    answer = client.chat.completions.create(
+        model="assistant",
+        messages=[{"role": "user", "content": [part]}],
+        modalities=["text", "audio"],
+        audio={"voice": "alloy", "format": "wav"},
+        max_tokens=7,
+    )
+    audio = answer.choices[0].message.audio
+    samples, rate = sound(base64.b64decode(audio.data))
+    assert "paris" in words(audio.transcript)
+    assert 1 < len(samples) / rate < 5 and samples.std() > 0.02
+
+
+def test_a_model_that_listens_opens_no_path(server, client, spoken, tmp_path):
+    (path := tmp_path / "private.mp3").write_bytes(spoken)
+    for prompt in (str(path), {"prompt": str(path)}, {"prompt": str(path), "multi_modal_data": {}}):
+        assert "must hold audio" in refusal(server.generate(prompt, model="assistant"))["message"]
+    with pytest.raises(openai.BadRequestError, match="must hold audio"):
+        client.completions.create(model="assistant", prompt=str(path))
+    with pytest.raises(openai.BadRequestError, match="takes no speech"):
+        client.audio.transcriptions.create(model="voice", file=spoken)
+
+
+def test_images_differ_and_a_seed_repeats_them(client):
+    def paint(n, seed):
+        extra = {"num_inference_steps": 2, "seed": seed}
+        answer = client.images.generate(model="image", prompt="a", n=n, extra_body=extra)
+        return [np.asarray(picture(each.b64_json), int) for each in answer.data]
+
+    (first, second), [again] = paint(2, 0), paint(1, 1)
+    assert first.shape == (32, 32, 3)
+    assert abs(second - again).max() <= 1 and abs(first - second).mean() > 5
+    with pytest.raises(openai.BadRequestError, match="cannot use"):
+        client.images.generate(model="image", prompt="a", size="64x64")
+
+
+def test_a_video_job_and_the_same_video_in_one_call(server):
+    videos = server.openai(_strict_response_validation=False).videos  # Its type has four sizes.
+    extra = {"seed": 3, "guidance_scale": 2, "negative_prompt": "blur", "fps": 8}
+    fields = {"model": "wan", "prompt": "a cat", "seconds": "1", "size": "32x16"}
+    job = videos.poll(videos.create(**fields, extra_body=extra).id, poll_interval_ms=50)
+    assert (job.status, job.error) == ("completed", None)
+    data = videos.download_content(job.id).content
+    frames, fps = film(data)
+    assert (len(frames), fps, frames[0].shape) == (9, 8, (16, 32, 3))
+    assert server.http.post("/v1/videos/sync", json=fields | extra).content == data
+    assert videos.delete(job.id).deleted
