@@ -41,19 +41,10 @@ class Master:
             for name in (name for name in KEYWORDS if given[name] is not None):
                 raise ConfigError(f"{name} needs omni_master_port (--omni-master-port) beside it.")
             return None
-        if type(port) is not int or not 0 <= port <= 65535:
-            raise ConfigError(f"omni_master_port must be a number from 0 to 65535, not {port!r}")
-        if address is not None and not (isinstance(address, str) and _is_host(address)):
-            raise ConfigError(
-                f"omni_master_address must be a host's name or address, not {address!r}"
-            )
-        listed = stages if isinstance(stages, list | tuple | None) else [stages]
-        ids = (
-            None if listed is None else tuple(dict.fromkeys(_id(each, pipeline) for each in listed))
-        )
-        return cls((address or "127.0.0.1").strip("[]"), port, ids, tuple(naming))
+        ids = None if stages is None else _ids(stages, pipeline)
+        return cls(_address(address) or "127.0.0.1", _port(port), ids, tuple(naming))
 
-    def cluster(self, pipeline: Pipeline) -> Cluster:
+    def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
         from orchestrator.runtime.remote import secret
         from orchestrator.wire.curve import derive
 
@@ -87,6 +78,36 @@ class Master:
         )
 
 
+@dataclass(frozen=True)
+class OnRay:
+    """Ray places the stages' workers, and the master lets in no others."""
+
+    ray_address: str | None
+    address: str | None  # None is this node's, as Ray knows it.
+    port: int
+    stage_ids: tuple[int, ...]  # Those that stay in this process or on this machine.
+
+    @classmethod
+    def parse(cls, given: dict[str, Any], pipeline: Pipeline, ray_address: Any) -> OnRay:
+        stages, address, port = (given[name] for name in KEYWORDS)
+        if ray_address is not None and not (isinstance(ray_address, str) and ray_address):
+            raise ConfigError(f"ray_address must be auto or HOST:PORT, not {ray_address!r}")
+        own = {spec.stage_id for spec in pipeline.stages if not spec.runtime.process}
+        own.update(() if stages is None else _ids(stages, pipeline))
+        if len(own) == len(pipeline.stages):
+            raise ConfigError(
+                "worker_backend 'ray' has nothing to place: each stage is inline, or is kept "
+                "here by stage_id. Leave it out."
+            )
+        return cls(ray_address, _address(address), _port(port or 0), tuple(sorted(own)))
+
+    def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
+        from orchestrator.runtime.remote.ray_cluster import cluster
+
+        others = [spec for spec in pipeline.stages if spec.stage_id not in self.stage_ids]
+        return cluster(pipeline, others, self.ray_address, (self.address, self.port), limit)
+
+
 def naming(model: object, file: object, overrides: Sequence[str]) -> list[str]:
     words = [str(each) for each in (model,) if each is not None]
     words += [] if file is None else ["--stage-configs-path", str(file)]
@@ -95,8 +116,23 @@ def naming(model: object, file: object, overrides: Sequence[str]) -> list[str]:
     return words
 
 
-def _is_host(text: str) -> bool:
-    return re.fullmatch(r"\[?[\w.:%-]+\]?", text, re.ASCII) is not None
+def _address(given: Any) -> str | None:
+    if given is None:
+        return None
+    if not isinstance(given, str) or not re.fullmatch(r"\[?[\w.:%-]+\]?", given, re.ASCII):
+        raise ConfigError(f"omni_master_address must be a host's name or address, not {given!r}")
+    return given.strip("[]")
+
+
+def _port(given: Any) -> int:
+    if type(given) is not int or not 0 <= given <= 65535:
+        raise ConfigError(f"omni_master_port must be a number from 0 to 65535, not {given!r}")
+    return given
+
+
+def _ids(stages: Any, pipeline: Pipeline) -> tuple[int, ...]:
+    listed = stages if isinstance(stages, list | tuple) else [stages]
+    return tuple(dict.fromkeys(_id(each, pipeline) for each in listed))
 
 
 def _id(stage: Any, pipeline: Pipeline) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
-from orchestrator.api.cluster import KEYWORDS
+from orchestrator.api.cluster import KEYWORDS, Master
 from orchestrator.api.options import Options
 from orchestrator.config.placement import place
 from orchestrator.errors import ConfigError
@@ -27,7 +27,7 @@ def serve_stages(model: str | None, keywords: Mapping[str, Any], devices: str | 
     """Returns once SIGTERM has drained the workers. A second one stops them at once."""
     options = Options.parse(model, keywords)
     master, pipeline = options.master, options.pipeline
-    if master is None or not master.stage_ids or not master.port:
+    if not isinstance(master, Master) or not master.stage_ids or not master.port:
         raise ConfigError("--headless needs --stage-id N, and the master's --omni-master-port.")
     for name in keywords.keys() - set(_OWN):
         flag = f"--{name.replace('_', '-')}"

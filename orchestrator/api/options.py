@@ -33,7 +33,7 @@ class Options:
     timeouts: Timeouts
     wishes: Wishes
     profile_dir: str
-    master: cluster.Master | None
+    master: cluster.Master | cluster.OnRay | None
 
     @classmethod
     def parse(cls, model: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
@@ -43,8 +43,8 @@ class Options:
         if backend not in _BACKENDS:
             hint = suggest(str(backend), _BACKENDS)
             raise ConfigError(f"there is no worker_backend {backend!r}. {hint}")
-        if backend == "ray" or rest.pop("ray_address", None):
-            raise ConfigError("worker_backend 'ray' is not supported yet. Leave it out.")
+        if (ray_address := rest.pop("ray_address", None)) is not None and backend != "ray":
+            raise ConfigError("ray_address needs worker_backend 'ray' (--worker-backend ray).")
         timeouts = Timeouts(
             _seconds(rest, "init_timeout") or Timeouts.whole,
             _seconds(rest, "stage_init_timeout") or inf,
@@ -67,17 +67,20 @@ class Options:
             inline=backend == "inline",
             keywords=rest,
         )
-        master = cluster.Master.parse(joining, pipeline, cluster.naming(model, file, overrides))
+        master = (
+            cluster.OnRay.parse(joining, pipeline, ray_address)
+            if backend == "ray"
+            else cluster.Master.parse(joining, pipeline, cluster.naming(model, file, overrides))
+        )
         return cls(pipeline, timeouts, wishes, os.path.abspath(profile_dir or "profiles"), master)
 
     def place(self, lenient: bool = False) -> Placement:
-        """The workers of this machine."""
-        return place(
-            self.pipeline, lenient=lenient, only=self.master.stage_ids if self.master else None
-        )
+        """The workers of this machine. A `lenient` check also tries here what Ray would place."""
+        master = None if lenient and isinstance(self.master, cluster.OnRay) else self.master
+        return place(self.pipeline, lenient=lenient, only=master.stage_ids if master else None)
 
     def setup(self, placement: Placement) -> Setup:
-        joined = self.master.cluster(self.pipeline) if self.master else None
+        joined = self.master.cluster(self.pipeline, self.timeouts.whole) if self.master else None
         return Setup(self.pipeline, placement, self.timeouts, self.wishes, joined)
 
 

@@ -16,9 +16,6 @@ from orchestrator.wire.messages import ArenaSpec, Assign
 BEAT_S: Final = 0.5
 SILENCE_S: Final = 5.0  # After this, each side takes the other for gone.
 
-# A connection's name is one of these letters and a random token.
-AGENT, INBOX, CONTROL, REPORTS = b"a", b"i", b"c", b"r"
-
 
 class _Message(msgspec.Struct, tag=True):
     pass

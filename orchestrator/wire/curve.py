@@ -8,6 +8,9 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
+# A connection's name is one of these letters and a random token.
+AGENT, INBOX, CONTROL, REPORTS = b"a", b"i", b"c", b"r"
+
 _LARGEST_FRAME = 2**22  # Past this ZeroMQ cuts the connection, before it allocates anything.
 
 

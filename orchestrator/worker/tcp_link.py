@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from orchestrator.wire import cluster, curve
+from orchestrator.wire import curve
 from orchestrator.wire.fragments import Assembler, Blob, rewrite
 from orchestrator.wire.messages import Report, ToWorker
 from orchestrator.worker.link import wait_readable
@@ -27,7 +27,7 @@ class TcpLink:
     def __init__(self, address: str, keys: dict[str, str], token: str) -> None:
         self._context = zmq.Context()
         monitors, channels = [], []
-        for kind in (cluster.INBOX, cluster.CONTROL, cluster.REPORTS):
+        for kind in (curve.INBOX, curve.CONTROL, curve.REPORTS):
             name = kind + bytes.fromhex(token)
             channel = curve.client_socket(self._context, address, curve.Keys(**keys), name)
             channel.setsockopt(zmq.RECONNECT_IVL, -1)

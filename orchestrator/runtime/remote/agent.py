@@ -62,8 +62,12 @@ class Agent:
         self.bell.ring()
 
     def run(self) -> None:
+        with closing(Family()) as family:
+            self.serve(family)
+
+    def serve(self, family: Family) -> None:
         """Serve master after master. Raises if one refuses this replica, or gives it up."""
-        with closing(self.bell), closing(Family()) as family, zmq.Context() as context:
+        with closing(self.bell), zmq.Context() as context:
             while not self.leaving:
                 log.info(
                     "%s: waiting for the master at %s:%d", self.spec.label, self.address, self.port
@@ -89,7 +93,7 @@ class _Stint:
         self._family = family
         self._closers = closers
         self._endpoint = curve.endpoint(agent.address, agent.port)
-        name = c.AGENT + os.urandom(16)
+        name = curve.AGENT + os.urandom(16)
         self._socket = curve.client_socket(context, self._endpoint, agent.keys, name)
         closers.callback(self._socket.close)
         # ZeroMQ's own thread answers these, so a master that is merely busy is not taken for gone.

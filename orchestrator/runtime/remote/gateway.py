@@ -12,7 +12,7 @@ from orchestrator.runtime.remote.master import Master
 from orchestrator.runtime.remote.port import Port
 from orchestrator.runtime.replicas import Fleet
 from orchestrator.runtime.setup import Setup
-from orchestrator.wire import cluster, curve
+from orchestrator.wire import curve
 
 
 class Gateway:
@@ -27,7 +27,7 @@ class Gateway:
 
     def read(self, on_report: OnReport, now: float) -> None:
         def on_frame(name: bytes, frame: bytes) -> None:
-            if self._master is not None and name[:1] == cluster.AGENT:
+            if self._master is not None and name[:1] == curve.AGENT:
                 self._master.on_frame(name, frame, now)
             else:
                 self.lines.on_frame(name, frame, on_report, now)

@@ -16,7 +16,7 @@ from orchestrator.runtime.remote.port import Port
 from orchestrator.runtime.remote.vetting import vet
 from orchestrator.runtime.replicas import Replica
 from orchestrator.scheduler.dispatch import adopt
-from orchestrator.wire import cluster
+from orchestrator.wire import curve
 from orchestrator.wire import messages as m
 from orchestrator.wire.fragments import (
     Assembler,
@@ -42,6 +42,7 @@ class Lines:
         self.pool = pool
         self.by_token: dict[bytes, TcpLine] = {}
         self.behind: dict[_Outlet, None] = {}
+        self.retired = deque[bytes](maxlen=256)  # Their frames may still be on the way.
 
     def open(self, replica: Replica, shares_memory: bool) -> TcpLine:
         line = TcpLine(self, replica, shares_memory)
@@ -50,7 +51,10 @@ class Lines:
 
     def on_frame(self, name: bytes, frame: bytes, on_report: OnReport, now: float) -> None:
         if (line := self.by_token.get(name[1:])) is None or line.broken:
-            self.port.count("dropped", ": it came from no worker that is at work")
+            if line is not None or name[1:] in self.retired:
+                self.port.counts["late"] += 1
+            else:
+                self.port.count("dropped", ": it came from no worker that is at work")
             return
         try:
             if (report := line.take(name[:1], frame)) is not None:
@@ -79,7 +83,7 @@ class TcpLine:
         self.lines = lines
         self._epoch = replica.epoch
         self._read = None if shares_memory else lines.pool.arena.peek
-        self._outlets = {kind: _Outlet(self, kind) for kind in (cluster.INBOX, cluster.CONTROL)}
+        self._outlets = {kind: _Outlet(self, kind) for kind in (curve.INBOX, curve.CONTROL)}
         self._assembler = Assembler(self._land)
 
     @property
@@ -88,7 +92,7 @@ class TcpLine:
         return {"address": port.endpoint, "keys": port.keys.for_client(), "token": self.token.hex()}
 
     def send(self, inbox: list[m.ToWorker], control: list[m.ToWorker]) -> None:
-        for kind, messages in ((cluster.CONTROL, control), (cluster.INBOX, inbox)):
+        for kind, messages in ((curve.CONTROL, control), (curve.INBOX, inbox)):
             if messages and self._outlets:
                 blob = Blob(self._read)
                 self._outlets[kind].put(blob.frames(_ENCODE(rewrite(messages, blob.take))))
@@ -97,7 +101,7 @@ class TcpLine:
         if kind in self._outlets and not frame:
             self._outlets[kind].open()
             return None
-        if kind != cluster.REPORTS:
+        if kind != curve.REPORTS:
             raise Malformed("a frame came on the wrong connection")
         if (arrival := self._assembler.feed(memoryview(frame))) is None:
             return None
@@ -115,7 +119,8 @@ class TcpLine:
             self.replica.handle.kill()
 
     def close(self) -> None:
-        self.lines.by_token.pop(self.token, None)
+        if self.lines.by_token.pop(self.token, None) is not None:
+            self.lines.retired.append(self.token)
         for outlet in self._outlets.values():
             self.lines.behind.pop(outlet, None)
         self._outlets.clear()
@@ -124,7 +129,8 @@ class TcpLine:
 
     def _land(self, size: int) -> Landing:
         """In shared memory, local readers get it with no further copy."""
-        lease = self.lines.pool.take(size) if self.replica.worker is not None else None
+        pool = self.lines.pool  # The portable one is on a disk, which may fill halfway.
+        lease = pool.take(size) if pool.spec.views and self.replica.worker is not None else None
         return HeapLanding() if lease is None else _SlotLanding(lease)
 
 
@@ -133,10 +139,7 @@ class _SlotLanding:
         self.lease = lease
 
     def write(self, at: int, data: memoryview) -> None:
-        try:
-            self.lease.arena.write(self.lease.offset + at, data)
-        except OSError as error:  # The portable pool's disk is full.
-            raise Malformed(f"it could not be stored: {error}") from None
+        self.lease.arena.write(self.lease.offset + at, data)
 
     def parcel(self, start: int, length: int) -> Parcel:
         return m.Span(self.lease.offset, self.lease.offset + start, length)

@@ -31,7 +31,7 @@ _WHY = {
 class Port:
     def __init__(self, hub: Hub, keys: curve.Keys, address: str, number: int) -> None:
         self.keys = keys
-        self.counts = Counter(dict.fromkeys(_WHY, 0))
+        self.counts = Counter(dict.fromkeys([*_WHY, "late"], 0))
         self.address = _resolved(address)
         wanted = curve.endpoint(self.address, number)
         # A context of its own, so that closing can linger here and nowhere else.
