@@ -1,4 +1,4 @@
-"""What the stages that read `messages` share."""
+"""What the stages that read text and `messages` share."""
 
 from __future__ import annotations
 
@@ -21,6 +21,16 @@ def repeats_last_turn(text: str, messages: Sequence[Any]) -> bool:
         texts = [part.get("text") for part in content if isinstance(part, Mapping)]
         content = "\n".join(each for each in texts if isinstance(each, str))
     return content == text
+
+
+def check_text(text: str, name: str = "The prompt") -> str:
+    """JSON can carry half of a character, on which a tokenizer raises an obscure error."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = f"U+{ord(text[error.start]):X}"
+        raise InvalidRequest(f"{name} holds {half}, half of a character. Remove it.") from None
+    return text
 
 
 def is_raw(prompt: Mapping[str, Any]) -> bool:

@@ -24,6 +24,8 @@ from torch.nn import functional
 
 from orchestrator import InvalidRequest
 
+from .torch_setup import is_transposed_linear
+
 if TYPE_CHECKING:
     from .adapters import Mix
 
@@ -140,7 +142,7 @@ def _check_fit(name: str, layer: Any, down: Tensor, up: Tensor) -> None:
     kernel: Sequence[int] = ()
     if isinstance(layer, nn.Linear):
         outputs, inputs = layer.weight.shape
-    elif isinstance(layer, nn.Embedding) or type(layer).__name__ == "Conv1D":  # GPT-2's linear.
+    elif isinstance(layer, nn.Embedding) or is_transposed_linear(layer):
         inputs, outputs = layer.weight.shape
     elif _convolution(layer) and layer.groups == 1:
         outputs, inputs, *kernel = layer.weight.shape

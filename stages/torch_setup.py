@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,12 +61,25 @@ def quantize(module: torch.nn.Module, quantization_config: Any) -> None:
     def is_own_linear(layer: torch.nn.Module, name: str) -> bool:
         return isinstance(layer, torch.nn.Linear) and id(layer.weight) not in embeddings
 
-    if not any(is_own_linear(layer, name) for name, layer in module.named_modules()):
+    transposed = [layer for layer in module.modules() if is_transposed_linear(layer)]
+    for layer in transposed:  # torchao passes these over.
+        layer.weight = quantized(layer.get_parameter("weight").detach())
+        layer.forward = partial(_transposed_forward, layer)
+    if not transposed and not any(is_own_linear(each, "") for each in module.modules()):
         raise ConfigError(
             f"quantization_config cannot act on {type(module).__name__}, which has no linear "
             "layers. Remove it."
         )
     quantize_(module, Int8WeightOnlyConfig(set_inductor_config=False), filter_fn=is_own_linear)
+
+
+def is_transposed_linear(layer: torch.nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight has a row for each input."""
+    return type(layer).__name__ == "Conv1D"
+
+
+def _transposed_forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.linear(x, layer.weight.dequantize().to(x.dtype).T, layer.bias)
 
 
 def quantized(weight: torch.Tensor) -> torch.Tensor:
@@ -85,8 +99,9 @@ def _check_quantization(config: Any) -> None:
     if isinstance(method, str):
         with suppress(json.JSONDecodeError):
             method = json.loads(method)
-    if isinstance(method, Mapping) and set(method) in ({"method"}, {"quant_method"}):
-        (method,) = method.values()
+    if isinstance(method, Mapping) and set(method) <= {"method", "quant_method", "quant_type"}:
+        named = [each for each in method.values() if each != "torchao"]  # transformers' spelling.
+        method = named[0] if len(named) == 1 else None
     if method not in _INT8_NAMES:
         raise ConfigError(
             f'quantization_config must be "int8" or {{"method": "int8"}}, not {config!r}'

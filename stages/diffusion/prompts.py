@@ -9,6 +9,7 @@ from PIL import Image
 
 from orchestrator import InvalidRequest, Request
 
+from ..chats import check_text
 from ..images import read_image
 
 
@@ -34,6 +35,7 @@ def read_prompt(request: Request, *, takes_image: bool = False) -> dict[str, Any
     for name, text in found.items():
         if not isinstance(text, str | None):
             raise InvalidRequest(f"{name} must be text, not {type(text).__name__}")
+        check_text(text or "", name)
     media = prompt.get("multi_modal_data") or {}
     if not isinstance(media, Mapping):
         raise InvalidRequest(f"multi_modal_data must be a dict, not {type(media).__name__}")

@@ -11,8 +11,8 @@ from orchestrator import InvalidRequest, Output, Request, SamplingParams, StepEv
 
 from ..weights import Weights
 from .model import LanguageModel
+from .reply import Reply
 from .sampler import Sampler
-from .text import TextStream
 
 _MOST_COMPLETIONS = 128
 
@@ -28,11 +28,6 @@ def start_completions(
     params: SamplingParams = request.params
     if params.n > _MOST_COMPLETIONS:
         raise InvalidRequest(f"n must be at most {_MOST_COMPLETIONS}, not {params.n}")
-    stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-    if "" in stop:
-        raise InvalidRequest("stop has an empty string, which would end the text at once")
-    if stop and not params.detokenize:
-        raise InvalidRequest("stop needs detokenize to be true. Use stop_token_ids instead.")
     answer = Answer(request, params, prompt, model.weights)
     lead = [] if model.encoder_decoder else prompt
     completions = []
@@ -45,8 +40,7 @@ def start_completions(
             max_tokens=max_tokens,
             index=index,
         )
-        stream = TextStream(model.tokenizer, stop=stop, prompt_token_ids=lead)
-        completions.append(Completion(answer, index, sampler, stream))
+        completions.append(Completion(answer, index, Reply(params, sampler, model.tokenizer, lead)))
     return completions
 
 
@@ -75,47 +69,33 @@ class Answer:
 
 
 class Completion:
-    """One text in the making. A request's first is streamed."""
+    """One of a request's replies, and the weights that wrote it. The first is streamed."""
 
-    def __init__(self, answer: Answer, index: int, sampler: Sampler, stream: TextStream) -> None:
+    def __init__(self, answer: Answer, index: int, reply: Reply) -> None:
         self.answer = answer
-        self.token_ids = sampler.token_ids
-        self.finish_reason: str | None = None
+        self.token_ids = reply.token_ids
         self._index = index
-        self._sampler = sampler
-        self._stream = stream
+        self._reply = reply
         self._versions: list[int] = []
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self._reply.finish_reason
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> list[StepEvent]:
         """Pick the next token, and return its text as a chunk, if there is any to send."""
-        params = self.answer.params
-        token = self._sampler.sample(logits, unconditional)
+        text = self._reply.advance(logits, unconditional)
         self._versions.append(self.answer.weights.version)
-        self.finish_reason = self._sampler.finish_reason
-        text = ""
-        if params.detokenize and self.finish_reason != "stop":
-            text = self._stream.push(token, may_stop=len(self.token_ids) >= params.min_tokens)
-        if self.finish_reason:
-            text += self._stream.finish()
-        if self._stream.stopped:
-            self.finish_reason = "stop"
         return [self.answer.request.chunk(text)] if text and self._index == 0 else []
 
     def close(self, hidden_states: Tensor | None) -> list[StepEvent]:
         """After the last token. Returns the request's end, if no other completion is open."""
-        answer = self.answer
-        output: dict[str, Any] = {
-            "text": self._stream.text,
-            "token_ids": self.token_ids,
-            "finish_reason": self.finish_reason,
-            "weights_version": self._versions[-1],
-        }
+        answer, reply = self.answer, self._reply
+        output = {"text": reply.text, **reply.notes(), "weights_version": self._versions[-1]}
         if len(set(self._versions)) > 1:
             output["weights_versions"] = self._versions
-        if answer.params.logprobs is not None:
-            output["logprobs"] = self._sampler.logprobs
-            texts = answer.notes.setdefault("token_texts", {})
-            texts.update(self._stream.texts_of(self._sampler.logprobs))
+        if "token_texts" in output:
+            answer.notes.setdefault("token_texts", {}).update(output.pop("token_texts"))
         if hidden_states is not None:
             output["hidden_states"] = hidden_states
         answer.outputs[self._index] = output

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from jinja2 import TemplateError
 from orchestrator import Companion, ConfigError, InvalidRequest, Request
 
 from ..adapters import Mix, with_triggers
-from ..chats import is_raw, repeats_last_turn
+from ..chats import check_text, is_raw, repeats_last_turn
 from .model import LanguageModel, check_flag
 from .sampler import check_tokens
 
@@ -67,6 +68,7 @@ class PromptReader:
         self._model = model
         self._system_prompt = system_prompt
         self._chats = chat_template and bool(model.tokenizer.chat_template)
+        self._told_of_media = False
 
     def read(self, prompt: dict[str, Any], mix: Mix = ()) -> list[int]:
         """The prompt's tokens, with the trigger words of `mix` if it is text."""
@@ -87,6 +89,12 @@ class PromptReader:
 
     def messages_in(self, prompt: dict[str, Any]) -> Messages | None:
         """The prompt's messages, and its text as one more. None if it has token ids."""
+        # It can't be refused, since a later stage may be the one that reads it.
+        if prompt.get("multi_modal_data") is not None and not self._told_of_media:
+            self._told_of_media = True
+            logging.getLogger("omni_run").warning(
+                "A language model reads only text: multi_modal_data has no effect on this stage."
+            )
         text, messages, ids = (prompt.get(k) for k in ("prompt", "messages", "prompt_token_ids"))
         if ids is not None:
             if messages is not None:
@@ -134,7 +142,7 @@ class PromptReader:
         # Tokenizing megabytes only to refuse them would stall the running requests.
         if len(text) > _LONGEST_TOKEN * self._model.context:
             raise _too_long(f"{len(text)} characters", self._model)
-        tokenizer = self._model.tokenizer
+        text, tokenizer = check_text(text), self._model.tokenizer
         return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, WhisperFeature
 
 from orchestrator import Audio, ConfigError, InvalidRequest, Request, Video
 
-from ..chats import is_raw
+from ..chats import check_text, is_raw
 from ..images import read_image
 from ..llm.sampler import check_tokens
 from ..speech.audio_input import read_audio
@@ -104,6 +104,7 @@ class InputReader:
             text = self.tokenizer.apply_chat_template(
                 read_chat(messages, text, media, marks), add_generation_prompt=True, tokenize=False
             )
+        check_text(text)
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         return tokens
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from transformers import Qwen2_5OmniThinkerForConditionalGeneration
 
-from orchestrator import InvalidRequest, Output, Request, SamplingParams
+from orchestrator import Output, Request, SamplingParams
 
+from ..llm.reply import Reply
 from ..llm.sampler import Sampler
-from ..llm.text import TextStream
 from ..torch_setup import pick_device, pick_dtype
 from .checkpoint import DEFAULT_MODEL, Checkpoint, QwenStage
 from .decoding import THOUGHTS, Decoder, Thoughts, context_length, refuse_fields, token_limit
@@ -21,46 +21,22 @@ from .inputs import InputReader, Inputs
 _MAX_TOKENS = 1024
 
 
-class _Reply:
-    """The answer so far, as tokens and as text."""
+class _Reply(Reply):
+    """Also knows which tokens are to be spoken."""
 
     def __init__(self, params: SamplingParams, sampler: Sampler, tokenizer: Any) -> None:
-        stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
-        if stop and not (all(stop) and params.detokenize):
-            raise InvalidRequest("stop needs strings that are not empty, and detokenize to be true")
-        self.token_ids = sampler.token_ids
-        self.finish_reason: str | None = None
-        self._params = params
-        self._sampler = sampler
-        self._stream = TextStream(tokenizer, stop=stop)
+        super().__init__(params, sampler, tokenizer)
         self._text_ends: list[int] = []
 
-    def advance(self, logits: Tensor) -> str:
-        """Pick the next token, and return the text that it makes certain."""
-        params, stream = self._params, self._stream
-        token = self._sampler.sample(logits)
-        reason = self._sampler.finish_reason
-        text = ""
-        if params.detokenize and reason != "stop":
-            text = stream.push(token, may_stop=len(self.token_ids) >= params.min_tokens)
-        if reason:
-            text += stream.finish()
-        self.finish_reason = "stop" if stream.stopped else reason
-        self._text_ends.append(len(stream.text))
+    def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str:
+        text = super().advance(logits, unconditional)
+        self._text_ends.append(len(self.text))
         return text
 
     def spoken_tokens(self) -> list[int]:
         """All but the last token, which has no hidden state, and those of a stop string."""
-        count = sum(end <= len(self._stream.text) for end in self._text_ends[:-1])
+        count = sum(end <= len(self.text) for end in self._text_ends[:-1])
         return self.token_ids[:count]
-
-    def output(self, meta: dict[str, Any]) -> Output:
-        meta = {"token_ids": self.token_ids, "finish_reason": self.finish_reason, **meta}
-        if self._params.logprobs is not None:
-            meta["logprobs"] = self._sampler.logprobs
-            meta["token_texts"] = self._stream.texts_of(self._sampler.logprobs)
-        # An answer with no text still needs one chunk, to be text.
-        return Output(None if self._stream.text else "", meta=meta)
 
 
 class Thinker(QwenStage):
@@ -114,12 +90,14 @@ class Thinker(QwenStage):
             if reply.finish_reason:
                 hidden = torch.cat(states)
                 meta = {
+                    **reply.notes(),
                     "prompt_tokens": len(inputs.token_ids),
                     THOUGHTS: self._thoughts(inputs, reply, hidden, positions),
                 }
                 if params.output_hidden_states:
                     meta["hidden_states"] = hidden.cpu()
-                return reply.output(meta)
+                # An answer with no text still needs one chunk, to be text.
+                return Output(None if reply.text else "", meta=meta)
             states.append(decoder.read(self._embed(reply.token_ids[-1:])))
         return None
 

@@ -217,6 +217,7 @@ def test_a_paused_request_waits(stage, batch_rows):
         ("fox", {"extra_args": {"latents": torch.ones(3)}}, r"latents must be a tensor shaped"),
         ({"prompt": "fox", "negative_prompt": "dog"}, {"guidance_scale": 1}, "has no effect"),
         ({"prompt": 7}, {}, "prompt must be text"),
+        ({"prompt": "\ud83d"}, {}, "half of a character"),
         ({"messages": []}, {}, "needs a prompt"),
         (
             {"prompt": "fox", "multi_modal_data": {"image": Image.new("RGB", (16, 16))}},

@@ -122,6 +122,26 @@ def test_level_1_keeps_an_update_and_level_2_does_not(llm, old, new):
         llm.sleep(level)
         llm.wake_up(AWAKE)
         assert answer(llm) == (model.generate(PROMPT, 12), version)
+    assert llm.update_weights(new.folder) == 2, "1 has named other weights"
+    llm.set_weights_version(7)
+    assert answer(llm)[1] == 7 and llm.update_weights(new.folder) == 8
+
+
+def test_gpt_2s_layers_are_quantized_too_and_stay_so_through_sleep_and_updates(tmp_path):
+    tiny = make_tiny(tmp_path, "gpt2", n_embd=32, n_layer=2, n_head=4)
+    stage = LLM(tiny.folder, quantization_config="int8")
+
+    def scores(stage):
+        found = run_one(stage, PROMPT, logprobs=258, max_tokens=1).meta["logprobs"][0]
+        return torch.tensor([found[token] for token in range(258)])
+
+    small = scores(stage)
+    assert 1e-4 < (small - scores(LLM(tiny.folder))).abs().mean() < 0.1
+    stage.sleep(2)
+    stage.wake_up(AWAKE)
+    stage.update_weights(tiny.network.state_dict())
+    assert stage._model.network.transformer.h[0].mlp.c_fc.weight.qdata.dtype == torch.int8
+    assert torch.equal(scores(stage), small)
 
 
 def test_a_failed_wake_leaves_it_asleep_and_loses_no_update(old, new, tmp_path):

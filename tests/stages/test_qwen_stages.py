@@ -255,6 +255,7 @@ def test_the_answer_ends_where_the_context_does(folder, stages):
     [
         (" ", "empty"),
         ({"prompt": 7}, "must be text, not int"),
+        ({"prompt": "\ud83d"}, "half of a character"),
         ("x" * CONTEXT, f"must fit in {CONTEXT}"),
         (with_media("?", audio=(tone(440, 60), 16000)), f"must fit in {CONTEXT}"),
         (with_media("?", audio=(np.zeros(301_000), 1000)), "to 300 seconds, not 301"),

@@ -44,7 +44,10 @@ def tied_model():
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("config", ["int8", {"method": "int8"}, '{"quant_method": "int8"}'])
+@pytest.mark.parametrize(
+    "config",
+    ["int8", {"method": "int8"}, '{"quant_method": "torchao", "quant_type": "int8_weight_only"}'],
+)
 def test_int8_keeps_the_results_close_and_tied_weights_tied(config):
     model, tokens = tied_model(), torch.arange(50)
     exact = model(tokens)
