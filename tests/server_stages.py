@@ -181,6 +181,10 @@ class Tunable(Stage):
         return f"{self.greeting} {sorted(self.adapters.values())} {self.stack}"
 
     def add_lora(self, lora):
+        if lora.lora_path == "missing":
+            raise InvalidRequest("there is no such folder")
+        if lora.lora_path == "cursed":
+            raise MemoryError
         self.adapters[lora.lora_int_id] = lora.lora_path
 
     def remove_lora(self, number):

@@ -19,6 +19,7 @@ class Capacity:
         self.draining = asyncio.Event()
         """Set at SIGTERM. Nothing more is admitted."""
         self.drained = asyncio.Event()
+        self._expected = 0
         self._most_requests = settings.max_requests
         self._most_bytes = settings.max_body
         self._lock = threading.Lock()  # Media are decoded, and charged, on other threads.
@@ -28,12 +29,24 @@ class Capacity:
         if self.draining.is_set():
             raise ApiError(503, "draining", "The server is shutting down.")
         if self.requests >= self._most_requests and not beyond_limit:
-            raise overloaded(
-                f"The server has {self._most_requests} requests in hand (--max-requests). "
-                "Try again shortly."
-            )
+            raise self.refusal()
         self.requests += 1
         return Ticket(self)
+
+    def expect(self) -> bool:
+        """Whether there will be room for a request that asks in the loop's next turn."""
+        if self.requests + self._expected >= self._most_requests:
+            return False
+        self._expected += 1
+        asyncio.get_running_loop().call_soon(self._arrive)
+        return True
+
+    def _arrive(self) -> None:
+        self._expected -= 1
+
+    def refusal(self) -> ApiError:
+        held = f"{self._most_requests} requests in hand (--max-requests)"
+        return overloaded(f"The server has {held}. Try again shortly.")
 
     def drain(self) -> None:
         self.draining.set()

@@ -13,20 +13,25 @@ from typing import Any
 import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from orchestrator.server.capacity import Capacity
 from orchestrator.server.errors import ApiError
+from orchestrator.server.service import SERVICE, SHED, Service
 
 _LONGEST_HEAD = 64 * 2**10
+_SMALL_BODY = 16 * 2**10
 
 
 class Connection(HttpToolsProtocol):
     patience: float
+    capacity: Capacity
     _head_size: int | None = None  # While a head is coming in.
     _read_timer: asyncio.TimerHandle | None = None
     _write_timer: asyncio.TimerHandle | None = None
 
     @classmethod
-    def with_patience(cls, seconds: float) -> type[Connection]:
-        return type(cls.__name__, (cls,), {"patience": seconds})
+    def of(cls, service: Service) -> type[Connection]:
+        shared = {"patience": service.settings.stall_timeout, "capacity": service.capacity}
+        return type(cls.__name__, (cls,), shared)
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -58,6 +63,14 @@ class Connection(HttpToolsProtocol):
             self._read_timer.cancel()
             self._read_timer = None
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        """A crowd's uploads are all read before the gate has its turn to refuse any."""
+        scope: Any = self.scope
+        if len(body) > _SMALL_BODY and SERVICE not in scope and SHED not in scope:
+            scope[SHED] = not self.capacity.expect()
+        if not scope.get(SHED):
+            super().on_body(body)
 
     def on_response_complete(self) -> None:
         if self.cycle.response_complete:

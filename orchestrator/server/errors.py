@@ -76,6 +76,8 @@ def explain(error: Exception) -> ApiError:
         if error.code == "stage_error":
             log.error("%s", f"{error.message}\n{error.traceback}".rstrip())
         return ApiError(_STATUS_OF_CODE.get(error.code, 500), error.code, _headline(error.message))
+    if isinstance(error, RpcError) and _was_refused(error):
+        return invalid(str(error))
     if isinstance(error, RpcError | StartupError):
         log.error("%s", error if isinstance(error, StartupError) else f"{error}\n{error.traceback}")
         return ApiError(500, "stage_error", str(error).partition("Traceback (most")[0].rstrip())
@@ -85,6 +87,11 @@ def explain(error: Exception) -> ApiError:
         return ApiError(409, "conflict", str(error))
     log.error("The server failed on a request.", exc_info=error)
     return ApiError(500, "internal_error", "The server failed on this request. Its log says why.")
+
+
+def _was_refused(error: RpcError) -> bool:
+    """After its first line it has one for each worker that failed; none, if none was asked."""
+    return all(" raised InvalidRequest: " in line for line in str(error).splitlines()[1:])
 
 
 def _headline(message: str) -> str:

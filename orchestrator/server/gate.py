@@ -15,7 +15,7 @@ from orchestrator.server.capacity import Ticket
 from orchestrator.server.errors import ApiError, explain, too_large
 from orchestrator.server.guards import Guards
 from orchestrator.server.responses import error_response
-from orchestrator.server.service import BODY, IS_ADMIN, SERVICE, TICKET, Service
+from orchestrator.server.service import BODY, IS_ADMIN, SERVICE, SHED, TICKET, Service
 
 _SLOWEST_UPLOAD = 16 * 2**10  # Bytes a second, after the first `stall_timeout`.
 _CLIENT_LEFT = 499
@@ -84,6 +84,8 @@ class Gate:
         settings = self._service.settings
         if int(headers.get(b"content-length", 0)) > settings.max_body:
             raise _over(settings.max_body)
+        if scope.get(SHED):
+            raise self._service.capacity.refusal()
         # The operator must be able to act on a full server.
         with self._service.capacity.admit(beyond_limit=scope[IS_ADMIN]) as ticket:
             scope[TICKET] = ticket

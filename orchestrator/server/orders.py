@@ -66,7 +66,10 @@ class Order:
         """What the nearest stage will have for this parameter, if we can know."""
         takers = sorted(self.takers(name), key=lambda stage: stage.params_type is None)
         values = ((stage.defaults | self._params[stage.position]).get(name) for stage in takers)
-        return next((value for value in values if value is not None), None)
+        value = next((value for value in values if value is not None), None)
+        if not isinstance(value, str | int | float | None):
+            raise invalid(f"{name} may not be a {type(value).__name__}.", name)
+        return value
 
     def give(self, name: str, value: Any, field: str | None = None) -> None:
         """Set a sampling parameter, unless the value is None. `field` is the client's word."""

@@ -106,19 +106,20 @@ class Reader(Values):
                     parts[at] = {"type": moved[0]}
                     found.setdefault(moved[0], []).append(moved[1])
         for kind, items in found.items():
-            media = prompt[MEDIA] = prompt.get(MEDIA) or {}
+            media = prompt[MEDIA] = {} if prompt.get(MEDIA) is None else prompt[MEDIA]
             if not isinstance(media, dict) or media.get(kind) is not None:
                 raise invalid(f"Give each {kind} in messages or in {MEDIA}, not both.", where)
             media[kind] = items if len(items) > 1 else items[0]
 
     def _part(self, part: Any, where: str) -> tuple[str, Any] | None:
-        name = part.get("type") if isinstance(part, dict) else None
+        is_part = isinstance(part, dict) and isinstance(part.get("type"), str)
+        name = part["type"] if is_part else ""
         if name == "text" and isinstance(part.get("text"), str):
             return None
         if name == "input_audio" and isinstance(clip := part.get(name), dict):
             data = from_base64(clip.get("data"), f"{where}.input_audio.data")
             return "audio", self.media("audio", data, f"{where}.input_audio")
-        if isinstance(name, str) and (kind := name.removesuffix("_url")) in DECODERS:
+        if (kind := name.removesuffix("_url")) in DECODERS:
             if part == {"type": kind}:
                 return None
             source = part.get(name)

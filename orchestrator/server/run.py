@@ -118,7 +118,7 @@ def _config(service: Service) -> uvicorn.Config:
     )
     return uvicorn.Config(
         create_app(service),
-        http=Connection.with_patience(settings.stall_timeout),
+        http=Connection.of(service),
         ws=Limited.under(settings),
         ws_max_size=settings.max_body,
         ws_per_message_deflate=False,

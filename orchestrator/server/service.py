@@ -16,6 +16,7 @@ from orchestrator.server.sources import Sources
 
 SERVICE, TICKET, BODY, IS_ADMIN = "omni.service", "omni.ticket", "omni.body", "omni.is_admin"
 """The keys that the gate adds to a scope. Only a POST has a body, and only work a ticket."""
+SHED = "omni.shed"  # True if the upload was dropped as it came, since the server was full.
 
 
 class Service:

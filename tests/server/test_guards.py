@@ -214,6 +214,7 @@ def test_at_ten_times_capacity_the_excess_gets_429(server, tmp_path):
         waiting = flood(server, stack, 10 * CAPACITY, model="writer", prompt=f"WAIT:{tmp_path}/go")
         until(lambda: len(select.select(waiting, [], [], 0)[0]) == 9 * CAPACITY)
         assert server.status()["requests"] == CAPACITY
+        refusal(server.generate("a" * 90_000, model="writer"), 429)
         assert server.http.get("/health").status_code == 200
         (tmp_path / "go").touch()
         answers = [answer_on(connection) for connection in waiting]

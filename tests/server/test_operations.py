@@ -109,6 +109,9 @@ def test_a_pause_holds_requests_and_a_full_server_can_be_resumed(server):
 
 
 def test_adapters(server):
+    admin(server, "/v1/load_lora_adapter", 400, lora_name="cat", lora_path="missing")
+    admin(server, "/v1/load_lora_adapter", 400, lora_name="cat", lora_path="a", stage_ids=[0])
+    admin(server, "/v1/load_lora_adapter", 500, lora_name="cat", lora_path="cursed")
     added = admin(server, "/v1/load_lora_adapter", lora_name="cat", lora_path="/any/where")
     assert server.http.get("/v1/lora_adapters", headers=ADMIN).json() == added
     admin(server, "/v1/set_lora_stack", stack=[["cat", 0.5]])

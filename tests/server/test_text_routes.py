@@ -10,6 +10,7 @@ import pytest
 from server_support import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+ARRAY = {"$type": "array", "dtype": "int8", "values": [1, 2]}
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +177,12 @@ def test_a_plain_function_is_a_chat_model(client):
         ({"messages": None}, "messages", "needs messages"),
         ({"messages": [{"role": [], "content": "a"}]}, "messages[0].role", "one of"),
         ({"messages": [{"role": "user", "content": [5]}]}, "messages[0].content", "parts"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": ARRAY}]}]},
+            "messages[0].content[0]",
+            "part",
+        ),
+        ({"seed": ARRAY, "n": 2}, "seed", "may not be"),
         ({"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content[0]", "image_url"),
     ],
 )
