@@ -9,13 +9,16 @@ from orchestrator import Audio, Output, Stage, Video
 RATE = 22050
 
 
-def wait_at(gate, request):
-    while gate and not Path(gate).exists() and not request.cancelled:
+def wait_at(gate, request=None):
+    while gate and not Path(gate).exists() and not (request and request.cancelled):
         time.sleep(0.005)
 
 
 class Memory(Stage):
     """Returns all that its session was sent, and what is attached. `gate` is a file to wait for."""
+
+    def __init__(self, gate=None):
+        wait_at(gate)
 
     def process(self, request):
         heard = request.session.setdefault("heard", [])

@@ -120,12 +120,13 @@ def test_sockets_messages_and_a_microphones_sound_are_bounded(server):
             client.socket.close_socket()
 
 
+@pytest.mark.slow
 def test_idle_and_stalled_clients_lose_their_place_but_busy_and_waiting_ones_do_not(
     serve, tmp_path
 ):
     memory = pipeline(tmp_path, "memory", stage("Memory", runtime={"max_sessions": 1}))
     words = pipeline(tmp_path, "words", stage("Words"))
-    server = serve(memory, words, "--idle-timeout", 2, "--stall-timeout", 1)
+    server = serve(memory, words, "--idle-timeout", 3, "--stall-timeout", 1.5)
     with opened(server, "memory") as busy:
         busy.send("step", prompt={"prompt": "a", "gate": str(tmp_path / "go")})
         with opened(server, "memory", wait=False) as waiting, opened(server) as silent:
@@ -144,9 +145,14 @@ def test_idle_and_stalled_clients_lose_their_place_but_busy_and_waiting_ones_do_
     until_empty(server)
 
 
-def test_sigterm_lets_a_step_finish_and_closes_the_rest(serve, tmp_path):
-    server = serve(pipeline(tmp_path, "memory", stage("Memory")))
-    with opened(server, "memory") as busy, opened(server, "memory") as idle:
+def test_a_join_waits_for_the_start_and_sigterm_lets_a_step_finish(serve, tmp_path):
+    slow = stage("Memory", engine_args={"gate": str(tmp_path / "load")})
+    server = serve(pipeline(tmp_path, "memory", slow), wait=False)
+    with opened(server, "memory", wait=False) as busy, opened(server) as idle:
+        busy.send("step", prompt="early")
+        assert "wait for joined" in busy.refusal()["message"]
+        (tmp_path / "load").touch()
+        busy.until("joined")
         busy.send("step", prompt={"prompt": "a", "gate": str(tmp_path / "go")})
         busy.until("progress")
         server.process.terminate()

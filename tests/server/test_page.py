@@ -140,6 +140,13 @@ def test_output_shows_as_it_streams_and_can_be_stopped(page, server):
     assert play_to_the_end(turn.locator("audio")) == pytest.approx(0.1, abs=0.001)
 
 
+def test_sound_that_outlasts_its_step_can_be_stopped(page, server):
+    visit(page, server)
+    ask(page, "la " * 1000)  # It would take 100 s.
+    press(page, "Stop")
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+
+
 def test_the_page_waits_its_turn_and_its_graph_shows_a_restart(page, server):
     until_empty(server)
     visit(page, server)
@@ -214,7 +221,7 @@ def test_three_steps_of_wan_play_as_one_video(page, serve, tmp_path):
 @pytest.mark.models
 def test_a_typed_question_gets_a_written_and_a_spoken_answer(page, serve):
     """With SCREENSHOT=docs/page.png, it also takes the README's picture."""
-    page.set_viewport_size({"width": 1100, "height": 640})
+    page.set_viewport_size({"width": 1100, "height": 780})
     visit(page, serve("voice"))
     turn = ask(page, "What is the capital of France?")
     expect(turn.locator(".text")).to_contain_text("Paris")

@@ -8,7 +8,7 @@ Each task waits until its message is on its way before it makes another, so ther
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,9 +25,14 @@ from orchestrator.server.models import Model
 from orchestrator.server.prompts import Reader
 from orchestrator.server.service import service_of
 
+_LOADING_POLL_S = 0.1
+
 
 class Client:
-    def __init__(self, websocket: WebSocket, budget: Budget) -> None:
+    def __init__(
+        self, websocket: WebSocket, budget: Budget, doors: Mapping[str, asyncio.Lock]
+    ) -> None:
+        self._doors = doors  # Where callers wait for a model to load.
         self._service = service_of(websocket)
         self._socket = Socket(websocket)
         self._send = self._socket.send
@@ -61,7 +66,7 @@ class Client:
         if not isinstance(cause, Gone):
             with suppress(Gone):
                 await self._presenter.end_videos()
-            await self._socket.close(cause and explain(cause))
+            await self._socket.close(None if cause is None else explain(cause))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def reap(task: asyncio.Task[None]) -> None:
@@ -129,7 +134,7 @@ class Client:
         return self._model, self._session
 
     def _hear(self, sound: bytes | messages.EndInput) -> None:
-        microphone = self._step and self._step.microphone
+        microphone = None if self._step is None else self._step.microphone
         if microphone is None:
             if not self._listened:  # Otherwise it may have crossed that step's `done`.
                 raise _conflict("No step is listening. Send a step with a microphone first.")
@@ -172,7 +177,14 @@ class Client:
     def _join(self, name: str | None) -> None:
         if self._model is not None:
             raise _conflict("This socket has joined already. Open another for another session.")
-        model = self._service.models.find(name)
+        self._model = self._service.models.find(name)
+        self._spawn(self._sit(self._model))
+
+    async def _announce(self, places: asyncio.Queue[int]) -> None:
+        while True:
+            await self._send("queued", position=await places.get())
+
+    async def _sit(self, model: Model) -> None:
         places, most = asyncio.Queue[int](), self._service.settings.max_waiting
 
         def on_position(place: int) -> None:
@@ -180,17 +192,11 @@ class Client:
                 raise overloaded(f"The queue is full (--max-waiting {most}). Try again later.")
             places.put_nowait(place)  # A place only falls, so there are at most `most` of them.
 
-        session, self._model = model.engine().session(on_position=on_position), model
-        self._spawn(self._sit(model, session, self._spawn(self._announce(places))))
-
-    async def _announce(self, places: asyncio.Queue[int]) -> None:
-        while True:
-            await self._send("queued", position=await places.get())
-
-    async def _sit(
-        self, model: Model, session: AsyncSession, announcer: asyncio.Task[None]
-    ) -> None:
-        async with session:
+        async with self._doors[model.name]:  # A lock is fair, so the order is kept.
+            while not model.loaded:
+                await asyncio.sleep(_LOADING_POLL_S)
+        announcer = self._spawn(self._announce(places))
+        async with model.engine().session(on_position=on_position) as session:
             announcer.cancel()
             self._session = session
             self._watch_idleness()
@@ -203,7 +209,7 @@ class Client:
     # The step.
 
     def _begin(self, order: messages.Step, size: int) -> None:
-        self._listened |= order.microphone is not None
+        self._listened = order.microphone is not None
         model, session = self._seated()
         if self._step is not None:
             raise _conflict("A step is running. Wait for done, or send interrupt.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,9 @@ Send = Callable[..., Awaitable[None]]
 """Takes a message's type, and its other members as keywords."""
 
 _PIECE = 2**18  # Bytes of media in one message. Many clients take no message over 1 MiB.
+# Threads of their own, so that long encodes do not hold up other clients' prompts and sound.
+_ENCODERS = ThreadPoolExecutor(4, "omni-video")
+_T = TypeVar("_T")
 
 
 class Presenter:
@@ -86,20 +90,24 @@ class Presenter:
             await self._end_video(stage)
         # Out of the dict meanwhile: after a failure its encoders are in no state to go on.
         if (movie := self._movies.pop(stage, None)) is None:
-            movie = await asyncio.to_thread(Movie, video)
+            movie = await _encode(Movie, video)
             await self._tell("video_start", stage, media_type=movie.media_type)
             await self._fragments(movie.header, movie, stage)
-        await self._fragments(await asyncio.to_thread(movie.add, video, overlap), movie, stage)
+        await self._fragments(await _encode(movie.add, video, overlap), movie, stage)
         self._movies[stage] = movie
 
     async def _end_video(self, stage: int | None) -> None:
         movie = self._movies.pop(stage)
-        await self._fragments(await asyncio.to_thread(movie.finish), movie, stage)
+        await self._fragments(await _encode(movie.finish), movie, stage)
         await self._tell("video_end", stage, seconds=movie.seconds)
 
     async def _fragments(self, data: bytes, movie: Movie, stage: int | None) -> None:
         for at in range(0, len(data), _PIECE):
             await self._tell("video", stage, data=data[at : at + _PIECE], seconds=movie.seconds)
+
+
+async def _encode(work: Callable[..., _T], *arguments: Any) -> _T:
+    return await asyncio.get_running_loop().run_in_executor(_ENCODERS, work, *arguments)
 
 
 def _overlap(output: OmniRequestOutput) -> int:

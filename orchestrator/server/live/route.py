@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections import defaultdict
+
 from fastapi import APIRouter
 from starlette.websockets import WebSocket
 
@@ -16,6 +19,7 @@ SUBPROTOCOL = "omni-run"
 
 def make_router(settings: Settings) -> APIRouter:
     router, budget, clients = APIRouter(), Budget(settings.max_upload_bytes), set[Client]()
+    doors = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def sessions(websocket: WebSocket) -> None:
         offered = SUBPROTOCOL in websocket.scope["subprotocols"]
@@ -25,7 +29,7 @@ def make_router(settings: Settings) -> APIRouter:
             full = overloaded(f"The server is full (--max-sockets {most}). Try again later.")
             await Socket(websocket).close(full)
             return
-        clients.add(client := Client(websocket, budget))
+        clients.add(client := Client(websocket, budget, doors))
         try:
             await client.serve()
         finally:

@@ -14,7 +14,8 @@ from orchestrator.server.responses import encode
 from orchestrator.server.settings import Settings
 
 _NORMAL, _GOING_AWAY, _SERVER_ERROR, _TRY_LATER = 1000, 1001, 1011, 1013
-_CLOSE_CODES = {"idle": _NORMAL, "draining": _GOING_AWAY, "overloaded": _TRY_LATER}
+_CLOSE_CODES = {"idle": _NORMAL, "draining": _GOING_AWAY}
+_CLOSE_CODES |= dict.fromkeys(("overloaded", "sleeping"), _TRY_LATER)
 _UNFINISHED = 4  # In multiples of `max_body`: all sockets' messages that are still coming in.
 _SMALL = 2**20  # A message this small may always come in.
 

@@ -4,7 +4,7 @@ import { $, badge, make, write } from "./dom.js";
 import { showGraph } from "./graph.js";
 import { Turn, endFilms, note, showVideo } from "./log.js";
 import { Session } from "./session.js";
-import { hush, openMicrophone, wakeSound } from "./sound.js";
+import { hush, openMicrophone, speaker, wakeSound } from "./sound.js";
 
 const POLL_MS = 1000;
 
@@ -83,11 +83,12 @@ function stageName(id) {
 function refresh() {
   const waiting = position ? `Waiting for a slot: number ${position} in the queue` : "Joining…";
   const working = microphone ? "Listening…" : turn ? "Working…" : "Joined";
-  write($("state"), !session ? "Starts with your first prompt" : session.seated ? working : waiting);
+  const state = session?.seated ? working : waiting;
+  write($("state"), session ? state : "Starts with your next prompt");
   $("send").disabled = $("reset").disabled = Boolean(turn);
   $("reset").disabled ||= !session?.seated;
   $("leave").disabled = !session;
-  $("stop").disabled = !turn;
+  $("stop").disabled = !turn && !speaker.isBusy();
   $("speak").disabled = Boolean(turn) && !microphone;
   $("speak").ariaPressed = String(Boolean(microphone));
   write($("speak"), microphone ? "Finish" : "Speak");
@@ -259,6 +260,7 @@ $("tune").onclick = () => {
   $("parameters").hidden = !$("parameters").hidden;
   $("tune").ariaExpanded = String(!$("parameters").hidden);
 };
+speaker.onQuiet = refresh;
 
 refresh();
 poll();

@@ -6,6 +6,9 @@ const LEAD_S = 0.05;
 const sounding = new Set();
 let context;
 
+// Sound may play on long after its step is done.
+export const speaker = { isBusy: () => sounding.size > 0, onQuiet: () => {} };
+
 // Browsers let sound start only from a click or a key, so this is called from one.
 export function wakeSound() {
   context ??= new AudioContext();
@@ -22,6 +25,7 @@ export function hush() {
 export class Clip {
   #parts = [];
   #form;
+  #seconds = 0;
   #due = 0;
   #muted = false;
   #label = make("p", { className: "caption" });
@@ -34,8 +38,8 @@ export class Clip {
     const samples = new Int16Array(fromBase64(data).buffer);
     this.#parts.push(samples);
     this.#form = { rate, channels };
-    const count = this.#parts.reduce((sum, part) => sum + part.length, 0);
-    this.#label.textContent = `Playing as it comes: ${(count / channels / rate).toFixed(1)} s`;
+    this.#seconds += samples.length / channels / rate;
+    this.#label.textContent = `Playing as it comes: ${this.#seconds.toFixed(1)} s`;
     try {
       if (!this.#muted) this.#play(samples, rate, channels);
     } catch {
@@ -61,7 +65,10 @@ export class Clip {
     }
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(context.destination);
-    source.onended = () => sounding.delete(source);
+    source.onended = () => {
+      sounding.delete(source);
+      if (!sounding.size) speaker.onQuiet();
+    };
     if (this.#due < context.currentTime) this.#due = context.currentTime + LEAD_S;
     source.start(this.#due);
     sounding.add(source);
@@ -84,7 +91,9 @@ export async function openMicrophone() {
     throw new Error("Browsers give the microphone only to pages on localhost or HTTPS.");
   }
   await wakeSound().audioWorklet.addModule("page/capture.js");
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+  const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
+    throw new Error(`The microphone can't be used: ${error.message}`);
+  });
   const source = context.createMediaStreamSource(stream);
   const options = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
   const capture = new AudioWorkletNode(context, "capture", options);
