@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
 from time import monotonic, thread_time
-from typing import NamedTuple
 
 import psutil
 
@@ -16,12 +17,14 @@ Sample = dict[str, int | None]  # Bytes of "rss" (the most so far, on Linux), "p
 KINDS = ("rss", "pss", "device")
 _RESTING = 200  # PSS walks all of a process's pages, so the next is this many times its cost away.
 _ACTIVE_S = 0.05
+_GROWN = 1.01
 _REMEMBERED = 4096
 
 
-class _Reading(NamedTuple):
-    resident: int
-    cpu_s: float
+@dataclass
+class _Reading:
+    resident: int  # When PSS was last read,
+    cpu_s: float  # and the device.
     again_at: float
     sample: Sample
 
@@ -30,8 +33,8 @@ _last: dict[int, _Reading] = {}
 
 
 def sample(pids: Sequence[int], hurry: bool = False) -> list[Sample]:
-    """None stands for what can't be known. PSS and the device are read only for a process that
-    has been active, and unless in a `hurry`, the more rarely the longer that takes."""
+    """None stands for what can't be known. Only peaks matter, so PSS is read only when a process
+    has grown; and unless in a `hurry`, the more rarely the longer that takes."""
     if len(_last) > _REMEMBERED:
         _last.clear()
     samples = []
@@ -48,15 +51,17 @@ def _sample(pid: int, hurry: bool) -> Sample:
     process, last = psutil.Process(pid), _last.get(pid)
     resident, cpu_s = process.memory_info().rss, sum(process.cpu_times()[:2])
     peak = max(resident, _kib(pid, "status", b"VmHWM") or 0)
-    if last is not None:
-        idle = resident == last.resident and abs(cpu_s - last.cpu_s) < _ACTIVE_S
-        if idle or (monotonic() < last.again_at and not hurry):
-            return last.sample | {"rss": peak}
-    began = thread_time()
-    pss, device = _kib(pid, "smaps_rollup", b"Pss"), nvml.used_by_process().get(pid)
-    found: Sample = {"rss": peak, "pss": pss, "device": device}
-    _last[pid] = _Reading(resident, cpu_s, monotonic() + _RESTING * (thread_time() - began), found)
-    return found
+    if last is None or cpu_s < last.cpu_s:  # Or another process has had its id.
+        last = _Reading(0, -inf, 0.0, dict.fromkeys(KINDS))
+    last.sample["rss"] = peak
+    if cpu_s - last.cpu_s >= _ACTIVE_S or hurry:
+        last.cpu_s, last.sample["device"] = cpu_s, nvml.used_by_process().get(pid)
+    if resident > _GROWN * last.resident and (hurry or monotonic() >= last.again_at):
+        began = thread_time()
+        last.resident, last.sample["pss"] = resident, _kib(pid, "smaps_rollup", b"Pss")
+        last.again_at = monotonic() + _RESTING * (thread_time() - began)
+    _last[pid] = last
+    return dict(last.sample)
 
 
 def cpu_demand(pid: int, waiting: bool) -> float | None:

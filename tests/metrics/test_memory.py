@@ -183,12 +183,11 @@ def test_the_sampler_needs_no_asking_and_leaves_an_idle_worker_alone(start, monk
     pid = workers(omni, 0)[0]["pid"]
     monkeypatch.setattr(memory, "_read", lambda *what: reads.append(what) or read(*what))
     until(lambda: (pid, "smaps_rollup") in reads)
-    monkeypatch.setattr(memory, "_RESTING", 0)
 
     def dear_reads():
         reads.clear()
         (found,) = memory.sample([pid], hurry=True)
-        assert 0 < found["pss"] <= found["rss"]
+        assert 0 < found["pss"] < found["rss"]
         return reads.count((pid, "smaps_rollup"))
 
     until(lambda: not dear_reads())
