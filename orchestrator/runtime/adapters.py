@@ -31,6 +31,7 @@ class Adapters:
         had = self._journal.adapters[number].positions if number in self.added else ()
         if not (positions := [each for each in positions if each not in had]):
             return
+        self._controller.need_workers("add_lora", positions)
         add = Procedure.of("add_lora", lora)
         takers = yield from self._change(add, Procedure.of("remove_lora", number), positions)
         if not takers and not had:

@@ -25,7 +25,8 @@ class Controller:
         self, fleet: Fleet, scheduler: Scheduler, loader: Loader, supervisor: Supervisor
     ) -> None:
         self.calls = Calls(scheduler)
-        self.journal = Journal()
+        nodes = scheduler.board.nodes
+        self.journal = Journal({n.position for n in nodes if loader.traits[n.spec.stage_id].sleeps})
         self.restarts = Restarts(fleet, scheduler.board, loader, supervisor, self.calls)
         self.sleeping = False  # From the start of a sleep until all is awake. Any thread may read.
         self.paused = False
@@ -58,16 +59,20 @@ class Controller:
     def replicas(self, positions: Collection[int] | None = None) -> list[Replica]:
         return [r for r in self._fleet.replicas if positions is None or r.position in positions]
 
+    def need_workers(self, what: str, positions: Collection[int]) -> None:
+        """Nobody can tell what such a stage would have made of a call, or whether it needs it."""
+        for position in positions:
+            if all(each.gone for each in self._fleet.of(position)):
+                label = self._board.nodes[position].spec.label
+                raise RpcError(f"{what} was not called: {label} has no worker")
+
     def call(
         self, what: str, entry: Entry, key: Hashable | None, deadline: float
     ) -> Operation[list[Outcome]]:
         # An older call that waking repeats would otherwise come after this one, and undo it.
         if not (yield from self.calls.until(lambda: not self._replaying, deadline)):
             raise RpcError(f"{what} was not called: the time ran out while the weights were waking")
-        for position in entry.positions:
-            if all(each.gone for each in self._fleet.of(position)):
-                label = self._board.nodes[position].spec.label
-                raise RpcError(f"{what} was not called: {label} has no worker")
+        self.need_workers(what, entry.positions)
         if key is None:
             replicas = self.replicas(entry.positions)
             outcomes = yield from self.calls.ask(entry.procedure, replicas, deadline)

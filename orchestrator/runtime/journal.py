@@ -28,7 +28,8 @@ class Entry:
 
 
 class Journal:
-    def __init__(self) -> None:
+    def __init__(self, sleepers: Collection[int]) -> None:
+        self._sleepers = sleepers  # The positions with a `sleep` hook. The others lose nothing.
         self.calls: dict[Hashable, Entry] = {}  # By `replay` key, oldest first.
         self.adapters: dict[int, Entry] = {}  # By id.
         self.stacks: dict[int, Procedure] = {}  # By position.
@@ -55,23 +56,22 @@ class Journal:
         return dropped and any(each.procedure.method == call.method for each in self.calls.values())
 
     def catching_up(self, position: int, stripped: bool) -> Iterator[Procedure]:
-        calls = self._calls_at(position)
         if stripped:
             yield Procedure.of("remove_lora", STATIC_ID)
         yield from (e.procedure for e in self.adapters.values() if position in e.positions)
         if position in self.stacks:
             yield self.stacks[position]
-        yield from calls
+        yield from self._calls_at(position)
         if self.asleep:
             yield sleep_call(self.level)
         if self.asleep and (awake := TAGS - self.asleep):
             yield wake_call(awake)
-            if "weights" in awake and self.level == 2:
-                yield from calls
+            if "weights" in awake:
+                yield from self.after_reloading_weights(position)
 
     def after_reloading_weights(self, position: int) -> list[Procedure]:
         """Level 2 drops what these calls did to the weights."""
-        return self._calls_at(position) if self.level == 2 else []
+        return self._calls_at(position) if self.level == 2 and position in self._sleepers else []
 
     def _calls_at(self, position: int) -> list[Procedure]:
         return [call for entry in self.calls.values() for call in entry.again(position)]

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from orchestrator import EngineDeadError, InvalidRequest, RpcError
+from orchestrator import EngineDeadError, InvalidRequest, LoRARequest, RpcError
 from support import kill_worker, log, run, until, until_idle, values, workers
 
 
@@ -135,6 +135,11 @@ def test_a_worker_that_cannot_catch_up_never_serves(start, toy, tmp_path):
     assert "could not catch up: set_weight raised RuntimeError" in out.error.message
     with pytest.raises(RpcError, match="has no worker"):
         omni.collective_rpc("state")
+    with pytest.raises(RpcError, match="has no worker"):
+        omni.add_lora(LoRARequest("red", 1, "red"))
+    (tmp_path / "set_weight").unlink()
+    omni.reload(0)
+    assert values(run(omni, 1)) == [3], "a reload brings back a stage that was given up"
 
 
 def test_closing_ends_a_call_that_waits(start, toy, tmp_path):

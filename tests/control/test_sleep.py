@@ -101,6 +101,15 @@ def test_waking_repeats_each_key_whatever_was_called_while_asleep(start, toy):
     assert values(run(omni, 1)) == [35]
 
 
+def test_waking_repeats_nothing_on_a_stage_that_does_not_sleep(start, toy):
+    omni = start(toy("Ticker", process=False))
+    omni.collective_rpc("set_weight", args=(5,), replay="weights")
+    omni.collective_rpc("set_weight", args=(6,))
+    omni.sleep(level=2)
+    omni.wake_up()
+    assert omni.collective_rpc(lambda stage: stage.weight) == [[6]]
+
+
 def test_a_failed_sleep_leaves_all_awake_and_a_failed_waking_can_be_repeated(start, toy, tmp_path):
     omni = start(toy(num_replicas=2))
     pid = workers(omni, 0)[1]["pid"]
