@@ -17,25 +17,35 @@ class Printer:
     def __init__(self, console: Console, folder: OutputFolder, count: int) -> None:
         self._console, self._folder, self._count = console, folder, count
         self._next = 0
+        self._texts: list[str] = []
+        self._size = 0
 
-    def print_ready(self, newest: Result | None = None, *, skip_gaps: bool = False) -> None:
+    def offer(self, result: Result) -> None:
+        """If it is this result's turn, it need not be read back."""
+        if result.index == self._next:
+            self._gather(result.entries)
+
+    def print_ready(self, *, skip_gaps: bool = False) -> None:
         journal = self._folder.journal
-        texts: list[str] = []
-        size = 0
-        while (index := self._next) < self._count and self._console.listening:
-            if not journal.has(index):
-                if not skip_gaps:
-                    break
-            elif newest is not None and newest.index == index:
-                texts += map(self._text, newest.entries)
+        while self._next < self._count and self._console.listening:
+            if journal.has(self._next):
+                self._gather(read_entries(journal.line(self._next)))
+            elif skip_gaps:
+                self._next += 1
             else:
-                line = journal.line(index)
-                texts += map(self._text, read_entries(line))
-                size += len(line)
-            self._next += 1
-            if size > _GATHERED and texts:
-                self._console.result("\n".join(texts))
-                texts, size = [], 0
+                break
+        self._write()
+
+    def _gather(self, entries: list[dict[str, Any]]) -> None:
+        self._next += 1
+        for entry in entries:
+            self._texts.append(text := self._text(entry))
+            self._size += len(text) + 1
+        if self._size > _GATHERED:
+            self._write()
+
+    def _write(self) -> None:
+        texts, self._texts, self._size = self._texts, [], 0
         if texts:
             self._console.result("\n".join(texts))
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from orchestrator.api.omni import Omni
+from orchestrator.api.batch import BatchOmni, Burst
 from orchestrator.api.options import Options
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.cli.arguments import Call
@@ -21,7 +21,7 @@ from orchestrator.cli.printer import Printer
 from orchestrator.cli.prompts import Hints, Prompt, Prompts, check_modalities, read_prompts
 from orchestrator.cli.report import REPORT, write_report
 from orchestrator.cli.results import Result, build_result
-from orchestrator.cli.summary import measure, summary_text
+from orchestrator.cli.summary import summary_text
 from orchestrator.cli.tailoring import Tailor
 from orchestrator.config.graph import Pipeline
 from orchestrator.errors import ConfigError, OmniError, RequestFailed
@@ -97,22 +97,22 @@ class _Batch:
                 self._begin()
                 self._conclude(*self._folder.manifest.earlier_figures(), ran=False)
             else:
-                with Omni._from_options(options) as omni:
+                with BatchOmni.start(options) as omni:
                     self._run_on(omni)
         finally:
             if self._begun and self._folder.path is not None:
                 self._say_where(self._folder.path)
 
-    def _run_on(self, omni: Omni) -> None:
+    def _run_on(self, omni: BatchOmni) -> None:
         call, started = self._call, time.monotonic()
         # This may yet refuse the call, so it comes before anything is overwritten.
-        ended = omni._by_request(self._feed(omni), timeout=call.timeout, modalities=call.modalities)
+        bursts = omni.bursts(self._feed(omni), timeout=call.timeout, modalities=call.modalities)
         self._begin()
         try:
-            self._drive(ended)
+            self._drive(bursts)
         finally:
             elapsed = {"elapsed_s": round(time.monotonic() - started, 3)}
-            figures, machine = measure(omni)
+            figures, machine = omni.record()
             self._conclude(elapsed | figures, machine, ran=True)
 
     def _begin(self) -> None:
@@ -120,19 +120,21 @@ class _Batch:
             self._folder.begin(logging_stats="log_stats" in self._call.keywords)
             self._begun = True
 
-    def _drive(self, ended: Generator[list[OmniRequestOutput], None, None]) -> None:
-        with closing(ended), self._console.progress(self._count, self._kept) as bar:
-            for outputs in ended:
-                result = self._record(outputs)
-                if result.error is not None:
-                    self._report(result, outputs[-1].error)
-                    bar.set_postfix(failed=self.failed, refresh=False)
-                bar.update()
-                self._printer.print_ready(result)
+    def _drive(self, bursts: Generator[Burst, None, None]) -> None:
+        with closing(bursts), self._console.progress(self._count, self._kept) as bar:
+            for burst in bursts:
+                for outputs in burst:
+                    result = self._record(outputs)
+                    self._printer.offer(result)
+                    if result.error is not None:
+                        self._report(result, outputs[-1].error)
+                        bar.set_postfix(failed=self.failed, refresh=False)
+                bar.update(self._kept + self._succeeded + self.failed - bar.n)
+                self._printer.print_ready()
                 if not self._console.listening and self._folder.path is None:
                     break  # Nobody would ever see the rest.
 
-    def _feed(self, omni: Omni) -> Iterator[Any]:
+    def _feed(self, omni: BatchOmni) -> Iterator[Any]:
         tailor = Tailor(omni)
         pending = self._prompts.first(self._count, skip=self._folder.journal.has)
         for position, (index, prompt) in enumerate(pending):

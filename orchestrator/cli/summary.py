@@ -1,17 +1,10 @@
-"""What a run says of itself when it ends: in `run.json`, and on the screen."""
+"""What a run says of itself on the screen when it ends."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from orchestrator.api.omni import Omni
 from orchestrator.cli.describe import table
-from orchestrator.metrics.record import run_record
-
-
-def measure(omni: Omni) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The stages' part of the summary, and what ran where."""
-    return run_record(omni._monitor.snapshot(hurry=True), omni._placement)
 
 
 def summary_text(summary: dict[str, Any], *, with_stages: bool) -> str:

@@ -8,19 +8,16 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.api.omni import Omni
+from orchestrator.api.batch import BatchOmni
 from orchestrator.api.params import LoRARequest
 from orchestrator.cli.prompts import Prompt
 from orchestrator.errors import InvalidRequest
 
 
 class Tailor:
-    def __init__(self, omni: Omni) -> None:
-        self._sorter = omni._sorter
-        # None for a stage of the user's that declares no parameters, and so is given all.
-        self._taken = [
-            set(each.param_names) if each.params_type else None for each in self._sorter._traits
-        ]
+    def __init__(self, omni: BatchOmni) -> None:
+        self._sort = omni.parameters_by_stage
+        self._taken = omni.parameter_names()  # A stage that declares none is given all.
         self._mentioned: set[str] = set()
 
     def fit(self, prompt: Prompt) -> Prompt:
@@ -47,6 +44,6 @@ class Tailor:
         if (stated := value.get("sampling_params")) is None:
             return dealt
         try:
-            return [a | b for a, b in zip(dealt, self._sorter.sort(stated), strict=True)]
+            return [a | b for a, b in zip(dealt, self._sort(stated), strict=True)]
         except InvalidRequest:
             return stated  # The engine fails this prompt for the same reason.
