@@ -48,7 +48,7 @@ def uneven(text):
 
 
 def noisy(text):
-    print("from print")
+    print("from print", text)
     os.write(1, b"from the descriptor\n")
     return text
 

@@ -7,19 +7,24 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
 from orchestrator.errors import OmniError
 
 # What a terminal would obey rather than show. Tabs and line ends are harmless.
-_CONTROLS = re.compile("\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_COMMANDS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(f"\r(?!\n)|{_COMMANDS.pattern}")
 _LOGGED_BAR_INTERVAL_S = 30
 
 
 def inert(text: str) -> str:
-    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    return text if text.isprintable() else _CONTROLS.sub(_spelled, text)
+
+
+def _spelled(found: re.Match[str]) -> str:
+    return f"\\x{ord(found[0]):02x}"
 
 
 class Console:
@@ -28,6 +33,7 @@ class Console:
         self._out_is_terminal = out.isatty()
         self._lock = threading.RLock()  # Workers' lines and logs come from other threads.
         self._bar: Any = None
+        self._unfinished = ""  # A line of others' output, which waits while the bar is shown.
         self.listening = True  # False once the reader of standard output has gone.
 
     def result(self, text: str) -> None:
@@ -35,7 +41,7 @@ class Console:
             return
         try:
             if self._out_is_terminal:
-                self.write_around_bar(self._out, inert(text) + "\n")
+                self._write_around_bar(self._out, inert(text) + "\n")
             else:
                 self._out.write(text + "\n")
                 self._out.flush()
@@ -46,9 +52,19 @@ class Console:
 
     def say(self, text: str) -> None:
         with suppress(OSError):  # A run outlives whoever was watching it.
-            self.write_around_bar(self._err, inert(text) + "\n")
+            self._write_around_bar(self._err, inert(text) + "\n")
 
-    def write_around_bar(self, stream: TextIO, text: str) -> None:
+    def relay(self, text: str) -> None:
+        """What stages and libraries print, which may quote a prompt. Their bars need a bare \\r."""
+        with self._lock:
+            text, self._unfinished = self._unfinished + _COMMANDS.sub(_spelled, text), ""
+            if self._bar is not None:
+                lines, end, self._unfinished = text.rpartition("\n")
+                text = lines + end
+            if text:
+                self._write_around_bar(self._err, text)
+
+    def _write_around_bar(self, stream: TextIO, text: str) -> None:
         with self._lock:
             if self._bar is not None:
                 self._bar.clear(nolock=True)
@@ -64,29 +80,25 @@ class Console:
 
         tqdm.set_lock(self._lock)  # Its default is a semaphore between processes.
         live = self._err.isatty()
-        with ExitStack() as stack:
-            bar = tqdm(
-                total=total,
-                initial=done,
-                unit="prompt",
-                postfix={"failed": 0},
-                file=self._err if live else _Log(self),
-                miniters=1,
-                mininterval=0.1 if live else _LOGGED_BAR_INTERVAL_S,
-                dynamic_ncols=live,
-            )
-            stack.callback(bar.close)
-            if live:
-                self._bar = bar
-                above: Any = _AboveBar(self, self._err)
-                stack.enter_context(redirect_stderr(above))
-                stack.enter_context(redirect_stdout(above))
-                stack.callback(above.finish)
+        with tqdm(
+            total=total,
+            initial=done,
+            unit="prompt",
+            postfix={"failed": 0},
+            file=self._err if live else _Log(self),
+            miniters=1,
+            mininterval=0.1 if live else _LOGGED_BAR_INTERVAL_S,
+            dynamic_ncols=live,
+        ) as bar:
+            self._bar = bar if live else None
             try:
                 yield bar
             finally:
-                with self._lock:
-                    self._bar = None
+                with self._lock, suppress(OSError):
+                    try:
+                        self.relay("\n" if self._unfinished else "")
+                    finally:
+                        self._bar = None
 
 
 class _Log:
@@ -103,24 +115,22 @@ class _Log:
         pass
 
 
-class _AboveBar:
-    """Stands in for standard error, and passes on whole lines."""
+class _Relay:
+    """Stands in for both `sys.stdout` and `sys.stderr`."""
 
     def __init__(self, console: Console, stream: TextIO) -> None:
         self._console, self._stream = console, stream
-        self._lock = threading.RLock()
-        self._rest = ""
 
     def write(self, text: str) -> int:
-        with self._lock:
-            lines, end, self._rest = (self._rest + text).rpartition("\n")
-        if end:
-            self._console.write_around_bar(self._stream, lines + end)
+        self._console.relay(text)
         return len(text)
 
-    def finish(self) -> None:
-        if self._rest:
-            self.write("\n")
+    def writelines(self, lines: Iterable[str]) -> None:
+        self._console.relay("".join(lines))
+
+    def isatty(self) -> bool:
+        """As in a worker, so that libraries leave out their colours."""
+        return False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -143,8 +153,10 @@ def open_console() -> Iterator[Console]:
         out, err = sys.stdout or nowhere, sys.stderr or nowhere
         if (out, err) == (sys.__stdout__, sys.__stderr__):
             out = stack.enter_context(_take_descriptor(out, err))
-        stack.enter_context(redirect_stdout(err))
         console = Console(out, err)
+        relay: Any = _Relay(console, err)
+        stack.enter_context(redirect_stdout(relay))
+        stack.enter_context(redirect_stderr(relay))
         logger, notices = logging.getLogger("omni_run"), _Notices(console)
         logger.addHandler(notices)
         stack.callback(logger.removeHandler, notices)

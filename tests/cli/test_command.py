@@ -163,9 +163,10 @@ def test_a_timeout_fails_one_prompt():
 
 @pytest.mark.parametrize("backend", ["multi_process", "inline"])
 def test_what_stages_print_goes_to_standard_error(backend):
-    done = omni_run(pipeline("noisy"), "-p", "a", "--worker-backend", backend)
-    assert done.stdout == "a\n"
-    assert "from print" in done.stderr and "from the descriptor" in done.stderr
+    done = omni_run(pipeline("noisy"), "-p", "a\x1b[2J", "--worker-backend", backend)
+    assert done.stdout == "a\x1b[2J\n"
+    assert "\x1b" not in done.stderr
+    assert r"from print a\x1b[2J" in done.stderr and "from the descriptor" in done.stderr
 
 
 def test_a_terminal_is_shown_escapes_as_text_and_a_pipe_gets_them_unchanged():
