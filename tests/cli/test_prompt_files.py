@@ -33,6 +33,7 @@ def jsonl(tmp_path):
         (codecs.BOM_UTF16_BE, "utf-16-be"),
         (b"", "utf-16-le"),
         (b"", "utf-32"),
+        (b"", "utf-32-be"),
         (b"", "cp1252"),
     ],
 )
@@ -51,6 +52,23 @@ def test_usual_encodings_and_line_ends_give_the_same_prompts(tmp_path, mark, enc
     for name, lines in forms.items():
         (tmp_path / name).write_bytes(mark + end.join(lines).encode(encoding))
         assert shown(tmp_path / name) == TEXTS, name
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    "text", ["こんにちは世界\n猫の絵\n", "你好世界\r\n上面画一只猫", "Как дела \n мир"]
+)
+def test_other_scripts_with_no_mark(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert shown(tmp_path / "a.txt") == text.splitlines()
+    assert shown(tmp_path / "a.txt", encoding=encoding[:6]) == text.splitlines()
+
+
+def test_utf16_with_nothing_to_tell_it_by_names_the_flag(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Привет".encode("utf-16-le"))
+    with pytest.raises(ConfigError, match="--encoding utf-16"):
+        read(tmp_path / "a.txt")
+    assert shown(tmp_path / "a.txt", encoding="utf-16") == ["Привет"]
 
 
 def test_only_line_ends_end_a_prompt(tmp_path):

@@ -62,6 +62,10 @@ def repack(change):
         'prompt\none, two\nsay "hi"',
         'My prompts\nprompt\n"one, two"\n"say ""hi"""',
         'prompt;note\none, two\nsay "hi";x;;',
+        'Prompts;2024\n\nid;text\n1;one, two\n2;say "hi"',
+        'Prompt:;my test\n;\nid;prompt\n1;one, two\n2;say "hi"',
+        'Author;Ann\nDate;today\nkind;prompt\na;one, two\nb;say "hi"',
+        '| id | Prompt   |\n|----|:---------|\n| 1  | one, two |\n| 2  | say "hi" |',
     ],
 )
 def test_ways_to_save_the_same_table(text):
@@ -89,6 +93,9 @@ def test_a_table_is_told_from_text_with_no_suffix_to_go_by():
         ('prompt\tn\n"open\t1\nb\t2', ['"open', "b"]),
         ('prompt\tn\n"a\nb"\t1\n"say ""hi"""\t2\nc\t3', ["a\nb", 'say "hi"', "c"]),
         ('"prompt"\t"n"\n"a"\t1\n"b"\t2', ["a", "b"]),
+        ('prompt\tn\n"a, b"\t1\nc\t2\nd\t3', ["a, b", "c", "d"]),
+        ('prompt\tn\n"a, b"\t1\nc, d\t2', ['"a, b"', "c, d"]),
+        ("| prompt |\n| --- |\n| a \\| b |", ["a | b"]),
     ],
 )
 def test_a_prompt_stays_as_typed(text, prompts):
@@ -127,6 +134,23 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(text, message, hints)
     assert shown("a.csv", **hints) == ["a"]
 
 
+@pytest.mark.parametrize("kinds", [["prompt", "prompt", "reply"], [*"abcdef", "prompt", "g"]])
+def test_the_word_prompt_among_the_data_is_not_a_header(kinds):
+    name = table("\n".join(["line,kind", *(f"x{n},{kind}" for n, kind in enumerate(kinds))]))
+    with pytest.raises(ConfigError, match=r"'line', 'kind'.*--prompt-column"):
+        read(name)
+    assert len(read(name, prompt_column="line")) == len(kinds)
+
+
+def test_lists_as_pandas_saves_them():
+    chat = [{"role": "user", "content": "it's"}]
+    with open("a.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("messages", "modalities"), (chat, ["text"])])
+    assert read("a.csv")[0].value == {"messages": chat, "modalities": ["text"]}
+    with pytest.raises(ConfigError, match=r"a\.csv:2: modalities is not JSON"):
+        read(table("prompt,modalities\na,[exit()]"))
+
+
 def test_commas_in_a_file_with_no_header():
     assert shown(table("a, b\nc"), no_header=True) == ["a, b", "c"]
     with pytest.raises(ConfigError, match="--separator none"):
@@ -143,7 +167,7 @@ def test_commas_in_a_file_with_no_header():
         (",1", "the prompt is empty"),
         ("a,1.5", "seed must be a whole number"),
         ("a,#N/A", "seed must be a whole number"),
-        ('a,"1,000"', "seed 1,000 could be thousands"),
+        ('a,"1,000"', "seed 1,000 could be thousands or a fraction. Write 1000 or 1"),
         ("a,1.000", "seed 1.000 could be thousands"),
         ("a,1.23457E+12", "seed .* has lost digits"),
         ("a\0,1", "it has a NUL"),
@@ -229,6 +253,20 @@ def test_a_formula_gives_its_result_and_is_never_lost_for_want_of_one():
     with pytest.raises(ConfigError, match=r"(?s)xlsx:3: prompt is =1\+1.*xlsx:5: prompt is #REF!"):
         read("a.xlsx")
     assert shown("a.xlsx", skip_invalid=True) == ["a", "4", "b"]
+
+
+def test_the_zero_that_xlsxwriter_stores_for_a_formula_is_no_result():
+    def store_zero():
+        repack(lambda xml: xml.replace(b"<v />", b"<v>0</v>"))
+
+    book = workbook(A=[["prompt"], ["=1-1"], [0]])
+    store_zero()
+    with pytest.raises(ConfigError, match=r"^a\.xlsx:2: prompt is =1-1, with no value[^\n]*\nMend"):
+        read("a.xlsx")
+    book.calculation.fullCalcOnLoad = None  # As a spreadsheet saves it.
+    book.save("a.xlsx")
+    store_zero()
+    assert shown("a.xlsx") == ["0", "0"]
 
 
 def test_a_workbook_that_understates_its_size_is_read_whole():

@@ -25,6 +25,7 @@ _MAX_CELL_LINES = 100_000
 _MAX_CELLS = 1_000_000
 _MAX_WORDS = 5  # In a column's name, where only that tells a header from a prompt.
 _DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)  # A first line that Excel obeys.
+_RULE = re.compile(r"\s*\|( *:?-+:? *\|)+\s*")  # Below the header of a Markdown table.
 _UNCLOSED = (
     "a quotation mark opens a cell, and none ends it. Double each one inside a quoted cell, or "
     "give --no-quoting if they are all part of the text"
@@ -37,6 +38,7 @@ class _Dialect:
     quoting: bool = True
     padded: bool = False  # A space follows each separator.
     first_line: int = 1
+    markdown: bool = False
 
 
 def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
@@ -71,6 +73,8 @@ def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
     hints = file.source.hints
     dialect = _Dialect(_NONE, quoting=not hints.no_quoting)
     separators = sorted(_SEPARATORS, key=lambda each: tabs_first and each != "\t")
+    if hints.separator is None and any(map(_RULE.fullmatch, file.head(5))):
+        return _Dialect("|", markdown=True)
     if declared := _DECLARED.fullmatch("".join(file.head(1))):
         dialect, separators = replace(dialect, first_line=2), [declared[1]]
     if hints.separator is not None:
@@ -141,7 +145,7 @@ class _Splitter:
 
     def writer_quotes(self) -> bool:
         """Many TSV files know no quoting. Those that do quote every cell that has a mark."""
-        rows = bare = needed = needless = 0
+        rows = bare = needed = needless = commas = bare_commas = 0
         for row in self:
             rows += 1
             if rows == 1 and len(self._quoted) == len(row.cells):
@@ -151,9 +155,14 @@ class _Splitter:
             else:
                 inside = sum('"' in cell for cell in self._quoted)
                 bare += sum('"' in cell for cell in row.cells) - inside
-                special = sum(bool(re.search('["\t\n,]', cell)) for cell in self._quoted)
-                needed += special + inside  # Doubled marks are hardly ever an accident.
-                needless += len(self._quoted) - special
+                others = [cell for cell in self._quoted if not re.search('["\t\n]', cell)]
+                # Doubled marks are hardly ever an accident.
+                needed += len(self._quoted) - len(others) + inside
+                needless += len(others)
+                commas += sum("," in cell for cell in others)
+                bare_commas += sum("," in cell for cell in row.cells if cell not in self._quoted)
+        if not bare_commas:  # Excel quotes for a comma too, but then for every one.
+            needed, needless = needed + commas, needless - commas
         if needless * 2 >= rows:  # It quotes all text.
             return needed + needless > bare
         return needed > bare
@@ -170,6 +179,8 @@ class _Splitter:
         separator, padded = self._dialect.separator, self._dialect.padded
         if len(line) > _MAX_CELLS and line.count(separator) > _MAX_CELLS:
             raise BadRow("it has too many cells. Put each prompt on a line of its own")
+        if self._dialect.markdown:
+            return _markdown_cells(line)
         if not self._dialect.quoting or '"' not in line:
             return (line.replace(f"{separator} ", separator) if padded else line).split(separator)
         cells, at = [], 0
@@ -204,6 +215,11 @@ class _Splitter:
             self._again.extendleft(reversed(self._ahead[mark:]))
             raise BadRow(_UNCLOSED)
         return None
+
+
+def _markdown_cells(line: str) -> list[str]:
+    inner = "" if _RULE.fullmatch(line) else line.strip().removeprefix("|")
+    return [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
 
 
 def _closing_quote(line: str, start: int) -> int:

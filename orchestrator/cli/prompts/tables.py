@@ -15,6 +15,7 @@ from orchestrator.errors import ConfigError
 
 HEAD = 50  # The header is among this many rows that are not blank.
 _CERTAIN, _LIKELY = 2, 1
+_MOST_TITLES = 5  # Rows such as "Author,Ann" that are as full as the header and touch it.
 _TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-\d., ]+)+")
 
 
@@ -51,15 +52,36 @@ def find_header(head: Sequence[Row], column: str | None) -> Header | None:
         known = len(names & KNOWN.union(USUAL_COLUMNS))
         # A prompt may well be the word "text", so such a name counts only below a mere title.
         on_top = all(above.filled < row.filled for above in head[:position])
+        # Or below a title of several cells, such as "Prompts,2024", if a blank row sets it apart.
+        apart = known > 1 and position > 0 and row.line - head[position - 1].line > 1
+        on_top |= apart
+        if column is None and known == 1 and _is_among_data(head, position):
+            continue
         if canonical(column or "prompt") in names:
             found = Header(row, _CERTAIN, known)
         elif column is None and on_top and not names.isdisjoint(CONTENT + USUAL_COLUMNS + MEDIA):
             found = Header(row, _LIKELY, known)
         else:
             continue
-        if best is None or _supersedes(found, best, head[position + 1 :]):
+        titled = apart and best is not None and best.known == 1 and best.row.filled <= row.filled
+        if best is None or titled or _supersedes(found, best, head[position + 1 :]):
             best = found
     return best
+
+
+def _is_among_data(head: Sequence[Row], position: int) -> bool:
+    """Whether a row's "prompt" is a cell like those around it, as in a column of labels."""
+    row, above = head[position], head[:position]
+    if not above or row.filled < 2 or row.line - above[-1].line > 1:
+        return False
+    if any(len(each.cells) != len(row.cells) or each.filled < row.filled for each in above):
+        return False
+    others = (each for each in head[position + 1 :] if each.cells != row.cells)
+    return position > _MOST_TITLES or any(map(_names_prompt, chain(above, others)))
+
+
+def _names_prompt(row: Row) -> bool:
+    return any(canonical(cell[:200]) == "prompt" for cell in row.cells)
 
 
 def _supersedes(later: Header, first: Header, below: Sequence[Row]) -> bool:

@@ -6,7 +6,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import BinaryIO, TextIO
 
@@ -37,6 +37,8 @@ _NOT_WESTERN = re.compile(
     rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]"  # Part of it is UTF-8.
     rb"|[a-z](?:[\x82-\x84\x86-\x8f]|[\xa3\xb3\xb9\xbf][a-z])"  # Letters on DOS, a Mac, in Polish.
 )
+_BINARY = re.compile("[\x00-\x06\x0e-\x19]")
+_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _FENCE = re.compile(r"\s*```\w*\s*")
 
 
@@ -49,8 +51,11 @@ class TextFile:
         self._encoding = _encoding(file, source)
         with self.opened() as text:
             head = text.read(4096)
-        if head.count("\0") > 1 + len(head) // 50:
-            raise ConfigError(f"{source.name} is not text. Save the prompts as plain UTF-8.")
+        if head.count("\0") > 1 + len(head) // 50 or len(_BINARY.findall(head)) > 1 + len(head) / 4:
+            raise ConfigError(
+                f"{source.name} is not text. Save the prompts as plain UTF-8, or name their "
+                "encoding, as in --encoding utf-16."
+            )
         self._fenced = bool(_FENCE.fullmatch(head.lstrip().partition("\n")[0]))
 
     @contextmanager
@@ -117,7 +122,7 @@ def check_decoded(text: str) -> None:
     if not text.isascii() and _UNDECODED.search(text):
         raise BadRow(
             "this is not UTF-8, and its encoding cannot be told. Save the file as UTF-8, or name "
-            "the encoding, as in --encoding cp1251"
+            "the encoding, as in --encoding cp1251, shift_jis or gbk"
         )
 
 
@@ -143,18 +148,37 @@ def _encoding(file: BinaryIO, source: Source) -> str:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
+    wide = _wide_encoding(head) if b"\0" in head else None
     if source.hints.encoding is not None:
-        return source.hints.encoding
-    # With no mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 8, 8 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
+        named = codecs.lookup(source.hints.encoding).name
+        if named in ("utf-16", "utf-32"):  # These need a mark, to tell the order of the bytes.
+            return wide if wide and wide.startswith(named) else f"{named}-le"
+        return named
+    if wide is not None:
+        return wide
     if b"\0" in head or _decodes(file, "utf-8"):
         return "utf-8"
     if not _decodes(file, "cp1252") or any(map(_NOT_WESTERN.search, _blocks(file))):
         return "utf-8"  # Reading it then names the bad lines.
     source.notice("not UTF-8, so it is read as Windows-1252. Name another with --encoding.")
     return "cp1252"
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32 with no mark, told by the zero bytes of its ASCII characters."""
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(len(head) // 8, 8 * min(even, odd)):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    narrow = head.decode(errors="replace")[:-1]
+    if head.count(0) < 2 and "\ufffd" not in narrow and len(_BINARY.findall(narrow)) < 2:
+        return None  # A stray NUL.
+    for encoding in _WIDE:  # In other scripts, only the line ends may be ASCII.
+        with suppress(UnicodeError):
+            text = codecs.getincrementaldecoder(encoding)().decode(head)
+            ends = text.count("\n") + text.count("\r")
+            if ends * 4 > head.count(b"\n") and not _BINARY.search(text):
+                return encoding
+    return None
 
 
 def _blocks(file: BinaryIO) -> Iterator[bytes]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 import unicodedata
+from contextlib import suppress
 from dataclasses import fields
 from decimal import Decimal
 from functools import lru_cache
@@ -26,6 +28,7 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?", re.ASCII | r
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _SHEETS_ROUND_FROM = 10**11
+_MAX_LITERAL = 100_000  # Characters. Python's parser takes hundreds of bytes for each.
 
 
 def parameter(name: str, value: Any) -> Any:
@@ -58,7 +61,8 @@ def _number(name: str, cell: str, *, whole: bool) -> Any:
     if not _NUMBER.fullmatch(text) or len(cell) > 100:
         return cell
     if (grouped := _THOUSANDS.fullmatch(text)) and (whole or grouped[1] == ","):
-        raise BadRow(f"{name} {text} could be thousands or a fraction. Write it without grouping")
+        either = f"{text.replace(grouped[1], '')} or {float(text.replace(',', '.')):g}"
+        raise BadRow(f"{name} {text} could be thousands or a fraction. Write {either}")
     number = Decimal(text.replace(",", "."))
     if not whole or number != number.to_integral_value():
         return float(number)
@@ -68,13 +72,17 @@ def _number(name: str, cell: str, *, whole: bool) -> Any:
 
 
 def structured(name: str, value: Any) -> Any:
-    """A cell holds a list or an object as JSON."""
+    """A cell holds a list or an object as JSON, or as Python prints one, which pandas saves."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
         return parse_json(value)
     except json.JSONDecodeError as error:
-        raise BadRow(f"{name} is not JSON ({json_reason(error)})") from None
+        reason = json_reason(error)
+    if len(value) <= _MAX_LITERAL:
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return parse_json(json.dumps(ast.literal_eval(value.strip())))
+    raise BadRow(f"{name} is not JSON ({reason})")
 
 
 def check_modalities(names: list[str]) -> str | None:

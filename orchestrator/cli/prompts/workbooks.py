@@ -17,7 +17,8 @@ from orchestrator.errors import ConfigError
 
 _MAX_TEXTS = 2**30  # Unpacked bytes. A workbook keeps its texts in one table, which is read whole.
 _MAX_PACKING = 200
-_CONTROL = re.compile("_x(00[01][0-9A-Fa-f])_")
+_CONTROL = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")
+_NEVER_COMPUTED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
 
 
 def read_workbook(file: BinaryIO, source: Source) -> Found:
@@ -26,8 +27,10 @@ def read_workbook(file: BinaryIO, source: Source) -> Found:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions.
-            _check_size(file, source)
-            book = _Book(file, stack)
+            with zipfile.ZipFile(file) as archive:
+                _check_size(archive, source)
+                placeholders = _has_placeholders(archive)
+            book = _Book(file, stack, placeholders)
             name = _choose_sheet(book, source)
             head = list(islice(book.rows(name), HEAD))
             yield from read_table(head, book.rows(name), source, separated=False)
@@ -40,15 +43,20 @@ def read_workbook(file: BinaryIO, source: Source) -> Found:
         ) from None
 
 
-def _check_size(file: BinaryIO, source: Source) -> None:
-    with zipfile.ZipFile(file) as archive:
-        for part in archive.infolist():
-            inflated = part.file_size > max(MAX_LINE // 4, _MAX_PACKING * part.compress_size)
-            if inflated or ("worksheets/" not in part.filename and part.file_size > _MAX_TEXTS):
-                raise ConfigError(
-                    f"{source.name} unpacks to over {part.file_size >> 20} MiB, which is too "
-                    "much for its size. Save it as .csv."
-                )
+def _check_size(archive: zipfile.ZipFile, source: Source) -> None:
+    for part in archive.infolist():
+        inflated = part.file_size > max(MAX_LINE // 4, _MAX_PACKING * part.compress_size)
+        if inflated or ("worksheets/" not in part.filename and part.file_size > _MAX_TEXTS):
+            raise ConfigError(
+                f"{source.name} unpacks to over {part.file_size >> 20} MiB, which is too "
+                "much for its size. Save it as .csv."
+            )
+
+
+def _has_placeholders(archive: zipfile.ZipFile) -> bool:
+    """XlsxWriter, and so pandas, stores 0 for each formula, and asks its reader to compute them."""
+    main = "xl/workbook.xml"
+    return main in archive.namelist() and bool(_NEVER_COMPUTED.search(archive.read(main)))
 
 
 def _choose_sheet(book: _Book, source: Source) -> str:
@@ -72,8 +80,8 @@ def _choose_sheet(book: _Book, source: Source) -> str:
 
 
 class _Book:
-    def __init__(self, file: BinaryIO, stack: ExitStack) -> None:
-        self._file, self._stack = file, stack
+    def __init__(self, file: BinaryIO, stack: ExitStack, placeholders: bool) -> None:
+        self._file, self._stack, self._placeholders = file, stack, placeholders
         self._typed = self._load(computed=False)
         self._computed: Any = None
         sheets = self._typed.worksheets
@@ -88,11 +96,19 @@ class _Book:
                 self._computed = self._computed or self._load(computed=True)
                 results = results or self._cells(self._computed, name)
                 computed = next(row for line, row in results if line == number)
-                texts = list(map(_result, cells, computed))
+                texts = list(map(self._result, cells, computed))
             else:
                 texts = list(map(_text, cells))
             if any(map(str.strip, texts)):
                 yield Row(number, texts)
+
+    def _result(self, typed: Any, computed: Any) -> str:
+        """Only a spreadsheet stores a formula's result; a script that wrote the file has not."""
+        missing = computed.value is None and computed.data_type != "str"
+        placeholder = self._placeholders and computed.data_type == "n" and computed.value == 0
+        if typed.data_type == "f" and (missing or placeholder):
+            return BrokenCell(typed.value if isinstance(typed.value, str) else "a formula")
+        return _text(computed)
 
     def _load(self, *, computed: bool) -> Any:
         from openpyxl import load_workbook
@@ -104,13 +120,6 @@ class _Book:
         sheet = book[name]
         sheet.reset_dimensions()  # Some writers state a size that is too small.
         return enumerate(sheet.iter_rows(), 1)
-
-
-def _result(typed: Any, computed: Any) -> str:
-    """Only a spreadsheet stores a formula's result; a script that wrote the file has not."""
-    if typed.data_type == "f" and computed.value is None and computed.data_type != "str":
-        return BrokenCell(typed.value if isinstance(typed.value, str) else "a formula")
-    return _text(computed)
 
 
 def _text(cell: Any) -> str:
