@@ -39,17 +39,30 @@ class Scheduler:
             board.events.append(Event(request, "refused", now, last=True))
             return
         board.serial = request.order = board.serial + 1
-        board.requests[request.id] = request
-        board.waiting += 1
         request.finals_left = request.plan.finals
-        admission.admit(board, request)
+        if request.bounded and (most := self._max_queued) is not None:
+            self._admit_within(request, most)
+        else:
+            board.requests[request.id] = request
+            admission.admit(board, request)
         if request.timeout is not None and request.prompt is not None:
             board.set_timer(request.born + request.timeout - now, request, None)
-        if request.bounded and self._max_queued is not None and board.waiting > self._max_queued:
+
+    def _admit_within(self, request: Request, most: int) -> None:
+        """A quick first stage has room for any request, so those that wait at later ones count."""
+        board, full = self.board, False
+        if len(board.requests) >= max(most, 1):
             self.pump()
-            if not request.started and board.waiting > self._max_queued:
-                reason = f"the queue is full (runtime.max_queued is {self._max_queued})"
-                visits.fail(board, request, "overloaded", reason)
+            full = board.waiting >= max(most, 1)
+        board.requests[request.id] = request
+        if not full:
+            admission.admit(board, request)
+            if not most:  # It must start at once.
+                self.pump()
+                full = not any(visit.state == RUNNING for visit in request.visits)
+        if full:
+            reason = f"the queue is full (runtime.max_queued is {most})"
+            visits.fail(board, request, "overloaded", reason)
 
     def abort(self, request: Request, code: str, message: str, now: float) -> None:
         self.board.now = now
@@ -192,7 +205,7 @@ class Scheduler:
                 recovery.retry(board, visit, "suspect", code, text, trace)
             else:
                 self._account(worker, visit, message.usage, 0)
-                visits.fail(board, visit.request, code, text, worker.node, trace)
+                visits.fail_at(board, visit, code, text, trace)
 
     def _account(self, worker: Worker, visit: Visit, usage: m.Usage | None, size: int) -> None:
         if usage is None:

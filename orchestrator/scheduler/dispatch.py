@@ -63,8 +63,8 @@ def _may_recall(visit: Visit) -> bool:
         return False
     if visit.team is None:
         return True
-    members = visit.team.members
-    return visit.mode != m.STREAM and all(e.route.node.spec.runtime.max_retries for e in members)
+    # A reader may have begun: a StepStage can speak before it has any input.
+    return visit.mode != m.STREAM and not any(each.route.node.exact for each in visit.team.members)
 
 
 def capacity(node: Node) -> int:
@@ -171,9 +171,6 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
     weigh(visit, worker, +1)
     if visit.solo:
         worker.solo = visit
-    if not request.started:
-        request.started = True
-        board.waiting -= 1
     request_id, companions, session = request.id, None, request.session
     if (gather := visit.gather) is not None:
         if visit.mode == m.ITEM:

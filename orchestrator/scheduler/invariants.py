@@ -10,7 +10,6 @@ from orchestrator.scheduler.state import OVER, QUEUED, RUNNING, Board, Node, Vis
 
 def check_invariants(board: Board) -> None:
     requests = list(board.requests.values())
-    assert board.waiting == sum(not request.started for request in requests)
     visits = [visit for request in requests for visit in request.visits]
     at_joins, join_bytes = Counter[Node](), Counter[Node]()
     for request in requests:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from orchestrator.scheduler import sessions
 from orchestrator.scheduler.state import RUNNING, Board, Node, Visit, Worker
-from orchestrator.scheduler.visits import close, disband, enqueue, fail, form
+from orchestrator.scheduler.visits import close, disband, enqueue, fail, fail_at, form
 
 Blame = Literal["innocent", "suspect", "guilty"]
 
@@ -29,7 +29,7 @@ def on_hang(board: Board, worker: Worker) -> None:
     message = f"no result or chunk within timeout_s ({limit:g} s), so its worker was replaced"
     running = worker.running
     if len(running) == 1 and (visit := worker.held.get(running[0])) and visit.state == RUNNING:
-        fail(board, visit.request, "timeout", message, worker.node)
+        fail_at(board, visit, "timeout", message)
     sessions.lose_all(board, worker, message)
     for visit in _empty(worker):
         if visit.ticket not in running:
@@ -74,9 +74,7 @@ def retry(
         deaths = request.deaths[key] = request.deaths.get(key, 0) + (blame == "guilty")
     if (obstacle := _obstacle(board, visit, deaths)) is not None:
         headline, *details = message.split("\n", 1)
-        fail(
-            board, request, code, "\n".join([f"{headline} ({obstacle})", *details]), node, traceback
-        )
+        fail_at(board, visit, code, "\n".join([f"{headline} ({obstacle})", *details]), traceback)
     elif team is not None:
         disband(board, team)
         form(board, request, team)

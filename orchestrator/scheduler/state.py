@@ -8,6 +8,7 @@ retried as one. Shared memory is held by reference: a `Result` keeps its slots l
 from __future__ import annotations
 
 from heapq import heapify, heappush
+from itertools import islice
 from typing import Any, Final, Literal
 
 from msgspec import Struct
@@ -125,7 +126,6 @@ class Request(Struct, eq=False):
     usage: list[Usage] = []
     order: int = 0
     finals_left: int = 0
-    started: bool = False
     delivered: bool = False
     visits: dict[Visit, None] = {}  # Queued or running.
     joins: dict[Route, dict[int, tuple[Node, Result | None]]] | None = None
@@ -218,7 +218,6 @@ class Board(Struct, eq=False):
     caller_buffer: int  # Units of chunks that a caller may leave unread.
     now: float = 0.0
     requests: dict[str, Request] = {}  # Oldest first.
-    waiting: int = 0  # Requests that no worker has started.
     serial: int = 0  # Numbers requests, queue entries and tickets.
     # A heap of deadlines: a request's own, or with a node, its companions'.
     timers: list[tuple[float, int, Request, Node | None]] = []
@@ -234,6 +233,18 @@ class Board(Struct, eq=False):
     usage: list[Usage] = []
     dirty: dict[Worker, None] = {}  # Those with messages to send.
     hung: list[Worker] = []  # Those to kill.
+
+    @property
+    def waiting(self) -> int:
+        """How many requests no stage is working on. What was sent ahead to a worker waits too."""
+        at_work = {
+            visit.request
+            for node in self.nodes
+            for worker in node.workers
+            for visit in islice(worker.held.values(), worker.base + len(worker.held) - worker.load)
+            if visit.state == RUNNING
+        }
+        return len(self.requests) - len(at_work)
 
     def tell(self, worker: Worker, message: ToWorker) -> None:
         worker.inbox.append(message)

@@ -47,7 +47,6 @@ def on_chunk(board: Board, visit: Visit, chunk: Result) -> None:
             if stream.sent - stream.acked >= 8 * CALLER_BUFFER:
                 overloaded(board, request)
                 return
-            _park(board, visit, True)
     acknowledge(board, visit)
 
 
@@ -92,7 +91,10 @@ def on_read(board: Board, request: Request, units: int) -> None:
 def acknowledge(board: Board, visit: Visit) -> None:
     """Open the producer's window as far as its slowest reader has come."""
     stream = visit.stream
-    if stream is None or visit.state != RUNNING or (stream.heard and visit.request.stalled):
+    if stream is None or visit.state != RUNNING:
+        return
+    if stream.heard and visit.request.stalled:  # Perhaps by another of the request's streams.
+        _park(board, visit, True)
         return
     taken = stream.sent
     for follower in stream.followers:
@@ -144,8 +146,7 @@ def _park(board: Board, visit: Visit, parked: bool) -> None:
             weigh(member, worker, -1)
             member.parked = parked
             weigh(member, worker, +1)
-            if worker.solo is member:
-                worker.solo = None
+            worker.solo = None  # A suspect is the one set aside, or now has company.
             board.tell(worker, m.Park(member.ticket, parked))
 
 

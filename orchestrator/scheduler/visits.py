@@ -21,7 +21,7 @@ from orchestrator.scheduler.state import (
     Visit,
     Worker,
 )
-from orchestrator.wire.messages import STREAM, Cancel
+from orchestrator.wire.messages import ITEM, STREAM, Cancel
 
 
 def enter(
@@ -164,14 +164,21 @@ def finish(board: Board, request: Request) -> None:
         board.turns[session] = None
     request.prompt = request.joins = request.source = None
     del board.requests[request.id]
-    if not request.started:
-        board.waiting -= 1
 
 
 def leave_join(arrived: dict[int, tuple[Node, Result | None]]) -> None:
     for node, result in arrived.values():
         node.at_joins -= 1
         node.join_bytes -= result.size if result else 0
+
+
+def fail_at(board: Board, visit: Visit, code: str, message: str, traceback: str = "") -> None:
+    """Fail a request for what befell one visit, and say which item or companion that was."""
+    if visit.mode == ITEM:
+        message = f"item {visit.item}: {message}"
+    elif visit.item and visit.gather is not None:
+        message = f"its companion {visit.gather.names[visit.item - 1][0]!r}: {message}"
+    fail(board, visit.request, code, message, visit.route.node, traceback)
 
 
 def fail(
