@@ -4,12 +4,15 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
+from orchestrator.connectors.pool import portable
 from orchestrator.scheduler.invariants import check_invariants
 
 ROOT = Path(__file__).parent.parent
 STAGES = Path(__file__).with_name("toy_stages.py")
 PATIENCE_S = 60  # Only a failing test waits this long.
+linux_only = pytest.mark.skipif(portable(), reason="the portable path does this another way")
 
 
 def ref(name, file=STAGES):

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from math import inf
 from queue import SimpleQueue
 from time import monotonic
@@ -286,8 +287,9 @@ class Engine:
             on_report = partial(self._stored.before, on_report)
         if self._gateway is not None:
             self._gateway.read(on_report, now)
-        commands = [self._commands.popleft() for _ in range(len(self._commands))]
-        for each in (*reports, *commands):
+        # One at a time: if the loop fails, `_abandon` must find the rest.
+        commands = (self._commands.popleft() for _ in range(len(self._commands)))
+        for each in chain(reports, commands):
             if isinstance(each, Report):
                 if (replica := by_epoch.get(each.epoch)) is not None:
                     on_report(replica, each, now)

@@ -58,10 +58,17 @@ class Hub:
         return self._address
 
     def bind(self, kind: int, name: str) -> tuple[zmq.Socket[bytes], str]:
-        channel: zmq.Socket[bytes] = self.context.socket(kind)
-        for option in (zmq.SNDHWM, zmq.RCVHWM, zmq.LINGER):  # Credits bound the queues.
-            channel.setsockopt(option, 0)
-        channel.bind(address := f"ipc://{self._folder}/{name}")
+        """Raises OSError, as the rest of a worker's launch does."""
+        channel: zmq.Socket[bytes] | None = None
+        try:
+            channel = self.context.socket(kind)
+            for option in (zmq.SNDHWM, zmq.RCVHWM, zmq.LINGER):  # Credits bound the queues.
+                channel.setsockopt(option, 0)
+            channel.bind(address := f"ipc://{self._folder}/{name}")
+        except zmq.ZMQError as error:
+            if channel is not None:
+                channel.close()
+            raise OSError(error.errno, error.strerror) from None
         return channel, address
 
     def wait(self, seconds: float) -> list[Report]:
@@ -90,7 +97,11 @@ class Hub:
 class IpcLine:
     def __init__(self, hub: Hub, epoch: int) -> None:
         self._inbox = _Channel(hub, f"{epoch}i")
-        self._control = _Channel(hub, f"{epoch}c")
+        try:
+            self._control = _Channel(hub, f"{epoch}c")
+        except OSError:
+            self._inbox.close()
+            raise
         addresses = [hub.reports_address(), self._inbox.address, self._control.address]
         self.settings = {"addresses": addresses}
 

@@ -44,6 +44,12 @@ class Family:
         self.folder = tempfile.mkdtemp(prefix="omni-run-", dir=None if fits else "/tmp")
         self.mark = f"{self.folder}:"  # How the mark of each of its workers begins.
         self.ending = False  # Then one search for strays serves all the workers.
+        # A worker's replacement starts as the first did, whatever the program has changed since.
+        self.environment = dict(os.environ)
+        self.search_path = [os.path.abspath(entry) for entry in sys.path]
+        self.cwd = ""
+        with suppress(FileNotFoundError):
+            self.cwd = os.getcwd()
         self._janitor: subprocess.Popen[bytes] | None = None
         self._lifeline = -1
         _FAMILIES.add(self)
@@ -53,7 +59,7 @@ class Family:
         if self._janitor is None:
             reading, self._lifeline = os.pipe()
             self._janitor = subprocess.Popen(
-                [sys.executable, "-I", "-S", janitor.__file__, self.folder, *_search_path()],
+                [sys.executable, "-I", "-S", janitor.__file__, self.folder, *self.search_path],
                 stdin=reading,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -98,15 +104,16 @@ class WorkerProcess:
         inherited = {} if portable() else {"janitor": lifeline}
         inherited |= {"arena": arena} if arena >= 0 else {}
         own_path = filter(None, place.env.get("PYTHONPATH", "").split(os.pathsep))
-        path = None if spec.runtime.python else [*own_path, *_search_path()]
+        path = None if spec.runtime.python else [*own_path, *family.search_path]
         settings = {"epoch": epoch, "label": spec.label, "link": link, "path": path, **inherited}
-        env = {**os.environ, **place.env, "OMNI_RUN_WORKER": json.dumps(settings)}
+        env = {**family.environment, **place.env, "OMNI_RUN_WORKER": json.dumps(settings)}
         env.pop("OMNI_RUN_TOKEN", None)
         env[janitor.MARKS] = env.get(janitor.MARKS, "") + self._mark
         title = ascii(spec.label)[1:-1]  # For `ps`.
         self._process = subprocess.Popen(
             [spec.runtime.python or sys.executable, "-uXfaulthandler", _BOOT, title],
             env=env,
+            cwd=family.cwd if os.path.isdir(family.cwd) else None,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -173,11 +180,6 @@ def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
     thread = threading.Thread(target=target, name=name, daemon=True)
     thread.start()
     return thread
-
-
-def _search_path() -> list[str]:
-    """Where this process finds modules, for another that may start in another folder."""
-    return [os.path.abspath(entry) for entry in sys.path]
 
 
 def _oom_kills() -> int:

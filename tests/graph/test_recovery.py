@@ -3,13 +3,27 @@
 import os
 import queue
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from orchestrator import EngineDeadError
-from support import gone, log, run, scripted, stage, until, until_idle, values, workers
+from support import (
+    gone,
+    kill_worker,
+    linux_only,
+    log,
+    run,
+    scripted,
+    stage,
+    until,
+    until_idle,
+    values,
+    workers,
+)
 
 
 def until_restarted(omni, position, times):
@@ -98,8 +112,10 @@ def test_a_reader_that_dies_gets_the_very_text_that_the_caller_got(start, tmp_pa
 
 def test_a_stream_that_has_reached_the_caller_fails_instead(start, tmp_path):
     omni = start(scripted("Counter", tmp_path))
-    *chunks, last = omni.stream({"at": 1, "pause": 0.05, "do": "once exit"})
-    assert [chunk.delta for chunk in chunks] == ["0 "]
+    stream = omni.stream({"at": 1, "do": "gate never"})
+    assert next(stream).delta == "0 "
+    kill_worker(omni)
+    (last,) = stream
     assert last.error.code == "worker_died" and "reached the caller" in last.error.message
 
 
@@ -169,6 +185,30 @@ def test_a_replica_that_is_given_up_leaves_the_other_serving(start):
     assert [worker["state"] for worker in status["stages"][0]["workers"]] == ["dead", "ready"]
     assert set(values(run(omni, range(20)))) == {second}
     omni.check_health()
+
+
+def test_a_new_worker_starts_where_and_as_the_first_did(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("WHOSE", "the first engine's")
+    omni = start("same")
+    before = os.getcwd()
+    monkeypatch.setenv("WHOSE", "the next engine's")
+    monkeypatch.chdir(tmp_path)
+    kill_worker(omni)
+    worker = psutil.Process(workers(omni, 0)[0]["pid"])
+    assert (worker.environ()["WHOSE"], worker.cwd()) == ("the first engine's", before)
+
+
+@linux_only
+def test_sockets_that_cannot_be_made_cost_a_stage_and_not_the_engine(start, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        text = stage("upper", final_output=True, final_output_type="text")
+        omni = start(text, stage("pid", final_output=True, runtime={"max_restarts": 1}))
+        pid = run(omni, "p")[1].value
+    os.kill(pid, signal.SIGKILL)  # Its folder has gone, as when the machine tidies /tmp.
+    failed = run(omni, "q")[-1].error
+    assert failed.code == "worker_died" and "could not be started" in failed.message
+    assert values(run(omni, {"prompt": "r", "modalities": ["text"]})) == ["R"]
 
 
 def test_out_of_memory_costs_a_request_and_a_poisoned_device_its_worker(start, tmp_path):

@@ -8,7 +8,7 @@ from functools import partial
 import chain_stages
 import pytest
 
-from support import gone, stage
+from support import gone, linux_only, stage
 
 chain = partial(stage, file=chain_stages.__file__)
 
@@ -110,6 +110,7 @@ def test_kill_9_as_soon_as_a_worker_exists(script, pipeline):
     program.until_clean(pids)
 
 
+@linux_only
 def test_a_fork_that_outlives_the_caller_does_not_keep_the_workers(script, pipeline):
     program = script(
         """
@@ -129,6 +130,7 @@ def test_a_fork_that_outlives_the_caller_does_not_keep_the_workers(script, pipel
     assert not gone(fork)
 
 
+@linux_only
 def test_a_fork_cannot_use_or_close_its_parents_engine(script, pipeline):
     program = script(
         """

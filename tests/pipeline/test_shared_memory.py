@@ -12,13 +12,17 @@ import numpy as np
 import pytest
 from chain_stages import pattern
 
-from support import run, stage, until, until_idle, values, workers
+from support import linux_only, run, stage, until, until_idle, values, workers
 
 chain = partial(stage, file=chain_stages.__file__)
 
 MIB = 2**20
 SIZE = 8 * MIB
 TAGS = ("a", "b", "c")
+POOL_NAMES = ("memfd:omni-run (deleted)", "/pool")
+ON_BOTH_PATHS = pytest.mark.parametrize(
+    "portable", [pytest.param("0", marks=linux_only), "1"], ids=["linux", "portable"]
+)
 
 
 def actors(tags=TAGS):
@@ -26,10 +30,10 @@ def actors(tags=TAGS):
 
 
 def pool_bytes(omni):
-    """What the kernel has allocated for the one file without a name that a worker has open."""
+    """What the kernel has allocated for the pool that a worker has open."""
     descriptors = Path(f"/proc/{workers(omni, 0)[0]['pid']}/fd").iterdir()
-    unnamed = [each.stat() for each in descriptors if os.readlink(each).endswith("(deleted)")]
-    (blocks,) = {each.st_ino: each.st_blocks for each in unnamed}.values()
+    pools = [each.stat() for each in descriptors if os.readlink(each).endswith(POOL_NAMES)]
+    (blocks,) = {each.st_ino: each.st_blocks for each in pools}.values()
     return blocks * 512
 
 
@@ -63,12 +67,14 @@ def leased_while_the_last_stage_waits(omni, folder, prompt):
     [([], 1), ([("part", 100, None)], 1), ([("write", (0, 1))], 2)],
     ids=["unwritten", "sliced", "written"],
 )
+@linux_only
 def test_an_input_that_is_passed_on_is_copied_only_if_written(omni, tmp_path, steps, copies):
     prompt = {"a": [("make", SIZE, 0)], "b": [("keep",), *steps]}  # So no slot has gone back.
     assert round(leased_while_the_last_stage_waits(omni, tmp_path, prompt) / SIZE) == copies
 
 
 @pytest.mark.parametrize("steps", [[], [("write", (0, 1))]], ids=["unwritten", "written"])
+@linux_only
 def test_neither_writer_nor_reader_makes_a_copy_of_its_own(omni, steps):
     run(omni, {"a": [("make", SIZE, 0)]})
     run(omni, {tag: [("trace",)] for tag in TAGS})
@@ -82,12 +88,14 @@ def test_neither_writer_nor_reader_makes_a_copy_of_its_own(omni, steps):
     ("threshold", "size", "in_shared_memory"),
     [(None, 60_000, False), (None, 70_000, True), (100, 2_000, True), (MIB, 500_000, False)],
 )
+@linux_only
 def test_the_threshold_decides_what_is_shared(start, tmp_path, threshold, size, in_shared_memory):
     omni = start(*actors("ac"), keywords={"shm_threshold_bytes": threshold})
     leased = leased_while_the_last_stage_waits(omni, tmp_path, {"a": [("make", size, 0)]})
     assert (leased >= size) == in_shared_memory
 
 
+@linux_only
 def test_a_tcp_edge_uses_no_shared_memory(start, tmp_path):
     source, reader = actors("ac")
     reader["input_connectors"] = {"from_stage_0": "net"}
@@ -103,7 +111,7 @@ def without_gc():
 
 
 @pytest.mark.usefixtures("without_gc")
-@pytest.mark.parametrize("portable", ["0", "1"], ids=["linux", "portable"])
+@ON_BOTH_PATHS
 def test_slots_are_reused_without_the_cycle_collector(start, monkeypatch, portable):
     monkeypatch.setenv("OMNI_RUN_PORTABLE", portable)
     omni = start(*actors())
@@ -142,7 +150,7 @@ def test_idle_pages_are_given_back(start, monkeypatch):
         assert np.array_equal(run(omni, {"a": [("make", SIZE, 3)]})[0].value, pattern(SIZE, 3))
 
 
-@pytest.mark.parametrize("portable", ["0", "1"], ids=["linux", "portable"])
+@ON_BOTH_PATHS
 def test_shm_limit_is_never_passed_and_never_stops_a_request(start, monkeypatch, portable):
     monkeypatch.setenv("OMNI_RUN_PORTABLE", portable)
     omni = start(*actors("ac"), runtime={"shm_limit": "4MiB"})
@@ -178,7 +186,7 @@ ROUND_TRIP = """
 ARRIVED = "100000000 255 True\n[0, 0]\n"
 
 
-@pytest.mark.parametrize("portable", ["0", "1"], ids=["linux", "portable"])
+@ON_BOTH_PATHS
 def test_100_mb_pass_where_dev_shm_has_64(script, write_pipeline, portable):
     if subprocess.run(["env", *SMALL_SHM, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare, and the right to make a mount namespace")
