@@ -15,7 +15,15 @@ import tracemalloc
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator import ConfigError, InvalidRequest, Output, SamplingParams, Stage
+from orchestrator import (
+    Companion,
+    ConfigError,
+    InvalidRequest,
+    Output,
+    RequestFailed,
+    SamplingParams,
+    Stage,
+)
 from orchestrator import OmniDiffusionSamplingParams as DiffusionParams
 
 
@@ -66,6 +74,10 @@ def in_a_pool(method):
 
 def environment(names):
     return {name: os.environ.get(name) for name in names}
+
+
+def named(prompt, params):
+    return [Companion("", *prompt["names"])]
 
 
 def with_topic(value, prompt):
@@ -138,6 +150,7 @@ class Actor(Stage):
             "surrogate": FileNotFoundError("no file \udcff.wav"),
             "unprintable": Awkward(),
             "memory": MemoryError(),
+            "passed-on": RequestFailed("overloaded", OSError("as asked")),
         }[how]
 
     def make(self, value, size, seed):
@@ -213,6 +226,20 @@ class Report(Stage):
         request.state["visits"] = request.state.get("visits", 0) + 1
         fields = ("id", "input", "prompt", "params", "meta", "state", "session", "cancelled")
         return {name: getattr(request, name) for name in fields}
+
+
+class Noter(Stage):
+    """Streams its input's items; a dict is meta and parameters, with no chunk."""
+
+    def process(self, request):
+        request.progress(0, request.prompt.get("total", 1))
+        for item in request.input:
+            yield Output(None, item, item) if isinstance(item, dict) else Output(*item)
+
+
+class Listener(Stage):
+    def process_chunk(self, request, chunk):
+        yield chunk, dict(request.meta), request.params
 
 
 class Batcher(Stage):

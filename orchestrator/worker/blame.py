@@ -67,7 +67,8 @@ def failure(ticket: int, error: BaseException, shared: bool) -> Failed:
     if isinstance(error, InvalidRequest):
         return Failed(ticket, "invalid_request", _text(str(error)), shared=shared)
     if isinstance(error, RequestFailed) and error.code in _STAGE_CODES:
-        return Failed(ticket, error.code, _text(error.message), shared=shared)
+        code = _text(error.code)
+        return Failed(ticket, code, _text(str(error.message)), shared=shared)
     if isinstance(error, CodecError):
         return Failed(ticket, "stage_error", _text(str(error)))
     return Failed(ticket, "stage_error", summary(error), trace(error), shared)

@@ -171,14 +171,17 @@ class CallDriver(Driver):
             for task in tasks:
                 self._again(task)
             return
+        # Failing takes an error's traceback away, and several requests may share the error.
+        frames = {id(v): v.__traceback__ for v in values if isinstance(v, BaseException)}
         for task, value in zip(tasks, values, strict=True):
             if isinstance(value, BaseException):
-                self.fail(task, value)
+                self.fail(task, value.with_traceback(frames[id(value)]))
                 continue
             try:
                 self.complete(task, value)
             except Exception as error:
                 self.fail(task, error)
+        frames.clear()  # They hold this very frame.
 
     def _again(self, task: Task) -> None:
         """Run one request of a failed batch alone, on a fresh input: the batch may have written."""

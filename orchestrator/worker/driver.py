@@ -238,6 +238,8 @@ class Driver:
         if type(value) is Output and value.value is None:
             task.notes = with_notes(value, task.notes)
             return
+        if task.notes is not None:
+            value, task.notes = with_notes(value, task.notes), None
         payload, _leases = self._pack(task, value, "chunk")
         self.outbox.put(m.Chunk(task.ticket, payload))
         if not task.sent:
@@ -251,7 +253,7 @@ class Driver:
             self.drop(task)
             return
         if task.notes is not None:
-            value = with_notes(value if type(value) is Output else Output(value), task.notes)
+            value, task.notes = with_notes(value, task.notes), None
         is_notes = type(value) is Output and value.value is None
         if stream and not task.sent and (value is None or is_notes) and self._speaks_text:
             # Text with nothing in it, where merging no chunks would give a list.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import cached_property
+from numbers import Integral
 from types import SimpleNamespace
 from typing import Any
 
@@ -82,8 +83,11 @@ class Intake:
         assert self._expand is not None
         made = self._expand(request.prompt, request.params)
         found = [made] if isinstance(made, Companion) else list(made or ())
-        if not all(isinstance(each, Companion) and isinstance(each.role, str) for each in found):
+        if not all(isinstance(each, Companion) for each in found):
             raise TypeError("prompt_expand_func must return a list of Companion(prompt, role)")
+        for name in (name for each in found for name in (each.role, each.request_id_suffix)):
+            if type(name) is not str or not name.isprintable():
+                raise TypeError(f"a companion's role and id suffix must be plain text: {name!r}")
         for names in ({c.role for c in found}, {c.request_id_suffix for c in found}):
             if len(names) < len(found):
                 raise ValueError("each companion needs a role and an id suffix of its own")
@@ -140,11 +144,13 @@ class WorkerRequest(Request):
         if run.params is not None:
             params.update(unpack(run.params))
         params.update(self._overrides)
-        if run.mode == ITEM and type(params.get("seed")) is int:
-            params["seed"] += run.item
+        if run.mode == ITEM and isinstance(seed := params.get("seed"), Integral):
+            params["seed"] = int(seed) + run.item
         return make_params(self._intake.params_type, params)
 
     def progress(self, done: int, total: int) -> None:
+        if max(abs(done), abs(total)) >= 2**63:
+            raise ValueError(f"progress takes two counts, not {done!r} and {total!r}")
         self._intake.on_progress(Progress(self._run.ticket, int(done), int(total)))
 
     def _note(self, source: Output) -> None:

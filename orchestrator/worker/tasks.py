@@ -43,7 +43,7 @@ class Task(msgspec.Struct, eq=False):
     fed: deque[Fed] | None = None  # Only for an input that comes in chunks.
     generator: Iterator[Any] | None = None
     finishing: bool = False  # The generator's end is the task's end.
-    notes: Output | None = None  # From chunks that had nothing else.
+    notes: Output | None = None  # From chunks that had nothing else; they go with the next.
     queued: bool = True
     started: bool = False
     over: bool = False
@@ -54,7 +54,8 @@ class Task(msgspec.Struct, eq=False):
     confirmed: int = 0
 
 
-def with_notes(output: Output, earlier: Output | None) -> Output:
+def with_notes(value: Any, earlier: Output | None) -> Output:
+    output = value if type(value) is Output else Output(value)
     earlier = earlier or Output(None)
     meta, params = {**earlier.meta, **output.meta}, {**earlier.params, **output.params}
     return Output(output.value, meta, params)

@@ -1,5 +1,7 @@
 """Fan-out, joins, `when`, `for_each`, several final stages, and companions."""
 
+import chain_stages
+import numpy as np
 import pytest
 
 from support import log, ref, run, stage, until, until_idle, values
@@ -88,6 +90,14 @@ def test_for_each_merges_each_items_chunks_and_refuses_what_is_no_list(start):
     until_idle(omni)
 
 
+def test_for_each_counts_up_a_numpy_seed_and_names_an_item_that_fails(start):
+    omni = start(stage("Report", for_each=True))
+    (output,) = run(omni, {"prompt": ["a", "b"]}, [{"seed": np.int64(4)}])
+    assert [each["params"] for each in output.value] == [{"seed": 4}, {"seed": 5}]
+    (failed,) = run(start(stage("upper", for_each=True)), {"prompt": ["a", 1]})
+    assert "item 1: AttributeError" in failed.error.message
+
+
 def test_modalities_run_only_what_they_need(start, tmp_path):
     def scripted(tag, kind):
         args = {"folder": str(tmp_path), "tag": tag}
@@ -153,7 +163,14 @@ class TestCompanions:
         omni = pipeline()
         failed, fine = run(omni, [{"prompt": "a", "negative_prompt": {"do": "raise"}}, "b"])
         assert (failed.error.code, failed.error.stage_id) == ("stage_error", 0)
+        assert "its companion 'negative': ValueError" in failed.error.message
         assert fine.value["input"] == "b"
+
+    def test_a_name_that_is_not_text_costs_one_request(self, start):
+        omni = start(stage("same", prompt_expand_func=ref("named", chain_stages.__file__)), "same")
+        names = [("role", 1), (np.str_("role"), "suffix"), ("\udc80", "suffix"), ("role", "suffix")]
+        outputs = run(omni, [{"prompt": "p", "names": each} for each in names])
+        assert values(outputs) == ["stage_error"] * 3 + ["p"]
 
     def test_a_stuck_one_times_out_and_is_cancelled(self, pipeline):
         omni = pipeline(replicas=1, companion_timeout_s=0.3)

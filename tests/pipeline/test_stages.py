@@ -41,6 +41,7 @@ def three(start_shared, backend):
         ("surrogate", "stage_error", "no file"),
         ("unprintable", "stage_error", "Awkward"),
         ("memory", "stage_error", "MemoryError"),
+        ("passed-on", "overloaded", "as asked"),
     ],
 )
 def test_an_error_in_the_middle_costs_one_prompt_of_five(three, how, code, cause):
@@ -163,6 +164,14 @@ def test_a_batch_that_does_not_fill_runs_when_its_wait_is_over(start, runtime, k
     assert values(run(omni, ["a", "b"])) == [("a", 2), ("b", 2)]
 
 
+def test_without_retries_a_batch_that_raises_fails_whole_and_runs_once(start, tmp_path):
+    runtime = {"max_retries": 0, "max_batch_size": 2, "batch_wait_ms": 60_000}
+    omni = start(chain("Batcher", engine_args={"log": str(tmp_path / "log")}, runtime=runtime))
+    outputs = run(omni, ["raise", "fine"])
+    assert all("in process_batch" in out.error.traceback for out in outputs)
+    assert (tmp_path / "log").read_text().split() == ["2"]
+
+
 def test_a_batch_takes_what_is_waiting_up_to_the_stages_own_size(start, tmp_path):
     log, gate = tmp_path / "sizes", tmp_path / "gate"
     omni = start(chain("Batcher", engine_args={"log": str(log)}))
@@ -189,6 +198,12 @@ def streams(start_shared, backend):
     return start_shared(
         chain("each"), chain("Numberer", async_chunk=True), merged, keywords=backend
     )
+
+
+@pytest.fixture(scope="module")
+def noter(start_shared, backend):
+    listener = chain("Listener", async_chunk=True, final_output=True)
+    return start_shared(chain("Noter", final_output=True), listener, keywords=backend)
 
 
 def mixed_chunks(seed, count):
@@ -241,6 +256,30 @@ def test_chunks_that_cannot_be_merged_fail_their_request_alone(streams):
     assert failed.error.code == "stage_error"
     assert "sample rates" in failed.error.message
     assert len(fine.value.samples) == 2
+
+
+def test_sound_that_cannot_be_joined_ends_a_callers_stream(noter):
+    sounds = [(Audio([0.0], rate),) for rate in (8000, 16000, 8000)]
+    *before, last = noter.stream({"prompt": sounds})
+    assert [out.stage_id for out in before if out.delta is not None].count(0) == 1
+    assert (last.error.code, last.error.stage_id) == ("stage_error", 0)
+    assert "sample rates" in last.error.message
+    until_idle(noter)
+
+
+def test_notes_are_no_chunk_and_go_with_the_next_one(noter):
+    prompt = {"prompt": [{"early": 1, "both": 1}, ("a",), ("b", {"both": 2}), {"late": 3}]}
+    streamed = [out for out in noter.stream(prompt) if out.stage_id == 0]
+    assert [out.delta for out in streamed if "progress" not in out.meta] == ["a", "b", None]
+    own, heard = run(noter, prompt)
+    for out in (streamed[-1], own):
+        assert (out.value, out.meta) == ("ab", {"early": 1, "both": 2, "late": 3})
+    early = {"early": 1, "both": 1}
+    assert heard.value == [("a", early, early), ("b", {"early": 1, "both": 2}, early)]
+
+
+def test_progress_that_cannot_be_sent_fails_its_request(noter):
+    assert values(run(noter, {"prompt": [], "total": 10**30})) == ["stage_error"]
 
 
 def test_process_chunk_need_not_yield_for_every_chunk(streams):
