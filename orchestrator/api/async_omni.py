@@ -22,6 +22,8 @@ from orchestrator.scheduler.state import Event
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+_TURN_S = 0.002  # For which a stream's reader may keep the event loop from other tasks.
+
 
 class _Generates:
     """The call that an `AsyncOmni` and its sessions both offer."""
@@ -174,6 +176,7 @@ class _Stream:
         self._call = call
         self._inbox = inbox
         self._unsent: tuple[Any, str | None] | None = (prompt, request_id)
+        self._turn_ends = 0.0
 
     def __aiter__(self) -> Self:
         return self
@@ -186,6 +189,10 @@ class _Stream:
             while call.live:
                 if not events:
                     await self._inbox.wait()
+                    self._turn_ends = monotonic() + _TURN_S
+                elif monotonic() > self._turn_ends:
+                    await asyncio.sleep(0)  # Another thread brings events: they may never run out.
+                    self._turn_ends = monotonic() + _TURN_S
                 elif (output := call.output(events.popleft())) is not None:
                     return output
         except BaseException:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import asyncio
 
 _LAST = 2**31  # An error's place among its request's outputs.
+_FOREVER_S = 1e12
 
 
 class Sink(Protocol):
@@ -61,7 +62,7 @@ class Call:
             self._packed = self._with_params(params)
         self._modalities = modalities
         self._plan = front._plan(modalities)
-        self._timeout = timeout
+        self._timeout = None if timeout is None or timeout > _FOREVER_S else float(timeout)
         self._priority = priority
         self._wants_chunks = wants_chunks
         self._session = session
@@ -99,8 +100,8 @@ class Call:
             else:
                 prompt = self._tailor(request, prompt, loop)
             payload, leases = self.front._connector.pack(prompt, "prompt")
-        except (InvalidRequest, CodecError) as error:
-            request.sink, failure = None, RequestFailed("invalid_request", str(error))
+        except Exception as error:  # Reading a user's object may run its code.
+            request.sink, failure = None, RequestFailed("invalid_request", _refusal(error))
             self._sink.push([Event(request, "error", request.born, last=True, error=failure)])
             self.engine.post(self.engine.recorder.count_invalid)
             return None
@@ -235,6 +236,12 @@ class Call:
         output = OmniRequestOutput(event.request, self.front._stages, -1, None, None, {}, event.at)
         output.stage_id, output._position, output.error = error.stage_id, _LAST, error
         return output
+
+
+def _refusal(error: Exception) -> str:
+    if isinstance(error, InvalidRequest | CodecError):
+        return str(error)
+    return f"reading the prompt raised {type(error).__name__}: {error}"
 
 
 def check_timeout(timeout: Any) -> None:

@@ -70,7 +70,10 @@ class Feeder:
                 pump.close()
                 self._fail(error)
             return
-        threading.Thread(target=target, name="omni-feeder", daemon=True).start()
+        try:
+            threading.Thread(target=target, name="omni-feeder", daemon=True).start()
+        except RuntimeError as error:  # This is the engine's thread, which it must not end.
+            self._fail(error)
 
     def _pump(self, chunks: Iterator[Any]) -> None:
         room = threading.Event()
@@ -93,6 +96,8 @@ class Feeder:
         room, loop, task = asyncio.Event(), asyncio.get_running_loop(), asyncio.current_task()
         assert task is not None
         self._wake = lambda: loop.call_soon_threadsafe(task.cancel if self._over else room.set)
+        if self._over:  # It ended before this task began.
+            return
         try:
             async for chunk in chunks:
                 self._send(chunk)

@@ -50,7 +50,7 @@ class ParamSorter:
         else:
             raise InvalidRequest(
                 "sampling parameters must be a list with an entry for each stage, a dict by stage "
-                f"name, or a parameters object, not a {type(given).__name__}"
+                f"name, or a parameters object, not {_kind(given)}"
             )
         return [self._checked(position, entry) for position, entry in enumerate(entries)]
 
@@ -92,7 +92,7 @@ class ParamSorter:
             params = given_fields(entry)
         else:
             takes = f"{traits.params_type} or a dict" if traits.params_type else "a dict"
-            raise InvalidRequest(f"{label} takes {takes}, not a {type(entry).__name__}")
+            raise InvalidRequest(f"{label} takes {takes}, not {_kind(entry)}")
         for key in params if traits.params_type else ():
             if key not in traits.param_names:
                 hint = suggest(str(key), traits.param_names)
@@ -100,6 +100,12 @@ class ParamSorter:
         if (cls := _OURS.get(traits.params_type or "")) is not None:
             cls(**params)
         return params
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, type):
+        return f"the type {value.__name__} itself"
+    return f"a {type(value).__name__}"
 
 
 def _is_record(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -145,6 +146,29 @@ async def test_past_max_queued_a_request_is_overloaded(start_async, tmp_path):
     assert [values(await task) for task in tasks[:3]] == [[0], [1], [2]]
 
 
+@asynchronous
+async def test_max_queued_counts_those_that_wait_behind_a_quick_first_stage(start_async, tmp_path):
+    first = stage("same", final_output=True)
+    last = scripted("Scripted", tmp_path, final_output=True)
+    omni = start_async(first, last, runtime={"max_queued": 2})
+    streams = [omni.generate({"prompt": number, "do": "gate open"}) for number in range(5)]
+    assert values([await anext(each) for each in streams]) == [0, 1, 2, "overloaded", "overloaded"]
+    (tmp_path / "open").touch()
+    assert [values(await collect(each)) for each in streams] == [[0], [1], [2], [], []]
+
+
+@asynchronous
+async def test_a_reader_that_is_slower_than_its_stream_lets_other_tasks_run(start_async, tmp_path):
+    omni = start_async(scripted("Counter", tmp_path))
+    stream = omni.generate({"count": 500})
+    await anext(stream)
+    await when(lambda: not omni.status()["in_flight"])  # So the reader need never wait.
+    other = asyncio.create_task(asyncio.sleep(0))
+    while not other.done():
+        assert not (await anext(stream)).finished
+        time.sleep(0.001)
+
+
 @pytest.mark.parametrize("kind", ["Echo", "Steps"])
 @asynchronous
 async def test_a_live_prompt_is_answered_chunk_by_chunk(start_async, tmp_path, kind):
@@ -190,6 +214,25 @@ async def test_a_streamed_prompt_that_raises_fails_and_one_that_is_left_is_cance
     async for _ in omni.generate({"prompt": silent()}):
         break
     await closed.wait()
+
+
+@asynchronous
+async def test_a_streamed_prompt_is_left_unread_if_its_request_ends_first(start_async, tmp_path):
+    omni = start_async(scripted("Echo", tmp_path))
+    tasks, read = asyncio.all_tasks(), []
+
+    async def silent():
+        read.append(True)
+        yield await asyncio.Event().wait()
+
+    call = begin(omni, {"prompt": silent()}, "brief")
+    await asyncio.sleep(0)
+    until(lambda: omni.status()["in_flight"] and not omni._engine.scheduler.board.caller.queued)
+    await omni.abort("brief")  # This loop has had no turn in which to begin reading.
+    omni.close()
+    assert values(await call) == ["aborted"]
+    await asyncio.to_thread(omni.close)
+    assert asyncio.all_tasks() == tasks and not read
 
 
 @asynchronous

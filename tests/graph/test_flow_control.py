@@ -54,8 +54,9 @@ def test_prompts_are_read_only_as_fast_as_the_slowest_stage_works(start, tmp_pat
 
 @pytest.mark.slow
 def test_memory_is_flat_with_an_instant_producer_and_a_slow_reader(start):
-    omni = start("block", stage("checksum", engine_args={"delay": 0.05}))
-    pids = [workers(omni, position)[0]["pid"] for position in range(2)]
+    reader = stage("checksum", engine_args={"delay": 0.05}, runtime={"num_replicas": 2})
+    omni = start("block", reader)
+    pids = [worker["pid"] for position in range(2) for worker in workers(omni, position)]
     processes = [psutil.Process(), *map(psutil.Process, pids)]
     shared, private = [], []
     for output in run(omni, [10 * MB] * 500, py_generator=True):

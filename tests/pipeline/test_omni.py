@@ -3,6 +3,8 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import partial
 
 import chain_stages
@@ -17,7 +19,7 @@ from orchestrator import (
     OmniRequestOutput,
     SamplingParams,
 )
-from support import run, stage, until_idle, values
+from support import run, stage, until, until_idle, values
 
 chain = partial(stage, file=chain_stages.__file__)
 
@@ -100,6 +102,54 @@ def test_an_error_of_the_prompts_iterator_reaches_the_caller(plain):
         run(plain, prompts())
     until_idle(plain)
     assert values(run(plain, "b")) == ["b"]
+
+
+def test_the_generator_form_first_yields_what_was_in_flight_when_the_iterator_raised(plain):
+    def prompts():
+        yield from "abc"
+        raise KeyError("the user's own")
+
+    outputs = run(plain, prompts(), py_generator=True)
+    assert sorted(values(itertools.islice(outputs, 3))) == ["a", "b", "c"]
+    with pytest.raises(KeyError, match="the user's own"):
+        next(outputs)
+
+
+@pytest.mark.parametrize("py_generator", [False, True])
+def test_a_prompt_that_raises_when_it_is_read_fails_alone(plain, py_generator):
+    @dataclass
+    class Unfinished:
+        never_set: int = field(init=False)
+
+    bad = {"prompt": "b", "sampling_params": [Unfinished(), None]}
+    outputs = run(plain, ["a", bad, "c"], py_generator=py_generator)
+    assert values(sorted(outputs, key=lambda out: out.index)) == ["a", "invalid_request", "c"]
+
+
+def test_a_timeout_may_be_any_kind_of_number(plain):
+    assert values(run(plain, "a", timeout=Fraction(0))) == ["timeout"]
+    assert values(run(plain, "b", timeout=10**400)) == ["b"]
+
+
+def test_a_fault_of_the_engines_own_ends_every_call_that_was_on_its_way(write_pipeline):
+    omni = Omni(write_pipeline(chain("same")), worker_backend="inline")
+    engine, held, asked = omni._engine, threading.Event(), threading.Event()
+    engine.post(lambda now: (held.set(), asked.wait()))
+    held.wait()
+    engine.post(lambda now: 1 / 0)
+    with omni, ThreadPoolExecutor(1) as pool:
+        call = pool.submit(run, omni, "a")
+        until(lambda: len(engine._commands) == 2)
+        asked.set()
+        assert "ZeroDivisionError" in call.result()[0].error.message
+
+
+def test_chunks_that_are_unread_at_an_abort_are_dropped(omni, tmp_path):
+    stream = omni.stream({"prompt": "a b", "gate": str(tmp_path / "never")})
+    first = next(stream)
+    until(lambda: omni._engine.scheduler.board.requests[first.request_id].unread > 1)
+    omni.abort(first.request_id)
+    assert values(stream) == ["aborted"]
 
 
 def test_a_prompt_that_cannot_be_sent_fails_alone_with_its_path(plain):
