@@ -154,6 +154,8 @@ class Call:
         if event.kind == "refused":
             del self.live[request]
             raise InvalidRequest(f"the request id {request.id!r} is in use. Choose another.")
+        if request.silenced and event.last and event.error is None:  # Its stages had finished.
+            event.kind, event.error = "error", RequestFailed("aborted", "the request was aborted")
         try:
             output = self._output(event)
         except (CodecError, ValueError) as error:

@@ -74,7 +74,11 @@ class Scheduler:
                 self.abort(request, "aborted", "the request was aborted", now)
 
     def abort_ids(self, request_ids: Iterable[str], now: float) -> None:
-        self.abort_all(filter(None, map(self.board.requests.get, request_ids)), now)
+        for request_id in request_ids:
+            if (request := self.board.requests.get(request_id)) is not None:
+                self.abort_all([request], now)
+            elif (request := self.board.unread.get(request_id)) is not None:
+                request.silenced = True
 
     def prompt_chunk(self, request: Request, chunk: Result | None, now: float) -> None:
         """The next chunk of a streamed prompt; or, with None, its end."""

@@ -10,8 +10,9 @@ from __future__ import annotations
 from heapq import heapify, heappush
 from itertools import islice
 from typing import Any, Final, Literal
+from weakref import WeakValueDictionary
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
@@ -110,7 +111,7 @@ class Session(Struct, eq=False):
     over: str | None = None  # Why it takes no more requests.
 
 
-class Request(Struct, eq=False):
+class Request(Struct, eq=False, weakref=True):
     id: str
     index: int
     prompt: Result | None  # None once it has ended.
@@ -218,6 +219,8 @@ class Board(Struct, eq=False):
     caller_buffer: int  # Units of chunks that a caller may leave unread.
     now: float = 0.0
     requests: dict[str, Request] = {}  # Oldest first.
+    # Those that have ended, and whose callers may still be reading their chunks.
+    unread: WeakValueDictionary[str, Request] = field(default_factory=WeakValueDictionary)
     serial: int = 0  # Numbers requests, queue entries and tickets.
     # A heap of deadlines: a request's own, or with a node, its companions'.
     timers: list[tuple[float, int, Request, Node | None]] = []

@@ -164,6 +164,8 @@ def finish(board: Board, request: Request) -> None:
         board.turns[session] = None
     request.prompt = request.joins = request.source = None
     del board.requests[request.id]
+    if request.unread:
+        board.unread[request.id] = request
 
 
 def leave_join(arrived: dict[int, tuple[Node, Result | None]]) -> None:

@@ -152,6 +152,14 @@ def test_chunks_that_are_unread_at_an_abort_are_dropped(omni, tmp_path):
     assert values(stream) == ["aborted"]
 
 
+def test_an_abort_ends_a_stream_whose_stages_have_outrun_its_reader(omni):
+    stream = omni.stream("a b c")
+    first = next(stream)
+    until(lambda: not omni.status()["in_flight"])
+    omni.abort(first.request_id)
+    assert values(stream) == ["aborted"]
+
+
 def test_a_prompt_that_cannot_be_sent_fails_alone_with_its_path(plain):
     outputs = run(plain, ["a", {"prompt": "b", "own": [1, threading.Lock()]}, "c"])
     assert values(outputs) == ["a", "invalid_request", "c"]
