@@ -215,6 +215,20 @@ class Steps(StepStage):
         return events
 
 
+class Ponderer(Steps):
+    """Takes two steps with no events over each letter."""
+
+    steps = 0
+
+    def step(self):
+        busy = [request for request, letters in self.left.items() if letters]
+        self.steps += bool(busy)
+        if not busy or self.steps % 3 == 0:
+            return super().step()
+        busy[0].progress(self.steps % 3, 3)
+        return []
+
+
 class Poisonable(Scripted):
     """Stands for a stage whose device context an error can ruin."""
 

@@ -33,6 +33,7 @@ class Outbox:
         self.inside: tuple[int, ...] = ()  # The tickets that the stage's code is running for.
         self._told_running: tuple[int, ...] = ()
         self._clock = 0
+        self.signs = 0  # Of life.
         self._watching = False
         self._pokes = SimpleQueue[bool]()
         self._watchdog = threading.Thread(target=self._watch, name="omni-watchdog", daemon=True)
@@ -56,6 +57,7 @@ class Outbox:
     def alive(self, message: FromWorker) -> None:
         """A sign of life from inside the stage's code, on any thread."""
         self._clock += 1
+        self.signs += 1
         self.put(message)
         if self._timed:
             self.flush()

@@ -15,7 +15,7 @@ class StepDriver(Driver):
     def work(self) -> None:
         self._active: dict[Request, Task] = {}
         self._waiting: set[Request] = set()  # Active, with an input that has not ended.
-        progressed = True  # The last step had events.
+        progressed = True  # The last step had events, or told of progress.
         stirred = True  # That, or a message has come since.
         while True:
             while self.ready or self.chores.waiting:
@@ -28,7 +28,8 @@ class StepDriver(Driver):
                 self.receive(None, self.stage.wake_fd() if self._can_step(True) else None)
                 stirred = progressed = True
                 continue
-            progressed = self._step(restart_clock=progressed)
+            signs = self.outbox.signs
+            progressed = self._step(restart_clock=progressed) or self.outbox.signs != signs
             self.outbox.flush_if_due()
             # Waiting on the stage's descriptor counts as time inside it, for `timeout_s`.
             fd = None if progressed or not self._can_step(False) else self.stage.wake_fd()

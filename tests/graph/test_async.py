@@ -169,7 +169,7 @@ async def test_a_reader_that_is_slower_than_its_stream_lets_other_tasks_run(star
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize("kind", ["Echo", "Steps"])
+@pytest.mark.parametrize("kind", ["Echo", "Steps", "Ponderer"])
 @asynchronous
 async def test_a_live_prompt_is_answered_chunk_by_chunk(start_async, tmp_path, kind):
     omni = start_async(stage(kind, engine_args={"folder": str(tmp_path)}))
@@ -181,7 +181,8 @@ async def test_a_live_prompt_is_answered_chunk_by_chunk(start_async, tmp_path, k
             assert await heard.get() == letter
 
     async for output in omni.generate({"prompt": microphone()}):
-        heard.put_nowait(output.delta)
+        if output.delta is not None:
+            heard.put_nowait(output.delta)
     assert output.value == "abc"
 
 
