@@ -153,9 +153,8 @@ class Fountain(StepStage):
         self.requests.remove(request)
 
     def step(self):
-        return [each.chunk("x" * 70000) for each in self.requests if not each.paused] or time.sleep(
-            0.001
-        )
+        time.sleep(0.02)
+        return [each.chunk("x" * 70000) for each in self.requests if not each.paused]
 
 
 class Relay(Stage):

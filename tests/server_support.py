@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 import wave
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,10 +16,16 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from support import PATIENCE_S, until
+import support
+from support import PATIENCE_S
 
 STAGES = Path(__file__).with_name("server_stages.py")
 COMMAND = [sys.executable, "-m", "orchestrator", "serve"]
+
+
+def until(condition, what="the condition"):
+    """As `support.until`, and more slowly, since each look costs a request."""
+    return support.until(lambda: condition() or time.sleep(0.03), what)
 
 
 def stage(kind, file=STAGES, **keys):

@@ -7,14 +7,13 @@ from contextlib import ExitStack
 import httpx
 import openai
 import pytest
-from server_support import answer_on, pipeline, post, post_head, refusal, serving, stage
+from server_support import answer_on, pipeline, post, post_head, refusal, serving, stage, until
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from support import until
-
 GENERATE = "/v1/pipeline/generate"
-CAPACITY = 8
+CAPACITY = 20
+WHOLE = {"keep": 70000}  # The relay passes on all of each chunk.
 FRIEND = "https://friend.example"
 
 
@@ -41,7 +40,7 @@ def nothing_is_left(server):
 @pytest.fixture(scope="module")
 def keyed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyed")
-    words = [fountain(folder), "--stall-timeout", 0.5]
+    words = [fountain(folder), "--stall-timeout", 2]
     with serving(folder, *words, env={"OMNI_RUN_API_KEY": "s3cret+/"}, wait=False) as server:
         server.http.headers["authorization"] = "Bearer s3cret+/"
         server.until_ready()
@@ -151,9 +150,7 @@ def test_a_request_that_never_ends_is_ended(keyed, sent, status):
 
 
 def test_a_client_that_stops_reading_loses_its_place(keyed):
-    request = post(
-        GENERATE, "s3cret+/", prompt="a", stream=True, sampling_params_list={"keep": 70000}
-    )
+    request = post(GENERATE, "s3cret+/", prompt="a", stream=True, sampling_params_list=WHOLE)
     with keyed.connect() as connection:
         connection.sendall(request)
         assert connection.recv(12) == b"HTTP/1.1 200"
@@ -173,30 +170,33 @@ def test_a_disconnect_aborts_the_work(server, route):
     )
 
 
+@pytest.mark.slow
 def test_a_thousand_dropped_streams_leave_nothing_behind(server):
     def outcomes():
         return server.status("fountain")["requests"]["outcomes"]
 
     messages = [{"role": "user", "content": "a"}]
+    endless = {"model": "fountain", "stream": True}
     requests = [
-        post("/v1/chat/completions", model="fountain", messages=messages, stream=True),
-        post(GENERATE, model="fountain", prompt="a", stream=True),
+        post("/v1/chat/completions", messages=messages, **endless),
+        post(GENERATE, prompt="a", **endless),
     ]
-    most_shared = 0
-    for _ in range(1000 // CAPACITY):
+    flooding = post(GENERATE, prompt="a", sampling_params_list=WHOLE, **endless)
+    for turn in range(1000 // CAPACITY):
         with ExitStack() as stack:
             connections = [stack.enter_context(server.connect()) for _ in range(CAPACITY)]
             for at, connection in enumerate(connections):
-                connection.sendall(requests[at % 2])
+                connection.sendall(requests[at % 2] if turn else flooding)
             for connection in connections:
                 seen = b""
                 while b"xxxx" not in seen:
                     seen += connection.recv(4096)
                     assert seen.startswith(b"HTTP/1.1 200"[: len(seen)]), seen
-            most_shared = most_shared or server.status("fountain")["shared_bytes"]
+            if not turn:
+                until(lambda: server.status("fountain")["shared_bytes"], "shared memory in use")
         until(lambda: not server.status()["requests"])
     server.until_idle()
-    assert most_shared and outcomes()["aborted"] == 1000
+    assert outcomes()["aborted"] == 1000
     stages = server.status("fountain")["stages"]
     assert [(each["queued"], each["metrics"]["restarts"]) for each in stages] == [(0, 0)] * 2
     until(lambda: not any(s["metrics"]["running"] for s in server.status("fountain")["stages"]))

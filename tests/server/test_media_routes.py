@@ -8,9 +8,19 @@ import httpx
 import numpy as np
 import openai
 import pytest
-from server_support import events, film, picture, pipeline, png, refusal, serving, sound, stage, wav
-
-from support import until
+from server_support import (
+    events,
+    film,
+    picture,
+    pipeline,
+    png,
+    refusal,
+    serving,
+    sound,
+    stage,
+    until,
+    wav,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:(The Sora API|deprecated):DeprecationWarning")
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 from cluster_support import TOKEN, Headless
 from prometheus_client.parser import text_string_to_metric_families
-from server_support import answer_on, film, pipeline, post, refusal, serving, stage
+from server_support import answer_on, film, pipeline, post, refusal, serving, stage, until
 
-from support import PATIENCE_S, gone, until
+from support import PATIENCE_S, gone
 
 GENERATE = "/v1/pipeline/generate"
 ADMIN = {"authorization": "Bearer root"}

@@ -75,6 +75,7 @@ def test_a_completion_continues_its_text(client):
 def test_speech_is_transcribed_as_it_was_written(client, spoken):
     heard = client.audio.transcriptions.create(model="assistant", file=("a.mp3", spoken))
     assert words(heard.text) == words(QUESTION)
+    assert "france" in words(client.audio.translations.create(model="assistant", file=spoken).text)
 
 
 def test_a_spoken_question_gets_a_spoken_answer(client, spoken):

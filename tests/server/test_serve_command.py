@@ -86,8 +86,17 @@ def test_a_pipeline_that_would_open_a_model_s_words_is_not_served(tmp_path):
     assert done.returncode == 2 and "text of Writer for a file's path" in done.stderr
 
 
-def test_a_model_may_have_several_names(serve):
-    server = serve("a.yaml", "--served-model-name", "org/one", "--served-model-name", "gpt-4o")
+def test_a_model_may_have_several_names_and_a_timeout(serve):
+    server = serve(
+        "a.yaml",
+        "--timeout",
+        0.05,
+        "--served-model-name",
+        "org/one",
+        "--served-model-name",
+        "gpt-4o",
+    )
     assert server.http.get("/v1/models/org/one").json()["id"] == "org/one"
-    assert server.generate("x", model="gpt-4o").status_code == 200
+    assert server.generate("WAIT:never", model="gpt-4o", timeout=1000).status_code == 504
+    assert server.http.post("/v1/completions", json={"prompt": "WAIT:never"}).status_code == 504
     assert server.generate("x", model="a").status_code == 404

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import mosec
 
 
@@ -11,7 +13,7 @@ class Same(mosec.Worker):
 
 
 if __name__ == "__main__":
-    server = mosec.Server()
+    server: Any = mosec.Server()  # type: ignore[no-untyped-call]
     for _ in range(3):
         server.append_worker(Same)
     server.run()
