@@ -55,6 +55,10 @@ class _Resolver:
         self._written = self._values + self._characters
         if sum(text.count("${") for text in texts.values()) > limits.INTERPOLATIONS:
             self._too_many(self._paths[-1])
+        if sum(map(len, texts.values())) > limits.INTERPOLATED:
+            message = f"over {limits.INTERPOLATED:,} characters in values with an interpolation."
+            longest = max(texts, key=lambda path: len(texts[path]))
+            self._fail(longest, f"{message} Keep long text in a file, and give the stage its path.")
         _register()
         with self._blaming(()):  # It has no type for some keys, such as null.
             document = _copy(root.data, (), self._stand_ins)

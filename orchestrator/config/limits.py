@@ -11,6 +11,7 @@ KEY_PATH = 500  # Characters in a key and those above it.
 NUMBER = 100  # Characters in one.
 NAME = 4096  # Characters in a name, or in a reference to code.
 INTERPOLATIONS = 2000
+INTERPOLATED = 100_000  # Characters in the values that hold one. OmegaConf parses them slowly.
 CHAIN = 16  # Interpolations, each referring to the next. Each costs some 40 Python frames.
 
 STAGES = 256

@@ -124,6 +124,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigE
         if odd_space := _ODD_SPACE.search(lines[number]):
             message = f"holds {odd_space[1]!r}, which is not a plain space. Retype it."
             return ConfigError(f"{label}:{number + 1}: {message}")
+    if (mark := error.problem_mark) and lines[end][mark.column : mark.column + 1] == "\t":
+        return ConfigError(f"{label}:{end + 1}: a tab where YAML takes none. Use plain spaces.")
     if lines[end].startswith("```"):
         return ConfigError(
             f"{label}:{end + 1}: a Markdown fence is not YAML. Remove the ``` lines."

@@ -54,6 +54,10 @@ TOO_MUCH = {
         "too many interpolations in one value",
     ),
     "interpolations": (arguments("a: x", f"b: {'${.a}' * 2001}"), "over 2,000 interpolations"),
+    "a long interpolation": (
+        arguments(f"a: ${{oc.env:X,{'a ' * 300_000}}}"),
+        "over 100,000 characters in values with an interpolation",
+    ),
     "a chain": (
         arguments(*(f"k{n}: ${{.k{n + 1}}}" for n in range(100)), "k100: x"),
         "over 16 interpolations in a chain",

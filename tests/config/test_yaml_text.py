@@ -44,6 +44,7 @@ def test_encodings_and_line_ends_read_alike(load, data):
         (b"a: 1\nb: \x1b[0m\n", "p.yaml:2: holds the control character '\\x1b'"),
         (b"stage_args:\n\t- name: a\n", "p.yaml:2: indented with a tab"),
         (b"stage_args:\n  - name: a\n\tfor_each: true\n", "p.yaml:3: indented with a tab"),
+        (b"stage_args:\n-\tname: a\n", "p.yaml:2: a tab where YAML takes none"),
         ("stage_args:\n  - name:\xa0a\n    when: b\n".encode(), "p.yaml:2: holds '\\xa0'"),
         (b"```yaml\nstage_args: []\n```\n", "p.yaml:1: a Markdown fence"),
         (b"stage_args:\n  - name: a\n   when: b\n", "p.yaml:3: not valid YAML"),
