@@ -1,15 +1,22 @@
-"""Writing a file so that it has its name only once it is whole, and locking a folder."""
+"""The output folder's files: writing one whole or not at all, reading one back, and the lock."""
 
 from __future__ import annotations
 
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from orchestrator.errors import ConfigError
 
+T = TypeVar("T")
+
+RESULTS, MANIFEST = "results.jsonl", "run.json"
 PARTIAL, _LOCK = ".omni-run.partial", ".omni-run.lock"
 
 
@@ -27,6 +34,17 @@ def write_whole(
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def parse(text: bytes, shape: type[T]) -> T | None:
+    """None if the JSON is torn, or is not of that shape."""
+    try:
+        try:
+            return msgspec.json.decode(text, type=shape)
+        except msgspec.DecodeError:  # It refuses a lone surrogate, which a prompt may hold.
+            return msgspec.convert(json.loads(text), shape)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        return None
 
 
 @contextmanager

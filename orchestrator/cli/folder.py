@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.arguments import STATS
-from orchestrator.cli.files import PARTIAL, locked, write_whole
+from orchestrator.cli.files import MANIFEST, PARTIAL, RESULTS, locked, write_whole
 from orchestrator.cli.journal import Journal
 from orchestrator.cli.manifest import Manifest, read_stored
 from orchestrator.cli.report import REPORT
@@ -24,7 +24,6 @@ from orchestrator.cli.results import MEDIA_PATH, Result
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.wire.media import FORMATS
 
-RESULTS, MANIFEST = "results.jsonl", "run.json"
 _CURE = "Name another folder, or replace them with --overwrite."
 
 

@@ -6,7 +6,6 @@ full disk leaves at the end is dropped when the file is next put in order.
 
 from __future__ import annotations
 
-import json
 import os
 import tempfile
 from array import array
@@ -17,7 +16,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from orchestrator.cli.files import write_whole
+from orchestrator.cli.files import parse, write_whole
 
 _SYNC_INTERVAL_S = 1.0  # What a power cut can cost. A killed process loses nothing.
 
@@ -30,9 +29,6 @@ class _Line(msgspec.Struct, gc=False):
     index: int
     status: str
     outputs: list[_Entry]
-
-
-_decode = msgspec.json.Decoder(_Line).decode
 
 
 class Journal:
@@ -123,14 +119,8 @@ class Journal:
 
 def _finished(line: bytes, folder: Path) -> int:
     """The index of a whole, successful result whose files are all there; otherwise -1."""
-    try:
-        try:
-            row = _decode(line)
-        except msgspec.DecodeError:  # It refuses a lone surrogate, which a prompt may hold.
-            row = msgspec.convert(json.loads(line), _Line)
-    except (ValueError, RecursionError, msgspec.ValidationError):
-        return -1
-    if row.status != "ok" or not line.endswith(b"\n"):
+    row = parse(line, _Line)
+    if row is None or row.status != "ok" or not line.endswith(b"\n"):
         return -1
     for entry in row.outputs:
         if entry.path is not None and not os.path.isfile(folder / entry.path):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from orchestrator.cli.censor import Censor, without_secret_keys
+from orchestrator.cli.files import parse
 from orchestrator.cli.prompts import Prompts
 from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
 
@@ -30,6 +32,8 @@ class _Identity(msgspec.Struct, frozen=True):
 class _Stored(msgspec.Struct, frozen=True):
     format_version: int
     identity: _Identity
+    pipeline: Any = None
+    settings: Any = None
     summary: dict[str, Any] | None = None
     placement: Any = None
     versions: Any = None
@@ -64,9 +68,17 @@ class Manifest:
         if (earlier := read_stored(stored)) is None:
             return "a run.json that this version of omni-run did not write"
         if earlier.identity.pipeline != self._pipeline:
-            return "the results of another pipeline, or of other settings"
+            now = self._censor.public(self._head)
+            keys = [
+                *_differences(earlier.pipeline, now["pipeline"]),
+                *_differences(earlier.settings, now["settings"]),
+            ]
+            cause = ", ".join(keys[:5]) or "an interpolated value, or where a file lies"
+            return f"the results of another pipeline or other settings (changed: {cause})"
         count = earlier.identity.prompt_count
-        if not 0 <= count <= self._prompts.count or earlier.identity.prompts != self._digest(count):
+        if not 0 <= count <= self._prompts.count:
+            return f"the results of other prompts ({count:,} of them, not {self._prompts.count:,})"
+        if earlier.identity.prompts != self._digest(count):
             return "the results of other prompts (new ones may be added only at the end)"
         self._earlier, self.count = earlier, max(count, self.count)
         return None
@@ -98,11 +110,21 @@ class Manifest:
 
 
 def read_stored(stored: bytes) -> _Stored | None:
-    try:
-        found = msgspec.convert(json.loads(stored), _Stored)
-    except (ValueError, RecursionError, msgspec.ValidationError):
-        return None
-    return found if found.format_version == FORMAT_VERSION else None
+    found = parse(stored, _Stored)
+    return found if found and found.format_version == FORMAT_VERSION else None
+
+
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    """The keys that differ, placement aside."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict | None) and isinstance(new, dict | None):
+        old, new = old or {}, new or {}
+        for key in old | new:
+            if key not in (*_PLACEMENT_ARGUMENTS, "runtime"):
+                yield from _differences(old.get(key), new.get(key), f"{path}{key}.")
+    elif old != new:
+        yield path.rstrip(".")
 
 
 def _meaning(stage: StageSpec) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.api.outputs import OmniRequestOutput, metrics_of
+from orchestrator.cli.files import parse
 from orchestrator.cli.prompts import Prompt
 from orchestrator.wire import records
 from orchestrator.wire.media import FORMATS
@@ -38,14 +39,8 @@ class _Outputs(msgspec.Struct):
     outputs: list[dict[str, Any]]
 
 
-_read_outputs = msgspec.json.Decoder(_Outputs).decode
-
-
 def read_entries(line: bytes) -> list[dict[str, Any]]:
-    try:
-        return _read_outputs(line).outputs
-    except msgspec.DecodeError:  # It refuses a lone surrogate.
-        return list(json.loads(line)["outputs"])
+    return (parse(line, _Outputs) or _Outputs([])).outputs
 
 
 def build_result(index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput]) -> Result:

@@ -14,7 +14,8 @@ from orchestrator.api.options import Options
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
-from orchestrator.cli.folder import MANIFEST, RESULTS, OutputFolder
+from orchestrator.cli.files import MANIFEST, RESULTS
+from orchestrator.cli.folder import OutputFolder
 from orchestrator.cli.interrupts import Interrupts
 from orchestrator.cli.manifest import Manifest
 from orchestrator.cli.printer import Printer

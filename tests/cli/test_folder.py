@@ -60,8 +60,15 @@ def test_another_runs_results_are_refused_until_overwritten():
     omni_run(made, "-p", "a", "-p", "b", "-o", "out")
     Path("out/audio/mine.wav").touch()
     before = results()
-    for other in (["-p", "c"], ["-p", "a", "-p", "b", "--set", "shout.engine_args.suffix=?"]):
-        assert "--overwrite" in omni_run(made, *other, "-o", "out", status=2).stderr
+    for other, cause in {
+        "-p c": "(2 of them, not 1)",
+        "-p b -p a": "only at the end",
+        "-p a -p b --set 0.engine_args.suffix=? --set 1.runtime.threads=1 --dtype half": (
+            "(changed: stage_args.0.engine_args.suffix, dtype)"
+        ),
+    }.items():
+        said = omni_run(made, *other.split(), "-o", "out", status=2).stderr
+        assert cause in said and "--overwrite" in said
     assert "the input" in omni_run(made, "out/audio", "-o", "out", "--overwrite", status=2).stderr
     omni_run(pipeline("Broken"), "-p", "c", "-o", "out", "--overwrite", status=1)
     assert results() == before

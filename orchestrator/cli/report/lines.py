@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
-
-T = TypeVar("T")
 
 
 class StageTotals(msgspec.Struct):
@@ -82,14 +79,3 @@ class Line(msgspec.Struct):
     outputs: list[Entry] = []
     extra: dict[str, Any] = {}
     metrics: Metrics = msgspec.field(default_factory=Metrics)
-
-
-def parse(text: bytes, shape: type[T]) -> T | None:
-    """None if the text is torn, or is not of that shape."""
-    try:
-        try:
-            return msgspec.json.decode(text, type=shape)
-        except msgspec.DecodeError:  # It refuses a lone surrogate, which a prompt may hold.
-            return msgspec.convert(json.loads(text), shape)
-    except (ValueError, RecursionError, msgspec.ValidationError):
-        return None

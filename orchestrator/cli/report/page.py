@@ -7,7 +7,6 @@ A content security policy stands behind that: it allows no other script, and no 
 from __future__ import annotations
 
 import json
-import os
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
@@ -17,33 +16,25 @@ from pathlib import Path
 import msgspec
 
 from orchestrator.cli.console import inert
-from orchestrator.cli.report.lines import Run, Summary, parse
+from orchestrator.cli.files import MANIFEST, RESULTS, parse, write_whole
+from orchestrator.cli.report.lines import Run, Summary
 from orchestrator.cli.report.rows import label
 from orchestrator.cli.report.survey import Limits, Survey, script_json
 
 REPORT = "report.html"
-_PARTIAL = ".omni-run.partial"
 _BLOCK_BYTES = 2**20
 _LIMITS = Limits()
 
 
 def write_report(folder: Path, limits: Limits = _LIMITS) -> Path:
     """Write the page for a folder's `run.json` and `results.jsonl`, whole or not at all."""
-    run = parse((folder / "run.json").read_bytes(), Run) or Run()
-    partial = folder / _PARTIAL
-    with open(folder / "results.jsonl", "rb") as lines:
+    run = parse((folder / MANIFEST).read_bytes(), Run) or Run()
+    with open(folder / RESULTS, "rb") as lines:
         expected = sum(1 for _ in lines)
         survey = Survey(expected, lines.tell(), limits)
         lines.seek(0)
-        try:
-            with open(partial, "wb") as file:
-                file.writelines(_page(run, survey, lines))
-                file.flush()
-                os.fsync(file.fileno())
-            return partial.replace(folder / REPORT)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
+        write_whole(folder / REPORT, _page(run, survey, lines))
+    return folder / REPORT
 
 
 def _page(run: Run, survey: Survey, lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.cli.report.lines import Error, Line, Metrics, Verdict, parse
+from orchestrator.cli.files import parse
+from orchestrator.cli.report.lines import Error, Line, Metrics, Verdict
 from orchestrator.cli.report.rows import label, make_row
 
 _BUCKETS = 32
