@@ -64,6 +64,18 @@ def test_other_scripts_with_no_mark(tmp_path, text, encoding):
     assert shown(tmp_path / "a.txt", encoding=encoding[:6]) == text.splitlines()
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_stray_nul_is_not_taken_for_utf16(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes(f"café\n\0{'and so on ' * 9}\nend".encode(encoding))
+    with pytest.raises(ConfigError, match="2: it has a NUL"):
+        read(tmp_path / "a.txt")
+
+
+def test_the_size_in_an_openai_image_request_takes_effect(jsonl):
+    (row,) = read(jsonl({"custom_id": "a", "body": {"prompt": "cat", "size": "64x32"}}))
+    assert (row.params, row.extra) == ({"width": 64, "height": 32}, {})
+
+
 def test_utf16_with_nothing_to_tell_it_by_names_the_flag(tmp_path):
     (tmp_path / "a.txt").write_bytes("Привет".encode("utf-16-le"))
     with pytest.raises(ConfigError, match="--encoding utf-16"):

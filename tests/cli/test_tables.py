@@ -62,6 +62,8 @@ def repack(change):
         'prompt\none, two\nsay "hi"',
         'My prompts\nprompt\n"one, two"\n"say ""hi"""',
         'prompt;note\none, two\nsay "hi";x;;',
+        'Prompts, spring, draft\n\nid,text\n1,"one, two"\n2,say "hi"',
+        'Prompts, spring\nkind,prompt\na,"one, two"\nb,say "hi"',
         'Prompts;2024\n\nid;text\n1;one, two\n2;say "hi"',
         'Prompt:;my test\n;\nid;prompt\n1;one, two\n2;say "hi"',
         'Author;Ann\nDate;today\nkind;prompt\na;one, two\nb;say "hi"',
@@ -96,6 +98,8 @@ def test_a_table_is_told_from_text_with_no_suffix_to_go_by():
         ('prompt\tn\n"a, b"\t1\nc\t2\nd\t3', ["a, b", "c", "d"]),
         ('prompt\tn\n"a, b"\t1\nc, d\t2', ['"a, b"', "c, d"]),
         ("| prompt |\n| --- |\n| a \\| b |", ["a | b"]),
+        ('prompt\n"| a |\n|---|\n| 1 |"', ["| a |\n|---|\n| 1 |"]),
+        ("prompt,kind\na,x\nb,x\n\nimage,text", ["a", "b", "image"]),
     ],
 )
 def test_a_prompt_stays_as_typed(text, prompts):

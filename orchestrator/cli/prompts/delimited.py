@@ -11,7 +11,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 
 from orchestrator.cli.prompts.base import MAX_PROMPT, BadRow, Found
 from orchestrator.cli.prompts.rows import USUAL_COLUMNS, canonical
@@ -73,7 +73,7 @@ def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
     hints = file.source.hints
     dialect = _Dialect(_NONE, quoting=not hints.no_quoting)
     separators = sorted(_SEPARATORS, key=lambda each: tabs_first and each != "\t")
-    if hints.separator is None and any(map(_RULE.fullmatch, file.head(5))):
+    if hints.separator is None and _is_markdown(file):
         return _Dialect("|", markdown=True)
     if declared := _DECLARED.fullmatch("".join(file.head(1))):
         dialect, separators = replace(dialect, first_line=2), [declared[1]]
@@ -215,6 +215,11 @@ class _Splitter:
             self._again.extendleft(reversed(self._ahead[mark:]))
             raise BadRow(_UNCLOSED)
         return None
+
+
+def _is_markdown(file: TextFile) -> bool:
+    """After a quotation mark, such a table may be inside a prompt."""
+    return any(map(_RULE.fullmatch, takewhile(lambda line: '"' not in line, file.head(5))))
 
 
 def _markdown_cells(line: str) -> list[str]:

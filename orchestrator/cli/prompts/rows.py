@@ -194,6 +194,9 @@ class RowReader:
                 body["max_tokens"] = body.pop(name)
         if isinstance(body.get("logprobs"), bool) and body.pop("logprobs"):
             body["logprobs"] = body.pop("top_logprobs", 0)
+        if size := re.fullmatch(r"(\d+)x(\d+)", str(body.get("size"))):
+            body["width"], body["height"] = size.groups()
+            del body["size"]
         match body:
             case {"input": str(text), "instructions": str(rules)}:
                 turns = {"system": rules, "user": text}

@@ -50,11 +50,9 @@ def find_header(head: Sequence[Row], column: str | None) -> Header | None:
     for position, row in enumerate(head):
         names = {canonical(cell) for cell in row.cells if len(cell) < 200}
         known = len(names & KNOWN.union(USUAL_COLUMNS))
+        apart = position in (1, 2) and _set_apart(head[position - 1], row, known)
         # A prompt may well be the word "text", so such a name counts only below a mere title.
-        on_top = all(above.filled < row.filled for above in head[:position])
-        # Or below a title of several cells, such as "Prompts,2024", if a blank row sets it apart.
-        apart = known > 1 and position > 0 and row.line - head[position - 1].line > 1
-        on_top |= apart
+        on_top = apart or all(above.filled < row.filled for above in head[:position])
         if column is None and known == 1 and _is_among_data(head, position):
             continue
         if canonical(column or "prompt") in names:
@@ -63,10 +61,20 @@ def find_header(head: Sequence[Row], column: str | None) -> Header | None:
             found = Header(row, _LIKELY, known)
         else:
             continue
-        titled = apart and best is not None and best.known == 1 and best.row.filled <= row.filled
-        if best is None or titled or _supersedes(found, best, head[position + 1 :]):
+        if (
+            not best
+            or (apart and best.known == 1)
+            or _supersedes(found, best, head[position + 1 :])
+        ):
             best = found
     return best
+
+
+def _set_apart(above: Row, row: Row, known: int) -> bool:
+    """Whether a row of several cells, such as "Prompts, 2024", is a title to the next one."""
+    spaced = [any(cell.startswith(" ") for cell in each.cells[1:]) for each in (above, row)]
+    sentence = spaced == [True, False] and row.filled > 1 and _names_prompt(row)
+    return sentence or (known > 1 and row.line - above.line > 1)
 
 
 def _is_among_data(head: Sequence[Row], position: int) -> bool:

@@ -170,8 +170,9 @@ def _wide_encoding(head: bytes) -> str | None:
     if max(even, odd) > max(len(head) // 8, 8 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
     narrow = head.decode(errors="replace")[:-1]
-    if head.count(0) < 2 and "\ufffd" not in narrow and len(_BINARY.findall(narrow)) < 2:
-        return None  # A stray NUL.
+    plain = "\ufffd" not in narrow and len(_BINARY.findall(narrow)) < 2
+    if plain or len(re.findall(rb"[a-z ]", head)) > 0.6 * len(head):
+        return None  # Text of single bytes, with a stray NUL.
     for encoding in _WIDE:  # In other scripts, only the line ends may be ASCII.
         with suppress(UnicodeError):
             text = codecs.getincrementaldecoder(encoding)().decode(head)
