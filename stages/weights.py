@@ -67,15 +67,19 @@ class _Slot:
     def put(self, tensor: Tensor) -> None:
         held = Parameter(tensor, requires_grad=False) if self.is_parameter else tensor
         for module, name in self.places:
-            setattr(module, name, held)
+            # Not `setattr`: while another thread loads a model, that moves tensors to "meta".
+            table: dict[str, Any] = module._parameters if self.is_parameter else module._buffers
+            table[name] = held
 
     def adopt(self, tensor: Tensor, device: torch.device) -> None:
         """Hold `tensor` in this slot's form, with no copy if it has that form already."""
         if is_quantized(tensor):
             self.put(tensor.to(device))
+        elif self.is_quantized:
+            with LOADING:
+                self.put(quantized(tensor.to(device, self.dtype)))
         else:
-            tensor = tensor.to(device, self.dtype)
-            self.put(quantized(tensor) if self.is_quantized else tensor)
+            self.put(tensor.to(device, self.dtype))
 
 
 class Weights:

@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import torch
+from accelerate import init_empty_weights
 from llm_support import SIZES, Driver, Tiny, ask, counting_passes, handed, make_tiny, run, run_one
 from safetensors.torch import save_file
 
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
+from omni_run_stages.weights import Weights
 from orchestrator import ConfigError, InvalidRequest
 
 pytestmark = pytest.mark.models
@@ -142,6 +144,15 @@ def test_gpt_2s_layers_are_quantized_too_and_stay_so_through_sleep_and_updates(t
     stage.update_weights(tiny.network.state_dict())
     assert stage._model.network.transformer.h[0].mlp.c_fc.weight.qdata.dtype == torch.int8
     assert torch.equal(scores(stage), small)
+
+
+def test_weights_wake_whole_while_another_inline_stage_is_loading():
+    layer, saved = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    weights = Weights(layer, ".", lambda folder: saved)
+    weights.sleep(2)
+    with init_empty_weights():  # As diffusers does, for every thread at once.
+        weights.wake()
+    assert not layer.weight.is_meta and torch.equal(layer.weight, saved.weight)
 
 
 def test_a_failed_wake_leaves_it_asleep_and_loses_no_update(old, new, tmp_path):
