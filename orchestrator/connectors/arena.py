@@ -81,9 +81,7 @@ class Arena:
                 done += self._at(start + done, io.FileIO.write, data[done:])
 
     def copy(self, span: Span) -> memoryview:
-        import numpy  # Its large allocations use huge pages, which halves the time.
-
-        data = numpy.empty(span.length, numpy.uint8).data
+        data = _allocate(span.length)
         done = 0
         while done < span.length:
             if self._seeking is None:
@@ -153,6 +151,14 @@ class _ViewGuard:
         if self._mapping.written(offset, size):
             self._mapping.memory.madvise(mmap.MADV_DONTNEED, offset, size)
         del self._viewed[offset]
+
+
+def _allocate(size: int) -> memoryview:
+    try:
+        import numpy  # Its large allocations use huge pages, which halves the time.
+    except ModuleNotFoundError:  # A stage's own interpreter need not have it.
+        return memoryview(bytearray(size))
+    return numpy.empty(size, numpy.uint8).data
 
 
 @lru_cache(maxsize=256)

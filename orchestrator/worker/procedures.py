@@ -58,13 +58,13 @@ class Procedures:
 
     def _stop_profile(self) -> tuple[bytes, str] | None:
         """The trace and the table themselves, since the caller may be on another host."""
+        profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return None
         import tempfile
 
         import torch
 
-        profiler, self._profiler = self._profiler, None
-        if profiler is None:
-            return None
         profiler.stop()
         key = "self_device_time_total" if torch.cuda.is_initialized() else "self_cpu_time_total"
         with tempfile.TemporaryDirectory() as folder:

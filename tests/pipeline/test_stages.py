@@ -348,6 +348,12 @@ def test_a_stage_can_use_multiprocessing(start, capfd, method):
     assert capfd.readouterr().err == ""
 
 
+def test_stopping_a_profile_loads_no_torch_where_none_was_started(start):
+    omni = start(actor("only"))
+    omni.stop_profile()
+    assert "torch" not in run(omni, {"prompt": [], "only": [("modules",)]})[0].value[0]
+
+
 def test_no_process_of_a_toy_pipeline_imports_torch(script, write_pipeline):
     program = script(
         """
