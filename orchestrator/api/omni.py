@@ -161,13 +161,6 @@ class Omni(Front, _Generates):
         """Raise `EngineDeadError` if the engine is closed, or a stage has been given up."""
         self._check_health()
 
-    def _by_request(
-        self, prompts: Iterable[Any], *, timeout: float | None = None, modalities: Any = None
-    ) -> Generator[list[OmniRequestOutput], None, None]:
-        """Each request's outputs together, as it ends."""
-        inbox = _Inbox()
-        return _grouped(_run(Call(self, inbox, None, modalities, timeout, 0), inbox, prompts))
-
 
 def _run(
     call: Call, inbox: _Inbox, prompts: Iterable[Any], finishes: bool = True
@@ -226,18 +219,6 @@ def _outputs(steps: Generator[_Step, None, None]) -> Generator[OmniRequestOutput
         for output, _ in steps:
             if output is not None:
                 yield output
-    finally:
-        steps.close()
-
-
-def _grouped(steps: Generator[_Step, None, None]) -> Generator[list[OmniRequestOutput], None, None]:
-    partial: dict[int, list[OmniRequestOutput]] = {}
-    try:
-        for output, ended in steps:
-            if output is not None:
-                partial.setdefault(output.index, []).append(output)
-            if ended in partial:
-                yield sorted(partial.pop(ended), key=_ORDER)
     finally:
         steps.close()
 

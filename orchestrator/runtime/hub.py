@@ -79,15 +79,15 @@ class Hub:
         timeout = -1 if seconds == inf else ceil(min(max(seconds, 0), 3600) * 1000)
         reports: list[Report] = []
         for ready, _ in zmq.zmq_poll(watched, timeout):
-            if ready is self._reports:
-                reports.append(self._decode(ready.recv()))
-                while len(reports) < _FRAMES_AT_ONCE and ready.get(zmq.EVENTS):
-                    reports.append(self._decode(ready.recv()))
+            if (channel := self._reports) is not None and ready is channel:
+                reports.append(self._decode(channel.recv()))
+                while len(reports) < _FRAMES_AT_ONCE and channel.get(zmq.EVENTS):
+                    reports.append(self._decode(channel.recv()))
             elif isinstance(ready, int):
                 self.bell.hush()
-        for channel in stuck:
-            self.stuck.remove(channel)
-            channel.flush()
+        for each in stuck:
+            self.stuck.remove(each)
+            each.flush()
         return reports
 
     def close(self) -> None:
