@@ -7,11 +7,15 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
-from support import PATIENCE_S, until
+from support import PATIENCE_S, ROOT, until
+from tools.benchmarks.namespaces import Host, obstacle
 
 TOKEN = "a secret of the tests"
 APART = {"OMNI_RUN_PORTABLE": "1"}  # Such a worker shares no memory, as on another host.
+NEAR = "10.77.0.1"  # The master's address, among the hosts that the tests make.
+HEAD = f"{NEAR}:6379"
 
 
 class Headless:
@@ -47,3 +51,25 @@ def announced_port(caplog):
     """The port that a master which is still starting has printed."""
     found = until(lambda: re.findall(r"--omni-master-port (\d+)", caplog.text), "the invitation")
     return int(found[-1])
+
+
+def make_host(name, address, *programs):
+    if reason := obstacle(*programs):
+        pytest.skip(reason)
+    return Host(name, address)
+
+
+def ray_start(host, flags):
+    """Only ever on a host of our own, which has no route out, and whose end is Ray's too."""
+    ray = Path(sys.executable).with_name("ray")
+    common = f"--node-ip-address {host.address} --disable-usage-stats --object-store-memory {2**27}"
+    host.run(f"{ray} start {common} {flags} >&2")
+
+
+def doc_blocks(folder):
+    """The code blocks of docs/cluster.md. Those that are files are written to `folder`."""
+    blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs/cluster.md").read_text(), re.M | re.S)
+    for block in blocks:
+        if name := re.match(r"# (\w+\.\w+)\n", block):
+            (folder / name[1]).write_text(block)
+    return blocks

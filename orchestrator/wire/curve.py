@@ -60,10 +60,10 @@ def open_socket(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socke
         zmq.MAXMSGSIZE: _LARGEST_FRAME,
         zmq.IPV6: int("[" in address),
         zmq.TCP_KEEPALIVE: 1,  # For a connection that a firewall forgets, while others live.
-        zmq.TCP_KEEPALIVE_IDLE: 10,
-        zmq.TCP_KEEPALIVE_INTVL: 5,
-        zmq.TCP_KEEPALIVE_CNT: 4,
-        zmq.TCP_MAXRT: 30_000,
+        zmq.TCP_KEEPALIVE_IDLE: 5,
+        zmq.TCP_KEEPALIVE_INTVL: 2,
+        zmq.TCP_KEEPALIVE_CNT: 3,
+        zmq.TCP_MAXRT: 10_000,
     }
     for option, value in options.items():
         channel.setsockopt(option, value)

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from collections import deque
 from typing import Any
 
 import msgspec
@@ -17,10 +18,11 @@ import zmq
 
 from orchestrator.wire import curve
 from orchestrator.wire.fragments import Assembler, Blob, rewrite
-from orchestrator.wire.messages import Report, ToWorker
+from orchestrator.wire.messages import Cancel, Report, Stop, ToWorker
 from orchestrator.worker.link import wait_readable
 
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+_LAST_WORDS_S = 0.2  # A master that ends says so, and hangs up at once.
 
 
 class TcpLink:
@@ -40,7 +42,11 @@ class TcpLink:
         self._assemblers = {self._inbox: Assembler(), self._control: Assembler()}
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(list[ToWorker]).decode
-        threading.Thread(target=_watch, args=(monitors,), name="omni-link", daemon=True).start()
+        self._cancels = deque[ToWorker]()
+        self._told_to_stop = threading.Event()
+        threading.Thread(
+            target=self._watch, args=(monitors,), name="omni-link", daemon=True
+        ).start()
 
     def send(self, report: Report) -> None:
         blob = Blob()
@@ -51,26 +57,31 @@ class TcpLink:
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[ToWorker]:
         inbox, messages = self._inbox, list[ToWorker]()
         if timeout is None and fd is None:
-            while not messages:
+            while not messages and not self._cancels:
                 messages = self._read(inbox)
         elif timeout != 0:
             wait_readable(inbox, fd, timeout)
         # What has come of a large message is taken in, but the stage does not wait for the rest.
         while inbox.get(zmq.EVENTS) & zmq.POLLIN:
             messages += self._read(inbox)
-        return messages
+        # The inbox has its own copy of these, but that may be far behind a large message.
+        return messages + [self._cancels.popleft() for _ in range(len(self._cancels))]
 
     def receive_control(self) -> list[ToWorker]:
-        return self._read(self._control)
+        messages = self._read(self._control)
+        self._cancels.extend(each for each in messages if type(each) is Cancel)
+        if any(type(each) is Stop for each in messages):
+            self._told_to_stop.set()
+        return messages
 
     def _read(self, channel: zmq.Socket[bytes]) -> list[ToWorker]:
         arrival = self._assemblers[channel].feed(memoryview(channel.recv()))
         return [] if arrival is None else arrival.restore(self._decode(arrival.header))
 
-
-def _watch(monitors: list[Any]) -> None:
-    zmq.zmq_poll([(each, zmq.POLLIN) for each in monitors], -1)
-    try:
-        print("the worker has lost its connection to the orchestrator", file=sys.stderr)
-    finally:
-        os.kill(os.getpid(), signal.SIGTERM)
+    def _watch(self, monitors: list[Any]) -> None:
+        zmq.zmq_poll([(each, zmq.POLLIN) for each in monitors], -1)
+        try:
+            if not self._told_to_stop.wait(_LAST_WORDS_S):
+                print("the worker has lost its connection to the orchestrator", file=sys.stderr)
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
-from cluster_support import TOKEN, Headless, announced_port
+from cluster_support import NEAR, TOKEN, Headless, announced_port, make_host
 
 from orchestrator import Omni
 from support import assert_sound, until
@@ -41,3 +41,15 @@ def master(caplog):
         if future.exception() is None:
             with future.result() as omni:
                 assert_sound(omni)
+
+
+@pytest.fixture
+def hosts():
+    """Two hosts joined by veth, which share no memory. The test itself is on the first's network."""
+    with (
+        closing(make_host("master", NEAR, "nft")) as near,
+        closing(make_host("worker", "10.77.0.2")) as far,
+    ):
+        near.link(far)
+        with near.visited():
+            yield near, far

@@ -2,6 +2,8 @@ import logging
 import signal
 import socket
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +13,7 @@ from cluster_support import APART, TOKEN
 
 from orchestrator import ConfigError, EngineDeadError, Omni, StartupError
 from support import (
+    PATIENCE_S,
     ROOT,
     gone,
     kill_worker,
@@ -96,6 +99,27 @@ def test_a_worker_may_start_first_and_rejoins_a_restarted_master(joined, chain, 
     assert gone(pid)
     with Omni(chain, stage_id=[0, 2], omni_master_port=port) as omni:
         assert values(run(omni, "a")) == ["a"]
+
+
+def test_a_worker_outlives_a_master_that_is_killed(chain, headless, tmp_path):
+    flags = ["--stage-id", "0", "--stage-id", "2", "-omp", "0", "-o", str(tmp_path / "out")]
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "held", "do": "gate open"}')
+    command = [sys.executable, "-m", "orchestrator", chain, str(prompts), *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as killed:
+        try:
+            port = next(line for line in killed.stderr if "--headless" in line).split()[-1]
+            worker = headless(chain, 1, port, env=APART)
+            until(lambda: log(tmp_path))
+            [pid] = (each.pid for each in worker.family() if "boot.py" in str(each.cmdline()))
+        finally:
+            killed.kill()
+    worker.until_it_says("waiting for the master", times=2)
+    assert gone(pid)
+    (tmp_path / "open").touch()
+    command[command.index("-omp") + 1] = port
+    subprocess.run(command, check=True, timeout=PATIENCE_S)
+    assert '"held"' in (tmp_path / "out" / "results.jsonl").read_text()
+    assert TOKEN not in (tmp_path / "out" / "run.json").read_text()
 
 
 def test_a_crash_restarts_the_stage_on_its_host_and_says_why(joined):

@@ -20,6 +20,7 @@ LIBRARIES = {
     "overhead": ("pyzmq", "msgspec", "numpy"),
     "recovery": ("pyzmq", "msgspec"),
     "metrics": ("pyzmq", "msgspec"),
+    "hosts": ("pyzmq", "msgspec", "numpy"),
     "batch": ("pyzmq", "msgspec"),
     "serving": ("uvicorn", "uvloop", "fastapi", "mosec"),
     "llm": ("torch", "transformers", "piper-tts"),

@@ -40,10 +40,7 @@ class Gateway:
         return now if self.lines.flush() else due
 
     def status(self) -> dict[str, Any]:
-        if self._master is None:
-            return {}
-        port = self.port
-        return {"master": {"address": port.address, "port": port.number, **port.counts}}
+        return {} if self._master is None else {"master": self.port.status()}
 
     def close(self) -> None:
         if self._master is not None:

@@ -31,7 +31,15 @@ from orchestrator.wire.fragments import (
 _FRAGMENTS_AT_ONCE = 8  # Then the loop does other work.
 _ENCODE = msgspec.msgpack.Encoder().encode
 _DECODE = msgspec.msgpack.Decoder(m.Report).decode
-UNREADABLE = (Malformed, msgspec.DecodeError, UnicodeError, RecursionError)
+# msgspec raises TypeError for a key that can't be hashed; older ones believe a stated length.
+UNREADABLE = (
+    ValueError,
+    msgspec.DecodeError,
+    TypeError,
+    OverflowError,
+    RecursionError,
+    MemoryError,
+)
 
 OnReport = Callable[[Replica, m.Report, float], None]
 
@@ -44,8 +52,11 @@ class Lines:
         self.behind: dict[_Outlet, None] = {}
         self.retired = deque[bytes](maxlen=256)  # Their frames may still be on the way.
 
-    def open(self, replica: Replica, shares_memory: bool) -> TcpLine:
-        line = TcpLine(self, replica, shares_memory)
+    def open(
+        self, replica: Replica, shares_memory: bool, on_break: Callable[[], None] | None = None
+    ) -> TcpLine:
+        """If the line breaks its worker is killed, unless `on_break` sees to that."""
+        line = TcpLine(self, replica, shares_memory, on_break)
         self.by_token[line.token] = line
         return line
 
@@ -57,12 +68,14 @@ class Lines:
                 self.port.count("dropped", ": it came from no worker that is at work")
             return
         try:
-            if (report := line.take(name[:1], frame)) is not None:
-                on_report(line.replica, report, now)
+            report = line.take(name[:1], frame)
         except UNREADABLE as error:
             # What it meant is lost, so its requests must run again.
             self.port.count("dropped", f": {error!s:.200}")
             line.give_up()
+            return
+        if report is not None:
+            on_report(line.replica, report, now)
 
     def flush(self) -> bool:
         """Send some more of what is large, and say whether any is left."""
@@ -76,7 +89,14 @@ class Lines:
 
 
 class TcpLine:
-    def __init__(self, lines: Lines, replica: Replica, shares_memory: bool) -> None:
+    def __init__(
+        self,
+        lines: Lines,
+        replica: Replica,
+        shares_memory: bool,
+        on_break: Callable[[], None] | None,
+    ) -> None:
+        self._on_break = on_break
         self.token = os.urandom(16)
         self.replica = replica
         self.broken = False
@@ -110,13 +130,13 @@ class TcpLine:
         if (worker := self.replica.worker) is not None:
             if isinstance(arrival.landing, _SlotLanding):
                 adopt(worker, report, [arrival.landing.lease])
-            vet(report, worker)
+            vet(report, worker, shares_memory=self._read is None)
         return report
 
     def give_up(self) -> None:
         self.broken = True
         if self.replica.epoch == self._epoch and self.replica.handle is not None:
-            self.replica.handle.kill()
+            (self._on_break or self.replica.handle.kill)()
 
     def close(self) -> None:
         if self.lines.by_token.pop(self.token, None) is not None:

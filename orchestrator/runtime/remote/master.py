@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -12,7 +10,7 @@ import msgspec
 
 from orchestrator.config.fingerprint import difference, fingerprint
 from orchestrator.config.graph import Pipeline
-from orchestrator.runtime import janitor
+from orchestrator.connectors.writers import INLINE
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.launchers import Handle
 from orchestrator.runtime.processes import OnExit
@@ -21,6 +19,7 @@ from orchestrator.runtime.remote.lines import UNREADABLE, Lines, TcpLine
 from orchestrator.runtime.replicas import Fleet, Replica
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m
+from orchestrator.wire.codec import CodecError
 from orchestrator.wire.fragments import FRAGMENT
 
 _ENCODE = msgspec.msgpack.Encoder().encode
@@ -88,6 +87,8 @@ class Master:
             self._refuse(name, f"the master has no stage {join.place.stage_id}, only {known}.")
         elif len(join.place.followers) + 1 != spec.runtime.group_size:
             self._refuse(name, f"the master's {spec.label} has another group_size. Set the same.")
+        elif problem := _unsendable(join.engine_args):
+            self._refuse(name, problem)
         else:
             host = self.hosts[name] = RemoteHost(self, name, join, now)
             self.say(name, c.Welcome())
@@ -108,11 +109,13 @@ class RemoteHost:
         self._master = master
         self._connection = name
         self._join = join
+        self._token = b""
         self._on_exit: dict[int, OnExit] = {}  # For the worker that has yet to end.
         self.replica = master.fleet.seat(join.place, self)
 
     def launch(self, replica: Replica, on_exit: OnExit) -> Handle:
-        line = self._master.lines.open(replica, self._join.arena.views)
+        line = self._master.lines.open(replica, self._join.arena.views, self._on_break)
+        self._token = line.token
         self._on_exit[replica.epoch] = on_exit
         self._master.say(self._connection, c.Launch(replica.epoch, line.token))
         return _RemoteHandle(line, self._kill)
@@ -143,17 +146,28 @@ class RemoteHost:
             return
         self._kill()
         self.replica.host, self.replica.departing = None, False
+        if self.replica.phase == "down":  # Its launch may have been due.
+            self.replica.due = inf
         self._master.fleet.unsettled = True
         while self._on_exit:
             self._on_exit.popitem()[1](cause)
+
+    def _on_break(self) -> None:
+        """Whether a worker can start is not yet known, so this must not end the engine's start."""
+        if self.replica.worker is not None:
+            self._kill()
+            return
+        self._master.say(
+            self._connection, c.Dismiss("the master could not read its worker", again=True)
+        )
+        self.lose("sent what the master could not read")
 
     def _kill(self) -> None:
         for epoch in self._on_exit:
             self._master.say(self._connection, c.Kill(epoch))
             # Its slots are about to be lent to others, and its agent may be frozen.
-            if self._join.arena.views and (pid := self.replica.pid) and pid != os.getpid():
-                with suppress(OverflowError, ValueError):
-                    janitor.kill_all(janitor.workers_among(janitor.families([pid])))
+            if self._join.arena.views and (pid := self.replica.pid):
+                sharing.kill_worker(pid, self._token)
 
 
 class _RemoteHandle:
@@ -180,6 +194,14 @@ class _RemoteHandle:
 
     def close(self) -> None:
         self._line.close()
+
+
+def _unsendable(engine_args: dict[str, Any]) -> str | None:
+    try:
+        INLINE.pack(engine_args, "engine_args")
+    except CodecError as error:
+        return str(error)
+    return None
 
 
 def _printable(text: str, length: int) -> str:

@@ -6,6 +6,7 @@ import hmac
 import socket
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import zmq
 from zmq.utils import z85
@@ -22,6 +23,7 @@ _REFUSALS = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+_ARRIVALS = zmq.EVENT_ACCEPTED | zmq.EVENT_HANDSHAKE_SUCCEEDED
 _WHY = {
     "refused": "a connection was refused: it does not hold the secret, or is not omni-run's",
     "dropped": "a malformed or oversized message was dropped",
@@ -43,7 +45,8 @@ class Port:
         router.setsockopt(zmq.CURVE_SERVER, 1)
         router.setsockopt(zmq.CURVE_SECRETKEY, keys.server_secret.encode())
         router.setsockopt(zmq.ZAP_DOMAIN, b"omni-run")
-        self._monitor = router.get_monitor_socket(_REFUSALS)
+        self._monitor = router.get_monitor_socket(_REFUSALS | _ARRIVALS)
+        self._arrivals = Counter[int]()
         self._client_key = z85.decode(keys.client_public.encode())
         try:
             router.bind(wanted)
@@ -86,9 +89,25 @@ class Port:
             self.count("dropped")
         if self._zap.get(zmq.EVENTS) & zmq.POLLIN:
             self._authenticate(self._zap.recv_multipart())
-        if self._monitor.get(zmq.EVENTS) & zmq.POLLIN:
-            curve.next_event(self._monitor)
-            self.count("refused")
+        for _ in range(_FRAMES_AT_ONCE):
+            if not self._monitor.get(zmq.EVENTS) & zmq.POLLIN:
+                break
+            if (event := curve.next_event(self._monitor)) & _ARRIVALS:
+                self._arrivals[event] += 1
+            else:
+                self.count("refused")
+
+    def status(self) -> dict[str, Any]:
+        """ZeroMQ hangs up without a word on what is not ZeroMQ, so that is found by subtraction."""
+        came, let_in = (
+            self._arrivals[x] for x in (zmq.EVENT_ACCEPTED, zmq.EVENT_HANDSHAKE_SUCCEEDED)
+        )
+        return {
+            "address": self.address,
+            "port": self.number,
+            **self.counts,
+            "refused": came - let_in,
+        }
 
     def count(self, kind: str, detail: str = "") -> None:
         self.counts[kind] += 1

@@ -27,15 +27,18 @@ from orchestrator.runtime.remote.agent import Agent
 from orchestrator.runtime.setup import Cluster
 from orchestrator.wire import curve
 
+OWN = "local"  # As an address, it has Ray start a new cluster.
 PARTING_S = 20.0
 _PROBE_S = 10.0
 _SHARE_OF_THE_LIMIT = 0.9  # So that Ray's reason comes before the engine's bare "too late".
 _DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
+_NO_CLIENT = "the master must run on a node of the cluster, and not as a client through ray://"
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, also on Linux.
 
 
 @dataclass(frozen=True)
 class Greeting:
-    address: str | None  # None is a Ray that runs on this machine, or else a new one.
+    address: str
     runtime_env: dict[str, Any] | None
     cpus: int  # For a new one.
 
@@ -71,12 +74,8 @@ def cluster(
     ray_needs.needs(pipeline, stages, 0)  # What it refuses need not wait for Ray.
     shipment, keys = shipping.pack(pipeline), curve.random_keys()
     cpus = sum(ray_needs.cpus(stage) * stage.runtime.num_replicas for stage in stages)
-    greeting = Greeting(*_whereabouts(ray_address), max(cpus, usable_cores()))
-    facing = _probe(greeting.address)
-    driver = _Driver()
-    node, gpus = driver.connect(greeting, limit)
+    driver, own, gpus = _connect(ray_address, max(cpus, usable_cores()), limit)
     needs = ray_needs.needs(pipeline, stages, gpus)
-    own = facing if facing and (greeting.address or "").startswith("ray://") else node
     address = listen[0] or own
     told = own if address in ("0.0.0.0", "::") else address
 
@@ -97,48 +96,61 @@ def cluster(
     return Cluster(keys, address, listen[1], tuple(awaited), recruit)
 
 
+def _connect(ray_address: str | None, cpus: int, limit: float) -> tuple[_Driver, str, int]:
+    """Also returns this machine's address in the cluster, and the cluster's number of GPUs."""
+    address, runtime_env = _whereabouts(ray_address)
+    _probe(address)
+    try:
+        driver = _Driver({} if address != OWN else _ON_LOOPBACK)
+        return driver, *driver.connect(Greeting(address or "auto", runtime_env, cpus), limit)
+    except ConfigError:
+        if address is not None:
+            raise
+    log.info("no Ray runs on this machine, so one is started")
+    return _connect(OWN, cpus, limit)
+
+
 def _whereabouts(address: str | None) -> tuple[str | None, dict[str, Any] | None]:
     """A program that uses Ray itself means that cluster, and that environment."""
     ray = sys.modules.get("ray")
     if address is not None or ray is None or not ray.is_initialized():
         return address or os.environ.get("RAY_ADDRESS") or None, None
     if ray.util.client.ray.is_connected():
-        raise ConfigError("this program is a Ray client. Give its ray:// address as ray_address.")
+        raise ConfigError(_NO_CLIENT)
     context = ray.get_runtime_context()
     return context.gcs_address, dict(context.runtime_env) or None
 
 
-def _probe(address: str | None) -> str | None:
-    """This machine's address, as the cluster sees it. Ray would try a wrong one for minutes."""
-    if address in (None, "auto", "local"):
-        return None
+def _probe(address: str | None) -> None:
+    """Ray would try a wrong address for minutes."""
+    if address is None or address in ("auto", OWN):
+        return
+    if address.startswith("ray://"):
+        raise ConfigError(f"{_NO_CLIENT}. Run it there, with ray_address auto.")
     try:
-        parts = urlsplit(f"{address}" if "://" in f"{address}" else f"//{address}")
-        if not parts.hostname or not (port := parts.port):
+        parts = urlsplit(f"//{address}")
+        if not parts.hostname or not parts.port or parts.path:
             raise ValueError
-        with socket.create_connection((parts.hostname, port), _PROBE_S) as probe:
-            return str(probe.getsockname()[0])
+        socket.create_connection((parts.hostname, parts.port), _PROBE_S).close()
     except ValueError:
-        raise ConfigError(
-            f"ray_address must be auto, HOST:PORT or ray://HOST:PORT, not {address!r}"
-        ) from None
+        raise ConfigError(f"ray_address must be auto or HOST:PORT, not {address!r}") from None
     except OSError as error:
         raise _unreachable(address, error.strerror or str(error)) from None
 
 
-def _unreachable(address: str | None, reason: str) -> ConfigError:
+def _unreachable(address: str, reason: str) -> ConfigError:
     return ConfigError(
-        f"cannot reach Ray at {address or 'this machine'}: {reason.rstrip('.')}. "
+        f"cannot reach Ray at {address}: {reason.rstrip('.')}. "
         "Check ray_address, and that `ray status` works here."
     )
 
 
 class _Driver:
-    def __init__(self) -> None:
+    def __init__(self, env: dict[str, str]) -> None:
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-m", "orchestrator.runtime.remote.ray_driver"],
-            env={**_DEFAULTS, **os.environ, "PYTHONPATH": path},
+            env={**_DEFAULTS, **os.environ, **env, "PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the orchestrator alone.

@@ -12,6 +12,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Sequence
+from logging import ERROR
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
@@ -22,7 +23,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.runtime.remote import ray_actor
-from orchestrator.runtime.remote.ray_cluster import PARTING_S, Errand, Greeting
+from orchestrator.runtime.remote.ray_cluster import OWN, PARTING_S, Errand
 from orchestrator.wire.messages import PROTOCOL
 
 _GLANCE_S = 0.2  # Ray's waits can't be woken, so they are this short.
@@ -45,14 +46,20 @@ def main() -> None:
 
     if (greeting := orders.get()) is None:
         return
+    own = greeting.address == OWN
+    keywords: dict[str, Any] = (
+        {"num_cpus": greeting.cpus, "include_dashboard": False} if own else {}
+    )
     try:
-        own = _connect(greeting)
+        ray.init(
+            greeting.address, runtime_env=greeting.runtime_env, logging_level=ERROR, **keywords
+        )
     except Exception as error:
         tell("error", str(error).strip().partition("\n")[0] or type(error).__name__)
         return
     try:
-        address = "127.0.0.1" if own else ray.util.get_node_ip_address()
-        tell("connected", [address, int(ray.cluster_resources().get("GPU", 0))])
+        gpus = int(ray.cluster_resources().get("GPU", 0))
+        tell("connected", [ray.util.get_node_ip_address(), gpus])
         if (errand := orders.get()) is not None:
             _work(errand, own, tell, over)
     finally:
@@ -78,20 +85,6 @@ def _outlive_no_parent(parent: int, over: threading.Event) -> None:
     over.set()
     threading.Event().wait(PARTING_S)
     os._exit(1)
-
-
-def _connect(greeting: Greeting) -> bool:
-    """Returns whether the cluster is this process's own."""
-    common: dict[str, Any] = {"logging_level": "ERROR", "runtime_env": greeting.runtime_env}
-    try:
-        ray.init(greeting.address or "auto", **common)
-    except ConnectionError:
-        if greeting.address is not None:
-            raise
-        own = {"num_cpus": greeting.cpus, "_node_ip_address": "127.0.0.1"}
-        ray.init("local", include_dashboard=False, **common, **own)
-        return True
-    return False
 
 
 def _work(errand: Errand, own: bool, tell: Tell, over: threading.Event) -> None:

@@ -7,9 +7,13 @@ into a slot, so the master has to be able to kill it.
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from orchestrator.connectors.pool import portable
+from orchestrator.runtime import janitor
 from orchestrator.wire.cluster import Offer
 from orchestrator.wire.messages import NO_ARENA, ArenaSpec
 
@@ -32,6 +36,13 @@ def accept(offered: Offer) -> ArenaSpec:
         return ArenaSpec(fd, offered.arena.size, views=True)
     os.close(fd)
     return NO_ARENA
+
+
+def kill_worker(pid: int, token: bytes) -> None:
+    """The id is only the worker's word, and may be another process's by now. The token is proof."""
+    with suppress(psutil.Error, OverflowError, ValueError):
+        if token.hex() in psutil.Process(pid).environ().get("OMNI_RUN_WORKER", ""):
+            janitor.kill_all(janitor.families([pid]))
 
 
 def _system() -> str | None:

@@ -12,8 +12,10 @@ _LONGEST_S = 1e12
 _MOST = 2**53
 
 
-def vet(report: m.Report, worker: Worker) -> None:
+def vet(report: m.Report, worker: Worker, shares_memory: bool) -> None:
     _require(0 <= report.busy < _LONGEST_S, "a time is out of range")
+    answers = sum(isinstance(each, m.Answer) for each in report.messages)
+    _require(answers <= worker.calls, "a call was answered that was not made")
     released = Counter[int]()
     for message in report.messages:
         _require(not isinstance(message, m.Handshake), "a handshake came in the middle of work")
@@ -22,7 +24,7 @@ def vet(report: m.Report, worker: Worker) -> None:
             held = len(worker.pinned.get(message.slot, ()))
             _require(released[message.slot] <= held, "a slot was released that was not held")
         elif isinstance(message, m.Borrow):
-            _require(message.size > 0, "an empty slot was asked for")
+            _require(shares_memory and message.size > 0, "a useless slot was asked for")
         elif isinstance(message, m.Parts | m.Skipped):
             _vet_mode(message, worker)
         if isinstance(message, m.Done | m.End | m.Failed) and message.usage is not None:
