@@ -86,16 +86,29 @@ class Speaker(Stage):
                 yield tone(request.params.length_scale / 2)
 
 
+def hum(text):
+    return tone(0.25)
+
+
 def measure(audio):
     yield f"{len(audio.samples) / audio.sample_rate:.1f} s"
     yield f" at {audio.sample_rate}"
 
 
 class Listener(Stage):
-    params_type = dataclasses.make_dataclass("Heard", [("language", str, ""), ("task", str, "")])
+    """Like `asr`, it takes text for a path."""
+
+    listens = True
 
     def process(self, request):
-        return Path(request.input).read_text()
+        return Path(request.input).read_text() if isinstance(request.input, str) else "heard"
+
+
+class Translator(Stage):
+    params_type = dataclasses.make_dataclass("Job", [("language", str, ""), ("task", str, "")])
+
+    def process(self, request):
+        return f"{request.input} in {request.params.language}"
 
 
 class Painter(Stage):
@@ -155,6 +168,25 @@ class Fountain(StepStage):
     def step(self):
         time.sleep(0.02)
         return [each.chunk("x" * 70000) for each in self.requests if not each.paused]
+
+
+class Backwards(StepStage):
+    """Gathers three requests, and answers with their seeds, the highest first."""
+
+    max_batch_size = 3
+
+    def __init__(self):
+        self.requests = []
+
+    def add(self, request):
+        self.requests.append(request)
+
+    def step(self):
+        if len(self.requests) < 3:
+            time.sleep(0.005)
+            return []
+        requests, self.requests = sorted(self.requests, key=lambda r: -r.params["seed"]), []
+        return [each.done(str(each.params["seed"])) for each in requests]
 
 
 class Relay(Stage):

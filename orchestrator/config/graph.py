@@ -113,6 +113,7 @@ class StageTraits(msgspec.Struct, frozen=True, kw_only=True):
     batches: bool = False
     fetches: bool = False
     sleeps: bool = False
+    listens: bool = False
     output_type: str | None = None
     params_type: str | None = None  # The class's name.
     param_names: tuple[str, ...] = ()

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.api.front import Front
+from orchestrator.api.params import SamplingParams
 from orchestrator.errors import ConfigError
-
-_LISTENER_PARAMS = frozenset(("language", "task"))
 
 
 @dataclass(frozen=True)
@@ -23,11 +22,12 @@ class StageShape:
     params_type: str | None  # None for a user's stage that takes any parameter.
     param_names: frozenset[str]
     defaults: dict[str, Any]
+    listens: bool  # Such a stage may take text for the path of a sound file.
 
     @property
-    def listens(self) -> bool:
-        """Whether it recognises speech. Such a stage takes text for the path of a sound file."""
-        return self.param_names >= _LISTENER_PARAMS
+    def converses(self) -> bool:
+        """Whether it is a language model, which reads `messages` and answers them."""
+        return self.params_type == SamplingParams.__name__
 
 
 class Shape:
@@ -45,6 +45,7 @@ class Shape:
                 traits[spec.stage_id].params_type,
                 frozenset(traits[spec.stage_id].param_names),
                 spec.default_sampling_params,
+                traits[spec.stage_id].listens,
             )
             for at, spec in enumerate(omni._stages)
         ]

@@ -110,6 +110,7 @@ def describe(target: Any, text: str) -> StageTraits:
         batches="process_batch" in own,
         fetches="fetch_models" in own,
         sleeps=_overrides(target, "sleep"),
+        listens=bool(target.listens),
         output_type=target.output_type,
         params_type=params.__name__ if params else None,
         param_names=tuple(each.name for each in dataclasses.fields(params)) if params else (),

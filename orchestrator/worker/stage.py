@@ -21,6 +21,9 @@ class Stage:
     output_type: str | None = None
     """The `final_output_type`, unless the pipeline file says otherwise."""
 
+    listens: ClassVar[bool] = False
+    """Whether it writes down speech. A server then hands it only sound, never a client's text."""
+
     params_type: ClassVar[type | None] = None
     """A dataclass for `request.params`, whose unknown keys are then refused. None gives a dict."""
 

@@ -53,6 +53,7 @@ class ASR(Sleeper, HubStage):
     """Writes down speech. A streamed input gives a chunk of text for every window of sound."""
 
     output_type = "text"
+    listens = True  # It takes text for a path, so a server must hand it none.
     params_type = ASRParams
     max_batch_size = 8
 
