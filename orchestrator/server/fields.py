@@ -101,7 +101,8 @@ def json_body(request: Request, decoder: msgspec.json.Decoder[_T]) -> _T:
     try:
         return decoder.decode(body or b"{}")
     except msgspec.ValidationError as error:
-        raise invalid(f"The body is not what this route takes: {error}") from None
+        known = ", ".join(getattr(decoder.type, "__struct_fields__", ["a JSON object"]))
+        raise invalid(f"The body does not suit this route: {error}. It takes {known}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise invalid(f"The body must be a JSON object: {error}") from None
 

@@ -133,7 +133,7 @@ class Registry:
 
     def find(self, name: str | None, suits: Callable[[Model], object] | None = None) -> Model:
         """The model of this name. With no name, the only one, or the only one that `suits`."""
-        if name is not None:
+        if name:  # OpenAI's clients insist on a model, so people give them an empty one.
             if (model := self._by_name.get(name)) is None:
                 message = f"There is no model {name[:200]!r}. {suggest(name[:200], self._by_name)}"
                 raise ApiError(404, "model_not_found", message, "model")

@@ -10,7 +10,8 @@ from typing import Any
 
 from starlette.requests import Request
 
-from orchestrator.errors import suggest
+from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
+from orchestrator.errors import InvalidRequest, suggest
 from orchestrator.server.capacity import Ticket
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Fields
@@ -21,6 +22,13 @@ from orchestrator.server.shape import Shape, StageShape
 
 MOST_COPIES = 64
 _ABOUT_THE_CALLER = ("user", "safety_identifier", "metadata", "service_tier")
+# The API gives these a meaning, so they are checked even for a stage that takes anything.
+_CHECKED_BY: dict[str, type] = {
+    **dict.fromkeys(("temperature", "top_p", "max_tokens", "seed"), SamplingParams),
+    **dict.fromkeys(
+        ("num_inference_steps", "guidance_scale", "num_frames"), OmniDiffusionSamplingParams
+    ),
+}
 
 
 def find_model(request: Request, fields: Fields, suits: Callable[[Shape], object]) -> Model:
@@ -80,6 +88,11 @@ class Order:
             hint = "Leave it out." if field or name in known else suggest(name[:80], known)
             field = (field or name)[:80]
             raise invalid(f"The model {self.model.name!r} takes no {field!r} here. {hint}", field)
+        if name in _CHECKED_BY:
+            try:
+                _CHECKED_BY[name](**{name: value})
+            except InvalidRequest as error:
+                raise invalid(str(error), field or name) from None
         for stage in takers:
             self._params[stage.position][name] = value
 

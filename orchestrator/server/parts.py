@@ -23,6 +23,7 @@ class Part:
     kind: str | None  # None for news of progress.
     values: list[Any]  # What is new: no, one or several texts, sounds, pictures or clips.
     meta: dict[str, Any]
+    last: bool = False
 
 
 @dataclass
@@ -69,7 +70,7 @@ async def parts_of(
         if value is not None and type_of(value) != given:
             raise ApiError(500, "stage_error", f"Stage {output.stage_id} gave chunks of two types.")
         values = value if isinstance(value, list) else [] if value is None else [value]
-        yield Part(index, given, values, output.meta)
+        yield Part(index, given, values, output.meta, output.finished)
         if output.finished:
             complete.add(given)
             if len(complete) == len(targets):

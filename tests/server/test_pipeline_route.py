@@ -2,9 +2,11 @@
 
 import base64
 import dataclasses
+import io
 import json
 import os
 import threading
+import wave
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -16,6 +18,8 @@ from orchestrator.server.responses import encode
 from orchestrator.server.settings import Settings
 from orchestrator.server.sources import Sources
 from orchestrator.server.values import Values, to_json
+
+INLINE = {"runtime": {"process": False}}
 
 
 class Site(BaseHTTPRequestHandler):
@@ -60,6 +64,8 @@ def server(folder, sites):
     finals = [stage("Writer", final_output=True), stage("Speaker", final_output=True)]
     words = [pipeline(folder, "same", "same"), pipeline(folder, "see", "Inspector")]
     words += [pipeline(folder, "voice", *finals), "--max-body", "1MiB"]
+    inline = ("Listener", "Translator", "hum")
+    words += [pipeline(folder, kind.lower(), stage(kind, **INLINE)) for kind in inline]
     words += ["--allowed-local-media-path", "open", "--allowed-lora-path", "adapters"]
     with serving(folder, *words, "--allowed-media-domains", sites[0].name) as server:
         yield server
@@ -179,6 +185,12 @@ def test_outputs_whole_chosen_and_streamed(server):
     assert "same, see, voice" in refusal(server.generate("a"))["message"]
 
 
+def test_speech_that_is_made_whole_states_its_length(server):
+    body = {"model": "hum", "input": "a", "response_format": "wav"}
+    with wave.open(io.BytesIO(server.http.post("/v1/audio/speech", json=body).content)) as file:
+        assert file.getnframes() == 4000
+
+
 def test_a_timeout_is_a_504(server):
     assert refusal(server.generate("WAIT:never", model="voice", timeout=0.05), 504)
 
@@ -236,6 +248,20 @@ def test_parameters_name_no_path_that_is_not_allowed(server, folder):
     for fields in forms({"lora_request": {"path": "cat", "scale": 2}}):
         seen = value(server, model="see", **fields)["params"]
         assert f"lora_path='{folder.resolve()}/adapters/cat'" in seen and "'lora_scale': 2" in seen
+
+
+def test_only_a_stage_that_says_it_listens_is_kept_from_text(server, tmp_path):
+    (file := tmp_path / "private").write_text("private")
+    for prompt in (str(file), {"prompt": str(file)}, {"prompt": {"prompt": str(file)}}):
+        assert "must hold audio" in refusal(server.generate(prompt, model="listener"))["message"]
+    assert value(server, {"$type": "audio", "data": b64(wav())}, "listener") == "heard"
+    french = {"sampling_params_list": [{"language": "fr"}]}
+    assert value(server, "hello", "translator", **french) == "hello in fr"
+
+
+def test_an_unknown_field_is_told_the_known_ones(server):
+    answer = server.http.post("/v1/pipeline/generate", json={"model": "same", "input": "a"})
+    assert "It takes prompt, model, sampling_params_list" in refusal(answer)["message"]
 
 
 def test_the_openai_routes_have_the_same_guard(server, folder):

@@ -100,3 +100,4 @@ def test_a_model_may_have_several_names_and_a_timeout(serve):
     assert server.generate("WAIT:never", model="gpt-4o", timeout=1000).status_code == 504
     assert server.http.post("/v1/completions", json={"prompt": "WAIT:never"}).status_code == 504
     assert server.generate("x", model="a").status_code == 404
+    assert server.generate("WAIT:never", model="").status_code == 504

@@ -22,9 +22,9 @@ def server(tmp_path_factory):
     art = pipeline(
         folder, "art", stage("Writer", final_output=True), stage("Painter", final_output=True)
     )
-    with serving(
-        folder, voice, art, f"own={pipeline(folder, 'p', 'same')}", key="secret"
-    ) as server:
+    own = f"own={pipeline(folder, 'p', 'same')}"
+    late = pipeline(folder, "late", stage("Backwards", runtime={"process": False}))
+    with serving(folder, voice, art, own, late, key="secret") as server:
         yield server
         server.until_idle()
 
@@ -40,7 +40,7 @@ def chat(client, content, model="voice", **fields):
 
 
 def test_models_are_listed_and_chosen_by_name(client):
-    assert [model.id for model in client.models.list()] == ["voice", "art", "own"]
+    assert [model.id for model in client.models.list()] == ["voice", "art", "own", "late"]
     assert client.models.retrieve("voice").output_modalities == ["text", "audio"]
     with pytest.raises(openai.NotFoundError, match="Did you mean 'voice'") as caught:
         chat(client, "a", model="voise")
@@ -83,6 +83,16 @@ def test_the_prompt_is_the_last_user_message_and_the_conversation(client):
     assert told["prompt"] == "TELL\nme"
     assert [each["role"] for each in told["messages"]] == ["system", "user", "assistant", "user"]
     assert told["messages"][2] == {"role": "assistant", "content": "hello "}
+
+
+def test_the_user_s_last_words_are_the_prompt_unless_a_language_model_would_reread_them(client):
+    def answer(model):
+        turns = [("user", "first"), ("user", "TELL"), ("assistant", "Well,")]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return client.chat.completions.create(model=model, messages=messages).choices[0].message
+
+    assert answer("own").content == "TELL"
+    assert json.loads(answer("voice").content).keys() == {"messages"}
 
 
 def test_fields_become_sampling_parameters(client):
@@ -153,6 +163,13 @@ def test_n_choices_have_their_own_seeds(client):
     assert [each.message.content for each in choices] == ["5 a ", "6 a "]
 
 
+def test_choices_open_in_order_whichever_speaks_first(client):
+    messages = [{"role": "user", "content": "a"}]
+    with client.chat.completions.stream(model="late", messages=messages, n=3, seed=0) as stream:
+        choices = stream.get_final_completion().choices
+    assert [each.message.content for each in choices] == ["0", "1", "2"]
+
+
 def test_a_plain_function_is_a_chat_model(client):
     assert chat(client, "<b>é</b>", "own", temperature=0).choices[0].message.content == "<b>é</b>"
     with pytest.raises(openai.BadRequestError, match="it gave text, not audio"):
@@ -164,7 +181,11 @@ def test_a_plain_function_is_a_chat_model(client):
     [
         ({"temprature": 1}, "temprature", "Did you mean 'temperature'"),
         ({"presence_penalty": 1}, "presence_penalty", "takes no"),
-        ({"temperature": -1}, None, "temperature must be"),
+        ({"temperature": -1}, "temperature", "temperature must be"),
+        ({"model": "own", "temperature": "hot"}, "temperature", "temperature must be"),
+        ({"model": "own", "max_tokens": 0}, "max_tokens", "max_tokens must be"),
+        ({"model": "own", "num_inference_steps": -1}, "num_inference_steps", "must be"),
+        ({"model": "own", "messages": [{"role": "system", "content": "a"}]}, "messages", "user"),
         ({"n": 0}, "n", ">= 1"),
         ({"n": 65}, "n", "64 results"),
         ({"stream": "yes"}, "stream", "Expected `bool`"),
@@ -182,7 +203,7 @@ def test_a_plain_function_is_a_chat_model(client):
             "messages[0].content[0]",
             "part",
         ),
-        ({"seed": ARRAY, "n": 2}, "seed", "may not be"),
+        ({"model": "own", "sampling_params_list": [{"seed": ARRAY}], "n": 2}, "seed", "may not be"),
         ({"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content[0]", "image_url"),
     ],
 )

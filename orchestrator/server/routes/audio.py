@@ -14,7 +14,6 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.api.params import SamplingParams
 from orchestrator.server.encoding import AUDIO_FORMATS, PCM_RATE, AudioEncoder, encode_audio
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Filled, Upload, fields_of
@@ -22,6 +21,7 @@ from orchestrator.server.orders import Order, find_model
 from orchestrator.server.parts import Part, Whole, cannot_serve, collect
 from orchestrator.server.responses import Streamed, event_stream, json_response
 from orchestrator.server.shape import Shape
+from orchestrator.wire.merge import merge
 from orchestrator.wire.values import Audio
 
 router = APIRouter()
@@ -78,6 +78,9 @@ async def _encoded(parts: AsyncGenerator[Part, None], name: str) -> AsyncGenerat
     encoder = AudioEncoder(name)
     async with aclosing(parts):
         async for part in parts:
+            if part.last and part.values:  # It came whole, so its file can state its length.
+                yield await asyncio.to_thread(encode_audio, merge(part.values), name)
+                return
             for audio in part.values:
                 if data := await asyncio.to_thread(encoder.add, audio):
                     yield data
@@ -133,9 +136,9 @@ async def _write_down(request: Request, task: str | None) -> Response:
 
 
 def _transcribes(shape: Shape) -> bool:
-    """A first stage that writes with `SamplingParams` would answer, where it could hear at all."""
+    """A language model would answer what was said, where it could hear at all."""
     first = [stage for stage in shape.upstream(shape.giving("text")) if not stage.sources]
-    return any(stage.params_type != SamplingParams.__name__ for stage in first)
+    return any(not stage.converses for stage in first)
 
 
 async def _transcript_events(parts: AsyncGenerator[Part, None]) -> AsyncGenerator[Any, None]:

@@ -54,7 +54,7 @@ async def chat(request: Request) -> Response:
         "audio" in kinds,
     )
     _refuse_what_we_lack(fields)
-    given = _prompt(fields.take("messages", _Messages))
+    given = _prompt(fields.take("messages", _Messages), model.shape)
     given["negative_prompt"] = fields.take("negative_prompt", str, None)
     texts.give_sampling(order, fields)
     await order.give_rest(fields)
@@ -106,13 +106,15 @@ def _refuse_what_we_lack(fields: Fields) -> None:
     )
 
 
-def _prompt(given: list[dict[str, Any]]) -> dict[str, Any]:
-    """The whole conversation, and the user's last words if the model is to answer them."""
+def _prompt(given: list[dict[str, Any]], shape: Shape) -> dict[str, Any]:
+    """The whole conversation, and the user's last words."""
     messages = [_message(each, f"messages[{at}]") for at, each in enumerate(given)]
-    if messages[-1]["role"] != "user":
-        return {"messages": messages}
-    text = messages[-1]["content"]
-    if isinstance(text, list):
+    if messages[-1]["role"] != "user" and any(s.converses for s in shape.stages if not s.sources):
+        return {"messages": messages}  # It would take the earlier words for a new turn.
+    said = [message["content"] for message in messages if message["role"] == "user"]
+    if not said:
+        raise invalid("This model needs a message whose role is user.", "messages")
+    if isinstance(text := said[-1], list):
         text = "\n".join(part["text"] for part in text if isinstance(part.get("text"), str))
     return {"prompt": text, "messages": messages}
 
@@ -169,6 +171,8 @@ class _Answer:
 
         async with aclosing(parts):
             async for part in parts:
+                for index in range(len(begun), part.index):  # Clients must meet choices in order.
+                    yield chunk(index, {})
                 if part.kind == "text":
                     metas[part.index] = part.meta
                 for value in part.values:
