@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from random import Random
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -84,7 +85,8 @@ def test_finds_a_request_that_hangs():
 
 
 def output(stage, value=None, delta=None, error=None, request_id="7"):
-    made = OmniRequestOutput(request_id, 0, stage, None, value, {}, 0.0, 0)
+    request = SimpleNamespace(id=request_id, index=0, text=None, born=0.0, usage=[])
+    made = OmniRequestOutput(request, [SimpleNamespace(stage_id=stage)], 0, None, value, {}, 0.0)
     made.delta, made.finished = delta, delta is None
     made.error = error and RequestFailed(error, "a message", stage)
     return made
