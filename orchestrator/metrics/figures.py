@@ -3,19 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
+import msgspec
+
 from orchestrator.config.graph import StageSpec
-from orchestrator.wire.messages import Usage
+from orchestrator.scheduler.state import Entry
+from orchestrator.wire.messages import Detail
+
+_PLAIN = Detail()
+
+
+class Account(msgspec.Struct, gc=False):
+    """An `Entry`, by name. Times are seconds, on the orchestrator's clock."""
+
+    position: int = 0
+    compute: float = 0.0
+    transfer: float = 0.0
+    queued: float = 0.0
+    ended: float = 0.0
+    bytes_in: int = 0
+    bytes_out: int = 0
+    first_chunk: float | None = None
+    detail: Detail | None = None
+    request_id: str = ""
+    worker: int = 0  # Its epoch.
 
 
 def request_metrics(
-    born: float, at: float, position: int, usage: Sequence[Usage], stages: Sequence[StageSpec]
+    born: float, at: float, position: int, usage: Sequence[Entry], stages: Sequence[StageSpec]
 ) -> dict[str, Any]:
     """As they stood when the stage at `position` gave an output, `at` that time."""
     figures: dict[str, Any] = {"latency_ms": _ms(at - born)}
-    by_stage: dict[int, list[Usage]] = {}
-    for visit in usage:
+    by_stage: dict[int, list[Account]] = {}
+    for visit in starmap(Account, usage):
         if visit.ended <= at:
             by_stage.setdefault(visit.position, []).append(visit)
     if firsts := [each.first_chunk for each in by_stage.get(position, ()) if each.first_chunk]:
@@ -27,7 +49,8 @@ def request_metrics(
     return figures
 
 
-def of_visit(visit: Usage, spec: StageSpec) -> dict[str, Any]:
+def of_visit(visit: Account, spec: StageSpec) -> dict[str, Any]:
+    detail = visit.detail or _PLAIN
     figures: dict[str, Any] = {
         "stage_id": spec.stage_id,
         "wait_ms": _ms(waited(visit)),
@@ -35,29 +58,29 @@ def of_visit(visit: Usage, spec: StageSpec) -> dict[str, Any]:
         "transfer_ms": _ms(visit.transfer),
         "bytes_in": visit.bytes_in,
         "bytes_out": visit.bytes_out,
-        "batch_size": round(visit.batched / visit.calls, 2) if visit.calls else 1,
+        "batch_size": round(detail.batched / detail.calls, 2) if detail.calls else 1,
     }
     if visit.first_chunk is not None:
         figures["first_chunk_ms"] = _ms(visit.first_chunk - visit.queued)
-    if visit.tokens_in is not None:
-        figures["tokens_in"] = visit.tokens_in
-    if visit.tokens_out is not None:
-        figures["tokens_out"] = visit.tokens_out
+    if detail.tokens_in is not None:
+        figures["tokens_in"] = detail.tokens_in
+    if detail.tokens_out is not None:
+        figures["tokens_out"] = detail.tokens_out
         figures["tokens_per_s"] = ratio(*decoded(visit))
-    if visit.audio_s is not None:
-        figures["audio_s"] = round(visit.audio_s, 3)
-        figures["real_time_factor"] = ratio(visit.compute, visit.audio_s)
+    if detail.audio_s is not None:
+        figures["audio_s"] = round(detail.audio_s, 3)
+        figures["real_time_factor"] = ratio(visit.compute, detail.audio_s)
     return figures
 
 
-def waited(visit: Usage) -> float:
+def waited(visit: Account) -> float:
     """All of a visit's time in which no worker did anything for it."""
     return max(0.0, visit.ended - visit.queued - visit.compute - visit.transfer)
 
 
-def decoded(visit: Usage) -> tuple[int, float]:
+def decoded(visit: Account) -> tuple[int, float]:
     """Tokens, and the seconds that they took. In a stream the first, with the prefill, is out."""
-    tokens, first = visit.tokens_out or 0, visit.first_chunk
+    tokens, first = (visit.detail or _PLAIN).tokens_out or 0, visit.first_chunk
     if tokens > 1 and first is not None and visit.ended > first:
         return tokens - 1, visit.ended - first
     return tokens, visit.compute
@@ -67,20 +90,21 @@ def ratio(amount: float, per: float) -> float | None:
     return round(amount / per, 4) if per > 0 else None
 
 
-def _together(visits: list[Usage], spec: StageSpec) -> dict[str, Any]:
+def _together(visits: list[Account], spec: StageSpec) -> dict[str, Any]:
     """Items or companions. Their work adds up, and their waits, which overlap, do not."""
-    whole = Usage(queued=min(each.queued for each in visits))
+    details, summed = [each.detail or _PLAIN for each in visits], Detail()
+    whole = Account(queued=min(each.queued for each in visits), detail=summed)
     for name in ("compute", "transfer", "bytes_in", "bytes_out"):
         setattr(whole, name, sum(getattr(each, name) for each in visits))
     for name in ("tokens_in", "tokens_out", "audio_s"):
-        told = [value for each in visits if (value := getattr(each, name)) is not None]
-        setattr(whole, name, sum(told) if told else None)
-    whole.calls = sum(each.calls or 1 for each in visits)
-    whole.batched = sum(each.batched or 1 for each in visits)
+        told = [value for each in details if (value := getattr(each, name)) is not None]
+        setattr(summed, name, sum(told) if told else None)
+    summed.calls = sum(each.calls or 1 for each in details)
+    summed.batched = sum(each.batched or 1 for each in details)
     whole.first_chunk = min((each.first_chunk for each in visits if each.first_chunk), default=None)
     figures = of_visit(whole, spec) | {"visits": len(visits)}
     figures["wait_ms"] = _ms(min(map(waited, visits)))
-    if rates := [decoded(each) for each in visits if each.tokens_out]:
+    if rates := [decoded(each) for each in visits if each.detail and each.detail.tokens_out]:
         figures["tokens_per_s"] = ratio(*map(sum, zip(*rates, strict=True)))
     return figures
 

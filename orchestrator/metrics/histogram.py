@@ -48,25 +48,21 @@ class Histogram:
         self._least, self._most = float("inf"), 0.0
 
     def add(self, values: Sequence[float], stride: int = 1) -> None:
-        """With a `stride`, one value stands for that many in the buckets. The rest stays exact."""
-        if not values:
-            return
-        self.count += len(values)
-        self.sum += sum(values)
-        self._most = max(self._most, max(values))
-        whole = len(values) // stride * stride
-        self._sort_in(sorted(values[:whole:stride]), stride)
-        self._sort_in(sorted(values[whole:]), 1)
+        """With a `stride`, only one in that many is looked at, but for the count and the sum."""
+        self.add_sample(values[::stride], len(values), sum(values))
 
-    def repeat(self, value: float, times: int) -> None:
-        if times:
-            self.count += times
-            self.sum += value * times
-            self._most = max(self._most, value)
-            self._sort_in([value], times)
+    def add_sample(self, sample: Sequence[float], count: int, total: float) -> None:
+        if not count:
+            return
+        self.count += count
+        self.sum += total
+        weight, heavier = divmod(count, len(sample))
+        self._sort_in(sorted(sample), weight)
+        self._sort_in(sorted(sample[:heavier]), 1)
 
     def _sort_in(self, values: list[float], weight: int) -> None:
         """They are in order, so the work in Python is by the bucket and not by the value."""
+        self._most = max([self._most, *values[-1:]])
         bounds, counts = self._scale.bounds, self._counts
         self._least = min([self._least, *values[:1]])
         start, stop = 0, bisect_right(values, bounds[-1])

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from itertools import islice
+from itertools import islice, starmap
+from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.config.graph import Pipeline
+from orchestrator.metrics.figures import Account
 from orchestrator.metrics.stats_log import StatsLog
 from orchestrator.metrics.timeline import Timeline
 from orchestrator.metrics.totals import RequestTotals, StageTotals
-from orchestrator.scheduler.state import Event, Request
-from orchestrator.wire.messages import Usage
+from orchestrator.scheduler.state import Entry, Event, Request
 
 if TYPE_CHECKING:
     from orchestrator.runtime.replicas import Replica
@@ -35,8 +36,11 @@ class Recorder:
         self.traced = wishes.trace is not None
         self._stages = [StageTotals() for _ in pipeline.stages]
         self._requests = RequestTotals()
-        self._visits: list[Usage] = []  # These two are yet to be added up.
+        # What is yet to be added up: each stage's entries end to end, and how many those are.
+        self._flat: list[list[Any]] = [[] for _ in pipeline.stages]
+        self._visits = 0
         self._latencies: list[float] = []
+        self._added_at = monotonic()
         self._live: Mapping[str, Request] = {}
         self._active_s = 0.0
         self._counted = 0.0  # The time up to which that has been counted,
@@ -58,18 +62,21 @@ class Recorder:
         if self._timeline is not None:
             self._timeline.workers = workers
 
-    def take(self, usage: list[Usage], events: list[Event]) -> None:
+    def take(self, usage: list[Entry], events: list[Event]) -> None:
         """Runs at each turn of the loop that has either. It empties `usage`."""
         if self._log is not None:
-            self._log.add(usage)
+            self._log.add(starmap(Account, usage))
         if self._timeline is not None:
-            self._timeline.add(usage, events)
-        self._visits += usage
+            self._timeline.add(starmap(Account, usage), events)
+        flat = self._flat
+        for entry in usage:
+            flat[entry[0]].extend(entry)
+        self._visits += len(usage)
         usage.clear()
         if events:
             self._note(events)
-        if len(self._visits) >= _BULK or len(self._latencies) >= _BULK:
-            self._add_up()
+        if self._visits >= _BULK or len(self._latencies) >= _BULK:
+            self._add_up(_FLOOD_STRIDE if monotonic() - self._added_at < _FLOOD_S else 1)
 
     def _note(self, events: list[Event]) -> None:
         latencies = self._latencies
@@ -95,22 +102,17 @@ class Recorder:
         self._requests.latency.add([0.0])
         self._requests.failures["invalid_request"] += 1
 
-    def _add_up(self) -> None:
-        visits = self._visits
-        flood = len(visits) >= _BULK and visits[-1].ended - visits[0].ended < _FLOOD_S
-        stride = _FLOOD_STRIDE if flood else 1
-        by_position: list[list[Usage]] = [[] for _ in self._stages]
-        for visit in visits:
-            by_position[visit.position].append(visit)
-        for totals, own in zip(self._stages, by_position, strict=True):
-            totals.add(own, stride)
+    def _add_up(self, stride: int) -> None:
+        for totals, flat in zip(self._stages, self._flat, strict=True):
+            totals.add(flat, stride)
+            flat.clear()
         self._requests.latency.add(self._latencies, stride)
-        visits.clear()
         self._latencies.clear()
+        self._visits, self._added_at = 0, monotonic()
 
     def describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The totals of the requests, and of each stage."""
-        self._add_up()
+        self._add_up(stride=1)
         return self._requests.describe(), [totals.describe() for totals in self._stages]
 
     def active_s(self, now: float) -> float:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import re
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 
 import msgspec
 
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.metrics.figures import of_visit
+from orchestrator.metrics.figures import Account, of_visit
 from orchestrator.metrics.files import Writer
-from orchestrator.wire.messages import Usage
 
 
 class StatsLog:
@@ -23,7 +23,7 @@ class StatsLog:
             self._files = [closers.enter_context(closing(_open(folder, s))) for s in self._stages]
             self.close = closers.pop_all().close
 
-    def add(self, visits: list[Usage]) -> None:
+    def add(self, visits: Iterable[Account]) -> None:
         to_wall_clock = time.time() - time.monotonic()
         lines: dict[int, list[object]] = {}
         for visit in visits:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right, insort
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.metrics.figures import of_visit
+from orchestrator.metrics.figures import Account, of_visit
 from orchestrator.metrics.files import Writer
 from orchestrator.scheduler.state import Event
-from orchestrator.wire.messages import Usage
 
 if TYPE_CHECKING:
     from orchestrator.runtime.replicas import Replica
@@ -48,10 +47,9 @@ class Timeline:
         self._file.write(b'{"traceEvents":[\n' + msgspec.json.encode(first), vital=True)
         self._name(self._pid, 0, "process_sort_index", sort_index=-1)
 
-    def add(self, visits: list[Usage], events: list[Event]) -> None:
+    def add(self, visits: Iterable[Account], events: list[Event]) -> None:
         for visit in visits:
             self._visit(visit)
-            visit.spans = None  # The caller's outputs would keep them.
         for event in events:
             if event.last and event.kind != "refused":
                 self._request(event)
@@ -65,11 +63,12 @@ class Timeline:
         self._file.write(b"\n]}\n", vital=True)
         self._file.close()
 
-    def _visit(self, visit: Usage) -> None:
-        if not visit.spans:
+    def _visit(self, visit: Account) -> None:
+        if (detail := visit.detail) is None or not detail.spans:
             return
         pid, own = self._process(visit), {"request_id": visit.request_id}
-        spans = [(kind, self._us(start), self._us(end)) for kind, start, end in visit.spans]
+        spans = [(kind, self._us(start), self._us(end)) for kind, start, end in detail.spans]
+        detail.spans = None  # The caller's outputs would keep them.
         start, end = spans[0][1], spans[-1][2]
         spec = self._stages[visit.position]
         if (queued := self._us(visit.queued)) < start:
@@ -110,7 +109,7 @@ class Timeline:
         insort(lanes, (end, lane))
         return lane
 
-    def _process(self, visit: Usage) -> int:
+    def _process(self, visit: Account) -> int:
         if (pid := self._pids.get(visit.worker)) is None:
             pid, name = _NO_PID + visit.worker, self._stages[visit.position].label
             if (replica := self.workers.get(visit.worker)) is not None:

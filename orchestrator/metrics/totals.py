@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import compress
+from operator import add, sub
 from typing import Any
 
-from orchestrator.metrics.figures import decoded, ratio
+from orchestrator.metrics.figures import Account, decoded, ratio
 from orchestrator.metrics.histogram import COUNTS, Histogram
-from orchestrator.wire.messages import Usage
+
+_WIDTH = len(Account.__struct_fields__)
 
 
 class StageTotals:
@@ -17,35 +20,38 @@ class StageTotals:
         self._sums = Counter[str]()
         self._decode_s = self._audio_s = self._audio_compute_s = 0.0
 
-    def add(self, visits: list[Usage], stride: int) -> None:
-        self._wait.add([v.ended - v.queued - v.compute - v.transfer for v in visits], stride)
-        self._compute.add([v.compute for v in visits], stride)
-        self._transfer.add([v.transfer for v in visits], stride)
-        self._sums["bytes_in"] += sum([v.bytes_in for v in visits])
-        self._sums["bytes_out"] += sum([v.bytes_out for v in visits])
-        rich = [
-            v
-            for v in visits
-            if v.calls or v.first_chunk or v.tokens_in or v.tokens_out or v.audio_s
-        ]
-        self._batch.repeat(1, len(visits) - len(rich))
-        self._add_rich(rich)
+    def add(self, flat: list[Any], stride: int) -> None:
+        """`flat` has entries end to end. Slices make columns of it, with no Python for a visit."""
+        compute, transfer, queued, ended, bytes_in, bytes_out, firsts, details = (
+            flat[column::_WIDTH] for column in range(1, 9)
+        )
+        count, computed, moved = len(compute), sum(compute), sum(transfer)
+        self._compute.add_sample(compute[::stride], count, computed)
+        self._transfer.add_sample(transfer[::stride], count, moved)
+        spent = list(map(sub, ended, queued))
+        waits = map(sub, spent[::stride], map(add, compute[::stride], transfer[::stride]))
+        self._wait.add_sample(list(waits), count, sum(spent) - computed - moved)
+        self._sums["bytes_in"] += sum(bytes_in)
+        self._sums["bytes_out"] += sum(bytes_out)
+        if any(firsts):
+            self._first_chunk.add([*map(sub, filter(None, firsts), compress(queued, firsts))])
+        batches = [each.batched / each.calls for each in filter(None, details) if each.calls]
+        self._batch.add(batches)
+        self._batch.add_sample([1], count - len(batches), count - len(batches))
+        for start in compress(range(0, len(flat), _WIDTH), details) if any(details) else ():
+            self._count(Account(*flat[start : start + _WIDTH]))
 
-    def _add_rich(self, visits: list[Usage]) -> None:
-        """Those that shared a batch, or had chunks, tokens or sound."""
-        self._batch.add([v.batched / v.calls if v.calls else 1 for v in visits])
-        self._first_chunk.add([v.first_chunk - v.queued for v in visits if v.first_chunk])
-        for visit in visits:
-            if visit.tokens_in:
-                self._sums["tokens_in"] += visit.tokens_in
-            if visit.tokens_out:
-                tokens, seconds = decoded(visit)
-                self._sums["tokens_out"] += visit.tokens_out
-                self._sums["decoded"] += tokens
-                self._decode_s += seconds
-            if visit.audio_s:
-                self._audio_s += visit.audio_s
-                self._audio_compute_s += visit.compute
+    def _count(self, visit: Account) -> None:
+        assert visit.detail is not None
+        self._sums["tokens_in"] += visit.detail.tokens_in or 0
+        if visit.detail.tokens_out:
+            tokens, seconds = decoded(visit)
+            self._sums["tokens_out"] += visit.detail.tokens_out
+            self._sums["decoded"] += tokens
+            self._decode_s += seconds
+        if visit.detail.audio_s:
+            self._audio_s += visit.detail.audio_s
+            self._audio_compute_s += visit.compute
 
     def describe(self) -> dict[str, Any]:
         sums = self._sums

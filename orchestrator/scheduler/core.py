@@ -215,18 +215,16 @@ class Scheduler:
         if usage is None:
             return
         request, board = visit.request, self.board
-        usage.request_id = request.id
-        usage.position = worker.node.position
-        usage.worker = worker.epoch
-        usage.queued = visit.queued_at
-        usage.ended = board.now
-        usage.bytes_in = visit.size
-        usage.bytes_out = size
+        first_chunk = None
         if (stream := visit.stream) is not None:
-            usage.first_chunk = stream.first_at
-            usage.bytes_out += stream.bytes
-        request.usage.append(usage)
-        board.usage.append(usage)
+            first_chunk = stream.first_at
+            size += stream.bytes
+        entry = (
+            worker.node.position, usage.compute, usage.transfer, visit.queued_at, board.now,
+            visit.size, size, first_chunk, usage.detail, request.id, worker.epoch,
+        )  # fmt: skip
+        request.usage.append(entry)
+        board.usage.append(entry)
 
     def _answered(self, worker: Worker, ticket: int) -> Visit | None:
         """Take a ticket off its worker. Returns its visit, unless that was cancelled."""

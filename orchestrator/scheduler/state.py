@@ -16,12 +16,16 @@ from msgspec import Struct, field
 
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
-from orchestrator.wire.messages import WHOLE, Answer, Payload, ToWorker, Usage, Value
+from orchestrator.wire.messages import WHOLE, Answer, Detail, Payload, ToWorker, Value
 
 # A visit's state.
 QUEUED: Final = 0
 RUNNING: Final = 1
 OVER: Final = 2
+
+# What a visit took: the fields of `metrics.figures.Account`. A tuple costs a third as much to make
+# and to add up, and a small request has one for each stage.
+Entry = tuple[int, float, float, float, float, int, int, float | None, Detail | None, str, int]
 
 
 class Result(Struct, gc=False):
@@ -124,7 +128,7 @@ class Request(Struct, eq=False, weakref=True):
     wants_chunks: bool = False
     bounded: bool = False  # `max_queued` applies.
     session: Session | None = None
-    usage: list[Usage] = []
+    usage: list[Entry] = []
     order: int = 0
     finals_left: int = 0
     delivered: bool = False
@@ -233,7 +237,7 @@ class Board(Struct, eq=False):
     events: list[Event] = []
     news: list[tuple[Session, Literal["place", "open", "lost"]]] = []
     answers: list[tuple[Answer, Result | None]] = []
-    usage: list[Usage] = []
+    usage: list[Entry] = []
     dirty: dict[Worker, None] = {}  # Those with messages to send.
     hung: list[Worker] = []  # Those to kill.
 

@@ -260,26 +260,23 @@ class StartFailed(_Message):
 # From a worker, at work. Each ticket ends with one of the first six.
 
 
-class Usage(msgspec.Struct, omit_defaults=True, gc=False):  # A map, as few fields are ever sent.
-    """What one visit to a stage took. Times are seconds, on the orchestrator's clock."""
+class Detail(msgspec.Struct, omit_defaults=True, gc=False):
+    """What only some visits have. Every visit pays for each field of `Usage`."""
 
-    compute: float = 0.0  # Inside the stage's code and hooks; all of a batch that it was part of.
-    transfer: float = 0.0  # Decoding its input and encoding its output.
     calls: int = 0  # Batches or steps that it shared, and the sum of their sizes.
     batched: int = 0
     tokens_in: int | None = None
     tokens_out: int | None = None
     audio_s: float | None = None  # Of the sound that it made; or else, that it heard.
     spans: list[tuple[str, float, float]] | None = None  # (compute|transfer|chunk, start, end).
-    # The scheduler fills in the rest.
-    request_id: str = ""
-    position: int = 0
-    worker: int = 0  # Its epoch.
-    queued: float = 0.0
-    first_chunk: float | None = None
-    ended: float = 0.0
-    bytes_in: int = 0
-    bytes_out: int = 0
+
+
+class Usage(msgspec.Struct, array_like=True, gc=False):
+    """What one visit to a stage took. Times are seconds, on the orchestrator's clock."""
+
+    compute: float = 0.0  # Inside the stage's code and hooks; all of a batch that it was part of.
+    transfer: float = 0.0  # Decoding its input and encoding its output.
+    detail: Detail | None = None
 
 
 class Done(_Message):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic, perf_counter
 from typing import Any
 
-from orchestrator.wire.messages import Load, Usage
+from orchestrator.wire.messages import Detail, Load, Usage
 from orchestrator.wire.values import Audio, Output
 
 _MOST_SPANS = 20_000  # Of one visit, which may be an endless stream.
@@ -37,13 +37,15 @@ class Meter:
         start, self._lap = self._lap, perf_counter()
         for usage in usages:
             usage.compute += self._lap - start
-            usage.calls += 1
-            usage.batched += len(usages)
+            detail = usage.detail or _detail(usage)
+            detail.calls += 1
+            detail.batched += len(usages)
             if self._traced:
                 self._span(usage, "compute", start)
 
     def _span(self, usage: Usage, kind: str, start: float) -> None:
-        usage.spans = spans = usage.spans or []
+        detail = _detail(usage)
+        detail.spans = spans = detail.spans or []
         if len(spans) < _MOST_SPANS:
             spans.append((kind, start + self._offset, self._lap + self._offset))
 
@@ -51,16 +53,22 @@ class Meter:
 def count_output(usage: Usage, made: Output | Audio, given: Any) -> None:
     """Note the tokens and the sound that an output or a chunk tells of."""
     value, meta = (made.value, made.meta) if isinstance(made, Output) else (made, {})
+    detail = _detail(usage)
     if isinstance(value, Audio):
-        usage.audio_s = (usage.audio_s or 0.0) + _seconds(value)
+        detail.audio_s = (detail.audio_s or 0.0) + _seconds(value)
     elif isinstance(given, Audio):
-        usage.audio_s = _seconds(given)
+        detail.audio_s = _seconds(given)
     told = meta["usage"] if isinstance(meta.get("usage"), dict) else meta
     several = meta["outputs"] if isinstance(meta.get("outputs"), list) else [meta]
     listed = [each.get("token_ids") for each in several if isinstance(each, dict)]
     counted = sum(len(each) for each in listed if isinstance(each, list | tuple))
-    usage.tokens_in = _count(told.get("prompt_tokens")) or usage.tokens_in
-    usage.tokens_out = _count(told.get("completion_tokens")) or counted or usage.tokens_out
+    detail.tokens_in = _count(told.get("prompt_tokens")) or detail.tokens_in
+    detail.tokens_out = _count(told.get("completion_tokens")) or counted or detail.tokens_out
+
+
+def _detail(usage: Usage) -> Detail:
+    usage.detail = detail = usage.detail or Detail()
+    return detail
 
 
 def _seconds(audio: Audio) -> float:

@@ -4,13 +4,14 @@ from math import ceil
 
 import pytest
 from metrics_support import stage, write
+from msgspec.structs import astuple
 
 from orchestrator.config.load import load_pipeline
-from orchestrator.metrics.figures import of_visit
+from orchestrator.metrics.figures import Account, of_visit
 from orchestrator.metrics.histogram import COUNTS, Histogram
 from orchestrator.metrics.recorder import Recorder
 from orchestrator.scheduler.state import Event, Request
-from orchestrator.wire.messages import Usage
+from orchestrator.wire.messages import Detail
 
 
 @pytest.fixture
@@ -43,12 +44,15 @@ def test_batch_sizes_are_whole():
     assert [histogram.describe()[key] for key in ("p50", "p90", "p99")] == [3, 17, 33]
 
 
-def test_a_flood_keeps_exact_totals_in_flat_memory(pipeline):
+def test_a_flood_keeps_exact_totals_in_flat_memory(pipeline, monkeypatch):
+    monkeypatch.setattr("orchestrator.metrics.recorder._FLOOD_S", 600)
     recorder, draw = Recorder(pipeline), random.Random(2).random
 
     def flood(turns):
         for _ in range(turns):
-            visits = [Usage(draw() / 1000, queued=1, ended=1.01, bytes_in=3) for _ in range(100)]
+            visits = [
+                astuple(Account(0, draw() / 1000, 0, 1, 1.01, bytes_in=3)) for _ in range(100)
+            ]
             recorder.take(visits, [Event(request(1), "output", 1.01, last=True)] * 100)
 
     tracemalloc.start()
@@ -78,7 +82,7 @@ def test_idle_time_is_not_active_time(pipeline):
 
 
 def test_the_decode_rate_leaves_out_the_first_token(pipeline):
-    streamed = Usage(compute=9, tokens_out=11, queued=1, first_chunk=8, ended=10)
+    streamed = Account(compute=9, detail=Detail(tokens_out=11), queued=1, first_chunk=8, ended=10)
     assert of_visit(streamed, pipeline.stages[0])["tokens_per_s"] == 5
-    whole = Usage(compute=2, tokens_out=11, queued=1, ended=10)
+    whole = Account(compute=2, detail=Detail(tokens_out=11), queued=1, ended=10)
     assert of_visit(whole, pipeline.stages[0])["tokens_per_s"] == 5.5

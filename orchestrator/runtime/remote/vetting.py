@@ -57,12 +57,12 @@ def _vet_span(span: m.Span, worker: Worker, released: int) -> None:
 
 
 def _vet_usage(usage: m.Usage) -> None:
-    times = [usage.compute, usage.transfer, usage.audio_s or 0]
-    times += [abs(moment) for span in usage.spans or () for moment in span[1:]]
-    counts = (usage.calls, usage.batched, usage.tokens_in or 0, usage.tokens_out or 0)
+    detail = usage.detail or m.Detail()
+    times = [usage.compute, usage.transfer, detail.audio_s or 0]
+    times += [abs(moment) for span in detail.spans or () for moment in span[1:]]
+    counts = (detail.calls, detail.batched, detail.tokens_in or 0, detail.tokens_out or 0)
     _require(all(0 <= each < _LONGEST_S for each in times), "a time is out of range")
     _require(all(0 <= each < _MOST for each in counts), "a count is out of range")
-    usage.first_chunk = None  # The scheduler sets it only for a stream.
 
 
 def _require(condition: bool, otherwise: str) -> None:
