@@ -8,8 +8,10 @@ which the receiver may put straight into shared memory.
 
 from __future__ import annotations
 
+import mmap
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Final, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -22,6 +24,7 @@ Parcel = bytes | m.Span
 FRAGMENT: Final = 2**18
 IN_BLOB: Final = -(2**62)  # A `Span.slot`.
 _LARGE = 2**16
+_MAPPED = 2**22
 _ALIGNMENT = 64
 _WHOLE, _ANNOUNCED = b"\0", b"\1"
 _SIZES = struct.Struct("<QQ")
@@ -107,16 +110,25 @@ class Landing(Protocol):
 
 
 class HeapLanding:
-    """It grows as the bytes come, so an announcement alone costs no memory."""
-
-    def __init__(self, size: int = 0) -> None:
-        self._data = bytearray()
+    def __init__(self, size: int) -> None:
+        self._data = memoryview(bytearray(size) if size <= _MAPPED else _mapping(size))
 
     def write(self, at: int, data: memoryview) -> None:
-        self._data += data
+        self._data[at : at + len(data)] = data
 
     def parcel(self, start: int, length: int) -> Parcel:
-        return memoryview(self._data)[start : start + length]  # type: ignore[return-value]
+        return self._data[start : start + length]  # type: ignore[return-value]
+
+
+def _mapping(size: int) -> mmap.mmap:
+    """It takes pages as the bytes come, so an announcement alone costs no memory."""
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise Malformed(f"there is no memory for a message of {size:,} bytes") from None
+    with suppress(AttributeError, OSError):  # Faults on small pages would cost more than the copy.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 class Arrival:
@@ -147,6 +159,10 @@ class Assembler:
         self._land = land
         self._arrival: Arrival | None = None
         self._header_left = self._written = 0
+
+    @property
+    def midway(self) -> bool:
+        return self._arrival is not None
 
     def feed(self, frame: memoryview) -> Arrival | None:
         if len(frame) > FRAGMENT:

@@ -75,7 +75,9 @@ class TcpLink:
         return messages
 
     def _read(self, channel: zmq.Socket[bytes]) -> list[ToWorker]:
-        arrival = self._assemblers[channel].feed(memoryview(channel.recv()))
+        assembler = self._assemblers[channel]
+        frame = channel.recv(copy=False).buffer if assembler.midway else memoryview(channel.recv())
+        arrival = assembler.feed(frame)
         return [] if arrival is None else arrival.restore(self._decode(arrival.header))
 
     def _watch(self, monitors: list[Any]) -> None:

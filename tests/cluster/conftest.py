@@ -45,7 +45,7 @@ def master(caplog):
 
 @pytest.fixture
 def hosts():
-    """Two hosts joined by veth, which share no memory. The test itself is on the first's network."""
+    """Two hosts joined by veth, which share no memory. The test is on the first's network."""
     with (
         closing(make_host("master", NEAR, "nft")) as near,
         closing(make_host("worker", "10.77.0.2")) as far,

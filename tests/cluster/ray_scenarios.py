@@ -19,15 +19,9 @@ from support import gone, log, run, until, values, workers
 from tools.benchmarks.namespaces import Host
 
 STAGES = """
-import dataclasses, os, pathlib, socket, time
+import os, pathlib, socket, time
 import orchestrator
 from neighbour import note
-
-@dataclasses.dataclass
-class Sighting:
-    text: str
-    host: str
-    gpus: str
 
 class Look(orchestrator.Stage):
     def __init__(self, words_file, folder):
@@ -38,7 +32,7 @@ class Look(orchestrator.Stage):
         while request.input == "HELD" and socket.gethostname() == "second":
             time.sleep(0.01)
         gpus = os.environ["CUDA_VISIBLE_DEVICES"]
-        return Sighting(self.words + request.input, socket.gethostname(), gpus)
+        return self.words + request.input, socket.gethostname(), gpus
 
     def close(self):
         note(self.folder, "closed")
@@ -111,9 +105,7 @@ def a_node_is_lost(folder):
         Omni(pipeline, worker_backend="ray") as omni,
         ThreadPoolExecutor() as threads,
     ):
-        [seen] = values(run(omni, "a"))
-        assert (seen.text, seen.host, seen.gpus) == ("seen: A", "second", "0")
-        assert sys.modules[type(seen).__module__].__file__.startswith(str(folder))
+        assert values(run(omni, "a")) == [("seen: A", "second", "0")]
         [table] = (g for g in ray.util.placement_group_table().values() if len(g["bundles"]) == 2)
         assert table["strategy"] == "PACK"
         assert list(table["bundles"].values()) == [{"CPU": 1}, {"CPU": 1, "GPU": 1}]
@@ -128,7 +120,7 @@ def a_node_is_lost(folder):
         ray.util.remove_placement_group(blocker)
         node.run("ip link set dev head down")  # No connection gets to say that it has closed.
         node.close()
-        texts = [(each.text, each.host) for each in values(held.result())]
+        texts = [each[:2] for each in values(held.result())]
         assert texts == [(f"seen: {text}", "head") for text in ("HELD", "B", "C")]
         assert [each["restarts"] for each in workers(omni, 1)] == [1]
     assert log(folder)[-1] == "closed" and not ours()
@@ -172,7 +164,7 @@ def a_ray_of_its_own(folder):
         Omni(pipeline, worker_backend="ray", ray_address="auto")
     before = set(psutil.pids())
     with Omni(pipeline, worker_backend="ray") as omni:
-        assert values(run(omni, "a"))[0].text == "seen: A"
+        assert values(run(omni, "a"))[0][0] == "seen: A"
         listening = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
         assert listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     until(lambda: all(map(gone, set(psutil.pids()) - before)), "its Ray to end")

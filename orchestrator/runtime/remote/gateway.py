@@ -26,7 +26,7 @@ class Gateway:
         self._master = None if asked is None else Master(setup.pipeline, fleet, self.lines)
 
     def read(self, on_report: OnReport, now: float) -> None:
-        def on_frame(name: bytes, frame: bytes) -> None:
+        def on_frame(name: bytes, frame: memoryview) -> None:
             if self._master is not None and name[:1] == curve.AGENT:
                 self._master.on_frame(name, frame, now)
             else:

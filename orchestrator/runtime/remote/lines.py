@@ -60,7 +60,7 @@ class Lines:
         self.by_token[line.token] = line
         return line
 
-    def on_frame(self, name: bytes, frame: bytes, on_report: OnReport, now: float) -> None:
+    def on_frame(self, name: bytes, frame: memoryview, on_report: OnReport, now: float) -> None:
         if (line := self.by_token.get(name[1:])) is None or line.broken:
             if line is not None or name[1:] in self.retired:
                 self.port.counts["late"] += 1
@@ -117,13 +117,13 @@ class TcpLine:
                 blob = Blob(self._read)
                 self._outlets[kind].put(blob.frames(_ENCODE(rewrite(messages, blob.take))))
 
-    def take(self, kind: bytes, frame: bytes) -> m.Report | None:
+    def take(self, kind: bytes, frame: memoryview) -> m.Report | None:
         if kind in self._outlets and not frame:
             self._outlets[kind].open()
             return None
         if kind != curve.REPORTS:
             raise Malformed("a frame came on the wrong connection")
-        if (arrival := self._assembler.feed(memoryview(frame))) is None:
+        if (arrival := self._assembler.feed(frame)) is None:
             return None
         report: m.Report = _DECODE(arrival.header)
         report.messages = arrival.restore(report.messages)
@@ -151,7 +151,7 @@ class TcpLine:
         """In shared memory, local readers get it with no further copy."""
         pool = self.lines.pool  # The portable one is on a disk, which may fill halfway.
         lease = pool.take(size) if pool.spec.views and self.replica.worker is not None else None
-        return HeapLanding() if lease is None else _SlotLanding(lease)
+        return HeapLanding(size) if lease is None else _SlotLanding(lease)
 
 
 class _SlotLanding:

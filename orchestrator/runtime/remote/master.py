@@ -38,7 +38,7 @@ class Master:
     def say(self, name: bytes, message: c.ToAgent) -> bool:
         return self.lines.port.send(name, _ENCODE(message))
 
-    def on_frame(self, name: bytes, frame: bytes, now: float) -> None:
+    def on_frame(self, name: bytes, frame: memoryview, now: float) -> None:
         try:
             message = _DECODE(frame) if len(frame) <= 8 * FRAGMENT else None
         except UNREADABLE:

@@ -73,15 +73,15 @@ class Port:
             self._router.send(name, zmq.SNDMORE | zmq.DONTWAIT)
         except zmq.ZMQError:
             return False
-        self._router.send(frame)
+        self._router.send(frame, copy=False)  # A slot is held until its reader has all of it.
         return True
 
-    def read(self, on_frame: Callable[[bytes, bytes], None]) -> None:
+    def read(self, on_frame: Callable[[bytes, memoryview], None]) -> None:
         router = self._router
         for _ in range(_FRAMES_AT_ONCE):
             if not router.get(zmq.EVENTS) & zmq.POLLIN:
                 break
-            name, frame = router.recv(), router.recv()
+            name, frame = router.recv(), router.recv(copy=False).buffer
             if not router.get(zmq.RCVMORE):
                 on_frame(name, frame)
                 continue

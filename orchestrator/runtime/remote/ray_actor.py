@@ -1,6 +1,6 @@
 """The actor that runs one replica's agent on a node of Ray's.
 
-This module travels by value, and imports omni-run late: a node that lacks it must be able to say so.
+This module travels by value, and imports omni-run late: a node that lacks it must say so.
 """
 
 from __future__ import annotations
