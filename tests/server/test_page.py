@@ -1,20 +1,14 @@
 """The page at `/`, in Chromium, against a real server."""
 
-import io
-import os
 import re
-import wave
-from pathlib import Path
 
 import browser as chromium
-import numpy as np
 import psutil
 import pytest
 from browser import browser, expect, page  # noqa: F401
-from live_support import decode, opened, png, stage, until_empty
+from live_support import opened, png, stage, until_empty
+from page_support import ask, play_to_the_end, press, tune, until_length, visit
 from server_support import pipeline, serving
-
-from support import until
 
 # ruff: noqa: F811
 
@@ -41,62 +35,6 @@ def server(tmp_path_factory):
     ]
     with serving(folder, *pipelines, key=KEY) as server:
         yield server
-
-
-def visit(page, server, model=None):
-    page.goto(server.url)
-    if server.key:
-        page.get_by_label("API key").fill(server.key)
-        page.keyboard.press("Enter")
-    if model:
-        page.get_by_role("combobox", name="Pipeline").select_option(model)
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def tune(page, parameters):
-    press(page, "Parameters")
-    page.get_by_label("Sampling parameters").fill(parameters)
-
-
-def ask(page, prompt, wait=True):
-    turns = page.locator(".turn")
-    turn = turns.nth(turns.count())
-    page.get_by_role("textbox", name="Prompt").fill(prompt)
-    page.keyboard.press("Enter")
-    if wait:
-        expect(turn).to_have_attribute("aria-busy", "false")
-    return turn
-
-
-def play_to_the_end(player, speed=1):
-    """Its length, once it has played from its start to its end."""
-    script = """(player, speed) => new Promise((resolve, reject) => {
-        const check = () => player.error && reject(new Error(player.error.message));
-        player.addEventListener("error", check);
-        check();
-        player.pause();
-        player.playbackRate = speed;
-        player.currentTime = 0;
-        player.addEventListener("ended", () => player.ended && resolve(player.duration));
-        player.play().catch(reject);
-    })"""
-    return player.evaluate(script, speed)
-
-
-def until_length(page, seconds):
-    """Read by polling, since the page's policy lets no text run as a script."""
-    length = lambda: page.locator("video").last.evaluate("video => video.duration")  # noqa: E731
-    until(lambda: abs(length() - seconds) < 0.001, f"a video of {seconds} s")
-
-
-def saved(page, address):
-    with page.expect_download() as download:
-        script = "href => Object.assign(document.createElement('a'), {href, download: 'x'}).click()"
-        page.evaluate(script, address)
-    return Path(download.value.path()).read_bytes()
 
 
 def test_the_key_is_asked_for_and_stays_out_of_addresses(page, server):
@@ -199,38 +137,3 @@ def test_a_video_with_sound_plays_on_from_where_it_ended(page, server):
     ask(page, "whole")
     until_length(page, 1.0)
     assert video.count() == 2
-
-
-@pytest.mark.models
-def test_three_steps_of_wan_play_as_one_video(page, serve, tmp_path):
-    import tiny_diffusion as tiny
-
-    wan = {"stage_type": "diffusion", "engine_args": {"model": tiny.wan(tmp_path / "model")}}
-    visit(page, serve(pipeline(tmp_path, "wan", {**wan, "default_sampling_params": tiny.WAN_CLIP})))
-    for prompt in ("a fox", "it runs", "it sleeps"):
-        assert ask(page, prompt).locator(".error").count() == 0
-    frames = 9 + 4 + 4
-    until_length(page, frames / 16)
-    video = page.locator("video")
-    assert play_to_the_end(video) == pytest.approx(frames / 16, abs=0.001)
-    assert video.evaluate("video => [video.videoWidth, video.buffered.length]") == [16, 1]
-    address = page.get_by_role("link", name="Download").get_attribute("href")
-    assert len(decode(saved(page, address))[0]) == frames
-
-
-@pytest.mark.models
-def test_a_typed_question_gets_a_written_and_a_spoken_answer(page, serve):
-    """With SCREENSHOT=docs/page.png, it also takes the README's picture."""
-    page.set_viewport_size({"width": 1100, "height": 780})
-    visit(page, serve("voice"))
-    turn = ask(page, "What is the capital of France?")
-    expect(turn.locator(".text")).to_contain_text("Paris")
-    seconds = play_to_the_end(turn.locator("audio"), speed=4)
-    with wave.open(io.BytesIO(saved(page, turn.locator("audio").get_attribute("src")))) as file:
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
-        assert len(samples) / file.getframerate() == pytest.approx(seconds, abs=0.01)
-    assert seconds > 1 and samples.std() > 0.02
-    if path := os.environ.get("SCREENSHOT"):
-        ask(page, "What is a comet?")
-        expect(page.locator("#in-flight")).to_have_text("0")
-        page.screenshot(path=path)

@@ -1,12 +1,20 @@
-"""Every OpenAI route, through the official client, on one server that offers real models."""
+"""Every OpenAI route and the page, on one server that offers real models."""
 
 import base64
+import io
+import os
 import re
+import wave
 
 import numpy as np
 import openai
 import pytest
+from browser import browser, expect, page  # noqa: F401
+from live_support import decode
+from page_support import ask, play_to_the_end, saved, until_length, visit
 from server_support import b64, film, picture, pipeline, refusal, serving, sound
+
+# ruff: noqa: F811
 
 pytestmark = [
     pytest.mark.models,
@@ -127,3 +135,33 @@ def test_a_video_job_and_the_same_video_in_one_call(server):
     assert (len(frames), fps, frames[0].shape) == (9, 8, (16, 32, 3))
     assert server.http.post("/v1/videos/sync", json=fields | extra).content == data
     assert videos.delete(job.id).deleted
+
+
+def test_three_steps_of_wan_play_as_one_video(page, server):
+    visit(page, server, "wan")
+    for prompt in ("a fox", "it runs", "it sleeps"):
+        assert ask(page, prompt).locator(".error").count() == 0
+    frames = 9 + 4 + 4
+    until_length(page, frames / 16)
+    video = page.locator("video")
+    assert play_to_the_end(video) == pytest.approx(frames / 16, abs=0.001)
+    assert video.evaluate("video => [video.videoWidth, video.buffered.length]") == [16, 1]
+    address = page.get_by_role("link", name="Download").get_attribute("href")
+    assert len(decode(saved(page, address))[0]) == frames
+
+
+def test_a_typed_question_gets_a_written_and_a_spoken_answer(page, server):
+    """With SCREENSHOT=docs/page.png, it also takes the README's picture."""
+    page.set_viewport_size({"width": 1100, "height": 780})
+    visit(page, server, "voice")
+    turn = ask(page, "What is the capital of France?")
+    expect(turn.locator(".text")).to_contain_text("Paris")
+    seconds = play_to_the_end(turn.locator("audio"), speed=4)
+    with wave.open(io.BytesIO(saved(page, turn.locator("audio").get_attribute("src")))) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768
+        assert len(samples) / file.getframerate() == pytest.approx(seconds, abs=0.01)
+    assert seconds > 1 and samples.std() > 0.02
+    if path := os.environ.get("SCREENSHOT"):
+        ask(page, "What is a comet?")
+        expect(page.locator("#in-flight")).to_have_text("0")
+        page.screenshot(path=path)
