@@ -2,7 +2,7 @@
 
 import os
 import signal
-import subprocess  # noqa: F401 - on POSIX it needs some of these, and binds them now.
+import subprocess  # On POSIX it needs some of these, and binds them now.
 import sys
 
 import psutil  # noqa: F401 - as above; it has its own way on each system.

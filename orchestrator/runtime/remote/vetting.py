@@ -50,7 +50,7 @@ def _vet_span(span: m.Span, worker: Worker, released: int) -> None:
     if span.store is not None:
         _require(worker.node.spec.connector.kind == "own", "a buffer is in no connector of its own")
         return
-    leases = worker.pinned.get(span.slot, ())
+    leases = worker.pinned.get(span.slot, [])
     _require(len(leases) > released, "a buffer is in a slot that is not held")
     inside = span.slot <= span.start and span.start + span.length <= span.slot + leases[0].size
     _require(inside and span.slot >= 0, "a buffer lies outside its slot")
