@@ -9,6 +9,8 @@ import openai
 import pytest
 from server_support import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
+from orchestrator.server.routes.texts import usage
+
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 ARRAY = {"$type": "array", "dtype": "int8", "values": [1, 2]}
 
@@ -58,9 +60,14 @@ def test_chat_answers_with_usage_and_runs_only_what_text_needs(server, client):
     assert (answer.model, choice.message.audio, spoken()) == ("voice", None, before)
 
 
+def test_counts_that_are_not_counts_leave_usage_at_zero():
+    metas = [{"token_ids": None, "prompt_tokens": "many"}, {"usage": {"completion_tokens": 2}}]
+    assert usage(metas, 1) == {"prompt_tokens": 0, "completion_tokens": 2, "total_tokens": 2}
+
+
 def test_a_chunk_arrives_before_the_next_is_made(client, tmp_path):
-    usage = {"include_usage": True}
-    with chat(client, f"one WAIT:{tmp_path}/go", stream=True, stream_options=usage) as stream:
+    options = {"include_usage": True}
+    with chat(client, f"one WAIT:{tmp_path}/go", stream=True, stream_options=options) as stream:
         first = next(stream).choices[0].delta
         assert (first.role, first.content) == ("assistant", "one ")
         (tmp_path / "go").touch()

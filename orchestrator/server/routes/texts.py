@@ -5,6 +5,8 @@ from __future__ import annotations
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 import msgspec
@@ -55,8 +57,13 @@ def usage(metas: Sequence[Meta], copies: int) -> dict[str, int]:
 
 
 def _count(meta: Meta, name: str, tokens: str) -> int:
+    """A user's stage may keep anything under these names, and its answer is good all the same."""
     stated = meta["usage"] if isinstance(meta.get("usage"), dict) else meta
-    return int(stated.get(name, len(meta.get(tokens, ()))))
+    if isinstance(count := stated.get(name), Integral):
+        return int(count)
+    with suppress(TypeError):
+        return len(meta.get(tokens, ()))
+    return 0
 
 
 def logprobs(meta: Meta, top: int) -> Iterator[dict[str, Any]]:
