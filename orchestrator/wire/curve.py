@@ -11,6 +11,7 @@ from zmq.utils import z85
 # A connection's name is one of these letters and a random token.
 AGENT, INBOX, CONTROL, REPORTS = b"a", b"i", b"c", b"r"
 
+_POLLIN = int(zmq.POLLIN)  # Arithmetic on the enum takes a microsecond.
 _LARGEST_FRAME = 2**22  # Past this ZeroMQ cuts the connection, before it allocates anything.
 
 
@@ -87,3 +88,8 @@ def next_event(monitor: zmq.Socket[bytes]) -> int:
     import sys
 
     return int.from_bytes(monitor.recv_multipart()[0][:2], sys.byteorder)
+
+
+def readable(channel: zmq.Socket[bytes]) -> bool:
+    events: Any = channel.get(zmq.EVENTS)
+    return bool(events & _POLLIN)

@@ -62,7 +62,7 @@ class TcpLink:
         elif timeout != 0:
             wait_readable(inbox, fd, timeout)
         # What has come of a large message is taken in, but the stage does not wait for the rest.
-        while inbox.get(zmq.EVENTS) & zmq.POLLIN:
+        while curve.readable(inbox):
             messages += self._read(inbox)
         # The inbox has its own copy of these, but that may be far behind a large message.
         return messages + [self._cancels.popleft() for _ in range(len(self._cancels))]

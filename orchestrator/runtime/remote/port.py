@@ -54,7 +54,7 @@ class Port:
             self._context.destroy(linger=0)
             raise ConfigError(
                 f"cannot listen on {address}, port {number}: "
-                f"{zmq.strerror(error.errno)}. Choose another omni_master_port, or an "
+                f"{zmq.strerror(error.errno or 0)}. Choose another omni_master_port, or an "
                 "omni_master_address of this machine."
             ) from None
         self.number = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
@@ -79,7 +79,7 @@ class Port:
     def read(self, on_frame: Callable[[bytes, memoryview], None]) -> None:
         router = self._router
         for _ in range(_FRAMES_AT_ONCE):
-            if not router.get(zmq.EVENTS) & zmq.POLLIN:
+            if not curve.readable(router):
                 break
             name, frame = router.recv(), router.recv(copy=False).buffer
             if not router.get(zmq.RCVMORE):
@@ -87,10 +87,10 @@ class Port:
                 continue
             router.recv_multipart()
             self.count("dropped")
-        if self._zap.get(zmq.EVENTS) & zmq.POLLIN:
+        if curve.readable(self._zap):
             self._authenticate(self._zap.recv_multipart())
         for _ in range(_FRAMES_AT_ONCE):
-            if not self._monitor.get(zmq.EVENTS) & zmq.POLLIN:
+            if not curve.readable(self._monitor):
                 break
             if (event := curve.next_event(self._monitor)) & _ARRIVALS:
                 self._arrivals[event] += 1
