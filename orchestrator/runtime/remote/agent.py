@@ -120,7 +120,7 @@ class _Stint:
         watched = [(each, zmq.POLLIN) for each in (self._socket, self._monitor, agent.bell.fd)]
         while not agent.stopping and (self._joined or not agent.leaving):
             wait_ms = max(int((next_beat - monotonic()) * 1000), 0) + 1 if self._joined else -1
-            ready = [each for each, _ in zmq.zmq_poll(watched, wait_ms)]
+            ready: list[object] = [each for each, _ in zmq.zmq_poll(watched, wait_ms)]
             if agent.bell.fd in ready:
                 agent.bell.hush()
             # A master's last words come before the news that it has hung up.
