@@ -36,6 +36,9 @@ def counterpart(name: str, file: str | None) -> ModuleType | None:
     """This process's version of a module that another one knows by this name and file."""
     if file is None:
         return import_module(name) if name in sys.modules or _origin(name) else None
+    shipped = file.partition(f"{os.sep}omni-run-shipped{os.sep}")[2]
+    if shipped and not os.path.exists(file):  # Another host's copy of a file of the master's.
+        file = os.sep + shipped
     if (module := loaded_from(file)) is not None:
         return module
     if (origin := _origin(name)) is not None:

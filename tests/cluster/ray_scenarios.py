@@ -19,15 +19,21 @@ from support import gone, log, run, until, values, workers
 from tools.benchmarks.namespaces import Host
 
 STAGES = """
-import os, pathlib, socket, time
+import dataclasses, os, pathlib, socket, time
 import orchestrator
 from neighbour import note
+
+@dataclasses.dataclass
+class Mine:
+    text: str
 
 class Look(orchestrator.Stage):
     def __init__(self, words_file, folder):
         self.words, self.folder = pathlib.Path(words_file).read_text(), folder
 
     def process(self, request):
+        if request.input == "MINE":
+            return Mine(request.input)
         note(self.folder, request.input)
         while request.input == "HELD" and socket.gethostname() == "second":
             time.sleep(0.01)
@@ -106,6 +112,7 @@ def a_node_is_lost(folder):
         ThreadPoolExecutor() as threads,
     ):
         assert values(run(omni, "a")) == [("seen: A", "second", "0")]
+        assert values(run(omni, "mine"))[0].text == "MINE"
         [table] = (g for g in ray.util.placement_group_table().values() if len(g["bundles"]) == 2)
         assert table["strategy"] == "PACK"
         assert list(table["bundles"].values()) == [{"CPU": 1}, {"CPU": 1, "GPU": 1}]
