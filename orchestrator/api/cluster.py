@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import shlex
 import socket
@@ -18,9 +19,23 @@ from orchestrator.runtime.failures import log
 from orchestrator.runtime.setup import Cluster
 
 KEYWORDS = ("stage_id", "omni_master_address", "omni_master_port")
-_SECRET_SETTING = re.compile(
-    r"^([^=]*(key|token|secret|password)[^=.]*=)(?!\$\{|\d{1,7}$).*", re.I | re.S
+GROUP_KEYWORDS = ("parallel_config", "tensor_parallel_size")
+_HIDDEN = "YOUR_SECRET"
+# A key's last word decides, since `tokenizer` and `max_tokens` are no secrets; nor is `eos_token`.
+_SECRET_KEY = (
+    r"(?:(?:api|access|secret|private|admin|subscription)[_-]?key(?:_id)?|"
+    r"(?:secret|password|passwd|authorization|credentials?|cookie|(?<=_)key"
+    r"|(?<![be]os_)(?<!pad_)(?<!unk_)(?<!stop_)token))"
 )
+_SECRETS = [
+    re.compile(pattern, re.I | re.S)
+    for pattern in (
+        rf"^([^=]*{_SECRET_KEY}=)(?!\$\{{).+",  # The setting's own key.
+        rf"""({_SECRET_KEY}["']?:\s*)(?![\s"']*\$\{{)(?:"[^"]*"|'[^']*'|[^,}}]+)""",  # A mapping's.
+        rf"([?&]\w*(?:{_SECRET_KEY}|key)=)[^&\s]+",  # In a URL, as is the next.
+        r"(://)[^/@\s]+(?=@)",
+    )
+]
 
 
 @dataclass(frozen=True)
@@ -42,7 +57,8 @@ class Master:
                 raise ConfigError(f"{name} needs omni_master_port (--omni-master-port) beside it.")
             return None
         ids = None if stages is None else _ids(stages, pipeline)
-        return cls(_address(address) or "127.0.0.1", _port(port), ids, tuple(naming))
+        words = (*naming, *_group_flags(pipeline))
+        return cls(_address(address) or "127.0.0.1", _port(port), ids, words)
 
     def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
         from orchestrator.runtime.remote import secret
@@ -54,10 +70,12 @@ class Master:
         @contextmanager
         def invite(port: int, fail: Callable[[OmniError], None]) -> Iterator[None]:
             if others:
+                hidden = any(_HIDDEN in word for word in self.naming)
                 log.warning(
-                    "waiting for %s. With %s, run:\n%s",
+                    "waiting for %s. With %s%s, run:\n%s",
                     " and ".join(spec.label for spec in others),
                     secret.where(),
+                    f", and your own value for {_HIDDEN}" if hidden else "",
                     "\n".join(f"  {self._command(spec.stage_id, port)}" for spec in others),
                 )
             else:
@@ -112,8 +130,21 @@ def naming(model: object, file: object, overrides: Sequence[str]) -> list[str]:
     words = [str(each) for each in (model,) if each is not None]
     words += [] if file is None else ["--stage-configs-path", str(file)]
     for setting in overrides:
-        words += ["--set", _SECRET_SETTING.sub(r"\1SECRET", setting)]
+        words += ["--set", _without_secrets(setting)]
     return words
+
+
+def _without_secrets(setting: str) -> str:
+    for pattern in _SECRETS:
+        setting = pattern.sub(rf"\1{_HIDDEN}", setting)
+    return setting
+
+
+def _group_flags(pipeline: Pipeline) -> Iterator[str]:
+    """The keywords that size a group, since a worker must start as many ranks."""
+    for name in GROUP_KEYWORDS:
+        if (value := pipeline.keywords.get(name)) is not None:
+            yield from (f"--{name.replace('_', '-')}", json.dumps(value, default=vars))
 
 
 def _address(given: Any) -> str | None:

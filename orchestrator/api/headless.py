@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
-from orchestrator.api.cluster import KEYWORDS, Master
+from orchestrator.api.cluster import GROUP_KEYWORDS, KEYWORDS, Master
 from orchestrator.api.options import Options
 from orchestrator.config.placement import place
 from orchestrator.errors import ConfigError
@@ -19,7 +19,7 @@ from orchestrator.runtime.remote.secret import read_secret
 from orchestrator.wire.curve import derive
 
 # What names the graph. All else is the master's to decide.
-_OWN = (*KEYWORDS, "overrides", "stage_configs_path", "parallel_config", "tensor_parallel_size")
+_OWN = (*KEYWORDS, *GROUP_KEYWORDS, "overrides", "stage_configs_path")
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import ConfigError
-from orchestrator.runtime.replicas import Fleet, Order, Replica
+from orchestrator.runtime.replicas import Fleet, Order, Phase, Replica
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
 
@@ -76,7 +76,7 @@ class Loader:
     def fetch(self) -> None:
         """Move on those that have imported."""
         replicas = self._fleet.replicas
-        for replica in (each for each in replicas if each.phase == "imported"):
+        for replica in self._waiting("imported"):
             order = self.order_of(replica)
             if not order.fetches:
                 replica.phase, replica.arguments = "fetched", _arguments(replica, order)
@@ -92,7 +92,7 @@ class Loader:
     def load(self, now: float) -> None:
         """Move on those that have their models."""
         replicas = self._fleet.replicas
-        for replica in (each for each in replicas if each.phase == "fetched"):
+        for replica in self._waiting("fetched"):
             if any(each.phase == "loading" and _share_a_device(replica, each) for each in replicas):
                 continue
             assert replica.host is not None
@@ -101,6 +101,10 @@ class Loader:
             if replica.spec.connector.kind == "own":
                 own["store"] = f"{self.store_prefix}{replica.spec.stage_id}"
             replica.send(replace(self.order_of(replica).load, clock=replica.clock, **own))
+
+    def _waiting(self, phase: Phase) -> list[Replica]:
+        """A host may have gone since, and the news of its worker's end be still on the way."""
+        return [r for r in self._fleet.replicas if r.phase == phase and r.host is not None]
 
 
 def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> Order:

@@ -1,7 +1,8 @@
 """The first start of all workers, in parallel, and in three steps that all take together.
 
 They import their stages, and the arguments are checked against what they find; models are
-fetched; then all load. Any failure ends the whole start, as an exception for the caller.
+fetched; then all load. A failure ends the whole start, as an exception for the caller, unless it
+is that of a headless worker which the start can do without.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from math import inf
 from orchestrator.config.arguments import bind
 from orchestrator.config.graph import StageSpec
 from orchestrator.connectors.reader import unpack
-from orchestrator.errors import ConfigError, StartupError
+from orchestrator.errors import ConfigError, OmniError, StartupError
 from orchestrator.metrics.plan import admit
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.loader import Loader, make_order
@@ -40,13 +41,15 @@ class Startup:
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
         for message in report.messages:
+            if replica.host is None:  # The last words of one that has gone or was sent away.
+                return
             if (failure := self.loader.on_message(replica, message, now)) is not None:
                 self._failed(replica, failure)
 
     def on_exit(self, replica: Replica, cause: str, now: float) -> None:
         replica.phase, replica.due = "down", inf
         if replica.host is not None:  # Otherwise it has gone, and another may join in its place.
-            raise _not_started(replica, f"its worker {cause}")
+            self._lose(replica, _not_started(replica, f"its worker {cause}"))
 
     def advance(self, now: float) -> float:
         """Move all on, raise if a time limit has passed, and return the next."""
@@ -111,12 +114,12 @@ class Startup:
     def _expire(self, now: float) -> float:
         replicas = self._fleet.replicas
         for replica in replicas:
-            if replica.due <= now:
-                raise StartupError(
+            if replica.due <= now and replica.host is not None:
+                text = (
                     f"{replica.spec.label} did not load within stage_init_timeout "
-                    f"({self._timeouts.stage:g} s). Raise it, or see what the stage waits for.",
-                    replica.spec.stage_id,
+                    f"({self._timeouts.stage:g} s). Raise it, or see what the stage waits for."
                 )
+                self._lose(replica, StartupError(text, replica.spec.stage_id))
         self._time_left -= 0 if self._counted is None else now - self._counted
         downloading = any(each.phase == "fetching" for each in replicas)
         self._counted = None if downloading else now
@@ -138,27 +141,31 @@ class Startup:
     def _failed(self, replica: Replica, failure: m.StartFailed) -> None:
         spec: StageSpec = replica.spec
         if failure.blame == "stage":
-            raise _not_started(replica, failure.message, failure.traceback)
+            self._lose(replica, _not_started(replica, failure.message, failure.traceback))
+            return
         text = f"{replica.label if replica.remote else spec.label}: {failure.message}"
         if failure.blame == "missing" and spec.stage_type.extra is not None:
             # All that the pipeline needs, or the next run would only name the next.
             extras = {each.stage_type.extra for each in self.pipeline.stages}
             text += f" Run: pip install 'omni-run[{','.join(sorted(filter(None, extras)))}]'"
         if failure.blame == "config" or not self._check_only:
-            _dismiss(replica, text)
-            raise ConfigError(text)
+            self._lose(replica, ConfigError(text))
+            return
         replica.phase, replica.due = "imported", inf
         if text not in self.warnings:
             self.warnings.append(text)
 
+    def _lose(self, replica: Replica, error: OmniError) -> None:
+        """Tell its host why, and end the start, unless its stage has workers enough without it."""
+        if replica.host is not None:
+            replica.host.dismiss(str(error), failed=True)
+        peers = self._fleet.of(replica.position)
+        others = sum(each.remote and each.host is not None for each in peers if each is not replica)
+        if not replica.remote or others < self._wanted[replica.position]:
+            raise error
+        log.warning("%s\nThe start goes on without it.", error)
+
 
 def _not_started(replica: Replica, cause: str, traceback: str = "") -> StartupError:
     label = replica.label if replica.remote else replica.spec.label
-    error = StartupError(f"{label} did not start: {cause}", replica.spec.stage_id, traceback)
-    _dismiss(replica, str(error))
-    return error
-
-
-def _dismiss(replica: Replica, reason: str) -> None:
-    if replica.host is not None:
-        replica.host.dismiss(reason, failed=True)
+    return StartupError(f"{label} did not start: {cause}", replica.spec.stage_id, traceback)

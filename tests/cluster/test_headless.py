@@ -12,6 +12,7 @@ import pytest
 from cluster_support import APART, TOKEN
 
 from orchestrator import ConfigError, EngineDeadError, Omni, StartupError
+from orchestrator.api.cluster import naming
 from support import (
     PATIENCE_S,
     ROOT,
@@ -89,6 +90,31 @@ def test_the_master_prints_a_command_without_secrets(write_pipeline, master, cap
     assert f"omni-run {pipeline} --set 'suffix.engine_args.end=it'\"'\"'s' --set" in caplog.text
     assert f"--stage-id 1 --omni-master-address 127.0.0.1 --omni-master-port {port}" in caplog.text
     assert TOKEN not in caplog.text and "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("a.engine_args.tokenizer=gpt2", "a.default_sampling_params.max_tokens=null"),
+        *("a.engine_args.eos_token=</s>", "a.engine_args.keyword=sky", "a.engine_args.key=text"),
+        *("a.engine_args.api_key=${oc.env:KEY}", "keys.engine_args={token: '${oc.env:KEY}'}"),
+        *("a.engine_args.api_key=@", "a.runtime.env.HF_TOKEN=@", "a.engine_args.password=@"),
+        *("a.engine_args={n: 1, api_key: @, m: 2}", "a.engine_args.url=http://h/v1?key=@&n=1"),
+    ],
+)
+def test_the_printed_command_hides_secrets_and_nothing_else(setting):
+    _, shown = naming(None, None, [setting.replace("@", "1234567")])
+    assert shown == setting.replace("@", "YOUR_SECRET")
+
+
+def test_the_printed_command_gives_the_worker_the_masters_group_size(
+    write_pipeline, master, caplog, tmp_path
+):
+    (code := tmp_path / "split.py").write_text("def split(x, tensor_parallel_size=1): return x")
+    pipeline = write_pipeline(stage("split", code))
+    _, starting = master(pipeline, stage_id=[], tensor_parallel_size=2, init_timeout=0.1)
+    assert isinstance(starting.exception(), StartupError)
+    assert f"omni-run {pipeline} --tensor-parallel-size 2 --headless" in caplog.text
 
 
 def test_a_worker_may_start_first_and_rejoins_a_restarted_master(joined, chain, tmp_path):
@@ -248,6 +274,21 @@ def test_a_stage_that_cannot_start_is_reported_on_both_sides(chain, master, head
     with pytest.raises(StartupError, match=r"worker 0 on .* did not start.*the weights are gone"):
         starting.result()
     assert worker.status() == 1 and "the weights are gone" in worker.said
+
+
+def test_a_spare_worker_that_cannot_start_does_not_end_the_start(
+    write_pipeline, master, headless, tmp_path, caplog
+):
+    (code := tmp_path / "picky.py").write_text(
+        "import os\nassert 'BROKEN' not in os.environ, 'a bad host'\ndef same(x): return x"
+    )
+    pipeline = write_pipeline(stage("same", code), "same")
+    port, starting = master(pipeline)
+    spare = headless(pipeline, 0, port, env={"BROKEN": "1"})
+    assert spare.status() == 1 and "a bad host" in spare.said
+    headless(pipeline, 1, port)
+    assert values(run(starting.result(), "a")) == ["a"]
+    assert "goes on without it" in caplog.text
 
 
 def test_without_a_token_a_private_file_is_made_and_shared(joined, monkeypatch, tmp_path):
