@@ -56,7 +56,8 @@ class Loader:
             replica.clock = now - message.clock if replica.remote else 0.0
             assign = host.assignment(replica)
             stores = {self.store_prefix + name: spec for name, spec in assign.stores.items()}
-            replica.send(replace(assign, stores=stores))
+            folder = self._fleet.folder if replica.remote else None
+            replica.send(replace(assign, stores=stores, masters_folder=folder))
         elif isinstance(message, m.Described) and phase == "importing":
             self.traits.setdefault(replica.spec.stage_id, message.traits)
             replica.phase, replica.time_left, replica.due = "imported", replica.due - now, inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -129,6 +130,7 @@ class Fleet:
         self.replicas: list[Replica] = []
         self.by_epoch: dict[int, Replica] = {}
         self.unsettled = True  # Some replica is not simply serving.
+        self.folder = pipeline.folder and os.path.realpath(pipeline.folder)
         self._positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
         self._stages = pipeline.stages
         self._post = post

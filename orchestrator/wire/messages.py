@@ -100,6 +100,7 @@ class Assign(_Message):
     folder: str | None
     followers: tuple[dict[str, str], ...] = ()  # In a group, the environments of ranks 1 and up.
     stores: dict[str, ConnectorSpec] = {}  # The user's own connectors, by the name in a `Span`.
+    masters_folder: str | None = None  # For a headless worker, whose `folder` is a copy of it.
 
 
 class Fetch(_Message):

@@ -11,6 +11,30 @@ from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
 _lock = threading.RLock()  # A file may load another while it is being imported.
+_copies: list[tuple[str, str]] = []  # The pipeline's folder here, and on the master.
+
+
+def stand_for(own: str, masters: str) -> None:
+    """Between processes a file goes by the master's path, wherever each host keeps its copy."""
+    _copies[:] = [(os.path.realpath(own), masters)]
+
+
+def masters_path(file: str) -> str:
+    for own, masters in _copies:
+        file = _moved(file, own, masters)
+    return file
+
+
+def own_path(file: str) -> str:
+    for own, masters in _copies:
+        if os.path.exists(copy := _moved(file, masters, own)):
+            return copy
+    return file
+
+
+def _moved(file: str, source: str, target: str) -> str:
+    inner = file.removeprefix(os.path.join(source, ""))
+    return file if inner == file or _installed(file) else os.path.join(target, inner)
 
 
 def module_from_file(path: str) -> ModuleType:

@@ -108,7 +108,7 @@ def describe(cls: type) -> Record | None:
     origin = _Origin(
         cls.__module__,
         cls.__qualname__,
-        os.fsencode(os.path.realpath(file)) if file else None,
+        os.fsencode(modules.masters_path(os.path.realpath(file))) if file else None,
         _member(module, cls.__qualname__) is cls,
         *shape,
         os.urandom(8),
@@ -166,7 +166,7 @@ def _find(origin: _Origin) -> Any:
     """The class's counterpart here, or None if only a stand-in will do."""
     if not origin.importable:
         return None
-    file = os.fsdecode(origin.file) if origin.file else None
+    file = modules.own_path(os.fsdecode(origin.file)) if origin.file else None
     if origin.module in ("__main__", "__mp_main__"):  # Importing it would run the script again.
         return _member(modules.loaded_from(file), origin.qualname) if file else None
     try:

@@ -11,6 +11,7 @@ from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
 from orchestrator.errors import ConfigError, InvalidRequest
 from orchestrator.wire import messages as m
+from orchestrator.wire import modules
 from orchestrator.worker import accelerator, loading
 from orchestrator.worker.blame import log
 from orchestrator.worker.collector import importing
@@ -29,6 +30,8 @@ class Tenant:
         self._stage: Stage | None = None
 
     def import_code(self, assign: m.Assign) -> None:
+        if assign.folder and assign.masters_folder:
+            modules.stand_for(assign.folder, assign.masters_folder)
         resolve = partial(loading.resolve, beside=assign.folder)
         with nullcontext() if self._inline else importing():
             self.target = resolve(assign.stage)

@@ -68,6 +68,36 @@ def test_values_cross_equal_by_the_route_that_the_hosts_have(joined, caplog, env
     assert omni.status()["master"]["dropped"] == 0
 
 
+BOXES = """
+from dataclasses import dataclass
+
+@dataclass
+class Box:
+    text: str
+
+def pack(text):
+    return Box(text)
+
+def repack(box):
+    assert type(box) is Box
+    return Box(box.text + "!")
+"""
+
+
+def test_a_class_is_the_same_in_a_copy_of_the_pipeline_at_another_path(master, headless, tmp_path):
+    for folder in (here := tmp_path / "here", there := tmp_path / "there"):
+        folder.mkdir()
+        (folder / "boxes.py").write_text(BOXES)
+        (folder / "boxes.yaml").write_text(
+            "stage_args: [{stage_type: boxes.py:pack}, {stage_type: boxes.py:repack},"
+            " {stage_type: boxes.py:repack, name: again}]"
+        )
+    port, starting = master(here / "boxes.yaml", stage_id=[0, 2])
+    headless(there / "boxes.yaml", 1, port, env=APART)
+    [box] = values(run(starting.result(), "a"))
+    assert box.text == "a!!"
+
+
 def test_streams_cross_in_both_directions_and_a_full_pool_sends_inline(
     write_pipeline, master, headless, tmp_path
 ):
