@@ -265,7 +265,9 @@ class Engine:
         scheduler, controller, pool, due = self.scheduler, self.controller, self._pool, 0.0
         assert pool is not None
         while not self._closing:
-            reports = self._hub.wait(due - monotonic())
+            # A deadline must not be judged while the answer to it lies unread.
+            busy = len(scheduler.board.requests) != 1 or due != inf
+            reports = self._hub.wait(due - monotonic(), busy)
             self._rung = False
             now = monotonic()
             self._take(supervisor, reports, now)

@@ -71,7 +71,8 @@ class Hub:
             raise OSError(error.errno, error.strerror) from None
         return channel, address
 
-    def wait(self, seconds: float) -> list[Report]:
+    def wait(self, seconds: float, busy: bool = True) -> list[Report]:
+        """Unless `busy`, it takes one frame: asking for another costs more than it would find."""
         watched = self._watched
         stuck = list(self.stuck)
         if stuck:
@@ -81,7 +82,7 @@ class Hub:
         for ready, _ in zmq.zmq_poll(watched, timeout):
             if (channel := self._reports) is not None and ready is channel:
                 reports.append(self._decode(channel.recv()))
-                while len(reports) < _FRAMES_AT_ONCE and channel.get(zmq.EVENTS):
+                while busy and len(reports) < _FRAMES_AT_ONCE and channel.get(zmq.EVENTS):
                     reports.append(self._decode(channel.recv()))
             elif isinstance(ready, int):
                 self.bell.hush()

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import msgspec
 import zmq
 
-from orchestrator.wire.messages import Report, ToWorker
+from orchestrator.wire.messages import Report, Run, ToWorker
 
 
 class Link(Protocol):
@@ -56,6 +56,8 @@ class SocketLink:
         messages: list[ToWorker] = []
         if timeout is None and fd is None:
             messages = self._decode(inbox.recv())
+            if len(messages) == 1 and type(messages[0]) is Run:
+                return messages  # Under a backlog, they come several to a frame.
         elif timeout != 0:
             wait_readable(inbox, fd, timeout)
         while inbox.get(zmq.EVENTS):

@@ -113,7 +113,8 @@ def a_node_is_lost(folder):
     ):
         assert values(run(omni, "a")) == [("seen: A", "second", "0")]
         assert values(run(omni, "mine"))[0].text == "MINE"
-        [table] = (g for g in ray.util.placement_group_table().values() if len(g["bundles"]) == 2)
+        groups = ray.util.placement_group_table().values()
+        [table] = (g for g in groups if len(g["bundles"]) == 2 and g["state"] != "REMOVED")
         assert table["strategy"] == "PACK"
         assert list(table["bundles"].values()) == [{"CPU": 1}, {"CPU": 1, "GPU": 1}]
 
