@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any
 
 import msgspec
 
 from orchestrator.config.graph import StageSpec
-from orchestrator.scheduler.state import Entry
 from orchestrator.wire.messages import Detail
 
 _PLAIN = Detail()
@@ -31,14 +29,17 @@ class Account(msgspec.Struct, gc=False):
     worker: int = 0  # Its epoch.
 
 
+WIDTH = len(Account.__struct_fields__)
+
+
 def request_metrics(
-    born: float, at: float, position: int, usage: Sequence[Entry], stages: Sequence[StageSpec]
+    born: float, at: float, position: int, usage: Sequence[Any], stages: Sequence[StageSpec]
 ) -> dict[str, Any]:
     """As they stood when the stage at `position` gave an output, `at` that time."""
     figures: dict[str, Any] = {"latency_ms": _ms(at - born)}
     by_stage: dict[int, list[Account]] = {}
-    for visit in starmap(Account, usage):
-        if visit.ended <= at:
+    for start in range(0, len(usage), WIDTH):
+        if (visit := Account(*usage[start : start + WIDTH])).ended <= at:
             by_stage.setdefault(visit.position, []).append(visit)
     if firsts := [each.first_chunk for each in by_stage.get(position, ()) if each.first_chunk]:
         figures["first_chunk_ms"] = _ms(min(firsts) - born)

@@ -7,10 +7,8 @@ from itertools import compress
 from operator import add, sub
 from typing import Any
 
-from orchestrator.metrics.figures import Account, decoded, ratio
+from orchestrator.metrics.figures import WIDTH, Account, decoded, ratio
 from orchestrator.metrics.histogram import COUNTS, Histogram
-
-_WIDTH = len(Account.__struct_fields__)
 
 
 class StageTotals:
@@ -23,7 +21,7 @@ class StageTotals:
     def add(self, flat: list[Any], stride: int) -> None:
         """`flat` has entries end to end. Slices make columns of it, with no Python for a visit."""
         compute, transfer, queued, ended, bytes_in, bytes_out, firsts, details = (
-            flat[column::_WIDTH] for column in range(1, 9)
+            flat[column::WIDTH] for column in range(1, 9)
         )
         count, computed, moved = len(compute), sum(compute), sum(transfer)
         self._compute.add_sample(compute[::stride], count, computed)
@@ -38,8 +36,8 @@ class StageTotals:
         batches = [each.batched / each.calls for each in filter(None, details) if each.calls]
         self._batch.add(batches)
         self._batch.add_sample([1], count - len(batches), count - len(batches))
-        for start in compress(range(0, len(flat), _WIDTH), details) if any(details) else ():
-            self._count(Account(*flat[start : start + _WIDTH]))
+        for start in compress(range(0, len(flat), WIDTH), details) if any(details) else ():
+            self._count(Account(*flat[start : start + WIDTH]))
 
     def _count(self, visit: Account) -> None:
         assert visit.detail is not None

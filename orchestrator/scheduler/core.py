@@ -223,7 +223,7 @@ class Scheduler:
             worker.node.position, usage.compute, usage.transfer, visit.queued_at, board.now,
             visit.size, size, first_chunk, usage.detail, request.id, worker.epoch,
         )  # fmt: skip
-        request.usage.append(entry)
+        request.usage.extend(entry)
         board.usage.append(entry)
 
     def _answered(self, worker: Worker, ticket: int) -> Visit | None:

@@ -3,16 +3,20 @@
 A *request* is one prompt. A *visit* is one attempt to run one stage for it. Stages joined by
 streaming edges run at the same time, so their visits form a *team*, which is placed, cancelled and
 retried as one. Shared memory is held by reference: a `Result` keeps its slots leased.
+
+A `Struct` is quicker to make than a dataclass, and slower to change. So the records that last, and
+change at every visit, are dataclasses.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from heapq import heapify, heappush
 from itertools import islice
 from typing import Any, Final, Literal
 from weakref import WeakValueDictionary
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
@@ -37,18 +41,22 @@ class Result(Struct, gc=False):
     companions: dict[str, Value] | None = None
 
 
-class Node(Struct, eq=False):
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
     """One stage, or the caller as the source of a streamed prompt."""
 
     spec: StageSpec
     position: int = -1
     stepped: bool = False
     exact: bool = False  # Its workers hold one batch, and never more.
-    readers: list[Node] = []
-    followers: list[Node] = []  # Those that stream from it, directly or not.
-    gates: list[Node] = []  # The stages whose queues a visit here, with its team, will add to.
-    workers: list[Worker] = []
-    queue: list[tuple[float, int, int, Visit]] = []  # A heap, which also holds ended visits.
+    readers: list[Node] = field(default_factory=list)
+    # Those that stream from it, directly or not.
+    followers: list[Node] = field(default_factory=list)
+    # The stages whose queues a visit here, with its team, will add to.
+    gates: list[Node] = field(default_factory=list)
+    workers: list[Worker] = field(default_factory=list)
+    # A heap, which also holds ended visits.
+    queue: list[tuple[float, int, int, Visit]] = field(default_factory=list)
     queued: int = 0
     queued_bytes: int = 0
     at_joins: int = 0  # This stage's results that wait at a join for another's.
@@ -77,7 +85,8 @@ class Plan(Struct, frozen=True):
     nodes: frozenset[Node]
 
 
-class Worker(Struct, eq=False):
+@dataclass(eq=False, slots=True, repr=False)
+class Worker:
     """One start of one replica."""
 
     node: Node
@@ -85,14 +94,16 @@ class Worker(Struct, eq=False):
     credit: int
     epoch: int = 0
     closed: bool = False  # It takes no new work: it is catching up, or draining.
-    sessions: dict[Session, None] = {}
-    held: dict[int, Visit] = {}  # By ticket, until the worker has answered; cancelled ones too.
+    sessions: dict[Session, None] = field(default_factory=dict)
+    # By ticket, until the worker has answered; cancelled ones too.
+    held: dict[int, Visit] = field(default_factory=dict)
     load: int = 0  # Held visits that have all their input.
     open: int = 0  # Held visits that await more.
     solo: Visit | None = None  # A suspect, which must be alone.
-    pinned: dict[int, list[Any]] = {}  # By slot, a lease for each time that it was sent there.
-    inbox: list[ToWorker] = []  # The next frames.
-    control: list[ToWorker] = []
+    # By slot, a lease for each time that it was sent there.
+    pinned: dict[int, list[Any]] = field(default_factory=dict)
+    inbox: list[ToWorker] = field(default_factory=list)  # The next frames.
+    control: list[ToWorker] = field(default_factory=list)
     busy: float = 0.0  # Seconds and bytes since a visit last ended.
     moved: int = 0
     seconds_each: float = 0.0
@@ -128,7 +139,7 @@ class Request(Struct, eq=False, weakref=True):
     wants_chunks: bool = False
     bounded: bool = False  # `max_queued` applies.
     session: Session | None = None
-    usage: list[Entry] = []
+    usage: list[Any] = []  # Its entries, end to end: fewer objects for the collector.
     order: int = 0
     finals_left: int = 0
     delivered: bool = False
@@ -213,7 +224,8 @@ class Event(Struct, gc=False):
     numbers: tuple[int, ...] = ()
 
 
-class Board(Struct, eq=False):
+@dataclass(eq=False, slots=True, repr=False)
+class Board:
     """All that the parts of the scheduler share, and the actions that they leave for the loop."""
 
     nodes: list[Node]  # By position.
@@ -222,24 +234,25 @@ class Board(Struct, eq=False):
     companion_timeout: float
     caller_buffer: int  # Units of chunks that a caller may leave unread.
     now: float = 0.0
-    requests: dict[str, Request] = {}  # Oldest first.
+    requests: dict[str, Request] = field(default_factory=dict)  # Oldest first.
     # Those that have ended, and whose callers may still be reading their chunks.
     unread: WeakValueDictionary[str, Request] = field(default_factory=WeakValueDictionary)
     serial: int = 0  # Numbers requests, queue entries and tickets.
     # A heap of deadlines: a request's own, or with a node, its companions'.
-    timers: list[tuple[float, int, Request, Node | None]] = []
-    given_up: dict[Node, str] = {}  # Stages with no replica left, and why.
+    timers: list[tuple[float, int, Request, Node | None]] = field(default_factory=list)
+    given_up: dict[Node, str] = field(default_factory=dict)  # Stages with no replica left, and why.
     holding: bool = False  # New requests wait in `deferred`, outside the graph.
-    deferred: dict[Request, None] = {}
-    lobby: dict[Session, None] = {}  # Sessions that wait for slots, oldest first.
+    deferred: dict[Request, None] = field(default_factory=dict)
+    # Sessions that wait for slots, oldest first.
+    lobby: dict[Session, None] = field(default_factory=dict)
     lobby_shut: bool = False
-    turns: dict[Session, None] = {}  # Those whose next request may be due.
-    events: list[Event] = []
-    news: list[tuple[Session, Literal["place", "open", "lost"]]] = []
-    answers: list[tuple[Answer, Result | None]] = []
-    usage: list[Entry] = []
-    dirty: dict[Worker, None] = {}  # Those with messages to send.
-    hung: list[Worker] = []  # Those to kill.
+    turns: dict[Session, None] = field(default_factory=dict)  # Those whose next request may be due.
+    events: list[Event] = field(default_factory=list)
+    news: list[tuple[Session, Literal["place", "open", "lost"]]] = field(default_factory=list)
+    answers: list[tuple[Answer, Result | None]] = field(default_factory=list)
+    usage: list[Entry] = field(default_factory=list)
+    dirty: dict[Worker, None] = field(default_factory=dict)  # Those with messages to send.
+    hung: list[Worker] = field(default_factory=list)  # Those to kill.
 
     @property
     def waiting(self) -> int:

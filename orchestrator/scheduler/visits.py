@@ -30,12 +30,16 @@ def enter(
     """Queue the request at a stage whose inputs are complete."""
     if route.followers:
         form(board, request, Team(route, inputs, size))
-    else:
+    elif request.deaths or board.given_up:
         enqueue(board, Visit(request, route, inputs, size, route.mode))
+    else:
+        visit = Visit(request, route, inputs, size, route.mode, board.now)
+        request.visits[visit] = None
+        _push(board, visit, request.priority)
 
 
 def enqueue(board: Board, visit: Visit) -> None:
-    request, node = visit.request, visit.route.node
+    request = visit.request
     members = visit.team.members if visit.team else (visit,)
     priority = request.priority
     for member in members:
@@ -44,13 +48,18 @@ def enqueue(board: Board, visit: Visit) -> None:
         if request.deaths and (member.route.node, member.item) in request.deaths:
             member.solo = True
             priority = -inf  # Its worker has just restarted, so now is when it is empty.
-    board.serial += 1
-    heappush(node.queue, (priority, request.order, board.serial, visit))
-    node.queued += 1
-    node.queued_bytes += visit.size
+    _push(board, visit, priority)
     for member in members if board.given_up else ():
         if (reason := board.given_up.get(member.route.node)) is not None:
             fail(board, request, "worker_died", reason, member.route.node)
+
+
+def _push(board: Board, visit: Visit, priority: float) -> None:
+    node = visit.route.node
+    board.serial += 1
+    heappush(node.queue, (priority, visit.request.order, board.serial, visit))
+    node.queued += 1
+    node.queued_bytes += visit.size
 
 
 def form(board: Board, request: Request, team: Team) -> None:

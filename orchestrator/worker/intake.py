@@ -12,7 +12,17 @@ from typing import Any
 from orchestrator.connectors.reader import Leases, read, unpack
 from orchestrator.errors import InvalidRequest, suggest
 from orchestrator.wire.completion import completions
-from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, SPLIT, STREAM, Load, Progress, Run
+from orchestrator.wire.messages import (
+    EXPAND,
+    ITEM,
+    MEMBER,
+    SPLIT,
+    STREAM,
+    Load,
+    Payload,
+    Progress,
+    Run,
+)
 from orchestrator.wire.values import Output
 from orchestrator.worker.request import Companion, Request
 
@@ -41,9 +51,16 @@ class Intake:
             request.streaming = True
             sources = []
         elif not run.inputs:
-            prompt = request.prompt
+            prompt = request.prompt = request._read_prompt()
             request.input = prompt.get("prompt", prompt)
             sources = [Output(request.input)] if self._vllm_form else []
+        elif (
+            len(run.inputs) == 1 and type(only := run.inputs[0]) is Payload and not self._vllm_form
+        ):
+            request.input, sources = unpack(only, request._leases), []
+            if type(source := request.input) is Output:
+                request.input = source.value
+                request._note(source)
         else:
             sources = [
                 Output(None) if each is None else read(each, request._leases) for each in run.inputs
@@ -120,10 +137,11 @@ class WorkerRequest(Request):
         self._leases = leases
         self._intake = intake
 
-    @cached_property
-    def prompt(self) -> dict[str, Any]:  # type: ignore[override]
+    def _read_prompt(self) -> dict[str, Any]:
         prompt = unpack(self._run.prompt, self._leases)
         return prompt if isinstance(prompt, dict) else {"prompt": prompt}
+
+    prompt: Any = cached_property(_read_prompt)
 
     @cached_property
     def meta(self) -> dict[str, Any]:  # type: ignore[override]
