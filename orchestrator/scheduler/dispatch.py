@@ -17,7 +17,7 @@ from orchestrator.wire import messages as m
 
 HORIZON_S = 0.008  # A worker is sent about this much work ahead,
 AHEAD_BYTES = 32 * 2**20  # and this many bytes,
-AHEAD_VISITS = 128  # and never more visits than this.
+AHEAD_VISITS = 256  # and never more visits than this.
 BACKLOG_BYTES = 64 * 2**20
 
 

@@ -14,8 +14,8 @@ from time import perf_counter
 from orchestrator.wire.messages import FromWorker, Release, Report
 from orchestrator.worker.link import Link
 
-_FRAME_MESSAGES = 32
-_FRAME_S = 0.001
+_FRAME_MESSAGES = 128
+_FRAME_S = 0.002
 _TICK_S = 0.01
 
 
