@@ -33,7 +33,6 @@ class Wishes(NamedTuple):
 
 class Recorder:
     def __init__(self, pipeline: Pipeline, wishes: Wishes = Wishes()) -> None:  # noqa: B008
-        self.traced = wishes.trace is not None
         self._stages = [StageTotals() for _ in pipeline.stages]
         self._requests = RequestTotals()
         # What is yet to be added up: each stage's entries end to end, and how many those are.
