@@ -349,7 +349,9 @@ class Engine:
             session.over = reason
             session.sink("lost", 0)
         error = RequestFailed("aborted", reason)
-        _deliver([Event(each, "error", now, last=True, error=error) for each in left if each.sink])
+        endings = [Event(each, "error", now, last=True, error=error) for each in left if each.sink]
+        _deliver(list(endings))
+        self.recorder.take([], endings)
 
 
 class _Call:
