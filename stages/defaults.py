@@ -13,6 +13,7 @@ import yaml
 from orchestrator import ConfigError
 
 from .hub import fetch_model
+from .hub.files import config_files
 
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 
@@ -23,7 +24,7 @@ def pipeline_for(model: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
         model,
         revision=keywords.get("revision"),
         source=keywords.get("model_source"),
-        patterns=["config.json", "model_index.json"],
+        select=config_files,
     )
     if Path(folder, "model_index.json").is_file():
         return _single("diffusion", model)

@@ -253,7 +253,7 @@ def lora(model: str, folder: Path, seed: int = 0, **configs) -> str:
 
 def reference(folder: str):
     """diffusers' own pipeline, as a function that takes a seed in place of a generator."""
-    pipe = diffusers.DiffusionPipeline.from_pretrained(fetch_model(folder))  # No call to the hub.
+    pipe = diffusers.DiffusionPipeline.from_pretrained(fetch_model(folder))
     pipe.set_progress_bar_config(disable=True)
 
     def call(seed, **arguments):

@@ -1,21 +1,15 @@
-"""Turns a model's name into a local folder, from Hugging Face, ModelScope or the disk.
-
-A model that is wholly in the cache is used as it is, with no request to the hub. "Wholly" is
-judged against the hub's list of files, kept from the first download, so that an interrupted
-download is completed and never taken for a model.
-"""
+"""Turns a model's name into a local folder, from Hugging Face, ModelScope or the disk."""
 
 from __future__ import annotations
 
 import os
 import re
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 from orchestrator import ConfigError, Stage
 
-from . import hugging_face, modelscope
+from .files import Selector, model_files
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -51,18 +45,18 @@ def fetch_model(
     *,
     revision: str | None = None,
     source: str | None = None,
-    patterns: Sequence[str] | None = None,
+    select: Selector = model_files,
 ) -> str:
     """A local folder that holds `model`, which is a folder already or a name on a hub.
 
-    `patterns` are globs for the files to take. Without them it takes the configs, the tokenizers
-    and one format of weights.
+    `select` chooses the files to download. By default those are the configs, the tokenizers and
+    one format of weights.
     """
     if not isinstance(model, str | os.PathLike) or not model:
         raise ConfigError(f"model must be a name such as owner/model, or a folder, not {model!r}")
     if not isinstance(revision, str | None):
         raise ConfigError(f"revision must be text: put {revision!r} in quotes")
-    fetch = modelscope.fetch if _pick_source(source) == "modelscope" else hugging_face.fetch
+    source = _pick_source(source)
     model = os.fspath(model)
     path = os.path.abspath(os.path.expanduser(model))
     if os.path.isdir(path):
@@ -74,7 +68,12 @@ def fetch_model(
             f"Model {model!r} is not a folder (looked for {path!r}). "
             "Mend the path, or give a name on the hub, such as owner/model."
         )
-    return fetch(model, revision, patterns)
+    # A hub's client is imported only for a model that needs it.
+    if source == "modelscope":
+        from .modelscope import fetch
+    else:
+        from .hugging_face import fetch
+    return fetch(model, revision, select)
 
 
 def _pick_source(source: str | None) -> str:

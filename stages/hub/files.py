@@ -1,75 +1,172 @@
-"""Which of a repository's files a model needs, and whether a folder has them."""
+"""Which of a repository's files a stage needs.
+
+Like the models' own loaders, this asks for files by name and follows what they name in turn. A
+hub's list of files only adds names to try, because a mirror's list may be wrong or empty. The same
+walk runs over the cache when the hub is out of reach. Weights are asked for last, so a download
+that was interrupted lacks some of them.
+"""
 
 from __future__ import annotations
 
-import glob
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
 
 from orchestrator import ConfigError
 
-_WEIGHTS = (".safetensors", ".bin")  # The formats that the stages load, best first.
-_VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8|ema|non_ema)[.-]|^consolidated|^training_args")
+_USUAL_NAMES = (
+    "adapter_config.json",
+    "adapter_model.bin",
+    "adapter_model.safetensors",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "pytorch_lora_weights.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "scheduler_config.json",
+    "special_tokens_map.json",
+    "spiece.model",
+    "spk_dict.pt",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+_WEIGHTS = re.compile(r"\.(safetensors|bin)(?P<index>\.index(\.\w+)?\.json)?$")
+_SHARD = re.compile(r"-\d+-of-\d+")
+_VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8|ema|non_ema)[.-]|^consolidated")
 _UNUSED = re.compile(
-    r"^\.|^(optimizer|scheduler)\.pt$|^events\.out|\.(onnx\w*|onnx\.data|gguf|ggml|ckpt|pth|h5"
-    r"|msgpack|ot|pb|tflite|mlmodel|nemo|xml|md|pdf|ipynb|png|jpe?g|gif|webp|svg|mp4|wav|zip)$",
+    r"^\.|^(optimizer|scheduler)\.pt$|^events\.out|^training_args|\.(onnx\w*|onnx\.data|gguf|ggml"
+    r"|ckpt|pth|h5|msgpack|ot|pb|tflite|mlmodel|nemo|xml|md|pdf|ipynb|png|jpe?g|gif|webp|svg|mp4"
+    r"|wav|zip)$",
     re.IGNORECASE,
 )
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.(\w+)\s+import", re.MULTILINE)
 
 
-def choose_files(files: Iterable[str], patterns: Sequence[str] | None = None) -> list[str]:
-    """Those of a repository's files that match `patterns`, or else those needed to load it."""
-    if patterns is not None:
-        return sorted(file for file in files if any(fnmatchcase(file, each) for each in patterns))
-    folders: dict[PurePosixPath, list[str]] = defaultdict(list)
-    for path in map(PurePosixPath, files):
+class MissingFiles(Exception):
+    """A repository lacks files that the stage cannot do without. The message names them."""
+
+
+class Repository(Protocol):
+    def list_files(self) -> Collection[str]:
+        """Names that the repository may have."""
+
+    def get(self, names: Iterable[str]) -> dict[str, Path]:
+        """The local path of each of these files that the repository does have."""
+
+
+# Takes files from a repository, or raises MissingFiles.
+Selector = Callable[[Repository], object]
+
+
+class LocalRepository:
+    """A folder in a hub client's cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def list_files(self) -> list[str]:
+        files = (path for path in self._folder.rglob("*") if path.is_file())
+        return [path.relative_to(self._folder).as_posix() for path in files]
+
+    def get(self, names: Iterable[str]) -> dict[str, Path]:
+        return {name: path for name in names if (path := self._folder / name).is_file()}
+
+
+def named_files(*names: str) -> Selector:
+    """A selector that needs every one of `names`."""
+    return lambda repository: _require(repository, names)
+
+
+def config_files(repository: Repository) -> None:
+    """The selector for the files that tell what kind of model a repository holds."""
+    if not repository.get(["config.json", "model_index.json"]):
+        raise MissingFiles("config.json or model_index.json")
+
+
+def model_files(repository: Repository) -> None:
+    """The selector for a model or an adapter: configs, tokenizers and one format of weights."""
+    listed: dict[str, set[str]] = defaultdict(set)
+    for path in map(PurePosixPath, repository.list_files()):
         if not _UNUSED.search(path.name):
-            folders[path.parent].append(path.name)
-    root = folders.pop(PurePosixPath(), [])
-    if "model_index.json" not in root:
-        # transformers keeps everything at the top. Subfolders hold exports and checkpoints.
-        folders = {at: names for at, names in folders.items() if "chat_template" in at.name}
-    elif any(name.endswith(_WEIGHTS) for names in folders.values() for name in names):
-        # Beside diffusers' component folders, weights at the top are single-file checkpoints.
-        root = [name for name in root if not name.endswith((*_WEIGHTS, ".pt"))]
-    folders[PurePosixPath()] = root
-    return sorted(str(at / name) for at, names in folders.items() for name in _one_format(names))
+            listed["" if len(path.parts) == 1 else f"{path.parent}/"].add(path.name)
+
+    # Other subfolders than these hold exports and training checkpoints.
+    folders = {at: names for at, names in listed.items() if "chat_template" in at}
+    index = _read_json(repository.get(["model_index.json"]).get("model_index.json"))
+    components = [f"{key}/" for key, part in index.items() if isinstance(part, list) and any(part)]
+    folders |= {at: listed[at] or set(_USUAL_NAMES) for at in components}
+    folders[""] = {name for name in listed[""] if not (index and name.endswith(".pt"))}
+    folders[""].update(_USUAL_NAMES)
+
+    everything = (at + name for at, names in folders.items() for name in names)
+    small = repository.get(sorted(name for name in everything if not _WEIGHTS.search(name)))
+    _get_remote_code(repository, small)
+    # Beside diffusers' component folders, weights at the top are single-file checkpoints.
+    for at in [at for at in components if f"{at}config.json" in small] or [""]:
+        _get_weights(repository, at, folders[at])
 
 
-def _one_format(names: list[str]) -> list[str]:
-    """One folder's files, with only the best of its sets of weights."""
-    weights = [name for name in names if name.endswith(_WEIGHTS)]
-    rank = {name: (bool(_VARIANT.search(name)), name.endswith(".bin")) for name in weights}
-    best = min(rank.values(), default=None)
-    return [name for name in names if rank.get(name, best) == best]
+def _get_weights(repository: Repository, folder: str, names: Iterable[str]) -> None:
+    """Takes the best whole set: full weights before variants, and safetensors before pickles."""
+    formats: dict[tuple[bool, bool], list[str]] = defaultdict(list)
+    for name in sorted(names):
+        if (match := _WEIGHTS.search(name)) and not _SHARD.search(name):
+            formats[bool(_VARIANT.search(name)), match[1] == "bin"].append(folder + name)
+    missing = MissingFiles(f"weights in {folder}" if folder else "weights")
+    for _, candidates in sorted(formats.items()):
+        if found := repository.get(candidates):
+            indexes = [_read_json(path) for name, path in found.items() if name.endswith(".json")]
+            maps = [index.get("weight_map", {}) for index in indexes]
+            shards = {folder + name for each in maps for name in each.values()}
+            try:
+                return _require(repository, sorted(shards))
+            except MissingFiles as error:
+                missing = error
+    raise missing
 
 
-def holds(folder: str | Path, files: list[str]) -> bool:
-    return bool(files) and all(Path(folder, file).is_file() for file in files)
+def _get_remote_code(repository: Repository, files: dict[str, Path]) -> None:
+    """Takes the Python files that the configs' `auto_map` names, and those that they import."""
+    configs = [_read_json(path) for name, path in files.items() if name.endswith("config.json")]
+    classes = json.dumps([config.get("auto_map") for config in configs])
+    modules, seen = set(re.findall(r'"(\w+)\.\w+"', classes)), set[str]()
+    while new := modules - seen:
+        seen |= new
+        for path in repository.get(f"{module}.py" for module in new).values():
+            modules.update(name.decode() for name in _RELATIVE_IMPORT.findall(path.read_bytes()))
 
 
-def wanted_patterns(model: str, files: Iterable[str], patterns: Sequence[str] | None) -> list[str]:
-    """`choose_files` as patterns for a hub's client, which takes none to mean everything."""
-    chosen = choose_files(files, patterns)
-    if not chosen:
-        what = " or ".join(patterns) if patterns else "config or weights"
-        raise ConfigError(f"Model {model!r} has no {what}. Check the name.")
-    return [glob.escape(file) for file in chosen]
+def _require(repository: Repository, names: Collection[str]) -> None:
+    found = repository.get(names)
+    for name in names:
+        if name not in found:
+            raise MissingFiles(name)
 
 
-def looks_whole(folder: Path, patterns: Sequence[str] | None) -> bool:
-    """A guess, for a folder whose list of files is not known."""
-    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    if patterns is not None:
-        return bool(choose_files(files, patterns))
-    for index in folder.rglob("*.safetensors.index.json"):
-        if not holds(index.parent, list(json.loads(index.read_bytes())["weight_map"].values())):
-            return False
-    return any(file.endswith(_WEIGHTS) for file in files)
+def _read_json(path: Path | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a JSON object ({error}). Download it again.") from None
 
 
 def explain_failure(model: str, hub: str, cause: Exception | str, cache_variable: str) -> str:

@@ -1,81 +1,136 @@
-"""Fetches a model with Hugging Face's client, which is imported only once it is needed."""
+"""Fetches a model with Hugging Face's client, which alone reads and writes its cache's layout."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
-from uuid import uuid4
+
+import huggingface_hub as hub
+from httpx2 import HTTPError
+from huggingface_hub import constants, errors
 
 from orchestrator import ConfigError
 
-from .files import choose_files, explain_failure, holds, looks_whole, wanted_patterns
+from .files import LocalRepository, MissingFiles, Selector, explain_failure
+from .progress import Progress
 
-_LISTING_TIMEOUT_S = 20
+_PARALLEL_FILES = 8
+_FAILURES = (MissingFiles, OSError, HTTPError, errors.HFValidationError, errors.XetDownloadError)
 
 
-def fetch(model: str, revision: str | None, patterns: Sequence[str] | None) -> str:
-    import huggingface_hub as hub
-    from httpx2 import HTTPError
-    from huggingface_hub import errors
-
-    cached, listed = None, False
+def fetch(model: str, revision: str | None, select: Selector) -> str:
+    cached = None
     try:
-        with suppress(errors.LocalEntryNotFoundError, errors.CachedRepoTreeNotFoundError):
-            cached = hub.snapshot_download(
-                model, revision=revision, local_files_only=True, allow_patterns=[]
-            )
-            files = [file.path for file in hub.get_cached_repo_tree(model, revision=revision)]
-            listed = True
-            if holds(cached, choose_files(files, patterns)):
-                return cached
-        return _download(model, revision, patterns)
-    except (OSError, HTTPError, errors.HFValidationError, errors.XetDownloadError) as error:
-        # Another program, such as transformers, fills the cache without keeping the list of files.
-        if cached and not listed and looks_whole(Path(cached), patterns):
-            return cached
+        cached = _cached_snapshot(model, revision)
+        with closing(Progress(model, shown=not constants.HF_HUB_DISABLE_PROGRESS_BARS)) as progress:
+            remote = _Remote(model, revision, progress)
+            if cached:  # Stay at the cached commit, as long as the hub has the rest of it.
+                with suppress(MissingFiles, errors.RevisionNotFoundError):
+                    return remote.download(select, cached)
+            return remote.download(select, None)
+    except _FAILURES as error:
+        if cached:
+            with suppress(MissingFiles):
+                select(LocalRepository(cached))
+                return str(cached)
         raise ConfigError(_explain(model, revision, error)) from None
 
 
-def _download(model: str, revision: str | None, patterns: Sequence[str] | None) -> str:
-    """The files of one commit, even if the branch moves meanwhile."""
-    import huggingface_hub as hub
-
-    # Of these calls only this one takes a timeout, so it goes first.
-    info = hub.model_info(model, revision=revision, timeout=_LISTING_TIMEOUT_S)
-    files = [file.rfilename for file in info.siblings or ()]
-    wanted = wanted_patterns(model, files, patterns)
-    with _progress(model) as relay:
-        folder = hub.snapshot_download(
-            model, revision=info.sha, allow_patterns=wanted, tqdm_class=relay
+def _cached_snapshot(model: str, revision: str | None) -> Path | None:
+    """The cache's folder for the commit that `revision` last named. It may lack any file."""
+    try:
+        return Path(
+            hub.snapshot_download(
+                model, revision=revision, local_files_only=True, allow_patterns=[]
+            )
         )
-    # If its own listing fails, the client returns whatever part of the model the cache has.
-    if not holds(folder, choose_files(files, patterns)):
-        cause = "it did not list the model's files"
-        raise ConfigError(explain_failure(model, "Hugging Face", cause, "HF_HOME"))
-    _point_at(Path(folder), revision or hub.constants.DEFAULT_REVISION)
-    return folder
+    except errors.LocalEntryNotFoundError:
+        return None
 
 
-def _point_at(snapshot: Path, revision: str) -> None:
-    """The client would move the name before downloading, and so away from a model that works."""
-    if revision != snapshot.name:
-        with suppress(OSError):  # A cache that may only be read.
-            ref = snapshot.parents[1] / "refs" / revision
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            draft = snapshot.parents[1] / f"ref-{uuid4().hex}"
-            draft.write_text(snapshot.name)
-            draft.replace(ref)
+class _Remote:
+    """A repository on the hub, whose files are downloaded as a selector asks for them."""
+
+    def __init__(self, model: str, revision: str | None, progress: Progress) -> None:
+        self._model = model
+        self._revision = revision
+        self._progress = progress
+        self._listed: list[str] | None = None
+        self._listing_error: Exception | None = None
+        self._pinned: Path | None = None
+        self._snapshots: set[Path] = set()  # The folders that the files have arrived in.
+
+    def download(self, select: Selector, snapshot: Path | None) -> str:
+        """Completes `snapshot`, or with None takes whichever commit the revision names."""
+        self._pinned, self._snapshots = snapshot, set()
+        try:
+            select(self)
+        except MissingFiles:
+            # Where no file at all is served, the listing's error says why: no such model, say.
+            if self._listing_error and not (snapshot or self._snapshots):
+                raise self._listing_error from None
+            raise
+        if len(self._snapshots) > 1:  # The branch moved meanwhile.
+            return self.download(select, _cached_snapshot(self._model, self._revision))
+        return str(self._snapshots.pop())
+
+    def list_files(self) -> list[str]:
+        cached = LocalRepository(self._pinned).list_files() if self._pinned else []
+        return self._ask_for_listing() + cached
+
+    def get(self, names: Iterable[str]) -> dict[str, Path]:
+        names = list(names)
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            found = LocalRepository(self._pinned).get(names) if self._pinned else {}
+            if wanted := [name for name in names if name not in found]:
+                # This fails at once if the hub is out of reach. A download would retry for long.
+                self._ask_for_listing()
+                paths = zip(wanted, pool.map(self._download_file, wanted), strict=True)
+                found |= {name: path for name, path in paths if path}
+        self._snapshots.update(path.parents[name.count("/")] for name, path in found.items())
+        return found
+
+    def _ask_for_listing(self) -> list[str]:
+        if self._listed is None:
+            self._listed = []
+            try:
+                timeout = constants.HF_HUB_ETAG_TIMEOUT
+                info = hub.model_info(self._model, revision=self._revision, timeout=timeout)
+                self._listed = [file.rfilename for file in info.siblings or ()]
+            except errors.HfHubHTTPError as error:
+                self._listing_error = error
+        return self._listed
+
+    def _download_file(self, name: str) -> Path | None:
+        at = self._pinned.name if self._pinned else self._revision
+        if (
+            self._pinned
+            and hub.try_to_load_from_cache(self._model, name, revision=at) is hub._CACHED_NO_EXIST
+        ):
+            return None
+        try:
+            bar = self._progress.bar_class(name)
+            return Path(hub.hf_hub_download(self._model, name, revision=at, tqdm_class=bar))
+        except errors.EntryNotFoundError as error:
+            # A mirror answers with a bare status, which the client reports as a failed connection.
+            if _cause(error)[1] in (403, 404):
+                return None
+            raise
+
+
+def _cause(error: Exception) -> tuple[Exception, int | None]:
+    """What the client's "not in the cache" came from, and its HTTP status if it has one."""
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return error, error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _explain(model: str, revision: str | None, error: Exception) -> str:
-    from huggingface_hub import constants, errors
-
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__ if isinstance(error.__cause__, Exception) else error
-    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if isinstance(error, MissingFiles):
+        return f"Model {model!r} has no {error} on Hugging Face. Check the name."
+    error, status = _cause(error)
     if isinstance(error, errors.GatedRepoError):
         return (
             f"Model {model!r} is gated. Accept its terms at {constants.ENDPOINT}/{model}, "
@@ -94,40 +149,3 @@ def _explain(model: str, revision: str | None, error: Exception) -> str:
             "Unset it for one run, or give the model's folder."
         )
     return explain_failure(model, "Hugging Face", f"HTTP {status}" if status else error, "HF_HOME")
-
-
-@contextmanager
-def _progress(model: str) -> Iterator[Any]:
-    """A tqdm class for the hub's client, which folds the client's bars into one line.
-
-    The client hides its own when standard error is a pipe, as a worker's is.
-    """
-    from huggingface_hub.constants import HF_HUB_DISABLE_PROGRESS_BARS
-    from tqdm import tqdm
-
-    shown: list[tqdm[Any]] = []  # Opened at the first byte, so that a cached start is silent.
-    lock = threading.Lock()
-
-    class Relay(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})
-            self.counts_bytes = kwargs.get("unit") == "B" and not HF_HUB_DISABLE_PROGRESS_BARS
-
-        def update(self, n: float | None = 1) -> None:
-            if not (self.counts_bytes and n):
-                return
-            with lock:
-                self.n += n
-                if not shown:
-                    label = f"Fetching {model}"
-                    shown.append(tqdm(desc=label, unit="B", unit_scale=True, mininterval=0.5))
-                # The client counts the same bytes on two bars: as received, and as written.
-                bar = shown[0]
-                bar.total = max(bar.total or 0, self.total or 0, self.n)
-                bar.update(max(0, self.n - bar.n))
-
-    try:
-        yield Relay
-    finally:
-        for bar in shown:
-            bar.close()

@@ -20,6 +20,7 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 from orchestrator import Audio, ConfigError, InvalidRequest, Request, Stage
 
 from ..hub import fetch_model
+from ..hub.files import named_files
 from .sentences import Sentences
 
 _VOICES = "rhasspy/piper-voices"
@@ -164,7 +165,8 @@ def _find_voice(voice: object, revision: str | None, source: str | None) -> str:
     if isinstance(voice, str) and (name := _VOICE_NAME.fullmatch(voice)):
         locale, language, speaker, quality = name.groups()
         file = f"{language}/{locale}/{speaker}/{quality}/{voice}.onnx"
-        folder = fetch_model(_VOICES, revision=revision, source=source, patterns=[f"{file}*"])
+        files = named_files(file, f"{file}.json")
+        folder = fetch_model(_VOICES, revision=revision, source=source, select=files)
         return os.path.join(folder, file)
     if not isinstance(voice, str) or not voice.endswith(".onnx"):
         raise ConfigError(

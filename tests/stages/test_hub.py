@@ -4,19 +4,22 @@ The clients read their settings when they are imported, so each fetch is a new p
 """
 
 import hashlib
+import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 from loopback_http import serving
 
 from omni_run_stages.hub import HubStage, fetch_model
-from omni_run_stages.hub.files import choose_files
+from omni_run_stages.hub.files import LocalRepository, MissingFiles, model_files
 from orchestrator import ConfigError
 
 COMMIT = "c0" * 20
@@ -27,6 +30,9 @@ FILES = {
     "onnx/model.onnx": b"and again",
 }
 WANTED = {name: FILES[name] for name in ("config.json", "model.safetensors")}
+# The ways in which a mirror that serves every file lists them badly.
+BAD_LISTINGS = ["names-unserved-files", "no-tree", "empty", "partial", "not-found"]
+UNSERVED = ["chat_template.jinja", "model.safetensors.index.json", "model-1-of-1.safetensors"]
 FETCH = """
 import sys
 from omni_run_stages.hub import fetch_model
@@ -42,13 +48,16 @@ assert "torch" not in sys.modules
 class Hubs:
     """Serves `acme/small` by both hubs' APIs, and runs fetches against them."""
 
-    def __init__(self, home):
+    def __init__(self, home, files=FILES):
         self.home = home
         self.url = None
         self.asked = []
         self.stall = False
-        self.lists = True
-        self.commits = []  # Where the branch is at each look, until a push moves it to COMMIT.
+        self.files = dict(files)
+        self.listing = "right"
+        self.downloaded = []
+        self.commits = []  # Where the branch is for each file, until a push moves it to COMMIT.
+        self.forgotten = None  # A commit that is not served.
         self.stalled = threading.Event()
 
     def answer(self, exchange):
@@ -60,28 +69,47 @@ class Hubs:
         else:
             self.hugging_face(exchange, path)
 
+    def listed(self):
+        names = list(self.files)
+        odd = {"names-unserved-files": names + UNSERVED, "empty": [], "partial": ["config.json"]}
+        return odd.get(self.listing, names)
+
     def hugging_face(self, exchange, path):
-        if "/revision/v9" in path:
+        if "/v9" in path:
             exchange.reply(404, {}, {"X-Error-Code": "RevisionNotFound"})
         elif "acme/small" not in path and "acme/gated" not in path:
             exchange.reply(401, {}, {"X-Error-Code": "RepoNotFound"})
-        elif "/tree/" in path and not self.lists:
-            exchange.reply(404, {})
-        elif "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": digest(data)[:40]}
-                for name, data in FILES.items()
-            ]
-            exchange.reply(200, tree)
-        elif path.startswith("/api/models/"):
-            siblings = [{"rfilename": name} for name in FILES]
-            commit = self.commits.pop(0) if self.commits else COMMIT
-            exchange.reply(200, {"id": "acme/small", "sha": commit, "siblings": siblings})
+        elif path.startswith("/api/"):
+            self.list_files(exchange, path)
         elif "acme/gated" in path:
             exchange.reply(401, {}, {"X-Error-Code": "GatedRepo"})
         else:
-            commit, name = path.split("/", 5)[4:]
-            self.send_file(exchange, name, commit if len(commit) == 40 else COMMIT)
+            revision, name = path.replace("refs/pr/", "").split("/", 5)[4:]
+            if name in self.files and revision != self.forgotten:
+                if len(revision) != 40:
+                    revision = self.commits.pop(0) if self.commits else COMMIT
+                self.send_file(exchange, name, revision)
+            elif self.listing == "right" and revision != self.forgotten:
+                commit = revision if len(revision) == 40 else COMMIT
+                exchange.reply(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            else:
+                exchange.reply(404)
+
+    def list_files(self, exchange, path):
+        tree = "/tree/" in path
+        if self.listing == "not-found" or (tree and self.listing == "no-tree"):
+            exchange.reply(404)
+        elif tree:
+            files = {} if "chat_templates" in path else self.files
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)[:40]}
+                for name, data in files.items()
+                if name in self.listed()
+            ]
+            exchange.reply(200, entries)
+        else:
+            siblings = [{"rfilename": name} for name in self.listed()]
+            exchange.reply(200, {"id": "acme/small", "sha": COMMIT, "siblings": siblings})
 
     def modelscope(self, exchange, path, query):
         if "acme/gated" in path:
@@ -89,7 +117,7 @@ class Hubs:
         elif path == "/api/v1/models/acme/small/repo/files" and query["Revision"] == ["master"]:
             files = [
                 {"Type": "blob", "Path": name, "Size": len(data), "Sha256": digest(data)}
-                for name, data in FILES.items()
+                for name, data in self.files.items()
             ]
             exchange.reply(200, {"Code": 200, "Success": True, "Data": {"Files": files}})
         elif path == "/api/v1/models/acme/small/repo":
@@ -98,7 +126,9 @@ class Hubs:
             exchange.reply(404, {"Message": "not found"})
 
     def send_file(self, exchange, name, commit=COMMIT):
-        data = FILES[name]
+        data = self.files[name]
+        if exchange.command == "GET":
+            self.downloaded.append(name)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{digest(data)}"'}
         if self.stall and name == "model.safetensors" and exchange.command == "GET":
             exchange.start(200, {**headers, "Content-Length": len(data)})
@@ -108,28 +138,34 @@ class Hubs:
         else:
             exchange.reply(200, data, headers)
 
-    def start(self, model="acme/small", source="", revision="", **variables):
+    def start(self, model="acme/small", source="", revision="", script=FETCH, **variables):
         env = {
             "PATH": os.environ["PATH"],
             "HOME": str(self.home),
             "HF_ENDPOINT": self.url,
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            "OMP_NUM_THREADS": "1",
             "MODELSCOPE_ENDPOINT": self.url,
             "MODELSCOPE_DOWNLOAD_INTRA_CLOUD": "false",
             "MODELSCOPE_API_MAX_RETRIES": "1",
             "MODELSCOPE_REPO_TREE_PAGE_RETRY_MAX_DELAY_SECONDS": "1",
             **variables,
         }
-        command = [sys.executable, "-c", FETCH, model, source, revision]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        command = [sys.executable, "-c", script, model, source, revision]
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         return subprocess.Popen(command, env=env, cwd=self.home, text=True, **pipes)
+
+    def run(self, **options):
+        """A script's standard output and standard error."""
+        with self.start(**options) as process:
+            output, printed = process.communicate()
+        assert process.returncode == 0, printed
+        return output.strip(), printed
 
     def fetch(self, **options):
         """The fetched folder's files, and what was printed."""
-        with self.start(**options) as process:
-            folder, printed = process.communicate()
-        assert process.returncode == 0, printed
-        root = Path(folder.strip())
+        folder, printed = self.run(**options)
+        root = Path(folder)
         paths = [path for path in root.rglob("[!.]*") if path.is_file()]
         return {str(path.relative_to(root)): path.read_bytes() for path in paths}, printed
 
@@ -178,9 +214,8 @@ def test_a_download_shows_progress_in_a_pipe_and_a_cached_start_is_silent(hubs, 
     files, printed = hubs.fetch(source=source)
     assert files == WANTED
     assert "100%" in printed
-    hubs.asked.clear()
     assert hubs.fetch(source=source) == (WANTED, "")
-    assert hubs.asked == []
+    assert sorted(hubs.downloaded) == sorted(WANTED)
 
 
 @each_hub
@@ -199,10 +234,10 @@ def test_offline_mode_takes_a_cached_model_and_explains_a_missing_one(hubs):
 
 
 @pytest.mark.parametrize("revision", ["", "refs/pr/1"])
-def test_the_commit_whose_files_were_chosen_is_the_one_fetched(hubs, unreachable, revision):
-    hubs.commits = [earlier := "b4" * 20]
+def test_a_branch_that_moves_during_the_download_gives_one_commit(hubs, unreachable, revision):
+    hubs.commits = ["b4" * 20]
     assert hubs.fetch(revision=revision)[0] == WANTED
-    assert {path.split("/")[4] for path in hubs.asked if "/resolve/" in path} == {earlier}
+    assert hubs.commits == []
     assert hubs.fetch(revision=revision, **unreachable) == (WANTED, "")
 
 
@@ -214,27 +249,105 @@ def cache_as_another_program(hubs, commit, *names):
         (repository / name).write_bytes(data)
 
 
-def test_a_cache_filled_by_another_program_works_without_the_hub(hubs, unreachable):
-    cache_as_another_program(hubs, COMMIT, "config.json")
-    assert "could not be reached" in hubs.refusal(**unreachable)
-    hubs.lists = False
-    assert "not wholly in the cache" in hubs.refusal()
-    cache_as_another_program(hubs, COMMIT, "model.safetensors")
-    assert hubs.fetch(**unreachable) == (WANTED, "")
+def test_a_cached_model_stays_at_its_commit(hubs):
+    cache_as_another_program(hubs, earlier := "b4" * 20, *WANTED)
+    assert Path(hubs.run()[0]).name == earlier
+    assert hubs.downloaded == []
 
 
-def test_a_failed_fetch_of_a_newer_commit_leaves_the_cached_one_in_use(hubs):
-    cache_as_another_program(hubs, "b4" * 20, *WANTED)
-    hubs.lists = False
+def test_part_of_a_commit_that_the_mirror_has_dropped_gives_way_to_the_branch(hubs):
+    hubs.forgotten = "b4" * 20
+    cache_as_another_program(hubs, hubs.forgotten, "config.json")
     assert hubs.fetch()[0] == WANTED
-    assert hubs.fetch(HF_HUB_OFFLINE="1") == (WANTED, "")
 
 
-def test_a_cache_that_lacks_a_file_which_the_hub_names_is_refused(hubs, monkeypatch):
-    monkeypatch.setitem(FILES, "tokenizer.json", b"{}")
+def test_a_cache_of_the_weights_alone_gains_the_tokenizer(hubs):
+    hubs.listing, hubs.files["tokenizer.json"] = "not-found", b"{}"
     cache_as_another_program(hubs, COMMIT, *WANTED)
-    hubs.lists = False
-    assert "not wholly in the cache" in hubs.refusal()
+    assert hubs.fetch()[0] == {**WANTED, "tokenizer.json": b"{}"}
+    assert hubs.downloaded == ["tokenizer.json"]
+
+
+def test_weights_that_are_listed_but_not_served_are_named(hubs):
+    hubs.listing, hubs.files = "names-unserved-files", {"config.json": b"{}"}
+    assert "has no weights on Hugging Face" in hubs.refusal()
+
+
+def test_a_voice_and_a_bare_models_kind_need_no_listing(hubs, unreachable):
+    script = """
+from omni_run_stages.defaults import pipeline_for
+from omni_run_stages.hub import fetch_model
+from omni_run_stages.hub.files import named_files
+fetch_model("acme/small", select=named_files("onnx/model.onnx"))
+print(pipeline_for("acme/small", {})["stage_args"][0]["stage_type"])
+"""
+    hubs.listing, hubs.files["config.json"] = "not-found", b'{"model_type": "whisper"}'
+    assert hubs.run(script=script)[0] == hubs.run(script=script, **unreachable)[0] == "asr"
+    assert hubs.downloaded == ["onnx/model.onnx", "config.json"]
+
+
+FROM_PRETRAINED = """
+import tokenizers, torch, transformers as t
+words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(50)}, "w0"))
+words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+t.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("served")
+config = t.LlamaConfig(
+    vocab_size=50, hidden_size=16, intermediate_size=16, num_hidden_layers=1,
+    num_attention_heads=2, eos_token_id=None, initializer_range=1.0,
+)
+torch.manual_seed(0)
+t.LlamaForCausalLM(config).save_pretrained("served")
+print("saved", flush=True)
+input()
+tokenizer = t.AutoTokenizer.from_pretrained("acme/small")
+model = t.AutoModelForCausalLM.from_pretrained("acme/small")
+tokens = model.generate(torch.tensor([[3, 4]]), max_new_tokens=5, do_sample=False)
+print(tokenizer.decode(tokens[0, 2:]))
+"""
+GENERATE = """
+from orchestrator import Omni, SamplingParams
+with Omni("acme/small") as omni:
+    print(omni.generate("w3 w4", SamplingParams(temperature=0, max_tokens=5))[0].value)
+"""
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """A real model's files, the cache that transformers filled from a mirror, and its answer."""
+    hubs = Hubs(tmp_path_factory.mktemp("transformers"))
+    hubs.listing = "no-tree"
+    with serving(hubs.answer) as hubs.url, hubs.start(script=FROM_PRETRAINED) as process:
+        assert process.stdout.readline() == "saved\n", process.stderr.read()
+        files = {path.name: path.read_bytes() for path in (hubs.home / "served").iterdir()}
+        hubs.files = {**FILES, **files, "notes.txt": b"transformers does not take this"}
+        answer, printed = process.communicate("\n")
+    assert process.returncode == 0, printed
+    assert set(hubs.downloaded) == set(files)
+    return SimpleNamespace(
+        served=hubs.files, needed=files, cache=hubs.home / ".cache", answer=answer.strip()
+    )
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("listing", BAD_LISTINGS)
+@pytest.mark.parametrize("filled", [False, True], ids=["empty-cache", "filled-by-transformers"])
+def test_a_mirror_that_lists_files_badly(hubs, unreachable, pretrained, listing, filled):
+    hubs.listing, hubs.files = listing, pretrained.served
+    if filled:
+        shutil.copytree(pretrained.cache, hubs.home / ".cache", symlinks=True)
+        assert hubs.fetch(**unreachable) == (pretrained.needed, "")
+    files = hubs.fetch()[0]
+    assert hubs.fetch(HF_HUB_OFFLINE="1") == (files, "")
+    files.pop("notes.txt", None)
+    assert files == pretrained.needed
+    assert set(hubs.downloaded) - {"notes.txt"} == (set() if filled else set(pretrained.needed))
+
+
+@pytest.mark.models
+def test_a_model_from_a_mirror_that_lists_nothing_answers_as_in_transformers(hubs, pretrained):
+    hubs.listing, hubs.files = "not-found", pretrained.served
+    assert hubs.run(script=GENERATE)[0] == pretrained.answer
+    assert sorted(hubs.downloaded) == sorted(pretrained.needed)
 
 
 def test_vllms_variable_chooses_modelscope(hubs):
@@ -288,6 +401,30 @@ def test_wrong_arguments_are_refused(model, options, words):
         fetch_model(model, **options)
 
 
+def take(folder, files, listed=True):
+    """The names that `model_files` takes from a repository with these files."""
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    local, taken = LocalRepository(folder), set()
+
+    def get(names):
+        taken.update(found := local.get(names))
+        return found
+
+    model_files(SimpleNamespace(get=get, list_files=local.list_files if listed else list))
+    return taken
+
+
+PIPELINE = {"unet": ["diffusers", "A"], "vae": ["diffusers", "B"], "tokenizer": ["a", "C"]}
+SHARDED = {
+    "config.json": {},
+    "model.safetensors.index.json": {"weight_map": {n: f"m-{n}-of-2.safetensors" for n in "12"}},
+    "m-1-of-2.safetensors": "",
+    "m-2-of-2.safetensors": "",
+}
+
+
 @pytest.mark.parametrize(
     ("kept", "skipped"),
     [
@@ -299,7 +436,9 @@ def test_wrong_arguments_are_refused(model, options, words):
         ("config.json pytorch_model.bin", "training_args.bin optimizer.pt"),
         ("config.json model.fp16.safetensors", "pytorch_model.fp16.bin"),
         (
-            "model_index.json unet/config.json unet/w.safetensors vae/w.bin tokenizer/merges.txt",
+            "model_index.json unet/config.json unet/w.safetensors vae/config.json vae/w.bin "
+            "tokenizer/merges.txt",
+            "vae_1_0/config.json vae_1_0/w.safetensors "
             "v1-5.safetensors v1-5.ckpt unet/w.bin unet/w.fp16.safetensors unet/model.onnx "
             "unet/w.non_ema.safetensors unet/w.fp16-00001-of-00002.safetensors vae/w.fp16.bin",
         ),
@@ -307,9 +446,53 @@ def test_wrong_arguments_are_refused(model, options, words):
     ],
     ids=["transformers", "bin-only", "variant-only", "diffusers", "flat-diffusers"],
 )
-def test_one_format_of_weights_is_chosen(kept, skipped):
-    assert choose_files(f"{skipped} {kept}".split()) == sorted(kept.split())
+def test_one_format_of_weights_is_chosen(tmp_path, kept, skipped):
+    names = f"{skipped} {kept}".split()
+    files = {name: PIPELINE if name == "model_index.json" else {} for name in names}
+    assert take(tmp_path, files) == set(kept.split())
 
 
-def test_patterns_choose_what_the_default_would_skip():
-    assert choose_files(FILES, ["*.onnx"]) == ["onnx/model.onnx"]
+@pytest.mark.parametrize(
+    "files",
+    [
+        SHARDED,
+        {"config.json": {}, "pytorch_model.bin": ""},
+        {"adapter_config.json": {}, "adapter_model.safetensors": ""},
+        {"pytorch_lora_weights.safetensors": ""},
+        {"config.json": {}, "model.safetensors": "", "spk_dict.pt": "", "chat_template.json": ""},
+        {
+            "config.json": {"auto_map": {"AutoModelForCausalLM": "modeling_x.X"}},
+            "modeling_x.py": "from .layers import Layer",
+            "layers.py": "from .modeling_x import X",
+            "model.safetensors": "",
+        },
+        {
+            "model_index.json": PIPELINE,
+            "unet/config.json": {},
+            "unet/diffusion_pytorch_model.safetensors": "",
+            "tokenizer/vocab.json": {},
+        },
+    ],
+    ids=["sharded", "pickle", "peft", "diffusers-lora", "qwen-omni", "remote-code", "diffusers"],
+)
+def test_files_are_found_without_a_listing(tmp_path, files):
+    assert take(tmp_path, files, listed=False) == set(files)
+
+
+@pytest.mark.parametrize(
+    ("files", "absent", "named"),
+    [
+        (SHARDED, "m-2-of-2.safetensors", "m-2-of-2.safetensors"),
+        (SHARDED, "model.safetensors.index.json", "weights"),
+        (
+            {"model_index.json": PIPELINE, "unet/config.json": {}, "vae/config.json": {}}
+            | {"unet/w.bin": "", "vae/w.bin": ""},
+            "vae/w.bin",
+            "weights in vae/",
+        ),
+    ],
+    ids=["shard", "index", "component"],
+)
+def test_part_of_the_weights_is_not_a_model(tmp_path, files, absent, named):
+    with pytest.raises(MissingFiles, match=f"^{named}$"):
+        take(tmp_path, {name: files[name] for name in files.keys() - {absent}})
