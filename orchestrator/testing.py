@@ -175,6 +175,8 @@ class _Bench:
                 self._unsent.appendleft(trial)
             elif isinstance(message, m.Done | m.End | m.Failed):
                 self._held.pop(message.ticket).ending = message
+            elif isinstance(message, m.Poisoned):
+                acks.append(m.Stop())
         return acks
 
     def results(self) -> list[StageResult]:

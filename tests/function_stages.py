@@ -3,6 +3,7 @@
 import logging
 import os
 import stat
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,6 +51,11 @@ def _scribble(data):
         with suppress(OSError):
             if stat.S_ISSOCK(Path("/proc/self/fd", name).stat().st_mode):
                 os.write(int(name), data)
+
+
+def sockets_of_a_child(text):
+    listing = subprocess.run(["ls", "-l", "/proc/self/fd"], stdout=subprocess.PIPE, close_fds=False)
+    return listing.stdout.count(b"socket:")
 
 
 def describe(value):

@@ -6,7 +6,7 @@ import errno
 import os
 from contextlib import suppress
 
-_FOR_A_WORKER = 4  # Three channels, and its output.
+_FOR_A_WORKER = 7  # Two for each of its three ZeroMQ sockets, and one for its output.
 _FOR_THE_REST = 512
 
 

@@ -26,7 +26,8 @@ from orchestrator.runtime.adapters import Adapters
 from orchestrator.runtime.calls import Operation
 from orchestrator.runtime.control import Controller
 from orchestrator.runtime.failures import Announcer, log
-from orchestrator.runtime.hub import Bell, Hub, LocalLine
+from orchestrator.runtime.hub import Bell, Hub
+from orchestrator.runtime.ipc import IpcChannel, IpcTransport
 from orchestrator.runtime.launchers import Line
 from orchestrator.runtime.local import LocalHost
 from orchestrator.runtime.processes import Family
@@ -199,6 +200,8 @@ class Engine:
         family = closers.enter_context(closing(Family()))
         self._pool = pool = Pool(setup.pipeline.shm_limit, family.folder)
         self._hub = closers.enter_context(closing(Hub(self._bell)))
+        if not portable():
+            self._ipc = closers.enter_context(closing(IpcTransport(self._hub, family.folder)))
         recruits = closers.enter_context(ExitStack())
         if cluster is not None or portable():
             from orchestrator.runtime.remote.gateway import Gateway
@@ -216,14 +219,15 @@ class Engine:
             stored = Stored(setup.pipeline, self.startup.loader.store_prefix)
             self._stored = closers.enter_context(closing(stored))
         closers.callback(stop_workers, fleet.replicas, family)
-        closers.callback(self._hub.hang_up)
         if cluster is not None and self._gateway is not None:
             recruits.enter_context(cluster.recruiter(self._gateway.port.number, self._fail_start))
 
     def _open_line(self, replica: Replica) -> Line:
         if self._gateway is not None and portable():
             return self._gateway.lines.open(replica, shares_memory=True)
-        return LocalLine(self._hub, lambda: replica.handle.kill() if replica.handle else None)
+        return IpcChannel(
+            self._ipc, replica.epoch, lambda: replica.handle.kill() if replica.handle else None
+        )
 
     def _fail_start(self, error: OmniError) -> None:
         def fail(now: float) -> None:
@@ -236,8 +240,8 @@ class Engine:
     def _start(self) -> None:
         startup, due = self.startup, 0.0
         while not startup.done and not self._closing:
-            reports = self._hub.wait(due - monotonic())
-            self._take(startup, reports, now := monotonic())
+            reports, now = self._hub.wait(due)
+            self._take(startup, reports, now)
             due = min(startup.advance(now), self._gateway.write(now) if self._gateway else inf)
 
     def _let_go(self) -> None:
@@ -266,9 +270,8 @@ class Engine:
         scheduler, controller, pool, due = self.scheduler, self.controller, self._pool, 0.0
         assert pool is not None
         while not self._closing:
-            reports = self._hub.wait(due - monotonic())
+            reports, now = self._hub.wait(due)
             self._rung = False
-            now = monotonic()
             self._take(supervisor, reports, now)
             scheduler.expire(now)
             while scheduler.board.hung:

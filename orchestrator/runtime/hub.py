@@ -1,8 +1,8 @@
-"""What the loop waits on: its bell, the lines to this machine's workers, and the TCP port.
+"""What the loop waits on: its bell, the local workers' report queues, and the TCP port.
 
-A line is three socket pairs, whose far ends the worker inherits. The loop reads and writes them
-itself. ZeroMQ would hand each message to a thread of its own at both ends, and waking those costs
-more than all the rest of a hop.
+`zmq_poll` asks every socket for its state on every call, which would make a request's cost grow
+with the number of workers. So the local queues' descriptors are in an epoll set instead. Such a
+descriptor signals only a change, so a queue must be read until it is empty, or be remembered.
 """
 
 from __future__ import annotations
@@ -10,19 +10,20 @@ from __future__ import annotations
 import select
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from math import ceil, inf
+from time import monotonic, sleep
 from typing import Any
 
-import msgspec
+import zmq
 
 from orchestrator.connectors.pool import portable
-from orchestrator.runtime.failures import log
-from orchestrator.wire.frames import READ_BYTES, Unframer, frame
-from orchestrator.wire.messages import Report, ToWorker
+from orchestrator.wire.messages import Report
 
-_READS_AT_ONCE = 16  # Then other workers, commands and deadlines get their turn.
 _LONGEST_WAIT_S = 3600.0
+_ON_TIME_S = 0.002  # Waits are rounded up to a millisecond.
+_LONGEST_CATCH_UP_S = 0.2
+
+Reader = Callable[[], bool | None]  # Returns true if it has left something unread.
 
 
 class Bell:
@@ -51,11 +52,12 @@ class Bell:
 
 class Hub:
     def __init__(self, bell: Bell) -> None:
-        self.lines: set[LocalLine] = set()
-        self.reports: list[Report] = []
-        self._on_ready: dict[int, Callable[[], None]] = {bell.fd: bell.hush}
+        self.reports: list[Report] = []  # The readers add to it.
+        self._readers: dict[int, Reader] = {bell.fd: bell.hush}
+        self._unread: list[int] = []
         self._zmq_sockets: list[Any] = []
         self._bell = bell
+        self._woke = monotonic()
         self._epoll = None if portable() else select.epoll()
         if self._epoll is not None:
             self._epoll.register(bell.fd, select.EPOLLIN)
@@ -64,133 +66,57 @@ class Hub:
         """Its messages end the wait. Reading them is left to its owner."""
         self._zmq_sockets.append(zmq_socket)
 
-    def listen(self, end: socket.socket, events: int, on_ready: Callable[[], None]) -> None:
+    def register(self, fd: int, reader: Reader) -> None:
+        """Call `reader` in the next wait, and then whenever the descriptor is readable."""
         assert self._epoll is not None
-        if (fd := end.fileno()) not in self._on_ready:
-            self._epoll.register(fd, events)
-            self._on_ready[fd] = on_ready
+        self._epoll.register(fd, select.EPOLLIN)
+        self._readers[fd] = reader
+        self._unread.append(fd)
 
-    def ignore(self, end: socket.socket) -> None:
+    def unregister(self, fd: int) -> None:
         assert self._epoll is not None
-        if self._on_ready.pop(end.fileno(), None) is not None:
-            self._epoll.unregister(end)
+        if self._readers.pop(fd, None) is not None:
+            self._epoll.unregister(fd)
 
-    def wait(self, seconds: float) -> list[Report]:
-        """Returns what this machine's workers have said."""
+    def wait(self, due: float) -> tuple[list[Report], float]:
+        """Wait for an event, or until the time `due`. Returns the local reports, and the time.
+
+        A loop that wakes late was probably stopped, as by Ctrl-Z, and ZeroMQ's threads with it.
+        They get a moment to deliver what has arrived, so that no deadline is judged without it.
+        """
+        self._poll(due - monotonic())
+        now = monotonic()
+        if self._woke < due < now - _ON_TIME_S:
+            sleep(min(now - due, _LONGEST_CATCH_UP_S))
+            self._poll(0)
+        reports, self.reports, self._woke = self.reports, [], now
+        return reports, now
+
+    def _poll(self, seconds: float) -> None:
         seconds = -1 if seconds == inf else min(max(seconds, 0), _LONGEST_WAIT_S)
+        if self._unread:
+            seconds = 0
+            readers = self._readers
+            self._unread = [fd for fd in self._unread if fd in readers and readers[fd]()]
         if self._zmq_sockets:
             if not self._wait_with_zmq(seconds):
-                return []
+                return
             seconds = 0
         if self._epoll is None:
             self._bell.hush()
-            return []
-        reports = self.reports
-        for fd, _ in self._epoll.poll(seconds, 64):
-            self._on_ready[fd]()
-        self.reports = []
-        return reports
+            return
+        for fd, _ in self._epoll.poll(seconds, len(self._readers)):
+            if self._readers[fd]() and fd not in self._unread:
+                self._unread.append(fd)
 
     def _wait_with_zmq(self, seconds: float) -> bool:
-        """Whether there is anything but ZeroMQ's to read."""
-        import zmq
-
+        """Whether there is anything to read besides the sockets given to `watch`."""
         ours = self._bell.fd if self._epoll is None else self._epoll.fileno()
         watched = [(each, zmq.POLLIN) for each in (ours, *self._zmq_sockets)]
         ready = zmq.zmq_poll(watched, -1 if seconds < 0 else ceil(seconds * 1000))
         return any(each == ours for each, _ in ready)
 
-    def hang_up(self) -> None:
-        """The loop has ended, so no worker may wait to be read, or for the rest of a message."""
-        for line in list(self.lines):
-            line.close()
-
     def close(self) -> None:
-        self._on_ready.clear()
+        self._readers.clear()
         if self._epoll is not None:
             self._epoll.close()
-
-
-class LocalLine:
-    def __init__(self, hub: Hub, on_garbage: Callable[[], None]) -> None:
-        self._hub = hub
-        self._on_garbage = on_garbage
-        self._unframer = Unframer(Report)
-        with ExitStack() as closers:
-            pairs = [list(map(closers.enter_context, socket.socketpair())) for _ in range(3)]
-            self._ours, self._theirs = zip(*pairs, strict=True)
-            for end in self._ours:
-                end.setblocking(False)
-            self._reports = self._ours[0]
-            self._inbox, self._control = (_Outlet(hub, end) for end in self._ours[1:])
-            hub.listen(self._reports, select.EPOLLIN, self._read)
-            closers.pop_all()
-        hub.lines.add(self)
-        self.settings = {"fds": [end.fileno() for end in self._theirs]}
-
-    def launched(self) -> None:
-        for end in self._theirs:
-            end.close()
-
-    def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None:
-        if self not in self._hub.lines:
-            return
-        if control:
-            self._control.send(frame(control))
-        if inbox:
-            self._inbox.send(frame(inbox))
-
-    def _read(self) -> None:
-        try:
-            for _ in range(_READS_AT_ONCE):
-                if not (data := self._reports.recv(READ_BYTES)):
-                    raise ConnectionError
-                self._hub.reports += self._unframer.feed(data)
-                if len(data) < READ_BYTES:
-                    break
-        except BlockingIOError:
-            pass
-        except ConnectionError:  # The news of its exit, with the cause, comes from elsewhere.
-            self._hub.ignore(self._reports)
-        except msgspec.DecodeError:
-            log.error("a stage has written to a descriptor of omni-run's, so its worker is killed")
-            self._hub.ignore(self._reports)
-            self._on_garbage()
-
-    def close(self) -> None:
-        self._hub.lines.discard(self)
-        self.launched()
-        for end in self._ours:
-            self._hub.ignore(end)
-            with suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)  # A fork of this process may hold a copy.
-            end.close()
-
-
-class _Outlet:
-    """Sending never blocks: what the socket does not take waits here. Credits bound that."""
-
-    def __init__(self, hub: Hub, end: socket.socket) -> None:
-        self._hub = hub
-        self._end = end
-        self._unsent = bytearray()
-
-    def send(self, data: bytes) -> None:
-        if self._unsent:
-            self._unsent += data
-        elif (sent := self._write(data)) < len(data):
-            self._unsent += memoryview(data)[sent:]
-            self._hub.listen(self._end, select.EPOLLOUT, self._flush)
-
-    def _flush(self) -> None:
-        del self._unsent[: self._write(self._unsent)]
-        if not self._unsent:
-            self._hub.ignore(self._end)
-
-    def _write(self, data: bytes | bytearray) -> int:
-        try:
-            return self._end.send(data, socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            return 0
-        except (BrokenPipeError, ConnectionResetError):  # Its requests will run again.
-            return len(data)

@@ -19,7 +19,7 @@ class Line(Protocol):
         """What the worker needs to connect."""
 
     def launched(self) -> None:
-        """The worker's process has started, with whatever it inherits."""
+        """The worker's process has started, with whatever it inherits, and can be connected to."""
 
     def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None: ...
 

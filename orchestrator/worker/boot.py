@@ -1,8 +1,7 @@
 """The script that a worker's interpreter runs: `python boot.py LABEL`, with settings in the
 environment.
 
-It loads this very copy of omni-run, so another interpreter needs only msgspec; and pyzmq, if it
-connects over TCP.
+It loads this very copy of omni-run, so another interpreter needs only msgspec and pyzmq.
 """
 
 import importlib.util
@@ -10,6 +9,8 @@ import json
 import os
 import sys
 from contextlib import suppress
+
+_NEEDED = {"msgspec": "msgspec", "zmq": "pyzmq"}  # From a module to its package's name.
 
 
 def boot() -> None:
@@ -28,10 +29,14 @@ def boot() -> None:
     assert spec is not None and spec.loader is not None
     sys.modules["orchestrator"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    try:
-        from orchestrator.worker.process import main
-    except ModuleNotFoundError as error:
-        sys.exit(f"{error}. Run: {sys.executable} -m pip install msgspec")
+    if missing := [pip for name, pip in _NEEDED.items() if not importlib.util.find_spec(name)]:
+        sys.exit(
+            f"A worker's interpreter needs msgspec and pyzmq. "
+            f"Run: {sys.executable} -m pip install {' '.join(missing)}"
+        )
+    del sys.argv[1:]  # The label is for `ps`. Model code that calls argparse must not see it.
+    from orchestrator.worker.process import main
+
     main(settings)
 
 

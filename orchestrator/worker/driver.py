@@ -342,4 +342,7 @@ class Driver:
         except Exception as error:
             self.outbox.put(m.Poisoned(summary(error)))
             self.outbox.flush()
+            # To exit now could overtake the message, so wait to be stopped.
+            while not any(isinstance(each, m.Stop) for each in self._link.receive()):
+                pass
             raise Stopped from None

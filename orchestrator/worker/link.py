@@ -1,4 +1,4 @@
-"""A worker's end of its three channels."""
+"""A worker's end of its three channels. Processes use `ipc_link.py` or `tcp_link.py`."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Protocol
 
-from orchestrator.wire.frames import READ_BYTES, Unframer, frame
-from orchestrator.wire.messages import Report, Stop, ToWorker
+from orchestrator.wire.messages import Report, ToWorker
 
 
 class Link(Protocol):
@@ -22,59 +21,6 @@ class Link(Protocol):
         """All that is in the inbox. Waits for some, or until `timeout` ends or `fd` is readable."""
 
     def receive_control(self) -> list[ToWorker]: ...
-
-
-def open_link(settings: dict[str, Any]) -> Link:
-    if "fds" in settings:
-        return SocketLink(*settings["fds"])
-    try:
-        from orchestrator.worker.tcp_link import TcpLink
-    except ModuleNotFoundError as error:
-        sys.exit(f"{error}. Run: {sys.executable} -m pip install pyzmq")
-    return TcpLink(**settings)
-
-
-class SocketLink:
-    """Sockets inherited from the orchestrator. If that hangs up, it means `Stop`."""
-
-    def __init__(self, *fds: int) -> None:
-        self._reports, self._inbox, self._control = ends = [socket.socket(fileno=fd) for fd in fds]
-        for end in ends:
-            end.setblocking(True)
-            end.set_inheritable(False)
-        self._inbox_frames = Unframer(list[ToWorker])
-        self._control_frames = Unframer(list[ToWorker])
-
-    def send(self, report: Report) -> None:
-        data = frame(report)
-        try:
-            self._reports.sendall(data, socket.MSG_NOSIGNAL)
-        except ConnectionError:
-            pass
-        except BaseException:
-            # A signal's handler has raised. Nothing can follow half a frame, so the worker ends.
-            for end in (self._reports, self._inbox):
-                end.shutdown(socket.SHUT_RDWR)
-            raise
-
-    def receive(self, timeout: float | None = None, fd: int | None = None) -> list[ToWorker]:
-        if (timeout is not None or fd is not None) and not _wait(self._inbox, fd, timeout):
-            return []
-        return _read(self._inbox, self._inbox_frames)
-
-    def receive_control(self) -> list[ToWorker]:
-        return _read(self._control, self._control_frames)
-
-
-def _read(end: socket.socket, frames: Unframer[list[ToWorker]]) -> list[ToWorker]:
-    """A frame that has begun is waited for: the rest is on its way."""
-    messages: list[ToWorker] = []
-    while frames.pending or not messages:
-        if not (data := end.recv(READ_BYTES)):
-            return [Stop()]
-        for each in frames.feed(data):
-            messages += each
-    return messages
 
 
 class ThreadLink:
@@ -101,7 +47,7 @@ class ThreadLink:
 
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[ToWorker]:
         if not self._inbox and timeout != 0:
-            _wait(self._bell, fd, timeout)
+            wait_readable([each for each in (self._bell.fileno(), fd) if each is not None], timeout)
             with suppress(BlockingIOError):
                 self._bell.recv(4096)
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
@@ -122,9 +68,3 @@ def wait_readable(fds: list[int], timeout: float | None) -> list[int]:
     for each in fds:
         poller.register(each, select.POLLIN)
     return [each for each, _ in poller.poll(timeout and timeout * 1000)]
-
-
-def _wait(end: socket.socket, fd: int | None, timeout: float | None) -> bool:
-    """Until either is readable. Says whether the socket is."""
-    own = end.fileno()
-    return own in wait_readable([own] if fd is None else [own, fd], timeout)

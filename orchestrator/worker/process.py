@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.worker import logs
 from orchestrator.worker.blame import Stopped
 from orchestrator.worker.life import Life
-from orchestrator.worker.link import open_link
+from orchestrator.worker.link import Link
 
 if TYPE_CHECKING:
     from orchestrator.worker.group.follower import Follower
@@ -60,7 +60,18 @@ def _life(settings: dict[str, Any]) -> Life | Follower:
 
         return Follower(*settings["place"])
     os.environ.pop("OMNI_RUN_GROUP_SIZE", None)  # Of a rank that runs a pipeline of its own.
-    return Life(open_link(settings["link"]), settings["epoch"], settings=settings)
+    return Life(_open_link(settings["link"]), settings["epoch"], settings=settings)
+
+
+def _open_link(settings: dict[str, Any]) -> Link:
+    """Imports late, as a group's other ranks need no ZeroMQ."""
+    if "fds" in settings:
+        from orchestrator.worker.ipc_link import IpcLink
+
+        return IpcLink(**settings)
+    from orchestrator.worker.tcp_link import TcpLink
+
+    return TcpLink(**settings)
 
 
 def _die_of_sigterm() -> None:

@@ -6,12 +6,9 @@ the worker ends, and its requests run again.
 
 from __future__ import annotations
 
-import os
-import signal
 import sys
 import threading
 from collections import deque
-from typing import Any
 
 import msgspec
 import zmq
@@ -19,6 +16,7 @@ import zmq
 from orchestrator.wire import curve
 from orchestrator.wire.fragments import Assembler, Blob, rewrite
 from orchestrator.wire.messages import Cancel, Report, Stop, ToWorker
+from orchestrator.worker.zmq_waits import exit_when_disconnected, wait_for_message
 
 _BROKEN = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 _LAST_WORDS_S = 0.2  # A master that ends says so, and hangs up at once.
@@ -43,9 +41,7 @@ class TcpLink:
         self._decode = msgspec.msgpack.Decoder(list[ToWorker]).decode
         self._cancels = deque[ToWorker]()
         self._told_to_stop = threading.Event()
-        threading.Thread(
-            target=self._watch, args=(monitors,), name="omni-link", daemon=True
-        ).start()
+        exit_when_disconnected(monitors, self._has_lost_its_master)
 
     def send(self, report: Report) -> None:
         blob = Blob()
@@ -59,8 +55,7 @@ class TcpLink:
             while not messages and not self._cancels:
                 messages = self._read(inbox)
         elif timeout != 0:
-            watched = [(each, zmq.POLLIN) for each in (inbox, fd) if each is not None]
-            zmq.zmq_poll(watched, -1 if timeout is None else int(timeout * 1000) + 1)
+            wait_for_message(inbox, fd, timeout)
         # What has come of a large message is taken in, but the stage does not wait for the rest.
         while curve.readable(inbox):
             messages += self._read(inbox)
@@ -80,10 +75,6 @@ class TcpLink:
         arrival = assembler.feed(frame)
         return [] if arrival is None else arrival.restore(self._decode(arrival.header))
 
-    def _watch(self, monitors: list[Any]) -> None:
-        zmq.zmq_poll([(each, zmq.POLLIN) for each in monitors], -1)
-        try:
-            if not self._told_to_stop.wait(_LAST_WORDS_S):
-                print("the worker has lost its connection to the orchestrator", file=sys.stderr)
-        finally:
-            os.kill(os.getpid(), signal.SIGTERM)
+    def _has_lost_its_master(self) -> None:
+        if not self._told_to_stop.wait(_LAST_WORDS_S):
+            print("the worker has lost its connection to the orchestrator", file=sys.stderr)

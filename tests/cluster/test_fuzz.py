@@ -79,7 +79,8 @@ def strangers(context, port, inventor):
                 zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
             ) as events:
                 client.connect(where)
-                client.send(encode(c.Knock(m.PROTOCOL)))
+                with suppress(zmq.Again):  # It has been refused already, and has no queue left.
+                    client.send(encode(c.Knock(m.PROTOCOL)), zmq.DONTWAIT)
                 assert curve.next_event(events) == zmq.EVENT_DISCONNECTED
                 client.disable_monitor()
             assert not client.poll(0)

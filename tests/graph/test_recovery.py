@@ -4,7 +4,6 @@ import errno
 import os
 import queue
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+import zmq
 
 from orchestrator import EngineDeadError
 from support import (
@@ -203,13 +203,13 @@ def test_a_new_worker_starts_where_and_as_the_first_did(start, tmp_path, monkeyp
 
 @linux_only
 def test_sockets_that_cannot_be_made_cost_a_stage_and_not_the_engine(start, monkeypatch):
-    def refuse():
-        raise OSError(errno.EMFILE, "Too many open files")
+    def refuse(*arguments):
+        raise zmq.ZMQError(errno.EMFILE)
 
     text = stage("upper", final_output=True, final_output_type="text")
     omni = start(text, stage("pid", final_output=True, runtime={"max_restarts": 1}))
     pid = run(omni, "p")[1].value
-    monkeypatch.setattr(socket, "socketpair", refuse)
+    monkeypatch.setattr(zmq.Context, "socket", refuse)
     os.kill(pid, signal.SIGKILL)
     failed = run(omni, "q")[-1].error
     assert failed.code == "worker_died" and "could not be started" in failed.message

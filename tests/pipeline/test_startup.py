@@ -245,10 +245,11 @@ def test_a_stage_can_have_a_venv_of_its_own(start, tmp_path):
     assert values(run(omni, [large])) == [(large, str(tmp_path / "other"), None)]
 
 
-def test_a_venv_without_our_packages_gets_the_install_command(refused, tmp_path):
-    python, _ = make_venv(tmp_path / "bare")
+@pytest.mark.parametrize(("has", "lacks"), [((), "msgspec pyzmq"), (("msgspec",), "pyzmq")])
+def test_a_venv_without_our_packages_gets_the_install_command(refused, tmp_path, has, lacks):
+    python, _ = make_venv(tmp_path / "bare", *has)
     message = str(refused(StartupError, chain("same", runtime={"python": python})))
-    assert f"{python} -m pip install" in message
+    assert f"{python} -m pip install {lacks}" in message
     assert "Traceback" not in message
 
 

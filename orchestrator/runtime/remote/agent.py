@@ -193,7 +193,7 @@ class _Stint:
                 self._family, agent.spec, agent.place, epoch, link, self._arena.fd, on_exit
             )
         except OSError as error:
-            on_exit(f"could not be started: {error}")
+            on_exit(f"could not be started: {error}{descriptors.advice(error)}")
 
     def _report(self) -> None:
         while self._ended:
