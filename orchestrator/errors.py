@@ -5,9 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from orchestrator.redaction import redact
+
 
 class OmniError(Exception):
-    """The base of all of omni-run's errors."""
+    """The base of all of omni-run's errors. Secrets in their text are hidden."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(OmniError):
@@ -19,9 +24,9 @@ class StartupError(OmniError):
 
     def __init__(self, message: str, stage_id: int | None = None, traceback: str = "") -> None:
         super().__init__(message)
-        self.message = message
+        self.message: str = self.args[0]
         self.stage_id = stage_id
-        self.traceback = traceback
+        self.traceback = redact(traceback)
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.traceback}".rstrip()
@@ -39,9 +44,9 @@ class RequestFailed(OmniError):
     ) -> None:
         super().__init__(message)
         self.code = code
-        self.message = message
+        self.message: str = self.args[0]
         self.stage_id = stage_id
-        self.traceback = traceback
+        self.traceback = redact(traceback)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.code, self.message, self.stage_id, self.traceback)

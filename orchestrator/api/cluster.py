@@ -15,8 +15,8 @@ import msgspec
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.naming import find_stage, no_such_stage
 from orchestrator.config.placement import WorkerPlace
-from orchestrator.config.secrets import PLACEHOLDER, public_override
 from orchestrator.errors import ConfigError, OmniError
+from orchestrator.redaction import PLACEHOLDER, redact_override
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.setup import Cluster
 
@@ -116,7 +116,7 @@ def naming(model: object, file: object, overrides: Sequence[str]) -> Iterator[st
     if file is not None:
         yield from ("--stage-configs-path", str(file))
     for override in overrides:
-        yield from ("--set", public_override(override))
+        yield from ("--set", redact_override(override))
 
 
 def _group_flags(pipeline: Pipeline) -> Iterator[str]:

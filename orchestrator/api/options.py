@@ -17,7 +17,7 @@ from orchestrator.config.placement import Placement, place
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.metrics.recorder import Wishes
 from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.loader import Timeouts
+from orchestrator.runtime.loader import OnFiles, Timeouts
 from orchestrator.runtime.setup import Setup
 
 _BACKENDS = ("multi_process", "inline", "ray")
@@ -34,6 +34,7 @@ class Options(msgspec.Struct, frozen=True):
     wishes: Wishes
     profile_dir: str
     master: cluster.Master | cluster.OnRay | None
+    on_files: OnFiles | None = None
 
     @classmethod
     def parse(cls, model: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
@@ -81,7 +82,8 @@ class Options(msgspec.Struct, frozen=True):
 
     def setup(self, placement: Placement) -> Setup:
         joined = self.master.cluster(self.pipeline, self.timeouts.whole) if self.master else None
-        return Setup(self.pipeline, placement, self.timeouts, self.wishes, joined)
+        setup = self.pipeline, placement, self.timeouts, self.wishes, joined
+        return Setup(*setup, on_files=self.on_files)
 
 
 class Checked(msgspec.Struct, frozen=True):

@@ -37,6 +37,7 @@ class Call:
     limit: int | None = None
     output: str | None = None  # Also the folder of `new`.
     overwrite: bool = False
+    keep_results: bool = False
     timeout: float | None = None
     modalities: list[str] | None = None
     mermaid: bool = False
@@ -137,8 +138,11 @@ def _check_run(files: list[str], given: dict[str, Any]) -> None:
     has_files = bool(files) or "txt_prompts" in given
     if not has_files and "texts" not in given:
         raise ConfigError("There are no prompts. Give a FILE, -p TEXT, or - for standard input.")
-    if "overwrite" in given and "output" not in given:
-        raise ConfigError("--overwrite needs a folder. Name one with -o DIR.")
+    choices = [flags.spelled(name) for name in ("overwrite", "keep_results") if name in given]
+    if len(choices) > 1:
+        raise ConfigError("--overwrite replaces the results that --keep-results keeps. Give one.")
+    if choices and "output" not in given:
+        raise ConfigError(f"{choices[0]} needs a folder. Name one with -o DIR.")
     if (count := given.pop("num_prompts", None)) is not None:
         if "limit" in given:
             raise ConfigError("--num-prompts and --limit say the same. Give one of them.")

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import Any, TextIO
 
 from orchestrator.errors import OmniError
+from orchestrator.redaction import redact
 
 # What a terminal would obey rather than show. Tabs and line ends are harmless.
 _COMMANDS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -58,7 +59,7 @@ class Console:
 
     def say(self, text: str) -> None:
         with suppress(OSError):  # A run outlives whoever was watching it.
-            self._write_around_bar(self._err, inert(text) + "\n")
+            self._write_around_bar(self._err, inert(redact(text)) + "\n")
 
     def relay(self, text: str) -> None:
         """What stages and libraries print, which may quote a prompt. Their bars need a bare \\r."""
@@ -68,7 +69,7 @@ class Console:
                 lines, end, self._unfinished = text.rpartition("\n")
                 text = lines + end
             if text:
-                self._write_around_bar(self._err, text)
+                self._write_around_bar(self._err, redact(text))
 
     def _write_around_bar(self, stream: TextIO, text: str) -> None:
         with self._lock:

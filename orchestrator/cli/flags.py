@@ -138,6 +138,7 @@ _PROMPTS: list[Flag] = [
 _RESULTS: list[Flag] = [
     ("-o --output --output-dir", "DIR", "where results go; the same command resumes", FILLED),
     ("--overwrite", None, "replace the results that DIR holds", {}),
+    ("--keep-results", None, "resume although a stage's code or files have changed", {}),
     ("--modalities", "TYPES", "run only what these outputs need, as text,audio", _MODALITIES),
     ("--timeout", "S", "fail a prompt that takes longer", SECONDS),
 ]

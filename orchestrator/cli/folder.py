@@ -7,19 +7,24 @@ is a rename of a finished file. With no folder named, one is made for the first 
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from itertools import count as counting
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cli import version1
 from orchestrator.cli.arguments import STATS
 from orchestrator.cli.files import MANIFEST, PARTIAL, REPORT, RESULTS, locked, write_whole
-from orchestrator.cli.journal import Journal
+from orchestrator.cli.inputs import digest_inputs
+from orchestrator.cli.journal import Journal, finished_index
 from orchestrator.cli.manifest import Manifest, read_stored
+from orchestrator.cli.prompts import Prompt, Prompts
 from orchestrator.cli.results import MEDIA_PATH, Result
+from orchestrator.config.fingerprint import listed
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.wire.media import FORMATS
 
@@ -29,11 +34,14 @@ _CURE = "Name another folder, or replace them with --overwrite."
 class OutputFolder:
     """`claim` checks and locks the folder; nothing in it changes before `begin`."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, prompts: Prompts, *, keep_results: bool) -> None:
         self.path: Path | None = None
         self.kept = 0  # Finished prompts of an earlier run.
         self.manifest = manifest
         self.journal = Journal(manifest.count)
+        self._prompts = prompts
+        self._keep_results = keep_results
+        self._figures: tuple[dict[str, Any], ...] = ()  # Of `run.json`, once the run has ended.
         self._lock = ExitStack()
         self._made = False
         self._overwriting = False
@@ -55,6 +63,8 @@ class OutputFolder:
                 raise ConfigError(f"{path} holds {difference}. {_CURE}")
             else:
                 self._resume(path)
+                self._check(self.manifest.changed_sources)
+            self.manifest.take_fingerprints()
         except FileExistsError:
             raise ConfigError(f"{path} is a file. Give -o a folder.") from None
         except OSError as error:
@@ -65,6 +75,8 @@ class OutputFolder:
         """Drop what is not kept. The old lines go first, so that none outlives its media."""
         if (path := self.path) is None:
             return
+        self._catch_up()
+        self._check(self.manifest.add_downloads(accept=self._accepts_changes))
         (path / REPORT).unlink(missing_ok=True)
         if self.kept:
             self.journal.put_in_order(path / RESULTS)
@@ -83,6 +95,8 @@ class OutputFolder:
         self.journal.put_in_order(path / RESULTS)
 
     def add(self, results: Sequence[Result]) -> None:
+        if self.path is not None and self._catch_up():  # Before any result that depends on it.
+            write_whole(self.path / MANIFEST, [self.manifest.encode()])
         for name, data in (each for result in results for each in result.files.items()):
             if (path := self.path) is None:
                 self._take(path := _new_folder())
@@ -94,7 +108,15 @@ class OutputFolder:
     def finish(self, summary: dict[str, Any], machine: dict[str, Any]) -> None:
         if self.path is not None:
             self.journal.put_in_order(self.path / RESULTS)
-            write_whole(self.path / MANIFEST, [self.manifest.encode(summary, machine)])
+            self._figures = summary, machine
+            write_whole(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
+
+    def note_last_writes(self) -> None:
+        """Once the stages have closed: what they have written must not block a resume."""
+        if self.path is not None and self._figures:
+            self.manifest.catch_up(accept=False)
+            self.manifest.add_unreported_writes()
+            write_whole(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
 
     def close(self) -> None:
         self.journal.close()
@@ -105,14 +127,59 @@ class OutputFolder:
 
     def _take(self, path: Path) -> None:
         self._lock.enter_context(locked(path))
-        self.path = path
+        self.path = self.manifest.output = path
 
     def _resume(self, path: Path) -> None:
         self._renew_journal()
         if (path / RESULTS).exists():
             self.kept = self.journal.adopt(path / RESULTS)
+        if self.manifest.resumed_from_version1:
+            self._upgrade_results(path)
+        elif self.manifest.prompts_name_files:
+            self._forget_changed_inputs()
         if not self.kept:
             self._renew_journal()
+            self.manifest.kept_despite.clear()
+
+    def _finished(self, journal: Journal) -> Iterator[tuple[int, Prompt]]:
+        return self._prompts.first(self.manifest.count, skip=lambda index: not journal.has(index))
+
+    def _upgrade_results(self, path: Path) -> None:
+        """The new lines wait in a temporary file, until `begin` puts them in place."""
+        with closing(self.journal) as old:
+            self.journal, self.kept = Journal(self.manifest.count), 0
+            for index, prompt in self._finished(old):
+                line = version1.upgrade_line(old.line(index), prompt)
+                if finished_index(line, path) == index:
+                    self.journal.append([Result(index, line)])
+                    self.kept += 1
+
+    def _forget_changed_inputs(self) -> None:
+        for index, prompt in self._finished(self.journal):
+            if (inputs := digest_inputs(prompt)) and inputs != self.journal.inputs(index):
+                self.journal.forget(index)
+                self.kept -= 1
+
+    @property
+    def _accepts_changes(self) -> bool:
+        """With no result to keep, none can be stale."""
+        return self._keep_results or not self.kept
+
+    def _catch_up(self) -> bool:
+        has_news, changed = self.manifest.catch_up(accept=self._accepts_changes)
+        self._check(changed)
+        return has_news
+
+    def _check(self, changed: list[str]) -> None:
+        if changed and not self._accepts_changes:
+            raise ConfigError(
+                f"{self.path} holds results from before a change to {listed(changed)}. Run all "
+                "the prompts again with --overwrite, or keep those results with --keep-results."
+            )
+        if changed and self.kept:
+            self.manifest.kept_despite += changed
+            notice = "Keeping the results from before the change to %s."
+            logging.getLogger("omni_run").warning(notice, listed(changed))
 
     def _renew_journal(self) -> None:
         self.journal.close()

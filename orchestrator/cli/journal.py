@@ -23,13 +23,15 @@ _SYNC_INTERVAL_S = 1.0  # What a power cut can cost. A killed process loses noth
 
 
 class _Entry(msgspec.Struct, gc=False):
-    path: str | None = None
+    pass
 
 
 class _Line(msgspec.Struct, gc=False):
     index: int
     status: str
     outputs: list[_Entry]
+    files: list[str] = []
+    inputs: str | None = None
 
 
 class Journal:
@@ -58,12 +60,21 @@ class Journal:
         kept = offset = 0
         with open(path, "rb") as lines:
             for line in lines:
-                index = _finished(line, path.parent)
+                index = finished_index(line, path.parent)
                 if 0 <= index < len(self._offsets) and not self.has(index):
                     self._note(index, offset, len(line))
                     kept += 1
                 offset += len(line)
         return kept
+
+    def inputs(self, index: int) -> str | None:
+        """The digest of the files that this result's prompt named."""
+        row = parse(self.line(index), _Line)
+        return row.inputs if row else None
+
+    def forget(self, index: int) -> None:
+        """The line goes when the file is next put in order."""
+        self._offsets[index], self._in_order = -1, False
 
     def append(self, results: Sequence[Result]) -> None:
         """In one write, since each lets the engine's thread take over the interpreter."""
@@ -118,12 +129,9 @@ class Journal:
         self._synced_at = monotonic()
 
 
-def _finished(line: bytes, folder: Path) -> int:
+def finished_index(line: bytes, folder: Path) -> int:
     """The index of a whole, successful result whose files are all there; otherwise -1."""
     row = parse(line, _Line)
     if row is None or row.status != "ok" or not line.endswith(b"\n"):
         return -1
-    for entry in row.outputs:
-        if entry.path is not None and not os.path.isfile(folder / entry.path):
-            return -1
-    return row.index
+    return row.index if all(os.path.isfile(folder / name) for name in row.files) else -1

@@ -10,11 +10,13 @@ from orchestrator.cli import arguments
 from orchestrator.cli.console import Console, open_console
 from orchestrator.cli.interrupts import INTERRUPTED, Interrupts
 from orchestrator.errors import ConfigError, InvalidRequest, OmniError
+from orchestrator.redaction import redact, remember_secrets
 
 OK, FAILED, WRONG_CALL = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    remember_secrets()
     with open_console() as console:
         try:
             return _dispatch(sys.argv[1:] if argv is None else argv, console)
@@ -48,7 +50,8 @@ def _dispatch(argv: Sequence[str], console: Console) -> int:
             from orchestrator.cli.run import run
 
             return OK if run(call, console, interrupts) else FAILED
-        console.result(_answer(call, console))
+        answer = _answer(call, console)
+        console.result(redact(answer) if call.command == "check" else answer)
         return OK
 
 

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
-from collections.abc import Iterator
+import logging
+import os
+from collections import deque
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from orchestrator.cli import version1
 from orchestrator.cli.files import parse
+from orchestrator.cli.inputs import without_folders
 from orchestrator.cli.prompts import Prompts
-from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
-from orchestrator.config.secrets import Censor, without_secret_keys
+from orchestrator.config.fingerprint import Dependencies, StageFingerprint, listed, project_folder
+from orchestrator.config.graph import Pipeline
+from orchestrator.redaction import redact_settings
 
-FORMAT_VERSION = 1
-# These change where and how fast a stage runs, and not what it answers.
-_PLACEMENT = ("runtime", "connector", "path")
-_PLACEMENT_ARGUMENTS = (
-    *("parallel_config", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    *("device", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
-)
+FORMAT_VERSION = 2
 
 
-class _Identity(msgspec.Struct, frozen=True):
-    pipeline: str
+class _Identity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompts: str
     prompt_count: int
+    modalities: list[str] = []
+    salt: str = ""
+    folder: str = ""  # The project's, if a stage has code outside it.
+    stages: dict[int, StageFingerprint] = {}
+    pipeline: str = ""  # Format version 1 has this digest in place of the four above.
 
 
 class _Stored(msgspec.Struct, frozen=True):
@@ -34,6 +38,7 @@ class _Stored(msgspec.Struct, frozen=True):
     identity: _Identity
     pipeline: Any = None
     settings: Any = None
+    kept_despite: list[str] = []
     summary: dict[str, Any] | None = None
     placement: Any = None
     versions: Any = None
@@ -45,43 +50,86 @@ class Manifest:
         self, pipeline: Pipeline, modalities: list[str] | None, prompts: Prompts, count: int
     ) -> None:
         self.count = count  # The folder is for this many of the prompts, from the first on.
+        self.output: Path | None = None
+        self.changed_sources: list[str] = []  # Code, files and variables, since the stored run.
+        self.kept_despite: list[str] = []  # Those that have changed under results that were kept.
+        self.prompts_name_files = False
+        self._pipeline = pipeline
+        self._modalities = sorted(modalities or ())
+        self._settings = pipeline.keywords | (
+            {"modalities": self._modalities} if modalities else {}
+        )
         self._earlier: _Stored | None = None
+        self._salt = os.urandom(16).hex()
+        self._reports = deque[tuple[int, dict[str, str], list[str]]]()
         self._prompts = prompts
         self._digests: dict[int, str] = {}
-        settings = pipeline.keywords | ({"modalities": sorted(modalities)} if modalities else {})
-        meaning = [[_meaning(stage) for stage in pipeline.stages], _unplaced(settings)]
-        text = json.dumps(without_secret_keys(meaning), sort_keys=True)
-        self._pipeline = hashlib.sha256(text.encode()).hexdigest()
-        self._censor = Censor([meaning, [stage.runtime.env for stage in pipeline.stages]])
-        self._head = {"name": pipeline.name, "pipeline": pipeline.document, "settings": settings}
         self._digest(count)  # Not later: the prompts are being read by then.
 
     @property
     def resumed(self) -> bool:
         return self._earlier is not None
 
-    def resume(self, stored: bytes) -> str | None:
-        """Go on from a folder's `run.json`, or say how it differs from this run.
+    @property
+    def resumed_from_version1(self) -> bool:
+        return self._earlier is not None and self._earlier.format_version == 1
 
-        Prompts added at the end are no difference, and nor is a lower `--limit`.
+    def resume(self, stored: bytes) -> str | None:
+        """Go on from a folder's `run.json`, or say why its results are another run's.
+
+        Prompts added at the end are no difference, and nor is a lower `--limit`. Whether results
+        can be kept in spite of `changed_sources` is the caller's to decide.
         """
         if (earlier := read_stored(stored)) is None:
             return "a run.json that this version of omni-run did not write"
-        if earlier.identity.pipeline != self._pipeline:
-            now = self._censor.public(self._head)
-            keys = [
-                *_differences(earlier.pipeline, now["pipeline"]),
-                *_differences(earlier.settings, now["settings"]),
-            ]
-            cause = ", ".join(keys[:5]) or "an interpolated value, or where a file lies"
-            return f"the results of another pipeline or other settings (changed: {cause})"
-        count = earlier.identity.prompt_count
+        self._earlier, identity = earlier, earlier.identity
+        self._salt = identity.salt or self._salt
+        settings, self.changed_sources = self._changes(earlier)
+        if settings:
+            return (
+                f"the results of another pipeline or other settings (changed: {listed(settings)})"
+            )
+        count = identity.prompt_count
         if not 0 <= count <= self._prompts.count:
             return f"the results of other prompts ({count:,} of them, not {self._prompts.count:,})"
-        if earlier.identity.prompts != self._digest(count):
+        digest = self._prompts.digest(count) if self.resumed_from_version1 else self._digest(count)
+        if identity.prompts != digest:
             return "the results of other prompts (new ones may be added only at the end)"
-        self._earlier, self.count = earlier, max(count, self.count)
+        self.count, self.kept_despite = max(count, self.count), list(earlier.kept_despite)
+        self._digest(self.count)
+        if self.resumed_from_version1:
+            logging.getLogger("omni_run").warning(
+                "An older omni-run wrote this folder, and did not record the code and files that "
+                "it ran. They are taken to be unchanged, and are compared from this run on."
+            )
         return None
+
+    def take_fingerprints(self) -> None:
+        """Before the stages start, and so before they write anything."""
+        self._stages  # noqa: B018
+
+    def on_files(self, stage_id: int, modules: dict[str, str], written: list[str]) -> None:
+        """Any thread may hand in a worker's report, for the next `catch_up`."""
+        self._reports.append((stage_id, modules, written))
+
+    def catch_up(self, *, accept: bool) -> tuple[bool, list[str]]:
+        """Returns whether workers' reports have added to the fingerprints, and what has changed."""
+        if not self._reports:
+            return False, []
+        before, changed = self._encoded_stages(), []
+        while self._reports:
+            stage_id, modules, written = self._reports.popleft()
+            changed += self._stages[stage_id].add_report(modules, written, accept=accept)
+        return self._encoded_stages() != before, changed
+
+    def add_downloads(self, *, accept: bool) -> list[str]:
+        """Once the stages have loaded. Returns what has changed."""
+        return [name for each in self._stages.values() for name in each.add_download(accept=accept)]
+
+    def add_unreported_writes(self) -> None:
+        """Once the stages have closed."""
+        for each in self._stages.values():
+            each.add_unreported_writes()
 
     def earlier_figures(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What the last call that ran anything measured, for a call that has nothing to run."""
@@ -94,56 +142,70 @@ class Manifest:
     def encode(
         self, summary: dict[str, Any] | None = None, machine: dict[str, Any] | None = None
     ) -> bytes:
-        identity = _Identity(self._pipeline, self._digest(self.count), self.count)
+        stages = {stage_id: each.fingerprint for stage_id, each in self._stages.items()}
+        has_code_outside = any(os.path.isabs(name) for s in stages.values() for name in s.code)
+        identity = _Identity(
+            prompts=self._digest(self.count),
+            prompt_count=self.count,
+            modalities=self._modalities,
+            salt=self._salt,
+            folder=project_folder(self._pipeline) if has_code_outside else "",
+            stages=stages,
+        )
+        pipeline = self._pipeline
+        head = {"name": pipeline.name, "pipeline": pipeline.document, "settings": self._settings}
         whole = {
             "format_version": FORMAT_VERSION,
-            **self._censor.public(self._head),
-            "identity": msgspec.structs.asdict(identity),
-            **without_secret_keys((machine or {}) | {"summary": summary}),
+            **redact_settings(head),
+            "identity": msgspec.to_builtins(identity, order="deterministic"),
+            "kept_despite": sorted(set(self.kept_despite)),
+            **redact_settings((machine or {}) | {"summary": summary}),
         }
         return json.dumps(whole, indent=2).encode() + b"\n"
 
+    @cached_property
+    def _stages(self) -> dict[int, Dependencies]:
+        """Not taken for a run that never needs a folder, since a model may take long to read."""
+        identity = self._earlier.identity if self._earlier else None
+        return {
+            stage.stage_id: Dependencies(
+                self._pipeline,
+                stage,
+                self._salt,
+                earlier=identity and identity.stages.get(stage.stage_id),
+                earlier_folder=identity.folder if identity else "",
+                output=self.output and os.path.abspath(self.output),
+            )
+            for stage in self._pipeline.stages
+        }
+
+    def _changes(self, earlier: _Stored) -> tuple[list[str], list[str]]:
+        """The settings that differ; and the code, files and variables that do."""
+        identity = earlier.identity
+        if earlier.format_version == 1:
+            stored = identity.pipeline, earlier.pipeline, earlier.settings
+            return version1.changes(*stored, self._pipeline, self._settings)
+        if identity.stages.keys() != {stage.stage_id for stage in self._pipeline.stages}:
+            return ["stage_args"], []
+        stages = self._stages.values()
+        settings = [key for each in stages for key in each.changed_settings()]
+        settings += ["--modalities"] * (identity.modalities != self._modalities)
+        return settings, [name for each in stages for name in each.changed_sources()]
+
+    def _encoded_stages(self) -> Any:
+        return [msgspec.to_builtins(each.fingerprint) for each in self._stages.values()]
+
     def _digest(self, count: int) -> str:
         if count not in self._digests:
-            self._digests[count] = self._prompts.digest(count)
+            self._digests[count] = self._prompts.digest(count, self._portable)
         return self._digests[count]
+
+    def _portable(self, line: bytes) -> bytes:
+        portable = without_folders(line)
+        self.prompts_name_files |= portable != line
+        return portable
 
 
 def read_stored(stored: bytes) -> _Stored | None:
     found = parse(stored, _Stored)
-    return found if found and found.format_version == FORMAT_VERSION else None
-
-
-def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
-    """The keys that differ, placement aside."""
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict | None) and isinstance(new, dict | None):
-        old, new = old or {}, new or {}
-        for key in old | new:
-            if key not in (*_PLACEMENT_ARGUMENTS, "runtime"):
-                yield from _differences(old.get(key), new.get(key), f"{path}{key}.")
-    elif old != new:
-        yield path.rstrip(".")
-
-
-def _meaning(stage: StageSpec) -> dict[str, Any]:
-    """Code counts by its name, so that a run can be resumed once a stage's bug is mended.
-
-    Keys left at their defaults are left out, so that a release that adds one resumes too.
-    """
-    if stage.stage_type.text == "tts":  # `first_clause` changes when it speaks, and not what.
-        params = {k: v for k, v in stage.default_sampling_params.items() if k != "first_clause"}
-        stage = msgspec.structs.replace(stage, default_sampling_params=params)
-    meaning = {
-        field.name: value.text if isinstance(value, CodeRef) else value
-        for field, value in zip(
-            msgspec.structs.fields(stage), msgspec.structs.astuple(stage), strict=True
-        )
-        if field.name not in _PLACEMENT and value != field.default
-    }
-    return meaning | {"engine_args": _unplaced(stage.engine_args)}
-
-
-def _unplaced(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in arguments.items() if key not in _PLACEMENT_ARGUMENTS}
+    return found if found and found.format_version in (1, FORMAT_VERSION) else None

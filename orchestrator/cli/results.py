@@ -14,6 +14,7 @@ import msgspec
 from orchestrator.api.outputs import OmniRequestOutput, metrics_of
 from orchestrator.cli.files import parse
 from orchestrator.cli.prompts import Prompt
+from orchestrator.redaction import redact, redact_result
 from orchestrator.wire import records
 from orchestrator.wire.media import FORMATS
 from orchestrator.wire.merge import type_of
@@ -23,7 +24,6 @@ MEDIA_PATH = re.compile(
 )
 # JSON allows these in text, but splitlines() splits at some, and a terminal obeys others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
-_AS_IS = (str, bool)
 _dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 _dump_fast = msgspec.json.Encoder().encode
 
@@ -45,7 +45,10 @@ def read_entries(line: bytes) -> list[dict[str, Any]]:
     return (parse(line, _Outputs) or _Outputs([])).outputs
 
 
-def build_result(index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput]) -> Result:
+def build_result(
+    index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput], inputs: str | None = None
+) -> Result:
+    """`inputs` is the digest of the files that the prompt names."""
     result, saver = Result(index), _Saver(index)
     for out in outputs:
         if out.error is not None:
@@ -69,11 +72,15 @@ def build_result(index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput
         "extra": saver.plain(prompt.extra) if prompt.extra else {},
         "metrics": metrics_of(outputs),
     }
-    result.line = _encode(line)
+    if result.files:
+        line["files"] = list(result.files)
+    if inputs is not None:
+        line["inputs"] = inputs
+    result.line = encode_line(line)
     return result
 
 
-def _encode(line: dict[str, Any]) -> bytes:
+def encode_line(line: dict[str, Any]) -> bytes:
     try:
         if (data := _dump_fast(line)).isascii():
             return data + b"\n"
@@ -85,7 +92,7 @@ def _encode(line: dict[str, Any]) -> bytes:
 
 
 def _error(code: str, message: str, stage_id: int | None) -> dict[str, Any]:
-    return {"code": code, "message": message, "stage_id": stage_id}
+    return {"code": code, "message": redact(message), "stage_id": stage_id}
 
 
 def _file_kind(value: Any) -> str | None:
@@ -105,7 +112,7 @@ class _Saver:
 
     def entries(self, stage_id: int | None, kind: str | None, value: Any) -> list[dict[str, Any]]:
         if type(value) is str:
-            return [{"stage_id": stage_id, "type": kind or "text", "value": value}]
+            return [{"stage_id": stage_id, "type": kind or "text", "value": redact_result(value)}]
         head = {"stage_id": stage_id, "type": kind or type_of(value)}
         if _file_kind(value):
             return [head | {"path": self.plain(value)}]
@@ -116,7 +123,9 @@ class _Saver:
 
     def plain(self, value: Any) -> Any:
         """The value as JSON can hold it, with a path in the place of each piece of media."""
-        if value is None or isinstance(value, _AS_IS):
+        if isinstance(value, str):
+            return redact_result(value)
+        if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int):
             str(value)  # Raises here, and for this output alone, if it has too many digits.
@@ -135,11 +144,11 @@ class _Saver:
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biuf":
             return self.plain(float(value) if value.dtype.kind == "f" else value.item())
-        return str(value)  # Dates, complex numbers and dtypes.
+        return redact_result(str(value))  # Dates, complex numbers and dtypes.
 
     def _plain_dict(self, value: dict[Any, Any]) -> dict[str, Any]:
         found = {
-            key if isinstance(key, str) else _dump(self.plain(key)): self.plain(item)
+            redact_result(key) if isinstance(key, str) else _dump(self.plain(key)): self.plain(item)
             for key, item in value.items()
         }
         if len(found) < len(value):

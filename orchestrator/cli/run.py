@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from orchestrator.api.batch import BatchOmni, Burst
 from orchestrator.api.options import Options
@@ -15,6 +17,7 @@ from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
 from orchestrator.cli.files import MANIFEST, REPORT, RESULTS
 from orchestrator.cli.folder import OutputFolder
+from orchestrator.cli.inputs import digest_inputs
 from orchestrator.cli.interrupts import Interrupts
 from orchestrator.cli.manifest import Manifest
 from orchestrator.cli.printer import Printer
@@ -43,13 +46,13 @@ def run(call: Call, console: Console, interrupts: Interrupts) -> bool:
     ) as prompts:
         count = min(call.limit or prompts.count, prompts.count)
         manifest = Manifest(options.pipeline, call.modalities, prompts, count)
-        with closing(OutputFolder(manifest)) as folder:
+        with closing(OutputFolder(manifest, prompts, keep_results=call.keep_results)) as folder:
             if call.output is not None:
                 path = Path(os.path.expanduser(call.output))
                 _keep_apart(call, path)
                 folder.claim(path, overwrite=call.overwrite)
             batch = _Batch(call, prompts, count, folder, console, interrupts)
-            batch.run(options)
+            batch.run(replace(options, on_files=manifest.on_files))
             return not batch.failed
 
 
@@ -86,6 +89,7 @@ class _Batch:
         self._console, self._held = console, interrupts.held
         self._printer = Printer(console, folder, count)
         self._running: dict[int, tuple[int, Prompt]] = {}  # By the engine's index.
+        self._inputs: dict[int, str] = {}  # Of the running prompts that name files, by index.
         self._kept = sum(map(folder.journal.has, range(count))) if folder.kept else 0
         self._succeeded = self._reported = 0
         self._begun = False
@@ -104,6 +108,8 @@ class _Batch:
                     self._run_on(omni)
         finally:
             if self._begun and self._folder.path is not None:
+                with suppress(OSError), self._held:  # At worst, a resume needs --keep-results.
+                    self._folder.note_last_writes()
                 self._say_where(self._folder.path)
 
     def _run_on(self, omni: BatchOmni) -> None:
@@ -141,6 +147,8 @@ class _Batch:
         tailor = Tailor(omni)
         pending = self._prompts.first(self._count, skip=self._folder.journal.has)
         for position, (index, prompt) in enumerate(pending):
+            if inputs := digest_inputs(prompt):
+                self._inputs[index] = inputs
             prompt = tailor.fit(prompt) if prompt.params else prompt
             self._running[position] = index, prompt
             yield prompt.value
@@ -150,7 +158,8 @@ class _Batch:
         results, size = [], 0
         with self._saving():
             for outputs in burst:
-                result = build_result(*self._running.pop(outputs[0].index), outputs)
+                index, prompt = self._running.pop(outputs[0].index)
+                result = build_result(index, prompt, outputs, self._inputs.pop(index, None))
                 results.append(result)
                 if result.files or (size := size + len(result.line)) > _GATHERED:
                     break

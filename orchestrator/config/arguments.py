@@ -11,6 +11,7 @@ from orchestrator.config import groups, references, vllm_omni
 from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
 from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError, nearest, suggest
+from orchestrator.redaction import remember_secrets
 
 _OMNI_KEYWORDS = (
     *("stage_configs_path", "overrides", "init_timeout", "stage_init_timeout", "batch_timeout"),
@@ -37,6 +38,7 @@ def check_stage_arguments(
     pipeline: Pipeline, stage_id: int, traits: StageTraits, engine_args: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`reload`'s new arguments, checked, with the paths that exist made absolute."""
+    remember_secrets(engine_args)
     stage = next(stage for stage in pipeline.stages if stage.stage_id == stage_id)
     for name in engine_args:
         if not _takes(traits, name):

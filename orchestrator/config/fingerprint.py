@@ -1,47 +1,320 @@
-"""What a master and a headless worker must agree on, as digests that are safe to send.
+"""What a stage's results depend on, as digests that are safe to save and to send.
 
-Values are taken as written, so a secret or a host's path that an interpolation gives is not in
-them, and a pipeline has the same fingerprint before and after `arguments.bind`.
+That is its settings, its `runtime.env`, its code and the user's modules that this imports, the
+files and folders that its arguments name, and its hub model's commit. Where and how fast it runs
+is left out, and so are credentials.
+
+`Dependencies` begins with what the pipeline file tells. Only a running worker knows what the stage
+imports and which files it writes, so its reports (`worker/file_use.py`) add that.
+
+Two hosts may differ in their environment and paths, so a headless worker is compared with its
+master by the parts that must agree: `fingerprint`, `shared_files`, and the reported modules.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
-from orchestrator.config.graph import HOOKS, Pipeline, StageSpec
-from orchestrator.config.naming import DEFAULT_TYPE
+import msgspec
 
+from orchestrator.config.contents import (
+    counterpart_path,
+    digest_bytes,
+    digest_file,
+    digest_path,
+    is_inside,
+    named_paths,
+    project_name,
+)
+from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
+from orchestrator.config.hub_cache import cached_snapshot
+from orchestrator.config.naming import DEFAULT_TYPE
+from orchestrator.redaction import HIDDEN, redact_settings, secrecy, without_credentials
+
+# These change where and how fast a stage runs, and not what it answers.
+PLACEMENT_ARGUMENTS = (
+    *("parallel_config", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("device", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
+)
+_NOT_SETTINGS = ("runtime", "connector", "path")
+_PATH_WORD = "(_?(path|file|dir|directory|folder|root))?"
+_SCRATCH_KEY = rf"(?i)(.*[._])?(cache|te?mp|scratch|downloads?|offload){_PATH_WORD}"
+_OUTPUT_KEY = (
+    rf"{_SCRATCH_KEY}|(.*[._])?"
+    rf"(logs?|logging|out|outputs?|save|results?|report|stats|metrics|trace|db){_PATH_WORD}"
+)
+_ADDS_FILES = "/"  # Among the names that a stage writes in a folder: any new one.
+_SLOW = "scrypt:"
+_SECTIONS = ("engine_args", "default_sampling_params")
 _STAGES = "stage_args"
 _MOST_NAMED = 5
 
 
+class StageFingerprint(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Keys are such as "engine_args.model", or "--dtype" for a keyword of the whole pipeline."""
+
+    settings: dict[str, str] = {}  # By key.
+    environment: dict[str, str] = {}  # By key: `runtime.env`, and what may be a secret.
+    code: dict[str, str] = {}  # By the file's `project_name`.
+    files: dict[str, dict[str, str]] = {}  # By key, the `digest_path` of what it names.
+    written: dict[str, set[str]] = {}  # By key, the names that the stage writes: no inputs.
+    commit: str | None = None
+
+
+class Dependencies:
+    """Takes one stage's fingerprint, and keeps it complete while the stage runs."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        stage: StageSpec,
+        salt: str,
+        *,
+        earlier: StageFingerprint | None = None,
+        earlier_folder: str = "",
+        output: str | None = None,
+    ) -> None:
+        """`earlier` tells what the stage imported and wrote, in a project at `earlier_folder`.
+
+        Only fingerprints of one `salt` can be compared. Nothing below `output` is an input.
+        """
+        self._name, self._folder = stage.name, project_folder(pipeline)
+        self._earlier = earlier = earlier or StageFingerprint()
+        self._arguments = pipeline.keywords | stage.engine_args
+        self._output = output
+        self._salt = salt
+        settings = without_credentials(_settings(pipeline, stage))
+        self._paths = {
+            key: path
+            for key, path in named_paths(settings)
+            if _is_argument(key) and secrecy(re.sub(f"{_PATH_WORD}$", "", key)) != "credential"
+        }
+        self.fingerprint = found = StageFingerprint(
+            written={key: set(names) for key, names in earlier.written.items()},
+            commit=self._commit() or earlier.commit,
+        )
+        written = _as_written(pipeline, stage)
+        for key, value in settings.items():
+            self._add_setting(key, value, written.get(key))
+        for name, value in without_credentials(stage.runtime.env).items():
+            found.environment[f"runtime.env.{name}"] = _slow_digest(f"{name}={value}", salt)
+        found.files = {key: files for key in self._paths if (files := self._inputs(key))}
+
+        self._changed_code = []
+        for name, digest in earlier.code.items():
+            path = counterpart_path(name, earlier_folder or self._folder, self._folder)
+            now = self._add_code(path)
+            # A module that is gone from outside the project may have been a temporary one.
+            if now != digest and (now is not None or not os.path.isabs(name)):
+                self._changed_code.append(project_name(path, self._folder))
+        for ref in (stage.stage_type, *(getattr(stage, hook) for hook in HOOKS)):
+            if ref is not None and ref.file is not None:
+                self._add_code(ref.file)
+
+    def changed_settings(self) -> list[str]:
+        """The keys that differ from the earlier fingerprint's."""
+        return [*map(self._label, _differing(self._earlier.settings, self.fingerprint.settings))]
+
+    def changed_sources(self) -> list[str]:
+        """The code, files, variables and commit that differ from the earlier fingerprint's."""
+        old, new = self._earlier, self.fingerprint
+        found = [
+            *self._changed_code,
+            *map(self._label, _differing(old.environment, new.environment)),
+        ]
+        for key, path in self._paths.items():
+            for name in _differing(old.files.get(key, {}), new.files.get(key, {})):
+                found.append(project_name(os.path.join(path, name).rstrip(os.sep), self._folder))
+        return found + self._other_commit(old.commit, new.commit)
+
+    def add_report(
+        self, modules: Mapping[str, str], written: Sequence[str], *, accept: bool
+    ) -> list[str]:
+        """Add what a worker has imported and written.
+
+        Returns the modules that have changed since they were read. Only with `accept` do their
+        new digests replace the old ones.
+        """
+        for path in written:
+            for key, named in self._paths.items():
+                if is_inside(path, named):
+                    self._note_written(key, project_name(path, named))
+        code = self.fingerprint.code
+        # A module that is not on this host could never be compared.
+        found = {project_name(p, self._folder): modules[p] for p in modules if os.path.exists(p)}
+        changed = [name for name, digest in found.items() if code.get(name, digest) != digest]
+        if accept or not changed:
+            code.update(found)
+        return changed
+
+    def add_download(self, *, accept: bool) -> list[str]:
+        """As `add_report`, for the commit that is in the hub's cache once the stage has loaded."""
+        commit = self._commit() or self.fingerprint.commit
+        changed = self._other_commit(self.fingerprint.commit, commit)
+        if accept or not changed:
+            self.fingerprint.commit = commit
+        return changed
+
+    def add_unreported_writes(self) -> None:
+        """After a run, for what C code, a child process or the stage's `close` has written.
+
+        That is a path which has appeared meanwhile, or which has changed and is named as an output.
+        """
+        for key in self._paths:
+            before = self.fingerprint.files.get(key)
+            if before is None or re.fullmatch(_OUTPUT_KEY, key):
+                for name in _differing(before or {}, self._inputs(key)):
+                    self._note_written(key, name)
+
+    def _add_setting(self, key: str, value: Any, written: Any) -> None:
+        is_literal = written is not None and "${" not in str(written)
+        if isinstance(value, str) and os.path.isabs(value):
+            if is_literal and not os.path.isabs(str(written)):
+                value = str(written)  # It was made absolute only because the file exists.
+            elif key.endswith((".model", "--model")):
+                value = os.path.basename(value)  # What the folder holds is compared.
+            else:
+                value = project_name(value, self._folder)
+        text, earlier = ascii(_ordered(value)), self._earlier
+        if key in earlier.settings or key in earlier.environment:  # Digest it in the same way.
+            is_secret = key in earlier.environment
+            is_private = earlier.settings.get(key, _SLOW).startswith(_SLOW)
+        else:
+            shown = redact_settings({key.rpartition(".")[2]: value})
+            is_secret = ascii(shown).count(HIDDEN) > text.count(HIDDEN)
+            is_private = is_secret or (key.startswith(_SECTIONS) and not is_literal)
+        digests = self.fingerprint.environment if is_secret else self.fingerprint.settings
+        digests[key] = _slow_digest(text, self._salt) if is_private else digest_bytes(text.encode())
+
+    def _note_written(self, key: str, name: str) -> None:
+        files = self.fingerprint.files.get(key, {})
+        names = self.fingerprint.written.setdefault(key, set())
+        name = "" if "" in files else name  # A folder that has one digest for all its files.
+        if files.pop(name, None) is not None:
+            names.add(name)
+            if not files:
+                del self.fingerprint.files[key]
+        elif name not in names:
+            names.add(_ADDS_FILES)
+
+    def _inputs(self, key: str) -> dict[str, str]:
+        path, written = self._paths[key], self.fingerprint.written.get(key, ())
+        if re.fullmatch(_SCRATCH_KEY, key) and os.path.isdir(path):
+            return {}  # Such as a cache_dir, which may be huge.
+        known = (self.fingerprint.files or self._earlier.files).get(key, {})
+
+        def skip(name: str) -> bool:
+            if name in written or (_ADDS_FILES in written and name not in known):
+                return True
+            return self._output is not None and is_inside(os.path.join(path, name), self._output)
+
+        return digest_path(path, skip)
+
+    def _add_code(self, path: str) -> str | None:
+        if (digest := digest_file(path)) is not None:
+            self.fingerprint.code[project_name(path, self._folder)] = digest
+        return digest
+
+    def _commit(self) -> str | None:
+        snapshot = cached_snapshot(self._arguments)
+        return None if snapshot is None else snapshot.name
+
+    def _other_commit(self, old: str | None, new: str | None) -> list[str]:
+        differs = old and new and old != new
+        return [f"the commit of {self._arguments.get('model')}"] if differs else []
+
+    def _label(self, key: str) -> str:
+        return key if key.startswith("--") else f"{self._name}.{key}"
+
+
+def project_folder(pipeline: Pipeline) -> str:
+    return pipeline.folder or os.getcwd()
+
+
+def _settings(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
+    """Keys at their defaults are left out, so that a release that adds one changes nothing."""
+    found = {
+        f"--{name.replace('_', '-')}": value
+        for name, value in pipeline.keywords.items()
+        if name not in (*PLACEMENT_ARGUMENTS, *stage.engine_args)
+    }
+    for field in msgspec.structs.fields(stage):
+        value = getattr(stage, field.name)
+        if field.name in _NOT_SETTINGS or value == field.default:
+            continue
+        if isinstance(value, dict):
+            found |= {f"{field.name}.{k}": value[k] for k in value if k not in PLACEMENT_ARGUMENTS}
+        else:
+            found[field.name] = value.text if isinstance(value, CodeRef) else value
+    return found
+
+
+def _is_argument(key: str) -> bool:
+    return key.startswith(("--", *_SECTIONS))
+
+
+@lru_cache(maxsize=256)
+def _slow_digest(text: str, salt: str) -> str:
+    """As a password is stored, so that whoever reads it cannot try guesses cheaply."""
+    data = text.encode(errors="backslashreplace")
+    return _SLOW + hashlib.scrypt(data, salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()
+
+
+def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return sorted(key for key in {*old, *new} if old.get(key) != new.get(key))
+
+
+def shared_files(pipeline: Pipeline, stage: StageSpec) -> dict[str, str]:
+    """The digests of the input files that the stage's arguments name in the pipeline's folder."""
+    found: dict[str, str] = {}
+    if (folder := pipeline.folder) is None:
+        return found
+    written = _as_written(pipeline, stage)
+    for name, value in stage.engine_args.items():
+        if "${" in str(written.get(key := f"engine_args.{name}", "${")):
+            continue  # An interpolation may give each host a file of its own.
+        for inner, path in named_paths(value, key):
+            if is_inside(path, folder) and path != folder and not re.fullmatch(_OUTPUT_KEY, inner):
+                for file, digest in digest_path(path).items():
+                    found[project_name(os.path.join(path, file).rstrip(os.sep), folder)] = digest
+    return found
+
+
 def fingerprint(pipeline: Pipeline) -> dict[str, str]:
-    """From a key such as "writer.engine_args.model" to a short digest of its value."""
+    """From a key such as "writer.engine_args.model" to a digest of its value as it is written.
+
+    So what an interpolation gives is not in it, and it is the same after `arguments.bind`.
+    """
     facts: dict[str, Any] = {_STAGES: [(stage.stage_id, stage.name) for stage in pipeline.stages]}
     if streams := pipeline.document.get("async_chunk"):
         facts["async_chunk"] = streams
     for stage in pipeline.stages:
         own = _facts(stage, _written(pipeline.document, stage.path))
         facts |= {f"{stage.name}.{key}": value for key, value in own.items()}
-    return {
-        key: hashlib.sha256(ascii(_ordered(value)).encode()).hexdigest()[:16]
-        for key, value in facts.items()
-    }
+    facts = without_credentials(facts)
+    return {key: digest_bytes(ascii(_ordered(value)).encode()) for key, value in facts.items()}
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     """A sentence that names what differs, and reads the same on both sides; or None."""
-    keys = sorted(key for key in {*ours, *theirs} if ours.get(key) != theirs.get(key))
-    if not keys:
+    if not (keys := _differing(ours, theirs)):
         return None
     cure = "Give both sides the same file and the same --set."
     if _STAGES in keys:
         return f"The pipelines have different stages: their number, ids or names differ. {cure}"
-    named = ", ".join(key if key.isprintable() else ascii(key) for key in keys[:_MOST_NAMED])
-    more = f" and {len(keys) - _MOST_NAMED} more" if len(keys) > _MOST_NAMED else ""
-    return f"The pipelines differ in {named}{more}. {cure}"
+    return f"The pipelines differ in {listed(keys)}. {cure}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few of what has changed, for a message."""
+    names = list(dict.fromkeys(names))
+    named = ", ".join(name if name.isprintable() else ascii(name) for name in names[:_MOST_NAMED])
+    return named + (f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else "")
 
 
 def _facts(stage: StageSpec, written: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,6 +332,17 @@ def _facts(stage: StageSpec, written: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(arguments, dict):  # One interpolation gives them all.
         return facts | {"engine_args": arguments}
     return facts | {f"engine_args.{name}": value for name, value in arguments.items()}
+
+
+def _as_written(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
+    """The stage's arguments and sampling defaults by key, with interpolations unresolved."""
+    entry = _written(pipeline.document, stage.path)
+    return {
+        f"{section}.{name}": value
+        for section in _SECTIONS
+        if isinstance(entry.get(section), dict)
+        for name, value in entry[section].items()
+    }
 
 
 def _written(document: Mapping[str, Any], path: str) -> Mapping[str, Any]:

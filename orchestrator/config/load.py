@@ -18,6 +18,7 @@ from orchestrator.config.overrides import apply_overrides
 from orchestrator.config.reader import read_file
 from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError, nearest
+from orchestrator.redaction import remember_secrets
 
 _SUFFIXES = (".yaml", ".yml")
 _ALIKE = 0.75  # Any less, and a model's name would be taken for a slip.
@@ -42,7 +43,9 @@ def load_pipeline(
     base = _open(model, stage_configs_path, dict(keywords or {}))
     root = Section(base.document, "", base.origins)
     apply_overrides(root, overrides)
-    pipeline = schema.build(resolve(root), base, inline=inline, threshold=threshold)
+    resolved = resolve(root)
+    remember_secrets(resolved.data, base.keywords)
+    pipeline = schema.build(resolved, base, inline=inline, threshold=threshold)
     if longest_wait_s is None:
         return pipeline
     return replace(pipeline, stages=tuple(_cap_wait(s, longest_wait_s) for s in pipeline.stages))

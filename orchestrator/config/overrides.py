@@ -14,6 +14,7 @@ from orchestrator.config.reader import read_value
 from orchestrator.config.schema import TOP_KEYS
 from orchestrator.config.section import Section, as_whole
 from orchestrator.errors import ConfigError, suggest
+from orchestrator.redaction import redact_override, redact_settings
 
 _EXAMPLE = "such as writer.engine_args.dtype=bfloat16"
 
@@ -25,7 +26,8 @@ def apply_overrides(root: Section, overrides: Sequence[str]) -> None:
     names = name_stages(root.sections("stage_args"))
     for override in overrides:
         path, equals, text = override.partition("=")
-        label = f"--set {override if override.isprintable() else repr(override)}"
+        shown = redact_override(override)
+        label = f"--set {shown if shown.isprintable() else repr(shown)}"
         path = re.sub(r"\[([0-9]+)\]", r".\1", path.strip())
         if not equals or "" in path.split("."):
             raise ConfigError(f"{label}: write PATH=VALUE, {_EXAMPLE}.")
@@ -83,7 +85,8 @@ def _key_in(parent: object, keys: list[str], label: str) -> Any:
         # Numbers are keys in a `logit_bias`, for one.
         return key if index is None or key in parent else index
     if not isinstance(parent, list):
-        found = f"{keys[-2]} is {reprlib.repr(parent)}, which has no {key!r}"
+        shown = reprlib.repr(redact_settings({keys[-2]: parent})[keys[-2]])
+        found = f"{keys[-2]} is {shown}, which has no {key!r}"
         raise ConfigError(f"{label}: {found}. Set {keys[-2]} as a whole.")
     if index is None or not 0 <= index < len(parent):
         found = f"{keys[-2]} is a list of {len(parent)}, with no item {key!r}"

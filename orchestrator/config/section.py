@@ -16,6 +16,7 @@ import msgspec
 from orchestrator.config import limits
 from orchestrator.config.graph import origin
 from orchestrator.errors import ConfigError, suggest
+from orchestrator.redaction import redact_settings
 
 _T = TypeVar("_T")
 _SIZE = r"(?i)([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b|b)?"
@@ -61,7 +62,10 @@ class Section(msgspec.Struct, frozen=True):
         return ConfigError(f"{self.where(key)}: {message}")
 
     def wrong(self, key: str, expected: str) -> ConfigError:
-        return self.error(key, f"{key} must be {expected}, not {reprlib.repr(self.data.get(key))}.")
+        value = self.data.get(key)
+        if isinstance(value, str | list | dict):  # Once shortened, a secret would go unrecognized.
+            value = redact_settings({key: value})[str(key)]
+        return self.error(key, f"{key} must be {expected}, not {reprlib.repr(value)}.")
 
     def allow(self, valid: Collection[str], homes: Mapping[str, str] | None = None) -> None:
         """Refuse every other key. `homes` says where keys that are often misplaced belong."""

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from orchestrator.config.hub_cache import cached_snapshot
+
 _FLOATS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 _DTYPES = {
     **dict.fromkeys(("float32", "float", "fp32"), "F32"),
@@ -21,7 +23,6 @@ _DTYPES = {
     "float64": "F64",
 }
 _VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8|ema|non_ema)[.-]|^consolidated|^training_args")
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
@@ -69,27 +70,10 @@ def estimate(arguments: Mapping[str, Any], loads: str | None, on_gpu: bool) -> E
 
 
 def _find(arguments: Mapping[str, Any]) -> Path | None:
-    model, revision = arguments.get("model"), arguments.get("revision") or "main"
-    if not isinstance(model, str | os.PathLike) or not model:
-        return None
-    if os.path.isdir(path := os.path.expanduser(model)):
+    model = arguments.get("model")
+    if isinstance(model, str | os.PathLike) and os.path.isdir(path := os.path.expanduser(model)):
         return Path(os.path.realpath(path))
-    elsewhere = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
-    source = arguments.get("model_source") or ("modelscope" if elsewhere else "huggingface")
-    if source != "huggingface" or not _HUB_NAME.fullmatch(path):
-        return None
-    repository = _hub_cache() / f"models--{path.replace('/', '--')}"
-    reference = repository / "refs" / str(revision)
-    commit = reference.read_text().strip() if reference.is_file() else str(revision)
-    snapshot = repository / "snapshots" / commit
-    return Path(os.path.realpath(snapshot)) if snapshot.is_dir() else None
-
-
-def _hub_cache() -> Path:
-    env = os.environ.get
-    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(os.path.expanduser(cache)))
+    return cached_snapshot(arguments)
 
 
 def _tensors(folder: Path, loads: str) -> Iterator[tuple[_Tensor, bool]]:

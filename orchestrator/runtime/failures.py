@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from orchestrator.redaction import redact
+
 log = logging.getLogger("omni_run")
 
 
@@ -21,6 +23,9 @@ class WorkerFailure:
     message: str
     given_up: bool
     """True if the replica has used up `max_restarts`, and stays down."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", redact(self.message))
 
 
 class Announcer:

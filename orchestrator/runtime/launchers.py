@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from orchestrator.runtime.failures import log
 from orchestrator.runtime.processes import OnExit, WorkerProcess, start_thread
 from orchestrator.wire.messages import Report, Stop, ToWorker
 
@@ -100,7 +101,8 @@ class ThreadHandle:
         try:
             life.run()
         except BaseException as error:
-            return f"ended with {error!r}"
+            log.warning("an inline stage ended with %r", error)  # Its text may quote a prompt.
+            return f"ended with {type(error).__name__}"
         finally:
             ask_to_stop(self)
             if life.listener is not None:

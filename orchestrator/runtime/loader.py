@@ -7,18 +7,24 @@ downloads for all of a stage on this machine, and workers that name the same dev
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 from msgspec.structs import replace
 
+from orchestrator.config.contents import counterpart_path, digest_file, project_name
 from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import ConfigError
+from orchestrator.runtime.failures import log
 from orchestrator.runtime.replicas import Fleet, Order, Phase, Replica
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
+
+# Takes a stage's id, the digests of modules that it has imported, and files that it has written.
+OnFiles = Callable[[int, dict[str, str], list[str]], object]
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,14 @@ class Timeouts:
 
 
 class Loader:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, on_files: OnFiles | None = None) -> None:
         self.traits: dict[int, StageTraits] = {}  # By stage id, as is the next.
         self.output_types: dict[int, str | None] = {}
         self.orders: dict[int, Order] = {}  # By position, once the arguments have been checked.
         self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
+        self.code: dict[int, dict[str, str]] = {}  # By position: the digest of each user's module.
         self._fleet = fleet
+        self._on_files = on_files
 
     def launch(self, replica: Replica, limit: float, now: float) -> None:
         replica.due = now + limit
@@ -71,6 +79,31 @@ class Loader:
             replica.batch, replica.followers = message.max_batch_size, message.followers
         return None
 
+    def on_files(self, replica: Replica, used: m.FilesUsed) -> str | None:
+        """Returns why the worker must not serve: its code is not what the stage's others run.
+
+        A headless worker is then sent away. The first to import a file sets the standard; before
+        that, the master's own copy does.
+        """
+        theirs, standard = os.fsdecode(used.folder), self.code.setdefault(replica.position, {})
+        ours = self._fleet.folder or theirs
+
+        def here(path: bytes) -> str:
+            name = os.fsdecode(path)
+            if not replica.remote:
+                return name
+            return counterpart_path(project_name(name, theirs), theirs, ours)
+
+        modules = {here(path): digest for path, digest in used.modules.items()}
+        for path, digest in modules.items():
+            expected = standard.get(path) or (replica.remote and digest_file(path)) or digest
+            if digest != expected:
+                return _refuse(replica, project_name(path, ours))
+        standard.update(modules)
+        if self._on_files is not None:
+            self._on_files(replica.spec.stage_id, modules, [*map(here, used.written)])
+        return None
+
     def order_of(self, replica: Replica) -> Order:
         return replica.order or self.orders[replica.position]
 
@@ -99,6 +132,7 @@ class Loader:
             assert replica.host is not None
             replica.phase, replica.due = "loading", now + replica.time_left
             own: dict[str, Any] = {"engine_args": replica.arguments, "arena": replica.host.arena()}
+            own["watches_writes"] = self._on_files is not None
             if replica.spec.connector.kind == "own":
                 own["store"] = f"{self.store_prefix}{replica.spec.stage_id}"
             replica.send(replace(self.order_of(replica).load, clock=replica.clock, **own))
@@ -137,6 +171,17 @@ def packed(spec: StageSpec, value: dict[str, Any], root: str) -> m.Payload:
         return INLINE.pack(value, root)[0]
     except CodecError as error:
         raise ConfigError(f"{spec.label}: {error}") from None
+
+
+def _refuse(replica: Replica, file: str) -> str:
+    file = file if file.isprintable() else ascii(file)
+    if not replica.remote:
+        return f"{file} has changed since the stage started. Restore it, or reload the stage"
+    reason = f"its {file} differs from the one that the master runs. Give both sides the same files"
+    log.warning("a headless worker was refused: %s.", reason)
+    if replica.host is not None:
+        replica.host.dismiss(f"the master has refused this worker: {reason}.", True, wrong=True)
+    return reason
 
 
 def _arguments(replica: Replica, order: Order) -> m.Payload:

@@ -54,5 +54,5 @@ class LocalHost:
     def arena(self) -> m.ArenaSpec:
         return self._arena
 
-    def dismiss(self, reason: str, failed: bool) -> None:
+    def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
         pass

@@ -20,6 +20,7 @@ from orchestrator.config.graph import StageSpec
 from orchestrator.config.placement import WorkerPlace
 from orchestrator.connectors.pool import portable
 from orchestrator.runtime import janitor
+from orchestrator.runtime.failures import log
 from orchestrator.runtime.relay import Relay
 
 _BOOT = str(Path(__file__).parent.parent / "worker" / "boot.py")
@@ -94,6 +95,7 @@ class WorkerProcess:
     ) -> None:
         """`arena` is a descriptor for it to inherit, or -1."""
         self._family = family
+        self._label = spec.label
         self._mark = f"{family.mark}{epoch};"
         lifeline = family.lifeline()
         # A worker that names itself to the janitor is safe even if we die while starting it.
@@ -156,8 +158,10 @@ class WorkerProcess:
             cause = "was killed by SIGKILL, most likely because the machine ran out of memory"
         else:
             cause = "was killed by SIGKILL, sent by a user or for being out of memory"
-        if lines := self._output.last_lines():
-            cause += "\nThe last lines that it printed:\n" + "\n".join(f"  {x}" for x in lines)
+        # The cause goes to every caller that waits on this worker, and the lines may quote prompts.
+        if status and not self._family.ending and (lines := self._output.last_lines()):
+            quoted = "\n".join(f"  {line}" for line in lines)
+            log.warning("%s: the last lines that its worker printed:\n%s", self._label, quoted)
         return cause
 
 

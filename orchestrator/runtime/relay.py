@@ -12,6 +12,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import IO
 
+from orchestrator.redaction import redact
 from orchestrator.worker.link import wait_readable
 
 _READ_BYTES = 65536
@@ -56,5 +57,5 @@ class Relay:
 def _show(text: str) -> None:
     if text:
         with suppress(OSError, ValueError, AttributeError):  # Closed, or there is none.
-            sys.stderr.write(text)
+            sys.stderr.write(redact(text))
             sys.stderr.flush()

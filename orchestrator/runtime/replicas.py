@@ -43,8 +43,8 @@ class Host(Protocol):
 
     def arena(self) -> m.ArenaSpec: ...
 
-    def dismiss(self, reason: str, failed: bool) -> None:
-        """The replica has no more use for this host."""
+    def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
+        """The replica has no more use for this host. `wrong`: the host's own files are at fault."""
 
 
 @dataclass(eq=False)

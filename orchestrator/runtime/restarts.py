@@ -50,6 +50,7 @@ class Restarts:
         new = reorder(node.spec, old, changes)
         if old in self._stripped and "lora_path" not in changes:
             self._stripped.add(new)
+        self._loader.code.pop(position, None)  # The new workers run the files as they are now.
         with self._draining():
             cause = yield from self._roll(position, new)
             if cause is None:

@@ -11,7 +11,7 @@ from orchestrator.config.graph import Pipeline
 from orchestrator.config.placement import Placement, WorkerPlace
 from orchestrator.errors import OmniError
 from orchestrator.metrics.recorder import Wishes
-from orchestrator.runtime.loader import Timeouts
+from orchestrator.runtime.loader import OnFiles, Timeouts
 
 if TYPE_CHECKING:
     from orchestrator.wire.curve import Keys
@@ -40,3 +40,4 @@ class Setup:
     wishes: Wishes = field(default_factory=Wishes)
     cluster: Cluster | None = None
     check_only: bool = False
+    on_files: OnFiles | None = None  # Called on the loop.

@@ -27,7 +27,7 @@ _FETCHING = ("imported", "fetching")
 class Startup:
     def __init__(self, setup: Setup, fleet: Fleet) -> None:
         self.pipeline = setup.pipeline
-        self.loader = Loader(fleet)
+        self.loader = Loader(fleet, setup.on_files)
         self.warnings: list[str] = []
         self.done = False
         self._fleet = fleet
@@ -40,6 +40,10 @@ class Startup:
         self._counted: float | None = None  # When it was last wound down; None during a download.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
+        if report.files is not None and replica.host is not None:
+            reason = self.loader.on_files(replica, report.files)
+            if reason is not None and not replica.remote:
+                raise _not_started(replica, f"{reason}.")
         for message in report.messages:
             if replica.host is None:  # The last words of one that has gone or was sent away.
                 return

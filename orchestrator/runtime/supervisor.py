@@ -42,6 +42,10 @@ class Supervisor:
         self._vacant_until: dict[int, float] = {}  # By position.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
+        files = report.files if replica.phase not in ("down", "leaving") else None
+        if files is not None and (reason := self._loader.on_files(replica, files)):
+            self.down(replica, f"has other code: {reason}", now)
+            return
         if replica.worker is not None:
             if (poison := self._scheduler.report(replica.worker, report, now)) is not None:
                 charged = all(each.charged for each in report.messages if type(each) is m.Broken)

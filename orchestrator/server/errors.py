@@ -15,6 +15,7 @@ from orchestrator.errors import (
     RpcError,
     StartupError,
 )
+from orchestrator.redaction import redact
 
 log = logging.getLogger("omni_run")
 
@@ -41,7 +42,8 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
-        self.message = message[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+        message = redact(message[: 4 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
+        self.message = message.encode(errors="backslashreplace").decode()
         self.param = param and param[:200].encode(errors="backslashreplace").decode()
         self.headers = {**({"retry-after": "1"} if status in (429, 503) else {}), **(headers or {})}
 
@@ -107,5 +109,5 @@ def _was_refused(error: RpcError) -> bool:
 
 
 def _headline(message: str) -> str:
-    """What follows may be a traceback, or what a dying worker printed about other requests."""
+    """What follows may be a traceback."""
     return message.partition("\n")[0]

@@ -43,6 +43,7 @@ class Join(_Message):
     assign: Assign
     engine_args: dict[str, Any]
     arena: ArenaSpec  # As its workers will know it.
+    files: dict[str, str] = {}  # The digests of the stage's input files, in the pipeline's folder.
 
 
 class Welcome(_Message):

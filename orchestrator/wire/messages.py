@@ -138,6 +138,7 @@ class Load(_Message):
     traced: bool = False  # Each `Usage` lists its spans.
     clock: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.
     label: str = "an inline stage"  # For its log.
+    watches_writes: bool = False  # Report the writes to what the arguments name.
 
 
 # To a worker, at work.
@@ -408,6 +409,14 @@ IN_A_HOOK: Final = (0,)
 IN_A_CALL: Final = (-1,)
 
 
+class FilesUsed(msgspec.Struct, array_like=True):
+    """What a stage has newly imported and written. Bytes, as a path need not be valid UTF-8."""
+
+    folder: bytes  # The pipeline's, on the worker's host.
+    modules: dict[bytes, str]  # From each of the user's files to its digest.
+    written: list[bytes]
+
+
 class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     epoch: int  # Names one start of one worker.
     messages: list[FromWorker]
@@ -415,3 +424,4 @@ class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     running: tuple[int, ...] = ()  # The tickets inside a timed stage's code.
     call: int = 0  # Changes when the timeout's clock restarts.
     slow: bool = False  # The call in progress is a long one.
+    files: FilesUsed | None = None

@@ -36,7 +36,7 @@ def own_path(file: str) -> str:
 
 def _moved(file: str, source: str, target: str) -> str:
     inner = file.removeprefix(os.path.join(source, ""))
-    return file if inner == file or _installed(file) else os.path.join(target, inner)
+    return file if inner == file or is_installed(file) else os.path.join(target, inner)
 
 
 def module_from_file(path: str) -> ModuleType:
@@ -69,7 +69,7 @@ def counterpart(name: str, file: str | None) -> ModuleType | None:
         return module
     if (origin := _origin(name)) is not None:
         # Another interpreter or host keeps the same package in another place.
-        elsewhere = _installed(file) or not os.path.exists(file)
+        elsewhere = is_installed(file) or not os.path.exists(file)
         if elsewhere or os.path.realpath(origin) == file:
             return import_module(name)
     return _from_package(name, file) or module_from_file(file)
@@ -83,7 +83,7 @@ def file_of(module: object) -> str | None:
     return file if isinstance(file, str) else None
 
 
-def _installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 

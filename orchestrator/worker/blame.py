@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from orchestrator.errors import ConfigError, InvalidRequest, RequestFailed
+from orchestrator.redaction import redact
 from orchestrator.wire.codec import CodecError
 from orchestrator.wire.messages import Failed, StartFailed
 from orchestrator.worker.loading import MissingPackage
@@ -32,9 +33,22 @@ class Fault(msgspec.Struct, array_like=True):
     traceback: str
     blame: Literal["config", "missing", "stage"]
 
+    @property
+    def kind(self) -> str:
+        """The error's type, without its text."""
+        return self.summary.partition(":")[0]
+
     def failed(self, ticket: int, shared: bool) -> Failed:
+        if shared:
+            # The error's text may quote any of the requests, and their callers may be strangers.
+            message = f"{self.kind} in a call shared with other requests; the log has its text"
+            return Failed(ticket, self.code, message, shared=True)
         details = self.traceback if self.code == "stage_error" else ""
-        return Failed(ticket, self.code, self.message, details, shared)
+        return Failed(ticket, self.code, self.message, details)
+
+    def log(self) -> None:
+        """For an error whose text no caller is given."""
+        log.warning("%s", self.traceback.rstrip() or self.summary)
 
     def start_failed(self) -> StartFailed:
         if self.blame == "stage":
@@ -62,16 +76,16 @@ def fault(error: BaseException) -> Fault:
 
 
 def failure(ticket: int, error: BaseException, shared: bool) -> Failed:
-    if isinstance(error, RankError):
-        return error.fault.failed(ticket, shared)
+    if shared or isinstance(error, RankError):
+        return fault(error).failed(ticket, shared)
     if isinstance(error, InvalidRequest):
-        return Failed(ticket, "invalid_request", _text(str(error)), shared=shared)
+        return Failed(ticket, "invalid_request", _text(str(error)))
     if isinstance(error, RequestFailed) and error.code in _STAGE_CODES:
         code = _text(error.code)
-        return Failed(ticket, code, _text(str(error.message)), shared=shared)
+        return Failed(ticket, code, _text(str(error.message)))
     if isinstance(error, CodecError):
         return Failed(ticket, "stage_error", _text(str(error)))
-    return Failed(ticket, "stage_error", summary(error), trace(error), shared)
+    return Failed(ticket, "stage_error", summary(error), trace(error))
 
 
 def summary(error: BaseException) -> str:
@@ -96,5 +110,5 @@ def trace(error: BaseException) -> str:
 
 
 def _text(text: str) -> str:
-    """A file name in a message may hold surrogates, which could not be sent."""
-    return text.encode(errors="backslashreplace").decode()
+    """Without this host's secrets, and without surrogates, which could not be sent."""
+    return redact(text).encode(errors="backslashreplace").decode()

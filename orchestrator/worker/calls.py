@@ -7,6 +7,7 @@ from time import monotonic
 from types import GeneratorType
 from typing import Any
 
+from orchestrator.worker.blame import fault
 from orchestrator.worker.driver import Driver
 from orchestrator.worker.intake import WorkerRequest
 from orchestrator.worker.loading import has_process
@@ -171,6 +172,7 @@ class CallDriver(Driver):
             return
         self.outbox.enter(tuple(task.ticket for task in tasks))
         values: Sequence[Any] | None
+        shared = False
         self.meter.begin()
         try:
             values = self.stage.process_batch([task.request for task in tasks])
@@ -181,6 +183,8 @@ class CallDriver(Driver):
         except Exception as error:
             rerun = len(tasks) > 1 and self.load.reruns
             values = None if rerun else [error] * len(tasks)
+            if shared := len(tasks) > 1 and not rerun:
+                fault(error).log()
         self.meter.shared([task.usage for task in tasks])
         self.outbox.leave()
         if values is None:
@@ -192,13 +196,15 @@ class CallDriver(Driver):
         frames = {id(v): v.__traceback__ for v in values if isinstance(v, BaseException)}
         for task, value in zip(tasks, values, strict=True):
             if isinstance(value, BaseException):
-                self.fail(task, value.with_traceback(frames[id(value)]))
+                self.fail(task, value.with_traceback(frames[id(value)]), shared)
                 continue
             try:
                 self.complete(task, value)
             except Exception as error:
                 self.fail(task, error)
         frames.clear()  # They hold this very frame.
+        if shared:
+            self.probe()
         if any(task.request._leases for task in tasks):
             self._answer_before_letting_go()
 

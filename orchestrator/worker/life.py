@@ -19,6 +19,7 @@ from orchestrator.wire import messages as m
 from orchestrator.worker.blame import Fault, Stopped, fault
 from orchestrator.worker.calls import CallDriver
 from orchestrator.worker.driver import Driver
+from orchestrator.worker.file_use import FileUse
 from orchestrator.worker.functions import FunctionDriver
 from orchestrator.worker.intake import Hooks
 from orchestrator.worker.link import Link
@@ -46,6 +47,7 @@ class Life:
         self._settings = settings or {}
         self._inbox = deque[m.ToWorker]()
         self._tenant = Tenant(inline=settings is None)
+        self._files: FileUse | None = None
         self._speaking = threading.Lock()
         self._said_all = False
         self.closing = False
@@ -73,6 +75,7 @@ class Life:
 
                 self._tenant = Group(assign.followers, self._settings, self._group_broke)
             with self._turn:
+                self._files = FileUse(assign)
                 self._tenant.import_code(assign)
             self._say(m.Described(self._tenant.traits))
             while isinstance(order := self._next(), m.Fetch):
@@ -88,7 +91,10 @@ class Life:
             self._next()
 
     def _load(self, load: m.Load) -> Driver:
-        tenant = self._tenant
+        tenant, files = self._tenant, self._files
+        assert files is not None
+        if load.watches_writes:
+            files.watch_writes([unpack(load.engine_args), unpack(load.default_params)])
         stage, traits = tenant.load(load), tenant.traits
         parts = stage, traits, load, tenant.hooks, self._link, self._epoch
         if tenant.followers:
@@ -99,6 +105,7 @@ class Life:
             driver = make_driver(*parts)
         batch = stage.max_batch_size if traits.stepped or traits.batches else 1
         self._say(m.Ready(batch, stage.output_type, tenant.followers))
+        driver.outbox.take_files_used = files.take
         return driver
 
     def _group_broke(self, cause: str, blame: Fault | None) -> None:
@@ -107,7 +114,8 @@ class Life:
     def _say(self, message: m.Handshake) -> None:
         with self._speaking:  # A group's break is told from another thread.
             if not self._said_all:
-                self._link.send(m.Report(self._epoch, [message]))
+                files = self._files.take() if self._files else None
+                self._link.send(m.Report(self._epoch, [message], files=files))
             self._said_all |= isinstance(message, m.Ready | m.StartFailed)
 
     def _next(self) -> m.ToWorker:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter
 
-from orchestrator.wire.messages import FromWorker, Release, Report
+from orchestrator.wire.messages import FilesUsed, FromWorker, Release, Report
 from orchestrator.worker.link import Link
 
 _FRAME_MESSAGES = 128
@@ -26,6 +27,7 @@ class Outbox:
         self._timed = timed
         self._messages: list[FromWorker] = []
         self.put = self._messages.append
+        self.take_files_used: Callable[[], FilesUsed | None] = lambda: None
         self._lock = threading.Lock()
         self._working_since: float | None = None
         self._busy = 0.0
@@ -91,7 +93,8 @@ class Outbox:
                 busy += now - self._working_since
                 self._working_since = now
             self._told_running = running = self.inside if self._timed else ()
-            self._link.send(Report(self._epoch, messages, busy, running, self._clock, slow))
+            files = self.take_files_used()
+            self._link.send(Report(self._epoch, messages, busy, running, self._clock, slow, files))
 
     def rest(self) -> None:
         """The computing thread is about to wait."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from orchestrator.wire import messages as m
+from orchestrator.worker.blame import fault
 from orchestrator.worker.driver import Driver
 from orchestrator.worker.request import Request, StepEvent
 from orchestrator.worker.stage import StepStage
@@ -111,6 +112,8 @@ class StepDriver(Driver):
 
     def _fail_all(self, error: Exception) -> None:
         tasks, frames = list(self._active.values()), error.__traceback__
+        if len(tasks) > 1:
+            fault(error).log()
         for task in tasks:
             self.abort(task)
             self.fail(task, error.with_traceback(frames), shared=len(tasks) > 1)

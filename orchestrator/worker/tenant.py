@@ -10,6 +10,7 @@ from orchestrator.config.graph import OUTPUT_TYPES, StageTraits
 from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
 from orchestrator.errors import ConfigError, InvalidRequest
+from orchestrator.redaction import remember_secrets
 from orchestrator.wire import messages as m
 from orchestrator.wire import modules
 from orchestrator.worker import accelerator, loading
@@ -40,12 +41,14 @@ class Tenant:
         self.traits = loading.describe(self.target, assign.stage.text)
 
     def load(self, load: m.Load) -> Stage:
+        engine_args, default_params = unpack(load.engine_args), unpack(load.default_params)
+        remember_secrets(engine_args, default_params)
         try:
             if self.traits.params_type is not None:
-                make_params(self.target.params_type, unpack(load.default_params))
+                make_params(self.target.params_type, default_params)
         except InvalidRequest as error:
             raise ConfigError(f"default_sampling_params: {error}") from None
-        stage = self._stage = loading.construct(self.target, unpack(load.engine_args))
+        stage = self._stage = loading.construct(self.target, engine_args)
         if load.max_batch_size is not None:
             stage.max_batch_size = load.max_batch_size
         if not isinstance(stage.max_batch_size, int) or stage.max_batch_size < 1:

@@ -60,7 +60,7 @@ def test_another_runs_results_are_refused_until_overwritten():
         "-p c": "(2 of them, not 1)",
         "-p b -p a": "only at the end",
         "-p a -p b --set 0.engine_args.suffix=? --set 1.runtime.threads=1 --dtype half": (
-            "(changed: stage_args.0.engine_args.suffix, dtype)"
+            "(changed: --dtype, shout.engine_args.suffix)"
         ),
     }.items():
         said = run_here(made, *other.split(), "-o", "out", status=2).stderr
@@ -71,19 +71,6 @@ def test_another_runs_results_are_refused_until_overwritten():
     run_here(pipeline("shout"), "-p", "c", "-o", "out", "--overwrite")
     assert files() == ["audio/mine.wav", *ALWAYS]
     assert [row["prompt"] for row in results()] == ["c"]
-
-
-def test_a_folder_that_voice_wrote_without_first_clause_resumes():
-    identity = {  # As an earlier release wrote it: a change to `voice` must keep it valid.
-        "pipeline": "c903826547eafe44f084429e696b5f2fe0515130d2e03bc1bbc764cfb3b5aafc",
-        "prompts": "62ccce716d91209cad6c5ca2d610550c8f3cc68247dc587954020af77e2e5a52",
-        "prompt_count": 1,
-    }
-    words = ("-p", "Say hi.", "-o", "out")
-    run_here(pipeline("shout"), *words)  # So that no prompt is left, and no model loads.
-    Path("out/run.json").write_text(json.dumps({"format_version": 1, "identity": identity}))
-    assert "1 of 1 prompts are done" in run_here("voice", *words).stderr
-    run_here("voice", *words, "--set=tts.default_sampling_params.length_scale=2", status=2)
 
 
 def test_files_that_we_did_not_write_are_not_replaced():

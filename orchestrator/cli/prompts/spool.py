@@ -65,12 +65,12 @@ class Prompts:
                     stored = json.loads(line)
                 yield index, Prompt(stored) if type(stored) is str else Prompt(*stored)
 
-    def digest(self, count: int) -> str:
+    def digest(self, count: int, rewrite: Callable[[bytes], bytes] = bytes) -> str:
         """Stands for the first `count` prompts, however their files were encoded."""
         self._spool.seek(0)
         digest = hashlib.sha256()
         for line in islice(self._spool, count):
-            digest.update(line)
+            digest.update(rewrite(line))
         return digest.hexdigest()
 
 

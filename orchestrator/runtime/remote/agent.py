@@ -17,7 +17,7 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from orchestrator.config.fingerprint import fingerprint
+from orchestrator.config.fingerprint import fingerprint, shared_files
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.placement import WorkerPlace
 from orchestrator.errors import ConfigError, StartupError
@@ -175,6 +175,7 @@ class _Stint:
             assignment(spec, place, pipeline),
             spec.engine_args,
             self._arena,
+            shared_files(pipeline, spec),
         )
 
     def _launch(self, launch: c.Launch) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.config.fingerprint import difference, fingerprint
-from orchestrator.config.graph import Pipeline
+from orchestrator.config.fingerprint import difference, fingerprint, shared_files
+from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.connectors.writers import INLINE
+from orchestrator.redaction import remember_secrets
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.launchers import Handle
 from orchestrator.runtime.processes import OnExit
@@ -35,6 +36,9 @@ class Master:
         self.vacated = set[Replica]()  # Their hosts have gone.
         self._stages = {spec.stage_id: spec for spec in pipeline.stages}
         self._fingerprint = fingerprint(pipeline)
+        self._shared_files = partial(shared_files, pipeline)
+        for spec in pipeline.stages:
+            self._shared_files(spec)  # Reads the large ones now, and not while requests wait.
         self._last_beat = 0.0
 
     def say(self, name: bytes, message: c.ToAgent) -> bool:
@@ -100,13 +104,24 @@ class Master:
             self._refuse(name, f"the master has no stage {join.place.stage_id}, only {known}.")
         elif len(join.place.followers) + 1 != spec.runtime.group_size:
             self._refuse(name, f"the master's {spec.label} has another group_size. Set the same.")
-        elif problem := _unsendable(join.engine_args):
+        elif problem := _unsendable(join.engine_args) or self._other_file(spec, join):
             self._refuse(name, problem)
         else:
+            remember_secrets(join.engine_args)
             host = self.hosts[name] = RemoteHost(self, name, join, now)
             self.say(name, c.Welcome())
             route = "shared memory" if join.arena.views else "tcp"
             log.info("%s has joined; large payloads go by %s", host.replica.label, route)
+
+    def _other_file(self, spec: StageSpec, join: c.Join) -> str | None:
+        """A file that only one side has is no difference: a master needs no worker's model."""
+        for name, digest in self._shared_files(spec).items():
+            if join.files.get(name, digest) != digest:
+                return (
+                    f"its {name} differs from the master's. Give both sides the same file; or, if "
+                    "each host has its own, name it by an interpolation such as ${oc.env:NAME}."
+                )
+        return None
 
     def _refuse(self, name: bytes, reason: str) -> None:
         log.warning("a headless worker was refused: %s", _printable(reason, 1000))
@@ -143,8 +158,8 @@ class RemoteHost:
     def arena(self) -> m.ArenaSpec:
         return self._join.arena
 
-    def dismiss(self, reason: str, failed: bool) -> None:
-        self._say(c.Dismiss(reason, failed))
+    def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
+        self._say(c.Dismiss(reason, failed, wrong))
         self.lose("was stopped")
 
     def on_message(self, message: c.ToMaster) -> None:

@@ -6,7 +6,7 @@ They are unpacked under their whole original paths, so relative ones between the
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from orchestrator.config.contents import is_inside, project_files
 from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
 from orchestrator.errors import ConfigError
 from orchestrator.runtime.failures import log
@@ -62,8 +63,8 @@ class Shipment:
         return (
             _is_path(value)
             and not os.path.exists(value)
-            and any(_inside(path, value) for path in self.files)
-            and not any(_inside(path, value) for path in self.left)
+            and any(is_inside(path, value) for path in self.files)
+            and not any(is_inside(path, value) for path in self.left)
         )
 
 
@@ -71,7 +72,7 @@ def pack(pipeline: Pipeline) -> Shipment:
     refs = [ref for stage in pipeline.stages for ref in _code_of(stage)]
     sizes: dict[str, int] = {}
     if (folder := pipeline.folder) is not None and _is_used(folder, pipeline, refs):
-        for path in _walk(folder):
+        for path in project_files(folder):  # Not hidden ones, which often hold secrets.
             sizes[path] = os.path.getsize(path)
             if len(sizes) > _MOST_SEEN:
                 raise _too_much(folder)
@@ -106,22 +107,8 @@ def _is_used(folder: str, pipeline: Pipeline, refs: list[CodeRef]) -> bool:
     return (
         any(ref.file for ref in refs)
         or any(os.path.isdir(os.path.join(folder, top)) for top in tops)
-        or any(_is_path(value) and _inside(value, folder) for value in arguments)
+        or any(_is_path(value) and is_inside(value, folder) for value in arguments)
     )
-
-
-def _walk(folder: str) -> Iterator[str]:
-    """Hidden files often hold secrets, and each host has an environment of its own."""
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not _is_left_out(Path(parent, name))]
-        paths = (os.path.join(parent, name) for name in files if not name.startswith("."))
-        yield from filter(os.path.isfile, paths)
-
-
-def _is_left_out(folder: Path) -> bool:
-    if folder.name.startswith(".") or folder.name in ("__pycache__", "node_modules"):
-        return True
-    return any(os.path.exists(folder / sign) for sign in ("pyvenv.cfg", "conda-meta"))
 
 
 def _fits(paths: set[str], sizes: dict[str, int]) -> bool:
@@ -144,7 +131,3 @@ def _is_here(path: str, data: bytes) -> bool:
 
 def _is_path(value: Any) -> bool:
     return isinstance(value, str) and os.path.isabs(value)
-
-
-def _inside(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(os.path.join(folder, ""))

@@ -180,7 +180,8 @@ class Group(Tenant):
         with self._state:
             if self._alarm is threading.current_thread():
                 late = f"{_named(self._awaited())} had not left the call {GRACE_S:g} s later"
-                self._break(f"fell out of step: after {blame.summary}, {late}", blame)
+                blame.log()  # Its text may quote a prompt, and every caller is told the cause.
+                self._break(f"fell out of step: after {blame.kind}, {late}", blame)
 
     def _awaited(self) -> list[int]:
         return [rank for rank in range(self.size) if rank not in self._replies]

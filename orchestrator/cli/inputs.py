@@ -1,0 +1,51 @@
+"""The files that a prompt names: its media and its adapter. What they hold counts, not where."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.cli.prompts import Prompt
+from orchestrator.config.contents import digest_bytes, digest_path
+
+_KEYS = ("multi_modal_data", "messages", "lora_request")
+_MARKS = tuple(f'"{key}"'.encode() for key in _KEYS)
+
+
+def digest_inputs(prompt: Prompt) -> str | None:
+    """None for a prompt that names no file."""
+    if not (paths := _input_paths(prompt)):
+        return None
+    return digest_bytes(ascii([sorted(digest_path(path).items()) for path in paths]).encode())
+
+
+def without_folders(line: bytes) -> bytes:
+    """A line of the prompts' spool with its files' bare names, so that they can be moved."""
+    if line.startswith(b"[") and any(mark in line for mark in _MARKS):
+        for path in _input_paths(Prompt(*json.loads(line))):
+            whole, bare = json.dumps(path), json.dumps(os.path.basename(path))
+            line = line.replace(whole.encode(), bare.encode())
+    return line
+
+
+def _input_paths(prompt: Prompt) -> list[str]:
+    """The readers of prompt files have made each such path absolute."""
+    if not isinstance(prompt.value, dict):
+        return []
+    parts = [each.get(key) for each in (prompt.value, prompt.params) for key in _KEYS]
+    return [text for text in _texts(parts) if os.path.isabs(text) and os.path.exists(text)]
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """What someone says in a chat is left out: it may be a mere "/"."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("content", "text") or not isinstance(item, str):
+                yield from _texts(item)

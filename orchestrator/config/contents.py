@@ -1,0 +1,138 @@
+"""Digests of what files and folders hold, and names for them that survive a project's move."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+MOST_FILES = 2_000  # Of a folder that is compared file by file.
+_LONGEST_PATH = 4096
+_PATH_KEY = r"(?i)(.*[._])?(model|path|file|dir|directory|folder|root)s?(\.\d+)?"
+_REMEMBERED_FROM = 2**20  # Bytes. A smaller file is quicker to read again.
+_ANNOUNCED_FROM = 2**30
+
+
+def digest_bytes(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def digest_file(path: str) -> str | None:
+    """None unless it is a regular file that can be read. A large file is read once per change."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        if status.st_size < _REMEMBERED_FROM:
+            return digest_bytes(Path(path).read_bytes())
+        return _digest_large_file(path, status)
+    except (OSError, ValueError):
+        return None
+
+
+def digest_path(path: str, skip: Callable[[str], bool] = lambda name: False) -> dict[str, str]:
+    """The digest of each file in a folder, by its path from there; or of one file, under "".
+
+    A folder of very many files is a data set, too slow to read. It gets one digest, of its files'
+    names, sizes and times, so there a `touch` does count as a change.
+    """
+    if not os.path.isdir(path):
+        found = None if skip("") else digest_file(path)
+        return {} if found is None else {"": found}
+    files = project_files(path, follow_links=True)
+    files = (file for file in files if not skip(project_name(file, path)))
+    first = list(islice(files, MOST_FILES + 1))
+    if len(first) <= MOST_FILES:
+        return {project_name(file, path): found for file in first if (found := digest_file(file))}
+    listing = []
+    for file in sorted([*first, *files]):
+        with suppress(OSError):
+            status = os.stat(file)
+            listing.append((file.removeprefix(path), status.st_size, int(status.st_mtime)))
+    return {} if skip("") else {"": digest_bytes(ascii(listing).encode())}
+
+
+def named_paths(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in nested settings that could be a path, made absolute, with its dotted key."""
+    if isinstance(value, Mapping | list | tuple):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from named_paths(item, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, str | os.PathLike):
+        text = str(value)
+        # "/" and "." are more often a separator than a folder.
+        is_name = text.strip("./\\~") or (text and re.fullmatch(_PATH_KEY, key))
+        if is_name and len(text) < _LONGEST_PATH and text.isprintable():
+            yield key, os.path.abspath(os.path.expanduser(text))
+
+
+def project_files(folder: str, *, follow_links: bool = False) -> Iterator[str]:
+    """The files below a folder, without hidden ones, Python's caches and virtual environments."""
+    visited = {top := os.path.realpath(folder)}
+    for parent, folders, files in os.walk(folder, followlinks=follow_links):
+        names, folders[:] = sorted(folders), []
+        for name in names:
+            real = os.path.realpath(inner := os.path.join(parent, name))
+            is_loop = os.path.islink(inner) and (real in visited or is_inside(top, real))
+            if not is_loop and not _is_left_out(Path(inner)):
+                visited.add(real)
+                folders.append(name)
+        paths = (os.path.join(parent, name) for name in files if not name.startswith("."))
+        yield from filter(os.path.isfile, paths)
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def project_name(path: str, folder: str) -> str:
+    """A path from the project's folder; or the whole path, of what lies outside it."""
+    return "" if path == folder else path.removeprefix(os.path.join(folder, ""))
+
+
+def counterpart_path(name: str, their_folder: str, our_folder: str) -> str:
+    """Where we have the file that a copy of the project in `their_folder` calls `name`."""
+    if not os.path.isabs(name):
+        return os.path.normpath(os.path.join(our_folder, name))
+    beside = os.path.normpath(os.path.join(our_folder, os.path.relpath(name, their_folder)))
+    return beside if os.path.exists(beside) else name
+
+
+def _is_left_out(folder: Path) -> bool:
+    if folder.name.startswith(".") or folder.name in ("__pycache__", "node_modules"):
+        return True
+    return any(os.path.exists(folder / sign) for sign in ("pyvenv.cfg", "conda-meta"))
+
+
+def _digest_large_file(path: str, status: os.stat_result) -> str:
+    """The digest is remembered with the inode's change time, which no program can set back."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    note = Path(cache, "omni-run", "digests", digest_bytes(os.fsencode(os.path.realpath(path))))
+    version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    with suppress(OSError, ValueError):
+        noted, _, remembered = note.read_text().partition("\n")
+        if noted == version and remembered.endswith("\n"):
+            return remembered.strip()
+    if status.st_size >= _ANNOUNCED_FROM:
+        logging.getLogger("omni_run").info("Reading %s once, to know it again later.", path)
+    # A file that was written within this tick of the file system's clock may be written again
+    # with the same times.
+    tick_ns = 2 * 10**7 if status.st_ctime_ns % 10**9 else 2 * 10**9
+    settled = time.time_ns() - status.st_ctime_ns > tick_ns
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    found = digest.hexdigest()[:32]
+    if settled:
+        with suppress(OSError):  # Without a cache, the file is only read again.
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(f"{version}\n{found}\n")
+    return found

@@ -1,0 +1,35 @@
+"""Finds a model in Hugging Face's cache, without importing its client."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
+
+
+def cached_snapshot(arguments: Mapping[str, Any]) -> Path | None:
+    """The folder of the commit that a stage's `model` and `revision` lead to, named by its id."""
+    model, revision = arguments.get("model"), arguments.get("revision") or "main"
+    elsewhere = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    source = arguments.get("model_source") or ("modelscope" if elsewhere else "huggingface")
+    if source != "huggingface" or not isinstance(model, str) or not re.fullmatch(_HUB_NAME, model):
+        return None
+    repository = _hub_cache() / f"models--{model.replace('/', '--')}"
+    try:
+        reference = repository / "refs" / str(revision)
+        commit = reference.read_text().strip() if reference.is_file() else str(revision)
+        snapshot = repository / "snapshots" / commit
+        return Path(os.path.realpath(snapshot)) if snapshot.is_dir() else None
+    except (OSError, ValueError):
+        return None
+
+
+def _hub_cache() -> Path:
+    env = os.environ.get
+    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(os.path.expanduser(cache)))

@@ -1,0 +1,256 @@
+"""Keeps secrets out of everything that leaves the process: people share folders and paste logs.
+
+Each process remembers the secrets in its environment and in the settings that it has been given.
+Every way out then goes through one of three functions:
+
+- `redact` for messages. `OmniError`, the `omni_run` logger, the relay of workers' output, the
+  console and the server's errors call it, so code that raises or logs need not.
+- `redact_result` for a stage's output that is printed or saved.
+- `redact_settings` for a pipeline's settings.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, Literal
+
+HIDDEN = "<hidden>"
+PLACEHOLDER = "YOUR_SECRET"  # In a command that someone is to run.
+
+# A "possible" secret, such as `acme_key`, is hidden, but may also decide what a stage answers.
+Secrecy = Literal["credential", "possible", "public"]
+
+# These match a name in lower case, with an underscore before each of its words.
+_ISSUERS = (
+    "api|access|auth|admin|secret|private|subscription|license|signing|account|bearer|refresh|oauth"
+    "|hf|hub|huggingface|modelscope|openai|azure|anthropic|gemini|aws|wandb|github|slack|omni_run"
+)
+_CREDENTIAL = (
+    rf".*(password|passwd|passphrase|secret|_authorization|_credential|_cookie|_({_ISSUERS})_?"
+    r"(key|key_id|token))s?|(.+_pwd|.*_pass_?word|.*_(db|smtp|user|proxy)_pass)"
+)
+_POSSIBLE = r".*_(\w*token|keys?|pass|pwd|auth|sig|signature|pat)"
+_ORDINARY = (
+    r".*_(bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|audio|video|trigger|placeholder|first"
+    r"|per|sort|text|input|output|prompt|cache|id|label|primary|second|single|two|multi)"
+    r"_(token|keys?|pass)|_keys?"
+)
+_REFERENCE = r"(Bearer )?\$\{[^,{}]*\}"  # With no default, an interpolation gives nothing away.
+
+_URL_LOGIN = r"(?<=://)[^/?#\s]+(?=@)"
+_NAME = r"(?<![\w-])(?P<name>[\w-]{1,64})"
+_QUOTED = r"""(?<=")[^"]+(?=")|(?<=')[^']+(?=')"""
+# In a URL's query, a connection string or a call; in JSON or a dict's repr; in an HTTP header.
+_ASSIGNMENTS = (
+    rf"""{_NAME}=["']?(?P<value>{_QUOTED}|[^\s&;,"'()=]{{1,4096}}=*)""",
+    rf"""{_NAME}["']: ?["'](?P<value>{_QUOTED})""",
+    rf"{_NAME}: (?:Bearer|Basic) (?P<value>[\w.~+/=-]+)",
+)
+_YAML_ENTRY = rf"""{_NAME}["']?:\s+(?P<value>"[^"]*"|'[^']*'|\[[^]]*]|\{{[^}}]*}}|[^,}}]+)"""
+_SHORTEST = 6  # A shorter secret could be part of anything.
+
+
+class _Known:
+    """The secrets of this process, longest first. Readers take no lock."""
+
+    def __init__(self) -> None:
+        self.all: tuple[str, ...] = ()
+        self.distinctive: tuple[str, ...] = ()  # Those that no model would say by chance.
+        self._lock = threading.Lock()
+
+    def add(self, secrets: set[str]) -> None:
+        with self._lock:
+            self.all = tuple(sorted(secrets.union(self.all), key=len, reverse=True))
+            self.distinctive = tuple(filter(_is_distinctive, self.all))
+
+
+_known = _Known()
+
+
+def remember_secrets(*settings: Any) -> None:
+    """From here on, hide the secrets in these nested settings and in the environment."""
+    found = set(_secrets_in([*settings, dict(os.environ)], "public"))
+    spellings = {each for secret in found for each in _spellings(secret)}
+    _known.add({each for each in spellings if len(each) >= _SHORTEST})
+
+
+def redact(text: str) -> str:
+    """A message without known secrets, nor anything else that is written as a credential is."""
+    text = _hide(text, _known.all)
+    return _replace(text, [span[:2] for span in _written_secrets(text)], HIDDEN)
+
+
+def redact_result(text: str) -> str:
+    """A stage's output without secrets. A password such as `postgres` must not change an answer."""
+    return _hide(text, _known.distinctive)
+
+
+def redact_settings(value: Any) -> Any:
+    """Nested settings as JSON can hold them, with no secret and no value of an `env` mapping."""
+    if isinstance(value, Mapping):
+        return {str(key): _redact_entry(str(key), item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact_settings(item) for item in value]
+    if value is None or isinstance(value, int):
+        return value
+    return value if isinstance(value, float) and math.isfinite(value) else redact(str(value))
+
+
+def redact_override(override: str) -> str:
+    """A `--set PATH=VALUE` with a placeholder for each secret, so that it can still be run."""
+    path, equals, value = override.partition("=")
+    if value and "${" not in value and any(secrecy(key) != "public" for key in path.split(".")[1:]):
+        return f"{path}={PLACEHOLDER}"
+
+    spans = [span[:2] for span in _written_secrets(value)]
+    for found in _overlapping(_YAML_ENTRY, value):
+        if secrecy(found["name"]) != "public" and "${" not in found["value"]:
+            spans.append(found.span("value"))
+    return path + equals + _replace(value, spans, PLACEHOLDER)
+
+
+def without_credentials(value: Any) -> Any:
+    """Nested settings that stay the same when a key or a password is replaced by another."""
+    if isinstance(value, Mapping):
+        kept = (key for key in value if not _is_credential(str(key), value[key]))
+        return {key: without_credentials(value[key]) for key in kept}
+    if isinstance(value, list | tuple):
+        return [without_credentials(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    spans = [span[:2] for span in _written_secrets(value) if span[2] == "credential"]
+    return _replace(value, spans, HIDDEN)
+
+
+@lru_cache(maxsize=1024)
+def secrecy(name: str) -> Secrecy:
+    """What a setting's name says of its value. `tokenizer` and `max_tokens` are no secrets."""
+    words = "_" + re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", name[-100:]).lower()
+    if re.fullmatch(_CREDENTIAL, words):
+        return "credential"
+    is_possible = re.fullmatch(_POSSIBLE, words) and not re.fullmatch(_ORDINARY, words)
+    return "possible" if is_possible else "public"
+
+
+def _redact_entry(key: str, value: Any) -> Any:
+    if key == "env" and isinstance(value, Mapping):
+        return dict.fromkeys(map(str, value), HIDDEN)
+    if secrecy(key) == "public" or _is_flag(value) or re.fullmatch(_REFERENCE, str(value)):
+        return redact_settings(value)
+    return HIDDEN
+
+
+def _is_credential(key: str, value: Any) -> bool:
+    if secrecy(key) == "possible" and isinstance(value, str):
+        return _looks_random(value)
+    return secrecy(key) == "credential" and not _is_flag(value)
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or isinstance(value, bool)
+
+
+def _hide(text: str, secrets: tuple[str, ...]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def _replace(text: str, spans: list[tuple[int, int]], replacement: str) -> str:
+    pieces, end = [], 0
+    for start, stop in sorted(spans):
+        if start >= end:
+            pieces += [text[end:start], replacement]
+        end = max(end, stop)
+    return "".join([*pieces, text[end:]])
+
+
+def _written_secrets(text: str) -> Iterator[tuple[int, int, Secrecy]]:
+    """Where the text has a URL's login, or a value under a secret's name."""
+    if "://" in text:
+        for found in re.finditer(_URL_LOGIN, text):
+            yield *found.span(), "credential"
+    for pattern, sign in zip(_ASSIGNMENTS, ("=", ":", ": B"), strict=True):
+        for found in _overlapping(pattern, text) if sign in text else ():
+            name, value = found["name"], found["value"]
+            in_query = found.start() > 0 and text[found.start() - 1] in "?&"
+            level = "credential" if in_query and name in ("key", "token") else secrecy(name)
+            is_stand_in = value.startswith(("VALUE", PLACEHOLDER, "None", "${", "{"))
+            if level == "possible" and not _is_distinctive(value):
+                continue
+            if level != "public" and not is_stand_in:
+                yield *found.span("value"), level
+
+
+def _overlapping(pattern: str, text: str) -> Iterator[re.Match[str]]:
+    """A harmless name's value may hold a secret's name in turn, as in `url=https://host?key=`."""
+    return re.finditer(f"(?={pattern})", text)
+
+
+def _secrets_in(value: Any, level: Secrecy) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            own = secrecy(str(key))
+            if key == "env" and isinstance(item, Mapping):
+                yield from filter(_looks_random, map(str, item.values()))
+            elif key == "key" and isinstance(item, str) and _looks_random(item):
+                yield item
+            # Beside a password stand a user's name and a region, which are everyday words.
+            inherited: Secrecy = "public" if level == "public" else "possible"
+            yield from _secrets_in(item, inherited if own == "public" else own)
+    elif isinstance(value, list | tuple):
+        for before, item in pairwise([None, *value]):
+            is_flag = isinstance(before, str) and before.startswith("--")  # As in a command.
+            yield from _secrets_in({before: item} if is_flag else item, level)
+    elif type(value) in (str, int) and "${" not in (text := str(value)):
+        text = re.sub("^(Bearer|Basic) ", "", text.strip())
+        if level == "credential" or (level == "possible" and _is_distinctive(text)):
+            yield text
+        for start, stop, inner in _written_secrets(text):
+            if inner == "credential" or _is_distinctive(text[start:stop]):
+                yield text[start:stop].rpartition(":")[2]
+
+
+def _spellings(secret: str) -> Iterator[str]:
+    """As it is, as JSON, a repr and a URL write it, and line by line."""
+    from urllib.parse import quote, unquote
+
+    yield from (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret))
+    yield quote(secret, safe="", errors="replace")
+    yield from filter(_is_distinctive, map(str.strip, secret.splitlines()))
+
+
+def _is_distinctive(text: str) -> bool:
+    """Whether it is unlike a word, a few joined words, a short number or a path."""
+    ordinary = r"[A-Z]?[a-z]{1,15}([ _.-][a-z]{1,15})*|[A-Z]{1,15}([_-][A-Z]{1,15})*|\d{1,15}|<.*>"
+    return len(text) >= 8 and not re.fullmatch(ordinary, text) and not os.path.exists(text)
+
+
+def _looks_random(text: str) -> bool:
+    return "/" not in text and bool(
+        re.search(r"(?=[A-Za-z]{0,15}\d)[A-Za-z\d]{16}|[A-Za-z]{30}", text)
+    )
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    if isinstance(record.msg, str):
+        try:
+            message = record.getMessage()
+        except (TypeError, ValueError, KeyError):  # A handler reports the wrong format.
+            return True
+        if (redacted := redact(message)) != message:
+            record.msg, record.args = redacted, ()
+    if record.exc_info:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+logging.getLogger("omni_run").addFilter(_redact_record)

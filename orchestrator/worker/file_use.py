@@ -1,0 +1,171 @@
+"""Which of the user's modules a stage has imported, and which files it writes.
+
+Both go to the orchestrator with the worker's next report, and so no later than any result that
+depends on them. They complete the stage's fingerprint (`config/fingerprint.py`).
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+from orchestrator.config.contents import digest_file, is_inside, named_paths
+from orchestrator.wire import messages as m
+from orchestrator.wire.modules import file_of, is_installed
+
+_OUR_PACKAGES = ("orchestrator", "omni_run_stages")
+# Libraries copy a checkpoint's own code into these packages, in their caches.
+_GENERATED = ("transformers_modules", "diffusers_modules")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+class _Imported(NamedTuple):
+    module: ModuleType
+    file: str
+    digest: str
+
+
+# What the stages of this process have imported: by their pipeline's folder, and then by name.
+_projects: dict[str, dict[str, _Imported]] = {}
+_lock = threading.Lock()
+
+
+class FileUse:
+    """Make it before the stage's code is imported."""
+
+    def __init__(self, assign: m.Assign) -> None:
+        refs = [ref for ref in (assign.stage, *assign.hooks.values()) if ref.extra is None]
+        self._folder = assign.folder or os.getcwd()
+        self._roots = {os.path.dirname(ref.file) for ref in refs if ref.file}
+        self._roots.update([assign.folder] if assign.folder and refs else [])
+        self._packages = {ref.module.partition(".")[0] for ref in refs if ref.module}
+        self._watched: tuple[str, ...] = ()
+        self._written: set[str] = set()
+        self._module_count = 0
+        with _lock:
+            _forget_edited_modules(self._roots)
+            self._project = _projects.setdefault(self._folder, {})
+        # An inline stage shares its process with a program, whose other modules are not its own.
+        self._examined = {name for name in sys.modules.copy() if not self._may_be_used(name)}
+
+    def watch_writes(self, settings: Any) -> None:
+        """Report the writes to the files that these nested settings name, and in the folders."""
+        self._watched = tuple(path for _, path in named_paths(settings))
+        if self._watched:
+            _start_auditing()
+            _watchers.add(self)
+
+    def take(self) -> m.FilesUsed | None:
+        """What is new since the last call."""
+        if len(sys.modules) == self._module_count and not self._written:
+            return None
+        written = [self._written.pop() for _ in range(len(self._written))]
+        modules = self._new_modules() if len(sys.modules) != self._module_count else {}
+        if not modules and not written:
+            return None
+        digests = {os.fsencode(file): digest for file, digest in modules.items()}
+        return m.FilesUsed(os.fsencode(self._folder), digests, [*map(os.fsencode, written)])
+
+    def on_write(self, path: str) -> None:
+        if any(is_inside(path, watched) for watched in self._watched):
+            self._written.add(path)
+
+    def _may_be_used(self, name: str) -> bool:
+        file = file_of(sys.modules.get(name)) or ""
+        is_near = any(is_inside(file, root) for root in self._roots)
+        return is_near or name in self._project or name.partition(".")[0] in self._packages
+
+    def _new_modules(self) -> dict[str, str]:
+        loaded, found = sys.modules.copy(), {}
+        self._module_count = len(loaded)
+        for name in loaded.keys() - self._examined:
+            self._examined.add(name)
+            if (file := self._users_file(name, loaded)) is None:
+                continue
+            with _lock:
+                known = self._project.get(name)
+                if known is None or known.module is not loaded[name]:
+                    if (digest := digest_file(file)) is None:
+                        continue
+                    known = self._project[name] = _Imported(loaded[name], file, digest)
+                    _drop_ambiguous_bytecode(known)
+            found[file] = known.digest
+        return found
+
+    def _users_file(self, name: str, loaded: dict[str, ModuleType]) -> str | None:
+        package, file = name.partition(".")[0], file_of(loaded[name])
+        if file is None or package in (*_OUR_PACKAGES, *_GENERATED, "__main__", "__mp_main__"):
+            return None
+        if package in sys.stdlib_module_names and is_inside(file, _STANDARD_LIBRARY):
+            return None
+        # An installed library may also generate modules elsewhere, as torch's compiler does.
+        installed = is_installed(file) or is_installed(file_of(loaded.get(package)) or "")
+        if installed and package not in self._packages:
+            return None
+        return None if os.path.dirname(file) == _STANDARD_LIBRARY else os.path.abspath(file)
+
+
+def _forget_edited_modules(roots: set[str]) -> None:
+    """Have an inline stage import its files as they are now, and not as an earlier one found them.
+
+    All of a project's modules go together, since one may hold values that it took from another.
+    """
+    for project in _projects.values():
+        loaded = {n: each for n, each in project.items() if sys.modules.get(n) is each.module}
+        rivals = {root for n, each in loaded.items() for root in _rival_roots(n, each.file, roots)}
+        if rivals or any(digest_file(each.file) != each.digest for each in loaded.values()):
+            sys.path[:0] = rivals
+            for name in (n for n, each in loaded.items() if not is_installed(each.file)):
+                del sys.modules[name]
+            project.clear()
+
+
+def _rival_roots(name: str, file: str, roots: set[str]) -> set[str]:
+    """The starting stage's folders that have a module of this name, if `file` is none of theirs."""
+    places = {
+        os.path.join(root, *name.split(".")) + ending: root
+        for root in roots
+        for ending in (".py", f"{os.sep}__init__.py")
+    }
+    return set() if file in places else {places[at] for at in places if os.path.isfile(at)}
+
+
+def _drop_ambiguous_bytecode(imported: _Imported) -> None:
+    """Python takes a .pyc for current after an edit that keeps the size, within the same second."""
+    cached = vars(imported.module).get("__cached__")
+    if isinstance(cached, str) and cached != imported.file:
+        with suppress(OSError):
+            if 0 <= os.path.getmtime(cached) - os.path.getmtime(imported.file) < 1:
+                os.unlink(cached)
+
+
+_watchers = WeakSet[FileUse]()
+_auditing = False
+
+
+def _start_auditing() -> None:
+    global _auditing
+    if not _auditing:  # An audit hook cannot be removed.
+        _auditing = True
+        sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        paths = arguments[:1] if arguments[2] & _WRITING else ()
+    elif event == "os.rename":
+        paths = arguments[:2]
+    elif event == "os.remove":
+        paths = arguments[:1]
+    else:
+        return
+    for path in paths:
+        with suppress(TypeError, OSError, RuntimeError):  # A descriptor has no path.
+            for watcher in _watchers:
+                watcher.on_write(os.path.abspath(os.fsdecode(path)))

@@ -1,0 +1,257 @@
+"""A resume never passes an old result off as new, and is not refused for what changed nothing."""
+
+import json
+import os
+import shutil
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+from cli_support import calls, results, run_here, started
+from PIL import Image
+
+from support import until
+
+OLD_FOLDERS = Path(__file__).with_name("version1_folders")  # Written by release 0.2.0.
+RUN = ("p.yaml", "-p", "a", "-o", "out")
+STAGE = """
+    import importlib, os, sys
+    sys.path.append(os.path.join(os.path.dirname(__file__), "..", "lib"))
+    import helper, outside
+
+    def say(text, log_path, work_dir, **others):
+        importlib.import_module("la" + "te")
+        for path in ("calls.log", log_path, f"{work_dir}/{os.urandom(4).hex()}.out"):
+            with open(path, "a") as log:
+                print(text, file=log)
+        return text
+"""
+ENTRY = {
+    "name": "s",
+    "stage_type": "toys.py:say",
+    "when": "hooks.py:wanted",
+    "engine_args": {
+        "log_path": "./notes.txt",
+        "work_dir": "work",
+        "model": "weights",
+        "sep": "/",
+        "lists": {"words": ["words.txt"]},
+        "trigger_token": "cat",
+        "api_key": "first-key",
+    },
+    "runtime": {"env": {"STYLE": "${oc.env:TEST_STYLE,old}", "HF_TOKEN": "first-token"}},
+}
+
+
+def write(files, *stages):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text))
+    if stages:
+        Path("p.yaml").write_text(json.dumps({"stage_args": stages}))
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    root = tmp_path_factory.mktemp("finished")
+    (root / "project").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root / "project")
+        modules = dict.fromkeys(("helper.py", "late.py", "unused.py", "../lib/outside.py"), "X = 1")
+        texts = dict.fromkeys(("words.txt", "notes.txt", "work/in.txt", "weights/a/config"), "old")
+        code = {"toys.py": STAGE, "hooks.py": "def wanted(*given): return True"}
+        write(modules | texts | code, ENTRY)
+        run_here(*RUN)
+        calls()
+    return root
+
+
+@pytest.fixture
+def project(finished, monkeypatch):
+    """A copy, at another path and with other times, of a project that has run one prompt."""
+    shutil.copytree(finished, "copy", copy_function=shutil.copy)
+    monkeypatch.chdir("copy/project")
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        *("toys.py", "hooks.py", "helper.py", "late.py", "../lib/outside.py", "words.txt"),
+        *("weights/a/config", "weights/added", "work/in.txt"),
+    ],
+)
+def test_a_changed_file_is_refused_by_name(project, file):
+    before = Path("out/run.json").read_bytes()
+    with open(file, "a") as edited:
+        edited.write("\n# edited")
+    said = run_here(*RUN, status=2).stderr
+    assert f"{file.removeprefix('..')}. Run" in said
+    assert "--overwrite" in said and "--keep-results" in said
+    assert Path("out/run.json").read_bytes() == before
+
+
+def test_a_removed_module_and_a_changed_variable_are_refused(project, monkeypatch):
+    Path("helper.py").unlink()
+    monkeypatch.setenv("TEST_STYLE", "new")
+    assert "helper.py, s.runtime.env.STYLE." in run_here(*RUN, status=2).stderr
+
+
+def test_another_argument_is_another_run_whatever_its_name(project):
+    said = run_here(
+        *RUN, "--keep-results", "--set=s.engine_args.trigger_token=dog", status=2
+    ).stderr
+    assert "(changed: s.engine_args.trigger_token)" in said
+
+
+def test_what_cannot_change_a_result_does_not_stop_a_resume(project):
+    write({"unused.py": "X = 2"})
+    same = ["engine_args.api_key=new", "runtime.env.HF_TOKEN=new", "runtime.threads=1"]
+    same += ["engine_args.trigger_token=${oc.env:NOT_SET,cat}"]
+    words = (*RUN, *(f"--set=s.{each}" for each in same))
+    assert run_here(*words, "-p", "b").stdout == "a\nb\n"
+    assert "2 of 2 prompts are done" in run_here(*words, "-p", "b").stderr
+    assert calls() == ["b"]
+
+
+def test_keep_results_goes_on_and_records_the_change(project):
+    write({"helper.py": "X = 22"})
+    assert "before the change to helper.py" in run_here(*RUN, "-p", "b", "--keep-results").stderr
+    assert calls() == ["b"]
+    run_here(*RUN, "-p", "b")
+    assert json.loads(Path("out/run.json").read_text())["kept_despite"] == ["helper.py"]
+    assert "Give one" in run_here(*RUN, "--keep-results", "--overwrite", status=2).stderr
+
+
+def test_code_may_be_mended_while_no_result_depends_on_it():
+    write({"toys.py": "def say(text): return 1 / 0"}, {"stage_type": "toys.py:say"})
+    run_here(*RUN, status=1)
+    write({"toys.py": "def say(text): return 1 / 1"})  # The same size, as a .pyc would record it.
+    assert run_here(*RUN).stdout == "1.0\n"
+
+
+def test_after_a_kill_the_stages_own_write_is_told_from_an_edit_during_the_run():
+    code = """
+        import os, time
+        def say(text, diary, words):
+            with open(diary, "a") as file:
+                print(text, file=file)
+            while text == "b" and not os.path.exists("go"):
+                time.sleep(0.01)
+            return text
+    """
+    entry = {"stage_type": "toys.py:say", "engine_args": {"diary": "d.txt", "words": "w.txt"}}
+    write({"toys.py": code, "d.txt": "", "w.txt": "old"}, entry)
+    with started(*RUN, "-p", "b") as process:
+        assert process.stdout.readline() == "a\n"
+        write({"w.txt": "new"})
+    write({"go": ""})
+    assert "a change to w.txt." in run_here(*RUN, "-p", "b", status=2).stderr
+    write({"w.txt": "old"})
+    assert run_here(*RUN, "-p", "b").stdout == "a\nb\n"
+
+
+def test_a_database_that_c_code_writes_does_not_stop_a_resume():
+    code = """
+        import sqlite3
+        def say(text, store):
+            sqlite3.connect(store).execute(f"create table {text} (x)")
+            return text
+    """
+    write({"toys.py": code}, {"stage_type": "toys.py:say", "engine_args": {"store": "s.sqlite"}})
+    run_here(*RUN)
+    run_here(*RUN, "-p", "b")
+    assert "2 of 2 prompts are done" in run_here(*RUN, "-p", "b").stderr
+
+
+def test_a_large_file_is_read_once_and_one_changed_byte_is_found(project, monkeypatch):
+    def bytes_read_by_a_resume(*words, status=0):
+        def count():
+            return int(Path("/proc/self/io").read_text().split()[1])
+
+        before = count()
+        run_here(*RUN, *words, status=status)
+        return count() - before
+
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("../cache"))
+    (weights := Path("weights/model.bin")).write_bytes(bytes(size := 2**25))
+    until(lambda: time.time() > weights.stat().st_ctime + 0.05)
+    assert bytes_read_by_a_resume("--keep-results") > size > 4 * bytes_read_by_a_resume()
+    times = weights.stat().st_atime_ns, weights.stat().st_mtime_ns
+    with open(weights, "r+b") as file:
+        file.seek(12_345_678)
+        file.write(b"\1")
+    os.utime(weights, ns=times)
+    bytes_read_by_a_resume(status=2)
+
+
+def test_another_commit_of_a_hub_model_is_refused(monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", os.path.abspath("hub"))
+    repository = "hub/models--some--model"
+    snapshots = {f"{repository}/snapshots/{commit}/config.json": "{}" for commit in ("c1", "c2")}
+    entry = {"stage_type": "toys.py:say", "engine_args": {"model": "some/model"}}
+    write(snapshots | {"toys.py": "def say(text, model): return text"}, entry)
+    write({f"{repository}/refs/main": "c1"})
+    run_here(*RUN)
+    write({f"{repository}/refs/main": "c2"})
+    assert "the commit of some/model" in run_here(*RUN, status=2).stderr
+
+
+def test_a_row_runs_again_if_its_media_has_changed_or_any_of_its_files_is_gone(monkeypatch):
+    code = """
+        from orchestrator import Stage
+        class Look(Stage):
+            def process(self, request):
+                with open("calls.log", "a") as log:
+                    print(request.prompt["prompt"], file=log)
+                return {"inner": [b"one", b"two"]}
+    """
+    os.mkdir("first")
+    monkeypatch.chdir("first")
+    rows = "".join(json.dumps({"prompt": name, "image": f"{name}.png"}) + "\n" for name in "abc")
+    write({"toys.py": code, "rows.jsonl": rows}, {"stage_type": "toys.py:Look"})
+    for name in "abc":
+        Image.new("RGB", (2, 2), "red").save(f"{name}.png")
+    run_here(*(words := ("p.yaml", "rows.jsonl", "-o", "out")))
+    os.rename("../first", "../moved")
+    calls()
+    Image.new("RGB", (2, 2), "blue").save("a.png")
+    os.utime("b.png")
+    Path("out/data/000002-1.bin").unlink()
+    run_here(*words)
+    assert calls() == ["a", "c"] and [row["index"] for row in results()] == [0, 1, 2]
+    assert "3 of 3 prompts are done" in run_here(*words).stderr
+
+
+def test_a_folder_that_voice_wrote_in_format_1_resumes_whole():
+    shutil.copytree(OLD_FOLDERS / "voice", "out")  # Its recording has been cut short.
+    words, [old] = ("voice", "-p", "Reply with just the word yes.", "-o", "out"), results()
+    for change in ("length_scale=2", "first_clause=false"):
+        said = run_here(*words, f"--set=tts.default_sampling_params.{change}", status=2).stderr
+        assert change.partition("=")[0] in said
+    for _ in range(2):
+        assert "1 of 1 prompts are done" in run_here(*words).stderr
+        assert results() == [old | {"files": ["audio/000000.wav"]}]
+    assert json.loads(Path("out/run.json").read_text())["format_version"] == 2
+
+
+def test_a_folder_of_format_1_is_compared_as_far_as_it_can_be_and_then_upgraded(monkeypatch):
+    shutil.copytree(OLD_FOLDERS / "toys", ".", dirs_exist_ok=True)
+    words, old = ("toys.yaml", "-p", "a", "-p", "b", "-p", "c", "-o", "out"), results()
+    stored = Path("out/results.jsonl").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setenv("GREETING", "bye")
+        assert "an interpolated value" in run_here(*words, status=2).stderr
+    said = run_here(*words, "--set=packer.runtime.env.STYLE=other", status=2).stderr
+    assert "runtime.env.STYLE" in said and "--keep-results" in said
+    assert Path("out/results.jsonl").read_bytes() == stored
+
+    Path("out/data/000001.bin").unlink()
+    run_here(*words, "-p", "d", "--set=packer.engine_args.api_key=a-new-key")
+    assert calls() == ["b", "d"]
+    assert [results()[n] for n in (0, 2)] == [
+        old[n] | {"files": [f"data/00000{n}.bin"]} for n in (0, 2)
+    ]
+    assert "plain-and-short" not in Path("out/run.json").read_text()
+    write({"toys.py": "def pack(text, **others): return text"})
+    assert "toys.py" in run_here(*words, "-p", "d", status=2).stderr

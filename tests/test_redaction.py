@@ -1,0 +1,159 @@
+"""Secrets, and one caller's text, stay out of what others can read."""
+
+import json
+import logging
+import textwrap
+from pathlib import Path
+
+import pytest
+from cli_support import omni_run
+
+from orchestrator import ConfigError, Omni
+from orchestrator.redaction import redact, redact_result, remember_secrets, without_credentials
+from support import run, stage, until
+
+STAGES = """
+    import logging, os, sys, urllib.parse
+    from orchestrator import Stage, StepStage
+
+    def blurt(text, **arguments):
+        everything = f"{arguments} {list(arguments.values())} {os.environ['PGPASSWORD']}"
+        everything += " " + urllib.parse.quote(arguments["password"], safe="")
+        print(everything)
+        logging.getLogger("library").warning("%s", os.environ["SERVICE_API_KEY"])
+        if text == "fail":
+            raise OSError(everything)
+        return {"echo": everything}
+
+    def die(text):
+        print("working on", text)
+        os._exit(3)
+
+    def leave(text):
+        sys.exit(f"cannot do {text}")
+
+    class Batch(Stage):
+        max_batch_size = 2
+
+        def process_batch(self, requests):
+            raise ValueError(f"cannot do {[each.input for each in requests]}")
+
+    class Steps(StepStage):
+        held = ()
+
+        def add(self, request):
+            self.held += (request.input,)
+
+        def step(self):
+            if len(self.held) == 2:
+                raise ValueError(f"cannot do {self.held}")
+"""
+
+
+@pytest.fixture
+def code(tmp_path):
+    (path := tmp_path / "leaky.py").write_text(textwrap.dedent(STAGES))
+    return path
+
+
+def test_no_secret_is_printed_or_saved(code, write_pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SERVICE_API_KEY", "SEKRET_0")
+    arguments = {
+        "api_keys": ["SEKRET_1"],
+        "accessToken": "SEKRET_2",
+        "acme_key": "SEKRET_3",
+        "credentials": {"user": "bob", "pass": "SEKRET_4"},
+        "password": "SEKRET_5/'\\&",
+        "url": "http://me:SEKRET_6@localhost/?apikey=SEKRET_7",
+        "dsn": "a=b password=SEKRET_8",
+        "command": ["serve", "--api-key", "SEKRET_9"],
+        "sort_key": "title",
+    }
+    env = {"PGPASSWORD": "SEKRET_10", "STYLE": "a-private-style"}
+    pipeline = write_pipeline(stage("blurt", code, engine_args=arguments, runtime={"env": env}))
+    flags = ("-o", "out", "--log-stats", "--trace", "out/trace.json")
+    done = omni_run(pipeline, "-p", "a", "-p", "fail", *flags, status=1)
+    written = {str(each): each.read_text() for each in Path("out").rglob("*") if each.is_file()}
+    everything = written | {"stdout": done.stdout, "stderr": done.stderr}
+    assert [name for name, text in everything.items() if "SEKRET" in text] == []
+    assert "a-private-style" not in "".join(written.values())
+    assert all("title" in everything[name] for name in ("stdout", "stderr", "out/run.json"))
+    [fingerprint] = json.loads(written["out/run.json"])["identity"]["stages"].values()
+    assert fingerprint["environment"]["runtime.env.STYLE"].startswith("scrypt:")
+    assert "runtime.env.PGPASSWORD" not in fingerprint["environment"]
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "0.engine_args.api_key.inner=1",
+        "0.engine_arg.api_key=SEKRET_on_the_command_line",
+        "0.engine_args={api_key: SEKRET_in_a_mapping, broken: [}",
+        "0.runtime.threads=${stage_args.0.engine_args.api_key}",
+        "0.runtime.env.HF_TOKEN=[SEKRET_in_a_list]",
+    ],
+)
+def test_a_config_error_quotes_no_secret(write_pipeline, override):
+    pipeline = write_pipeline(stage("same", engine_args={"api_key": "SEKRET" + "x1" * 30}))
+    with pytest.raises(ConfigError) as caught:
+        Omni(pipeline, overrides=[override])
+    assert "SEKRET" not in str(caught.value)
+
+
+def test_our_log_hides_secrets_in_arguments_and_tracebacks(caplog):
+    remember_secrets({"api_key": (secret := "SEKRET_" + "logged")})
+    error = OSError(secret)
+    logging.getLogger("omni_run").warning("%d%% of %s", 5, secret, exc_info=error)
+    assert "5% of <hidden>" in caplog.text and "OSError: <hidden>" in caplog.text
+
+
+def test_a_password_that_is_an_ordinary_word_changes_no_result():
+    remember_secrets({"password": "marmalade"})
+    assert redact_result("toast and marmalade") == "toast and marmalade"
+    assert redact("login with marmalade failed") == "login with <hidden> failed"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("401 for https://h/v1?n=1&key=abc", "401 for https://h/v1?n=1&key=<hidden>"),
+        ("{'X-Api-Key': 'a b'}", "{'X-Api-Key': '<hidden>'}"),
+        ("Authorization: Bearer abc.def", "Authorization: Bearer <hidden>"),
+        ("max_tokens=5, token=7, eos_token='</s>'", None),
+        ("use --set a.engine_args.api_key=VALUE.", None),
+    ],
+)
+def test_a_secret_that_nobody_named_is_known_by_its_form(text, shown):
+    assert redact(text) == (shown or text)
+
+
+def test_only_credentials_are_left_out_of_a_comparison():
+    kept = dict.fromkeys(("trigger_token", "token", "sort_key", "acme_key", "max_tokens"), "cat")
+    left = dict.fromkeys(("apiKey", "PGPASSWORD", "hf_token", "client_secret"), "cat")
+    assert without_credentials(kept | left | {"ACME_TOKEN": "a1" * 10}) == kept
+
+
+def test_a_dying_workers_last_lines_go_to_the_log_alone(start, code, caplog):
+    failures = []
+    omni = start(stage("die", code), keywords={"on_failure": failures.append})
+    with omni.session() as session:
+        [out] = run(session, "my diary")
+    until(lambda: failures)
+    assert "exited with code 3" in out.error.message and "working on my diary" in caplog.text
+    assert "diary" not in f"{vars(out.error)} {failures} {omni.status()}"
+
+
+def test_an_inline_stages_exit_message_goes_to_the_log_alone(start, code, caplog):
+    [out] = run(start(stage("leave", code), keywords={"worker_backend": "inline"}), "my diary")
+    assert "SystemExit" in out.error.message and "diary" not in out.error.message
+    assert "cannot do my diary" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["Batch", "Steps"])
+def test_an_error_that_requests_share_goes_to_the_log_alone(start, code, capsys, name):
+    runtime = {"max_retries": 0, "batch_wait_ms": 60_000}
+    for out in run(start(stage(name, code, runtime=runtime)), ["her diary", "his diary"]):
+        assert "ValueError" in out.error.message and "diary" not in str(vars(out.error))
+    printed = []
+    until(lambda: printed.append(capsys.readouterr().err) or "his diary" in "".join(printed))
