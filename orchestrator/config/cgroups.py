@@ -3,7 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+# By version: the limit, the usage, and the part of the usage which is only cached files.
+_MEMORY_FILES = {
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    2: ("memory.max", "memory.current", "inactive_file"),
+}
+
+
+class Memory(NamedTuple):
+    total: int
+    free: int
+
+
+def memory(root: Path = Path("/")) -> Memory | None:
+    """The tightest memory limit on this process, if it has any. It may be above the host's size."""
+    found = (_memory(at, *_MEMORY_FILES[version]) for at, version in levels("memory", root))
+    return min(filter(None, found), default=None)
+
+
+def _memory(folder: Path, limit: str, usage: str, cached: str) -> Memory | None:
+    try:
+        total = int(read(folder / limit))
+    except ValueError:  # "max" is no limit.
+        return None
+    used = 0
+    with suppress(ValueError):
+        used = int(read(folder / usage))
+        words = read(folder / "memory.stat").split()
+        used -= int(words[words.index(cached) + 1])
+    return Memory(total, max(0, total - used))
 
 
 def levels(controller: str, root: Path) -> Iterator[tuple[Path, int]]:

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.config import cgroups
 from orchestrator.config.devices import VISIBLE
 from orchestrator.metrics import nvml
-
-# The limit, the usage, and the part of that which is only cached files.
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_V2 = ("memory.max", "memory.current", "inactive_file")
 
 
 class Pool(NamedTuple):
@@ -28,22 +23,9 @@ def host_pools(root: Path = Path("/")) -> list[Pool]:
 
     memory = psutil.virtual_memory()
     host = Pool("this host", memory.total, memory.available)
-    found = (_cgroup(at, *(_V1 if v == 1 else _V2)) for at, v in cgroups.levels("memory", root))
-    tighter = [pool for pool in found if pool is not None and pool.total < host.total]
-    return [host, min(tighter, key=lambda pool: pool.total)] if tighter else [host]
-
-
-def _cgroup(folder: Path, limit: str, usage: str, cached: str) -> Pool | None:
-    try:
-        total = int((folder / limit).read_text())
-    except (OSError, ValueError):  # "max" is no limit.
-        return None
-    used = 0
-    with suppress(OSError, ValueError):
-        used = int((folder / usage).read_text())
-        words = (folder / "memory.stat").read_text().split()
-        used -= int(words[words.index(cached) + 1])
-    return Pool("this process's cgroup", total, max(0, total - used))
+    if (cgroup := cgroups.memory(root)) is None or cgroup.total >= host.total:
+        return [host]
+    return [host, Pool("this process's cgroup", *cgroup)]
 
 
 def gpu_pools(seen: tuple[str, ...] | None, devices: list[nvml.Device]) -> list[Pool]:
