@@ -1,29 +1,30 @@
 """One process's access to the shared memory of an engine.
 
 All slots lie in one sparse file with no name, which the workers inherit. A writer copies into a
-shared mapping. A reader gets views of a lasting *private* mapping, so what it writes nobody else
-sees. The kernel's page map tells whether it did write: if not, the view can be passed on by
-reference; if so, its private pages are dropped before the slot is read again.
+shared mapping. A reader gets views of a private one (`views.py`), or else copies.
+
+A forked child goes on seeing the slots that its parent held at the fork: it inherits either locks
+on them (`slot_locks.py`), or copies of them where there are no views. A child that needs nothing
+in the file lets go of it, so that it does not keep the memory after the engine has closed.
 """
 
 from __future__ import annotations
 
-import ctypes
 import io
 import mmap
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from orchestrator.connectors import slot_locks
+from orchestrator.connectors.views import PAGE, Views, page_map_works, unlock_pages
 from orchestrator.wire.messages import ArenaSpec, Span
 
-PAGE = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000
-# The top byte of a page map entry holds: 0x80 present, 0x40 swapped, 0x20 still the file's page.
-_UNWRITTEN = bytes(byte for byte in range(256) if byte & 0x20 or not byte & 0xC0)
 
 
 class Lease:
@@ -40,31 +41,42 @@ class Lease:
 class Arena:
     def __init__(self, spec: ArenaSpec) -> None:
         self.fd = -1
+        # The leases through which a stage in this process can read, by their `id`.
+        self.readable: dict[int, weakref.ref[Lease]] = {}
         if spec.path is not None:
             self.fd = os.open(spec.path, os.O_RDWR | getattr(os, "O_BINARY", 0))
         elif spec.fd >= 0:
             self.fd = os.dup(spec.fd)
         if self.fd >= 0:
-            weakref.finalize(self, os.close, self.fd).atexit = False
+            self._close = weakref.finalize(self, os.close, self.fd)
+            self._close.atexit = False
+            _OPEN[weakref.ref(self, _OPEN.pop)] = None
         # A file that was opened by its name has a position of its own, and needs no `pread`.
         self._seeking = threading.Lock() if spec.path is not None else None
         self._size = spec.size
-        self._views = spec.views
-        self._viewed: dict[int, Lease] = {}
+        self._mappable = spec.views
+        self._inherited = _Inheritance()
 
     @cached_property
     def shared(self) -> mmap.mmap | None:
-        return self._map(mmap.MAP_SHARED) if self._views else None
+        return self._map(mmap.MAP_SHARED) if self._mappable else None
 
     @cached_property
-    def _private(self) -> _PrivateMapping | None:
-        memory = self._map(mmap.MAP_PRIVATE | _MAP_NORESERVE) if self._views else None
-        return None if memory is None else _PrivateMapping(memory)
+    def views(self) -> Views | None:
+        """None where readers must copy."""
+        if not self._mappable or not page_map_works():
+            return None
+        memory = self._map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        return None if memory is None else Views(memory)
 
     def _map(self, flags: int) -> mmap.mmap | None:
         try:
-            memory = mmap.mmap(self.fd, self._size, flags)
-        except OSError:  # A limit on address space. Copying still works.
+            # After `mlockall`, a new mapping is filled at once. One that is unlocked grows empty.
+            memory = mmap.mmap(self.fd, PAGE, flags)
+            unlock_pages(memory, 0, PAGE)
+            memory.madvise(mmap.MADV_DONTNEED)
+            memory.resize(self._size)
+        except (OSError, ValueError):  # A limit on address space. Copying still works.
             return None
         memory.madvise(mmap.MADV_DONTDUMP)
         return memory
@@ -82,16 +94,24 @@ class Arena:
 
     def copy(self, span: Span) -> memoryview:
         data = _allocate(span.length)
-        done = 0
-        while done < span.length:
-            if self._seeking is None:
-                count = os.preadv(self.fd, [data[done:]], span.start + done)
-            else:
-                count = self._at(span.start + done, io.FileIO.readinto, data[done:])
-            if not count:
-                raise OSError("the shared memory ends before the payload does")
-            done += count
+        if (slot := self._inherited.copies.get(span.slot)) is not None:
+            data[:] = slot[span.start - span.slot :][: span.length]
+        elif self._read(span.start, data) < span.length:
+            raise OSError("the shared memory ends before the payload does")
         return data
+
+    def _read(self, start: int, data: memoryview) -> int:
+        """Fill `data`, unless the file ends first. Returns how many bytes were read."""
+        done = 0
+        while done < len(data):
+            if self._seeking is None:
+                count = os.preadv(self.fd, [data[done:]], start + done)
+            else:
+                count = self._at(start + done, io.FileIO.readinto, data[done:])
+            if not count:
+                break
+            done += count
+        return done
 
     def peek(self, span: Span) -> memoryview:
         """The bytes, with no copy if that can be. They are good only while the slot is held."""
@@ -105,52 +125,35 @@ class Arena:
             file.seek(position)
             return int(move(file, data))
 
-    def view(self, lease: Lease) -> memoryview | None:
-        """The whole slot, held for as long as any slice of it lives.
+    def _before_fork(self) -> _Inheritance:
+        """What the child needs in order to go on reading the slots that are held now."""
+        leases = [lease for each in list(self.readable.values()) if (lease := each()) is not None]
+        slots = {(lease.offset, lease.size) for lease in leases}
+        inheritance = _Inheritance()
+        if slots and self.views is not None:
+            try:
+                inheritance.locks = slot_locks.lock(self.fd, sorted(slots))
+            except OSError:  # Out of descriptors. To keep the slots for good is at least safe.
+                _KEPT_FOR_CHILDREN.extend(leases)
+        else:
+            for offset, size in slots:
+                inheritance.copies[offset] = data = _allocate(size)
+                self._read(offset, data)
+        return inheritance
 
-        None if the reader must copy instead: a second view would see the first one's writes.
-        """
-        private = self._private
-        if private is None or lease.offset in self._viewed:
-            return None
-        owner = _block(lease.size).from_buffer(private.memory, lease.offset)
-        self._viewed[lease.offset] = lease
-        owner.guard = _ViewGuard(private, self._viewed, lease)
-        return memoryview(owner).cast("B")
-
-    def locate(self, data: memoryview) -> tuple[Lease, Span] | None:
-        """Where `data` lies, if it is part of a view and has not been written to."""
-        if not self._viewed or data.readonly or (private := self._private) is None:
-            return None
-        start = _address(data) - private.address
-        if 0 <= start < self._size and not private.written(start, len(data)):
-            for lease in reversed(list(self._viewed.values())):
-                if lease.offset <= start and start + len(data) <= lease.offset + lease.size:
-                    return lease, Span(lease.offset, start, len(data))
-        return None
-
-
-class _PrivateMapping:
-    def __init__(self, memory: mmap.mmap) -> None:
-        self.memory = memory
-        self.address = _address(memory)
-
-    def written(self, start: int, length: int) -> bool:
-        """Whether any of these pages may differ from the file's."""
-        return not _page_map_works() or _has_private_pages(self.address + start, length)
+    def _after_fork_in_child(self, inheritance: _Inheritance) -> None:
+        self._inherited = inheritance
+        if self.readable and self.views is not None:
+            self.views.lock = threading.Lock()  # A thread that is gone may have held the old one.
+            return
+        self._close()
+        self.fd, self.shared, self.views = -1, None, None
 
 
-class _ViewGuard:
-    def __init__(self, mapping: _PrivateMapping, viewed: dict[int, Lease], lease: Lease) -> None:
-        self._mapping = mapping
-        self._viewed = viewed
-        self._lease = lease
-
-    def __del__(self) -> None:
-        offset, size = self._lease.offset, self._lease.size
-        if self._mapping.written(offset, size):
-            self._mapping.memory.madvise(mmap.MADV_DONTNEED, offset, size)
-        del self._viewed[offset]
+@dataclass
+class _Inheritance:
+    locks: mmap.mmap | None = None
+    copies: dict[int, memoryview] = field(default_factory=dict)  # By the slot's offset.
 
 
 def _allocate(size: int) -> memoryview:
@@ -161,32 +164,27 @@ def _allocate(size: int) -> memoryview:
     return numpy.empty(size, numpy.uint8).data
 
 
-@lru_cache(maxsize=256)
-def _block(size: int) -> Any:
-    return ctypes.c_ubyte * size
+def _before_fork() -> None:
+    arenas = [arena for each in list(_OPEN) if (arena := each()) is not None and arena.fd >= 0]
+    _FORKING[threading.get_ident()] = {arena: arena._before_fork() for arena in arenas}
 
 
-def _address(data: memoryview | mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(data))
+def _after_fork_in_parent() -> None:
+    _FORKING.pop(threading.get_ident(), None)
 
 
-def _has_private_pages(address: int, length: int) -> bool:
-    first, last = address // PAGE, (address + length - 1) // PAGE
-    wanted = (last - first + 1) * 8
-    try:
-        fd = os.open("/proc/self/pagemap", os.O_RDONLY)
-        try:
-            entries = os.pread(fd, wanted, first * 8)
-        finally:
-            os.close(fd)
-    except OSError:
-        return True
-    return len(entries) < wanted or bool(entries[7::8].translate(None, _UNWRITTEN))
+def _after_fork_in_child() -> None:
+    for arena, inheritance in _FORKING.get(threading.get_ident(), {}).items():
+        arena._after_fork_in_child(inheritance)
+    _FORKING.clear()
 
 
-@lru_cache(maxsize=1)
-def _page_map_works() -> bool:
-    """Some sandboxes show a page map of zeros, which would hide every write."""
-    with mmap.mmap(-1, PAGE, mmap.MAP_PRIVATE) as page:
-        page[0] = 1
-        return _has_private_pages(_address(page), PAGE)
+_OPEN: dict[weakref.ref[Arena], None] = {}  # Unlike a WeakSet, it can be listed while it changes.
+_FORKING: dict[int, dict[Arena, _Inheritance]] = {}  # By the thread that forks.
+_KEPT_FOR_CHILDREN: list[Lease] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

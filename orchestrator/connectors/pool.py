@@ -1,7 +1,8 @@
 """The orchestrator's pool of shared-memory slots, which every writer borrows from.
 
 One pool makes `shm_limit` exact, lets any stage reuse any warm slot, and leaves nothing to recover
-when a worker dies. A slot comes back when the last reference to its `Lease` goes.
+when a worker dies. A slot comes back when the last reference to its `Lease` goes, and no
+forked child has a lock on it.
 """
 
 from __future__ import annotations
@@ -12,13 +13,18 @@ import os
 import sys
 import weakref
 from collections import deque
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 
-from orchestrator.connectors.arena import PAGE, Arena, Lease
+from orchestrator.config import cgroups
+from orchestrator.connectors.arena import Arena, Lease
+from orchestrator.connectors.slot_locks import is_locked
+from orchestrator.connectors.views import PAGE
 from orchestrator.wire.messages import ArenaSpec
 
 IDLE_S = 5.0  # How long a slot stays warm.
+_LOCK_POLL_S = 1.0  # Nothing announces that a forked child has ended.
 
 
 def portable() -> bool:
@@ -46,16 +52,20 @@ class Pool:
         self._idle: dict[int, deque[tuple[int, float | None]]] = {}  # Size to (offset, since).
         self._out: dict[weakref.ref[Lease], tuple[int, int]] = {}
         self._returned = deque[weakref.ref[Lease]]()
+        self._locked = deque[tuple[int, int]]()  # Returned, but a forked child still sees them.
+        self._next_lock_poll = 0.0
 
     @property
     def leased_bytes(self) -> int:
-        return sum(size for lease, (_, size) in list(self._out.items()) if lease() is not None)
+        leased = sum(size for lease, (_, size) in list(self._out.items()) if lease() is not None)
+        return leased + sum(size for _, size in list(self._locked))
 
     def take(self, needed: int) -> Lease | None:
         """A slot of at least this size, or None if the pool or the machine has no room."""
         # Eight sizes for each doubling: little waste, and slots of like payloads are alike.
         step = max(PAGE, 1 << max(needed.bit_length() - 4, 0))
         size = -(-needed // step) * step
+        self._retry_locked(2)  # More than one, so that they come back faster than they are taken.
         self._collect()
         warm = [each for each, slots in self._idle.items() if slots and size <= each < 2 * size]
         offset: int | None
@@ -63,6 +73,7 @@ class Pool:
             size = min(warm)
             offset = self._idle[size].pop()[0]
         elif (offset := self._carve(size)) is None and size <= self.spec.size:
+            self._retry_locked(len(self._locked))
             self._expire(inf)
             offset = self._carve(size)
         if offset is None:
@@ -74,14 +85,27 @@ class Pool:
 
     def trim(self, now: float) -> float:
         """Give back the pages of slots that have been idle for long. Returns when to call again."""
-        if not self._out and not self._idle:
+        if not self._out and not self._idle and not self._locked:
             return inf
+        if self._locked and now >= self._next_lock_poll:
+            self._retry_locked(len(self._locked))
+            self._next_lock_poll = now + _LOCK_POLL_S
         self._collect()
-        return min(self._expire(now), now + IDLE_S if self._out else inf)
+        due = min(self._expire(now), now + IDLE_S if self._out else inf)
+        return min(due, self._next_lock_poll) if self._locked else due
 
     def _collect(self) -> None:
         while self._returned:
-            offset, size = self._out.pop(self._returned.popleft())
+            self._take_back(*self._out.pop(self._returned.popleft()))
+
+    def _retry_locked(self, most: int) -> None:
+        for _ in range(min(most, len(self._locked))):
+            self._take_back(*self._locked.popleft())
+
+    def _take_back(self, offset: int, size: int) -> None:
+        if self._views and is_locked(self.arena.fd, offset, size):
+            self._locked.append((offset, size))
+        else:
             self._idle.setdefault(size, deque()).append((offset, None))
 
     def _expire(self, now: float) -> float:
@@ -112,8 +136,11 @@ class Pool:
         return None
 
     def _free(self, offset: int, size: int) -> None:
+        removed = False
         if (memory := self.arena.shared) is not None:
-            memory.madvise(mmap.MADV_REMOVE, offset, size)
+            with suppress(OSError):  # gVisor can't make holes in a file.
+                memory.madvise(mmap.MADV_REMOVE, offset, size)
+                removed = True
         holes = self._holes
         index = bisect.bisect(holes, (offset, 0))
         if index < len(holes) and holes[index][0] == offset + size:
@@ -123,19 +150,26 @@ class Pool:
             offset, before = holes.pop(index)
             size += before
         holes.insert(index, (offset, size))
-        if memory is None and size == self.spec.size:  # A plain file can only be emptied whole.
-            os.ftruncate(self.arena.fd, 0)
+        if not removed and offset + size == self.spec.size:  # Any file can lose its end.
+            os.ftruncate(self.arena.fd, offset)
             if self._views:
-                os.ftruncate(self.arena.fd, size)
+                os.ftruncate(self.arena.fd, self.spec.size)
+
+
+def _usable_memory() -> int:
+    """The host's memory, or its cgroup's limit if that is less."""
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * PAGE
+    else:
+        import psutil
+
+        total = psutil.virtual_memory().total
+    return total if (cgroup := cgroups.memory()) is None else min(total, cgroup.total)
 
 
 def _affordable(limit: int | None) -> int:
-    if limit is None and hasattr(os, "sysconf"):
-        limit = os.sysconf("SC_PHYS_PAGES") * PAGE // 2
-    elif limit is None:
-        import psutil
-
-        limit = psutil.virtual_memory().total // 2
+    if limit is None:
+        limit = _usable_memory() // 2
     try:
         import resource
     except ImportError:

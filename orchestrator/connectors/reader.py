@@ -20,23 +20,34 @@ def unpack(payload: Payload, leases: Leases = NO_LEASES, copy: bool = False) -> 
     """Decode a payload. Its arrays are views of shared memory, unless `copy` is set."""
     if not payload.buffers:
         return codec.decode(payload.header, ())
-    views: dict[int, memoryview | None] = {}
+    views = {} if copy else _open_views(payload, leases)
     buffers: list[memoryview | bytearray] = []
     for parcel in payload.buffers:
         if not isinstance(parcel, Span):
             buffers.append(bytearray(parcel))
-            continue
-        if parcel.store is not None:
+        elif parcel.store is not None:
             buffers.append(stores.get(parcel))
-            continue
-        lease = leases[parcel.slot]
-        if parcel.slot not in views:
-            views[parcel.slot] = None if copy else lease.arena.view(lease)
-        view, start = views[parcel.slot], parcel.start - parcel.slot
-        buffers.append(
-            lease.arena.copy(parcel) if view is None else view[start : start + parcel.length]
-        )
+        elif parcel.slot in views:
+            view, start = views[parcel.slot]
+            buffers.append(view[parcel.start - start :][: parcel.length])
+        else:
+            buffers.append(leases[parcel.slot].arena.copy(parcel))
     return codec.decode(payload.header or memoryview(buffers.pop()), buffers)
+
+
+def _open_views(payload: Payload, leases: Leases) -> dict[int, tuple[memoryview, int]]:
+    """By slot, a view of all that the payload has there and its start, where one can be had."""
+    extents: dict[int, tuple[int, int]] = {}
+    for span in payload.buffers:
+        if isinstance(span, Span) and span.store is None and span.length:
+            start, end = extents.get(span.slot, (span.start, 0))
+            extents[span.slot] = min(start, span.start), max(end, span.start + span.length)
+    opened = {}
+    for slot, (start, end) in extents.items():
+        views = (lease := leases[slot]).arena.views
+        if views is not None and (view := views.open(lease, start, end)) is not None:
+            opened[slot] = view, start
+    return opened
 
 
 def read(value: Value, leases: Leases, copy: bool = False) -> Output:

@@ -74,15 +74,18 @@ class SharedMemoryConnector(Connector):
     def _passed_on(self, buffers: Sequence[memoryview]) -> tuple[dict[int, Span], dict[int, Lease]]:
         spans: dict[int, Span] = {}
         leases: dict[int, Lease] = {}
-        for index, buffer in enumerate(buffers):
-            if self._arena is None or len(buffer) < self.threshold:
-                continue
-            if (found := self._arena.locate(buffer)) is None:
-                continue
-            lease, span = found
-            # Overlapping parts would arrive as aliases, which a copy's never are.
-            if not any(_overlap(span, other) for other in spans.values()):
-                spans[index], leases[lease.offset] = span, lease
+        if self._arena is None or not self._arena.readable or (views := self._arena.views) is None:
+            return spans, leases
+        found = [
+            (place[1], index, place[0])
+            for index, buffer in enumerate(buffers)
+            if len(buffer) >= self.threshold and (place := views.locate(buffer)) is not None
+        ]
+        end = 0
+        for start, index, lease in sorted(found):
+            if start >= end:  # Overlapping parts would arrive as aliases, which a copy's never are.
+                end = start + len(buffers[index])
+                spans[index], leases[lease.offset] = Span(lease.offset, start, end - start), lease
         return spans, leases
 
 
@@ -113,10 +116,6 @@ def worker_connector(load: Load, borrow: Borrower, arena: Arena) -> Connector:
     if load.store is not None:
         return StoreConnector(load.connector.threshold, load.store)
     return connector_for(load.connector, borrow, arena) if arena.fd >= 0 else INLINE
-
-
-def _overlap(one: Span, other: Span) -> bool:
-    return one.start < other.start + other.length and other.start < one.start + one.length
 
 
 def _inline(buffer: memoryview) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,8 +24,10 @@ class Held(Lease):
     def __init__(self, arena: Arena, slot: m.Slot, release: Callable[[int], None]) -> None:
         self._release = release
         super().__init__(arena, *slot)
+        arena.readable[id(self)] = weakref.ref(self)
 
     def __del__(self) -> None:
+        self.arena.readable.pop(id(self), None)
         self._release(self.offset)
 
 
