@@ -8,6 +8,8 @@ how it was made, so a result that is wrong, doubled or spliced from two attempts
 from collections import deque
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from orchestrator.wire import messages as m
 
 BIG = 2**22  # A chunk of this size takes half a window.
@@ -70,6 +72,7 @@ class SimulatedWorker:
         self.name, self.behaviour, self.record = name, behaviour, record
         self.inbox, self.control, self.said = deque(), deque(), []
         self.tasks = {}
+        self.shares = {}
         self.current = None
         self.withdrawn = set()
         self.last_started = 0
@@ -112,7 +115,16 @@ class SimulatedWorker:
         if isinstance(message, m.BriefRun):
             self.tasks[message.ticket] = Task(message.in_full(), [], brief=True)
             return
+        if isinstance(message, m.Share):
+            self.shares[message.run.shared] = message.run
+            return
+        if isinstance(message, m.Unshare):
+            self.said += [m.Release(slot[0]) for slot in self.shares.pop(message.shared).slots]
+            return
         if isinstance(message, m.Run):
+            if message.shared:
+                common = self.shares[message.shared]
+                message = replace(message, prompt=common.prompt, companions=common.companions)
             task = self.tasks[message.ticket] = Task(message, list(message.slots))
             if message.mode == m.STREAM and message.inputs:
                 replayed = message.inputs[0]

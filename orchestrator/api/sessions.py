@@ -55,7 +55,7 @@ class SessionBase:
             raise OmniError("a session is entered only once. Ask for a new one.")
         engine = self._front._engine
         self._front._check_awake()
-        self._session = session = state.Session(tell)
+        self._session = session = state.Session(tell, self._on_position is not None)
         self._release = weakref.finalize(
             self, engine.post, partial(_do, engine, sessions.close, session)
         )

@@ -13,7 +13,7 @@ from orchestrator.runtime.failures import log
 from orchestrator.runtime.loader import Loader, reorder
 from orchestrator.runtime.replicas import Fleet, Order, Replica
 from orchestrator.runtime.supervisor import Supervisor
-from orchestrator.scheduler import admission
+from orchestrator.scheduler import admission, streams
 from orchestrator.scheduler.state import Board
 
 
@@ -71,7 +71,6 @@ class Restarts:
     @contextmanager
     def _draining(self) -> Iterator[None]:
         self._board.lobby_shut = True
-        admission.let_streams_run(self._board, True)
         try:
             yield
         finally:
@@ -94,6 +93,8 @@ class Restarts:
             if (worker := replica.worker) is None:
                 return True
             worker.closed = True
+            for visit in list(worker.held.values()):
+                streams.drain(self._board, visit.request, True)
             return not worker.holds and not worker.calls
 
         calls = self._calls

@@ -13,6 +13,8 @@ def admit(board: Board, request: Request) -> None:
         fail(board, request, "session_lost", session.over)
     elif board.holding:
         board.deferred[request] = None
+        if session is not None:
+            session.deferred[request] = None
     elif session is None:
         _enter(board, request)
     else:
@@ -32,6 +34,8 @@ def hold(board: Board, holding: bool) -> None:
     if not holding:
         deferred, board.deferred = board.deferred, {}
         for request in deferred:
+            if request.session is not None:
+                request.session.deferred.pop(request, None)
             admit(board, request)
 
 
@@ -44,10 +48,9 @@ def drained(board: Board) -> bool:
 
 
 def let_streams_run(board: Board, draining: bool) -> None:
-    """While draining, a stream need not wait for its caller to read."""
-    board.caller_buffer = streams.DRAINING_BUFFER if draining else streams.CALLER_BUFFER
-    for request in board.requests.values():
-        streams.on_read(board, request, 0)
+    """Begin or end a wait for all the requests in the graph; see `streams.drain`."""
+    for request in admitted(board):
+        streams.drain(board, request, draining)
 
 
 def _enter(board: Board, request: Request) -> None:

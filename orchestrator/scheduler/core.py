@@ -7,6 +7,7 @@ frames for the `dirty` workers, `events` for callers, and `hung` workers to kill
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from heapq import heappop
 from itertools import groupby
 from math import inf
@@ -35,7 +36,7 @@ class Scheduler:
         self, pipeline: Pipeline, stepped: Collection[int], lend: Callable[[int], Any]
     ) -> None:
         """`lend` gives a lease on shared memory of at least a size, or None."""
-        self.board = make_board(pipeline, stepped, streams.CALLER_BUFFER)
+        self.board = make_board(pipeline, stepped)
         self._lend = lend
         self._max_queued = pipeline.max_queued
         self._order = [*downstream_first(self.board.nodes), self.board.caller]
@@ -227,8 +228,7 @@ class Scheduler:
             self._account(worker, visit, message.usage, notes.size if notes else 0)
             streams.on_end(board, visit, notes)
         elif isinstance(message, m.Parts):
-            parts = [_result(worker, part) for part in message.parts]
-            routing.scatter(board, visit, parts, message.names)
+            routing.scatter(board, visit, message, partial(_result, worker))
         elif isinstance(message, m.Skipped):
             routing.skip(board, visit)
         elif isinstance(message, m.Dropped):
@@ -293,6 +293,9 @@ class Scheduler:
 
     def _time_out(self, request: Request, node: Node | None) -> None:
         board = self.board
+        if node is board.caller:
+            streams.end_if_abandoned(board, request)
+            return
         self._find(request)
         if node is None:
             where = next((visit.route.node for visit in request.visits), None)
@@ -315,7 +318,7 @@ class Scheduler:
         board.boarding, at_joins = None, False
         admission.take_turns(board)
         for node in self._order:
-            if node.queue:
+            if node.queue or node.session_queues:
                 while (blocked := dispatch.feed(board, node)) and self._evict_for(blocked):
                     pass
             if node.at_joins and dispatch.join_is_behind(node):

@@ -9,10 +9,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from heapq import heappop, heappush
+from operator import itemgetter
 from typing import Any
 
+from msgspec.structs import replace
+
 from orchestrator.scheduler import convoys
-from orchestrator.scheduler.state import QUEUED, RUNNING, Board, Convoy, Event, Node, Visit, Worker
+from orchestrator.scheduler.state import (
+    QUEUED,
+    RUNNING,
+    Board,
+    Convoy,
+    Event,
+    Gather,
+    Node,
+    QueueEntry,
+    Visit,
+    Worker,
+)
 from orchestrator.scheduler.visits import dequeue, weigh
 from orchestrator.wire import messages as m
 
@@ -21,6 +35,7 @@ AHEAD_BYTES = 32 * 2**20  # and this many bytes,
 AHEAD_VISITS = 256  # and never more visits than this.
 BACKLOG_BYTES = 64 * 2**20
 WAKE_S = 0.0005  # Less work than this is not worth sharing between replicas.
+_NO_PROMPT = m.Payload(b"")
 
 
 def base_credit(node: Node, batch: int) -> int:
@@ -81,9 +96,11 @@ def feed(board: Board, node: Node) -> Visit | None:
     """Dispatch from the node's queue while there is room. Returns the visit that found none."""
     if _gated(node):
         return None
-    queue, aside, blocked = node.queue, [], None
+    blocked = None
+    # Each session queue is tried until its first visit finds no room, however long it is.
+    untried = dict(node.session_queues) if node.session_queues else None
     share = node.queued // (len(node.workers) or 1) or 1  # The most for one replica at a time.
-    while queue:
+    while queue := _most_urgent(node.queue, *untried.values()) if untried else node.queue:
         visit = queue[0][3]
         if isinstance(visit, Convoy):
             if visit.state == QUEUED:
@@ -94,13 +111,25 @@ def feed(board: Board, node: Node) -> Visit | None:
                 continue
         elif visit.state == QUEUED and not _place(board, visit):
             blocked = blocked or visit
-            if visit.request.session is None:
+            if (session := visit.request.session) is None:
                 break
-            aside.append(queue[0])  # It waits for its own worker, and another may have room.
+            # It waits for its own workers, and others may have room.
+            members = visit.team.members if visit.team else (visit,)
+            nodes = (each.route.node for each in members if each.route.node is not board.caller)
+            awaited = tuple(session.workers[each] for each in nodes)
+            entry = heappop(queue)
+            heappush(node.session_queues.setdefault(awaited, []), entry)
+            if untried:
+                untried.pop(awaited, None)
+            continue
         heappop(queue)
-    for entry in aside:
-        heappush(queue, entry)
+    if node.session_queues:
+        node.session_queues = {key: each for key, each in node.session_queues.items() if each}
     return blocked
+
+
+def _most_urgent(*queues: list[QueueEntry]) -> list[QueueEntry]:
+    return min(filter(None, queues), key=itemgetter(0), default=[])
 
 
 def _worth_waking(worker: Worker, share: int) -> int:
@@ -200,11 +229,12 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
     request_id, companions, session = request.id, None, request.session
     if (gather := visit.gather) is not None:
         if visit.mode == m.ITEM:
-            request_id = f"{request_id}#{visit.item}"
-        elif visit.item:
+            _send_item(board, visit, gather, worker)
+            return
+        if visit.item:
             request_id += gather.names[visit.item - 1][1]
             prompt, session = gather.prompts[visit.item - 1], None
-        if visit.mode == m.MEMBER and gather.names and not gather.timed:
+        if gather.names and not gather.timed:
             gather.timed = True
             board.set_timer(board.companion_timeout, request, visit.route.node)
     leases, values = prompt.leases, []
@@ -213,8 +243,6 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
         if each is not None:
             leases += each.leases
             companions = each.companions or companions
-    if visit.mode == m.ITEM:
-        del values[1:]
     run = m.Run(
         ticket,
         request_id,
@@ -229,6 +257,25 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
     )
     worker.inbox.append(run)
     board.dirty[worker] = None
+
+
+def _send_item(board: Board, visit: Visit, gather: Gather, worker: Worker) -> None:
+    common, (item,) = gather.common, visit.inputs
+    assert common is not None and item is not None
+    if worker not in gather.sharers:
+        gather.sharers[worker] = None
+        board.tell(worker, m.Share(replace(common, slots=pin(worker, gather.common_leases))))
+    run = m.Run(
+        visit.ticket,
+        f"{visit.request.id}#{visit.item}",
+        _NO_PROMPT,
+        (item.value,),
+        slots=pin(worker, item.leases) if item.leases else (),
+        mode=m.ITEM,
+        item=visit.item,
+        shared=common.shared,
+    )
+    board.tell(worker, run)
 
 
 def pin(worker: Worker, leases: Iterable[Any]) -> tuple[m.Slot, ...]:

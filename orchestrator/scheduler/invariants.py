@@ -32,7 +32,9 @@ def check_invariants(board: Board) -> None:
     for convoy in board.convoys:
         _check_convoy(board, convoy)
     for node in (*board.nodes, board.caller):
-        queued = [entry[3] for entry in node.queue if entry[3].state == QUEUED]
+        queued = [
+            entry[3] for queue in node.queues() for entry in queue if entry[3].state == QUEUED
+        ]
         alone = [v for v in visits if v.route.node is node and v.leads_queue()]
         together = [c for c in board.convoys if c.route.node is node and c.state == QUEUED]
         assert set(queued) == {*alone, *together}

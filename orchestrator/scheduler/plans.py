@@ -12,7 +12,7 @@ from orchestrator.wire.messages import EXPAND, SPLIT, WHOLE
 _CALLER = StageSpec(stage_id=-1, name="prompt", stage_type=CodeRef(text="", name=""))
 
 
-def make_board(pipeline: Pipeline, stepped: Collection[int], caller_buffer: int) -> Board:
+def make_board(pipeline: Pipeline, stepped: Collection[int]) -> Board:
     """`stepped` holds the ids of the `StepStage`s."""
     nodes = {
         spec.stage_id: Node(spec, position, spec.stage_id in stepped)
@@ -28,7 +28,7 @@ def make_board(pipeline: Pipeline, stepped: Collection[int], caller_buffer: int)
             if _streams(node, reader):
                 node.followers += [reader, *reader.followers]
         node.gates = [reader for each in (node, *node.followers) for reader in each.readers]
-    limits = (pipeline.merge_limit, pipeline.companion_timeout_s, caller_buffer)
+    limits = (pipeline.merge_limit, pipeline.companion_timeout_s)
     return Board(list(nodes.values()), caller, *limits)
 
 

@@ -56,6 +56,7 @@ def abandon(board: Board) -> tuple[list[Request], set[Session]]:
         held.clear()
     for node in (*board.nodes, board.caller):
         node.queue.clear()
+        node.session_queues.clear()
         node.queued = 0
         for worker in node.workers:
             for things in (worker.held, worker.convoys, worker.pinned, worker.sessions):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from orchestrator.scheduler.state import (
     Board,
     Event,
@@ -11,8 +13,17 @@ from orchestrator.scheduler.state import (
     Route,
     Visit,
 )
-from orchestrator.scheduler.visits import close, disband, enqueue, enter, fail, finish, leave_join
-from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, Items
+from orchestrator.scheduler.visits import (
+    close,
+    disband,
+    enqueue,
+    enter,
+    fail,
+    finish,
+    leave_join,
+    unshare,
+)
+from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, Items, Parts, Payload, Run
 
 
 def complete(board: Board, visit: Visit, result: Result, kept: bool = True) -> None:
@@ -86,19 +97,39 @@ def _join(
         forward(board, request, join, None)
 
 
-def scatter(board: Board, visit: Visit, parts: list[Result], names: list[tuple[str, str]]) -> None:
-    """Queue a visit for each item of a `for_each`, or for a prompt and each of its companions."""
+def scatter(board: Board, visit: Visit, message: Parts, hold: Callable[[Payload], Result]) -> None:
+    """Queue a visit for each item of a `for_each`, or for a prompt and each of its companions.
+
+    `hold` gives a payload of the message together with its leases.
+    """
     request, route, inputs = visit.request, visit.route, visit.inputs
     close(visit)
+    parts = list(map(hold, message.parts))
     if visit.mode == EXPAND:
-        gather = Gather([None] * (len(parts) + 1), len(parts) + 1, parts, names)
+        gather = Gather([None] * (len(parts) + 1), len(parts) + 1, parts, message.names)
         visits = [Visit(request, route, inputs, visit.size, MEMBER)]
         visits += [Visit(request, route, (), part.size, MEMBER) for part in parts]
     else:
         gather = Gather([None] * len(parts), len(parts))
-        # An item's stage sees the companions too, so their source stays among its inputs.
-        shared = tuple(each for each in inputs if each and each.companions)
-        visits = [Visit(request, route, (part, *shared), part.size, ITEM) for part in parts]
+        assert request.prompt is not None
+        with_companions = [each for each in inputs if each and each.companions]
+        notes = map(hold, filter(None, (message.meta, message.overrides)))
+        needed = (request.prompt, *with_companions, *notes)
+        gather.common_leases = tuple(lease for each in needed for lease in each.leases)
+        board.serial += 1
+        gather.common = Run(
+            0,
+            request.id,
+            request.prompt.value,  # type: ignore[arg-type]
+            params=request.params[route.position],
+            mode=ITEM,
+            companions=with_companions[-1].companions if with_companions else None,
+            session=request.session.number if request.session else 0,
+            shared=board.serial,
+            meta=message.meta,
+            overrides=message.overrides,
+        )
+        visits = [Visit(request, route, (part,), part.size, ITEM) for part in parts]
     for item, member in enumerate(visits):
         member.gather, member.item = gather, item
         if request.prompt is not None:
@@ -112,6 +143,8 @@ def _gather(board: Board, visit: Visit, gather: Gather, result: Result) -> None:
     request, route = visit.request, visit.route
     gather.results[visit.item] = result
     gather.left -= 1
+    if not gather.left:
+        unshare(board, gather)
     gather.size += result.size
     if gather.size > board.merge_limit and visit.mode == ITEM:
         fail(board, request, "stage_error", too_large(board, "items"), route.node)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import islice, takewhile
 from math import inf
 
 from orchestrator.scheduler.state import Board, Node, Session, Worker
 from orchestrator.scheduler.visits import fail
 from orchestrator.wire.messages import Seat
+
+_EXACT_PLACES = 64
 
 
 def request_slots(board: Board, session: Session) -> None:
@@ -22,14 +25,34 @@ def seat(board: Board) -> None:
         workers = {node: worker for node in board.nodes if (worker := _freest(node))}
         if len(workers) < len(board.nodes):
             break
-        session = next(iter(board.lobby))
-        del board.lobby[session]
+        session, _ = board.lobby.popitem(last=False)
+        board.lobby_exits += 1
         session.workers, session.place = workers, 0
         _take_seats(board, session)
         board.news.append((session, "open"))
-    for place, session in enumerate(board.lobby, 1):
-        if session.place != place:
-            session.place = place
+    if board.lobby_exits != board.lobby_exits_told:
+        _tell_places(board)
+    arrivals = list(takewhile(lambda each: not each.place, reversed(board.lobby)))
+    for place, session in enumerate(reversed(arrivals), len(board.lobby) - len(arrivals) + 1):
+        _tell_place(board, session, place)
+
+
+def _tell_places(board: Board) -> None:
+    """The head of the queue hears of every move, and the rest the more rarely the further back.
+
+    To tell everyone of every move would take time quadratic in the queue's length. Each 2**k-th
+    exit reaches 8 * 2**k places further, so a place is never a quarter out of date.
+    """
+    stride = 1 << (board.lobby_exits ^ board.lobby_exits_told).bit_length() - 1
+    board.lobby_exits_told = board.lobby_exits
+    for place, session in enumerate(islice(board.lobby, _EXACT_PLACES + 8 * stride), 1):
+        _tell_place(board, session, place)
+
+
+def _tell_place(board: Board, session: Session, place: int) -> None:
+    if session.place != place:
+        session.place = place
+        if session.wants_place:
             board.news.append((session, "place"))
 
 
@@ -62,7 +85,9 @@ def _lose(board: Board, session: Session, node: Node, reason: str) -> None:
 
 
 def _end(board: Board, session: Session, reason: str) -> None:
-    board.lobby.pop(session, None)
+    if session in board.lobby:
+        del board.lobby[session]
+        board.lobby_exits += 1
     _leave_seats(board, session)
     session.workers, session.over = {}, reason
 
@@ -70,8 +95,7 @@ def _end(board: Board, session: Session, reason: str) -> None:
 def _fail_requests(
     board: Board, session: Session, code: str, reason: str, node: Node | None
 ) -> None:
-    deferred = [request for request in board.deferred if request.session is session]
-    for request in [*session.requests, *deferred]:
+    for request in [*session.requests, *session.deferred]:
         fail(board, request, code, reason, node)
 
 

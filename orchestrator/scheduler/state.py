@@ -10,7 +10,7 @@ change at every visit, are dataclasses.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from heapq import heapify, heappush
 from itertools import islice
@@ -18,15 +18,18 @@ from typing import Any, Final, Literal
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
+from msgspec import field as msgspec_field
 
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
-from orchestrator.wire.messages import WHOLE, Answer, Payload, ToWorker, Value
+from orchestrator.wire.messages import WHOLE, WINDOW, Answer, Payload, Run, ToWorker, Value
 
 # A visit's state.
 QUEUED: Final = 0
 RUNNING: Final = 1
 OVER: Final = 2
+
+CALLER_BUFFER: Final = 4 * WINDOW
 
 
 class Result(Struct, gc=False):
@@ -53,7 +56,9 @@ class Node:
     gates: list[Node] = field(default_factory=list)
     workers: list[Worker] = field(default_factory=list)
     # A heap, which also holds ended visits.
-    queue: list[tuple[float, int, int, Visit | Convoy]] = field(default_factory=list)
+    queue: list[QueueEntry] = field(default_factory=list)
+    # Heaps of sessions' visits that were taken from `queue`, by the workers that they wait for.
+    session_queues: dict[tuple[Worker, ...], list[QueueEntry]] = field(default_factory=dict)
     queued: int = 0
     queued_bytes: int = 0
     at_joins: int = 0  # This stage's results that wait at a join for another's.
@@ -61,6 +66,9 @@ class Node:
     completed: int = 0
     failed: int = 0
     busy_s: float = 0.0
+
+    def queues(self) -> list[list[QueueEntry]]:
+        return [self.queue, *self.session_queues.values()]
 
 
 class Route(Struct, eq=False):
@@ -123,10 +131,12 @@ class Session(Struct, eq=False):
     """Requests that run one at a time, in order, on the same worker of each stage."""
 
     sink: Any
+    wants_place: bool = True  # Its caller follows its place in the queue.
     number: int = 0  # Its name on the workers. A reset gives it another.
     place: int = 0  # In the queue for slots, from 1, as its caller was last told.
     workers: dict[Node, Worker] = {}  # Empty unless it is open.
-    requests: dict[Request, None] = {}
+    requests: OrderedDict[Request, None] = msgspec_field(default_factory=OrderedDict)
+    deferred: dict[Request, None] = {}  # Those of the board's `deferred` that are its own.
     over: str | None = None  # Why it takes no more requests.
 
 
@@ -153,6 +163,9 @@ class Request(Struct, eq=False, weakref=True):
     joins: dict[Route, dict[int, tuple[Node, Result | None]]] | None = None
     deaths: dict[tuple[Node, int], int] | None = None  # Suspects, and their deaths alone.
     unread: int = 0  # Units of chunks that the caller has not taken.
+    buffer: int = CALLER_BUFFER  # How many there may be before it is stalled.
+    draining: bool = False  # An operation waits for it to end.
+    read_at: float = 0.0  # When the caller last took some.
     stalled: bool = False
     silenced: bool = False  # Aborted, so the chunks that its caller has not read are dropped.
     source: Visit | None = None  # A streamed prompt, until it ends.
@@ -209,6 +222,9 @@ class Convoy:
             self.inputs[:at],
         )
         return rest
+
+
+QueueEntry = tuple[float, int, int, Visit | Convoy]  # By priority, request, and then arrival.
 
 
 class Leg(Struct):
@@ -273,6 +289,10 @@ class Gather(Struct, eq=False):
     names: list[tuple[str, str]] = []
     size: int = 0
     timed: bool = False
+    # For items: their `Share`, the leases that it needs, and the workers that have been sent it.
+    common: Run | None = None
+    common_leases: tuple[Any, ...] = ()
+    sharers: dict[Worker, None] = {}
 
 
 class Event(Struct, gc=False):
@@ -296,7 +316,6 @@ class Board:
     caller: Node
     merge_limit: int
     companion_timeout: float
-    caller_buffer: int  # Units of chunks that a caller may leave unread.
     now: float = 0.0
     requests: dict[str, Request] = field(default_factory=dict)  # Oldest first.
     # Those that have ended, and whose callers may still be reading their chunks.
@@ -305,13 +324,15 @@ class Board:
     serial: int = 0  # and this queue entries and tickets.
     convoys: dict[Convoy, None] = field(default_factory=dict)
     boarding: Convoy | None = None  # The one that the next request may join.
-    # A heap of deadlines: a request's own, or with a node, its companions'.
+    # A heap of deadlines: a request's own; with a stage, its companions'; with `caller`, a drain's.
     timers: list[tuple[float, int, Request, Node | None]] = field(default_factory=list)
     given_up: dict[Node, str] = field(default_factory=dict)  # Stages with no replica left, and why.
     holding: bool = False  # New requests wait in `deferred`, outside the graph.
     deferred: dict[Request, None] = field(default_factory=dict)
-    # Sessions that wait for slots, oldest first.
-    lobby: dict[Session, None] = field(default_factory=dict)
+    # Sessions that wait for slots, oldest first. A plain dict finds its first key ever more slowly.
+    lobby: OrderedDict[Session, None] = field(default_factory=OrderedDict)
+    lobby_exits: int = 0  # How many have left the lobby, and how many had when it was last told.
+    lobby_exits_told: int = 0
     lobby_shut: bool = False
     turns: dict[Session, None] = field(default_factory=dict)  # Those whose next request may be due.
     events: list[Event] = field(default_factory=list)

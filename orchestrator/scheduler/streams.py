@@ -9,13 +9,21 @@ from __future__ import annotations
 
 from orchestrator.scheduler.dispatch import pin
 from orchestrator.scheduler.routing import complete, too_large
-from orchestrator.scheduler.state import RUNNING, Board, Event, Request, Result, Stream, Visit
+from orchestrator.scheduler.state import (
+    CALLER_BUFFER,
+    RUNNING,
+    Board,
+    Event,
+    Request,
+    Result,
+    Stream,
+    Visit,
+)
 from orchestrator.scheduler.visits import fail, unlink, weigh
 from orchestrator.wire import messages as m
 
-CALLER_BUFFER = 4 * m.WINDOW
-# While the engine drains, the thread that waits for that may be the one that should be reading.
-DRAINING_BUFFER = 64 * CALLER_BUFFER
+_DRAINING_BUFFER = 64 * CALLER_BUFFER
+DRAIN_PATIENCE_S = 30.0  # For a caller to read on, once even that buffer is full.
 _ENTRY_BYTES = 256  # What keeping a chunk costs beside its own size.
 
 
@@ -41,7 +49,11 @@ def on_chunk(board: Board, visit: Visit, chunk: Result) -> None:
             visit.team.heard = True
         board.events.append(Event(request, "chunk", board.now, route.position, chunk))
         request.unread += units
-        if request.unread >= board.caller_buffer:
+        if request.draining and request.unread * chunk.size >= units * board.merge_limit:
+            request.buffer = max(min(request.buffer, request.unread), CALLER_BUFFER)
+        if request.unread >= request.buffer:
+            if request.draining and not request.stalled:
+                board.set_timer(DRAIN_PATIENCE_S, request, board.caller)
             request.stalled = True
             # Only a StepStage that ignores `paused` goes on so far.
             if stream.sent - stream.acked >= 8 * CALLER_BUFFER:
@@ -72,7 +84,7 @@ def on_whole(board: Board, visit: Visit, result: Result) -> None:
 
 def on_progress(board: Board, visit: Visit, done: int, total: int) -> None:
     request = visit.request
-    if request.wants_chunks and request.unread < board.caller_buffer // 2:
+    if request.wants_chunks and request.unread < request.buffer // 2:
         request.unread += 1
         event = Event(request, "progress", board.now, visit.route.position, numbers=(done, total))
         board.events.append(event)
@@ -81,7 +93,37 @@ def on_progress(board: Board, visit: Visit, done: int, total: int) -> None:
 def on_read(board: Board, request: Request, units: int) -> None:
     """The caller has taken chunks from its buffer."""
     request.unread -= units
-    if request.stalled and request.unread <= board.caller_buffer // 2:
+    request.read_at = board.now
+    _resume_if_room(board, request)
+
+
+def drain(board: Board, request: Request, draining: bool) -> None:
+    """Begin or end an operation's wait for this request to finish.
+
+    The thread that waits may be the one that should be reading. So the stream runs on, until
+    `merge_limit` bytes or a much larger buffer of it are unread.
+    """
+    if request.draining != draining:
+        request.draining = draining
+        request.buffer = _DRAINING_BUFFER if draining else CALLER_BUFFER
+        _resume_if_room(board, request)
+        if draining and request.stalled:
+            board.set_timer(DRAIN_PATIENCE_S, request, board.caller)
+
+
+def end_if_abandoned(board: Board, request: Request) -> None:
+    """A stream that nobody reads must not hold up a drain for ever."""
+    if not (request.draining and request.stalled):
+        return
+    if (left := request.read_at + DRAIN_PATIENCE_S - board.now) > 0:
+        board.set_timer(left, request, board.caller)
+    else:
+        reason = "the caller stopped reading this stream, and a pause, sleep or reload waits for it"
+        fail(board, request, "overloaded", reason)
+
+
+def _resume_if_room(board: Board, request: Request) -> None:
+    if request.stalled and request.unread <= request.buffer // 2:
         request.stalled = False
         for visit in request.visits:
             _park(board, visit, False)

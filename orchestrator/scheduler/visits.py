@@ -12,6 +12,7 @@ from orchestrator.scheduler.state import (
     RUNNING,
     Board,
     Event,
+    Gather,
     Node,
     Request,
     Result,
@@ -21,7 +22,7 @@ from orchestrator.scheduler.state import (
     Visit,
     Worker,
 )
-from orchestrator.wire.messages import ITEM, STREAM, Cancel
+from orchestrator.wire.messages import ITEM, STREAM, Cancel, Unshare
 
 
 def enter(
@@ -137,9 +138,10 @@ def cancel(board: Board, visit: Visit) -> None:
     if visit.leads_queue():
         dequeue(visit)
         node = visit.route.node
-        if len(node.queue) > 2 * node.queued + 64:
-            node.queue[:] = [entry for entry in node.queue if entry[3].state == QUEUED]
-            heapify(node.queue)
+        if sum(map(len, queues := node.queues())) > 2 * node.queued + 64:
+            for queue in queues:
+                queue[:] = [entry for entry in queue if entry[3].state == QUEUED]
+                heapify(queue)
     elif visit.state == RUNNING and (worker := visit.worker) is not None:
         message = Cancel(visit.ticket)
         worker.control.append(message)
@@ -159,6 +161,8 @@ def finish(board: Board, request: Request) -> None:
     """Forget a request whose last event has been given."""
     if request.visits:
         for visit in list(request.visits):
+            if visit.gather is not None:
+                unshare(board, visit.gather)
             if visit.team is not None:
                 disband(board, visit.team)
             elif visit.state != OVER:
@@ -170,11 +174,20 @@ def finish(board: Board, request: Request) -> None:
         board.deferred.pop(request, None)
     if (session := request.session) is not None:
         session.requests.pop(request, None)
+        session.deferred.pop(request, None)
         board.turns[session] = None
     request.prompt = request.joins = request.source = None
     del board.requests[request.id]
     if request.unread:
         board.unread[request.id] = request
+
+
+def unshare(board: Board, gather: Gather) -> None:
+    """No more items will be sent, so their workers may drop what those had in common."""
+    for worker in gather.sharers:
+        if gather.common is not None and worker in worker.node.workers:
+            board.tell(worker, Unshare(gather.common.shared))
+    gather.sharers.clear()
 
 
 def leave_join(arrived: dict[int, tuple[Node, Result | None]]) -> None:

@@ -29,13 +29,14 @@ _ALIGNMENT = 64
 _WHOLE, _ANNOUNCED = b"\0", b"\1"
 _SIZES = struct.Struct("<QQ")
 _HOLDERS: dict[type, tuple[str, ...]] = {
-    m.Run: ("prompt", "inputs", "companions"),
+    m.Run: ("prompt", "inputs", "companions", "meta", "overrides"),
+    m.Share: ("run",),
     m.Feed: ("chunk",),
     m.EndInput: ("notes",),
     m.Procedure: ("arguments",),
     m.Done: ("output",),
     m.End: ("notes",),
-    m.Parts: ("parts",),
+    m.Parts: ("parts", "meta", "overrides"),
     m.Chunk: ("chunk",),
     m.Answer: ("values",),
     m.Chunks: ("parts", "notes"),

@@ -16,7 +16,7 @@ import msgspec
 
 from orchestrator.config.graph import CodeRef, ConnectorSpec, StageTraits
 
-PROTOCOL: Final = 2
+PROTOCOL: Final = 3
 
 # A stream's producer may be WINDOW units ahead of its slowest reader. Acknowledgements travel
 # in steps of ACK_STEP, at most twice in a row, so they always fit inside the window.
@@ -155,6 +155,22 @@ class Run(_Message):
     item: int = 0
     companions: dict[str, Value] | None = None
     session: int = 0
+    shared: int = 0  # For an item: the `Share` that has its prompt and all else but its input.
+    meta: Payload | None = None  # For an item: what its source attached to the whole list.
+    overrides: Payload | None = None
+
+
+class Share(_Message):
+    """What all the items of one `for_each` have in common, sent once to each of their workers.
+
+    `run` is an item's `Run` with no input. The worker keeps it until the `Unshare` of its `shared`.
+    """
+
+    run: Run
+
+
+class Unshare(_Message):
+    shared: int
 
 
 class BriefRun(_Message):
@@ -240,7 +256,7 @@ class Stop(_Message):
     """Sent on both channels."""
 
 
-Work = Run | BriefRun | Feed | EndInput | Ack | Park | Grant | Procedure | Seat
+Work = Run | BriefRun | Share | Unshare | Feed | EndInput | Ack | Park | Grant | Procedure | Seat
 ToWorker = Assign | Fetch | Load | Work | Cancel | Recall | Stop
 
 
@@ -327,6 +343,8 @@ class Parts(_Message):
     ticket: int
     parts: list[Payload]
     names: list[tuple[str, str]] = []
+    meta: Payload | None = None  # What the source of the items attached to the whole list.
+    overrides: Payload | None = None
 
 
 class Skipped(_Message):

@@ -25,7 +25,7 @@ from orchestrator.worker.meter import Meter, count_output
 from orchestrator.worker.outbox import Outbox
 from orchestrator.worker.procedures import Procedures
 from orchestrator.worker.stage import Stage
-from orchestrator.worker.tasks import Fed, Held, Task, replay, with_notes
+from orchestrator.worker.tasks import Fed, Held, Shared, Task, replay, with_notes
 
 
 class Driver:
@@ -50,6 +50,7 @@ class Driver:
         self.chores = Chores(stage, Procedures(stage), self.outbox, self._connector)
         self._after_hooks = self.meter.computed if hooks else self.meter.moved
         self._held_back: list[m.ToWorker] = []
+        self._shares: dict[int, Shared] = {}
         self._gate = threading.Lock()  # Between starting a ticket and withdrawing it.
         self._withdrawn: set[int] = set()
         self._started = 0
@@ -67,6 +68,7 @@ class Driver:
                 self.abort(task)  # Not answered: to the scheduler, it dies with its worker.
             self.tasks.clear()
             self.ready.clear()
+            self._shares.clear()
             self.chores.close()
             self.outbox.close()
 
@@ -101,9 +103,12 @@ class Driver:
 
     def admit(self, message: m.Run | m.BriefRun, usage: m.Usage) -> Task:
         run = message.in_full() if isinstance(message, m.BriefRun) else message
+        brief = run is not message
         leases = self._hold(run.slots) if run.slots else NO_LEASES
+        if run.shared:
+            run, leases = self._shares[run.shared].complete(run, leases)
         request = self.request_type(run, leases, self.intake)
-        task = self.tasks[run.ticket] = Task(run.ticket, request, usage, run is not message)
+        task = self.tasks[run.ticket] = Task(run.ticket, request, usage, brief)
         if run.mode == m.STREAM:
             task.fed = deque(replay(run.inputs[0], leases) if run.inputs else ())
         return task
@@ -114,6 +119,12 @@ class Driver:
         if isinstance(message, m.Procedure | m.Seat):
             slots = message.slots if isinstance(message, m.Procedure) else ()
             self.chores.waiting.append((message, self._hold(slots)))
+            return
+        if isinstance(message, m.Share):
+            self._shares[message.run.shared] = Shared(message.run, self._hold(message.run.slots))
+            return
+        if isinstance(message, m.Unshare):
+            del self._shares[message.shared]
             return
         assert isinstance(message, m.Feed | m.EndInput | m.Ack | m.Park | m.Cancel), message
         task = self.tasks.get(message.ticket)
@@ -221,16 +232,20 @@ class Driver:
         return task.started
 
     def _split(self, task: Task) -> None:
-        names = []
-        if task.request._run.mode == m.SPLIT:
-            values = self.intake.items(task.request)
+        request, pack = task.request, self._connector.pack
+        names, notes = [], {}
+        if request._run.mode == m.SPLIT:
+            values = self.intake.items(request)
+            notes = {"meta": request.meta, "params": request._overrides}
         else:
-            companions = self.intake.companions(task.request)
+            companions = self.intake.companions(request)
             values = [each.prompt for each in companions]
             names = [(each.role, each.request_id_suffix) for each in companions]
         self.outbox.leave()
-        packed = [self._connector.pack(value, f"[{at}]") for at, value in enumerate(values)]
-        self.end(task, m.Parts(task.ticket, [payload for payload, _ in packed], names))
+        packed = [pack(value, f"[{at}]") for at, value in enumerate(values)]
+        common = {name: pack(each, name) for name, each in notes.items() if each}
+        meta, params = (common[name][0] if name in common else None for name in ("meta", "params"))
+        self.end(task, m.Parts(task.ticket, [each for each, _ in packed], names, meta, params))
 
     def take(self, task: Task, fed: Fed) -> Any:
         """Decode the next chunk of the task's input, or the notes at its end."""

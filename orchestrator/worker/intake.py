@@ -67,8 +67,7 @@ class Intake:
             ]
             request.input = sources[0].value if len(sources) == 1 else [s.value for s in sources]
             for source in sources:
-                if source.meta or source.params:
-                    request._note(source)
+                request._note(source)
         when = self._when
         if when and mode not in (ITEM, MEMBER, STREAM) and not when(request.input, request.prompt):
             return False
@@ -92,8 +91,6 @@ class Intake:
         if not isinstance(request.input, list | tuple):
             blame = TypeError if request._run.inputs else InvalidRequest
             raise blame(f"for_each needs a list as input, not a {type(request.input).__name__}")
-        if request.meta or request._overrides:
-            return [Output(item, request.meta, request._overrides) for item in request.input]
         return list(request.input)
 
     def companions(self, request: WorkerRequest) -> list[Companion]:
@@ -127,7 +124,7 @@ class Intake:
 
 
 class WorkerRequest(Request):
-    """Decodes its prompt, parameters and companions only if the stage asks for them."""
+    """Decodes its prompt, meta, parameters and companions only if the stage asks for them."""
 
     input: Any = None
 
@@ -145,7 +142,7 @@ class WorkerRequest(Request):
 
     @cached_property
     def meta(self) -> dict[str, Any]:  # type: ignore[override]
-        return {}
+        return self._read_notes(self._run.meta)
 
     @cached_property
     def companions(self) -> dict[str, Any]:  # type: ignore[override]
@@ -154,7 +151,10 @@ class WorkerRequest(Request):
 
     @cached_property
     def _overrides(self) -> dict[str, Any]:
-        return {}
+        return self._read_notes(self._run.overrides)
+
+    def _read_notes(self, notes: Payload | None) -> dict[str, Any]:
+        return {} if notes is None else unpack(notes, self._leases)  # type: ignore[no-any-return]
 
     @cached_property
     def params(self) -> Any:
@@ -172,7 +172,8 @@ class WorkerRequest(Request):
         self._intake.on_progress(Progress(self._run.ticket, int(done), int(total)))
 
     def _note(self, source: Output) -> None:
-        self.meta.update(source.meta)
+        if source.meta:
+            self.meta.update(source.meta)
         if source.params:
             self._overrides.update(source.params)
             vars(self).pop("params", None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,6 +29,24 @@ class Held(Lease):
     def __del__(self) -> None:
         self.arena.readable.pop(id(self), None)
         self._release(self.offset)
+
+
+class Shared(msgspec.Struct):
+    """What all the items of one `for_each` have in common."""
+
+    run: m.Run
+    leases: Leases
+
+    def complete(self, item: m.Run, leases: Leases) -> tuple[m.Run, Leases]:
+        """The item's `Run` as if all had come with it, and the leases that it then needs."""
+        run = msgspec.structs.replace(
+            self.run,
+            ticket=item.ticket,
+            request_id=item.request_id,
+            inputs=item.inputs,
+            item=item.item,
+        )
+        return run, ChainMap(leases, self.leases) if self.leases else leases  # type: ignore[arg-type]
 
 
 class Fed(msgspec.Struct):

@@ -3,11 +3,10 @@
 import pytest
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
-from orchestrator.scheduler import streams
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.invariants import check_invariants
 from orchestrator.scheduler.plans import make_plan
-from orchestrator.scheduler.state import Request, Result
+from orchestrator.scheduler.state import CALLER_BUFFER, Request, Result
 from orchestrator.wire import messages as m
 
 SMALL = m.Payload(b"x")
@@ -69,11 +68,11 @@ def test_a_stream_that_resumes_beside_a_suspect_keeps_it_from_being_blamed():
     first, second = bench.workers[0], bench.scheduler.add_worker(0, 1)
     stalled = bench.submit("stalled")
     bench.submit("suspect")
-    bench.stream(0, "stalled", streams.CALLER_BUFFER)
+    bench.stream(0, "stalled", CALLER_BUFFER)
     bench.scheduler.worker_died(second, "died", 0.0)
     bench.settle()
     assert first.solo.request.id == "suspect"
-    bench.scheduler.read(stalled, streams.CALLER_BUFFER, 0.0)
+    bench.scheduler.read(stalled, CALLER_BUFFER, 0.0)
     bench.settle()
     bench.scheduler.worker_died(first, "died", 0.0)
     assert bench.errors() == {"stalled": "worker_died"}
@@ -84,7 +83,7 @@ def test_a_stream_is_set_aside_when_another_of_its_request_has_filled_the_caller
     bench = Bench(reads(final_output=True), reads(final_output=True), silent)
     bench.submit("stalled")
     bench.stream(1, "stalled", m.WINDOW)  # It now waits for its reader.
-    bench.stream(0, "stalled", streams.CALLER_BUFFER)
+    bench.stream(0, "stalled", CALLER_BUFFER)
     bench.say(2, m.Consumed(bench.ticket(2, "stalled"), m.WINDOW))
     bench.submit("next")
     assert None not in [bench.ticket(position, "next") for position in range(3)]
