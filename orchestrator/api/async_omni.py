@@ -40,7 +40,7 @@ class _Generates:
         output_modalities: list[str] | None = None,
         timeout: float | None = None,
         priority: float = 0,
-    ) -> _Stream:
+    ) -> OutputStream:
         """One request's chunks as they come, and a finished output for each final stage.
 
         The request starts with the loop over it, and leaving that loop aborts it.
@@ -53,7 +53,7 @@ class _Generates:
         call = Call(
             front, inbox, sampling_params_list, output_modalities, timeout, priority, True, session
         )
-        return _Stream(call, inbox, prompt, request_id)
+        return OutputStream(call, inbox, prompt, request_id)
 
 
 class AsyncSession(SessionBase, _Generates):
@@ -169,7 +169,7 @@ def _resolve(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
-class _Stream:
+class OutputStream:
     """Not an async generator: after a `break`, that would be closed only some turns later."""
 
     def __init__(self, call: Call, inbox: _Inbox, prompt: Any, request_id: str | None) -> None:
@@ -177,6 +177,21 @@ class _Stream:
         self._inbox = inbox
         self._unsent: tuple[Any, str | None] | None = (prompt, request_id)
         self._turn_ends = 0.0
+
+    def deltas_only(self) -> Self:
+        """For the server: chunks are not kept, so a streamed output's `value` must not be read."""
+        self._call.keeps_chunks = False
+        return self
+
+    def finished_only(self) -> Self:
+        """For the server: no chunks are given, and `merge_limit` bounds what is merged."""
+        self._call.wants_chunks = False
+        return self
+
+    @property
+    def over_merge_limit(self) -> bool:
+        """Whether the chunks so far are too many bytes to be held for merging."""
+        return self._call.chunk_bytes > self._call.engine.scheduler.board.merge_limit
 
     def __aiter__(self) -> Self:
         return self

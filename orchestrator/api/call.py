@@ -66,7 +66,9 @@ class Call:
         self._plan = front._plan(modalities)
         self._timeout = None if timeout is None or timeout > _FOREVER_S else float(timeout)
         self._priority = priority
-        self._wants_chunks = wants_chunks
+        self.wants_chunks = wants_chunks
+        self.keeps_chunks = True  # For the `value` of its outputs.
+        self.chunk_bytes = 0
         self._session = session
         self._streams: dict[int, tuple[list[Any], dict[str, Any]]] = {}  # By position.
         self._unacknowledged = 0
@@ -91,7 +93,7 @@ class Call:
             monotonic(),
             self._priority,
             self._timeout,
-            self._wants_chunks,
+            self.wants_chunks,
             loop is not None,
             self._session,
             prompt if type(prompt) is str else None,
@@ -188,7 +190,7 @@ class Call:
 
     def _from_parts(self, event: Event, result: Result) -> OmniRequestOutput | None:
         """An output that has buffers or items, or that may end a stream."""
-        if event.request.silenced and isinstance(result.value, Chunks) and self._wants_chunks:
+        if event.request.silenced and isinstance(result.value, Chunks) and self.wants_chunks:
             return None  # Some of its chunks may have been dropped.
         if self._streams.get(event.position, ((),))[0]:
             return self._end_of_stream(event, result)
@@ -206,7 +208,9 @@ class Call:
             chunk = read_result(event.result)
             if chunks:
                 check_joinable(chunks[0], chunk.value)
-            chunks.append(chunk.value)
+            if self.keeps_chunks or not chunks:  # The first shows what the others must be like.
+                chunks.append(chunk.value)
+            self.chunk_bytes += event.result.size
             meta.update(_public(chunk.meta))
             output = self._new(event, chunk.value, dict(meta))
             output.delta = chunk.value

@@ -13,13 +13,15 @@ from python_multipart import FormParser
 from python_multipart.multipart import Field, File, parse_options_header
 from starlette.requests import Request
 
+from orchestrator.server.capacity import Ticket
 from orchestrator.server.errors import invalid
+from orchestrator.server.json_limits import parsed_size
 from orchestrator.server.service import BODY, TICKET
 
 _REQUIRED: Any = object()
 _MOST_FORM_FIELDS = 200
-_SMALL_BODY = 2**16
 _MEMBER = re.compile(r"(\w+)\[(\w*)\]")  # As in lora[name], and include[].
+_JSON_CONTAINER = re.compile(rb"\s*[\[{]")
 _OBJECT = msgspec.json.Decoder(dict[str, Any])
 _T = TypeVar("_T")
 
@@ -95,9 +97,8 @@ class Fields:
 
 def json_body(request: Request, decoder: msgspec.json.Decoder[_T]) -> _T:
     body: bytes = request.scope[BODY]
-    if len(body) > _SMALL_BODY:  # As Python's objects, `[[],[],...]` takes 25 times its length.
-        containers = body.count(b"[") + body.count(b"{")
-        request.scope[TICKET].charge(64 * containers + 16 * body.count(b","))
+    if size := parsed_size(body):
+        request.scope[TICKET].charge(size)
     try:
         return decoder.decode(body or b"{}")
     except msgspec.ValidationError as error:
@@ -111,7 +112,7 @@ def fields_of(request: Request) -> Fields:
     """A POST's fields. Whatever is not a multipart form is JSON, as `curl -d` mislabels it."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind == b"multipart/form-data":
-        return _multipart(request.scope[BODY], options.get(b"boundary"))
+        return _multipart(request.scope[BODY], options.get(b"boundary"), request.scope[TICKET])
     values = json_body(request, _OBJECT)
     if isinstance(values.get("extra_body"), dict):  # vLLM-Omni's examples send it as it stands.
         values |= values.pop("extra_body")
@@ -124,16 +125,16 @@ def query_of(request: Request) -> Fields:
     return Fields({name: each if each[1:] else each[0] for name, each in lists.items()}, True)
 
 
-def _multipart(body: bytes, boundary: bytes | None) -> Fields:
-    values: dict[str, Any] = {}
-    room = iter(range(_MOST_FORM_FIELDS))
+def _multipart(body: bytes, boundary: bytes | None, ticket: Ticket) -> Fields:
+    parts: list[Field | File] = []
     ended: list[bool] = []
 
     def add(part: Field | File) -> None:
-        if next(room, None) is None:
+        if len(parts) == _MOST_FORM_FIELDS:
             raise ValueError(f"it has over {_MOST_FORM_FIELDS} fields")
-        _add(values, (part.field_name or b"").decode(), _content(part))
+        parts.append(part)
 
+    values: dict[str, Any] = {}
     try:
         in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(body)}
         parser = FormParser(
@@ -141,6 +142,10 @@ def _multipart(body: bytes, boundary: bytes | None) -> Fields:
         )
         parser.write(body)
         parser.finalize()
+        texts = (part.value or b"" for part in parts if isinstance(part, Field))
+        ticket.charge(parsed_size(*filter(_JSON_CONTAINER.match, texts)))
+        for part in parts:
+            _add(values, (part.field_name or b"").decode(), _content(part))
     except ValueError as error:
         raise invalid(f"The form can't be read: {error}") from None
     if not ended:

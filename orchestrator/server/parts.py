@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.api.async_omni import OutputStream
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.server.errors import ApiError
 from orchestrator.server.shape import StageShape
@@ -25,6 +26,7 @@ class Part:
     values: list[Any]  # What is new: no, one or several texts, sounds, pictures or clips.
     meta: dict[str, Any]
     last: bool = False
+    over_merge_limit: bool = False  # With the parts before it, too large to be held.
 
 
 @dataclass
@@ -35,6 +37,9 @@ class Whole:
     meta: dict[str, Any] = field(default_factory=dict)
 
     def add(self, part: Part) -> None:
+        if part.over_merge_limit:
+            message = "The answer is larger than runtime.merge_limit. Ask for it as a stream."
+            raise ApiError(500, "stage_error", message)
         self.values += part.values
         self.meta = part.meta
 
@@ -63,12 +68,12 @@ def cannot_serve(model: str, reason: str) -> ApiError:
 
 
 async def parts_of(
-    outputs: AsyncIterator[OmniRequestOutput], targets: Targets, index: int, model: str
+    outputs: OutputStream, targets: Targets, index: int, model: str
 ) -> AsyncGenerator[Part, None]:
     """It ends once each type is complete, and so aborts any stages that come after."""
     answering: dict[int | None, str] = {}  # By stage id.
     news, complete, untyped = News(), set[str](), set[str]()
-    async for output in outputs:
+    async for output in outputs.deltas_only():
         if not output.finished and output.delta is None:
             yield Part(index, None, [], output.meta)
             continue
@@ -87,7 +92,7 @@ async def parts_of(
         if value is not None and type_of(value) != given:
             raise ApiError(500, "stage_error", f"Stage {output.stage_id} gave chunks of two types.")
         values = value if isinstance(value, list) else [] if value is None else [value]
-        yield Part(index, given, values, output.meta, output.finished)
+        yield Part(index, given, values, output.meta, output.finished, outputs.over_merge_limit)
         if output.finished:
             complete.add(given)
             if len(complete) == len(targets):

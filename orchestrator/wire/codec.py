@@ -213,12 +213,13 @@ class _Writer:
         self.uncounted -= len(items)
         if self.uncounted < 0:
             self._count()
-        if self.plain.issuperset(map(type, items)):
+        plain = self.plain
+        if plain.issuperset(map(type, items)):
             return items
         done: list[Any] = []
         try:
             for item in items:
-                done.append(self.walk(item, depth))
+                done.append(item if type(item) in plain else self.walk(item, depth))
         except Refused as refusal:
             refusal.steps.append((id(items), f"[{len(done)}]"))
             raise

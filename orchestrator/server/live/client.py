@@ -16,6 +16,7 @@ from starlette.websockets import WebSocket
 
 from orchestrator.api.async_omni import AsyncSession
 from orchestrator.server.errors import ApiError, conflict, draining, explain, overloaded
+from orchestrator.server.json_limits import parsed_size
 from orchestrator.server.live import messages
 from orchestrator.server.live.presenter import Presenter
 from orchestrator.server.live.step import Step
@@ -107,6 +108,7 @@ class Client:
                 await self._send("error", **error.body())
 
     async def _take(self, data: str | bytes) -> None:
+        size = len(data) + (parsed_size(data.encode()) if isinstance(data, str) else 0)
         message = data if isinstance(data, bytes) else messages.parse(data)
         match message:
             case bytes() | messages.EndInput():
@@ -115,7 +117,7 @@ class Client:
             case messages.Join():
                 self._join(message.model)
             case messages.Step():
-                self._begin(message, len(data))
+                self._begin(message, size)
             case messages.Upload():
                 await self._upload(message)
             case messages.Interrupt():

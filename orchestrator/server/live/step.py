@@ -59,7 +59,7 @@ class Step:
         outputs = session.generate(
             prompt, None, params, output_modalities=self._order.modalities, timeout=self._timeout
         )
-        async with aclosing(outputs):
+        async with aclosing(outputs.deltas_only()):
             async for output in outputs:
                 if output.error is not None and self.microphone and self.microphone.failure:
                     raise self.microphone.failure

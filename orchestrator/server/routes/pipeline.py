@@ -41,11 +41,9 @@ async def generate(request: Request) -> Response:
         prompt, None, params, output_modalities=body.modalities, timeout=timeout
     )
     if body.stream:
-        return event_stream(_events(outputs, body.metrics))
-    async with aclosing(outputs):
-        results = [
-            await _entry(out, "value", body.metrics) async for out in outputs if out.finished
-        ]
+        return event_stream(_events(outputs.deltas_only(), body.metrics))
+    async with aclosing(outputs.finished_only()):
+        results = [await _entry(out, "value", body.metrics) async for out in outputs]
     results.sort(key=itemgetter("stage_id"))
     return json_response({"model": model.name, "outputs": results})
 
