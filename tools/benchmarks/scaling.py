@@ -5,22 +5,26 @@ Each row is the cost of one unit of work at a large size, beside the same at a s
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from time import perf_counter
 
 from . import toys
+from .operations import PIPELINES
 from .program import CHAIN, OURS, Side, Stages, start, toy
 from .report import Median, Row
 from .turns import Pace, cold_starts, in_turns, medians, running
 
 # Ten times the work fits the processor's caches less well, and like runs differ by a tenth.
 _FLAT = 1.3
+_LINEAR = 1.5  # For short runs. A cost that is quadratic gives several times as much.
+_REPEATER = Side("omni-run", "operations:Caller", main="operations")
 _CROWD = Side("omni-run", "crowd:Crowd", main="crowd")
 _RELAY = toy("Relay", "streaming.py", async_chunk=True)
 
 
 def run(quick: bool = False) -> Iterator[Row]:
-    for part in (chunks, stages, replicas, waiting, streams, slow_stages):
+    for part in (chunks, stages, replicas, waiting, streams, repetitions, slow_stages):
         yield from part(quick)
 
 
@@ -98,6 +102,22 @@ def streams(quick: bool = False) -> Iterator[Row]:
         measure(few)
         times = medians(1 if quick else 5, (few, many), measure)
     yield _growth("time for each chunk", "µs", "open streams", times)
+
+
+def repetitions(quick: bool = False) -> Iterator[Row]:
+    """The CPU time of each repeated operation of the public API, few times and ten times as many."""
+    for pipeline, (line, operations) in enumerate(PIPELINES):
+        times = defaultdict[int, dict[int, list[float]]](lambda: defaultdict(list))
+        for _ in range(1 if quick else 3):
+            with start(_REPEATER, line) as program:
+                for at, operation in enumerate(operations):
+                    few = 1 if quick else operation.few
+                    program.ask("cpu_seconds", pipeline, at, few)  # To warm up.
+                    for count in (few, few * (2 if quick else 10)):
+                        times[at][count].append(program.ask("cpu_seconds", pipeline, at, count))
+        for at, operation in enumerate(operations):
+            figures = {count: Median(each).times(1e6) for count, each in times[at].items()}
+            yield _growth(f"CPU time for each {operation.name}", "µs", "times", figures, _LINEAR)
 
 
 def slow_stages(quick: bool = False) -> Iterator[Row]:
