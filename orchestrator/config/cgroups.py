@@ -19,10 +19,27 @@ class Memory(NamedTuple):
     free: int
 
 
-def memory(root: Path = Path("/")) -> Memory | None:
-    """The tightest memory limit on this process, if it has any. It may be above the host's size."""
+def host_memory(root: Path = Path("/")) -> Memory:
+    """The bytes that this process may use, and those that are free, by its host and cgroups."""
+    import psutil  # Slow to import, and a pipeline that plans no memory starts without it.
+
+    host = psutil.virtual_memory()
+    return _tightest([Memory(host.total, host.available), *_memory_limits(root)])
+
+
+def memory_limit(root: Path = Path("/")) -> Memory | None:
+    """What this process's cgroups allow, if any has a limit. It may be above the host's size."""
+    return _tightest(found) if (found := _memory_limits(root)) else None
+
+
+def _tightest(limits: list[Memory]) -> Memory:
+    """A parent with busy siblings may have less free than the level whose limit is the lowest."""
+    return Memory(min(each.total for each in limits), min(each.free for each in limits))
+
+
+def _memory_limits(root: Path) -> list[Memory]:
     found = (_memory(at, *_MEMORY_FILES[version]) for at, version in levels("memory", root))
-    return min(filter(None, found), default=None)
+    return [each for each in found if each is not None]
 
 
 def _memory(folder: Path, limit: str, usage: str, cached: str) -> Memory | None:

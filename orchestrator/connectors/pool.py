@@ -164,7 +164,7 @@ def _usable_memory() -> int:
         import psutil
 
         total = psutil.virtual_memory().total
-    return total if (cgroup := cgroups.memory()) is None else min(total, cgroup.total)
+    return total if (cgroup := cgroups.memory_limit()) is None else min(total, cgroup.total)
 
 
 def _affordable(limit: int | None) -> int:

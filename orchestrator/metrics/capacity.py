@@ -23,7 +23,7 @@ def host_pools(root: Path = Path("/")) -> list[Pool]:
 
     memory = psutil.virtual_memory()
     host = Pool("this host", memory.total, memory.available)
-    if (cgroup := cgroups.memory(root)) is None or cgroup.total >= host.total:
+    if (cgroup := cgroups.memory_limit(root)) is None or cgroup.total >= host.total:
         return [host]
     return [host, Pool("this process's cgroup", *cgroup)]
 
