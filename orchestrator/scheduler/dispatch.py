@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from heapq import heappop, heappush
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -143,9 +144,12 @@ def let_oldest_pass(board: Board) -> None:
     """Ignore the gates for one request, so that the joins that closed them complete."""
     convoys.dissolve(board, board.convoys)
     for request in board.requests.values():
-        queued = [visit for visit in request.visits if visit.leads_queue()]
+        # Only a `for_each` makes more visits than these, and its first items will make room.
+        queued = [each for each in islice(request.visits, AHEAD_VISITS + 1) if each.leads_queue()]
+        full = set[Node]()
         for visit in queued:
-            _place(board, visit)
+            if visit.route.node not in full and not _place(board, visit):
+                full.add(visit.route.node)
         # A stream may last for ever, and must not keep the privilege from the next in line.
         if queued or (request.visits and not any(visit.stream for visit in request.visits)):
             return
