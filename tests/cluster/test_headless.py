@@ -14,6 +14,7 @@ from group_support import group, notes, pids
 
 from orchestrator import ConfigError, EngineDeadError, Omni, StartupError
 from orchestrator.api.cluster import naming
+from orchestrator.runtime.remote.port import Port
 from support import (
     PATIENCE_S,
     ROOT,
@@ -380,3 +381,20 @@ def test_wrong_keywords_are_refused(chain, tmp_path, monkeypatch):
     file.chmod(0o644)
     with pytest.raises(ConfigError, match="chmod 600"):
         Omni(chain, omni_master_port=0)
+
+
+@pytest.mark.parametrize("on_the_prompt", [False, True])
+def test_a_prompt_crosses_the_network_once_for_all_its_items(
+    write_pipeline, master, headless, monkeypatch, on_the_prompt
+):
+    same = stage("same", runtime={"process": False})
+    each = stage("same", name="each", for_each=True)
+    pipeline = write_pipeline(*([each, same] if on_the_prompt else [same, each]))
+    port, starting = master(pipeline, stage_id=int(on_the_prompt))
+    headless(pipeline, int(not on_the_prompt), port, env=APART)
+    omni, sent, send = starting.result(), [], Port.send
+    monkeypatch.setattr(Port, "send", lambda *args: sent.append(len(args[2])) or send(*args))
+    items = list(range(100))
+    assert values(run(omni, {"prompt": items, "document": "x" * 10**6})) == [items]
+    assert 10**6 < sum(sent) < 3 * 10**6
+    until_idle(omni)

@@ -141,7 +141,14 @@ def test_what_might_fit_is_not_refused(planned, tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("line", "folder", "files"),
-    [("0::/a/b", "a", capacity._V2), ("4:memory:/docker/x", "memory", capacity._V1)],
+    [
+        ("0::/a/b", "a", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/docker/x",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
 )
 def test_the_tightest_cgroup_counts(planned, tmp_path, monkeypatch, line, folder, files):
     texts = {"proc/self/cgroup": f"9:cpu:/\n{line}\n", "sys/fs/cgroup/a/b/memory.max": "max\n"}

@@ -105,7 +105,7 @@ def streams(quick: bool = False) -> Iterator[Row]:
 
 
 def repetitions(quick: bool = False) -> Iterator[Row]:
-    """The CPU time of each repeated operation of the public API, few times and ten times as many."""
+    """The CPU time of each operation of the public API, when repeated ten times as often."""
     for pipeline, (line, operations) in enumerate(PIPELINES):
         times = defaultdict[int, dict[int, list[float]]](lambda: defaultdict(list))
         for _ in range(1 if quick else 3):
