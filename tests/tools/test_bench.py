@@ -9,7 +9,7 @@ import pytest
 
 from support import ROOT, until
 from tools.benchmarks import __main__ as bench
-from tools.benchmarks import caller, contest, peers, recovery, scaling
+from tools.benchmarks import caller, peers, recovery, scaling
 from tools.benchmarks.namespaces import offline
 from tools.benchmarks.program import CHAIN, PASS_THROUGH, Side, start
 from tools.benchmarks.report import Median, Row
@@ -48,23 +48,23 @@ def test_quick_form_of_scaling_bounds_every_row():
     assert all(row.ratio > 0 and (row.at_most or row.at_least) for row in rows)
 
 
-def test_mosec_answers_a_batched_load_rightly():
-    with start(Side("mosec", "mosec_peer:Batching")) as program:
+@pytest.fixture
+def prefix():
+    return offline() or pytest.skip("needs unshare and ip, and root or user namespaces")
+
+
+def test_mosec_answers_a_batched_load_rightly(prefix):
+    with start(Side("mosec", "mosec_peer:Batching", (*prefix, sys.executable))) as program:
         assert program.ask("load", 300) > 0  # The trial checks each answer.
 
 
-def test_ray_is_left_out_where_it_can_t_be_confined(monkeypatch, capsys):
-    monkeypatch.setattr(peers, "_environment", lambda folder: sys.executable)
+def test_the_peers_are_left_out_where_they_can_t_be_confined(monkeypatch, capsys):
     monkeypatch.setattr(peers, "offline", lambda: None)
-    for part in ("small_requests", "tensors", "starts"):
-        monkeypatch.setattr(contest, part, lambda sides, *_, **__: [each.name for each in sides])
-    assert list(peers.run(quick=True)) == ["mosec"] * 3
-    assert "Ray is left out" in capsys.readouterr().err
+    assert list(peers.run(quick=True)) == []
+    assert "the peers are left out" in capsys.readouterr().err
 
 
-def test_what_runs_offline_has_loopback_and_no_route():
-    if not (prefix := offline()):
-        pytest.skip("needs unshare and ip, and root or user namespaces")
+def test_what_runs_offline_has_loopback_and_no_route(prefix):
     script = "ip -oneline link show up; ip route; ip -6 route show default"
     seen = subprocess.run([*prefix, "sh", "-c", script], capture_output=True, text=True, check=True)
     assert [line.split()[1] for line in seen.stdout.splitlines()] == ["lo:"]

@@ -16,7 +16,7 @@ _TENSOR_STAGES = [toy("make_tensor"), toy("same"), toy("add_up")]
 class Targets:
     """Bounds on omni-run's figure divided by the other side's. Only `load` is a least."""
 
-    latency: float
+    latency: float | None
     load: float
     tensors: Mapping[int, float | None] = field(default_factory=dict)  # By MiB.
     first_result: float | None = None

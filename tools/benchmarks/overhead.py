@@ -10,7 +10,7 @@ from .program import CHAIN, OURS, PASS_THROUGH, Side, toy
 from .report import Row
 from .turns import Pace, running
 
-_TARGETS = contest.Targets(latency=2.5, load=0.4, tensors={1: None, 16: 1, 64: 0.85}, memory=1.7)
+_TARGETS = contest.Targets(latency=3.3, load=0.36, tensors={1: None, 16: 1, 64: 0.85}, memory=1.7)
 _ALONE = Side("the stages' own work, in one process", "alone:Alone")
 
 

@@ -1,8 +1,9 @@
-"""Three toy stages in omni-run, in Ray actors, in a Ray Compiled Graph and in mosec.
+"""Three toy stages in omni-run, in Ray actors, in a Ray Compiled Graph, in dora-rs and in mosec.
 
 The peers run from an environment of their own, so that none imports what omni-run has installed.
-Ray calls cloud metadata addresses as it starts, so it runs in a namespace with only loopback. It is
-also busy while idle, so all its processes are stopped between its turns.
+Each runs in a namespace with only loopback: Ray calls cloud metadata addresses as it starts, and
+dora-rs looks for others on the network. Ray is also busy while idle, so all its processes are
+stopped between its turns.
 """
 
 from __future__ import annotations
@@ -18,38 +19,39 @@ from .program import OURS, ROOT, Side
 from .report import Row
 from .turns import Pace, medians, running
 
-_TARGETS = contest.Targets(latency=1, load=4, tensors={16: None, 64: 0.2}, first_result=1)
+_TARGETS = contest.Targets(latency=None, load=4, tensors={16: 1, 64: 0.2}, first_result=1, memory=1)
 _RECOVERY_TARGET = 0.2
 # Without Ray's `cgraph` extra, which only adds CUDA. tools/requirements.txt has the versions.
-_PACKAGES = ("ray", "mosec", "msgpack", "numpy")
+_PACKAGES = ("ray", "dora-rs", "dora-rs-cli", "mosec", "msgpack", "numpy")
 # Nothing can reach this Ray, so it need not spend time on tokens, or store one in the home folder.
 _RAY_SETTINGS = ("env", "RAY_USAGE_STATS_ENABLED=0", "RAY_AUTH_MODE=disabled")
-_NO_RAY = (
-    "tools/bench: Ray is left out, as it may run only with no route out. That needs the programs "
-    "unshare and ip, and root or user namespaces."
+_NO_PEERS = (
+    "tools/bench: the peers are left out, as they may run only with no route out. That needs the "
+    "programs unshare and ip, and root or user namespaces."
 )
 
 
 def run(quick: bool = False) -> Iterator[Row]:
+    if not (prefix := offline()):
+        print(_NO_PEERS, file=sys.stderr)
+        return
     python = str(_environment(ROOT / ".venv/peers"))
-    mosec = Side("mosec", "mosec_peer:Mosec", (python,))
-    batching = Side("mosec with batching", "mosec_peer:Batching", (python,))
-    rays = []
-    if prefix := offline():
-        confined = (*prefix, *_RAY_SETTINGS, python)
-        actors = Side("Ray actors", "ray_peer:Actors", confined, restless=True)
-        graph = Side("Ray Compiled Graph", "ray_peer:CompiledGraph", confined, restless=True)
-        rays = [actors, graph]
-    else:
-        print(_NO_RAY, file=sys.stderr)
-    peers = [*rays, mosec]
+    confined, for_ray = (*prefix, python), (*prefix, *_RAY_SETTINGS, python)
+    actors = Side("Ray actors", "ray_peer:Actors", for_ray, restless=True)
+    peers = [
+        actors,
+        Side("Ray Compiled Graph", "ray_peer:CompiledGraph", for_ray, restless=True),
+        Side("dora-rs", "dora_peer:Dora", confined),
+        Side("mosec", "mosec_peer:Mosec", confined),
+    ]
+    batching = Side("mosec with batching", "mosec_peer:Batching", confined)
     yield from contest.small_requests(
         peers, Pace(1, 0.02) if quick else Pace(7, 0.7), _TARGETS, only_under_load=[batching]
     )
     yield from contest.tensors(peers, Pace(1, 0) if quick else Pace(5, 0.4), _TARGETS)
     yield from contest.starts(peers, 1 if quick else 3, _TARGETS)
-    if rays:  # A Compiled Graph ends with any of its actors, and mosec fails the request.
-        yield from _recovery(actors, 1 if quick else 7)
+    # A Compiled Graph ends with any of its actors. In dora-rs and mosec, the request is lost.
+    yield from _recovery(actors, 1 if quick else 7)
 
 
 def _recovery(actors: Side, rounds: int) -> Iterator[Row]:

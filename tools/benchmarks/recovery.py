@@ -1,7 +1,7 @@
 """From `kill -9` of a worker that holds a request, to that request's result.
 
 The stage has one replica, so the time includes starting a new worker. It stands beside the start of
-an interpreter that imports msgspec, as a worker must.
+an interpreter that imports msgspec and pyzmq, as a worker must.
 """
 
 from __future__ import annotations
@@ -24,16 +24,16 @@ def run(quick: bool = False) -> list[Row]:
         program.ask("ready")
         ours, floor = medians(2 if quick else 15, trials, lambda trial: trial() * 1e3).values()
     return [
-        Row(NAME, "ms", ours, floor, "Python starting, with msgspec"),
+        Row(NAME, "ms", ours, floor, "Python starting, with msgspec and pyzmq"),
         Row(NAME, "ms", ours, 500, "the limit", at_most=1),
     ]
 
 
 def _bare_start() -> float:
     began = perf_counter()
-    command = [sys.executable, "-uc", "import msgspec; print()"]
+    command = [sys.executable, "-uc", "import msgspec, zmq; print()"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         if not process.stdout.readline():
-            raise RuntimeError("a bare interpreter could not import msgspec")
+            raise RuntimeError("a bare interpreter could not import msgspec and pyzmq")
         return perf_counter() - began  # Its exit is no part of a start.
