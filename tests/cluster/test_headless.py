@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import signal
 import socket
 import stat
@@ -20,6 +21,7 @@ from support import (
     ROOT,
     gone,
     kill_worker,
+    linux_only,
     log,
     run,
     scripted,
@@ -398,3 +400,14 @@ def test_a_prompt_crosses_the_network_once_for_all_its_items(
     assert values(run(omni, {"prompt": items, "document": "x" * 10**6})) == [items]
     assert 10**6 < sum(sent) < 3 * 10**6
     until_idle(omni)
+
+
+@linux_only
+def test_a_forked_child_does_not_keep_the_port(write_pipeline):
+    pipeline = write_pipeline("same")
+    with Omni(pipeline, omni_master_address="127.0.0.1", omni_master_port=0) as omni:
+        port = omni.status()["master"]["port"]
+        pool = multiprocessing.get_context("fork").Pool(1)
+        pool.apply(int)  # It has started.
+    with pool, Omni(pipeline, omni_master_address="127.0.0.1", omni_master_port=port) as omni:
+        assert values(run(omni, "a")) == ["a"]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hmac
+import os
 import socket
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +47,7 @@ class Port:
         router.setsockopt(zmq.CURVE_SERVER, 1)
         router.setsockopt(zmq.CURVE_SECRETKEY, keys.server_secret.encode())
         router.setsockopt(zmq.ZAP_DOMAIN, b"omni-run")
-        self._monitor = router.get_monitor_socket(_REFUSALS | _ARRIVALS)
+        self._monitor = router.get_monitor_socket(zmq.EVENT_LISTENING | _REFUSALS | _ARRIVALS)
         self._arrivals = Counter[int]()
         self._client_key = z85.decode(keys.client_public.encode())
         try:
@@ -57,6 +59,7 @@ class Port:
                 f"{zmq.strerror(error.errno or 0)}. Choose another omni_master_port, or an "
                 "omni_master_address of this machine."
             ) from None
+        _listeners[self] = int.from_bytes(self._monitor.recv_multipart()[0][2:], sys.byteorder)
         self.number = int(router.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         for each in (router, self._zap, self._monitor):
             hub.watch(each)
@@ -115,6 +118,7 @@ class Port:
             log.warning("port %d: %s%s (%d so far)", self.number, _WHY[kind], detail, count)
 
     def close(self) -> None:
+        _listeners.pop(self, None)
         self._router.disable_monitor()
         self._router.close(linger=_PARTING_MS)
         self._context.destroy(linger=0)
@@ -134,3 +138,14 @@ def _resolved(address: str) -> str:
             "address, or 0.0.0.0 for all of them."
         ) from None
     return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+
+def _stop_listening_in_fork() -> None:
+    """A forked child, as in a process pool, would keep the port taken after we close it."""
+    while _listeners:
+        os.close(_listeners.popitem()[1])
+
+
+_listeners: dict[Port, int] = {}  # The listening descriptor of each open port.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_listening_in_fork)
