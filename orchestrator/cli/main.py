@@ -17,9 +17,11 @@ OK, FAILED, WRONG_CALL = 0, 1, 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     remember_secrets()
+    if argv is None:  # The words are taken away, or an inline stage's argparse would read them.
+        argv, sys.argv[1:] = sys.argv[1:], []
     with open_console() as console:
         try:
-            return _dispatch(sys.argv[1:] if argv is None else argv, console)
+            return _dispatch(argv, console)
         except KeyboardInterrupt:
             console.say("omni-run: interrupted")
             return INTERRUPTED
