@@ -24,6 +24,7 @@ class Model:
         self.names = tuple(names)
         self.options = options
         self.created = int(time.time())
+        self.ignored_hints: set[str] = set()  # Those already logged; see `Order.hint`.
         self._loaded: tuple[AsyncOmni, Shape] | None = None
         self.engine: Engine | None = None  # Also while it starts.
         self._closed = False

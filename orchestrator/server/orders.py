@@ -12,7 +12,7 @@ from starlette.requests import Request
 from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
 from orchestrator.errors import InvalidRequest, suggest
 from orchestrator.server.capacity import Ticket
-from orchestrator.server.errors import invalid
+from orchestrator.server.errors import invalid, log
 from orchestrator.server.fields import Fields
 from orchestrator.server.models import Model
 from orchestrator.server.parts import Part, Targets, cannot_serve, interleave, parts_of
@@ -99,6 +99,22 @@ class Order:
                 raise invalid(str(error), field or name) from None
         for stage in takers:
             self._params[stage.position][name] = value
+
+    def hint(self, name: str, value: Any) -> None:
+        """Set a parameter that only advises the model, such as `reasoning_effort`.
+
+        The answer is valid without it. So if no stage takes it, the request still runs, and the
+        server logs that once for each model and parameter.
+        """
+        if value is None or self.takers(name):
+            self.give(name, value)
+        elif name not in self.model.ignored_hints:
+            self.model.ignored_hints.add(name)
+            log.warning(
+                "The model %r has no use for %s, so it is ignored in this and later requests.",
+                self.model.name,
+                name,
+            )
 
     async def give_rest(self, fields: Fields) -> None:
         """Each field that the route has not taken is a sampling parameter."""
