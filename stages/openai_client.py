@@ -31,7 +31,9 @@ from orchestrator import (
     StepStage,
 )
 
+from .checks import check_flag
 from .openai_protocol import Answer, ServerFault, fault_in, read_events, request_body
+from .reasoning import first_chunk, still_reasoning
 
 _QUEUE_LENGTH = 32
 _CONNECT_TIMEOUT_S = 10.0
@@ -48,6 +50,8 @@ class _Call:
     texts: deque[str] = field(default_factory=deque)
     room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_QUEUE_LENGTH))
     begun: bool = False  # Once text may have reached a reader, a retry would repeat it.
+    reasoned: bool = False  # Reasoning, and no text, has arrived since the last step.
+    reasoning: str = ""  # All of it, until it has gone out with the first text.
     result: Future[Answer] = field(init=False)
 
 
@@ -67,10 +71,14 @@ class OpenAI(StepStage):
         timeout: float = 600.0,
         max_retries: int = 2,
         extra_body: Mapping[str, Any] | None = None,
+        template_opens_think: bool | None = None,
     ) -> None:
         self._url = _endpoint(base_url)
         self._key = _checked_key(api_key)
         _check_arguments(model, system_prompt, timeout, max_retries, extra_body)
+        if template_opens_think is not None:
+            check_flag("template_opens_think", template_opens_think)
+        self._template_opens_think = template_opens_think
         self._fixed = {"model": model, **(extra_body or {})}
         self._system_prompt = system_prompt
         self._timeout = timeout
@@ -112,8 +120,13 @@ class OpenAI(StepStage):
                 continue
             ended = call.result.done()  # Asked first, so that no text can arrive unseen after it.
             if count := len(call.texts):
-                events.append(request.chunk("".join(call.texts.popleft() for _ in range(count))))
+                text = "".join(call.texts.popleft() for _ in range(count))
+                events.append(request.chunk(first_chunk(text, call.reasoning)))
+                call.reasoning = ""
                 self._loop.call_soon_threadsafe(_release, call.room, count)
+            elif call.reasoned:
+                call.reasoned = False
+                events.append(request.chunk(still_reasoning()))
             if ended:
                 del self._calls[request]
                 events.append(self._last_event(request, call))
@@ -166,7 +179,7 @@ class OpenAI(StepStage):
         try:
             response = await self._client.send(post, stream=True)
             try:
-                return await self._read(call, response, Answer(n))
+                return await self._read(call, response, Answer(n, self._template_opens_think))
             finally:
                 await response.aclose()
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -184,13 +197,20 @@ class OpenAI(StepStage):
         if not response.is_success:
             raise await fault_in(response)
         async for event in read_events(response):
-            if text := answer.add(event):
-                await call.room.acquire()
-                call.begun = True
-                call.texts.append(text)
-                self._wake()
-        answer.check_whole()
+            await self._queue(call, answer.add(event), answer)
+        await self._queue(call, answer.finish(), answer)
         return answer
+
+    async def _queue(self, call: _Call, text: str, answer: Answer) -> None:
+        if not call.begun and answer.streamed and answer.streamed.has_reasoning:
+            call.reasoning = answer.streamed.reasoning if text else ""
+            call.reasoned = not text
+        if text:
+            await call.room.acquire()
+            call.begun = True
+            call.texts.append(text)
+        if text or call.reasoned:
+            self._wake()
 
     async def _shut_down(self) -> None:
         calls = asyncio.all_tasks() - {asyncio.current_task()}

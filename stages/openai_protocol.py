@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any
 
 import httpx
@@ -18,10 +20,16 @@ from orchestrator import InvalidRequest, Request, SamplingParams
 
 from .adapters import refuse_adapters
 from .chats import is_raw, repeats_last_turn
+from .reasoning import ReasoningParser
 
-_UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states")
+_UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states", "prompt_logprobs")
 _LONGEST_EVENT = 16 * 2**20
 _LONGEST_ERROR = 2**16
+# Reasons for which servers end an answer that the model had not finished. vLLM sends `abort` when
+# it shuts down, and DeepSeek's API sends the last one.
+_CUT_SHORT = re.compile(r"abort|error|cancel|insufficient_system_resource", re.IGNORECASE)
+_THINK = "<think>"
+_THINK_END = re.compile(r"(?<![`'\" ])</think>")  # After a quote or a space it is only mentioned.
 _HINTS = {
     401: "Check api_key.",
     403: "Check api_key.",
@@ -125,25 +133,83 @@ class _Event(msgspec.Struct):
     error: Any = None
 
 
-@dataclass
 class _Completion:
-    texts: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    logprobs: list[Any] = field(default_factory=list)
-    finish_reason: str | None = None
+    """One choice of a response. Its reasoning may come in a field of its own, or between tags."""
+
+    def __init__(self, template_opens_think: bool | None) -> None:
+        self.texts: list[str] = []
+        self.finish_reason: str | None = None
+        self._template_opens_think = template_opens_think
+        self._parser: ReasoningParser | None = None  # Made when the content begins.
+        self._reasoning_field: list[str] = []
+        self._logprobs: list[Any] = []
+
+    def add(self, choice: _Choice) -> str:
+        """Take in one event's part, and return what it adds to the answer."""
+        if _CUT_SHORT.search(choice.finish_reason or ""):
+            message = f"cut its answer short (finish_reason {choice.finish_reason!r:.40})"
+            raise ServerFault(message, passing=True)
+        self.finish_reason = choice.finish_reason or self.finish_reason
+        self._logprobs += (choice.logprobs and choice.logprobs.content) or ()
+        delta = choice.delta or _Delta()
+        if reasoning := delta.reasoning or delta.reasoning_content:
+            self._reasoning_field.append(reasoning)
+        if not (content := delta.content or delta.refusal):
+            return ""
+        if self._parser is None:
+            opened = self._template_opens_think
+            opened = _closes_unopened(content) if opened is None else opened
+            self._parser = ReasoningParser(_THINK if opened and not self._reasoning_field else None)
+        self.texts.append(self._parser.push(content))
+        return self.texts[-1]
+
+    def finish(self) -> str:
+        """The end of the answer, which was held back in case it became a tag."""
+        if self._parser is None:
+            return ""
+        self.texts.append(self._parser.finish())
+        unknown = self._template_opens_think is None and not self.has_reasoning
+        if unknown and _closes_unopened("".join(self.texts)):
+            raise ServerFault(
+                "sent the model's reasoning as its answer: a </think> came with no <think>. Start "
+                "the server with its reasoning parser, or set template_opens_think to true (to "
+                "false, if that tag was part of the answer)."
+            )
+        return self.texts[-1]
+
+    @property
+    def has_reasoning(self) -> bool:
+        return bool(self._reasoning_field or (self._parser and self._parser.found))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning_field) + (self._parser.reasoning if self._parser else "")
 
     def notes(self) -> dict[str, Any]:
-        extras = {"reasoning": "".join(self.reasoning), "logprobs": self.logprobs}
+        extras = {"reasoning": self.reasoning, "logprobs": self._logprobs}
         return {"finish_reason": self.finish_reason} | {k: v for k, v in extras.items() if v}
+
+
+def _closes_unopened(text: str) -> bool:
+    """Whether the text ends a reasoning block that the server's chat template must have begun."""
+    end = _THINK_END.search(text)
+    return end is not None and _THINK not in text[: end.start()]
 
 
 class Answer:
     """Puts together the `n` completions of one response from its events."""
 
-    def __init__(self, n: int) -> None:
+    def __init__(self, n: int, template_opens_think: bool | None) -> None:
         self._n = n
-        self._completions: dict[int, _Completion] = {}
+        self._completions = defaultdict[int, _Completion](
+            partial(_Completion, template_opens_think)
+        )
         self._usage: dict[str, Any] | None = None
+
+    @property
+    def streamed(self) -> _Completion | None:
+        """The first completion, once an event has named it."""
+        return self._completions.get(0)
 
     def add(self, data: bytes) -> str:
         """Take in one event, and return what it adds to the first completion's text."""
@@ -157,23 +223,20 @@ class Answer:
         self._usage = event.usage or self._usage
         first = ""
         for choice in event.choices or ():
-            completion = self._completions.setdefault(choice.index, _Completion())
-            delta = choice.delta or _Delta()
-            text = delta.content or delta.refusal or ""
-            completion.texts.append(text)
-            completion.reasoning.append(delta.reasoning or delta.reasoning_content or "")
-            completion.logprobs += (choice.logprobs and choice.logprobs.content) or ()
-            completion.finish_reason = choice.finish_reason or completion.finish_reason
+            text = self._completions[choice.index].add(choice)
             first += text if choice.index == 0 else ""
         return first
 
-    def check_whole(self) -> None:
+    def finish(self) -> str:
+        """Check that the response is whole, and return the rest of the first completion's text."""
         reasons = [each.finish_reason for each in self._completions.values()]
         if not reasons or None in reasons:
             raise ServerFault("ended its answer before it was finished", passing=True)
         if sorted(self._completions) != list(range(self._n)):
             message = f"gave {len(reasons)} completions for n={self._n}. Leave n out."
             raise ServerFault(message, code="invalid_request")
+        rests = [self._completions[index].finish() for index in range(self._n)]
+        return rests[0]
 
     def meta(self) -> dict[str, Any]:
         meta = self._completions[0].notes()

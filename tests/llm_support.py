@@ -16,8 +16,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from omni_run_stages.llm import batcher
-from orchestrator import LoRARequest, Request, SamplingParams
+from omni_run_stages.llm import batcher, sampler
+from orchestrator import LoRARequest, Output, Request, SamplingParams
 
 torch.set_num_threads(1)  # On a busy machine, threads that wait for each other are far slower.
 
@@ -153,7 +153,10 @@ class Driver:
     def _note(self, event, result):
         assert result.ended_at is None, "an event came after the request's end"
         if event.kind == "chunk":
-            result.chunks.append(event.value)
+            chunk = event.value if isinstance(event.value, Output) else Output(event.value)
+            if chunk.value is not None:
+                result.chunks.append(chunk.value)
+                result.meta |= chunk.meta or {}
             return
         result.ended_at = self.steps
         if event.kind == "fail":
@@ -200,6 +203,18 @@ def counting_passes():
 
     with mock.patch.object(batcher, "run_packed", counted):
         yield sizes
+
+
+@contextmanager
+def writing(tokens):
+    """Has every greedy completion write these tokens and then end, whatever the model's scores."""
+    script = [*tokens, EOS]
+
+    def pick(self, scores):
+        scores[script[len(self.token_ids)]] = 1e9
+
+    with mock.patch.object(sampler.Sampler, "_adjust", pick):
+        yield
 
 
 def kv_bytes(stage):

@@ -141,10 +141,13 @@ class SamplingParams(Params):
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     n: int = 1
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     detokenize: bool = True
     guidance_scale: float | None = None
     output_hidden_states: bool = False
@@ -160,9 +163,12 @@ class SamplingParams(Params):
         self._number("max_tokens", Integral, 1)
         self._number("min_tokens", Integral, 0)
         self._number("repetition_penalty", Real, 1e-6)
+        self._number("frequency_penalty", Real, -2, 2)
+        self._number("presence_penalty", Real, -2, 2)
         self._number("seed", Integral, -(2**63), 2**64 - 1)
         self._number("n", Integral, 1)
         self._number("logprobs", Integral, 0)
+        self._number("prompt_logprobs", Integral, 0)
         self._number("guidance_scale", Real)
         self._typed("stop", "text or a list of texts", str, list, tuple, items=str)
         self._typed("stop_token_ids", "a list of token ids", list, tuple, items=Integral)

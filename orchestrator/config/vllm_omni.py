@@ -80,7 +80,7 @@ SAMPLING_KEYS = _names("""
 
 # Fields of their parameter classes that ours lack. At these values they ask for nothing.
 _NEUTRAL_PARAMS = {
-    **dict.fromkeys(("presence_penalty", "frequency_penalty"), 0),
+    "best_of": 1,
     "skip_special_tokens": True,
     "include_stop_str_in_output": False,
 }

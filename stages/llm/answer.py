@@ -9,10 +9,10 @@ from torch import Tensor
 
 from orchestrator import InvalidRequest, Output, Request, SamplingParams, StepEvent
 
-from ..weights import Weights
 from .model import LanguageModel
-from .reply import Reply
-from .sampler import Sampler
+from .reply import Reply, reasoning_parser
+from .sampler import PromptScorer, Sampler
+from .text import describe_tokens
 
 _MOST_COMPLETIONS = 128
 
@@ -22,25 +22,27 @@ def is_guided(params: SamplingParams) -> bool:
 
 
 def start_completions(
-    model: LanguageModel, request: Request, prompt: list[int], max_tokens: int
+    model: LanguageModel, request: Request, prompt: list[int], max_tokens: int, *, is_chat: bool
 ) -> list[Completion]:
     """The request's `n` completions. Parameters that can't be honoured raise `InvalidRequest`."""
-    params: SamplingParams = request.params
+    params = model.defaults.apply(request.params)
     if params.n > _MOST_COMPLETIONS:
         raise InvalidRequest(f"n must be at most {_MOST_COMPLETIONS}, not {params.n}")
-    answer = Answer(request, params, prompt, model.weights)
+    answer = Answer(request, params, prompt, model)
     lead = [] if model.encoder_decoder else prompt
     completions = []
     for index in range(params.n):
         sampler = Sampler(
             params,
             vocab_size=model.vocab_size,
-            eos_token_ids=model.eos_token_ids,
+            eos_token_ids=model.defaults.eos_token_ids,
             prompt_token_ids=lead,
             max_tokens=max_tokens,
             index=index,
         )
-        completions.append(Completion(answer, index, Reply(params, sampler, model.tokenizer, lead)))
+        parser = reasoning_parser(model.tokenizer, lead) if is_chat else None
+        reply = Reply(params, sampler, model.tokenizer, lead, parser)
+        completions.append(Completion(answer, index, reply))
     return completions
 
 
@@ -54,7 +56,7 @@ class Answer:
     request: Request
     params: SamplingParams
     prompt: list[int]
-    weights: Weights
+    model: LanguageModel
     outputs: dict[int, dict[str, Any]] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
 
@@ -62,6 +64,11 @@ class Answer:
         first = self.outputs[0]
         meta = {key: value for key, value in first.items() if key != "text"}
         meta.update(self.notes, prompt_tokens=len(self.prompt), prompt_token_ids=self.prompt)
+        if self.params.logprobs is not None or self.params.prompt_logprobs is not None:
+            named = [step for each in self.outputs.values() for step in each.get("logprobs", ())]
+            if scored := meta.get("prompt_logprobs"):
+                named += [self.prompt[:1], *scored[1:]]
+            meta |= describe_tokens(self.model.tokenizer, named)
         if len(self.outputs) > 1:
             meta["outputs"] = [self.outputs[index] for index in sorted(self.outputs)]
         # An answer with no text still needs one chunk, to be text.
@@ -74,6 +81,8 @@ class Completion:
     def __init__(self, answer: Answer, index: int, reply: Reply) -> None:
         self.answer = answer
         self.token_ids = reply.token_ids
+        top = answer.params.prompt_logprobs
+        self.scorer = None if index or top is None else PromptScorer(answer.prompt, top)
         self._index = index
         self._reply = reply
         self._versions: list[int] = []
@@ -84,9 +93,9 @@ class Completion:
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> list[StepEvent]:
         """Pick the next token, and return its text as a chunk, if there is any to send."""
-        text = self._reply.advance(logits, unconditional)
-        self._versions.append(self.answer.weights.version)
-        return [self.answer.request.chunk(text)] if text and self._index == 0 else []
+        chunk = self._reply.advance(logits, unconditional)
+        self._versions.append(self.answer.model.weights.version)
+        return [self.answer.request.chunk(chunk)] if chunk != "" and self._index == 0 else []
 
     def close(self, hidden_states: Tensor | None) -> list[StepEvent]:
         """After the last token. Returns the request's end, if no other completion is open."""
@@ -94,8 +103,8 @@ class Completion:
         output = {"text": reply.text, **reply.notes(), "weights_version": self._versions[-1]}
         if len(set(self._versions)) > 1:
             output["weights_versions"] = self._versions
-        if "token_texts" in output:
-            answer.notes.setdefault("token_texts", {}).update(output.pop("token_texts"))
+        if self.scorer:
+            answer.notes["prompt_logprobs"] = self.scorer.logprobs
         if hidden_states is not None:
             output["hidden_states"] = hidden_states
         answer.outputs[self._index] = output

@@ -9,7 +9,7 @@ oldest one can always move. The caches that sessions keep between turns are the 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -31,6 +31,8 @@ class Prefix:
     tokens: list[int]
     kv: Tensor | None = None
     hidden: Tensor | None = None
+    is_chat: bool = False
+    """Whether it is a chat, whose answer may begin with reasoning, and not raw text."""
 
 
 @dataclass(eq=False)
@@ -53,6 +55,7 @@ class Job:
             Sequence(list(p.tokens), self.mix, wants_logits=writes) for p in self.prefixes
         ]
         self.sequences[0].keeps_hidden = self.request.params.output_hidden_states
+        self.sequences[0].scorer = self.completion.scorer if self.completion else None
 
     @property
     def held(self) -> int:
@@ -87,7 +90,7 @@ class Batcher:
     def add(self, job: Job) -> None:
         self.jobs.append(job)
         sequence, kept = job.sequences[0], self._kept.pop(job.keeper, None)
-        if kept is None or kept.mix != sequence.mix or sequence.keeps_hidden:
+        if kept is None or kept.mix != sequence.mix or sequence.needs_every_token:
             return
         # The last token is computed here, for its logits.
         if length := _common_length(sequence.tokens[:-1], kept.tokens[: kept.cached]):
@@ -116,7 +119,7 @@ class Batcher:
         self._kept.clear()
         for job in self.jobs:
             self._evict(job)
-            job.prefixes = [Prefix(prefix.tokens) for prefix in job.prefixes]
+            job.prefixes = [replace(prefix, kv=None, hidden=None) for prefix in job.prefixes]
 
     def step(self) -> list[Job]:
         """Run one pass, and return the jobs whose tokens are now all cached."""
@@ -170,11 +173,11 @@ class Batcher:
     def _grow(self, job: Job, capacities: list[int]) -> None:
         for sequence, prefix, capacity in zip(job.sequences, job.prefixes, capacities, strict=True):
             is_new = sequence.kv is None
-            if is_new and prefix.kv is None and not sequence.keeps_hidden:
+            if is_new and prefix.kv is None and not sequence.needs_every_token:
                 self._find_lender(sequence)
             if capacity > sequence.capacity:
                 sequence.grow(self.layout, capacity)
-            if is_new and prefix.kv is not None:
+            if is_new and prefix.kv is not None and sequence.scorer is None:
                 _resume(sequence, prefix.kv, prefix.hidden)
 
     def _find_lender(self, sequence: Sequence) -> None:

@@ -41,7 +41,7 @@ class GenerateLoop:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
         self.most_tokens = model.context
-        self._reads: dict[Request, tuple[list[int], Mix]] = {}
+        self._reads: dict[Request, tuple[Prefix, Mix]] = {}
         self._tasks: list[_Task] = []
         self._call: _Call | None = None
         # Only the request's parameters may shape the scores, and only we may end the text.
@@ -52,7 +52,7 @@ class GenerateLoop:
             self._start.append(own.forced_bos_token_id)
         model.network.generation_config = GenerationConfig(decoder_start_token_id=self._start[0])
 
-    def read(self, request: Request, prompt: list[int], mix: Mix) -> None:
+    def read(self, request: Request, prompt: Prefix, mix: Mix) -> None:
         """Have the request end with its prompt's tokens: there is no cache that could cross."""
         self._reads[request] = prompt, mix
 
@@ -69,9 +69,13 @@ class GenerateLoop:
             raise InvalidRequest("guidance_scale needs a decoder-only model")
         if params.output_hidden_states and self._model.encoder_decoder:
             raise InvalidRequest("output_hidden_states needs a decoder-only model")
+        if params.prompt_logprobs is not None and self._model.encoder_decoder:
+            raise InvalidRequest("prompt_logprobs needs a decoder-only model")
         longest = max(len(prefix.tokens) for prefix in (prompt, negative) if prefix)
         room = self._model.room_after(longest)
-        completions = start_completions(self._model, request, prompt.tokens, room)
+        completions = start_completions(
+            self._model, request, prompt.tokens, room, is_chat=prompt.is_chat
+        )
         negative_tokens = negative.tokens if negative else None
         self._tasks += [_Task(request, each, negative_tokens, room, mix) for each in completions]
 
@@ -91,8 +95,8 @@ class GenerateLoop:
     @torch.inference_mode()
     def step(self) -> list[StepEvent]:
         events = [
-            each.done(pack(Prefix(ids), each.params, self._model, mix))
-            for each, (ids, mix) in self._reads.items()
+            each.done(pack(prompt, each.params, self._model, mix))
+            for each, (prompt, mix) in self._reads.items()
         ]
         self._reads.clear()
         if call := self._pick_call():
@@ -125,8 +129,15 @@ class GenerateLoop:
         if completion.finish_reason:
             self._hang_up()
             self._tasks.remove(call.task)
+            self._score_prompt(completion)
             events += completion.close(self._hidden_states(completion))
         return events
+
+    def _score_prompt(self, completion: Completion) -> None:
+        if completion.scorer:
+            prompt = torch.tensor([completion.answer.prompt], device=self._model.device)
+            output = self._model.network(input_ids=prompt, use_cache=False)
+            completion.scorer.add(output.logits[0, :-1])
 
     def _hidden_states(self, completion: Completion) -> Tensor | None:
         if not completion.answer.params.output_hidden_states:

@@ -23,6 +23,7 @@ def pack(prefix: Prefix, params: SamplingParams, model: LanguageModel, mix: Mix)
         "token_ids": prefix.tokens,
         "kv": prefix.kv,
         "hidden_states": prefix.hidden,
+        "is_chat": prefix.is_chat,
         "maker": _maker(model, mix),
         "params": {name: each for name, each in asdict(params).items() if each != _DEFAULTS[name]},
     }
@@ -43,12 +44,15 @@ def unpack(value: Any, model: LanguageModel, mix: Mix) -> Prefix:
             "token_ids": [_, *_] as tokens,
             "kv": Tensor() | None as kv,
             "hidden_states": Tensor() | None as hidden,
+            "is_chat": bool() as is_chat,
             "maker": maker,
             "params": dict(),
         }:
             prompt = check_tokens("The prompt", tokens, model.vocab_size)
             check_fits(model, prompt)
-            return Prefix(prompt, kv, hidden) if maker == _maker(model, mix) else Prefix(prompt)
+            if maker != _maker(model, mix):
+                return Prefix(prompt, is_chat=is_chat)
+            return Prefix(prompt, kv, hidden, is_chat)
     raise InvalidRequest(
         "llm_decode reads the output of an llm_prefill stage. Put one before it, or use llm."
     )

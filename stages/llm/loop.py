@@ -22,10 +22,10 @@ class StepLoop:
         self._batcher = batcher
         self.most_tokens = min(model.context, batcher.kv_tokens)
 
-    def read(self, request: Request, prompt: list[int], mix: Mix) -> None:
+    def read(self, request: Request, prompt: Prefix, mix: Mix) -> None:
         """Have the request end with its prompt's cache."""
-        self._check_budget(len(prompt))
-        self._batcher.add(Job(request, [Prefix(prompt)], 0, mix))
+        self._check_budget(len(prompt.tokens))
+        self._batcher.add(Job(request, [prompt], 0, mix))
 
     def write(
         self,
@@ -47,7 +47,9 @@ class StepLoop:
         else:
             room = min(room, request.params.max_tokens)
         self._check_budget(sum(lengths) + room * len(lengths))
-        completions = start_completions(self._model, request, prompt.tokens, room)
+        completions = start_completions(
+            self._model, request, prompt.tokens, room, is_chat=prompt.is_chat
+        )
         for index, each in enumerate(completions):
             self._batcher.add(Job(request, prefixes, room, mix, each, None if index else keeper))
 
@@ -93,7 +95,8 @@ class StepLoop:
     def _hand(self, job: Job) -> list[StepEvent]:
         (sequence,) = job.sequences
         hidden = torch.cat(sequence.hidden) if sequence.hidden else None
-        prefix = Prefix(sequence.tokens, sequence.window(0, sequence.cached).cpu(), hidden)
+        kv = sequence.window(0, sequence.cached).cpu()
+        prefix = replace(job.prefixes[0], kv=kv, hidden=hidden)
         self._batcher.remove(job)
         return [job.request.done(pack(prefix, job.request.params, self._model, job.mix))]
 

@@ -14,6 +14,7 @@ from orchestrator import ConfigError
 from ..checks import check_flag
 from ..torch_setup import pick_device, pick_dtype, quantize
 from ..weights import Weights
+from .generation_config import GenerationDefaults
 from .products import speed_up_batches
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -29,7 +30,7 @@ class LanguageModel:
     context: int
     """The most tokens in a prompt and its answer together."""
     vocab_size: int
-    eos_token_ids: tuple[int, ...]
+    defaults: GenerationDefaults
     encoder_decoder: bool
 
     def room_after(self, prompt_length: int) -> int:
@@ -60,9 +61,6 @@ def load_model(
     network = load(folder).to(device).eval().requires_grad_(False)
     quantize(network, quantization_config)
     speed_up_batches(network)
-    eos = network.generation_config.eos_token_id
-    if eos is None:
-        eos = tokenizer.eos_token_id
     return LanguageModel(
         network=network,
         weights=Weights(network, folder, load),
@@ -70,7 +68,7 @@ def load_model(
         device=device,
         context=context,
         vocab_size=config.get_text_config(decoder=True).vocab_size,
-        eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        defaults=GenerationDefaults.read(network.generation_config.to_diff_dict(), tokenizer),
         encoder_decoder=bool(config.is_encoder_decoder),
     )
 

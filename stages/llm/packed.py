@@ -19,6 +19,7 @@ from transformers import AttentionInterface
 
 from ..adapters import Mix
 from ..lora import applied
+from .sampler import PromptScorer
 
 ATTENTION = "omni_run_packed"
 
@@ -48,6 +49,7 @@ class Sequence:
     mix: Mix = ()
     keeps_hidden: bool = False
     wants_logits: bool = True
+    scorer: PromptScorer | None = None
     kv: Tensor | None = None
     cached: int = 0
     reused: int = 0
@@ -59,6 +61,11 @@ class Sequence:
     @property
     def capacity(self) -> int:
         return 0 if self.kv is None else self.kv.shape[3]
+
+    @property
+    def needs_every_token(self) -> bool:
+        """Whether it needs more of each token than keys and values, so that no cache will do."""
+        return self.keeps_hidden or self.scorer is not None
 
     @property
     def uncached(self) -> int:
@@ -92,28 +99,37 @@ def run_packed(network: Any, device: torch.device, spans: list[tuple[Sequence, i
     ends = list(accumulate(count for _, count in spans))
     tokens: list[int] = []
     positions: list[int] = []
-    rows: dict[Sequence, int] = {}
+    rows: list[int] = []  # Those whose logits are needed, of which each span has a count.
+    kept_counts: list[int] = []
     for (sequence, count), end in zip(spans, ends, strict=True):
         tokens += sequence.tokens[sequence.cached : sequence.cached + count]
         positions += range(sequence.cached, sequence.cached + count)
+        stop = sequence.cached + count
+        kept = list(sequence.scorer.unscored(stop)) if sequence.scorer else []
         if sequence.wants_logits and count == sequence.uncached:
-            rows[sequence] = end - 1
+            kept.append(stop - 1)
+        rows += [position - stop + end for position in kept]
+        kept_counts.append(len(kept))
     shares = [(sequence.mix, count) for sequence, count in spans]
     # The output layer sees only the rows whose logits are kept.
-    last = {network.get_output_embeddings(): [(sequence.mix, 1) for sequence in rows]}
+    kept_shares = [(mix, n) for (mix, _), n in zip(shares, kept_counts, strict=True) if n]
+    last = {network.get_output_embeddings(): kept_shares}
     with applied(shares, dim=-2, special=last):
         output = call_with(
             PackedAttention(spans),
             network,
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor(list(rows.values()), dtype=torch.long, device=device),
+            logits_to_keep=torch.tensor(rows, dtype=torch.long, device=device),
             output_hidden_states=any(sequence.keeps_hidden for sequence, _ in spans),
         )
-    for sequence, logits in zip(rows, output.logits[0], strict=True):
-        sequence.logits = logits
-    for (sequence, count), end in zip(spans, ends, strict=True):
+    kept_logits = output.logits[0].split(kept_counts)
+    for (sequence, count), end, logits in zip(spans, ends, kept_logits, strict=True):
         sequence.cached += count
+        if sequence.wants_logits and not sequence.uncached:
+            sequence.logits, logits = logits[-1], logits[:-1]
+        if sequence.scorer:
+            sequence.scorer.add(logits)
         if sequence.keeps_hidden:
             sequence.hidden.append(
                 output.hidden_states[-1][0, end - count : end].to("cpu", copy=True)

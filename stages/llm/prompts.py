@@ -82,6 +82,11 @@ class PromptReader:
             return self.check(self._encode(text, add_special_tokens=True))
         return self.check(self.tokenize(messages, mix))
 
+    def is_chat(self, prompt: dict[str, Any]) -> bool:
+        """Whether the model reads the prompt as a chat, and not as raw text or token ids."""
+        prompt = _innermost(prompt)
+        return self._chats and not is_raw(prompt) and prompt.get("prompt_token_ids") is None
+
     def check(self, tokens: list[Any]) -> list[int]:
         if not tokens:
             raise InvalidRequest("The prompt is empty")

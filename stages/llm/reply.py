@@ -7,17 +7,33 @@ from typing import Any
 
 from torch import Tensor
 
-from orchestrator import InvalidRequest, SamplingParams
+from orchestrator import InvalidRequest, Output, SamplingParams
 
+from ..reasoning import ALL_TAGS, ReasoningParser, first_chunk, open_tag_at_end, still_reasoning
 from .sampler import Sampler
 from .text import TextStream
 
+_TAG_TOKENS = 24  # Enough for a tag and the space after it, even at a token for each byte.
+
+
+def reasoning_parser(tokenizer: Any, prompt: Sequence[int]) -> ReasoningParser:
+    """A parser for the answer to this chat prompt, whose template may have opened the tag."""
+    return ReasoningParser(open_tag_at_end(tokenizer.decode(prompt[-_TAG_TOKENS:])))
+
 
 class Reply:
-    """Call `advance` until `finish_reason` is set. The text follows on from `lead`."""
+    """Call `advance` until `finish_reason` is set. The text follows on from `lead`.
+
+    With a `parser`, the model's reasoning is kept out of the text.
+    """
 
     def __init__(
-        self, params: SamplingParams, sampler: Sampler, tokenizer: Any, lead: Sequence[int] = ()
+        self,
+        params: SamplingParams,
+        sampler: Sampler,
+        tokenizer: Any,
+        lead: Sequence[int] = (),
+        parser: ReasoningParser | None = None,
     ) -> None:
         stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
         if "" in stop:
@@ -25,17 +41,16 @@ class Reply:
         if stop and not params.detokenize:
             raise InvalidRequest("stop needs detokenize to be true. Use stop_token_ids instead.")
         self.token_ids = sampler.token_ids
+        self.text = ""
         self.finish_reason: str | None = None
         self._params = params
         self._sampler = sampler
-        self._stream = TextStream(tokenizer, stop=stop, prompt_token_ids=lead)
+        self._parser = parser
+        tags = ALL_TAGS if parser else ()
+        self._stream = TextStream(tokenizer, stop=stop, prompt_token_ids=lead, keep=tags)
 
-    @property
-    def text(self) -> str:
-        return self._stream.text
-
-    def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str:
-        """Pick the next token, and return the text that it makes certain."""
+    def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str | Output:
+        """Pick the next token, and return the chunk to stream for it. An empty text is none."""
         params, stream = self._params, self._stream
         token = self._sampler.sample(logits, unconditional)
         reason = self._sampler.finish_reason
@@ -45,12 +60,18 @@ class Reply:
         if reason:
             text += stream.finish()
         self.finish_reason = "stop" if stream.stopped else reason
+        if self._parser:
+            text = self._parser.push(text) + (self._parser.finish() if self.finish_reason else "")
+        is_first, self.text = not self.text, self.text + text
+        if is_first and self._parser and self._parser.found:
+            return first_chunk(text, self._parser.reasoning) if text else still_reasoning()
         return text
 
     def notes(self) -> dict[str, Any]:
         """For an output's `meta`, after the last token."""
         notes: dict[str, Any] = {"token_ids": self.token_ids, "finish_reason": self.finish_reason}
+        if self._parser and (reasoning := self._parser.reasoning):
+            notes["reasoning"] = reasoning
         if self._params.logprobs is not None:
             notes["logprobs"] = self._sampler.logprobs
-            notes["token_texts"] = self._stream.texts_of(self._sampler.logprobs)
         return notes

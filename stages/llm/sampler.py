@@ -1,12 +1,14 @@
 """Picks one completion's tokens from a model's logits, as its `SamplingParams` ask.
 
 The order is that of transformers' `generate`: guidance, bias, repetition penalty, `min_tokens`,
-temperature, top-k, top-p, min-p. Text is not known here, so `stop` is the caller's to apply.
+temperature, top-k, top-p, min-p. The frequency and presence penalties follow the repetition
+penalty, as in vLLM. Text is not known here, so `stop` is the caller's to apply.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -49,14 +51,16 @@ class Sampler:
                 f"min_tokens is {params.min_tokens}, but at most {self._max_tokens} tokens can be "
                 "written. Lower it, or raise max_tokens."
             )
-        if (params.logprobs or 0) > vocab_size:
-            raise InvalidRequest(f"logprobs must be at most {vocab_size}, the vocabulary's size")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (vars(params)[name] or 0) > vocab_size:
+                raise InvalidRequest(f"{name} must be at most {vocab_size}, the vocabulary's size")
         self._params = params
         self._bias = _read_bias(params.logit_bias or {}, vocab_size)
         self._stops = set(check_tokens("stop_token_ids", params.stop_token_ids or (), vocab_size))
         if not params.ignore_eos:
             self._stops.update(token for token in eos_token_ids if 0 <= token < vocab_size)
         self._seen = set(prompt_token_ids) if params.repetition_penalty != 1 else set()
+        self._counts = Counter[int]()  # Of the answer's tokens, if a penalty needs them.
         seed = None if params.seed is None else (int(params.seed) + index) % 2**64
         self._random = np.random.default_rng(seed)
 
@@ -88,6 +92,10 @@ class Sampler:
             seen = torch.tensor(list(self._seen), device=scores.device)
             old = scores[seen]
             scores[seen] = torch.where(old < 0, old * penalty, old / penalty)
+        if self._counts:
+            counts = scores.new_tensor(list(self._counts.values()))
+            penalties = counts * self._params.frequency_penalty + self._params.presence_penalty
+            scores[list(self._counts)] -= penalties
         if len(self.token_ids) < self._params.min_tokens and self._stops:
             scores[list(self._stops)] = -math.inf
 
@@ -114,14 +122,39 @@ class Sampler:
         self.token_ids.append(token)
         if self._params.repetition_penalty != 1:
             self._seen.add(token)
+        if self._params.frequency_penalty or self._params.presence_penalty:
+            self._counts[token] += 1
         if self._params.logprobs is not None:
-            logprobs = logits.float().log_softmax(-1)
-            tokens = [token, *logprobs.topk(self._params.logprobs).indices.tolist()]
-            self.logprobs.append(dict(zip(tokens, logprobs[tokens].tolist(), strict=True)))
+            self.logprobs.append(_logprobs_of(token, logits, self._params.logprobs))
         if token in self._stops:
             self.finish_reason = "stop"
         elif len(self.token_ids) >= self._max_tokens:
             self.finish_reason = "length"
+
+
+class PromptScorer:
+    """Collects the log-probability of each of a prompt's tokens, as the model reads them."""
+
+    def __init__(self, prompt: list[int], top: int) -> None:
+        self.logprobs: list[dict[int, float] | None] = [None]  # Nothing predicts the first token.
+        self._prompt = prompt
+        self._top = top
+
+    def unscored(self, end: int) -> range:
+        """The positions before `end` whose logits are still needed."""
+        return range(len(self.logprobs) - 1, min(end, len(self._prompt) - 1))
+
+    def add(self, rows: Tensor) -> None:
+        """Take the logits of the next unscored positions."""
+        for logits in rows:
+            self.logprobs.append(_logprobs_of(self._prompt[len(self.logprobs)], logits, self._top))
+
+
+def _logprobs_of(token: int, logits: Tensor, top: int) -> dict[int, float]:
+    """The log-probabilities of `token` and of the `top` likeliest tokens."""
+    logprobs = logits.float().log_softmax(-1)
+    tokens = [token, *logprobs.topk(top).indices.tolist()]
+    return dict(zip(tokens, logprobs[tokens].tolist(), strict=True))
 
 
 def check_tokens(name: str, tokens: Iterable[Any], vocab_size: int) -> list[int]:

@@ -33,7 +33,9 @@ class Prefill(LLM):
             )
         mix = self._adapters.choose(request.params)
         triggers = () if request.prompt.get(IS_NEGATIVE) else mix
-        self._loop.read(request, self._reader.read(prompt_of(request), triggers), mix)
+        given = prompt_of(request)
+        prompt = Prefix(self._reader.read(given, triggers), is_chat=self._reader.is_chat(given))
+        self._loop.read(request, prompt, mix)
 
 
 class Decode(LLM):

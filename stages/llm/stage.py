@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from orchestrator import Request, SamplingParams, StepEvent, StepStage
+from orchestrator import Output, Request, SamplingParams, StepEvent, StepStage
 
 from ..adapters import Adapters, TakesAdapters
 from ..hub import HubStage, fetch_model
 from ..lora import read_peft
+from ..reasoning import ALL_TAGS
 from ..weights import Updatable
 from .answer import is_guided
 from .batcher import Batcher, Prefix
@@ -24,6 +25,8 @@ from .loop import StepLoop
 from .model import LanguageModel, check_count, load_model
 from .probe import Undrivable, enable_packing
 from .prompts import PromptReader, negative_of, prompt_of
+from .reply import reasoning_parser
+from .text import TextStream
 
 logger = logging.getLogger("omni_run")
 
@@ -73,14 +76,15 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
     def add(self, request: Request) -> None:
         mix = self._adapters.choose(request.params)
         given = prompt_of(request)
+        is_chat = self._reader.is_chat(given)
         if request.session is None:
-            prompt = self._reader.read(given, mix)
-            self._loop.write(request, Prefix(prompt), self._negative_for(request, prompt), mix)
+            prompt = Prefix(self._reader.read(given, mix), is_chat=is_chat)
+            self._loop.write(request, prompt, self._negative_for(request, prompt.tokens), mix)
             return
         conversation = Conversation.of(request.session)
         turn = conversation.begin(self._reader, given, mix, self._longest_history(request.params))
         negative = self._negative_for(request, turn.tokens)
-        self._loop.write(request, Prefix(turn.tokens), negative, mix, conversation)
+        self._loop.write(request, Prefix(turn.tokens, is_chat=is_chat), negative, mix, conversation)
         self._turns[request] = turn
 
     def step(self) -> list[StepEvent]:
@@ -132,7 +136,8 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
     def _follow(self, event: StepEvent) -> None:
         """Note what a step did for a session's turn."""
         if event.kind == "chunk":
-            self._turns[event.request].said += event.value
+            text = event.value.value if isinstance(event.value, Output) else event.value
+            self._turns[event.request].said += text or ""
             return
         turn = self._turns.pop(event.request)
         if event.kind == "done":
@@ -140,9 +145,17 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
             meta.setdefault("cached_tokens", 0)
             meta["forgotten_messages"] = turn.forgotten
             if not event.request.params.detokenize:
-                tokenizer = self._model.tokenizer
-                turn.said = tokenizer.decode(meta["token_ids"], skip_special_tokens=True)
+                turn.said = self._answer_in(meta["token_ids"], turn, event.request)
             turn.commit()
+
+    def _answer_in(self, tokens: list[int], turn: Turn, request: Request) -> str:
+        """The text that a turn would have streamed, had it been asked to detokenize."""
+        tokenizer = self._model.tokenizer
+        if not self._reader.is_chat(prompt_of(request)):
+            return str(tokenizer.decode(tokens, skip_special_tokens=True))
+        stream = TextStream(tokenizer, keep=ALL_TAGS)
+        parser = reasoning_parser(tokenizer, turn.tokens)
+        return parser.push("".join(map(stream.push, tokens)) + stream.finish()) + parser.finish()
 
 
 def _make_loop(

@@ -2,24 +2,73 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's token for one byte.
+# Byte-level BPE writes each byte as a printable character. ByT5 uses the byte's own code point.
+_BYTE_OF = {chr(byte): byte for byte in range(256)} | {
+    char: byte for byte, char in bytes_to_unicode().items()
+}
+
+
+def describe_tokens(tokenizer: Any, logprobs: Iterable[Iterable[int]]) -> dict[str, Any]:
+    """The `token_texts` and `token_bytes` of an output's `meta`, for the tokens in `logprobs`.
+
+    A text is as the token would read in mid-text. Bytes are given where a token holds only a part
+    of a character, which no text can show.
+    """
+    lead = tokenizer.encode("a", add_special_tokens=False)
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    start = len(decode(lead))
+    tokens = {token for step in logprobs for token in step}
+    texts = {token: decode([*lead, token])[start:] for token in tokens}
+    partial_bytes = {
+        token: found
+        for token, text in texts.items()
+        if not text or _INCOMPLETE in text
+        if (found := _bytes_in(tokenizer.convert_ids_to_tokens(token) or ""))
+    }
+    return {"token_texts": texts, "token_bytes": partial_bytes}
+
+
+def _bytes_in(piece: str) -> list[int]:
+    """The bytes that an entry of the vocabulary stands for, if it is written as bytes."""
+    if match := _FALLBACK_BYTE.fullmatch(piece):
+        return [int(match[1], 16)]
+    return [_BYTE_OF[char] for char in piece] if _BYTE_OF.keys() >= set(piece) else []
 
 
 class TextStream:
-    """`push` each token and then `finish`. Between them they return all of `text`, once."""
+    """`push` each token and then `finish`. Between them they return all of `text`, once.
+
+    Special tokens have no text, except those that `keep` names.
+    """
 
     def __init__(
-        self, tokenizer: Any, *, stop: Sequence[str] = (), prompt_token_ids: Sequence[int] = ()
+        self,
+        tokenizer: Any,
+        *,
+        stop: Sequence[str] = (),
+        prompt_token_ids: Sequence[int] = (),
+        keep: Sequence[str] = (),
     ) -> None:
         self.text = ""
         self.stopped = False
         self._tokenizer = tokenizer
         self._stop = stop
         self._released = 0
+        self._kept = {
+            token: text
+            for text in keep
+            if (token := tokenizer.convert_tokens_to_ids(text)) is not None
+            if tokenizer.convert_ids_to_tokens(token) == text and not self._decode([token])
+        }
         # A token's text can depend on what precedes it (SentencePiece drops a first space), so new
         # tokens are decoded after some old ones, whose text is then cut off.
         self._lead: list[int] = []
@@ -34,15 +83,15 @@ class TextStream:
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that this token makes certain. Sets `stopped` at a stop string."""
         self._pending.append(token)
-        new = self._pending_text()
-        if not new or new.endswith(_INCOMPLETE):
+        new, kept = self._pending_text(), self._kept.get(token, "")
+        if not kept and (not new or new.endswith(_INCOMPLETE)):
             return ""
         if lead_text := self._decode(self._pending):
             self._lead, self._lead_text = self._pending, lead_text
         else:
             self._lead, self._lead_text = self._lead + self._pending, self._lead_text + new
         self._pending = []
-        self._append(new, may_stop)
+        self._append(new + kept, may_stop)
         return self._release(len(self.text) - (0 if self.stopped else self._undecided()))
 
     def finish(self) -> str:
@@ -51,14 +100,6 @@ class TextStream:
             self._append(self._pending_text().rstrip(_INCOMPLETE), may_stop=True)
             self._pending = []
         return self._release(len(self.text))
-
-    def texts_of(self, logprobs: Iterable[Iterable[int]]) -> dict[int, str]:
-        """The text of each token that `logprobs` name, as it would read in mid-text."""
-        lead = self._tokenizer.encode("a", add_special_tokens=False)
-        decode = partial(self._tokenizer.decode, clean_up_tokenization_spaces=False)
-        start = len(decode(lead))
-        tokens = {token for step in logprobs for token in step}
-        return {token: decode([*lead, token])[start:] for token in tokens}
 
     def _pending_text(self) -> str:
         return self._decode(self._lead + self._pending)[len(self._lead_text) :]

@@ -75,12 +75,10 @@ class Checkpoint:
             )
         return model.eval()
 
-    def end_tokens(self) -> set[int]:
-        """The tokens that generation_config.json ends an answer at. Qwen's own names none."""
-        if not (self.folder / "generation_config.json").exists():
-            return set()
-        tokens = self.read_json("generation_config.json").get("eos_token_id")
-        return {tokens} if isinstance(tokens, int) else set(tokens or ())
+    def generation_config(self) -> Any:
+        """What generation_config.json holds, if there is one. Qwen's own sets nothing."""
+        name = "generation_config.json"
+        return self.read_json(name) if (self.folder / name).exists() else {}
 
     def speakers(self, *, required: bool) -> dict[str, Speaker]:
         path = self.folder / _SPEAKERS

@@ -32,6 +32,7 @@ _FEWEST_FRAMES = 3  # The audio encoder makes no token from fewer.
 @dataclass
 class Inputs:
     token_ids: list[int]  # With one token for each vector of the audio and image encoders.
+    is_chat: bool  # Otherwise it is raw text or token ids, whose answer is left raw.
     audio_features: Tensor | None = None
     audio_mask: Tensor | None = None
     pixels: Tensor | None = None
@@ -75,7 +76,8 @@ class InputReader:
         if prompt.get("mm_processor_kwargs"):
             raise InvalidRequest("mm_processor_kwargs is not supported. Remove it.")
         media = read_media(prompt.get("multi_modal_data"))
-        inputs = Inputs(self._tokenize(prompt, media))
+        is_chat = not is_raw(prompt) and prompt.get("prompt_token_ids") is None
+        inputs = Inputs(self._tokenize(prompt, media), is_chat)
         if self._config.video_token_id in inputs.token_ids:
             raise InvalidRequest(NO_VIDEO)
         for kind, items in media.items():

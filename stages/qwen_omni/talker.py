@@ -69,7 +69,15 @@ class Talker(QwenStage):
     @torch.no_grad()
     def process(self, request: Request) -> Output | None:
         params: SamplingParams = request.params
-        refuse_fields(params, "talker", "stop", "n", "guidance_scale", "output_hidden_states")
+        refuse_fields(
+            params,
+            "talker",
+            "stop",
+            "n",
+            "guidance_scale",
+            "output_hidden_states",
+            "prompt_logprobs",
+        )
         if THOUGHTS not in request.meta:
             raise InvalidRequest(
                 "The talker got no hidden states. Its engine_input_source must be a "

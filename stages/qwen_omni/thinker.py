@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Generator
 from typing import Any, cast
 
@@ -11,8 +12,11 @@ from transformers import Qwen2_5OmniThinkerForConditionalGeneration
 
 from orchestrator import Output, Request, SamplingParams
 
-from ..llm.reply import Reply
+from ..llm.generation_config import GenerationDefaults
+from ..llm.reply import Reply, reasoning_parser
 from ..llm.sampler import Sampler
+from ..llm.text import describe_tokens
+from ..reasoning import ReasoningParser
 from ..torch_setup import pick_device, pick_dtype
 from .checkpoint import DEFAULT_MODEL, Checkpoint
 from .decoding import THOUGHTS, Decoder, Thoughts, context_length, embed, refuse_fields, token_limit
@@ -25,19 +29,35 @@ _MAX_TOKENS = 1024
 class _Reply(Reply):
     """Also knows which tokens are to be spoken."""
 
-    def __init__(self, params: SamplingParams, sampler: Sampler, tokenizer: Any) -> None:
-        super().__init__(params, sampler, tokenizer)
-        self._text_ends: list[int] = []
+    def __init__(
+        self,
+        params: SamplingParams,
+        sampler: Sampler,
+        tokenizer: Any,
+        parser: ReasoningParser | None,
+    ) -> None:
+        super().__init__(params, sampler, tokenizer, parser=parser)
+        self._text_ends: list[int] = []  # Where each token ends in the text, reasoning included.
 
-    def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str:
-        text = super().advance(logits, unconditional)
-        self._text_ends.append(len(self.text))
-        return text
+    def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str | Output:
+        chunk = super().advance(logits, unconditional)
+        self._text_ends.append(len(self._stream.text))
+        return chunk
 
-    def spoken_tokens(self) -> list[int]:
-        """All but the last token, which has no hidden state, and those of a stop string."""
-        count = sum(end <= len(self.text) for end in self._text_ends[:-1])
-        return self.token_ids[:count]
+    def spoken_range(self) -> tuple[int, int]:
+        """The start and end of the tokens to speak.
+
+        It leaves out the reasoning, a stop string, and the last token, which has no hidden state.
+        """
+        whole = len(self._stream.text)
+        ends = [end for end in self._text_ends[:-1] if end <= whole]
+        if not (skipped := whole - len(self.text)):
+            return 0, len(ends)
+        if not self.text:
+            return 0, 0
+        # Tokens that begin a character add no text, so several may end where the answer starts.
+        first = bisect_left(ends, skipped)
+        return first + (ends[first : first + 1] == [skipped]), len(ends)
 
 
 class Thinker(QwenStage):
@@ -69,7 +89,9 @@ class Thinker(QwenStage):
             pick_dtype(dtype, pick_device()),
             quantization_config,
         )
-        self._end_tokens = checkpoint.end_tokens() | {self._reader.tokenizer.eos_token_id}
+        self._defaults = GenerationDefaults.read(
+            checkpoint.generation_config(), self._reader.tokenizer
+        )
         # The talker has no text embeddings. Every speaker's is sent, so that it can choose.
         talker = checkpoint.config.talker_config
         cues = [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
@@ -77,17 +99,17 @@ class Thinker(QwenStage):
         self._cues = dict(zip(cues, embed(self._model, cues).detach().cpu(), strict=True))
 
     @torch.no_grad()
-    def process(self, request: Request) -> Generator[str, None, Output | None]:
-        params: SamplingParams = request.params
-        refuse_fields(params, "thinker", "n", "guidance_scale")
+    def process(self, request: Request) -> Generator[str | Output, None, Output | None]:
+        params = self._defaults.apply(request.params)
+        refuse_fields(params, "thinker", "n", "guidance_scale", "prompt_logprobs")
         inputs = self._reader.read(request)
-        reply = self._start_reply(params, inputs.token_ids)
+        reply = self._start_reply(params, inputs)
         decoder = Decoder(self._model.get_decoder())
         positions = self._positions(inputs)
         states = [decoder.read(self._embed_prompt(inputs), positions)]
         while not request.cancelled:
-            if text := reply.advance(self._model.lm_head(states[-1][-1])):
-                yield text
+            if (chunk := reply.advance(self._model.lm_head(states[-1][-1]))) != "":
+                yield chunk
             if reply.finish_reason:
                 hidden = torch.cat(states)
                 meta = {
@@ -95,6 +117,8 @@ class Thinker(QwenStage):
                     "prompt_tokens": len(inputs.token_ids),
                     THOUGHTS: self._thoughts(inputs, reply, hidden, positions),
                 }
+                if params.logprobs is not None:
+                    meta |= describe_tokens(self._reader.tokenizer, meta["logprobs"])
                 if params.output_hidden_states:
                     meta["hidden_states"] = hidden.cpu()
                 # An answer with no text still needs one chunk, to be text.
@@ -102,15 +126,17 @@ class Thinker(QwenStage):
             states.append(decoder.read(embed(self._model, reply.token_ids[-1:])))
         return None
 
-    def _start_reply(self, params: SamplingParams, prompt: list[int]) -> _Reply:
+    def _start_reply(self, params: SamplingParams, inputs: Inputs) -> _Reply:
+        prompt, tokenizer = inputs.token_ids, self._reader.tokenizer
         sampler = Sampler(
             params,
             vocab_size=self._config.text_config.vocab_size,
-            eos_token_ids=self._end_tokens,
+            eos_token_ids=self._defaults.eos_token_ids,
             prompt_token_ids=prompt,
             max_tokens=token_limit(params, _MAX_TOKENS, len(prompt), self._context),
         )
-        return _Reply(params, sampler, self._reader.tokenizer)
+        parser = reasoning_parser(tokenizer, prompt) if inputs.is_chat else None
+        return _Reply(params, sampler, tokenizer, parser)
 
     def _positions(self, inputs: Inputs) -> Tensor:
         ids = torch.tensor([inputs.token_ids])
@@ -141,12 +167,13 @@ class Thinker(QwenStage):
         self, inputs: Inputs, reply: _Reply, hidden: Tensor, positions: Tensor
     ) -> Thoughts:
         length = len(inputs.token_ids)
-        tokens = inputs.token_ids + reply.spoken_tokens()
+        start, end = reply.spoken_range()
+        tokens = inputs.token_ids + reply.token_ids[:end]
         embeddings = embed(self._model, tokens)
         # Of audio and images, the talker gets the hidden states alone.
         marks = (self._config.audio_token_id, self._config.image_token_id)
         embeddings[[at for at, token in enumerate(inputs.token_ids) if token in marks]] = 0
         rows = (hidden[: len(tokens)] + embeddings).cpu()
         return Thoughts(
-            prompt=rows[:length], reply=rows[length:], positions=positions, cues=self._cues
+            prompt=rows[:length], reply=rows[length + start :], positions=positions, cues=self._cues
         )

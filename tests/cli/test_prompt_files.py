@@ -147,14 +147,23 @@ def test_openai_batch_lines(jsonl, caplog):
     chat = [{"role": "system", "content": "b"}, user]
     bodies = [
         {"model": "m", "messages": [user], "max_completion_tokens": 5, "temperature": 0},
-        {"messages": chat, "logprobs": True, "top_logprobs": 2, "frequency_penalty": 1},
+        {
+            "messages": chat,
+            "logprobs": True,
+            "top_logprobs": 2,
+            "frequency_penalty": 1,
+            "store": True,
+        },
     ]
     first, second = read(jsonl(*({"custom_id": "c", "url": "/", "body": body} for body in bodies)))
     assert (first.id, first.shown, first.extra) == ("c", "a", {"model": "m"})
     assert first.params == {"max_tokens": 5, "temperature": 0}
     assert "messages" not in first.value
-    assert (second.value["messages"], second.params) == (chat, {"logprobs": 2})
-    assert "frequency_penalty" in caplog.text
+    assert (second.value["messages"], second.params) == (
+        chat,
+        {"logprobs": 2, "frequency_penalty": 1},
+    )
+    assert "store" in caplog.text
 
 
 def test_the_prompt_column(tmp_path, jsonl):

@@ -33,9 +33,9 @@ def test_their_other_names_are_translated_and_none_is_not_given():
 
 
 def test_a_parameter_that_we_lack_passes_only_where_it_asks_for_nothing():
-    params = SamplingParams(presence_penalty=0.0, skip_special_tokens=True, seed=1)
+    params = SamplingParams(best_of=1, skip_special_tokens=True, seed=1)
     assert params.to_dict() == {"seed": 1}
-    for name, value in {"presence_penalty": 0.5, "frame_rate": 24, "generator": None}.items():
+    for name, value in {"best_of": 2, "frame_rate": 24, "generator": None}.items():
         with pytest.raises(InvalidRequest, match=f"SamplingParams has no '{name}'"):
             SamplingParams(**{name: value})
         with pytest.raises(InvalidRequest, match=f"SamplingParams has no '{name}'"):

@@ -22,6 +22,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:(The Sora API|deprecated):DeprecationWarning"),
 ]
 QUESTION = "What is the capital of France?"
+SMOL_SYSTEM_PROMPT = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,46 @@ def test_a_completion_continues_its_text(client):
     fields = {"model": "voice", "max_tokens": 2, "logprobs": 1}
     [choice] = client.completions.create(prompt="one, two, three, four,", **fields).choices
     assert (choice.text, choice.logprobs.tokens) == (" five,", [" five", ","])
+
+
+def test_the_bytes_in_logprobs_join_up_to_the_answer(client):
+    messages = [
+        {"role": "system", "content": SMOL_SYSTEM_PROMPT},
+        {"role": "user", "content": "Repeat exactly: 🎉🎉🎉"},
+    ]
+    fields = {"max_tokens": 3, "logprobs": True, "top_logprobs": 1, "frequency_penalty": 0.1}
+    [choice] = client.chat.completions.create(model="voice", messages=messages, **fields).choices
+    entries = choice.logprobs.content
+    assert bytes(byte for each in entries for byte in each.bytes) == "🎉".encode()
+    assert [each.top_logprobs[0].bytes for each in entries] == [each.bytes for each in entries]
+
+
+def test_a_completion_scores_its_prompt(server):
+    def complete(prompt, **fields):
+        body = {"model": "voice", "prompt": prompt, "logprobs": 1, **fields}
+        return server.http.post("/v1/completions", json=body).json()["choices"][0]
+
+    written = complete("🎉 one, two, three,", max_tokens=1)
+    scored = complete("🎉 one, two, three, four", max_tokens=0, echo=True)
+    logprobs = scored["logprobs"]
+    assert (scored["text"], written["text"]) == ("🎉 one, two, three, four", " four")
+    assert logprobs["tokens"][0].startswith("bytes:\\xf0") and logprobs["token_logprobs"][0] is None
+    assert logprobs["token_logprobs"][-1:] == pytest.approx(
+        written["logprobs"]["token_logprobs"], abs=1e-3
+    )
+    assert logprobs["text_offset"][-1] == scored["text"].index(" four")
+    from_ids = complete([504, 2644, 2643], max_tokens=1, echo=True)
+    assert from_ids["text"] == "".join(from_ids["logprobs"]["tokens"])
+    assert len(from_ids["logprobs"]["tokens"]) == 4
+
+
+def test_best_of_gives_the_likeliest_completions(client):
+    fields = {"model": "voice", "prompt": "I", "max_tokens": 2, "temperature": 1, "seed": 0}
+    every = client.completions.create(**fields, n=4, logprobs=0)
+    ranked = sorted(every.choices, key=lambda each: -np.mean(each.logprobs.token_logprobs))
+    best = client.completions.create(**fields, n=2, best_of=4)
+    assert [each.text for each in best.choices] == [each.text for each in ranked[:2]]
+    assert (best.usage, best.choices[0].logprobs) == (every.usage, None)
 
 
 def test_speech_is_transcribed_as_it_was_written(client, spoken):

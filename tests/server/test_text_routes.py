@@ -111,6 +111,7 @@ def test_fields_become_sampling_parameters(client):
     del told["messages"], told["prompt"]
     assert told == {
         "temperature": 0.25,
+        "frequency_penalty": 0,
         "min_p": 0.1,
         "top_k": 5,
         "stop": "x",
@@ -120,6 +121,30 @@ def test_fields_become_sampling_parameters(client):
         "lora_scale": 0.5,
         "negative_prompt": "no",
     }
+
+
+def test_openai_s_other_fields_are_taken(server, client):
+    fields = {"presence_penalty": 0.5, "reasoning_effort": "low", "verbosity": "low"}
+    for _ in range(2):
+        answer = chat(client, "TELL", **fields, extra_body={"best_of": 1})
+    assert json.loads(answer.choices[0].message.content)["presence_penalty"] == 0.5
+    assert server.log().count("no use for reasoning_effort") == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"best_of": 2, "n": 3}, "at least n"),
+        ({"best_of": 2, "stream": True}, "does not work with stream"),
+        ({"best_of": 2}, "needs a model that reports logprobs"),
+        ({"echo": True, "logprobs": 1}, "does not report its prompt's tokens"),
+        ({"echo": True, "prompt": [1], "stream": True}, "does not work with stream"),
+        ({"max_tokens": 0}, "max_tokens must be"),
+    ],
+)
+def test_a_completion_that_cannot_be_given_is_refused(server, fields, words):
+    body = {"model": "voice", "prompt": "a", **fields}
+    assert words in refusal(server.http.post("/v1/completions", json=body))["message"]
 
 
 def test_pictures_and_sound_go_in_as_values(client):
@@ -187,7 +212,8 @@ def test_a_plain_function_is_a_chat_model(client):
     ("fields", "param", "words"),
     [
         ({"temprature": 1}, "temprature", "Did you mean 'temperature'"),
-        ({"presence_penalty": 1}, "presence_penalty", "takes no"),
+        ({"presence_penalty": 3}, None, "from -2 to 2"),
+        ({"best_of": 2}, "best_of", "not supported"),
         ({"temperature": -1}, "temperature", "temperature must be"),
         ({"model": "own", "temperature": "hot"}, "temperature", "temperature must be"),
         ({"model": "own", "max_tokens": 0}, "max_tokens", "max_tokens must be"),

@@ -8,11 +8,23 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from llm_support import EOS, TEMPLATE, VOCAB, Driver, ask, handed, make_tiny, run, run_one
+from llm_support import (
+    EOS,
+    SIZES,
+    TEMPLATE,
+    TOKEN_BYTES,
+    VOCAB,
+    Driver,
+    ask,
+    handed,
+    make_tiny,
+    run,
+    run_one,
+)
 
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
-from orchestrator import ConfigError, InvalidRequest, SamplingParams
+from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
 
 pytestmark = pytest.mark.models
 
@@ -136,6 +148,64 @@ def test_logprobs_and_hidden_states_are_the_models_own(llm, tiny):
     assert result.meta["token_texts"] == {each: tiny.tokenizer.decode([each]) for each in named}
     hidden = result.meta["hidden_states"]
     torch.testing.assert_close(hidden, own.hidden_states[-1][0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("form", ["batched", "split", "generate"])
+def test_prompt_logprobs_are_the_models_own(tiny, tmp_path, form):
+    if form == "generate":
+        tiny = make_tiny(tmp_path, "mistral", **SIZES, sliding_window=8)
+    prompt, params = {"prompt": PROMPT, "chat_template": False}, {"prompt_logprobs": 2, "n": 2}
+    if form == "split":
+        (result,) = run(Decode(tiny.folder), handed(Prefill(tiny.folder), prompt, **params))
+    else:  # It is read in several steps, beside a request whose cache it could have borrowed.
+        stage = LLM(tiny.folder, max_num_batched_tokens=5)
+        _, result = run(stage, ask(prompt), ask(prompt, **params))
+    tokens = tiny.tokenizer.encode(PROMPT)
+    rows = tiny.network(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    first, *scored = result.meta["prompt_logprobs"]
+    for token, got, row in zip(tokens[1:], scored, rows, strict=True):
+        listed = [token, *row.topk(2).indices.tolist()]
+        assert got == pytest.approx({each: float(row[each]) for each in listed}, abs=1e-3)
+    assert first is None and result.tokens == tiny.generate(PROMPT, 12)
+    assert "".join(map(result.meta["token_texts"].get, tokens)) == PROMPT
+
+
+def with_generation_config(tiny, folder, **config):
+    shutil.copytree(tiny.folder, folder, dirs_exist_ok=True)
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    return LLM(str(folder), chat_template=False, kv_cache_memory_bytes=64 * TOKEN_BYTES)
+
+
+@pytest.mark.parametrize("named", [7, [7, 8]])
+def test_the_tokenizers_end_token_and_the_models_both_end_an_answer(tiny, tmp_path, named):
+    stage = with_generation_config(tiny, tmp_path, eos_token_id=named)
+    for end in (EOS, 7):
+        assert run_one(stage, PROMPT, logit_bias={end: 100}).tokens == [end]
+
+
+def test_the_models_sampling_defaults_apply_to_what_nobody_set(llm, tiny, tmp_path):
+    own = {"temperature": 0.5, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 2.0}
+    stage = with_generation_config(tiny, tmp_path, do_sample=True, max_new_tokens=9, **own)
+
+    def tokens(stage, **params):
+        params = SamplingParams(seed=1, ignore_eos=True, **params)
+        return run(stage, Request(PROMPT, params=params))[0].tokens
+
+    assert tokens(stage) == tokens(llm, max_tokens=9, **own) != tokens(llm, max_tokens=9)
+    neutral = {name: vars(SamplingParams())[name] for name in own}
+    assert tokens(stage, max_tokens=20, **neutral) == tokens(llm, max_tokens=20)
+    assert len(tokens(stage, min_tokens=11)) == 11
+
+
+def test_a_default_length_beyond_the_kv_budget_refuses_nothing(tiny, tmp_path):
+    stage = with_generation_config(tiny, tmp_path, max_new_tokens=500)
+    (result,) = run(stage, Request(PROMPT, params=SamplingParams(ignore_eos=True)))
+    assert len(result.tokens) == 64 - len(PROMPT)
+
+
+def test_a_sampling_default_that_makes_no_sense_is_named(tiny, tmp_path):
+    with pytest.raises(ConfigError, match=r"generation_config\.json, top_p must be"):
+        with_generation_config(tiny, tmp_path, do_sample=True, top_p=7)
 
 
 @pytest.mark.parametrize("negative", ["It was a dark night", None])

@@ -229,7 +229,7 @@ def test_the_fallback_streams_and_can_be_aborted(windowed):
 
 def test_the_fallback_honours_parameters_as_the_step_loop_does(tmp_path):
     model = make_tiny(tmp_path, "mistral", **{**SIZES, "sliding_window": 64})
-    model.network.generation_config.repetition_penalty = 5.0  # The request's alone may count.
+    model.network.generation_config.repetition_penalty = 5.0  # It must apply once, not twice.
     model.network.save_pretrained(tmp_path)
     prompt = {"prompt": PROMPTS[1], "negative_prompt": PROMPTS[3]}
     params = {"temperature": 0.9, "top_k": 20, "seed": 0, "n": 2, "guidance_scale": 1.5}

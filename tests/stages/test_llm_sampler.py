@@ -8,6 +8,7 @@ import torch
 from llm_support import EOS, byte_tokenizer
 from tokenizers import Tokenizer, decoders, models
 from transformers import (
+    ByT5Tokenizer,
     MinPLogitsWarper,
     PreTrainedTokenizerFast,
     TemperatureLogitsWarper,
@@ -16,7 +17,7 @@ from transformers import (
 )
 
 from omni_run_stages.llm.sampler import Sampler
-from omni_run_stages.llm.text import TextStream
+from omni_run_stages.llm.text import TextStream, describe_tokens
 from orchestrator import SamplingParams
 
 pytestmark = pytest.mark.models
@@ -74,6 +75,23 @@ def test_seeds_differ_in_all_their_bits_and_none_is_fresh():
     assert len({tuple(draw(torch.zeros(1000), 8, seed=seed)) for seed in seeds}) == len(seeds)
 
 
+@pytest.mark.parametrize(
+    ("params", "tokens"),
+    [
+        ({"presence_penalty": 0.6}, [0, 1, 0, 0, 0, 0]),
+        ({"presence_penalty": 1.3}, [0, 1, 2, 0, 0, 0]),
+        ({"frequency_penalty": 0.35}, [0, 0, 1, 0, 1, 0]),
+        ({"frequency_penalty": 0.2, "presence_penalty": 0.9}, [0, 1, 2, 0, 0, 0]),
+        ({"frequency_penalty": -2}, [0] * 6),
+    ],
+)
+def test_penalties_count_the_answers_tokens_and_not_the_prompts(params, tokens):
+    sampler = Sampler(
+        SamplingParams(temperature=0, **params), vocab_size=3, prompt_token_ids=[0] * 9
+    )
+    assert [sampler.sample(torch.tensor([2.0, 1.5, 0.92])) for _ in tokens] == tokens
+
+
 def test_scores_that_are_not_numbers_raise():
     with pytest.raises(ValueError, match="No token can be picked"):
         draw(torch.tensor([1.0, float("nan")]), 1)
@@ -128,3 +146,21 @@ def test_sentencepiece_keeps_its_spaces():
     pieces = PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>")
     assert stream(pieces, [0, 2, 1]) == ["one", " two"]
     assert stream(pieces, [1], prompt_token_ids=[0, 2]) == [" two"]
+
+
+def byte_fallback_tokenizer():
+    """As Llama 2's: a character that is not in the vocabulary is written as `<0xE6>` and so on."""
+    pieces = ["a", "é", "\ufffd", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    inner = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, byte_fallback_tokenizer, ByT5Tokenizer])
+def test_the_bytes_of_tokens_join_up_to_the_text(make):
+    tokenizer, text = make(), "aé 日\ufffd🎉\n"
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    meta = describe_tokens(tokenizer, [tokens])
+    parts = [meta["token_bytes"].get(each) or meta["token_texts"][each].encode() for each in tokens]
+    assert b"".join(map(bytes, parts)) == text.encode()

@@ -15,15 +15,15 @@ from loopback_http import serving
 
 from omni_run_stages import openai_client
 from omni_run_stages.openai_client import OpenAI
-from orchestrator import ConfigError, InvalidRequest, Omni, Request, SamplingParams
+from orchestrator import ConfigError, InvalidRequest, Omni, Output, Request, SamplingParams
 
 KEY = "sk-secret-123"
 STREAM = {"Content-Type": "text/event-stream"}
 USER = {"role": "user", "content": "hi"}
 
 
-def event(text=None, finish_reason=None, index=0):
-    choice = {"index": index, "delta": {"content": text}, "finish_reason": finish_reason}
+def event(text=None, finish_reason=None, index=0, **delta):
+    choice = {"index": index, "delta": {"content": text, **delta}, "finish_reason": finish_reason}
     return f"data: {json.dumps({'choices': [choice]}, ensure_ascii=False)}\n\n".encode()
 
 
@@ -88,7 +88,7 @@ class Bench:
         for each in self.events():
             if each.kind != "chunk":
                 return text, each.value
-            text += each.value
+            text += (each.value.value or "") if isinstance(each.value, Output) else each.value
         raise AssertionError
 
     def run(self, prompt="hi", **params):
@@ -181,6 +181,85 @@ def test_events_may_be_split_anywhere_and_hold_any_character(bench):
 
 def test_an_answer_without_text_is_empty_text(bench):
     assert bench(streams(END)).run()[1].value == ""
+
+
+def test_the_penalties_are_sent(bench):
+    server = bench(fine)
+    server.run(frequency_penalty=0.3, presence_penalty=0)
+    assert (server.bodies[0]["frequency_penalty"], server.bodies[0]["presence_penalty"]) == (0.3, 0)
+
+
+@pytest.mark.parametrize(
+    ("events", "arguments"),
+    [
+        ([*map(event, "<think>\nHm.\n</think>\n\nYes.")], {}),
+        ([event("<think>Hm.</think>Yes.")], {}),
+        ([event(reasoning="H"), event(reasoning="m."), event("Yes.")], {}),
+        ([event(reasoning_content="Hm."), event("Yes.")], {"template_opens_think": True}),
+        ([*map(event, "Hm.\n</think>\n\nYes.")], {"template_opens_think": True}),
+        ([event("Hm.\n</think>\n\nYes.")], {}),
+    ],
+)
+def test_reasoning_is_kept_out_of_the_text(bench, events, arguments):
+    text, ending = bench(streams(*events, END), **arguments).run()
+    assert (text, ending.meta["reasoning"]) == ("Yes.", "Hm.")
+
+
+def test_reasoning_that_max_tokens_cut_short_is_no_answer(bench):
+    text, ending = bench(streams(event("<think>Hm"), event(" </th", "length"))).run()
+    assert (text, ending.value) == ("", "")
+    assert ending.meta == {"reasoning": "Hm </th", "finish_reason": "length"}
+
+
+def test_each_completion_has_its_own_reasoning(bench):
+    events = [event("<think>a</think>A"), event("<think>b</think>B", "stop", index=1), END]
+    outputs = bench(streams(*events)).run(n=2)[1].meta["outputs"]
+    assert [(each["reasoning"], each["text"]) for each in outputs] == [("a", "A"), ("b", "B")]
+
+
+def test_reasoning_that_went_out_as_text_fails_the_request(bench):
+    unopened = streams(event("Hm."), event("\n</think>\n\nYes."), END)
+    assert "set template_opens_think" in bench(unopened).run()[1].message
+    assert bench(unopened, template_opens_think=False).run()[1].meta == {"finish_reason": "stop"}
+
+
+@pytest.mark.parametrize("answer", ["<", "End with `</think>`.", "Write <think>a</think>."])
+def test_text_that_only_resembles_reasoning_is_whole(bench, answer):
+    text, ending = bench(streams(*map(event, answer), END)).run()
+    assert (text, ending.meta) == (answer, {"finish_reason": "stop"})
+
+
+def test_reasoning_shows_as_progress_and_comes_with_the_first_text(bench):
+    seen = threading.Event()
+
+    def thinks(exchange):
+        streams(event(reasoning="Hm."))(exchange)
+        seen.wait(60)
+        exchange.wfile.write(event("Yes.") + END)
+
+    server = bench(thinks)
+    server.add()
+    events = server.events()
+    assert next(events).value.value is None
+    seen.set()
+    first = next(each.value for each in events if each.value.value)
+    assert (first.value, first.meta) == ("Yes.", {"reasoning": "Hm."})
+
+
+@pytest.mark.parametrize("reason", ["abort", "error", "insufficient_system_resource"])
+def test_an_answer_that_the_server_cut_is_retried_unless_text_has_gone_out(bench, reason):
+    early = streams(event("<think>Hm"), event("</think>Ye", reason), b"data: [DONE]\n\n")
+    text, ending = bench(early, fine).run()
+    assert (text, ending.meta) == ("fine", {"finish_reason": "stop"})
+    late = bench(streams(event("Half"), event(finish_reason=reason), b"data: [DONE]\n\n"), fine)
+    error = late.run()[1]
+    assert (error.code, len(late.bodies)) == ("stage_error", 1)
+    assert f"cut its answer short (finish_reason {reason!r})" in error.message
+
+
+def test_a_cut_in_a_later_completion_is_a_fault_too(bench):
+    server = bench(streams(event("b", "abort", index=1), event("a"), END), max_retries=0)
+    assert "cut its answer short" in server.run(n=2)[1].message
 
 
 def test_a_server_that_ignores_n_is_found_out(bench):

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from llm_support import writing
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_qwen import (
@@ -223,6 +224,30 @@ def test_a_stop_string_is_neither_written_nor_spoken(stages, reference):
     assert (chunks, meta["finish_reason"]) == (["#", "$"], "stop")
     _, ended = stages.think("Hi", stop_token_ids=[tokens[2]], **params)
     assert stages.talk(meta).value == stages.talk(ended).value
+
+
+def test_reasoning_is_neither_written_nor_spoken(stages, reference):
+    thought, answer = map(reference.tokenizer.encode, ("<think>Hm</think>\n", "語."))
+    with writing([*thought, *answer, END]):
+        chunks, meta = stages.think("Hi", max_tokens=40)
+        raw, raw_meta = stages.think({"prompt": "Hi", "chat_template": False}, max_tokens=40)
+    first, last = [each for each in chunks if isinstance(each, str) or each.value]
+    assert (first.value, last, meta["reasoning"]) == ("語", ".", "Hm")
+    assert len(meta["_thoughts"]["reply"]) == len(answer)
+    assert "".join(raw) == "<think>Hm</think>\n語." and "reasoning" not in raw_meta
+
+
+def test_the_thinker_follows_its_generation_config(copy, stages):
+    config = {"eos_token_id": 5, "max_new_tokens": 3}
+    (copy / "generation_config.json").write_text(json.dumps(config))
+    thinker = Thinker(copy)
+    stream = thinker.process(Request("Hi", params=SamplingParams(ignore_eos=True, logprobs=0)))
+    with pytest.raises(StopIteration) as end:
+        while True:
+            next(stream)
+    assert len(end.value.value.meta["token_ids"]) == 3
+    assert "token_bytes" in end.value.value.meta
+    assert Stages(thinker, None, None).think("Hi", logit_bias={END: 99})[1]["token_ids"] == [END]
 
 
 def test_an_empty_answer_is_silence(stages):

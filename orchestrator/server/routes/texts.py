@@ -32,7 +32,12 @@ def read_streaming(fields: Fields) -> tuple[bool, bool]:
 def give_sampling(order: Order, fields: Fields) -> None:
     """Clients send many fields at values that ask for nothing, which no stage need take."""
     for name in ("frequency_penalty", "presence_penalty"):
-        order.give(name, fields.take(name, float, None) or None)
+        # A 0 still reaches a stage that declares the field, since its default may be another.
+        if (penalty := fields.take(name, float, None)) or order.declares(name):
+            order.give(name, penalty)
+    for name in ("reasoning_effort", "verbosity"):
+        order.hint(name, fields.take(name, str, None))
+    fields.unsupported(best_of=(1,))  # The completions route has taken it by now.
     order.give("stop", fields.take("stop", str | list[str], None) or None)
     order.give("max_tokens", fields.take("max_tokens", int, None))
     order.give("max_tokens", fields.take("max_completion_tokens", int, None))
@@ -67,17 +72,20 @@ def _count(meta: Meta, name: str, tokens: str) -> int:
 
 
 def logprobs(meta: Meta, top: int) -> Iterator[dict[str, Any]]:
-    """Each token's entry, in a chat's form."""
-    texts = meta.get("token_texts", {})
-
-    def entry(token: int, logprob: float) -> dict[str, Any]:
-        text = texts.get(token, f"token_id:{token}")
-        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": [*text.encode()]}
-
+    """The entry of each token of the answer, in a chat's form."""
     for at, step in enumerate(meta.get("logprobs") or ()):
-        if "token" in step:  # Another server made it.
-            yield step
-            continue
-        likeliest = sorted(step.items(), key=lambda pair: -pair[1])[:top]
-        chosen = meta["token_ids"][at]
-        yield {**entry(chosen, step[chosen]), "top_logprobs": [entry(*each) for each in likeliest]}
+        # A step with a token is in that form already: another server made it.
+        yield step if "token" in step else token_entry(meta, meta["token_ids"][at], step, top)
+
+
+def token_entry(meta: Meta, chosen: int, step: dict[int, float] | None, top: int) -> dict[str, Any]:
+    """One token with the `top` likeliest in its place. A prompt's first token has no `step`."""
+
+    def entry(token: int) -> dict[str, Any]:
+        text = meta.get("token_texts", {}).get(token, f"token_id:{token}")
+        data = meta.get("token_bytes", {}).get(token) or [*text.encode()]
+        logprob = max(step[token], _LEAST_LOGPROB) if step else None
+        return {"token": text, "logprob": logprob, "bytes": data}
+
+    likeliest = sorted(step, key=step.__getitem__, reverse=True)[:top] if step else []
+    return {**entry(chosen), "top_logprobs": [*map(entry, likeliest)]}
