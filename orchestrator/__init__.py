@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         RpcError,
         StartupError,
     )
+    from orchestrator.metrics.capacity import host_memory
     from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
@@ -50,6 +51,7 @@ __all__ = [
     "StepStage",
     "Video",
     "WorkerFailure",
+    "host_memory",
 ]
 
 _HOMES = {
@@ -58,6 +60,7 @@ _HOMES = {
     "api.outputs": ("OmniRequestOutput",),
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
     "connectors.stores": ("Connector",),
+    "metrics.capacity": ("host_memory",),
     "runtime.failures": ("WorkerFailure",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 
-import psutil
 import torch
 
-from orchestrator import ConfigError
+from orchestrator import ConfigError, host_memory
 
 from .packed import KVLayout
 
@@ -39,4 +38,4 @@ def _spare_memory(device: torch.device) -> int:
     """A share of what is free now, which leaves room for activations and for other stages."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
-    return psutil.virtual_memory().available // 4
+    return host_memory().free // 4

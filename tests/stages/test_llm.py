@@ -25,6 +25,7 @@ from llm_support import (
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
 from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
+from orchestrator.config import cgroups
 
 pytestmark = pytest.mark.models
 
@@ -201,6 +202,13 @@ def test_a_default_length_beyond_the_kv_budget_refuses_nothing(tiny, tmp_path):
     stage = with_generation_config(tiny, tmp_path, max_new_tokens=500)
     (result,) = run(stage, Request(PROMPT, params=SamplingParams(ignore_eos=True)))
     assert len(result.tokens) == 64 - len(PROMPT)
+
+
+def test_the_default_kv_budget_keeps_within_the_cgroups_limit(tiny, monkeypatch):
+    limit = cgroups.Memory(total=2**30, free=4 * 100 * TOKEN_BYTES)
+    monkeypatch.setattr(cgroups, "memory", lambda root: limit)
+    with pytest.raises(InvalidRequest, match=r"the budget holds 100\."):
+        run_one(LLM(tiny.folder), PROMPT, max_tokens=500)
 
 
 def test_a_sampling_default_that_makes_no_sense_is_named(tiny, tmp_path):
