@@ -2,7 +2,8 @@
 
 peft's own layers take one scale for a whole batch, tell requests apart by the first axis only, and
 rename the weights that they wrap. So its adapters are applied here by forward hooks that last for
-one pass: the model is never changed, whether it is quantized, asleep or being updated.
+one pass: the model is never changed, whether it is quantized, asleep or being updated. The
+experts of a mixture-of-experts model have no layers to hook: see `lora_experts`.
 """
 
 from __future__ import annotations
@@ -13,9 +14,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +25,7 @@ from torch.nn import functional
 
 from orchestrator import InvalidRequest
 
+from .lora_experts import ModuleMix, Target, WeightDelta, adapted, find_target, split_by_expert
 from .torch_setup import is_transposed_linear
 
 if TYPE_CHECKING:
@@ -64,9 +66,14 @@ class Lora:
     """An adapter, fitted to the layers of one model."""
 
     deltas: dict[nn.Module, _Delta]
+    expert_deltas: dict[nn.Module, dict[int | None, list[WeightDelta]]] = field(
+        default_factory=dict
+    )
 
     def offload(self) -> None:
-        for delta in self.deltas.values():
+        lists = [each for module in self.expert_deltas.values() for each in module.values()]
+        deltas: list[_Delta | WeightDelta] = [*self.deltas.values(), *chain(*lists)]
+        for delta in deltas:
             delta.move(torch.device("cpu"))
 
 
@@ -88,13 +95,32 @@ def read_peft(folder: str, network: nn.Module) -> Lora:
         raise InvalidRequest(f"peft can't read {folder!r}: {error!r:.300}") from None
     if not isinstance(config, LoraConfig):
         raise InvalidRequest(f"It is not a LoRA adapter: peft reads a {type(config).__name__}.")
-    return fit(network, {k.removeprefix("base_model.model."): v for k, v in state.items()}, config)
+    state = {key.removeprefix("base_model.model."): value for key, value in state.items()}
+    return fit(network, _with_current_names(state, network), config, experts=True)
 
 
-def fit(network: nn.Module, state: Mapping[str, Tensor], config: Any) -> Lora:
-    """From peft's keys, `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, and its `LoraConfig`."""
-    from peft.utils.other import get_pattern_key
+def _with_current_names(state: dict[str, Tensor], network: Any) -> dict[str, Tensor]:
+    """transformers renames the layers of older checkpoints as it loads them. Do the same."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+    rules = [rule for rule in get_model_conversion_mapping(network) if type(rule) is WeightRenaming]
+    layers = {name for name, _ in network.named_modules(remove_duplicate=False)}
+
+    def current(key: str) -> str:
+        is_known = key.rpartition(".lora_")[0].replace(".base_layer", "") in layers
+        return key if is_known else rename_source_key(key, rules, [])[0]
+
+    return {current(key): value for key, value in state.items()}
+
+
+def fit(
+    network: nn.Module, state: Mapping[str, Tensor], config: Any, *, experts: bool = False
+) -> Lora:
+    """From peft's keys, `LAYER.lora_A.weight` and `LAYER.lora_B.weight`, and its `LoraConfig`.
+
+    With `experts`, the routers and experts of a language model take adapters too.
+    """
     for name in _VARIANTS:
         if getattr(config, name, None):  # Older releases of peft lack some.
             raise InvalidRequest(f"It sets {name}, and only plain LoRA is supported.")
@@ -104,21 +130,39 @@ def fit(network: nn.Module, state: Mapping[str, Tensor], config: Any) -> Lora:
             "save_pretrained convert it, with path_initial_model_for_weight_conversion."
         )
     layers = dict(network.named_modules(remove_duplicate=False))
-    deltas = {}
+    lora = Lora({})
     for name, halves in _pair_up(state).items():
-        if name not in layers:
-            raise InvalidRequest(f"The model has no layer {name}. Was it trained on another model?")
         # A copy, since a trainer may write the mapped file again. peft too computes in float32.
         down, up = (halves[half].detach().to("cpu", torch.float32, copy=True) for half in "AB")
-        _check_fit(name, layers[name], down, up)
-        patterns = config.alpha_pattern or {}
-        alpha = patterns.get(get_pattern_key(list(patterns), name), config.lora_alpha)
-        if not isinstance(alpha, int | float) or not math.isfinite(alpha):
-            raise InvalidRequest(f"Its lora_alpha must be a number, not {alpha!r}.")
-        rank = len(down)
-        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
-        deltas[layers[name]] = _Delta(down, up, scale)
-    return Lora(deltas)
+        if experts and (target := find_target(name, layers, config)):
+            _fit_experts(lora, name, target, down, up, config)
+        elif name in layers:
+            _check_fit(name, _sizes_of(name, layers[name]), down, up)
+            lora.deltas[layers[name]] = _Delta(down, up, _scale(config, name, len(down)))
+        else:
+            raise InvalidRequest(f"The model has no layer {name}. Was it trained on another model?")
+    return lora
+
+
+def _fit_experts(
+    lora: Lora, name: str, target: Target, down: Tensor, up: Tensor, config: Any
+) -> None:
+    count = len(target.experts)
+    _check_fit(name, (len(target.outputs), target.inputs), down, up, count)
+    scale = _scale(config, target.config_key, len(down) // count)
+    by_expert = lora.expert_deltas.setdefault(target.module, {})
+    for expert, delta in split_by_expert(target, down, up, scale):
+        by_expert.setdefault(expert, []).append(delta)
+
+
+def _scale(config: Any, name: str, rank: int) -> float:
+    from peft.utils.other import get_pattern_key
+
+    patterns = config.alpha_pattern or {}
+    alpha = patterns.get(get_pattern_key(list(patterns), name), config.lora_alpha)
+    if not isinstance(alpha, int | float) or not math.isfinite(alpha):
+        raise InvalidRequest(f"Its lora_alpha must be a number, not {alpha!r}.")
+    return alpha / (math.sqrt(rank) if config.use_rslora else rank)
 
 
 def _pair_up(state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -135,17 +179,18 @@ def _pair_up(state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     return pairs
 
 
-def _check_fit(name: str, layer: Any, down: Tensor, up: Tensor) -> None:
-    kernel: Sequence[int] = ()
-    if isinstance(layer, nn.Linear):
-        outputs, inputs = layer.weight.shape
-    elif isinstance(layer, nn.Embedding) or is_transposed_linear(layer):
-        inputs, outputs = layer.weight.shape
-    elif _convolution(layer) and layer.groups == 1:
-        outputs, inputs, *kernel = layer.weight.shape
-    else:
-        raise InvalidRequest(f"{name} is a {type(layer).__name__}, which takes no adapter here.")
-    rank = max(1, len(down)) if down.dim() else 1
+def _sizes_of(name: str, layer: Any) -> Sequence[int]:
+    """A layer's outputs and inputs, and then the size of its kernel if it has one."""
+    if isinstance(layer, nn.Linear) or (_convolution(layer) and layer.groups == 1):
+        return tuple(layer.weight.shape)
+    if isinstance(layer, nn.Embedding) or is_transposed_linear(layer):
+        return tuple(layer.weight.shape)[::-1]
+    raise InvalidRequest(f"{name} is a {type(layer).__name__}, which takes no adapter here.")
+
+
+def _check_fit(name: str, sizes: Sequence[int], down: Tensor, up: Tensor, experts: int = 1) -> None:
+    outputs, inputs, *kernel = sizes
+    rank = max(1, len(down) // experts if down.dim() else 1) * experts
     wanted = (rank, inputs, *kernel), (outputs, rank, *[1] * len(kernel))
     if (given := (tuple(down.shape), tuple(up.shape))) != wanted:
         raise InvalidRequest(
@@ -179,7 +224,14 @@ def applied(
         for layer in {layer for lora in loras for layer in lora.deltas}:
             hook = partial(_add_deltas, own_runs.get(layer, runs), dim)
             hooks.enter_context(layer.register_forward_hook(hook))
+        for module in {module for lora in loras for module in lora.expert_deltas}:
+            hooks.enter_context(adapted(module, [(_on(module, mix), n) for mix, n in runs]))
         yield
+
+
+def _on(module: nn.Module, mix: Mix) -> ModuleMix:
+    found = ((adapter.lora.expert_deltas.get(module), scale) for adapter, scale in mix)
+    return [(deltas, scale) for deltas, scale in found if deltas]
 
 
 def _runs(shares: Sequence[tuple[Mix, int]]) -> list[tuple[Mix, int]]:

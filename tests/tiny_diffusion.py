@@ -9,6 +9,7 @@ import peft
 import torch
 import transformers
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+from llm_support import byte_tokenizer
 
 from omni_run_stages.hub import fetch_model
 from orchestrator import OmniDiffusionSamplingParams, Request
@@ -228,6 +229,50 @@ def flux(folder: Path) -> str:
         text_encoder_2=_t5(transformers.T5EncoderModel, transformers.T5Config),
         tokenizer_2=_tokenizer(),
         transformer=transformer,
+    )
+    return _save(pipe, folder)
+
+
+def qwen_image(folder: Path) -> str:
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+    encoder = transformers.Qwen2_5_VLConfig(
+        text_config={
+            **_LAYERS,
+            "vocab_size": 300,
+            "num_key_value_heads": 2,
+            "rope_parameters": rope,
+        },
+        vision_config={
+            "depth": 1,
+            "hidden_size": 16,
+            "num_heads": 2,
+            "intermediate_size": 16,
+            "out_hidden_size": 16,
+        },
+    )
+    pipe = diffusers.QwenImagePipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=diffusers.AutoencoderKLQwenImage(
+            base_dim=8,
+            z_dim=4,
+            dim_mult=[1, 1],
+            num_res_blocks=1,
+            temperal_downsample=[False],
+            latents_mean=[0.0] * 4,
+            latents_std=[1.0] * 4,
+        ),
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(encoder),
+        tokenizer=byte_tokenizer(),
+        transformer=diffusers.QwenImageTransformer2DModel(
+            in_channels=16,
+            out_channels=4,
+            num_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=16,
+            axes_dims_rope=(4, 4, 8),
+        ),
     )
     return _save(pipe, folder)
 

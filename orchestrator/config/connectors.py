@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 
 from orchestrator.config import references, vllm_omni
 from orchestrator.config.graph import ConnectorSpec, StageSpec
@@ -14,6 +15,7 @@ SHARED_MEMORY = "SharedMemoryConnector"
 TCP = "TcpConnector"
 BUILT_IN = (SHARED_MEMORY, TCP, *vllm_omni.NETWORK_CONNECTORS)
 SIDES = {"input_connectors": "from_stage_", "output_connectors": "to_stage_"}
+_ENDS = ("source_stage", "target_stage")
 _THRESHOLD = "shm_threshold_bytes"
 
 _Edge = tuple[int, int]
@@ -89,11 +91,25 @@ class Wiring:
             if not isinstance(holder.data.get("connectors"), list):
                 groups = [holder.section("connectors")]
             else:
-                entries = holder.sections("connectors")
+                entries = [*filterfalse(self._describes_edge, holder.sections("connectors"))]
                 defined |= {str(each.text("name")): each for each in entries if each.has("name")}
                 groups = [each for each in entries if not each.has("name")]
             defined |= {str(name): group.section(name) for group in groups for name in group.data}
         return defined
+
+    def _describes_edge(self, entry: Section) -> bool:
+        """Check and set aside a list entry such as `{type: ..., source_stage: 0, target_stage: 1}`.
+
+        It names no connector class, and the stages' `engine_input_source` makes the edge.
+        """
+        if not any(map(entry.has, _ENDS)):
+            return False
+        if not all(map(entry.has, _ENDS)):
+            raise entry.error(None, "this connector needs both `source_stage` and `target_stage`.")
+        source, reader = (self._stage(entry, key, entry.data[key]) for key in _ENDS)
+        self._require_edge(entry, None, (source, reader))
+        self._adapter.idle(f"connectors (stage {source} to stage {reader})")
+        return True
 
     def _check_edges(self) -> None:
         for entry in (entry for holder in self._holders for entry in holder.sections("edges")):

@@ -13,12 +13,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from diffusers.configuration_utils import ConfigMixin
 from diffusers.utils.torch_utils import randn_tensor
 
-from orchestrator import ConfigError, InvalidRequest, OmniDiffusionSamplingParams, Request
+from orchestrator import (
+    ConfigError,
+    InvalidRequest,
+    OmniDiffusionSamplingParams,
+    Request,
+    host_memory,
+)
 
 from ..adapters import Mix, with_triggers
 from .loading import modules_of
@@ -172,10 +177,12 @@ class CallBuilder:
         if "true_cfg_scale" in self.defaults:
             scale = "true_cfg_scale"
             self._check_embedded_guidance(arguments)
-            if arguments.get(scale, 1) > 1 and "negative_prompt_embeds" not in arguments:
-                arguments.setdefault("negative_prompt", "")  # Or diffusers would not guide at all.
         value = arguments.get(scale, self.defaults.get(scale))
-        if arguments.get("negative_prompt") and isinstance(value, int | float) and value <= 1:
+        if not isinstance(value, int | float):
+            return
+        if value > 1 and scale == "true_cfg_scale" and "negative_prompt_embeds" not in arguments:
+            arguments.setdefault("negative_prompt", "")  # Or diffusers would not guide at all.
+        if value <= 1 and arguments.get("negative_prompt"):
             raise InvalidRequest(
                 f"negative_prompt has no effect while {scale} is {value}. "
                 f"Set {scale} above 1, or leave negative_prompt out."
@@ -206,7 +213,7 @@ class CallBuilder:
         # A side left to the model is at least that of the smallest models.
         pixels = int(params.height or 32) * int(params.width or 32) * int(params.num_frames or 1)
         needed = pixels * int(params.num_outputs_per_prompt) * _BYTES_A_PIXEL
-        if needed > psutil.virtual_memory().total:
+        if needed > host_memory().total:
             raise InvalidRequest(
                 f"The result alone would take {needed >> 30} GiB, more than this machine has. "
                 "Lower height, width, num_frames or num_outputs_per_prompt."

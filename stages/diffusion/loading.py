@@ -14,6 +14,7 @@ from orchestrator import ConfigError, InvalidRequest
 
 from ..checks import check_flag
 from ..torch_setup import pick_device, pick_dtype, quantize
+from ..variants import weights_variant
 
 # Quantizing these would save little, and would change the pixels or the verdicts the most.
 _NEVER_QUANTIZED = ("vae", "vqvae", "movq", "vocoder", "safety_checker")
@@ -45,8 +46,10 @@ def load_pipeline(
     check_flag("trust_remote_code", trust_remote_code)
     index = read_index(folder)
     options: dict[str, Any] = {"trust_remote_code": True} if trust_remote_code else {}
+    components = [name for name, entry in index.items() if isinstance(entry, list)]
+    wanted = (Path(folder, name) for name in components if only is None or name in only)
+    options["variant"] = weights_variant(wanted)
     if only is not None:
-        components = (name for name, entry in index.items() if isinstance(entry, list))
         options |= {name: None for name in components if name not in only}
         if "safety_checker" not in only:
             options["requires_safety_checker"] = False  # The stage that makes the pixels has it.

@@ -15,6 +15,7 @@ from orchestrator import ConfigError, InvalidRequest
 
 from ..adapters import Adapters, TakesAdapters
 from ..hub import HubStage
+from ..variants import weights_variant
 from ..weights import LOADING, Updatable, Weights, as_tensors
 from .hollow import absent_models
 from .loading import load_pipeline, main_denoiser, modules_of, place
@@ -86,7 +87,8 @@ class ModelStage(Updatable, HubStage):
                 name = name if name in self._models else main_denoiser(self._models)
                 kind: Any = type(self._models[name])
                 with LOADING:
-                    return dict(kind.from_pretrained(path).state_dict(prefix=f"{name}."))
+                    loaded = kind.from_pretrained(path, variant=weights_variant([path]))
+                return dict(loaded.state_dict(prefix=f"{name}."))
             if os.path.isfile(path):
                 return load_file(path)
         except (ConfigError, OSError, SafetensorError, ValueError) as error:

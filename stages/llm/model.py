@@ -7,12 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+)
 
 from orchestrator import ConfigError
 
 from ..checks import check_flag
 from ..torch_setup import pick_device, pick_dtype, quantize
+from ..variants import weights_variant
 from ..weights import Weights
 from .generation_config import GenerationDefaults
 from .products import speed_up_batches
@@ -76,9 +85,12 @@ def load_model(
 def _load_network(folder: str, *, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        loader: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        network, report = loader.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        network, report = _loader_for(config).from_pretrained(
+            folder,
+            dtype=dtype,
+            variant=weights_variant([folder]),
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
         )
     except (OSError, ValueError) as error:
         raise ConfigError(_explain(folder, error)) from None
@@ -88,6 +100,18 @@ def _load_network(folder: str, *, dtype: torch.dtype, trust_remote_code: bool) -
             f"{missing[0]}. Give a model that was trained to write text."
         )
     return network
+
+
+def _loader_for(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    if "AutoModelForCausalLM" in (vars(config).get("auto_map") or ()):
+        return AutoModelForCausalLM
+    # A vision-language model, such as Mistral 3, writes from text alone too.
+    kind = type(config)
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def _explain(folder: str, error: Exception) -> str:

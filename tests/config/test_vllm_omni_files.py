@@ -136,6 +136,22 @@ def test_forms_of_top_level_connectors(load, connectors, choice):
     assert load(text).stages[0].connector.kind == "tcp"
 
 
+def test_a_connector_that_only_describes_an_edge_is_checked_and_set_aside(load, refusal):
+    def file(ends):
+        return f"""
+            stage_args: [{{output_connectors: {{to_stage_1: link}}}}, {{}}]
+            connectors: [{{type: tensor_transfer, {ends}}}, {{link: {{name: TcpConnector}}}}]
+        """
+
+    pipeline = load(file("source_stage: 0, target_stage: 1, config: {dtype: float16}"))
+    assert pipeline.stages[0].connector.kind == "tcp"
+    assert pipeline.notices == (
+        "vLLM-Omni keys with no effect here: connectors (stage 0 to stage 1).",
+    )
+    assert "does not read from stage 1" in refusal(file("source_stage: 1, target_stage: 0"))
+    assert "needs both" in refusal(file("source_stage: 0"))
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

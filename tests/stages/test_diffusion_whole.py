@@ -141,6 +141,14 @@ def test_true_cfg_scale_guides_with_or_without_a_negative_prompt(flux):
         assert distance(image, make(flux, "fox", **PICTURE, seed=0, extra_args=SHORT)) > 4
 
 
+def test_qwen_image_is_guided_by_its_own_default(tmp_path):
+    folder = tiny.qwen_image(tmp_path)
+    stage, library, params = Diffusion(folder), tiny.reference(folder), {**PICTURE, "seed": 0}
+    guided, unguided = (library(prompt="fox", negative_prompt=n, **params)[0] for n in ("", None))
+    assert distance(make(stage, "fox", **params), guided) == 0 < distance(guided, unguided)
+    assert distance(make(stage, "fox", **params, true_cfg_scale=1), unguided) == 0
+
+
 def test_guidance_that_flux_would_ignore_is_refused(flux):
     with pytest.raises(InvalidRequest, match="no effect while true_cfg_scale is 1"):
         make(flux, {"prompt": "fox", "negative_prompt": "blurry"}, **PICTURE)
