@@ -45,6 +45,7 @@ def test_a_run_fills_the_folder_and_prints_its_results(monkeypatch):
             {"stage_id": 0, "type": "text", "value": "HI ${X}!"},
             {"stage_id": 1, "type": "audio", "path": "audio/000000.wav"},
         ],
+        "files": ["audio/000000.wav"],
         "extra": {"topic": "science"},
     }
     assert second["id"] == "1"
