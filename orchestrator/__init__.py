@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from orchestrator.api.omni import Omni
     from orchestrator.api.outputs import OmniRequestOutput
     from orchestrator.api.params import LoRARequest, OmniDiffusionSamplingParams, SamplingParams
+    from orchestrator.config.cgroups import host_memory
     from orchestrator.connectors.stores import Connector
     from orchestrator.errors import (
         ConfigError,
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
         RpcError,
         StartupError,
     )
-    from orchestrator.metrics.capacity import host_memory
     from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
@@ -59,8 +59,8 @@ _HOMES = {
     "api.omni": ("Omni",),
     "api.outputs": ("OmniRequestOutput",),
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
+    "config.cgroups": ("host_memory",),
     "connectors.stores": ("Connector",),
-    "metrics.capacity": ("host_memory",),
     "runtime.failures": ("WorkerFailure",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),

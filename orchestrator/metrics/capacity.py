@@ -28,12 +28,6 @@ def host_pools(root: Path = Path("/")) -> list[Pool]:
     return [host, Pool("this process's cgroup", *cgroup)]
 
 
-def host_memory() -> cgroups.Memory:
-    """The `total` and `free` bytes of main memory for this process, within its cgroup's limit."""
-    pools = host_pools()
-    return cgroups.Memory(min(pool.total for pool in pools), min(pool.free for pool in pools))
-
-
 def gpu_pools(seen: tuple[str, ...] | None, devices: list[nvml.Device]) -> list[Pool]:
     """The GPUs that a worker was dealt; of all visible ones, the first, where it will compute."""
     if seen is None:
