@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         RpcError,
         StartupError,
     )
+    from orchestrator.media.decoding import decode_media
     from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
@@ -51,6 +52,7 @@ __all__ = [
     "StepStage",
     "Video",
     "WorkerFailure",
+    "decode_media",
     "host_memory",
 ]
 
@@ -61,6 +63,7 @@ _HOMES = {
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
     "config.cgroups": ("host_memory",),
     "connectors.stores": ("Connector",),
+    "media.decoding": ("decode_media",),
     "runtime.failures": ("WorkerFailure",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),

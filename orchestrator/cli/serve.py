@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from orchestrator.server.models import Model
 
 _MODULES = (
-    *("av", "httptools", "prometheus_client", "python_multipart", "starlette"),
+    *("httptools", "prometheus_client", "python_multipart", "starlette"),
     *("uvicorn", "uvloop", "websockets"),
 )
 _KEY_VARIABLES = {"api_key": "OMNI_RUN_API_KEY", "admin_key": "OMNI_RUN_ADMIN_KEY"}

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-_MAX_CHANNELS = 64
+MAX_CHANNELS = 64
+# How much of each channel a player mixes into mono, for 5.1 and 7.1 in WAV's order of channels:
+# front left and right, centre, low frequencies, and then the surrounds.
+_SURROUND_GAINS = {6: (0.707, 0.707, 1, 0, 0.5, 0.5), 8: (0.707, 0.707, 1, 0, 0.5, 0.5, 0.5, 0.5)}
 
 
 @dataclass(eq=False)
@@ -30,6 +33,26 @@ class Audio:
         if not rate.is_integer():
             raise ValueError(f"Audio's sample_rate must be a whole number, not {rate}")
         self.sample_rate = int(rate)
+
+    def mono(self) -> Audio:
+        """This sound mixed down to one channel, shaped `(n,)`.
+
+        A channel that was wired in opposite phase is inverted first, or it would cancel the rest.
+        """
+        import numpy as np
+
+        if self.samples.ndim == 1:
+            return self
+        channels = self.samples.shape[1]
+        gains = np.array(_SURROUND_GAINS.get(channels, [1] * channels), np.float32)
+        gains /= gains.sum()
+        products = self.samples.T @ self.samples
+        for index in range(1, channels):
+            earlier = gains[:index]
+            energy = (earlier @ products[:index, :index] @ earlier) * products[index, index]
+            if earlier @ products[:index, index] < -0.5 * np.sqrt(abs(energy)):
+                gains[index] *= -1
+        return Audio(self.samples @ gains, self.sample_rate)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Audio):
@@ -95,7 +118,7 @@ def _positive(number: Any, what: str, example: int) -> float:
     raise ValueError(f"{what} must be a positive number, such as {example}, not {number!r:.40}")
 
 
-def _as_array(data: Any, what: str) -> NDArray[Any]:
+def as_array(data: Any, what: str) -> NDArray[Any]:
     import numpy as np
 
     if is_a(data, "torch", "Tensor"):
@@ -115,9 +138,9 @@ def _as_array(data: Any, what: str) -> NDArray[Any]:
 def _as_samples(data: Any) -> NDArray[np.float32]:
     import numpy as np
 
-    samples = _as_array(data, "Audio's samples")
+    samples = as_array(data, "Audio's samples")
     shape = samples.shape
-    if samples.ndim not in (1, 2) or (samples.ndim == 2 and not 0 < shape[1] <= _MAX_CHANNELS):
+    if samples.ndim not in (1, 2) or (samples.ndim == 2 and not 0 < shape[1] <= MAX_CHANNELS):
         cure = "transpose them with .T" if samples.ndim == 2 else "squeeze or reshape them"
         raise ValueError(
             f"Audio's samples must be shaped (n,) or (n, channels), not {shape}; {cure}"
@@ -138,7 +161,7 @@ def _as_samples(data: Any) -> NDArray[np.float32]:
 def _as_frames(data: Any) -> NDArray[np.uint8]:
     import numpy as np
 
-    frames = _as_array(data, "Video's frames")
+    frames = as_array(data, "Video's frames")
     if frames.ndim != 4 or frames.shape[3] != 3:
         raise ValueError(
             f"Video's frames must be shaped (n, height, width, 3), not {frames.shape}; "

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import msgspec
+
+from orchestrator.media.decoding import decode_media, items_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from orchestrator.wire.values import Audio, Video
 
 
 class Request:
@@ -53,6 +60,22 @@ class Request:
     def cancelling(self) -> bool:
         """`cancelled`, except that in a group it may turn true within a call, on rank 0 alone."""
         return self.cancelled
+
+    @overload
+    def media(self, kind: Literal["image"], *, keep_alpha: bool = ...) -> list[Image]: ...
+    @overload
+    def media(self, kind: Literal["audio"]) -> list[Audio]: ...
+    @overload
+    def media(self, kind: Literal["video"]) -> list[Video]: ...
+    @overload
+    def media(self, kind: str, *, keep_alpha: bool = ...) -> list[Any]: ...
+    def media(self, kind: str, *, keep_alpha: bool = False) -> list[Any]:
+        """The prompt's "image", "audio" or "video" items, in order, as `decode_media` gives them.
+
+        Each call decodes them again. An item that cannot be read raises `InvalidRequest`.
+        """
+        items = items_of(self.prompt, kind)
+        return [decode_media(kind, item, name, keep_alpha=keep_alpha) for name, item in items]
 
     def progress(self, done: int, total: int) -> None:
         """Tell a streaming caller how far the work is. It also restarts the `timeout_s` clock."""
