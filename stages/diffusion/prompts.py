@@ -10,7 +10,6 @@ from PIL import Image
 from orchestrator import InvalidRequest, Request
 
 from ..chats import check_text
-from ..images import read_image
 
 
 def read_prompt(request: Request, *, takes_image: bool = False) -> dict[str, Any]:
@@ -36,21 +35,11 @@ def read_prompt(request: Request, *, takes_image: bool = False) -> dict[str, Any
         if not isinstance(text, str | None):
             raise InvalidRequest(f"{name} must be text, not {type(text).__name__}")
         check_text(text or "", name)
-    media = prompt.get("multi_modal_data") or {}
-    if not isinstance(media, Mapping):
-        raise InvalidRequest(f"multi_modal_data must be a dict, not {type(media).__name__}")
-    if media.get("image") is not None:
-        found["image"] = _as_rgb(media["image"])
+    if images := Request(prompt=prompt).media("image"):
+        found["image"] = images if len(images) > 1 else images[0]
     return {name: value for name, value in found.items() if value is not None}
 
 
 def _is_image(value: Any) -> bool:
     items = value if isinstance(value, list) and value else [value]
     return all(isinstance(item, Image.Image) for item in items)
-
-
-def _as_rgb(image: Any) -> Any:
-    if isinstance(image, list | tuple) and image:
-        images = [_as_rgb(each) for each in image]
-        return images if len(images) > 1 else images[0]
-    return read_image(image).convert("RGB")

@@ -11,17 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import soxr
 import torch
 from PIL import Image
 from torch import Tensor
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 
-from orchestrator import Audio, ConfigError, InvalidRequest, Request, Video
+from orchestrator import Audio, ConfigError, InvalidRequest, Request, Video, decode_media
 
 from ..chats import check_text, is_raw
-from ..images import read_image
 from ..llm.sampler import check_tokens
-from ..speech.audio_input import read_audio
 from .chat import NO_VIDEO, Media, read_chat, read_media
 from .checkpoint import Checkpoint
 
@@ -123,7 +122,8 @@ class InputReader:
     def _add_audio(self, inputs: Inputs, sources: list[Any]) -> None:
         listener = self._listener
         rate, hop = listener.sampling_rate, listener.hop_length
-        clips = [read_audio(source, rate) for source in sources]
+        sounds = [decode_media("audio", source).mono() for source in sources]
+        clips = [soxr.resample(sound.samples, sound.sample_rate, rate) for sound in sounds]
         for clip in clips:
             if not _FEWEST_FRAMES * hop <= len(clip) <= listener.n_samples:
                 raise InvalidRequest(
@@ -145,7 +145,7 @@ class InputReader:
         _widen(inputs, self._config.audio_token_id, (frames + 1) // 2 // 2)
 
     def _add_images(self, inputs: Inputs, sources: list[Any]) -> None:
-        images = [read_image(source, "An image") for source in sources]
+        images = [decode_media("image", source, "An image") for source in sources]
         try:
             features = self._viewer(images=images, return_tensors="pt")
         except ValueError as error:

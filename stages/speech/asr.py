@@ -19,12 +19,11 @@ from transformers import (
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from orchestrator import ConfigError, InvalidRequest, Request
+from orchestrator import Audio, ConfigError, InvalidRequest, Request, decode_media
 
 from ..hub import HubStage
 from ..torch_setup import pick_device, pick_dtype, quantize
 from ..weights import Sleeper, Weights
-from .audio_input import read_mono
 from .windows import Samples, Windows
 
 _NO_SPEECH = 0.6  # Whisper's own threshold on the chance that a window holds no speech.
@@ -99,7 +98,9 @@ class ASR(Sleeper, HubStage):
         if "windows" not in request.state:
             self._options(request.params)
             request.state.update(windows=self._new_windows(), last="")
-        yield from self._stream(request, request.state["windows"].feed(*read_mono(chunk)))
+        audio = decode_media("audio", chunk).mono()
+        windows = request.state["windows"].feed(audio.samples, audio.sample_rate)
+        yield from self._stream(request, windows)
 
     def finish(self, request: Request) -> Iterator[str]:
         if "windows" in request.state:
@@ -121,7 +122,7 @@ class ASR(Sleeper, HubStage):
         found = []
         for clip in _clips(request):
             windows = self._new_windows()
-            found += windows.feed(*read_mono(clip)) + windows.flush()
+            found += windows.feed(clip.mono().samples, clip.sample_rate) + windows.flush()
         return found
 
     def _options(self, params: ASRParams) -> dict[str, Any]:
@@ -190,18 +191,15 @@ def _load_whisper(folder: str, dtype: torch.dtype) -> Any:
     return WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype)
 
 
-def _clips(request: Request) -> list[Any]:
+def _clips(request: Request) -> list[Audio]:
     """The sound in a request: its input, or else what its prompt has attached."""
     if not isinstance(request.input, str | Mapping | None):
-        return [request.input]
-    attached = request.prompt.get("multi_modal_data")
-    audio = attached.get("audio") if isinstance(attached, Mapping) else None
-    if audio is None and isinstance(request.input, str):
-        return [request.input]
-    if audio is None:
-        raise InvalidRequest('asr needs sound: put it in the prompt\'s multi_modal_data["audio"]')
-    several = isinstance(audio, list) and audio and not isinstance(audio[-1], int | float)
-    return audio if several else [audio]
+        return [decode_media("audio", request.input)]
+    if attached := request.media("audio"):
+        return attached
+    if isinstance(request.input, str):
+        return [decode_media("audio", request.input)]
+    raise InvalidRequest('asr needs sound: put it in the prompt\'s multi_modal_data["audio"]')
 
 
 def _continuation(before: str, text: str) -> str:
