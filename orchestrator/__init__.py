@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         StartupError,
     )
     from orchestrator.media.decoding import decode_media
+    from orchestrator.media.encoding import encode_media
     from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
@@ -53,6 +54,7 @@ __all__ = [
     "Video",
     "WorkerFailure",
     "decode_media",
+    "encode_media",
     "host_memory",
 ]
 
@@ -64,6 +66,7 @@ _HOMES = {
     "config.cgroups": ("host_memory",),
     "connectors.stores": ("Connector",),
     "media.decoding": ("decode_media",),
+    "media.encoding": ("encode_media",),
     "runtime.failures": ("WorkerFailure",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),

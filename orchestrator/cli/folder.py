@@ -26,7 +26,7 @@ from orchestrator.cli.prompts import Prompt, Prompts
 from orchestrator.cli.results import MEDIA_PATH, Result
 from orchestrator.config.fingerprint import listed
 from orchestrator.errors import ConfigError, OmniError
-from orchestrator.wire.media import FORMATS
+from orchestrator.media.encoding import FORMATS
 
 _CURE = "Name another folder, or replace them with --overwrite."
 

@@ -14,9 +14,9 @@ import msgspec
 from orchestrator.api.outputs import OmniRequestOutput, metrics_of
 from orchestrator.cli.files import parse
 from orchestrator.cli.prompts import Prompt
+from orchestrator.media.encoding import FORMATS
 from orchestrator.redaction import redact, redact_result
 from orchestrator.wire import records
-from orchestrator.wire.media import FORMATS
 from orchestrator.wire.merge import type_of
 
 MEDIA_PATH = re.compile(

@@ -27,7 +27,7 @@ from orchestrator.cli.summary import summary_text
 from orchestrator.cli.tailoring import Tailor
 from orchestrator.config.graph import Pipeline
 from orchestrator.errors import ConfigError, OmniError
-from orchestrator.wire.media import FORMATS
+from orchestrator.media.encoding import FORMATS
 
 _FAILURES_SHOWN = 20
 _GATHERED = 2**16  # Bytes of lines.

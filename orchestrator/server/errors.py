@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from orchestrator.errors import (
@@ -56,6 +57,15 @@ class ApiError(Exception):
 
 def invalid(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "invalid_request", message, param)
+
+
+@contextmanager
+def client_error(param: str) -> Iterator[None]:
+    """Turns an `InvalidRequest` into a 400 that names the request's field."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise invalid(str(error), param) from None
 
 
 def not_found(message: str, param: str | None = None) -> ApiError:

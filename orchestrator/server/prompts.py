@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.api.params import LoRARequest
-from orchestrator.server.decoding import DECODERS
+from orchestrator.media.decoding import KINDS
 from orchestrator.server.errors import invalid
 from orchestrator.server.shape import Shape
 from orchestrator.server.sources import from_base64
@@ -103,7 +103,7 @@ class Reader(Values):
     def _loaded(self, kind: Any, item: Any, where: str) -> Any:
         if isinstance(item, list):
             return [self._loaded(kind, each, f"{where}[{at}]") for at, each in enumerate(item)]
-        if isinstance(item, str | bytes) and kind in DECODERS:
+        if isinstance(item, str | bytes) and kind in KINDS:
             return self.media(kind, item, where)
         return item
 
@@ -134,7 +134,7 @@ class Reader(Values):
         if name == "input_audio" and isinstance(clip := part.get(name), dict):
             data = from_base64(clip.get("data"), f"{where}.input_audio.data")
             return "audio", self.media("audio", data, f"{where}.input_audio")
-        if (kind := name.removesuffix("_url")) in DECODERS:
+        if (kind := name.removesuffix("_url")) in KINDS:
             if part == {"type": kind}:
                 return None
             source = part.get(name)

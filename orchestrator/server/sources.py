@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import http.client
 import os
 import stat
@@ -11,7 +10,8 @@ from contextlib import closing
 from time import monotonic
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from orchestrator.server.errors import ApiError, invalid, too_large
+from orchestrator.media import files
+from orchestrator.server.errors import ApiError, client_error, invalid, too_large
 from orchestrator.server.settings import Settings
 
 _BLOCK = 2**16
@@ -29,10 +29,8 @@ class Sources:
     def read(self, address: str, where: str) -> bytes:
         scheme = address[:6].partition(":")[0].lower()
         if scheme == "data":
-            head, _, data = address.partition(",")
-            if not head.endswith(";base64"):
-                raise invalid(f"{where}: a data: URL must be data:TYPE;base64,DATA", where)
-            return from_base64(data, where)
+            with client_error(where):
+                return files.from_data_url(address, where)
         if scheme in ("http", "https"):
             return self._fetch(address, where)
         if address.startswith("file://"):
@@ -93,12 +91,8 @@ class Sources:
 
 
 def from_base64(text: object, where: str) -> bytes:
-    try:
-        if isinstance(text, str):
-            return base64.b64decode("".join(text.split()), validate=True)
-    except ValueError:
-        pass
-    raise invalid(f"{where} must be base64.", where)
+    with client_error(where):
+        return files.from_base64(text, where)
 
 
 def _inside(folders: Sequence[str], path: str, where: str, flag: str) -> str:

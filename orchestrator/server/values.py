@@ -14,11 +14,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from orchestrator.server.decoding import DECODERS, Charge
-from orchestrator.server.errors import invalid
+from orchestrator.media.decoding import KINDS, decode_file
+from orchestrator.media.encoding import FORMATS
+from orchestrator.media.files import Budget, Charge
+from orchestrator.server.errors import client_error, invalid
 from orchestrator.server.sources import Sources, from_base64
 from orchestrator.wire import records
-from orchestrator.wire.media import FORMATS
 from orchestrator.wire.merge import type_of
 
 TYPE = "$type"
@@ -28,7 +29,7 @@ _TORCH_NUMBERS = ("float", "bfloat", "int", "uint", "bool", "complex")
 _FEW = 128  # So many values take less time than the way to a thread and back.
 _DEEPEST = 64
 _MEMBERS = {
-    **{kind: {"data", "url", "format"} for kind in (*DECODERS, "bytes")},
+    **{kind: {"data", "url", "format"} for kind in (*KINDS, "bytes")},
     **{kind: {"dtype", "shape", "data", "values"} for kind in ("tensor", "array")},
     "float": {"value"},
     "dict": {"items"},
@@ -72,7 +73,7 @@ def to_json(value: Any) -> Any:
         if TYPE not in value and all(type(key) is str for key in value):
             return {key: to_json(item) for key, item in value.items()}
         return {TYPE: "dict", "items": to_json(list(value.items()))}
-    if (kind := type_of(value)) in DECODERS:
+    if (kind := type_of(value)) in KINDS:
         suffix, encode = FORMATS[kind]
         return {TYPE: kind, "format": suffix, "data": encode(value)}
     if kind == "tensor" or isinstance(value, np.generic):
@@ -126,7 +127,8 @@ class Values:
     def media(self, kind: str, source: str | bytes, where: str) -> Any:
         """An audio, image or video value, from a file's bytes or a URL or path that is allowed."""
         data = self._load(source, where) if isinstance(source, str) else source
-        return DECODERS[kind](data, where, self._charge)
+        with client_error(where):
+            return decode_file(kind, data, where, Budget(self._charge))
 
     def _load(self, address: str, where: str) -> bytes:
         data = self._sources.read(address, where)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
-from orchestrator.server.decoding import Charge
+from orchestrator.media.files import Charge
 from orchestrator.server.errors import ApiError
 from orchestrator.wire.merge import merge
 from orchestrator.wire.values import Audio

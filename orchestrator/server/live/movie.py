@@ -16,8 +16,8 @@ import numpy as np
 from av.video.frame import PictureType
 from numpy.typing import NDArray
 
+from orchestrator.media import encoding
 from orchestrator.server.live.fragments import Sample, fragment, length_prefixed
-from orchestrator.wire import media
 from orchestrator.wire.values import Audio, Video
 
 RATE = 48000
@@ -34,11 +34,11 @@ class Movie:
 
     def __init__(self, first: Video) -> None:
         self._form = _form(first)
-        self._fps = media.frame_rate(first)
+        self._fps = encoding.frame_rate(first)
         self._frames = self._samples = self._fragments = 0
         file = io.BytesIO()
         with av.open(file, "w", "mp4", options=_MUXER) as container:
-            pictures = media.add_h264(container, first, _H264)
+            pictures = encoding.add_h264(container, first, _H264)
             pictures.codec_context.thread_count = 2
             sound = container.add_stream("aac", rate=RATE, layout="stereo")
             container.start_encoding()
@@ -78,7 +78,7 @@ class Movie:
     def _pictures(self, frames: NDArray[np.uint8]) -> bytes:
         start, samples = self._frames * self._ticks, list[Sample]()
         for pixels in frames:
-            frame = media.picture_frame(pixels)
+            frame = encoding.picture_frame(pixels)
             frame.pts, frame.time_base = self._frames, 1 / self._fps
             frame.pict_type = PictureType.NONE if samples else PictureType.I
             self._frames += 1
@@ -87,7 +87,7 @@ class Movie:
         return self._fragment(_VIDEO, start, samples)
 
     def _sound(self, planes: NDArray[np.float32]) -> bytes:
-        frame = media.sound_frame(planes, RATE, self._samples)
+        frame = encoding.sound_frame(planes, RATE, self._samples)
         self._samples += frame.samples
         return self._sound_fragment(self._aac.encode(frame))
 
@@ -106,17 +106,17 @@ class Movie:
 
 def _form(video: Video) -> tuple[int, int, Fraction]:
     _, height, width, _ = video.frames.shape
-    return height, width, media.frame_rate(video)
+    return height, width, encoding.frame_rate(video)
 
 
 def _stereo(audio: Audio | None) -> NDArray[np.float32]:
     """Two planes at `RATE`."""
     if audio is None or not audio.samples.size:
         return np.zeros((2, 0), np.float32)
-    planes = media.planes_of(audio)
+    planes = encoding.planes_of(audio)
     if len(planes) != 2:
         planes = planes.mean(axis=0, keepdims=True).repeat(2, axis=0)
-    frame = media.sound_frame(planes, audio.sample_rate)
+    frame = encoding.sound_frame(planes, audio.sample_rate)
     resampler = av.AudioResampler("fltp", "stereo", RATE)
     parts = [each.to_ndarray() for each in (*resampler.resample(frame), *resampler.resample(None))]
     return np.concatenate([planes[:, :0], *parts], axis=1, dtype=np.float32)

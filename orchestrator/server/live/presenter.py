@@ -12,10 +12,10 @@ import numpy as np
 
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.errors import RequestFailed
+from orchestrator.media.encoding import channels_of, pcm
 from orchestrator.server.live.movie import Movie
 from orchestrator.server.parts import News
 from orchestrator.server.values import json_form
-from orchestrator.wire.media import channels_of, pcm
 from orchestrator.wire.values import Audio, Video
 
 Send = Callable[..., Awaitable[None]]

@@ -13,7 +13,7 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.server.encoding import AUDIO_FORMATS, PCM_RATE, AudioEncoder, encode_audio
+from orchestrator.media.audio_formats import AUDIO_FORMATS, PCM_RATE, AudioEncoder, encode_audio
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Filled, Upload, fields_of
 from orchestrator.server.orders import Order, find_model

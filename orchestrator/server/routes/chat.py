@@ -13,7 +13,8 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.server.encoding import AUDIO_FORMATS, AudioEncoder, encode_audio, image_url
+from orchestrator.media.audio_formats import AUDIO_FORMATS, AudioEncoder, encode_audio
+from orchestrator.media.encoding import image_url
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Count, Fields, fields_of
 from orchestrator.server.orders import Order, find_model

@@ -14,7 +14,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.server.encoding import IMAGE_FORMATS, encode_image, image_url
+from orchestrator.media.encoding import IMAGE_FORMATS, encode_image, image_url
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Fields, fields_of
 from orchestrator.server.orders import Order

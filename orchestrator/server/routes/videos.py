@@ -14,6 +14,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from orchestrator.media.encoding import mp4
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.fields import Fields, Upload, fields_of, query_of
 from orchestrator.server.jobs import Job
@@ -22,7 +23,6 @@ from orchestrator.server.parts import Part, Whole, cannot_serve
 from orchestrator.server.responses import Streamed, json_response
 from orchestrator.server.routes.images import give_size, read_prompt
 from orchestrator.server.service import TICKET, service_of
-from orchestrator.wire.media import mp4
 
 _USUAL_FPS = 16
 _BLOCK = 2**18

@@ -1,16 +1,13 @@
-"""Sound and pictures in the formats that OpenAI's clients ask for."""
+"""Encodes sound, whole or as it streams, in the formats that OpenAI's clients ask for."""
 
 from __future__ import annotations
 
-import base64
-import io
 from dataclasses import dataclass
 from typing import Any
 
 import av
-from PIL import Image
 
-from orchestrator.wire import media
+from orchestrator.media import encoding
 from orchestrator.wire.values import Audio
 
 PCM_RATE = 24000  # Raw PCM has no header, so it is always OpenAI's: mono, 16 bits, this rate.
@@ -33,7 +30,6 @@ AUDIO_FORMATS = {
     "opus": _Format("audio/ogg", "ogg", "libopus", (48000,)),
     "aac": _Format("audio/aac", "adts", "aac", _MPEG_RATES),
 }
-IMAGE_FORMATS = ("png", "jpeg", "webp")
 
 
 class AudioEncoder:
@@ -48,13 +44,12 @@ class AudioEncoder:
         self._position = 0
 
     def add(self, audio: Audio) -> bytes:
-        planes = media.planes_of(audio)
-        if len(planes) > (1 if self._name == "pcm" else 2):
-            planes = planes.mean(axis=0, keepdims=True)
+        fits = encoding.channels_of(audio) <= (1 if self._name == "pcm" else 2)
+        planes = encoding.planes_of(audio if fits else audio.mono())
         if self._container is None:
             self._open(audio.sample_rate, len(planes))
         if planes.size:
-            frame = media.sound_frame(planes, audio.sample_rate, self._position)
+            frame = encoding.sound_frame(planes, audio.sample_rate, self._position)
             self._position += frame.samples
             self._container.mux(self._stream.encode(frame))
         return self._sink.take()
@@ -74,7 +69,7 @@ class AudioEncoder:
         self._stream = self._container.add_stream(kind.codec, rate=rate, layout=f"{channels}c")
         self._container.start_encoding()
         if self._name == "wav":
-            self._sink.write(media.wav_header(rate, channels))
+            self._sink.write(encoding.wav_header(rate, channels))
 
 
 class _Sink:
@@ -95,20 +90,6 @@ class _Sink:
 def encode_audio(audio: Audio, name: str) -> bytes:
     """A whole file. Unlike a streamed one, a WAV then states its length."""
     if name == "wav":
-        return media.wav(audio)
+        return encoding.wav(audio)
     encoder = AudioEncoder(name)
     return encoder.add(audio) + encoder.finish()
-
-
-def encode_image(image: Image.Image, name: str = "png", quality: int = 100) -> bytes:
-    if name == "png":
-        return media.png(image)
-    keeps_alpha = name == "webp" and image.has_transparency_data
-    file = io.BytesIO()
-    image.convert("RGBA" if keeps_alpha else "RGB").save(file, name, quality=quality)
-    return file.getvalue()
-
-
-def image_url(image: Image.Image, name: str = "png", quality: int = 100) -> str:
-    data = base64.b64encode(encode_image(image, name, quality))
-    return f"data:image/{name};base64,{data.decode()}"

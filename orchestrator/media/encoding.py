@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import struct
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from orchestrator.media.decoding import KINDS
+from orchestrator.wire.merge import type_of
 from orchestrator.wire.values import Audio, Video
 
+IMAGE_FORMATS = ("png", "jpeg", "webp")
+_BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M, the matrix by which it converts RGB.
 _UNKNOWN_LENGTH = 2**32 - 1
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
@@ -65,6 +70,7 @@ def add_h264(container: Any, video: Video, options: dict[str, str]) -> Any:
     stream = container.add_stream("h264", rate=frame_rate(video), options={"crf": "18", **options})
     stream.width, stream.height = width + width % 2, height + height % 2
     stream.pix_fmt = "yuv420p"
+    stream.codec_context.colorspace = _BT601  # Untagged, players would take HD for BT.709.
     return stream
 
 
@@ -76,24 +82,30 @@ def picture_frame(pixels: Any) -> Any:
     return av.VideoFrame.from_ndarray(np.pad(pixels, padding, "edge"), format="rgb24")
 
 
-def png(image: Any) -> bytes:
-    if image.mode in ("I", "F"):
+def encode_image(image: Any, name: str = "png", quality: int = 100) -> bytes:
+    """A file that looks as the image does. PNG keeps the image's own mode where it can."""
+    from orchestrator.media.images import as_displayed, upright
+
+    if name == "png" and image.mode in ("I", "F"):
         raise ValueError(f"PNG cannot hold mode {image.mode}; convert it, or return an array")
-    if image.mode not in _PNG_MODES:
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        image.info.pop("icc_profile", None)  # It describes the old colour space.
     file = io.BytesIO()
-    image.save(file, "PNG")
+    if name == "png" and image.mode in _PNG_MODES:
+        upright(image).save(file, name)
+    else:
+        as_displayed(image, "The image", keep_alpha=name != "jpeg").save(
+            file, name, quality=quality
+        )
     return file.getvalue()
 
 
+def image_url(image: Any, name: str = "png", quality: int = 100) -> str:
+    data = base64.b64encode(encode_image(image, name, quality))
+    return f"data:image/{name};base64,{data.decode()}"
+
+
 def mp4(video: Video) -> bytes:
-    try:
-        import av
-    except ImportError:
-        raise ValueError(
-            "MP4 needs PyAV; install it with: pip install 'omni-run[models]'"
-        ) from None
+    import av
+
     if not video.frames.size:
         raise ValueError("the video has no frames")
     file = io.BytesIO()
@@ -130,8 +142,17 @@ def _safetensors(tensor: Any) -> bytes:
 # For each kind, which is also its folder's name: the suffix and the encoder.
 FORMATS: dict[str, tuple[str, Callable[[Any], bytes]]] = {
     "audio": ("wav", wav),
-    "image": ("png", png),
+    "image": ("png", encode_image),
     "video": ("mp4", mp4),
     "tensor": ("safetensors", _safetensors),
     "data": ("bin", bytes),
 }
+
+
+def encode_media(value: Any) -> bytes:
+    """A PIL image as the bytes of a PNG file, `Audio` as a 16-bit WAV, or `Video` as an MP4."""
+    if isinstance(value, list) or (kind := type_of(value)) not in KINDS:
+        raise TypeError(
+            f"encode_media takes a PIL image, Audio or Video, not {type(value).__name__}"
+        )
+    return FORMATS[kind][1](value)

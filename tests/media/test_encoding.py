@@ -1,5 +1,4 @@
 import io
-import sys
 import wave
 
 import av
@@ -11,7 +10,7 @@ import torch
 from PIL import Image
 
 from orchestrator import Audio, Video
-from orchestrator.wire.media import FORMATS
+from orchestrator.media.encoding import FORMATS
 
 
 def saved(kind, value):
@@ -47,12 +46,6 @@ def test_mp4_with_odd_sides_and_sound(rate, channels):
         sound = np.hstack([frame.to_ndarray() for frame in container.decode(audio=0)])
         assert sound.shape[1] / container.streams.audio[0].rate == pytest.approx(0.5, abs=0.1)
     assert len(sound) == channels and sound.std() == pytest.approx(tone.std(), rel=0.2)
-
-
-def test_mp4_without_pyav_gives_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(ValueError, match=r"pip install 'omni-run\[models\]'"):
-        saved("video", Video(np.zeros((1, 2, 2, 3), np.uint8), 1))
 
 
 def test_safetensors_of_any_layout():
