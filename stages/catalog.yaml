@@ -1,17 +1,18 @@
 # The built-in stage types. The orchestrator reads this as data, and imports none of them.
 # `loads` is a regular expression for the weights of `model` that a stage loads, for the memory plan.
+# `input_media` is what it reads of a prompt's media. A prompt with media that no stage reads is refused.
 stages:
   llm: {target: "omni_run_stages.llm.stage:LLM", extra: models, loads: &language "(?!.*(vis(ion|ual)|audio|projector|mtp|talker|token2wav))", summary: "A transformers language model, with continuous batching"}
   llm_prefill: {target: "omni_run_stages.llm.split:Prefill", extra: models, loads: *language, summary: "Reads a prompt into a KV cache"}
   llm_decode: {target: "omni_run_stages.llm.split:Decode", extra: models, loads: *language, summary: "Writes text from a KV cache, with optional guidance"}
-  openai: {target: "omni_run_stages.openai_client:OpenAI", extra: models, summary: "Streams text from an OpenAI-compatible server"}
+  openai: {target: "omni_run_stages.openai_client:OpenAI", extra: models, input_media: [audio, image, video], summary: "Streams text from an OpenAI-compatible server"}
   tts: {target: "omni_run_stages.speech.tts:TTS", extra: piper, summary: "Speaks text with Piper, sentence by sentence"}
-  asr: {target: "omni_run_stages.speech.asr:ASR", extra: models, loads: "", summary: "Transcribes speech with Whisper"}
-  diffusion: {target: "omni_run_stages.diffusion.stage:Diffusion", extra: models, parallel: true, loads: "", summary: "Any diffusers image or video pipeline"}
+  asr: {target: "omni_run_stages.speech.asr:ASR", extra: models, input_media: [audio], loads: "", summary: "Transcribes speech with Whisper"}
+  diffusion: {target: "omni_run_stages.diffusion.stage:Diffusion", extra: models, input_media: [image], parallel: true, loads: "", summary: "Any diffusers image or video pipeline"}
   sd_text_encoder: {target: "omni_run_stages.diffusion.split:TextEncoder", extra: models, loads: text_encoder/, summary: "Stable Diffusion's text encoder"}
   sd_denoiser: {target: "omni_run_stages.diffusion.split:Denoiser", extra: models, parallel: true, loads: unet/, summary: "Stable Diffusion's denoising loop"}
   sd_vae: {target: "omni_run_stages.diffusion.split:VaeDecoder", extra: models, loads: "vae/|safety_checker/", summary: "Stable Diffusion's image decoder"}
-  qwen2_5_thinker: {target: "omni_run_stages.qwen_omni.thinker:Thinker", extra: models, loads: thinker, summary: "Qwen2.5-Omni: text, audio and images to text"}
+  qwen2_5_thinker: {target: "omni_run_stages.qwen_omni.thinker:Thinker", extra: models, input_media: [audio, image], loads: thinker, summary: "Qwen2.5-Omni: text, audio and images to text"}
   qwen2_5_talker: {target: "omni_run_stages.qwen_omni.talker:Talker", extra: models, loads: talker, summary: "Qwen2.5-Omni: hidden states to speech codes"}
   qwen2_5_code2wav: {target: "omni_run_stages.qwen_omni.code2wav:Code2Wav", extra: models, loads: token2wav, summary: "Qwen2.5-Omni: speech codes to sound"}
 

@@ -22,7 +22,6 @@ EXTRAS = PROJECT["optional-dependencies"]
 INSTALLS = {
     "orchestrator/runtime/remote/ray_*": ["ray"],
     "orchestrator/server/*": ["serve"],
-    "orchestrator/wire/media.py": ["models", "serve"],  # PyAV, only to write an MP4 file.
     "stages/diffusion/cache_dit.py": ["models,cache"],
     "stages/hub/modelscope.py": ["modelscope"],
     "stages/hub/*": ["models", "piper"],

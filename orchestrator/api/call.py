@@ -17,6 +17,7 @@ from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.connectors.reader import NO_LEASES, read, unpack
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import InvalidRequest, RequestFailed
+from orchestrator.media.admission import media_in
 from orchestrator.scheduler.state import Event, Request, Result, Session
 from orchestrator.wire.codec import CodecError, decode
 from orchestrator.wire.merge import check_joinable, type_of
@@ -102,6 +103,8 @@ class Call:
         try:
             if request.text is None:
                 prompt = self._tailor(request, prompt, loop)
+                if kinds := media_in(prompt):
+                    self.front._check_media(kinds, request.plan)
             payload, leases = self._pack(prompt, "prompt")
         except Exception as error:  # Reading a user's object may run its code.
             request.sink, failure = None, RequestFailed("invalid_request", _refusal(error))

@@ -15,6 +15,7 @@ from orchestrator.api.sampling import ParamSorter
 from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.writers import connector_for
 from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
+from orchestrator.media.admission import InputMedia, check_media, read_by_any
 from orchestrator.metrics.monitor import Monitor
 from orchestrator.metrics.plan import admit
 from orchestrator.runtime.engine import Engine
@@ -156,6 +157,18 @@ class Front:
         given_up = dict(self._engine.scheduler.board.given_up)
         if reasons := [f"{node.spec.label}: {reason}" for node, reason in given_up.items()]:
             raise EngineDeadError("\n".join(reasons))
+
+    def _input_media(self) -> InputMedia:
+        return read_by_any(self._engine.startup.loader.input_media.values())
+
+    def _check_media(self, kinds: list[str], plan: Plan) -> None:
+        """Refuse a prompt's media unless a stage that runs for it reads them."""
+        check_media(kinds, self._input_media())
+        by_stage = self._engine.startup.loader.input_media
+        running = [
+            by_stage[node.spec.stage_id] for node in plan.nodes if node.spec.stage_id in by_stage
+        ]
+        check_media(kinds, read_by_any(running), "the part of this pipeline that modalities chose")
 
     def _plan(self, modalities: Any, streamed: bool = False) -> Plan:
         wanted = None

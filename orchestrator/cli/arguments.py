@@ -172,7 +172,7 @@ def _parser() -> Parser:
         nargs="*",
         metavar="PIPELINE [FILE ...]",
         help="a bundled name, a YAML file or a model; then .txt, .jsonl, .json, .csv, .tsv or "
-        ".xlsx files, audio or image files, folders of these, or - for standard input",
+        ".xlsx files, audio, image or video files, folders of these, or - for standard input",
     )
     flags.add_flags(parser, flags.RUN)
     return parser

@@ -26,7 +26,15 @@ from orchestrator.cli.results import Result, build_result
 from orchestrator.cli.summary import summary_text
 from orchestrator.cli.tailoring import Tailor
 from orchestrator.config.graph import Pipeline
-from orchestrator.errors import ConfigError, OmniError
+from orchestrator.errors import ConfigError, InvalidRequest, OmniError
+from orchestrator.media.admission import (
+    InputMedia,
+    check_media,
+    is_for_listening,
+    media_in,
+    read_by_any,
+    stage_input_media,
+)
 from orchestrator.media.encoding import FORMATS
 
 _FAILURES_SHOWN = 20
@@ -45,6 +53,7 @@ def run(call: Call, console: Console, interrupts: Interrupts) -> bool:
         skip_invalid=call.skip_invalid,
     ) as prompts:
         count = min(call.limit or prompts.count, prompts.count)
+        _check_media(prompts, count, options.pipeline)
         manifest = Manifest(options.pipeline, call.modalities, prompts, count)
         with closing(OutputFolder(manifest, prompts, keep_results=call.keep_results)) as folder:
             if call.output is not None:
@@ -63,6 +72,30 @@ def _check_modalities(names: list[str], pipeline: Pipeline) -> None:
     if None not in made and (missing := [name for name in names if name not in made]):
         listed = ", ".join(sorted(map(str, made)))
         raise ConfigError(f"--modalities: {pipeline.name} makes no {missing[0]}, only {listed}.")
+
+
+def _check_media(prompts: Prompts, count: int, pipeline: Pipeline) -> None:
+    """If every prompt would be refused for its media, say so before any model loads."""
+    read, refusal = read_by_any(map(stage_input_media, pipeline.stages)), None
+    for _, prompt in prompts.first(count):
+        try:
+            check_media(media_in(_for_pipeline(prompt.value, read)), read, pipeline.name)
+        except InvalidRequest as error:
+            refusal = refusal or ConfigError(str(error))
+        else:
+            return
+    if refusal is not None:
+        raise refusal
+
+
+def _for_pipeline(prompt: Any, read: InputMedia) -> Any:
+    """A video file by itself is heard by a pipeline that only listens."""
+    if is_for_listening(read):
+        match prompt:
+            case {"multi_modal_data": {"video": video, **others}}:
+                if not others and prompt.keys().isdisjoint(("prompt", "messages")):
+                    return {**prompt, "multi_modal_data": {"audio": video}}
+    return prompt
 
 
 def _keep_apart(call: Call, output: Path) -> None:
@@ -144,14 +177,14 @@ class _Batch:
                     break  # Nobody would ever see the rest.
 
     def _feed(self, omni: BatchOmni) -> Iterator[Any]:
-        tailor = Tailor(omni)
+        tailor, read = Tailor(omni), omni._input_media()
         pending = self._prompts.first(self._count, skip=self._folder.journal.has)
         for position, (index, prompt) in enumerate(pending):
             if inputs := digest_inputs(prompt):
                 self._inputs[index] = inputs
             prompt = tailor.fit(prompt) if prompt.params else prompt
             self._running[position] = index, prompt
-            yield prompt.value
+            yield _for_pipeline(prompt.value, read)
 
     def _record(self, burst: Burst) -> list[Result]:
         """Saves the burst's next results: as many as are small enough to hold at once."""

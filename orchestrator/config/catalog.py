@@ -8,8 +8,11 @@ from pathlib import Path
 
 import msgspec
 
+from orchestrator.config.graph import CodeRef
 from orchestrator.config.reader import read_file
 from orchestrator.errors import ConfigError
+
+_STAGES = "omni_run_stages"
 
 
 class Builtin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -18,6 +21,7 @@ class Builtin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     summary: str = ""
     parallel: bool = False  # It can run as a group of processes.
     loads: str | None = None  # Matches the start of "subfolder/name" for the tensors that it loads.
+    input_media: tuple[str, ...] = ()  # The kinds of a prompt's media that it reads.
 
 
 class Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -29,8 +33,20 @@ class Catalog(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @cache
 def read_catalog() -> Catalog:
-    path = _package_folder("omni_run_stages") / "catalog.yaml"
+    path = _package_folder(_STAGES) / "catalog.yaml"
     return msgspec.convert(read_file(path, str(path))[0], Catalog)
+
+
+def is_builtin(code: CodeRef) -> bool:
+    """Whether a stage or a hook ships with omni-run."""
+    return (code.module or "").partition(".")[0] == _STAGES
+
+
+def builtin_of(stage_type: CodeRef) -> Builtin | None:
+    if not is_builtin(stage_type):
+        return None
+    target = f"{stage_type.module}:{stage_type.name}"
+    return next((each for each in read_catalog().stages.values() if each.target == target), None)
 
 
 def stage_types() -> dict[str, str]:

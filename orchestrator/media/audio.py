@@ -12,11 +12,13 @@ import numpy as np
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.media.containers import frames_of, main_track, open_container
+from orchestrator.media.encoding import channels_of
 from orchestrator.media.files import Budget
 from orchestrator.wire.values import MAX_CHANNELS, Audio, Video, as_array
 
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
 _SAMPLE_BYTES = 4
+_BLOCK_SAMPLES = 2**17  # Long enough to tell whether two channels are in opposite phase.
 
 
 def from_value(source: Any, name: str) -> Audio:
@@ -49,18 +51,19 @@ def from_value(source: Any, name: str) -> Audio:
     return source
 
 
-def read(file: BinaryIO, name: str, budget: Budget) -> Audio:
-    if (audio := read_track(file, name, budget)) is None:
+def read(file: BinaryIO, name: str, budget: Budget, mono: bool) -> Audio:
+    if (audio := read_track(file, name, budget, mono=mono)) is None:
         raise InvalidRequest(f"{name} holds no sound.")
     return audio
 
 
 def read_track(
-    file: BinaryIO, name: str, budget: Budget, start_s: float | None = None
+    file: BinaryIO, name: str, budget: Budget, *, start_s: float | None = None, mono: bool = False
 ) -> Audio | None:
     """A file's main sound track, if it has one, at the rate and channels that it starts with.
 
     `start_s` is when the file's video starts. The sound is padded or cut to start then too.
+    With `mono` it is mixed down as it is decoded, so that a longer recording fits the budget.
     """
     refusal = f"{name} cannot be decoded as sound. Give WAV, FLAC, MP3, Ogg, M4A or WebM."
     before = budget.reserved
@@ -69,7 +72,7 @@ def read_track(
             return None
         if not track.codec_context or not 0 < track.channels <= MAX_CHANNELS or not track.rate:
             raise InvalidRequest(refusal)
-        rate, channels, seconds = track.rate, track.channels, 0.0
+        rate, channels, seconds = track.rate, 1 if mono else track.channels, 0.0
         for packet in container.demux(track):  # Far quicker than decoding, so a refusal is prompt.
             # A long packet is a gap in the timestamps, which decodes to nothing.
             seconds += min(float((packet.duration or 0) * track.time_base), 1.0)
@@ -78,14 +81,16 @@ def read_track(
     delay_s = 0.0
     with open_container(file, refusal) as container:
         for frame in _as_floats(frames_of(container, main_track(container, "audio"), refusal)):
+            block = Audio(frame.to_ndarray().reshape(frame.samples, -1), frame.sample_rate)
+            block = block.mono() if mono else block
             if not data:
-                rate, channels = frame.sample_rate, frame.layout.nb_channels
+                rate, channels = block.sample_rate, channels_of(block)
                 if start_s is not None and frame.time is not None:
                     delay_s = frame.time - start_s
                 silence = max(round(delay_s * rate), 0) * channels * _SAMPLE_BYTES
                 budget.reserve(before + silence)
                 data = bytearray(silence)
-            part = frame.to_ndarray().tobytes()
+            part = block.samples.tobytes()
             budget.reserve(before + len(data) + len(part))
             data += part
     samples = np.frombuffer(data, np.float32).reshape(-1, channels)
@@ -98,7 +103,7 @@ def _as_floats(frames: Iterator[Any]) -> Iterator[Any]:
     first = None
     for (_, layout, rate), alike in groupby(frames, _format_of):
         first = first or (layout, rate)
-        resampler = av.AudioResampler("flt", *first)
+        resampler = av.AudioResampler("flt", *first, frame_size=_BLOCK_SAMPLES)
         for frame in alike:
             yield from resampler.resample(frame)
         yield from resampler.resample(None)

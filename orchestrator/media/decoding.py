@@ -51,9 +51,9 @@ def decode_media(kind: str, source: Any, name: str = "", *, keep_alpha: bool = F
     return video.from_value(source, name)
 
 
-def decode_file(kind: str, source: Any, name: str, budget: Budget) -> Any:
+def decode_file(kind: str, source: Any, name: str, budget: Budget, *, mono: bool = False) -> Any:
     """What a file holds, from its path, bytes or data: URL. An image keeps its stored mode."""
-    with open_file(source, kind, name) as (file, name):
+    with open_file(source, name) as (file, name):
         if kind == "image":
             from orchestrator.media import images
 
@@ -61,7 +61,7 @@ def decode_file(kind: str, source: Any, name: str, budget: Budget) -> Any:
         if kind == "audio":
             from orchestrator.media import audio
 
-            return audio.read(file, name, budget)
+            return audio.read(file, name, budget, mono)
         from orchestrator.media import video
 
         return video.read(file, name, budget)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from orchestrator.config.cgroups import host_memory
 from orchestrator.errors import InvalidRequest
 
 Charge = Callable[[int], None]
@@ -16,34 +17,36 @@ Charge = Callable[[int], None]
 
 
 class Budget:
-    """The memory of one decoded value. A small file may unpack to gigabytes, so a decoder asks
-    for its estimate before it starts, and again whenever the value grows."""
+    """The memory of one decoded value. A small file may unpack to gigabytes, so a decoder reserves
+    its estimate before it starts, and again whenever the value grows.
 
-    def __init__(self, charge: Charge) -> None:
-        self._charge = charge
+    `copies` is how many of the value will exist at once.
+    """
+
+    def __init__(self, charge: Charge, copies: int = 1) -> None:
+        self.charge = charge
         self.reserved = 0
+        self._copies = copies
 
     @classmethod
     def of_machine(cls, name: str) -> Budget:
-        """For a value that no server has set a limit for: a quarter of this machine's memory."""
-        import psutil
-
-        limit = psutil.virtual_memory().total // 4
+        """For a value that no server has set a limit for: half of this machine's memory."""
+        limit, used = host_memory().total // 2, 0
 
         def charge(size: int) -> None:
-            if budget.reserved + size > limit:
+            nonlocal used
+            if (used := used + size) > limit:
                 raise InvalidRequest(
-                    f"{name} takes over {limit:,} bytes when decoded, a quarter of this machine's "
+                    f"{name} takes over {limit:,} bytes when decoded, half of this machine's "
                     "memory. Cut it into parts, or scale it down."
                 )
 
-        budget = cls(charge)
-        return budget
+        return cls(charge)
 
     def reserve(self, total: int) -> None:
-        """Make sure that `total` bytes in all are counted for this value."""
+        """Make sure that a value of `total` bytes is counted."""
         if total > self.reserved:
-            self._charge(total - self.reserved)
+            self.charge((total - self.reserved) * self._copies)
             self.reserved = total
 
 
@@ -52,7 +55,7 @@ def is_file(source: Any) -> bool:
 
 
 @contextmanager
-def open_file(source: Any, kind: str, name: str) -> Iterator[tuple[BinaryIO, str]]:
+def open_file(source: Any, name: str) -> Iterator[tuple[BinaryIO, str]]:
     """A path, bytes or a data: URL as a file, with `name` extended by the path if there is one."""
     if isinstance(source, str) and source[:5].lower() == "data:":
         source = from_data_url(source, name)
@@ -65,7 +68,7 @@ def open_file(source: Any, kind: str, name: str) -> Iterator[tuple[BinaryIO, str
     if not os.path.isfile(path):  # Opening a pipe would block.
         is_url = given.lower().startswith(("http://", "https://"))
         hint = " Only the server fetches URLs: download the file first." if is_url else ""
-        raise InvalidRequest(f"{name}: there is no {kind} file {given[:200]!r}.{hint}")
+        raise InvalidRequest(f"{name}: there is no file {given[:200]!r}.{hint}")
     try:
         with open(path, "rb") as file:
             yield file, f"{name} ({given})"

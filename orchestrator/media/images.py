@@ -18,15 +18,16 @@ from orchestrator.wire.values import as_array, is_a
 # EPS is left out because Pillow runs Ghostscript on it, and icons because it decodes them on open.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "TGA")
 _DAMAGED = (OSError, ValueError, SyntaxError, EOFError, struct.error)
-_PIXEL_BYTES = 4  # Pillow pads RGB.
+# Bytes for each pixel, besides the packed copies that are sent on. Pillow's own image takes 4, and
+# some decoders keep whole images of their own.
+_WORKING_BYTES = {"WEBP": 12, "AVIF": 8, "JPEG2000": 20}
 
 
 @contextmanager
 def open_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
     """The image with only its header read. Pillow's errors become `InvalidRequest`."""
     file.seek(0)
-    Image.init()
-    formats = [each for each in _FORMATS if each in Image.OPEN]
+    formats = _formats()
     try:
         with Image.open(file, formats=formats) as image:
             yield image
@@ -43,15 +44,28 @@ def open_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
 
 
 def is_image(file: BinaryIO) -> bool:
-    with suppress(InvalidRequest), open_image(file, ""):
+    """Whether the file starts as an image does, even as one with too many pixels to decode."""
+    file.seek(0)
+    try:
+        with Image.open(file, formats=_formats()):
+            return True
+    except Image.DecompressionBombError:
         return True
-    return False
+    except _DAMAGED:
+        return False
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [each for each in _FORMATS if each in Image.OPEN]  # An old Pillow has no AVIF.
 
 
 def read(file: BinaryIO, name: str, budget: Budget) -> Image.Image:
     """The file's first frame, upright, in the mode that it is stored in."""
     with open_image(file, name) as image:
-        budget.reserve(image.width * image.height * _PIXEL_BYTES)
+        pixels = image.width * image.height
+        budget.charge(pixels * _WORKING_BYTES.get(str(image.format), 4))
+        budget.reserve(pixels * (4 if image.mode[0] in "IF" else len(image.getbands())))
         image.load()
         return upright(image)
 

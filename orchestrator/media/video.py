@@ -17,6 +17,7 @@ from orchestrator.wire.values import Video
 
 _USUAL_FPS = 25.0  # FFmpeg's, for a file that gives no timing.
 _UNSPECIFIED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED.
+_ANIMATION_WORKING_BYTES = 24  # For each pixel, while Pillow lays one frame over the last.
 _HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 
 
@@ -64,7 +65,7 @@ def read(file: BinaryIO, name: str, budget: Budget) -> Video:
             for frame in frames_of(container, track, refusal)
         )
         frames = _stack(timed, fps, budget, refusal)
-    return Video(frames, fps, audio.read_track(file, name, budget, start_s))
+    return Video(frames, fps, audio.read_track(file, name, budget, start_s=start_s))
 
 
 def _read_animation(file: BinaryIO, name: str, budget: Budget) -> Video:
@@ -72,6 +73,7 @@ def _read_animation(file: BinaryIO, name: str, budget: Budget) -> Video:
     with images.open_image(file, name) as image:
         count = getattr(image, "n_frames", 1)  # Only formats that can have several declare it.
         budget.reserve(count * image.width * image.height * 3)
+        budget.charge(image.width * image.height * _ANIMATION_WORKING_BYTES)
         times = [0.0]
         for frame in ImageSequence.Iterator(image):
             budget.reserve(count * frame.width * frame.height * 3)  # A GIF's frames can grow.

@@ -18,6 +18,7 @@ from orchestrator.config.contents import counterpart_path, digest_file, project_
 from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import ConfigError
+from orchestrator.media.admission import InputMedia, stage_input_media
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.replicas import Fleet, Order, Phase, Replica
 from orchestrator.wire import messages as m
@@ -35,8 +36,9 @@ class Timeouts:
 
 class Loader:
     def __init__(self, fleet: Fleet, on_files: OnFiles | None = None) -> None:
-        self.traits: dict[int, StageTraits] = {}  # By stage id, as is the next.
+        self.traits: dict[int, StageTraits] = {}  # By stage id, as are the next two.
         self.output_types: dict[int, str | None] = {}
+        self.input_media: dict[int, InputMedia] = {}
         self.orders: dict[int, Order] = {}  # By position, once the arguments have been checked.
         self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
         self.code: dict[int, dict[str, str]] = {}  # By position: the digest of each user's module.
@@ -75,6 +77,8 @@ class Loader:
                 self.order_of(replica).fetched = message.engine_args
         elif isinstance(message, m.Ready) and phase == "loading":
             self.output_types[replica.spec.stage_id] = message.output_type
+            media = stage_input_media(replica.spec, message.input_media)
+            self.input_media[replica.spec.stage_id] = media
             replica.phase, replica.due = "loaded", inf
             replica.batch, replica.followers = message.max_batch_size, message.followers
         return None

@@ -16,6 +16,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.api.params import LoRARequest
+from orchestrator.media.admission import check_media, media_in
 from orchestrator.media.decoding import KINDS
 from orchestrator.server.errors import invalid
 from orchestrator.server.shape import Shape
@@ -46,6 +47,7 @@ class Reader(Values):
     async def prompt(self, given: Any, shape: Shape, where: str = "prompt") -> Any:
         """A prompt, as `generate` takes it, from its JSON form."""
         prompt = await _read(self._prompt, given, where)
+        check_media(media_in(prompt), shape.input_media)
         if shape.needs_sound and not _holds_sound(prompt):
             raise invalid("This model listens, so its prompt must hold audio.")
         return prompt

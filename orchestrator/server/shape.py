@@ -51,6 +51,7 @@ class Shape:
         ]
         finals = (stage for stage in self.stages if stage.final)
         self.finals = sorted(finals, key=lambda stage: len(self.upstream([stage])))
+        self.input_media = omni._input_media()
         self.needs_sound = any(map(self._hears_client, self.stages))
 
     def giving(self, kind: str) -> list[StageShape]:

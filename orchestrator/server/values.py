@@ -124,11 +124,12 @@ class Values:
             return self._special(given, where, depth)
         return {key: self.value(item, member(where, key), depth + 1) for key, item in given.items()}
 
-    def media(self, kind: str, source: str | bytes, where: str) -> Any:
+    def media(self, kind: str, source: str | bytes, where: str, *, mono: bool = False) -> Any:
         """An audio, image or video value, from a file's bytes or a URL or path that is allowed."""
         data = self._load(source, where) if isinstance(source, str) else source
         with client_error(where):
-            return decode_file(kind, data, where, Budget(self._charge))
+            budget = Budget(self._charge, copies=2)  # The second goes to the pipeline.
+            return decode_file(kind, data, where, budget, mono=mono)
 
     def _load(self, address: str, where: str) -> bytes:
         data = self._sources.read(address, where)

@@ -12,6 +12,8 @@ from PIL import Image
 
 from orchestrator.wire.errors import Refused, subclass
 
+_STRIP_PIXELS = 2**18
+
 
 def flatten(image: Image.Image) -> dict[str, Any]:
     kind = type(image)
@@ -19,7 +21,7 @@ def flatten(image: Image.Image) -> dict[str, Any]:
         raise subclass(kind, "make it a plain image with .copy()")
     try:
         image.load()
-        pixels = image.tobytes()
+        pixels = _pixels(image)
     except (OSError, ValueError, AssertionError) as error:  # Pillow asserts on a closed file.
         reason = str(error) or "its file is closed"
         raise Refused(f"is an image whose pixels cannot be read: {reason}") from None
@@ -32,6 +34,17 @@ def flatten(image: Image.Image) -> dict[str, Any]:
     if image.palette is not None and image.mode in ("P", "PA"):
         parts["palette"] = [bytes(image.getpalette(None) or ()), image.palette.mode]
     return parts
+
+
+def _pixels(image: Image.Image) -> bytes | bytearray:
+    """`tobytes`, in strips: for a whole image it would hold its result twice."""
+    rows = max(_STRIP_PIXELS // max(image.width, 1), 1)
+    if image.height <= rows:
+        return image.tobytes()
+    pixels = bytearray()
+    for top in range(0, image.height, rows):
+        pixels += image.crop((0, top, image.width, min(top + rows, image.height))).tobytes()
+    return pixels
 
 
 def rebuild(parts: dict[str, Any]) -> Image.Image:

@@ -281,6 +281,7 @@ class Ready(_Message):
     max_batch_size: Annotated[int, msgspec.Meta(ge=1)]
     output_type: str | None
     followers: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
+    input_media: tuple[str, ...] | None = None
 
 
 class StartFailed(_Message):

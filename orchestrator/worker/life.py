@@ -104,7 +104,8 @@ class Life:
         else:
             driver = make_driver(*parts)
         batch = stage.max_batch_size if traits.stepped or traits.batches else 1
-        self._say(m.Ready(batch, stage.output_type, tenant.followers))
+        media = None if stage.input_media is None else tuple(stage.input_media)
+        self._say(m.Ready(batch, stage.output_type, tenant.followers, media))
         driver.outbox.take_files_used = files.take
         return driver
 

@@ -21,6 +21,12 @@ class Stage:
     output_type: str | None = None
     """The `final_output_type`, unless the pipeline file says otherwise."""
 
+    input_media: Sequence[str] | None = None
+    """Which of "audio", "image" and "video" it reads from a prompt. None means any.
+
+    A prompt with media that no stage reads is refused.
+    """
+
     listens: ClassVar[bool] = False
     """Whether it writes down speech. A server then hands it only sound, never a client's text."""
 

@@ -10,6 +10,7 @@ from orchestrator.config.graph import OUTPUT_TYPES, StageTraits
 from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
 from orchestrator.errors import ConfigError, InvalidRequest
+from orchestrator.media.decoding import KINDS
 from orchestrator.redaction import remember_secrets
 from orchestrator.wire import messages as m
 from orchestrator.wire import modules
@@ -55,6 +56,8 @@ class Tenant:
             raise ConfigError(f"max_batch_size must be 1 or more, not {stage.max_batch_size!r}")
         if stage.output_type not in (None, *OUTPUT_TYPES):
             raise ConfigError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}")
+        if not set(stage.input_media or ()) <= set(KINDS):
+            raise ConfigError(f"input_media must be a list of some of {', '.join(KINDS)}")
         stage.warmup()
         if not self._inline:
             accelerator.tidy_after_loading()

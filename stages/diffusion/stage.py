@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -123,3 +124,6 @@ class Diffusion(RunnerStage):
             self._runner = WholeRunner(self.pipeline, cache, self._ranks, continuation)
             self.output_type = self._runner.output_type
             self.max_batch_size = 1
+        takes_image = "image" in inspect.signature(self.pipeline.__call__).parameters
+        if not takes_image and type(self) is Diffusion:  # A user's subclass may read media itself.
+            self.input_media = ()

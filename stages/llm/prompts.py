@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -69,7 +68,6 @@ class PromptReader:
         self._model = model
         self._system_prompt = system_prompt
         self._chats = chat_template and bool(model.tokenizer.chat_template)
-        self._told_of_media = False
 
     def read(self, prompt: dict[str, Any], mix: Mix = ()) -> list[int]:
         """The prompt's tokens, with the trigger words of `mix` if it is text."""
@@ -95,12 +93,6 @@ class PromptReader:
 
     def messages_in(self, prompt: dict[str, Any]) -> Messages | None:
         """The prompt's messages, and its text as one more. None if it has token ids."""
-        # It can't be refused, since a later stage may be the one that reads it.
-        if prompt.get("multi_modal_data") is not None and not self._told_of_media:
-            self._told_of_media = True
-            logging.getLogger("omni_run").warning(
-                "A language model reads only text: multi_modal_data has no effect on this stage."
-            )
         text, messages, ids = (prompt.get(k) for k in ("prompt", "messages", "prompt_token_ids"))
         if ids is not None:
             if messages is not None:

@@ -115,7 +115,9 @@ def test_a_named_pipe_is_read_like_a_file(tmp_path):
         ("a.json", b'["a",\n// more\n"b"]', "a.json:2: not JSON.* no comments"),
         ("a.json", b'["a",\n7,\n"b",\n{"prompt": }]', "(?s)a.json:2: expected.*a.json:4: not JSON"),
         ("a.jsonl", b"{'prompt': 'a'}\n", "a.jsonl:1: not JSON .' where JSON needs"),
-        ("a.pdf", b"%PDF", r"\.pdf files are not prompt files"),
+        ("a.pdf", b"%PDF-1.7", "a PDF"),
+        ("a.yaml", b"stage_args: []", r"\.yaml files are not prompt files"),
+        ("a.parquet", b"PAR1\0\0\0\0", "a.parquet is not text"),
     ],
 )
 def test_unreadable_files_are_refused_by_name(tmp_path, name, content, message):
@@ -291,7 +293,7 @@ def test_the_longest_prompt(tmp_path, jsonl):
 
 
 def test_media_files_and_folders(tmp_path, caplog):
-    with pytest.raises(ConfigError, match="holds no audio or image files"):
+    with pytest.raises(ConfigError, match="holds no audio, image or video files"):
         read(tmp_path)
     for name in ("b.WAV", "a.png", "._a.png", "notes.md"):
         (tmp_path / name).touch()

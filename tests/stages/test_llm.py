@@ -301,12 +301,6 @@ def test_half_a_character_is_the_prompts_fault(llm):
         llm.add(ask("Hello \ud83d"))
 
 
-def test_media_that_it_cannot_read_are_mentioned_once(tiny, caplog):
-    prompt = {"prompt": PROMPT, "multi_modal_data": {"image": "for the next stage"}}
-    run(LLM(tiny.folder), ask(prompt, max_tokens=1), ask(prompt, max_tokens=1))
-    assert caplog.text.count("multi_modal_data has no effect") == 1
-
-
 def test_messages_need_a_template(llm):
     with pytest.raises(InvalidRequest, match="need a chat template"):
         llm.add(ask({"messages": CHAT}))

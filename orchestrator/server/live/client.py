@@ -21,9 +21,8 @@ from orchestrator.server.live import messages
 from orchestrator.server.live.presenter import Presenter
 from orchestrator.server.live.step import Step
 from orchestrator.server.live.transport import Gone, Socket
-from orchestrator.server.live.uploads import Budget, Kept, Uploads
+from orchestrator.server.live.uploads import Budget, Uploads, decode_upload
 from orchestrator.server.models import Model
-from orchestrator.server.prompts import Reader
 from orchestrator.server.service import service_of
 
 _LOADING_POLL_S = 0.1
@@ -146,19 +145,15 @@ class Client:
             microphone.end()
 
     async def _upload(self, upload: messages.Upload) -> None:
-        self._seated()
-        size = 0
+        read = self._seated()[0].shape.input_media
         with self._service.capacity.admit() as ticket:
-
-            def charge(more: int) -> None:
-                nonlocal size
-                ticket.charge(more)
-                size += more
-
-            reader = Reader(self._service.sources, charge)
-            value = await asyncio.to_thread(reader.media, upload.kind, upload.data, "data")
-        evicted = self._uploads.add(upload.name, Kept(upload.kind, value, size))
-        await self._send("uploaded", name=upload.name, bytes=size, evicted=evicted)
+            kept = await asyncio.to_thread(
+                decode_upload, upload, read, self._service.reader(ticket)
+            )
+        evicted = self._uploads.add(upload.name, kept)
+        await self._send(
+            "uploaded", name=upload.name, kind=kept.kind, bytes=kept.size, evicted=evicted
+        )
 
     async def _interrupt(self) -> None:
         """The step is not cancelled: a segment that its stage has finished belongs in the video."""

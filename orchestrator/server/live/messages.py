@@ -38,8 +38,8 @@ class EndInput(_Message, tag="end_input"):
 
 class Upload(_Message, tag="upload"):
     name: Name
-    kind: Literal["audio", "image", "video"]
     data: bytes
+    kind: Literal["audio", "image", "video"] | None = None
 
 
 class Interrupt(_Message, tag="interrupt"):

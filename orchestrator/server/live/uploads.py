@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.server.errors import conflict, invalid, overloaded, too_large
+from orchestrator.media.admission import InputMedia, check_media, is_for_listening
+from orchestrator.media.probe import kinds_in
+from orchestrator.server.errors import client_error, conflict, invalid, overloaded, too_large
+from orchestrator.server.live.messages import Upload
+from orchestrator.server.values import Values
+from orchestrator.wire.values import Audio, Video
 
 _MOST_FILES = 64
 _FULL_SESSIONS = 8  # All sessions together may hold as much as this many full ones.
@@ -75,6 +81,32 @@ class Uploads:
     def clear(self) -> None:
         self._budget.used -= _size(self._kept)
         self._kept = {}
+
+
+def decode_upload(upload: Upload, read: InputMedia, values: Values) -> Kept:
+    """Decodes an upload for a pipeline that reads these kinds of media. It blocks.
+
+    A browser takes a file's kind from its suffix, so the client's word only chooses among those
+    that the file holds.
+    """
+    held = kinds_in(io.BytesIO(upload.data))
+    if not held:
+        raise invalid("data cannot be read as an image, as sound or as video.", "data")
+    kind = upload.kind if upload.kind in held else held[0]
+    if "audio" in held and is_for_listening(read):
+        kind = "audio"
+    with client_error("data"):
+        check_media([kind], read)
+    value = values.media(kind, upload.data, "data")
+    return Kept(kind, value, _bytes_held(value))
+
+
+def _bytes_held(value: Any) -> int:
+    if isinstance(value, Audio):
+        return value.samples.nbytes
+    if isinstance(value, Video):
+        return value.frames.nbytes + (value.audio.samples.nbytes if value.audio else 0)
+    return int(value.width * value.height * 4)  # Pillow pads RGB.
 
 
 def _size(kept: dict[str, Kept]) -> int:

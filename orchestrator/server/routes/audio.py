@@ -13,6 +13,7 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 
+from orchestrator.media.admission import is_for_listening
 from orchestrator.media.audio_formats import AUDIO_FORMATS, PCM_RATE, AudioEncoder, encode_audio
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Filled, Upload, fields_of
@@ -112,7 +113,8 @@ async def transcribe(request: Request, task: str | None = None) -> Response:
     for name in ("language", "prompt"):
         order.give(name, fields.take(name, str, None) or None)
     await order.give_rest(fields)
-    audio = await asyncio.to_thread(order.reader.media, "audio", upload.data, "file")
+    mono = is_for_listening(model.shape.input_media)
+    audio = await asyncio.to_thread(order.reader.media, "audio", upload.data, "file", mono=mono)
     parts, seconds = order.run([{"prompt": audio}]), len(audio.samples) / audio.sample_rate
     if streams:
         return event_stream(_transcript_events(parts))

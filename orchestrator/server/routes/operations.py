@@ -8,6 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
 from starlette.responses import Response
 
+from orchestrator.media.decoding import KINDS
 from orchestrator.server.health import SERVING, health_of, worst
 from orchestrator.server.models import Model
 from orchestrator.server.responses import json_response
@@ -55,7 +56,13 @@ async def metrics(request: Request) -> Response:
 def _card(model: Model, name: str) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": model.created, "owned_by": "omni-run"}
     kinds = [stage.kind for stage in model.shape.finals] if model.loaded else []
-    return {**card, "output_modalities": list(dict.fromkeys(filter(None, kinds)))}
+    card["output_modalities"] = list(dict.fromkeys(filter(None, kinds)))
+    return {**card, "input_media": _input_media(model) if model.loaded else []}
+
+
+def _input_media(model: Model) -> list[str]:
+    read = model.shape.input_media
+    return sorted(KINDS if read is None else read)
 
 
 def _overall(service: Service, models: dict[str, dict[str, Any]]) -> str:
@@ -79,6 +86,7 @@ def _status(model: Model) -> dict[str, Any]:
             "metrics": _brief(figures["stages"][stage.position]),
         }
     status |= {"requests": _brief(figures["requests"]), "needs_sound": model.shape.needs_sound}
+    status["input_media"] = _input_media(model)
     return {**status, "status": health["status"]}
 
 

@@ -1,0 +1,27 @@
+"""Tells what a file holds from its content. A name or a media type may be missing or wrong."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import BinaryIO
+
+from orchestrator.errors import InvalidRequest
+from orchestrator.media.containers import main_track, open_container
+from orchestrator.media.images import is_image
+
+_HEIF_BRANDS = ("heic", "heix", "mif1")  # Photos, though FFmpeg shows their tiles as video tracks.
+
+
+def kinds_in(file: BinaryIO) -> list[str]:
+    """The kinds of media in the file: none, an image, or video and audio in that order."""
+    if is_image(file):
+        return ["image"]
+    with suppress(InvalidRequest), open_container(file, "") as container:
+        if container.metadata.get("major_brand") in _HEIF_BRANDS:
+            return ["image"]
+        tracks = {kind: main_track(container, kind) for kind in ("video", "audio")}
+        # FFmpeg guesses at a format for almost any bytes, but then finds no pixel or sample format.
+        return [
+            kind for kind, track in tracks.items() if track and track.codec_context and track.format
+        ]
+    return []
