@@ -176,6 +176,7 @@ class Engine:
             try:
                 self._assemble(closers)
                 self._start()
+                self._family.before_requests = False
                 if self._closing:
                     raise EngineDeadError("the engine was closed while it was starting")
                 if not self._setup.check_only:
@@ -197,7 +198,8 @@ class Engine:
         """Make the parts, which end in the opposite order."""
         setup, fleet, cluster = self._setup, self.fleet, self._setup.cluster
         self.recorder = closers.enter_context(closing(Recorder(setup.pipeline, setup.wishes)))
-        family = closers.enter_context(closing(Family()))
+        family = self._family = closers.enter_context(closing(Family()))
+        family.before_requests = True
         self._pool = pool = Pool(setup.pipeline.shm_limit, family.folder)
         self._hub = closers.enter_context(closing(Hub(self._bell)))
         if not portable():

@@ -41,6 +41,7 @@ class Family:
         self.folder = tempfile.mkdtemp(prefix="omni-run-")
         self.mark = f"{self.folder}:"  # How the mark of each of its workers begins.
         self.ending = False  # Then one search for strays serves all the workers.
+        self.before_requests = False  # Until then, what workers print can quote no prompt.
         # A worker's replacement starts as the first did, whatever the program has changed since.
         self.environment = dict(os.environ)
         self.search_path = [os.path.abspath(entry) for entry in sys.path]
@@ -158,10 +159,13 @@ class WorkerProcess:
             cause = "was killed by SIGKILL, most likely because the machine ran out of memory"
         else:
             cause = "was killed by SIGKILL, sent by a user or for being out of memory"
-        # The cause goes to every caller that waits on this worker, and the lines may quote prompts.
-        if status and not self._family.ending and (lines := self._output.last_lines()):
-            quoted = "\n".join(f"  {line}" for line in lines)
-            log.warning("%s: the last lines that its worker printed:\n%s", self._label, quoted)
+        if lines := self._output.last_lines():
+            quoted = "The last lines that it printed:\n" + "\n".join(f"  {x}" for x in lines)
+            if self._family.before_requests:
+                return f"{cause}\n{quoted}"
+            # The cause goes to every caller that waits on this worker, and these may be strangers.
+            if status and not self._family.ending:
+                log.warning("%s: a worker has ended. %s", self._label, quoted)
         return cause
 
 

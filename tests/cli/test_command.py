@@ -52,7 +52,7 @@ def test_a_run_fills_the_folder_and_prints_its_results(monkeypatch):
     with wave.open("out/audio/000001.wav") as sound:
         assert sound.getnframes() == len("YO!")
     run = json.loads(Path("out/run.json").read_text())
-    assert (run["format_version"], run["summary"]["ok"]) == (1, 2)
+    assert (run["format_version"], run["summary"]["ok"]) == (2, 2)
     assert run["pipeline"]["stage_args"][0]["engine_args"]["suffix"] == "${oc.env:CLI_TEST_SUFFIX}"
     assert [worker["stage_id"] for worker in run["placement"]["workers"]] == [0, 1]
     assert len(run["memory"]) == 3 and all(each["peak_rss_bytes"] > 0 for each in run["memory"])

@@ -51,7 +51,7 @@ def test_a_death_harms_nobody_and_status_tells_of_it(start, tmp_path):
 @pytest.mark.parametrize("kind", ["Scripted", "ScriptedBatch"])
 @pytest.mark.parametrize(
     ("action", "cause"),
-    [("exit", ["code 3", "about to exit"]), ("sys.exit", ["code 4"]), ("segv", ["SIGSEGV"])],
+    [("exit", ["code 3"]), ("sys.exit", ["code 4"]), ("segv", ["SIGSEGV"])],
 )
 def test_a_deadly_prompt_fails_alone_and_never_uses_up_restarts(
     start, tmp_path, kind, action, cause

@@ -168,7 +168,7 @@ def test_without_retries_a_batch_that_raises_fails_whole_and_runs_once(start, tm
     runtime = {"max_retries": 0, "max_batch_size": 2, "batch_wait_ms": 60_000}
     omni = start(chain("Batcher", engine_args={"log": str(tmp_path / "log")}, runtime=runtime))
     outputs = run(omni, ["raise", "fine"])
-    assert all("in process_batch" in out.error.traceback for out in outputs)
+    assert all("ValueError in a call shared" in out.error.message for out in outputs)
     assert (tmp_path / "log").read_text().split() == ["2"]
 
 
