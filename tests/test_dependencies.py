@@ -25,6 +25,8 @@ INSTALLS = {
     "stages/diffusion/cache_dit.py": ["models,cache"],
     "stages/hub/modelscope.py": ["modelscope"],
     "stages/hub/*": ["models", "piper"],
+    "stages/speech/amounts.py": ["piper"],
+    "stages/speech/markdown.py": ["piper"],
     "stages/speech/tts.py": ["piper"],
     "stages/speech/sentences.py": ["piper"],
     "stages/*": ["models"],

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import re
 
+from .markdown import FENCE_LINE, MarkdownReader
+
 MAX_SENTENCE = 300
 """Longer text is cut at a clause or a word: Piper's memory grows with the square of the length."""
 
-_END = re.compile(r"""(\S*?)([.!?…।؟]+)["'”’»)\]*_`]*$""")  # noqa: RUF001
-_UNSPACED_ENDS = "。！？"  # noqa: RUF001
+_END = re.compile(r"""(\S*?)([.!?…।؟]+)["'”’»)\]*_`~]*$""")  # noqa: RUF001
+_UNSPACED_ENDS = tuple("。！？")  # noqa: RUF001
 _CLAUSE = re.compile(r"[,;:—]\s|[，、；]")  # noqa: RUF001
 _SHORTEST_CLAUSE = 20  # A shorter one would be over long before the rest is ready.
 _ABBREVIATION = re.compile(
@@ -20,23 +22,21 @@ _ABBREVIATION = re.compile(
     r"|Jan|Feb|Aug|Sept?|Oct|Nov|Dec|[A-HJ-Z]|(\w\w?\.)+[^\W\d])"
 )
 _LIST_NUMBER = re.compile(r"[\s>#*_]*\d{1,3}\.[*_]*")
-_FENCE = re.compile(r"\s*(```|~~~)[^`]*$")
+_SPOKEN_LIST_NUMBER = re.compile(r"^(\d{1,3})[.)] ")
+_LAST_SPACE = re.compile(r".*[^\d\s$€£¥]\s", re.DOTALL)  # Not the one in "$5 million".
 
-_LINE_MARKUP = [
-    (re.compile(r"^(\s*(>|#{1,6}\s|[-*+•]\s|\[[ xX]\]\s))+"), ""),
-    (re.compile(r"^[\s*_]*(\d{1,3})[.)][*_]*\s"), r"\1, "),
-]
-_INLINE_MARKUP = [
-    (re.compile(r"!?\[|\]\([^)]*\)?|\]"), ""),  # A link's text stays, and its address goes.
-    (re.compile(r"<?https?://(?:www\.)?([\w-]+(?:\.[\w-]+)*)(?:\S*[\w/>])?"), r"\1"),
-    (re.compile(r"</?[a-zA-Z][a-zA-Z0-9]*(\s+[\w-]+=[^<>]*)?\s*/?>"), " "),
-    (re.compile(r"(?<=\d)\*(?=\d)| \* "), " \N{MULTIPLICATION SIGN} "),
-    (re.compile(r"[*`\\]|~~"), ""),
-    (re.compile(r"^\s*\||\|\s*$|_|\s#+\s*$"), " "),
-    (re.compile(r"\s*\|"), ","),
-    # Control characters, halves of characters, and emoji, whose names would be read out.
-    (re.compile("[\0-\x1f\x7f\ud800-\udfff\ufffd\ufe0f\u2600-\u27bf\U0001f000-\U0001faff]"), " "),
-]
+# Spans that are not for the listener: a model's reasoning, and HTML's comments.
+_HIDDEN = {"<think>": "</think>", "<thinking>": "</thinking>", "<!--": "-->"}
+_OPENERS = tuple(_HIDDEN)
+# The end of a text that is in an address, well past its host, or in a link's title or a tag.
+_IN_LONG_ADDRESS = re.compile(r"(https?://|\]\(|=\")[!#-'*-;=?-~]{64}$")
+_ADDRESS_CHAR = re.compile(r"[!#-'*-;=?-~]")
+_IN_MARKUP = re.compile(r"\]\([^\s)]+ \"[^\"\n]*$|<\w+ [^<>\n]*=\"[^\"\n]*$")
+_ADDRESS = re.compile(r"<?https?://(?:www\.)?([\w-]+(?:\.[\w-]+)*)(?:[!-~]*[\w/>])?", re.ASCII)
+# Control characters, halves of characters, and bullets and emoji, whose names would be read out.
+_UNSPOKEN = re.compile(
+    "[\0-\x1f\x7f\ud800-\udfff\ufffd\ufe0f\u2022\u2600-\u27bf\U0001f000-\U0001faff]"
+)
 
 
 class Sentences:
@@ -47,36 +47,81 @@ class Sentences:
 
     def __init__(self, *, first_clause: bool = False) -> None:
         self._in_a_hurry = first_clause
+        self._markdown = MarkdownReader()
         self._pending = ""
         self._starts_line = True  # Whether `_pending` does.
-        self._in_code = False
+        self._after_return = False
+        self._in_long_address = False
+        self._hidden: _HiddenSpan | None = None
+        self._openers = _OPENERS
 
     def feed(self, text: str) -> list[str]:
         pieces = []
         for char in text:
-            if (length := self._whole_before(char)) and (piece := self._take(length)):
+            after_return, self._after_return = self._after_return, char == "\r"
+            if char == "\ufeff" or (after_return and char == "\n"):
+                continue
+            if piece := self._add("\n" if char == "\r" else char):
                 pieces.append(piece)
                 self._in_a_hurry = False
-            self._pending += char
         return pieces
 
     def flush(self) -> list[str]:
         """What is left at the end of the text."""
+        pieces = []
+        # Reasoning that was cut short starts a line. Within a line, the tag was only mentioned.
+        while (span := self._hidden) and not span.starts_line:
+            self._hidden = None
+            self._openers = tuple(each for each in self._openers if each != span.opener)
+            pieces += self.feed(span.opener + "".join(span.chars))
         rest = self._take(len(self._pending))
-        return [rest] if rest else []
+        return [*pieces, rest] if rest else pieces
+
+    def _add(self, char: str) -> str:
+        """Take in one character, and return the sentence that it shows to be whole, if any."""
+        if self._hidden:
+            self._hidden = None if self._hidden.ends_with(char) else self._hidden
+            return ""
+        # Only an address's host is spoken. Left whole, a long one would be cut like a sentence.
+        if self._in_long_address and _ADDRESS_CHAR.match(char):
+            return ""
+        piece = self._take(length) if (length := self._whole_before(char)) else ""
+        self._pending += char
+        self._in_long_address = self._is_in_long_address()
+        if self._pending.endswith(self._openers) and not self._is_in_code():
+            start = self._pending.rindex("<")
+            opener, self._pending = self._pending[start:], self._pending[:start]
+            starts_line = self._starts_line and not self._pending.strip()
+            self._hidden = _HiddenSpan(opener, starts_line)
+        return piece
+
+    def _is_in_long_address(self) -> bool:
+        return " " not in self._pending[-64:] and bool(_IN_LONG_ADDRESS.search(self._pending))
+
+    def _is_in_code(self) -> bool:
+        return self._markdown.in_code or self._pending.count("`") % 2 == 1
 
     def _whole_before(self, char: str) -> int:
         """How much of the pending text is complete, given that `char` comes next."""
         pending = self._pending
-        if self._in_a_hurry and _ends_clause(pending, char):
-            return len(pending)
         if pending.endswith("\n"):
-            markup = self._in_code or _FENCE.match(pending) or pending.startswith("#")
-            if markup or not char.islower():  # Otherwise a paragraph was wrapped here.
-                return len(pending)
-        elif pending.endswith(tuple(_UNSPACED_ENDS)) or (char.isspace() and self._ends_sentence()):
+            markup = self._markdown.in_code or self._may_be_fence() or pending.startswith("#")
+            if markup or not char.islower() or pending.isspace():
+                return len(pending)  # Otherwise a paragraph was wrapped here.
+        elif self._ends_piece(char) and not self._may_be_fence() and not _IN_MARKUP.search(pending):
             return len(pending)
         return _best_cut(pending) if len(pending) >= MAX_SENTENCE else 0
+
+    def _may_be_fence(self) -> bool:
+        """If so, only the whole line will tell."""
+        return self._starts_line and bool(FENCE_LINE.match(self._pending))
+
+    def _ends_piece(self, next_char: str) -> bool:
+        if self._in_a_hurry and _ends_clause(self._pending, next_char):
+            return True
+        return self._pending.endswith(_UNSPACED_ENDS) or (
+            next_char.isspace() and self._ends_sentence()
+        )
 
     def _ends_sentence(self) -> bool:
         end = _END.match(self._pending.rpartition(" ")[2].rpartition("\n")[2])
@@ -87,14 +132,26 @@ class Sentences:
     def _take(self, length: int) -> str:
         piece, self._pending = self._pending[:length], self._pending[length:]
         starts_line, self._starts_line = self._starts_line, piece.endswith("\n")
-        if starts_line and _FENCE.match(piece):
-            self._in_code = not self._in_code
-            return ""
-        if self._in_code:
-            return ""
-        for pattern, replacement in (_LINE_MARKUP if starts_line else []) + _INLINE_MARKUP:
-            piece = pattern.sub(replacement, piece)
-        return " ".join(piece.split()) if any(char.isalnum() for char in piece) else ""
+        text = _ADDRESS.sub(r"\1", self._markdown.read(piece, starts_line))
+        text = " ".join(_UNSPOKEN.sub(" ", text).split())
+        if starts_line:
+            text = _SPOKEN_LIST_NUMBER.sub(r"\1, ", text)
+        return text if any(char.isalnum() for char in text) else ""
+
+
+class _HiddenSpan:
+    """The text after one of `_HIDDEN`'s openers, which is kept in case it is never closed."""
+
+    def __init__(self, opener: str, starts_line: bool) -> None:
+        self.opener = opener
+        self.starts_line = starts_line
+        self.chars: list[str] = []
+        self._closer = list(_HIDDEN[opener])
+
+    def ends_with(self, char: str) -> bool:
+        """Add a character, and tell whether it closes the span."""
+        self.chars.append(char)
+        return self.chars[-len(self._closer) :] == self._closer
 
 
 def _ends_clause(text: str, next_char: str) -> bool:
@@ -105,4 +162,7 @@ def _best_cut(text: str) -> int:
     """Where to cut overlong text: in its second half, after a clause, or else after a word."""
     half = len(text) // 2
     clauses = [match.end() for match in _CLAUSE.finditer(text, half)]
-    return clauses[-1] if clauses else text.rfind(" ", half) + 1 or len(text)
+    if clauses:
+        return clauses[-1]
+    word = _LAST_SPACE.match(text, half)
+    return word.end() if word else text.rfind(" ", half) + 1 or len(text)

@@ -10,9 +10,6 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-# onnxruntime reports its use to its maker, unless this is set before it loads.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
 import numpy as np
 import onnxruntime
 from piper import PiperConfig, PiperVoice, SynthesisConfig
@@ -21,11 +18,13 @@ from orchestrator import Audio, ConfigError, InvalidRequest, Request, Stage
 
 from ..hub import fetch_model
 from ..hub.files import named_files
+from .amounts import Amounts
 from .sentences import Sentences
 
 _VOICES = "rhasspy/piper-voices"
 _DEFAULT_VOICE = "en_US-ljspeech-medium"
 _VOICE_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-([\w-]+)-(x_low|low|medium|high)")
+_INDEX = re.compile(r"[0-9]{1,9}")
 _PAUSE_S = 0.2
 _QUIETEST_PEAK = 0.05  # Sentences are brought to full scale, but breath alone is not.
 
@@ -72,7 +71,8 @@ class TTS(Stage):
         model_source: str | None = None,
     ) -> None:
         self._path = _find_voice(voice, revision, model_source)
-        self._config = _read_config(self._path)
+        self._config, locale = _read_config(self._path)
+        self._amounts = Amounts(locale)
         self._rate = self._config.sample_rate
         self._voice: PiperVoice | None = None
         self.wake_up(["weights"])
@@ -119,10 +119,15 @@ class TTS(Stage):
 
     def _speaker_id(self, speaker: int | str | None) -> int | None:
         config = self._config
+        # A name comes before an index: the speakers of the LibriTTS voices have names like "3922".
         if isinstance(speaker, str) and speaker in config.speaker_id_map:
             return config.speaker_id_map[speaker]
-        if speaker is None or (isinstance(speaker, int) and 0 <= speaker < config.num_speakers):
-            return speaker
+        if speaker is None:
+            return None
+        if _INDEX.fullmatch(str(speaker)) and int(speaker) < config.num_speakers:
+            return int(speaker)
+        if str(speaker) in config.speaker_id_map:  # As YAML reads such a name without quotes.
+            return config.speaker_id_map[str(speaker)]
         if config.num_speakers == 1:
             raise InvalidRequest(f"This voice has one speaker: leave out speaker={speaker!r}")
         raise InvalidRequest(
@@ -137,6 +142,8 @@ class TTS(Stage):
 
     def _say(self, sentence: str, style: SynthesisConfig) -> Audio:
         assert self._voice is not None, "the stage is asleep"
+        # Piper would take the text between double brackets for phonemes.
+        sentence = self._amounts.spell_out(sentence).replace("[", "[ ")
         # Piper would end a sentence at every "Dr." and initial, so those stops are taken out.
         phonemes: list[str] = []
         for part in self._voice.phonemize(sentence):
@@ -178,11 +185,16 @@ def _find_voice(voice: object, revision: str | None, source: str | None) -> str:
     return path
 
 
-def _read_config(path: str) -> PiperConfig:
+def _read_config(path: str) -> tuple[PiperConfig, str]:
+    """A voice's settings, and its locale, such as `en_US`."""
     try:
         with open(f"{path}.json", "rb") as file:
-            return PiperConfig.from_dict(json.load(file))
-    except (OSError, ValueError, KeyError, TypeError):
+            settings = json.load(file)
+        config = PiperConfig.from_dict(settings)
+        # A voice that a user has trained may name only espeak-ng's voice, such as `en-us`.
+        locale = settings.get("language", {}).get("code") or config.espeak_voice.partition("-")[0]
+        return config, locale
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise ConfigError(
             f"'{path}.json' is missing, or is not a Piper voice's settings. "
             "Put the file that came with the voice beside it."

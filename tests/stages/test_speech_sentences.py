@@ -1,6 +1,8 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markdown_it.parser_block import ParserBlock
+from markdown_it.parser_inline import ParserInline
 
 from omni_run_stages.speech.sentences import MAX_SENTENCE, Sentences
 
@@ -29,8 +31,8 @@ def split(*parts, first_clause=False):
         ("Run:\n```python\nx = 1. Or not.\n```\nthen stop.", ["Run:", "then stop."]),
         ("| a | b |\n|---|---|\n| 1 | 2 |", ["a, b", "1, 2"]),
         ("If a < b and c > d.", None),
-        ("2*3<br>is six \N{PARTY POPPER}", ["2 \N{MULTIPLICATION SIGN} 3 is six"]),
-        ("[[not phonemes]] a\0b\ud800", ["not phonemes a b"]),
+        ("2*3<br>is six \N{PARTY POPPER}", ["2*3 is six"]),
+        ("\ufeff# a\0b\ud800", ["a b"]),
         ("你好。再见。", ["你好。", "再见。"]),
         ("", []),
         (" ... \n*** \N{PARTY POPPER}", []),
@@ -38,6 +40,89 @@ def split(*parts, first_clause=False):
 )
 def test_text_becomes_sentences_to_speak(text, sentences):
     assert split(text) == ([text] if sentences is None else sentences)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "- ```sh\n  ls\n  ```\n",
+        "> ```\n> ls\n> ```\n",
+        "> ```\n> never closed\n",
+        "- ```\n  never closed\n",
+        "````md\n```\nls\n```\n````\n",
+        "~~~\n```\n~~~\n",
+        "```py\ndef f():\n    ```\n    An example.\n```\n",
+        "```sh title. More\r\nls\r\n```\r\n",
+        "```html\n<think> <!--\n```\n",
+        f"```\n{'A long line. ' * 50}\n```\n",
+    ],
+)
+def test_speech_goes_on_after_code(code):
+    assert split(f"Run this.\n\n{code}\nThen go. Now.") == ["Run this.", "Then go.", "Now."]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "2 * 3 * 4 is 2*3*4, or a*b*c, or (a+b)*(c+d)*(e), and not 2**3 or 4**2",
+        "snake_case_name and P(a|b) and x[0][1]",
+        "a < b, and x<y and y>z, and i<b and c>d",
+        "Put a List<int> in <name>",
+        "#1 is C#, at ~5 or -5, in C:\\dir",
+        "[Ann]: Hello",
+        "A 5* hotel",
+    ],
+)
+def test_what_is_not_markdown_stays(text):
+    assert split(text) == split(f"      {text}") == [text]
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ("**One. Two.** _Three. Four_ ~~a. b~~", ["One.", "Two.", "Three.", "Four a.", "b"]),
+        ("**重点。**后面。**注意**内容", ["重点。", "后面。", "注意内容"]),
+        ('[One. Two](/a "A title. More") ends.', ["[One.", "Two ends."]),
+        ("```a. b``` is no fence", ["a. b is no fence"]),
+        ("`a*b*c` and `<b>`, \\*this\\* &amp; that", ["a*b*c and <b>, *this* & that"]),
+        ('<div class="a. b">Shown</div> <answer>too</answer>', ["Shown too"]),
+        (f"![A cat](data:image/png;base64,{'A' * 900}) sits.", ["A cat sits."]),
+        (f"Go to https://a.example/{'x' * 900} now.", ["Go to a.example now."]),
+        ("访问https://a.example了解更多。", ["访问a.example了解更多。"]),
+    ],
+)
+def test_markup_is_left_out_wherever_it_starts_and_ends(text, sentences):
+    assert split(text) == sentences
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ("<think>\nHm. Let me see.\n```\n</think>\n\nParis.", ["Paris."]),
+        ("It is <thinking>Hm. Rome?</thinking>Paris <!-- a. b -->.", ["It is Paris ."]),
+        ("<think>The answer was cut short. Here", []),
+        ("Use the <think> tag. Then go.", ["Use the <think> tag.", "Then go."]),
+        ("From `<think>` to `</think>`.", ["From <think> to </think>."]),
+    ],
+)
+def test_reasoning_is_not_spoken(text, sentences):
+    assert split(text) == sentences
+
+
+@pytest.mark.parametrize("unit", ["A sentence. ", "- An item\n", "```\nls\n", "word ", "*a [b "])
+def test_the_parser_reads_ten_times_as_much_of_ten_times_the_text(unit, monkeypatch):
+    sizes = []
+    for parser in (ParserBlock, ParserInline):
+
+        def parse(self, source, *rest, parse=parser.parse):
+            sizes.append(len(source))
+            return parse(self, source, *rest)
+
+        monkeypatch.setattr(parser, "parse", parse)
+    split(unit * 200)
+    short = sum(sizes)
+    split(unit * 2000)
+    assert 0 < sum(sizes) - short < 11 * short
 
 
 def test_a_sentence_is_given_as_soon_as_it_is_known_to_have_ended():
@@ -72,7 +157,7 @@ def test_text_without_an_end_is_cut_at_the_best_place_and_none_is_lost(unit, joi
     assert all(len(piece) <= MAX_SENTENCE and piece.endswith(ending) for piece in pieces)
 
 
-TOKENS = [*"a1.,! \n*#[)", "Dr", "It", "```", "](", "so " * 60]
+TOKENS = [*"a1.,! \n*#[)", "Dr", "It", "```", "](", "so " * 60, "<think>", "</think>", "\r"]
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -1,8 +1,10 @@
+import json
 import os
 import shutil
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,6 +56,46 @@ def test_a_first_clause_is_spoken_before_its_sentence_ends():
 def test_markdown_is_not_read_out():
     marked = say("## A *very* [good](https://a.example) `day`")
     np.testing.assert_array_equal(marked.samples, say("A very good day").samples)
+
+
+@pytest.mark.parametrize(
+    ("written", "spoken"),
+    [
+        ("It costs $4.50 today.", "It costs four dollars and fifty cents today."),
+        ("- ```sh\n  ls\n  ```\n\nThen close the lid.", "Then close the lid."),
+        ("<think>Is it Rome?</think>Paris.", "Paris."),
+        ("See [[[notes]]].", "See [notes]."),
+    ],
+)
+def test_the_voice_says_what_a_reader_would(written, spoken):
+    np.testing.assert_array_equal(say(written).samples, say(spoken).samples)
+
+
+def voice_with(folder, voice_file, **changes):
+    (voice := folder / "mine.onnx").symlink_to(voice_file)
+    settings = json.loads(Path(f"{voice_file}.json").read_text())
+    Path(f"{voice}.json").write_text(json.dumps(settings | changes))
+    return TTS(str(voice))
+
+
+def test_a_speaker_s_name_comes_before_an_index(tmp_path, voice_file):
+    names = {"3922": 0, "2": 1, "ann": 2}
+    stage = voice_with(tmp_path, voice_file, num_speakers=3, speaker_id_map=names)
+    speakers = ["3922", "2", "ann", "1", 2, 3922]
+    assert [stage._speaker_id(each) for each in speakers] == [0, 1, 2, 1, 2, 0]
+    for unknown in ("3", 3, -1, "bob", True):
+        with pytest.raises(InvalidRequest, match="has no speaker"):
+            stage._speaker_id(unknown)
+
+
+@pytest.mark.parametrize("language", [{"code": "de_DE"}, {}])
+def test_amounts_are_said_in_the_voice_s_language(tmp_path, voice_file, language):
+    stage = voice_with(tmp_path, voice_file, espeak={"voice": "de"}, language=language)
+    written, spoken = (
+        joined(list(stage.process(Request(text, params=TTSParams(**REPEATABLE))))).samples
+        for text in ("4,50 €", "vier Euro fünfzig")
+    )
+    np.testing.assert_array_equal(written, spoken)
 
 
 @pytest.mark.parametrize("text", ["", "...", "```\ncode\n```"])
