@@ -46,7 +46,8 @@ def hear(*inputs, **params):
         else Request(each, params=ASRParams(**params))
         for each in inputs
     ]
-    return listener().process_batch(requests)
+    outputs = listener().process_batch(requests)
+    return [each if isinstance(each, Exception) else each.value for each in outputs]
 
 
 def word_errors(written, heard):

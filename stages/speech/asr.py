@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -16,17 +17,18 @@ from transformers import (
     WhisperForConditionalGeneration,
     WhisperTokenizer,
 )
-from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from orchestrator import Audio, ConfigError, InvalidRequest, Request, decode_media
+from orchestrator import Audio, ConfigError, InvalidRequest, Output, Request, decode_media
 
 from ..hub import HubStage
 from ..torch_setup import pick_device, pick_dtype, quantize
 from ..weights import Sleeper, Weights
-from .windows import Samples, Windows
+from .vad import SAMPLE_RATE, Samples, find_speech, load_model
+from .windows import Windows
 
-_NO_SPEECH = 0.6  # Whisper's own threshold on the chance that a window holds no speech.
+_SAMPLES_A_TIMESTAMP = SAMPLE_RATE // 50
+_TIMESTAMP_ERROR = SAMPLE_RATE // 2  # By about this much, Whisper's times may be early.
 
 # Whisper's `generate` makes a deprecated call to the general one, which no user can mend.
 logging.getLogger("transformers.generation.utils").addFilter(
@@ -40,12 +42,29 @@ class ASRParams:
 
     language: str | None = None
     task: str = "transcribe"
+    prompt: str | None = None
+    # Not `temperature`: one that is meant for a language model goes to every stage with that name.
+    decoding_temperature: float = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.language, str | None):
             raise InvalidRequest(f"language must be text such as 'en', not {self.language!r}")
         if self.task not in ("transcribe", "translate"):
             raise InvalidRequest(f"task must be 'transcribe' or 'translate', not {self.task!r}")
+        if not isinstance(self.prompt, str | None):
+            raise InvalidRequest(f"prompt must be text, not {type(self.prompt).__name__}")
+        temperature = self.decoding_temperature
+        if not (isinstance(temperature, Real) and 0 <= temperature <= 1):
+            raise InvalidRequest(f"decoding_temperature must be from 0 to 1, not {temperature!r}")
+
+
+@dataclass(frozen=True)
+class _Window:
+    """At most 30 s of one recording, which is known by its index among its request's."""
+
+    request: Request
+    recording: int
+    samples: Samples
 
 
 class ASR(Sleeper, HubStage):
@@ -74,58 +93,58 @@ class ASR(Sleeper, HubStage):
         self._features = WhisperFeatureExtractor.from_pretrained(folder)
         self._tokenizer = WhisperTokenizer.from_pretrained(folder)
         self._languages = self._model.generation_config.to_dict().get("lang_to_id") or {}
+        load_model()
 
-    def process_batch(self, requests: list[Request]) -> Sequence[str | Exception]:
+    def process_batch(self, requests: list[Request]) -> Sequence[Output | Exception]:
         errors: dict[Request, Exception] = {}
-        alike: dict[ASRParams, list[tuple[Request, Samples]]] = defaultdict(list)
+        by_params: dict[ASRParams, list[_Window]] = defaultdict(list)
         for request in requests:
             try:
-                self._options(request.params)
-                alike[request.params] += [(request, each) for each in self._read(request)]
+                self._language_options(request.params)
+                by_params[request.params] += self._read(request)
             except InvalidRequest as error:
                 errors[request] = error
-        texts = dict.fromkeys(requests, "")
-        for params, work in alike.items():
-            for start in range(0, len(work), self.max_batch_size):
-                batch = work[start : start + self.max_batch_size]
-                batch = [(request, window) for request, window in batch if not request.cancelled]
-                heard = self._transcribe([window for _, window in batch], params)
-                for (request, _), text in zip(batch, heard, strict=True):
-                    texts[request] += _continuation(texts[request], text)
-        return [errors.get(request, texts[request]) for request in requests]
+        for params, windows in by_params.items():
+            for start in range(0, len(windows), self.max_batch_size):
+                batch = windows[start : start + self.max_batch_size]
+                batch = [window for window in batch if not window.request.cancelled]
+                texts = self._transcribe([window.samples for window in batch], params)
+                for window, text in zip(batch, texts, strict=True):
+                    _append(window.request, window.recording, text)
+        return [errors.get(each) or _output(each.state["transcripts"]) for each in requests]
 
     def process_chunk(self, request: Request, chunk: Any) -> Iterator[str]:
         if "windows" not in request.state:
-            self._options(request.params)
-            request.state.update(windows=self._new_windows(), last="")
+            self._language_options(request.params)
+            request.state["windows"] = Windows(self._features.n_samples)
+            request.state["transcripts"] = [""]
         audio = decode_media("audio", chunk).mono()
         windows = request.state["windows"].feed(audio.samples, audio.sample_rate)
         yield from self._stream(request, windows)
 
-    def finish(self, request: Request) -> Iterator[str]:
+    def finish(self, request: Request) -> Iterator[str | Output]:
         if "windows" in request.state:
             yield from self._stream(request, request.state["windows"].flush())
-        if not request.state.get("last"):
-            yield ""
+        (transcript,) = request.state.get("transcripts", [""])
+        yield Output(None if transcript else "", meta={"transcripts": [transcript]})
 
     def _stream(self, request: Request, windows: list[Samples]) -> Iterator[str]:
         for window in windows:
             (text,) = self._transcribe([window], request.params)
             if text:
-                before, request.state["last"] = request.state["last"], text
-                yield _continuation(before, text)
+                yield _append(request, 0, text)
 
-    def _new_windows(self) -> Windows:
-        return Windows(self._features.sampling_rate, self._features.n_samples)
-
-    def _read(self, request: Request) -> list[Samples]:
-        found = []
-        for clip in _clips(request):
-            windows = self._new_windows()
-            found += windows.feed(clip.mono().samples, clip.sample_rate) + windows.flush()
+    def _read(self, request: Request) -> list[_Window]:
+        recordings, found = _clips(request), []
+        for index, recording in enumerate(recordings):
+            windows = Windows(self._features.n_samples)
+            whole = windows.feed(recording.mono().samples, recording.sample_rate)
+            for samples in whole + windows.flush():
+                found.append(_Window(request, index, samples))
+        request.state["transcripts"] = [""] * len(recordings)
         return found
 
-    def _options(self, params: ASRParams) -> dict[str, Any]:
+    def _language_options(self, params: ASRParams) -> dict[str, Any]:
         """`generate`'s arguments for `params`, which are refused if this model lacks them."""
         name = params.language and params.language.lower()
         code = name and TO_LANGUAGE_CODE.get(name, name)
@@ -139,39 +158,66 @@ class ASR(Sleeper, HubStage):
             )
         return {"language": code, "task": params.task}
 
-    @torch.inference_mode()
+    def _prompt_ids(self, prompt: str | None) -> torch.Tensor | None:
+        """The prompt as the text before the window. Whisper has room only for its last tokens."""
+        if not prompt or prompt.isspace():
+            return None
+        room = self._model.config.max_target_positions // 2 - 1
+        text = f" {prompt.strip()}".replace("<|", "< |")  # So it can't spell a control token.
+        tokens = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)[-room:]
+        start = self._tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        return torch.tensor([start, *tokens], device=self._device)
+
     def _transcribe(self, windows: list[Samples], params: ASRParams) -> list[str]:
-        if not windows:
-            return []
-        rate = self._features.sampling_rate
-        features = self._features(
-            windows, sampling_rate=rate, return_attention_mask=True, return_tensors="pt"
-        ).to(self._device)
-        encoded = self._model.get_encoder()(features.input_features.to(self._dtype))
-        spoken = (self._no_speech(encoded) <= _NO_SPEECH).nonzero().flatten().tolist()
-        texts = [""] * len(windows)
-        if spoken:
-            encoded = BaseModelOutput(last_hidden_state=encoded.last_hidden_state[spoken])
-            rows = self._model.generate(
-                encoder_outputs=encoded,
-                attention_mask=features.attention_mask[spoken],
-                **self._options(params),
-            )
-            decoded = self._tokenizer.batch_decode(
-                rows, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            for index, text in zip(spoken, decoded, strict=True):
-                texts[index] = text.strip()
+        """Each window's text.
+
+        Whisper may stop before a window's end, and its timestamps tell where. If there is speech
+        after that, the rest is decoded as a window of its own.
+        """
+        texts, remaining = [""] * len(windows), dict(enumerate(windows))
+        while remaining:
+            batch, remaining = remaining, {}
+            decoded = self._decode(list(batch.values()), params)
+            for (index, window), (text, end) in zip(batch.items(), decoded, strict=True):
+                texts[index] += _continuation(texts[index], text)
+                if end and find_speech(window[end + _TIMESTAMP_ERROR :]):
+                    remaining[index] = window[end:]
         return texts
 
-    def _no_speech(self, encoded: Any) -> torch.Tensor:
-        """For each window, the chance that it holds no speech. In noise, Whisper makes words up."""
+    @torch.inference_mode()
+    def _decode(self, windows: list[Samples], params: ASRParams) -> list[tuple[str, int]]:
+        """One pass of Whisper: each window's text, and the sample at which it ends, or else 0."""
+        features = self._features(
+            windows, sampling_rate=SAMPLE_RATE, return_attention_mask=True, return_tensors="pt"
+        ).to(self._device)
+        # Given the features, `generate` would run the encoder once more to detect the language.
+        encoded = self._model.get_encoder()(features.input_features.to(self._dtype))
+        rows = self._model.generate(
+            encoder_outputs=encoded,
+            attention_mask=features.attention_mask,
+            return_timestamps=True,
+            force_unique_generate_call=True,
+            prompt_ids=self._prompt_ids(params.prompt),
+            temperature=float(params.decoding_temperature),
+            **self._language_options(params),
+        )
+        return [self._read_tokens(row) for row in rows.tolist()]
+
+    def _read_tokens(self, tokens: list[int]) -> tuple[str, int]:
         config = self._model.generation_config
-        shape = (len(encoded.last_hidden_state), 1)
-        start = torch.full(shape, config.decoder_start_token_id, device=self._device)
-        logits: torch.Tensor = self._model(encoder_outputs=encoded, decoder_input_ids=start).logits
-        # The token's name differs between Whisper's releases, and its place does not.
-        return logits[:, 0].float().softmax(-1)[:, config.no_timestamps_token_id - 1]
+        tokens = tokens[tokens.index(config.decoder_start_token_id) :]  # The prompt comes first.
+        time_zero = config.no_timestamps_token_id + 1
+        words: list[int] = []
+        finished, end = 0, 0  # The words up to the last segment's end, and that end's timestamp.
+        for token in tokens:
+            if token < config.eos_token_id:
+                words.append(token)
+            elif token >= time_zero and len(words) > finished:
+                finished, end = len(words), token - time_zero
+        # A segment with no end was cut short by Whisper's token limit, and is decoded again.
+        words = words[:finished] if end else words
+        text: str = self._tokenizer.decode(words, clean_up_tokenization_spaces=False)
+        return text.strip(), end * _SAMPLES_A_TIMESTAMP
 
 
 def heard_speech(transcript: str, prompt: dict[str, Any]) -> bool:
@@ -200,6 +246,21 @@ def _clips(request: Request) -> list[Audio]:
     if isinstance(request.input, str):
         return [decode_media("audio", request.input)]
     raise InvalidRequest('asr needs sound: put it in the prompt\'s multi_modal_data["audio"]')
+
+
+def _append(request: Request, recording: int, text: str) -> str:
+    """Add a window's text to its recording's transcript, and return what was added."""
+    transcripts: list[str] = request.state["transcripts"]
+    added = _continuation(transcripts[recording], text)
+    transcripts[recording] += added
+    return added
+
+
+def _output(transcripts: list[str]) -> Output:
+    text = ""
+    for transcript in transcripts:
+        text += _continuation(text, transcript)
+    return Output(text, meta={"transcripts": transcripts})
 
 
 def _continuation(before: str, text: str) -> str:

@@ -1,38 +1,82 @@
-"""Cutting sound into windows."""
+"""Finding speech in sound, and cutting it into windows."""
+
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import soxr
+from speech_support import say
 
+from omni_run_stages.speech.vad import FRAME, VoiceDetector, find_speech
 from omni_run_stages.speech.windows import Windows
 from orchestrator import InvalidRequest
 
-
-def tone(rate, seconds=1.0):
-    return 0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate).astype(np.float32)
+pytestmark = pytest.mark.models
 
 
-def cut(parts, rate):
-    windows = Windows(16000, 30 * 16000)
-    return [each for part in parts for each in windows.feed(part, rate)] + windows.flush()
+@pytest.fixture(scope="module")
+def sentence():
+    return say("The old man walked down to the river every morning.").samples
 
 
-def test_windows_end_in_pauses_and_do_not_depend_on_how_the_sound_arrives():
-    sound = np.tile(np.concatenate([tone(44100, 6.5), np.zeros(22050, np.float32)]), 10)
-    whole = cut([sound], 44100)
-    assert len(whole) > 2 and sum(map(len, whole)) == 70 * 16000
+def silence(seconds, rate=22050):
+    return np.zeros(round(seconds * rate), np.float32)
+
+
+def cut(parts):
+    windows = Windows(30 * 16000)
+    return [each for part in parts for each in windows.feed(part, 22050)] + windows.flush()
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(1, 0), (0.001, 0), (0.01, 0.3)])
+def test_speech_is_found_where_it_is_at_any_level(sentence, gain, offset):
+    speech = soxr.resample(sentence, 22050, 16000)
+    found = find_speech(
+        np.concatenate([silence(2, 16000), speech, silence(2, 16000)]) * gain + offset
+    )
+    assert found[0][0] == pytest.approx(32000, abs=4000)
+    assert found[-1][1] == pytest.approx(32000 + len(speech), abs=6000)
+
+
+def test_the_detector_does_not_depend_on_how_the_sound_arrives(sentence):
+    speech, detector = soxr.resample(sentence, 22050, 16000), VoiceDetector()
+    streamed = np.concatenate([detector.feed(part) for part in np.array_split(speech, 150)])
+    assert len(streamed) == len(speech) // FRAME
+    np.testing.assert_allclose(streamed, VoiceDetector().feed(speech), atol=1e-5)
+
+
+def test_the_detector_does_not_load_torch():
+    script = "import sys; from omni_run_stages.speech import vad; vad.load_model(); "
+    subprocess.run([sys.executable, "-c", script + "sys.exit('torch' in sys.modules)"], check=True)
+
+
+def test_windows_end_in_pauses_and_do_not_depend_on_how_the_sound_arrives(sentence):
+    sound = np.tile(np.concatenate([sentence, silence(0.2)]), 22)
+    whole = cut([sound])
+    assert len(whole) > 2
+    lead_ins = len(whole) * 4000
+    assert sum(map(len, whole)) - lead_ins == pytest.approx(len(sound) * 16000 / 22050, abs=1)
     assert all(len(each) <= 30 * 16000 and np.abs(each[-800:]).max() < 0.01 for each in whole)
-    for streamed, expected in zip(cut(np.array_split(sound, 333), 44100), whole, strict=True):
+    for streamed, expected in zip(cut(np.array_split(sound, 333)), whole, strict=True):
         np.testing.assert_array_equal(streamed, expected)
 
 
+def test_long_pauses_are_left_out(sentence):
+    windows = cut([silence(40), sentence, silence(8), sentence, silence(40)])
+    spoken_s = 2 * len(sentence) / 22050
+    assert spoken_s < sum(map(len, windows)) / 16000 < spoken_s + 2.5
+
+
 def test_silence_hiss_and_hum_give_no_window():
-    hiss = np.random.default_rng(0).normal(0, 0.05, 16000 * 45).astype(np.float32)
-    for sound in (hiss, hiss * 0, hiss * 0 + 0.1, hiss[:0], tone(16000, 5)):
-        assert cut([sound], 16000) == []
+    hiss = np.random.default_rng(0).normal(0, 0.05, 22050 * 45).astype(np.float32)
+    hum = np.sin(2 * np.pi * 440 * np.arange(5 * 22050, dtype=np.float32) / 22050) / 2
+    for sound in (hiss, hiss * 0, hiss * 0 + 0.1, hiss[:0], hum):
+        assert cut([sound]) == []
 
 
 def test_a_stream_keeps_one_sample_rate():
-    windows = Windows(16000, 16000)
-    windows.feed(tone(8000, 0.1), 8000)
+    windows = Windows(16000)
+    windows.feed(silence(0.1), 8000)
     with pytest.raises(InvalidRequest, match="from 8000 to 16000 Hz"):
-        windows.feed(tone(16000), 16000)
+        windows.feed(silence(0.1), 16000)

@@ -29,6 +29,7 @@ LIBRARIES = {
     "llm": ("torch", "transformers"),
     "llm_mixed": ("torch", "transformers"),
     "voice": ("torch", "transformers", "piper-tts"),
+    "asr": ("torch", "transformers", "silero-vad", "piper-tts"),
 }
 
 

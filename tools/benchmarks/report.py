@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median
@@ -39,6 +40,8 @@ class Row:
 
     @property
     def ratio(self) -> float:
+        if not self.peer:  # As when neither side made an error.
+            return math.inf if self.ours else 0
         return self.ours / self.peer
 
     @property

@@ -97,7 +97,7 @@ class _Script:
             writer["default_sampling_params"]["max_tokens"],
             writer["engine_args"]["system_prompt"],
         )
-        self._voice = _load_piper(speaker["engine_args"]["voice"])
+        self._voice = load_piper(speaker["engine_args"]["voice"])
 
     def answer(self, question: str) -> Iterator[str | int]:
         (tokens,) = self._writer.loop([question])
@@ -107,7 +107,7 @@ class _Script:
             yield len(sentence.audio_float_array)
 
 
-def _load_piper(name: str) -> Any:
+def load_piper(name: str) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download
     from piper import PiperVoice
