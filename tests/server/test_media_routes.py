@@ -101,10 +101,19 @@ def test_speech_whole_or_as_events(server, client):
 def test_speech_that_fails_is_never_taken_for_whole(server, client):
     with pytest.raises(openai.BadRequestError, match="no speaker 'bob'"):
         speak(client, "a", voice="bob")
-    with pytest.raises(openai.BadRequestError, match="takes no 'instructions'"):
-        speak(client, "a", instructions="Whisper.")
     with pytest.raises(httpx.RemoteProtocolError):
         server.http.post("/v1/audio/speech", json={"input": "a RAISE", "response_format": "pcm"})
+
+
+def test_instructions_that_no_stage_can_use_are_logged_once(server, client):
+    for _ in range(2):
+        assert speak(client, "a", instructions="Whisper.").content
+    assert server.log().count("has no use for instructions") == 1
+
+
+def test_a_voice_of_digits_reaches_the_stage_as_a_name(client):
+    with pytest.raises(openai.BadRequestError, match="no speaker '3922'"):
+        speak(client, "a", voice="3922")
 
 
 def test_transcription_in_each_form(client):

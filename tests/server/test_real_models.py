@@ -127,6 +127,22 @@ def test_speech_is_transcribed_as_it_was_written(client, spoken):
     assert "france" in words(client.audio.translations.create(model="assistant", file=spoken).text)
 
 
+def test_openai_s_fields_guide_a_transcription(client):
+    steady = {"noise_scale": 0, "noise_w_scale": 0}
+    fields = {"model": "tts", "voice": "alloy", "response_format": "wav", "extra_body": steady}
+    file = client.audio.speech.create(input="My name is Catherine.", **fields).content
+
+    def hear(**fields):
+        return client.audio.transcriptions.create(model="assistant", file=file, **fields).text
+
+    assert hear(prompt="I met Kathryn.", temperature=0.01) == "My name is Kathryn."
+    assert hear(keywords=["Kathryn"], languages=["en"]) == "My name is Kathryn."
+    hints = {"chunking_strategy": {"type": "server_vad"}, "known_speaker_names": ["agent"]}
+    assert hear(languages=["en", "de"], **hints).endswith("atherine.")
+    with pytest.raises(openai.BadRequestError, match="temperature"):
+        hear(temperature=1.5)
+
+
 def test_a_spoken_question_gets_a_spoken_answer(client, spoken):
     part = {"type": "input_audio", "input_audio": {"data": b64(spoken), "format": "mp3"}}
     answer = client.chat.completions.create(

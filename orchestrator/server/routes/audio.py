@@ -16,7 +16,7 @@ from starlette.responses import Response
 from orchestrator.media.admission import is_for_listening
 from orchestrator.media.audio_formats import AUDIO_FORMATS, PCM_RATE, AudioEncoder, encode_audio
 from orchestrator.server.errors import invalid
-from orchestrator.server.fields import Filled, Upload, fields_of
+from orchestrator.server.fields import Fields, Filled, Upload, fields_of
 from orchestrator.server.orders import Order, find_model
 from orchestrator.server.parts import Part, cannot_serve, collect
 from orchestrator.server.responses import Streamed, event_stream, json_response
@@ -25,6 +25,7 @@ from orchestrator.wire.merge import merge
 from orchestrator.wire.values import Audio
 
 _Speed = Annotated[float, msgspec.Meta(ge=0.25, le=4)]
+_Temperature = Annotated[float, msgspec.Meta(ge=0, le=1)]
 # A client has to name a voice. Any of OpenAI's stands for the pipeline's own.
 _STOCK_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx"),
@@ -40,7 +41,7 @@ async def speak(request: Request) -> Response:
     streams = fields.take("stream", bool, True)
     give_voice(order, fields.take("voice", Any, None))
     _give_speed(order, fields.take("speed", _Speed, None))
-    order.give("instructions", fields.take("instructions", str, None) or None)
+    order.hint("instructions", fields.take("instructions", str, None) or None)
     await order.give_rest(fields)
     parts = order.run([await order.prompt({"prompt": text})])
     media_type = AUDIO_FORMATS[name].media_type
@@ -62,7 +63,7 @@ def give_voice(order: Order, voice: Any) -> None:
         if voice not in _STOCK_VOICES or (order.takers("voice") and not order.declares("voice")):
             order.give("voice", voice)
     elif voice is not None and voice not in _STOCK_VOICES:
-        order.give("speaker", int(voice) if voice.isdecimal() and len(voice) < 9 else voice)
+        order.give("speaker", voice)
 
 
 def _give_speed(order: Order, speed: float | None) -> None:
@@ -107,11 +108,9 @@ async def transcribe(request: Request, task: str | None = None) -> Response:
         order.targets["text"] = heard[:1]  # What was said, and not a later stage's answer to it.
     upload, streams = fields.take("file", Upload), fields.take("stream", bool, False)
     form = fields.choice("response_format", ("json", "text", "verbose_json"))
-    fields.unsupported(timestamp_granularities=(), include=(), chunking_strategy=("auto",))
+    fields.unsupported(timestamp_granularities=([],), include=([],))
     order.give("task", task, "translation")
-    order.give("temperature", fields.take("temperature", float, None) or None)
-    for name in ("language", "prompt"):
-        order.give(name, fields.take(name, str, None) or None)
+    _give_guidance(order, fields)
     await order.give_rest(fields)
     mono = is_for_listening(model.shape.input_media)
     audio = await asyncio.to_thread(order.reader.media, "audio", upload.data, "file", mono=mono)
@@ -126,6 +125,35 @@ async def transcribe(request: Request, task: str | None = None) -> Response:
         language = "english" if task else order.value_of("language") or "unknown"
         found |= {"task": task or "transcribe", "language": language, "duration": seconds}
     return json_response(found)
+
+
+def _give_guidance(order: Order, fields: Fields) -> None:
+    """The fields that help a recogniser along. A transcript is valid without them."""
+    temperature = fields.take("temperature", _Temperature, None)
+    if order.declares("decoding_temperature"):
+        order.give("decoding_temperature", temperature, "temperature")
+    elif temperature or order.takers("temperature"):
+        order.hint("temperature", temperature)
+
+    language = fields.take("language", str, None) or None
+    languages = fields.take("languages", list[str], None) or None
+    if languages and len(languages) == 1 and not order.declares("languages"):
+        language, languages = language or languages[0], None
+    order.hint("language", language)
+    order.hint("languages", languages)
+
+    prompt = fields.take("prompt", str, None) or None
+    keywords = fields.take("keywords", list[str], None) or None
+    if keywords and order.declares("prompt") and not order.declares("keywords"):
+        # Whisper spells a word as its prompt does.
+        prompt, keywords = " ".join(filter(None, [f"{', '.join(keywords)}.", prompt])), None
+    order.hint("prompt", prompt)
+    order.hint("keywords", keywords)
+
+    strategy = fields.take("chunking_strategy", Any, None)
+    order.hint("chunking_strategy", None if strategy == "auto" else strategy)
+    for name in ("known_speaker_names", "known_speaker_references"):
+        order.hint(name, fields.take(name, list[str], None) or None)
 
 
 def _transcribes(shape: Shape) -> bool:
