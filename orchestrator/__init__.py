@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
-    from orchestrator.worker.stage import Stage, StepStage
+    from orchestrator.worker.stage import Stage, StepStage, replayed
 
 __all__ = [
     "AsyncOmni",
@@ -56,6 +56,7 @@ __all__ = [
     "decode_media",
     "encode_media",
     "host_memory",
+    "replayed",
 ]
 
 _HOMES = {
@@ -70,7 +71,7 @@ _HOMES = {
     "runtime.failures": ("WorkerFailure",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),
-    "worker.stage": ("Stage", "StepStage"),
+    "worker.stage": ("Stage", "StepStage", "replayed"),
 }
 
 if not TYPE_CHECKING:

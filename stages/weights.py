@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from orchestrator import InvalidRequest
+from orchestrator import InvalidRequest, replayed
 
 from .torch_setup import is_quantized, quantized
 
@@ -43,7 +43,12 @@ class Sleeper:
 
 
 class Updatable(Sleeper):
-    """A stage that has `update_weights`."""
+    """Gives a stage `update_weights`."""
+
+    @replayed(parts=lambda stage: stage._weights.last_updated)
+    def update_weights(self, weights: Any, version: int | None = None) -> int:
+        """Take some or all weights, and return their version. See `Weights.update`."""
+        return self._weights.update(weights, version)
 
     def set_weights_version(self, version: int) -> None:
         """Follows an update that is made again, with the version that it had the first time."""
@@ -91,6 +96,7 @@ class Weights:
 
     def __init__(self, module: Module, folder: str, load: Callable[[str], Module]) -> None:
         self.version = 0
+        self.last_updated: list[str] = []  # The names of the weights that the last update set.
         self._latest = 0  # The last update's. It outlasts a sleep, so no number comes twice.
         self._module = module
         self._folder = folder
@@ -142,10 +148,11 @@ class Weights:
                     slot.adopt(tensor, slot.get().device)
                 else:
                     slot.get().copy_(tensor)
-        return self.name(version)
+        return self.name(version, named)
 
-    def name(self, version: int | None) -> int:
+    def name(self, version: int | None, updated: Iterable[str] = ()) -> int:
         """Give the weights this version, or else the next."""
+        self.last_updated = list(updated)
         self.version = self._latest = self._latest + 1 if version is None else version
         return self.version
 

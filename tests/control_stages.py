@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from toy_stages import note, wait_at
 
-from orchestrator import Stage, StepStage
+from orchestrator import Stage, StepStage, replayed
 
 
 class Model(Stage):
@@ -46,6 +46,15 @@ class Model(Stage):
     def update_weights(self, weight):
         self.weight, self.version = weight, self.version + 1
         return self.version
+
+    @replayed
+    def push(self, weight):
+        return self.set_weight(weight)
+
+    @replayed(parts=lambda stage: stage.last_set)
+    def set_layers(self, layers):
+        note(self.folder, f"set {layers}")
+        self.last_set = layers
 
     def set_weights_version(self, version):
         self.version = version
@@ -104,6 +113,20 @@ class Collector(Model):
     """It takes adapters, and can't give them up."""
 
     remove_lora = None
+
+
+class Tunable(Model):
+    """As the built-in stages are: it has a `model`, and its `update_weights` is replayed."""
+
+    def __init__(self, folder, model=2, megabytes=0):
+        super().__init__(folder, model, megabytes)
+
+    @replayed
+    def update_weights(self, weight):
+        return super().update_weights(weight)
+
+    def push(self, weight):
+        return super().push(weight)
 
 
 class Ticker(StepStage):

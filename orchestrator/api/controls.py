@@ -15,7 +15,7 @@ from orchestrator.config.arguments import check_stage_arguments
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.metrics.plan import admit
 from orchestrator.runtime.calls import Operation, Outcome, Procedure, failure
-from orchestrator.runtime.journal import TAGS, Entry
+from orchestrator.runtime.journal import TAGS, Entry, SourceFiles
 from orchestrator.scheduler.state import Result
 from orchestrator.wire.codec import CodecError
 
@@ -34,8 +34,9 @@ def collective_rpc(
 ) -> Pending[list[list[Any]]]:
     """Call a stage's method on every worker, and return a list by stage of lists by worker.
 
-    A callable is given the stage, and then `args`. The last call under each `replay` key is made
-    again on any worker that starts later.
+    A callable is given the stage, and then `args`. The last call under each `replay` key, and of
+    each method marked `@replayed`, is made again on any worker that starts later. `replay=False`
+    keeps a marked method's call from that.
     """
     positions, deadline = positions_of(self, stage_ids), _deadline(timeout)
     if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
@@ -58,18 +59,27 @@ def collective_rpc(
     entry = Entry(
         Procedure(name, Result(payload, payload.size, leases), callable(method)), positions
     )
-    operation = self._engine.controller.call(
-        what, entry, None if replay is False else replay, deadline
-    )
-    return Pending(self._engine.operate(operation), lambda found: by_stage(found, positions))
+    if name == "update_weights":
+        entry.files = SourceFiles.at(args[0] if args else (kwargs or {}).get("weights"))
+    engine = self._engine
+
+    def give_up() -> None:
+        entry.abandoned = True
+        engine.post(_nothing)  # Wakes the loop.
+
+    operation = engine.controller.call(what, entry, replay, deadline)
+    return Pending(engine.operate(operation), lambda found: by_stage(found, positions), give_up)
 
 
 def forget_replay(self: Front, key: Hashable) -> Pending[bool]:
-    """Stop repeating the call that was made under this `replay` key. False if there was none."""
+    """Stop repeating the call under this `replay` key, or of the `@replayed` method of this name.
+
+    False if there was none.
+    """
 
     def forget() -> Operation[bool]:
         yield from ()
-        return self._engine.controller.journal.calls.pop(key, None) is not None
+        return self._engine.controller.journal.forget_key(key)
 
     _check_key(key)
     return Pending(self._engine.operate(forget()), bool)

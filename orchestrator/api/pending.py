@@ -14,9 +14,20 @@ T = TypeVar("T")
 class Pending(Generic[T]):
     """An operation on the engine's loop, and what the caller's thread makes of its result."""
 
-    def __init__(self, future: Future[Any], finish: Callable[[Any], T]) -> None:
+    def __init__(
+        self,
+        future: Future[Any],
+        finish: Callable[[Any], T],
+        give_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`give_up` is called if the caller is interrupted or cancelled while it waits."""
         self.future = future
         self.finish = finish
+        self._give_up = give_up
+
+    def leave(self) -> None:
+        if not self.future.done():
+            self._give_up()
 
 
 def blocking(control: Callable[P, Pending[T]]) -> Callable[P, T]:
@@ -26,6 +37,7 @@ def blocking(control: Callable[P, Pending[T]]) -> Callable[P, T]:
         try:
             return pending.finish(pending.future.result())
         finally:
+            pending.leave()
             del pending  # An error would hold its own future, and so the results of the others.
 
     return method
@@ -40,6 +52,7 @@ def awaitable(control: Callable[P, Pending[T]]) -> Callable[P, Coroutine[Any, An
         try:
             return pending.finish(await asyncio.wrap_future(pending.future))
         finally:
+            pending.leave()
             del pending
 
     return method

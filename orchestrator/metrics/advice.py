@@ -17,6 +17,7 @@ from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec, StageT
 
 _BUSY = 0.5
 _TRIVIAL_S = 200e-6  # Handing a request over costs about as much.
+_LONG_S = 0.01  # Far more than the runtime's own work for a request.
 _LARGE_BYTES = 256 * 2**10
 _DEFAULT_THRESHOLD = ConnectorSpec().threshold
 _GROWTH = 4  # One step of advice multiplies a setting by at most this.
@@ -35,10 +36,18 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
     size: int  # One replica's memory.
     on_device: bool
     remote: bool
+    busy_s: float = 0.0
+    restarting: float = 0.0  # The share of the time in which a failed worker was being replaced.
+    failed_share: float = 0.0  # Of its compute time, what gave no result.
 
     @property
     def load(self) -> float:
-        return float(self.figures["utilization"])
+        return min(float(self.figures["utilization"]) + self.restarting, 1.0)
+
+    @property
+    def busy_words(self) -> str:
+        doing = "busy or restarting" if self.restarting >= 0.01 else "busy"
+        return f"{doing} {self.load:.0%} of the time"
 
     @property
     def compute_s(self) -> float:
@@ -68,13 +77,15 @@ Cure = tuple[str, list[str]]  # A sentence with no full stop, and what to pass t
 
 def find_bottleneck(pipeline: Pipeline, stages: Sequence[Facts], spare: Spare) -> dict[str, Any]:
     used = [each for each in stages if each.figures["visits"]]
+    if troubled := _trouble(max(stages, key=lambda each: each.load)):
+        return troubled
     if not used:
         return _verdict(None, "No request has finished a stage yet.")
     if copied := _copying(pipeline, used):
         return copied
     working = [each for each in used if each.compute_s >= _TRIVIAL_S]
     slowest = max(working or used, key=lambda each: each.load)
-    share = f"busy {slowest.load:.0%} of the time"
+    share = slowest.busy_words
     advisor = _Advisor(pipeline, used, spare)
     if working and slowest.load >= _BUSY:
         finding = f"The bottleneck is {slowest.spec.label}, {share}."
@@ -89,6 +100,22 @@ def find_bottleneck(pipeline: Pipeline, stages: Sequence[Facts], spare: Spare) -
     more: Cure = "Send more requests at once", []
     starved = not any(each.crowded for each in used)
     return _verdict(None, finding, advisor.streaming() or (more if starved else None))
+
+
+def _trouble(stage: Facts) -> dict[str, Any] | None:
+    """A busy stage whose time goes to failures, or to a call that has not returned."""
+    finding = f"The bottleneck is {stage.spec.label}, {stage.busy_words}."
+    if stage.load < _BUSY:
+        return None
+    if stage.failed_share >= _BUSY:
+        words = (
+            f"{stage.failed_share:.0%} of its compute time went to requests that failed, timed out "
+            "or were aborted, so look at their errors first"
+        )
+        return _verdict(stage, finding, (words, []))
+    if stage.compute_s < _TRIVIAL_S and stage.busy_s > _LONG_S * (stage.figures["visits"] + 1):
+        return _verdict(stage, finding, ("That time went to work that has given no result", []))
+    return None
 
 
 def _verdict(stage: Facts | None, finding: str, cure: Cure | None = None) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from orchestrator.metrics.advice import Facts, Spare, find_bottleneck
 from orchestrator.metrics.capacity import host_pools
 from orchestrator.metrics.plan import Need, needs
 from orchestrator.metrics.sampler import Sampler, Track
+from orchestrator.scheduler.hangs import unreported_seconds
 from orchestrator.scheduler.state import Node
 
 if TYPE_CHECKING:
@@ -60,6 +61,11 @@ class Monitor:
     def _stage(self, node: Node, active_s: float) -> dict[str, Any]:
         replicas = self._engine.fleet.of(node.position)
         present = max(1, sum(1 for each in replicas if each.epoch))
+        now, ended = monotonic(), self._engine.ended is not None
+        # A call that is still running counts. A StepStage may only be waiting on its descriptor.
+        at_work = () if node.stepped or ended else node.workers
+        running_s = sum(unreported_seconds(worker, now) for worker in at_work)
+        busy_s = node.busy_s + running_s
         pinned = {slot: held[0].size for w in node.workers for slot, held in w.pinned.items()}
         return {
             "stage_id": node.spec.stage_id,
@@ -67,12 +73,14 @@ class Monitor:
             "replicas": len(replicas),
             "completed": node.completed,
             "failed": node.failed,
-            "busy_s": node.busy_s,
+            "busy_s": busy_s,
+            "failed_s": node.failed_s,
+            "restarting_s": sum(each.restarting_s for each in replicas),
             "restarts": sum(each.restarts for each in replicas),
             "queued": node.queued,
             "running": sum(worker.holds for worker in node.workers),
             "shared_bytes": sum(pinned.values()),
-            "utilization": round(min(1, node.busy_s / present / active_s), 4) if active_s else 0.0,
+            "utilization": round(min(1, busy_s / present / active_s), 4) if active_s else 0.0,
         }
 
     # On the caller's thread.
@@ -107,6 +115,9 @@ class Monitor:
             traits=self._engine.startup.loader.traits[spec.stage_id],
             figures=figures,
             present=spent_ms / 1000 / active_s,
+            busy_s=figures["busy_s"],
+            restarting=figures["restarting_s"] / len(replicas) / active_s,
+            failed_share=figures["failed_s"] / max(figures["compute_ms"]["sum"] / 1000, 1e-9),
             batch_limit=max(each.batch for each in replicas),
             threads=replicas[0].place.threads,
             cores=sum(each.cpu_s for each in tracks) / max(figures["busy_s"], 1e-9),

@@ -73,7 +73,7 @@ class Recorder:
             in_convoys = [leg.account_of(x.order, x.id) for leg, some in legs for x in some]
             self._log.add(starmap(Account, usage + in_convoys))
         if self._timeline is not None:  # A traced worker's answers are never brief.
-            self._timeline.add(starmap(Account, usage), events)
+            self._timeline.add(starmap(Account, usage), events, self._live)
         if usage:
             for entry in usage:
                 self._flat[entry[0]].extend(entry)

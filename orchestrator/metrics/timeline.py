@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right, insort
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import count
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -47,9 +47,11 @@ class Timeline:
         self._file.write(b'{"traceEvents":[\n' + msgspec.json.encode(first), vital=True)
         self._name(self._pid, 0, "process_sort_index", sort_index=-1)
 
-    def add(self, visits: Iterable[Account], events: list[Event]) -> None:
+    def add(self, visits: Iterable[Account], events: list[Event], live: Container[str]) -> None:
+        """`live` has the ids of the requests that are in flight after these events."""
+        ending = {event.request.id for event in events}
         for visit in visits:
-            self._visit(visit)
+            self._visit(visit, visit.request_id in live or visit.request_id in ending)
         for event in events:
             if event.last and event.kind != "refused":
                 self._request(event)
@@ -63,7 +65,7 @@ class Timeline:
         self._file.write(b"\n]}\n", vital=True)
         self._file.close()
 
-    def _visit(self, visit: Account) -> None:
+    def _visit(self, visit: Account, in_flight: bool) -> None:
         if (detail := visit.detail) is None or not detail.spans:
             return
         pid, own = self._process(visit), {"request_id": visit.request_id}
@@ -77,7 +79,8 @@ class Timeline:
         self._slice(spec.name, pid, lane, start, end, own | of_visit(visit, spec), "visit")
         for kind, begun, ended in spans:
             self._slice(kind, pid, lane, begun, ended, own)
-        self._stops.setdefault(visit.request_id, []).append((start, pid, lane))
+        if in_flight:  # An aborted request ends before its work does.
+            self._stops.setdefault(visit.request_id, []).append((start, pid, lane))
 
     def _request(self, event: Event) -> None:
         request, pid = event.request, self._pid

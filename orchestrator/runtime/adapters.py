@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.runtime.calls import Operation, Outcome, Procedure, failure
 from orchestrator.runtime.control import Controller
-from orchestrator.runtime.journal import STATIC_ID, Entry
+from orchestrator.runtime.journal import STATIC_ID, Entry, SourceFiles
 
 Stack = list[tuple[str, float]]
 
@@ -32,12 +32,12 @@ class Adapters:
         if not (positions := [each for each in positions if each not in had]):
             return
         self._controller.need_workers("add_lora", positions)
-        add = Procedure.of("add_lora", lora)
+        add, files = Procedure.of("add_lora", lora), SourceFiles.at(lora.lora_path)
         takers = yield from self._change(add, Procedure.of("remove_lora", number), positions)
         if not takers and not had:
             raise RpcError("no stage takes adapters: none has an add_lora method")
         self.added[number] = lora
-        self._journal.adapters[number] = Entry(add, {*had, *takers})
+        self._journal.adapters[number] = Entry(add, {*had, *takers}, files)
         if any(name == lora.lora_name for name, _ in self._stack):
             yield from self.set_stack(self._stack)
 

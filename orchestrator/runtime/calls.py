@@ -7,7 +7,8 @@ between two waits, and a caller that gives up waiting leaves nothing half done.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import count
@@ -19,7 +20,7 @@ from orchestrator.errors import EngineDeadError, OmniError, RpcError
 from orchestrator.runtime.replicas import Replica
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.dispatch import pin
-from orchestrator.scheduler.state import Result, Worker
+from orchestrator.scheduler.state import CallState, Result, Worker
 from orchestrator.wire import messages as m
 
 T = TypeVar("T")
@@ -50,6 +51,21 @@ class Outcome:
     traceback: str = ""
     died: bool = False
     done: bool = False
+    number: int = 0  # Of the call, on that worker.
+    replayed: bool = False  # These two are as in the worker's `Answer`.
+    parts: list[str] | None = None
+
+    @property
+    def hung(self) -> bool:
+        """Whether its worker was replaced for staying too long in this very call."""
+        if self.worker is None or not self.worker.stuck:
+            return False
+        return isinstance(hook := self.worker.running, m.Hook) and hook.call == self.number
+
+    @property
+    def never_ran(self) -> bool:
+        """Whether it waited behind other work, for which its worker was replaced."""
+        return self.died and self.worker is not None and bool(self.worker.stuck) and not self.hung
 
 
 class Calls:
@@ -97,42 +113,45 @@ class Calls:
         return True
 
     def ask(
-        self,
-        procedure: Procedure,
-        replicas: Sequence[Replica],
-        deadline: float = inf,
-        phase: str = "serving",
+        self, procedure: Procedure, replicas: Sequence[Replica], phase: str = "serving"
     ) -> Operation[list[Outcome]]:
-        """Call on each replica's worker, waiting for one that is starting."""
+        """Call a control hook on each replica's worker, waiting for one that is starting."""
         outcomes = [Outcome(replica) for replica in replicas]
-
-        def all_done() -> bool:
-            return all([self._move(each, procedure, phase) for each in outcomes])  # noqa: C419
-
-        yield from self.until(all_done, deadline)
-        for outcome in outcomes:
-            if not outcome.done and outcome.worker is None:
-                outcome.error = "was still starting when the time ran out"
-            elif not outcome.done and outcome.worker is not None:
-                outcome.error = "did not answer in time; the call may still run"
-                self._scheduler.call_overdue(outcome.worker, self.now)
-        self._awaited = {k: each for k, each in self._awaited.items() if each not in outcomes}
+        yield from self.until(lambda: self.send(outcomes, procedure, "control", phase))
         return outcomes
 
-    def _move(self, outcome: Outcome, procedure: Procedure, phase: str) -> bool:
+    def send(
+        self,
+        outcomes: Iterable[Outcome],
+        procedure: Procedure,
+        state: CallState,
+        phase: str = "serving",
+    ) -> bool:
+        """Send the call to those workers that are ready for it. True once all have an outcome."""
+        return all([self._move(each, procedure, state, phase) for each in outcomes])  # noqa: C419
+
+    def time_out(self, outcome: Outcome) -> None:
+        if not outcome.done and outcome.worker is None:
+            outcome.error = "was still starting when the time ran out"
+        elif not outcome.done:
+            outcome.error = "did not answer in time; the call may still run"
+            del self._awaited[outcome.number]
+
+    def _move(self, outcome: Outcome, procedure: Procedure, state: CallState, phase: str) -> bool:
         replica, worker = outcome.replica, outcome.replica.worker
         if outcome.done:
             return True
         if outcome.worker is not None:
             if worker is not outcome.worker:
+                del self._awaited[outcome.number]
                 outcome.died = outcome.done = True
                 outcome.error = f"did not answer: it {replica.cause}"
         elif replica.gone:
             outcome.done = True
         elif replica.phase == phase and worker is not None:
             self._awaited[number := next(self._numbers)] = outcome
-            outcome.worker, outcome.pid = worker, replica.pid
-            worker.calls += 1
+            outcome.worker, outcome.pid, outcome.number = worker, replica.pid, number
+            worker.calls[number] = state
             payload, slots = procedure.arguments.value, pin(worker, procedure.arguments.leases)
             assert isinstance(payload, m.Payload)
             message = m.Procedure(number, procedure.method, payload, slots, procedure.builtin)
@@ -143,6 +162,67 @@ class Calls:
         if (outcome := self._awaited.pop(answer.number, None)) is not None:
             outcome.done, outcome.values, outcome.traceback = True, values, answer.traceback
             outcome.error = answer.error and f"raised {answer.error}"
+            outcome.replayed, outcome.parts = answer.replayed, answer.parts
+
+
+class Broadcast:
+    """One call on every worker of some stages, those that start while it is under way included.
+
+    A new worker is sent the call as soon as it serves, without waiting for the others' answers.
+    Operations advance oldest first, so it gets all the calls that are under way in their order.
+    """
+
+    def __init__(
+        self,
+        calls: Calls,
+        procedure: Procedure,
+        state: CallState,
+        is_lasting: Callable[[Outcome], bool],
+        retries: int,
+    ) -> None:
+        """`is_lasting` says whether a worker's successor must get a call that it has answered.
+
+        `retries` is how often each replica is asked again after dying in the call.
+        """
+        self._calls = calls
+        self._procedure = procedure
+        self._state = state
+        self._is_lasting = is_lasting
+        self._retries = retries
+        self._deaths = Counter[Replica]()
+        self._latest: dict[Replica, Outcome] = {}
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return list(self._latest.values())
+
+    def advance(self, replicas: list[Replica]) -> bool:
+        """Send the call to those that lack it. True once every one has an outcome."""
+        self._calls.send(self.outcomes, self._procedure, self._state)
+        failed = any(each.error and not self._may_retry(each) for each in self.outcomes)
+        for replica in () if failed else filter(self._lacks, replicas):
+            if (outcome := self._latest.get(replica)) and outcome.died and not outcome.never_ran:
+                self._deaths[replica] += 1
+            self._latest[replica] = Outcome(replica)
+        return self._calls.send(self.outcomes, self._procedure, self._state)
+
+    def abandon(self) -> None:
+        """Nobody waits for the answers, so a worker that stays in the call may be replaced."""
+        for outcome in self._latest.values():
+            if outcome.worker is not None and not outcome.done:
+                outcome.worker.calls[outcome.number] = "abandoned"
+
+    def _may_retry(self, outcome: Outcome) -> bool:
+        crashed = outcome.died and not outcome.hung
+        may = outcome.never_ran or (crashed and self._deaths[outcome.replica] < self._retries)
+        return may and not outcome.replica.gone
+
+    def _lacks(self, replica: Replica) -> bool:
+        if (outcome := self._latest.get(replica)) is None:
+            return True
+        if not outcome.done or outcome.worker is replica.worker or replica.gone:
+            return False
+        return outcome.died or outcome.worker is None or self._is_lasting(outcome)
 
 
 def failure(what: str, outcomes: Sequence[Outcome]) -> RpcError | None:

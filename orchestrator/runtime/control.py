@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Hashable
 from math import inf
 from typing import TypeVar
 
 from orchestrator.errors import OmniError, RpcError
-from orchestrator.runtime.calls import Calls, Operation, Outcome, Procedure, failure
-from orchestrator.runtime.journal import TAGS, Entry, Journal, sleep_call, wake_call
+from orchestrator.runtime.calls import Broadcast, Calls, Operation, Outcome, Procedure, failure
+from orchestrator.runtime.journal import TAGS, Entry, Journal, replay_key, sleep_call, wake_call
 from orchestrator.runtime.loader import Loader
 from orchestrator.runtime.replicas import Fleet, Replica
 from orchestrator.runtime.restarts import Restarts
@@ -27,7 +27,10 @@ class Controller:
         self.calls = Calls(scheduler)
         nodes = scheduler.board.nodes
         self.journal = Journal({n.position for n in nodes if loader.traits[n.spec.stage_id].sleeps})
-        self.restarts = Restarts(fleet, scheduler.board, loader, supervisor, self.calls)
+        self.restarts = Restarts(
+            fleet, scheduler.board, loader, supervisor, self.calls, self.journal
+        )
+        supervisor.describe_drift = self.journal.describe_drift
         self.sleeping = False  # From the start of a sleep until all is awake. Any thread may read.
         self.paused = False
         self._fleet = fleet
@@ -37,6 +40,8 @@ class Controller:
         self._supervisor = supervisor
         self._turns = deque[object]()
         self._replaying = False
+        # By position, the calls of `collective_rpc` that are under way, oldest first.
+        self._in_flight = [OrderedDict[Entry, None]() for _ in nodes]
 
     def advance(self, now: float) -> float:
         fresh = self._supervisor.fresh
@@ -67,54 +72,74 @@ class Controller:
                 raise RpcError(f"{what} was not called: {label} has no worker")
 
     def call(
-        self, what: str, entry: Entry, key: Hashable | None, deadline: float
+        self, what: str, entry: Entry, replay: Hashable, deadline: float
     ) -> Operation[list[Outcome]]:
+        """A `collective_rpc`."""
         # An older call that waking repeats would otherwise come after this one, and undo it.
         if not (yield from self.calls.until(lambda: not self._replaying, deadline)):
             raise RpcError(f"{what} was not called: the time ran out while the weights were waking")
         self.need_workers(what, entry.positions)
-        if key is None:
-            replicas = self.replicas(entry.positions)
-            outcomes = yield from self.calls.ask(entry.procedure, replicas, deadline)
-        else:
-            outcomes = yield from self.everywhere(entry.procedure, entry.positions, deadline, 0)
-        if error := failure(what, outcomes):
+        for position in entry.positions:
+            self._in_flight[position][entry] = None
+        try:
+            outcomes, error = yield from self._call_in_order(what, entry, replay, deadline)
+        finally:
+            for position in entry.positions:
+                del self._in_flight[position][entry]
+        if error is not None:
+            for each in outcomes:
+                if each.worker is not None and (each.values or each.error):
+                    self.journal.note_unsaved(what, each.replica.position)
             raise error
-        if not any(each.values for each in outcomes):
+        if not (answers := {each.replica.position: each for each in outcomes if each.values}):
             labels = (self._board.nodes[position].spec.label for position in entry.positions)
             raise RpcError(f"there is no method {what} on {' or '.join(labels)}")
-        self.journal.record(key, entry, outcomes)
+        for outcome in answers.values():
+            self.journal.record(what, entry, replay, outcome)
         return outcomes
 
+    def _call_in_order(
+        self, what: str, entry: Entry, replay: Hashable, deadline: float
+    ) -> Operation[tuple[list[Outcome], RpcError | None]]:
+        """Calls go to each worker in the order asked, and must enter the journal in it too."""
+
+        def is_saved(outcome: Outcome) -> bool:
+            return replay_key(entry.procedure, replay, outcome) is not None
+
+        def follows_another() -> bool:
+            return any(next(iter(self._in_flight[at])) is not entry for at in entry.positions)
+
+        def is_over() -> bool:
+            answered = broadcast.advance(self.replicas(entry.positions))
+            if entry.abandoned:  # It goes on, so that it is saved if it does succeed.
+                broadcast.abandon()
+            outcomes = broadcast.outcomes
+            saved = any(map(is_saved, outcomes)) and not any(each.error for each in outcomes)
+            return answered and not (saved and follows_another())
+
+        broadcast = Broadcast(self.calls, entry.procedure, "wanted", is_saved, retries=0)
+        if (yield from self.calls.until(is_over, deadline)):
+            return broadcast.outcomes, failure(what, broadcast.outcomes)
+        broadcast.abandon()
+        for outcome in broadcast.outcomes:
+            self.calls.time_out(outcome)
+        late = f"{what} has run, but is not replayed: the time ran out on an earlier call"
+        return broadcast.outcomes, failure(what, broadcast.outcomes) or RpcError(late)
+
     def everywhere(
-        self,
-        procedure: Procedure,
-        positions: Collection[int] | None = None,
-        deadline: float = inf,
-        retries: int = 1,
+        self, procedure: Procedure, positions: Collection[int] | None = None
     ) -> Operation[list[Outcome]]:
-        """Call until one fails, or every worker that is there at the end has answered.
+        """Call a control hook until one fails, or every worker that is there has answered.
 
         The caller writes the journal before anything else happens, so no worker misses the call.
         """
-        latest: dict[Replica, Outcome] = {}
-
-        def lacks(replica: Replica) -> bool:
-            outcome = latest.get(replica)
-            return outcome is None or (outcome.worker is not replica.worker and not replica.gone)
-
-        while missing := list(filter(lacks, self.replicas(positions))):
-            outcomes = yield from self.calls.ask(procedure, missing, deadline)
-            latest.update((each.replica, each) for each in outcomes)
-            if failed := [each for each in outcomes if each.error is not None]:
-                if not retries or not all(each.died for each in failed):
-                    break
-                retries -= 1
-        return list(latest.values())
+        broadcast = Broadcast(self.calls, procedure, "control", lambda _: True, retries=1)
+        yield from self.calls.until(lambda: broadcast.advance(self.replicas(positions)))
+        return broadcast.outcomes
 
     def _prime(self, replica: Replica) -> Operation[None]:
         worker, stripped = replica.worker, self.restarts.is_stripped(replica)
-        for procedure in list(self.journal.catching_up(replica.position, stripped)):
+        for procedure in list(self.journal.catching_up(replica.position, replica.order, stripped)):
             if replica.worker is not worker:
                 return
             [outcome] = yield from self.calls.ask(procedure, [replica], phase="priming")
@@ -123,7 +148,7 @@ class Controller:
                 self._supervisor.down(replica, cause, self.calls.now)
         if replica.worker is worker and worker is not None:
             replica.asleep = self.journal.asleep
-            self._supervisor.open(replica)
+            self._supervisor.open(replica, self.calls.now)
 
     # Sleep and pauses.
 
@@ -147,7 +172,10 @@ class Controller:
         def busy() -> list[Replica]:
             return [each for each in self._fleet.replicas if each.worker and each.worker.holds]
 
-        if not (yield from self.calls.until(lambda: not busy(), deadline)):
+        self._board.quiescing = True
+        stopped = yield from self.calls.until(lambda: not busy(), deadline)
+        self._board.quiescing = False
+        if not stopped:
             raise OmniError(
                 f"the time ran out while {busy()[0].label} was still at a request that has been "
                 "aborted, and nothing is asleep. Wait longer, or have it read request.cancelled."
@@ -195,7 +223,8 @@ class Controller:
             outcomes = yield from self.calls.ask(wake_call(waking), alike)
             for outcome in outcomes:
                 yield from self._after_waking(outcome, waking)
-            if error := failure("wake_up", [e for e in outcomes if not (e.died and retries)]):
+            final = [e for e in outcomes if e.hung or not (e.died and retries)]
+            if error := failure("wake_up", final):
                 raise error
             retries -= any(each.died for each in outcomes)
 
@@ -205,7 +234,7 @@ class Controller:
         for procedure in again:
             if outcome.error is None and outcome.worker is replica.worker:
                 [repeated] = yield from self.calls.ask(procedure, [replica])
-                outcome.died = repeated.died
+                outcome.died, outcome.number = repeated.died, repeated.number
                 outcome.error = repeated.error and (
                     f"could not repeat a `replay` call: {procedure.method} {repeated.error}"
                 )

@@ -2,35 +2,77 @@
 
 from __future__ import annotations
 
+import os
+import time
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
 from orchestrator.connectors.reader import read
 from orchestrator.runtime.calls import Outcome, Procedure
+from orchestrator.runtime.replicas import Order
+from orchestrator.wire.messages import PROFILER_CALLS
 
 TAGS = frozenset({"weights", "kv_cache"})
 STATIC_ID = 0  # Of the adapter that a constructor loads from `lora_path`.
 _NUMBER_BYTES = 16
 
 
-@dataclass
+@dataclass(frozen=True)
+class SourceFiles:
+    """The file or folder that a call reads, which may have been overwritten by its replay."""
+
+    path: Path
+    read_at: float  # As `time.time` gives it.
+
+    @classmethod
+    def at(cls, path: object) -> SourceFiles | None:
+        """None unless this names something on this machine."""
+        if not isinstance(path, str | os.PathLike):
+            return None
+        path = os.path.abspath(os.path.expanduser(path))
+        return cls(Path(path), time.time()) if os.path.exists(path) else None
+
+    def changed(self) -> bool:
+        try:
+            files = [self.path, *self.path.rglob("*")]
+            return any(each.stat().st_ctime > self.read_at for each in files if not each.is_dir())
+        except OSError:
+            return True
+
+
+@dataclass(eq=False)
 class Entry:
     procedure: Procedure
     positions: Collection[int]
-    passing: bool = False  # Kept only until the weights wake.
-    versions: dict[int, int] = field(default_factory=dict)  # That it gave the weights, by position.
+    files: SourceFiles | None = None
+    abandoned: bool = False  # Its caller was interrupted. Any thread may set this.
 
-    def again(self, position: int) -> Iterator[Procedure]:
-        if position in self.positions:
-            yield self.procedure
-        if position in self.versions:  # Or the stage would count the same weights as new ones.
-            yield Procedure.of("set_weights_version", self.versions[position])
+
+@dataclass(eq=False)
+class SavedCall:
+    """A call that is made again on each new worker of one stage."""
+
+    key: Hashable
+    procedure: Procedure
+    files: SourceFiles | None
+    parts: frozenset[str] | None  # The parts of the state that it set. None means all of it.
+    version: int | None  # That it gave the weights.
+    passing: bool  # Kept only until the weights wake.
+    obsolete_in: Order | None = None  # A reload that replaces the weights which it had changed.
+
+    def again(self) -> Iterator[Procedure]:
+        yield self.procedure
+        if self.version is not None:  # Or the stage would count the same weights as new ones.
+            yield Procedure.of("set_weights_version", self.version)
 
 
 class Journal:
     def __init__(self, sleepers: Collection[int]) -> None:
         self._sleepers = sleepers  # The positions with a `sleep` hook. The others lose nothing.
-        self.calls: dict[Hashable, Entry] = {}  # By `replay` key, oldest first.
+        self._saved = defaultdict[int, list[SavedCall]](list)  # By position, oldest first.
+        self._unsaved = defaultdict[int, dict[str, None]](dict)  # The other calls' names.
         self.adapters: dict[int, Entry] = {}  # By id.
         self.stacks: dict[int, Procedure] = {}  # By position.
         self.level = 0
@@ -40,45 +82,93 @@ class Journal:
     def dropped(self) -> bool:
         return self.level == 2 and "weights" in self.asleep
 
-    def record(self, key: Hashable | None, entry: Entry, outcomes: list[Outcome]) -> None:
-        if key is None and self._would_be_undone(entry):
-            key, entry.passing = object(), True
+    def record(self, name: str, entry: Entry, replay: Hashable, outcome: Outcome) -> None:
+        """Note a call that has succeeded on every worker. `outcome` is one stage's."""
+        procedure, position = entry.procedure, outcome.replica.position
+        key, saved = replay_key(procedure, replay, outcome), self._saved[position]
+        if key is None and procedure.method not in PROFILER_CALLS:
+            self.note_unsaved(name, position)
+        # Waking would repeat an earlier call of the same method after this one, and so undo it.
+        passing = key is None and self.dropped and not procedure.builtin
+        if passing and any(each.procedure.method == procedure.method for each in saved):
+            key = object()
         if key is not None:
-            self.calls.pop(key, None)
-            self.calls[key] = entry
-            if entry.procedure.method == "update_weights":
-                entry.versions = dict(_versions(outcomes))
+            parts = None if outcome.parts is None else frozenset(outcome.parts)
+            version = _version(outcome) if procedure.method == "update_weights" else None
+            call = SavedCall(key, procedure, entry.files, parts, version, passing)
+            self._saved[position] = [*_not_overwritten(saved, call), call]
 
-    def _would_be_undone(self, entry: Entry) -> bool:
-        """Whether waking would repeat an earlier call of the same method after this one."""
-        call = entry.procedure
-        dropped = self.dropped and not call.builtin
-        return dropped and any(each.procedure.method == call.method for each in self.calls.values())
+    def note_unsaved(self, name: str, position: int) -> None:
+        """A worker of this stage has run, or may yet run, a call that will not be made again."""
+        self._unsaved[position][name] = None
 
-    def catching_up(self, position: int, stripped: bool) -> Iterator[Procedure]:
+    def describe_drift(self, position: int) -> str:
+        """Sentences on how a new worker of this stage will differ from the old; or "", if not."""
+        sentences = []
+        if names := ", ".join(self._unsaved[position]):
+            sentences.append(
+                f"The new worker lacks these calls, which are not replayed: {names}. If one "
+                "changes the stage, make it again, and mark it @replayed or pass replay=KEY."
+            )
+        adapters = [entry for entry in self.adapters.values() if position in entry.positions]
+        calls: list[Entry | SavedCall] = [*adapters, *self._saved[position]]
+        sentences += [
+            f"The new worker's {call.procedure.method} reads {call.files.path}, which has changed "
+            "since the other workers read it."
+            for call in calls
+            if call.files is not None and call.files.changed()
+        ]
+        return " ".join(sentences)
+
+    def forget_key(self, key: Hashable) -> bool:
+        found = False
+        for position, saved in self._saved.items():
+            for call in [each for each in saved if each.key == key]:
+                saved.remove(call)
+                self.note_unsaved(repr(call.procedure.method), position)
+                found = True
+        return found
+
+    def begin_reload(self, position: int, order: Order, new_model: bool) -> None:
+        """Weights that were pushed to the old model must not overwrite those of a new one."""
+        for call in self._saved[position]:
+            if new_model and call.key == call.procedure.method == "update_weights":
+                call.obsolete_in = order
+
+    def end_reload(self, position: int, order: Order) -> None:
+        """Every worker of the stage is new, so they all agree."""
+        self._saved[position] = [c for c in self._saved[position] if c.obsolete_in is not order]
+        self._unsaved[position].clear()
+
+    def catching_up(
+        self, position: int, order: Order | None, stripped: bool
+    ) -> Iterator[Procedure]:
+        """`order` is what the worker has loaded, if that is a reload under way."""
         if stripped:
             yield Procedure.of("remove_lora", STATIC_ID)
         yield from (e.procedure for e in self.adapters.values() if position in e.positions)
         if position in self.stacks:
             yield self.stacks[position]
-        yield from self._calls_at(position)
+        yield from self._calls_at(position, order)
         if self.asleep:
             yield sleep_call(self.level)
         if self.asleep and (awake := TAGS - self.asleep):
             yield wake_call(awake)
             if "weights" in awake:
-                yield from self.after_reloading_weights(position)
+                yield from self.after_reloading_weights(position, order)
 
-    def after_reloading_weights(self, position: int) -> list[Procedure]:
+    def after_reloading_weights(self, position: int, order: Order | None = None) -> list[Procedure]:
         """Level 2 drops what these calls did to the weights."""
-        return self._calls_at(position) if self.level == 2 and position in self._sleepers else []
+        dropped = self.level == 2 and position in self._sleepers
+        return self._calls_at(position, order) if dropped else []
 
-    def _calls_at(self, position: int) -> list[Procedure]:
-        return [call for entry in self.calls.values() for call in entry.again(position)]
+    def _calls_at(self, position: int, order: Order | None) -> list[Procedure]:
+        saved = [c for c in self._saved[position] if order is None or c.obsolete_in is not order]
+        return [procedure for call in saved for procedure in call.again()]
 
     def forget(self) -> None:
         """Let go of the arguments, which may hold shared memory."""
-        self.calls.clear()
+        self._saved.clear()
 
     def fall_asleep(self, level: int) -> None:
         if "weights" not in self.asleep:
@@ -88,17 +178,35 @@ class Journal:
     def wake(self, tags: frozenset[str]) -> None:
         self.asleep -= tags
         if "weights" in tags:
-            self.calls = {key: entry for key, entry in self.calls.items() if not entry.passing}
+            for saved in self._saved.values():
+                saved[:] = [call for call in saved if not call.passing]
 
 
-def _versions(outcomes: list[Outcome]) -> Iterator[tuple[int, int]]:
-    """The answers that are whole numbers. Anything larger stays unopened on the loop."""
-    for outcome in outcomes:
-        values, ranks = outcome.values, outcome.replica.spec.runtime.group_size
-        if values is None or values.leases or values.size > _NUMBER_BYTES * ranks:
-            continue
-        if type(version := read(values.value, {}).value[0]) is int:
-            yield outcome.replica.position, version
+def replay_key(procedure: Procedure, replay: Hashable, outcome: Outcome) -> Hashable:
+    """The key that a call is saved under, or None. `replay` is as given to `collective_rpc`."""
+    if replay is None:
+        return procedure.method if outcome.replayed else None
+    return None if replay is False else replay
+
+
+def _not_overwritten(saved: list[SavedCall], latest: SavedCall) -> list[SavedCall]:
+    """The calls of other keys, and those that set a part which no later call has set."""
+    kept, covered = [], set(latest.parts or ())
+    for call in reversed(saved):
+        if call.key != latest.key:
+            kept.append(call)
+        elif latest.parts is not None and (call.parts is None or not call.parts <= covered):
+            kept.append(call)
+            covered.update(call.parts or ())
+    return kept[::-1]
+
+
+def _version(outcome: Outcome) -> int | None:
+    """The answer, if it is a whole number. Anything larger stays unopened on the loop."""
+    values, ranks = outcome.values, outcome.replica.spec.runtime.group_size
+    if values is None or values.leases or values.size > _NUMBER_BYTES * ranks:
+        return None
+    return version if type(version := read(values.value, {}).value[0]) is int else None
 
 
 def sleep_call(level: int) -> Procedure:

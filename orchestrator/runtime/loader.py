@@ -79,7 +79,7 @@ class Loader:
             self.output_types[replica.spec.stage_id] = message.output_type
             media = stage_input_media(replica.spec, message.input_media)
             self.input_media[replica.spec.stage_id] = media
-            replica.phase, replica.due = "loaded", inf
+            replica.phase, replica.due, replica.load_s = "loaded", inf, now - replica.loading_since
             replica.batch, replica.followers = message.max_batch_size, message.followers
         return None
 
@@ -135,6 +135,7 @@ class Loader:
                 continue
             assert replica.host is not None
             replica.phase, replica.due = "loading", now + replica.time_left
+            replica.loading_since = now
             own: dict[str, Any] = {"engine_args": replica.arguments, "arena": replica.host.arena()}
             own["watches_writes"] = self._on_files is not None
             if replica.spec.connector.kind == "own":

@@ -81,12 +81,17 @@ class Replica:
     due: float = inf  # When starting or leaving, its time limit; when down, its restart.
     time_left: float = inf  # Of that limit, while it waits or downloads.
     ready_since: float = 0.0
+    loading_since: float = 0.0
+    load_s: float = 0.0  # How long the latest worker's constructor and warm-up took.
+    lost_at: float | None = None  # When its worker failed at work, until the next one serves.
+    restarting_s: float = 0.0  # The sum of such times without a worker.
     cause: str = ""  # Of its last end.
     restarts: int = 0
     strikes: int = 0  # Failures in a row that no request explains.
     planned: bool = False  # Its worker was told to stop, so the next is no restart.
     departing: bool = False  # Its host wants to leave.
     given_up: bool = False
+    stranded: bool = False  # Given up only until its hung thread, which can't be killed, returns.
 
     @property
     def absent(self) -> bool:
@@ -110,7 +115,8 @@ class Replica:
     def status(self) -> list[dict[str, Any]]:
         """An entry for each rank."""
         if self.phase == "serving":
-            state = "sleeping" if self.asleep else "ready"
+            stuck = (worker := self.worker) is not None and worker.stuck
+            state = "stuck" if stuck else "sleeping" if self.asleep else "ready"
         else:
             waits = self.phase == "down" and (self.epoch or self.given_up)
             state = "dead" if waits else "starting"

@@ -10,22 +10,31 @@ from weakref import WeakSet
 from orchestrator.errors import OmniError, StartupError
 from orchestrator.runtime.calls import Calls, Operation
 from orchestrator.runtime.failures import log
+from orchestrator.runtime.journal import Journal
 from orchestrator.runtime.loader import Loader, reorder
 from orchestrator.runtime.replicas import Fleet, Order, Replica
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.scheduler import admission, streams
 from orchestrator.scheduler.state import Board
+from orchestrator.wire.messages import Hook
 
 
 class Restarts:
     def __init__(
-        self, fleet: Fleet, board: Board, loader: Loader, supervisor: Supervisor, calls: Calls
+        self,
+        fleet: Fleet,
+        board: Board,
+        loader: Loader,
+        supervisor: Supervisor,
+        calls: Calls,
+        journal: Journal,
     ) -> None:
         self._fleet = fleet
         self._board = board
         self._loader = loader
         self._supervisor = supervisor
         self._calls = calls
+        self._journal = journal
         self._stripped = WeakSet[Order]()  # The adapter at their `lora_path` has been removed.
 
     def strip(self, positions: Collection[int]) -> None:
@@ -51,10 +60,12 @@ class Restarts:
         if old in self._stripped and "lora_path" not in changes:
             self._stripped.add(new)
         self._loader.code.pop(position, None)  # The new workers run the files as they are now.
+        self._journal.begin_reload(position, new, new_model="model" in changes)
         with self._draining():
             cause = yield from self._roll(position, new)
             if cause is None:
                 self._loader.orders[position] = new
+                self._journal.end_reload(position, new)
             for replica in self._fleet.of(position):
                 if cause is not None and replica.order is new and not replica.gone:
                     yield from self._restart(replica, None)
@@ -92,13 +103,17 @@ class Restarts:
         def is_idle() -> bool:
             if (worker := replica.worker) is None:
                 return True
-            worker.closed = True
+            worker.closed = worker.restarting = True
             for visit in list(worker.held.values()):
                 streams.drain(self._board, visit.request, True)
-            return not worker.holds and not worker.calls
+            # A process that hangs in a hook is killed as it leaves; a thread could never leave.
+            in_thread_hook = isinstance(worker.running, Hook) and not worker.limits.killable
+            return not (worker.holds or worker.calls or in_thread_hook)
 
         calls = self._calls
         yield from calls.until(is_idle)
+        if replica.stranded:
+            return f"runs inline and {replica.cause}, so it can't be stopped"
         self._supervisor.retire(replica, calls.now)
         replica.order = order
         yield calls.now

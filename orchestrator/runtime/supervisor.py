@@ -6,6 +6,7 @@ Only a failed start, or a death with none there, counts toward `max_restarts`.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 
 from orchestrator.runtime.failures import Announcer, WorkerFailure, log
@@ -33,6 +34,8 @@ class Supervisor:
     ) -> None:
         self.replica_of: dict[Worker, Replica] = {}
         self.fresh: list[Replica] = []  # Loaded, and closed until they have caught up on calls.
+        # Given a position, says how a new worker will differ from the old ones.
+        self.describe_drift: Callable[[int], str] = lambda position: ""
         self._fleet = fleet
         self._scheduler = scheduler
         self._loader = loader
@@ -60,6 +63,9 @@ class Supervisor:
 
     def on_exit(self, replica: Replica, cause: str, now: float) -> None:
         self._fleet.unsettled = True
+        if replica.stranded:
+            replica.stranded = replica.given_up = False
+            replica.due = now
         if replica.phase == "leaving":
             replica.phase, replica.due = "down", now
         elif replica.phase != "down":
@@ -68,12 +74,20 @@ class Supervisor:
     def on_hang(self, worker: Worker, now: float) -> None:
         """The scheduler has dealt with this worker's requests already."""
         replica = self.replica_of.pop(worker)
-        replica.worker = None
-        cause = f"gave no result or chunk within timeout_s ({replica.spec.runtime.timeout_s:g} s)"
-        self._replace(replica, cause, now)
+        replica.worker, replica.stranded = None, not worker.limits.killable
+        serving = replica.phase == "serving"
+        if serving:
+            replica.lost_at = now
+            if worker.served:
+                replica.strikes = 0
+        assert worker.stuck is not None
+        self.down(replica, worker.stuck, now, charged=serving)
 
-    def open(self, replica: Replica) -> None:
+    def open(self, replica: Replica, now: float) -> None:
         """It has caught up, and may take work."""
+        if replica.lost_at is not None:
+            replica.restarting_s += now - replica.lost_at
+            replica.lost_at = None
         assert replica.worker is not None
         replica.phase, replica.due = "serving", inf
         replica.worker.closed = False
@@ -94,11 +108,13 @@ class Supervisor:
     def down(self, replica: Replica, cause: str, now: float, charged: bool = False) -> None:
         """A worker has died, or is of no more use. `charged`: a request has failed for that."""
         worker, serving = replica.worker, replica.phase == "serving"
-        charged |= serving and worker is not None and worker.calls > 0
+        charged |= serving and worker is not None and bool(worker.calls)
         if worker is not None and (worker.served or now - replica.ready_since > _STEADY_S):
             replica.strikes = 0
         on_trial = replica.order is not None and not serving
         explained = charged or on_trial or (worker is not None and worker.holds > 0)
+        if explained and serving and worker is not None:
+            replica.lost_at = now
         replica.strikes += not explained and replica.host is not None
         self._detach(replica, cause, now, charged)
         if on_trial:
@@ -131,7 +147,10 @@ class Supervisor:
             if replica.absent:
                 replica.due = inf
             elif replica.handle is None and replica.due <= now:
-                replica.restarts += bool(replica.epoch) and not replica.planned
+                after_failure = bool(replica.epoch) and not replica.planned
+                if not after_failure and (drift := self.describe_drift(replica.position)):
+                    log.warning("%s is starting. %s", replica.label, drift)
+                replica.restarts += after_failure
                 replica.planned = False
                 self._loader.launch(replica, self._start_limit, now)
         elif replica.due <= now and replica.phase != "leaving":
@@ -172,7 +191,14 @@ class Supervisor:
     def _attach(self, replica: Replica, now: float) -> None:
         replica.phase, replica.due, replica.ready_since = "priming", now + self._start_limit, now
         replica.asleep = frozenset()
-        replica.worker = self._scheduler.add_worker(replica.position, replica.batch, replica.epoch)
+        replica.worker = self._scheduler.add_worker(
+            replica.position,
+            replica.batch,
+            replica.epoch,
+            load_s=replica.load_s,
+            hook_s=self._patience,
+            killable=not replica.place.inline,
+        )
         replica.worker.closed = True
         self.replica_of[replica.worker] = replica
         self.fresh.append(replica)
@@ -195,6 +221,17 @@ class Supervisor:
         if replica.given_up:
             times = f"{replica.strikes} times in a row (max_restarts: {limit})"
             outcome = f"Given up: it has failed {times}."
+            replica.stranded, replica.lost_at = False, None
+        elif replica.stranded:
+            replica.given_up = True
+            outcome = (
+                "It runs inline, so it can't be killed, and starts again only when that code "
+                "returns. Give the stage a process of its own to have it replaced."
+            )
+        if (replica.stranded or not replica.given_up) and (
+            drift := self.describe_drift(replica.position)
+        ):
+            outcome = f"{outcome} {drift}"
         headline, *details = cause.split("\n", 1)
         text = "\n".join([f"its worker {headline}. {outcome}", *details])
         if replica.given_up and host is not None:

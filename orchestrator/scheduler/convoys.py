@@ -87,6 +87,8 @@ def send(board: Board, convoy: Convoy, worker: Worker, most: int) -> None:
     convoy.state, convoy.worker, convoy.ticket = RUNNING, worker, first
     board.serial += len(requests)
     board.dirty[worker] = None
+    if not worker.load:
+        worker.heard_at = board.now
     worker.convoys.append(convoy)
     worker.load += len(requests)
     worker.moved += sum(convoy.sizes)

@@ -18,6 +18,7 @@ from orchestrator.scheduler import (
     admission,
     convoys,
     dispatch,
+    hangs,
     recovery,
     routing,
     sessions,
@@ -25,7 +26,16 @@ from orchestrator.scheduler import (
     visits,
 )
 from orchestrator.scheduler.plans import downstream_first, make_board
-from orchestrator.scheduler.state import RUNNING, Event, Node, Request, Result, Visit, Worker
+from orchestrator.scheduler.state import (
+    RUNNING,
+    Event,
+    Node,
+    Request,
+    Result,
+    Visit,
+    Worker,
+    WorkerLimits,
+)
 from orchestrator.wire import messages as m
 
 _TICKETED = frozenset(get_args(m.Ending | m.Chunk | m.Consumed | m.Progress))
@@ -40,7 +50,6 @@ class Scheduler:
         self._lend = lend
         self._max_queued = pipeline.max_queued
         self._order = [*downstream_first(self.board.nodes), self.board.caller]
-        self._timed = [node for node in self.board.nodes if node.spec.runtime.timeout_s]
 
     # From callers.
 
@@ -117,27 +126,37 @@ class Scheduler:
 
     # From the supervisor.
 
-    def add_worker(self, position: int, batch: int, epoch: int = 0) -> Worker:
+    def add_worker(self, position: int, batch: int, epoch: int = 0, **limits: Any) -> Worker:
+        """`limits` are the other fields of `WorkerLimits`."""
         node = self.board.nodes[position]
         base = dispatch.base_credit(node, batch)
-        node.workers.append(worker := Worker(node, base, base, epoch))
+        worker = Worker(node, base, base, epoch, WorkerLimits(batch, **limits))
+        node.workers.append(worker)
         self.board.given_up.pop(node, None)
         return worker
 
     def worker_died(self, worker: Worker, cause: str, now: float, charged: bool = False) -> None:
         self.board.now = now
-        convoys.dissolve(self.board, worker.convoys)
+        charged |= self._write_off(worker)
         recovery.on_death(self.board, worker, cause, charged)
+
+    def _write_off(self, worker: Worker) -> bool:
+        """Count the work that is lost with a worker. True if a failure came before its end."""
+        board = self.board
+        convoys.dissolve(board, worker.convoys)
+        worker.node.busy_s += hangs.unreported_seconds(worker, board.now)
+        interrupted, seconds = hangs.interrupted_visits(worker, board.now)
+        for visit in interrupted:
+            self._account_failed(worker, visit, m.Usage(seconds))
+        failures = worker.running.failures if isinstance(worker.running, m.Hook) else []
+        for failure in failures:
+            self._other(worker, failure)
+        return bool(failures)
 
     def give_up(self, position: int, reason: str, now: float) -> None:
         self.board.now = now
         convoys.dissolve(self.board, self.board.convoys)
         recovery.give_up(self.board, self.board.nodes[position], reason)
-
-    def call_overdue(self, worker: Worker, now: float) -> None:
-        worker.overdue = True
-        if worker.running == m.IN_A_CALL and (limit := worker.node.spec.runtime.timeout_s):
-            worker.deadline = worker.deadline or now + limit
 
     # From workers.
 
@@ -169,16 +188,13 @@ class Scheduler:
         worker.busy += report.busy
         worker.node.busy_s += report.busy
         dispatch.adjust_credit(board, worker, ended, report.slow)
-        if (limit := worker.node.spec.runtime.timeout_s) is not None:
-            if not report.running or (report.running == m.IN_A_CALL and not worker.overdue):
-                worker.deadline = None
-            elif worker.deadline is None or report.call != worker.call:
-                worker.deadline = now + limit
-            worker.running, worker.call = report.running, report.call
+        worker.heard_at = now
+        if report.running or worker.running:
+            hangs.on_report(board, worker, report)
         return poisoned
 
     def _done(self, worker: Worker, message: m.Done) -> None:
-        if (visit := self._answered(worker, message.ticket)) is None:
+        if (visit := self._answered(worker, message.ticket, message.usage)) is None:
             return
         worker.served = True
         result = _result(worker, message.output)
@@ -208,8 +224,7 @@ class Scheduler:
             if not worker.pinned[message.slot]:
                 del worker.pinned[message.slot]
         elif isinstance(message, m.Answer):
-            worker.calls -= 1
-            worker.overdue &= worker.calls > 0
+            del worker.calls[message.number]
             values = message.values and _result(worker, message.values)
             board.answers.append((message, values or None))
         elif isinstance(message, m.Borrow):
@@ -217,7 +232,8 @@ class Scheduler:
             board.tell(worker, m.Grant(lease and dispatch.pin(worker, (lease,))[0]))
         else:
             assert isinstance(message, m.End | m.Parts | m.Skipped | m.Failed | m.Dropped), message
-            if (visit := self._answered(worker, message.ticket)) is not None:
+            usage = None if isinstance(message, m.Parts | m.Skipped) else message.usage
+            if (visit := self._answered(worker, message.ticket, usage)) is not None:
                 self._ended(worker, visit, message)
 
     def _ended(self, worker: Worker, visit: Visit, message: m.Ending) -> None:
@@ -235,10 +251,10 @@ class Scheduler:
             recovery.retry(board, visit, "innocent", "worker_died", "its worker was stopped")
         elif isinstance(message, m.Failed):
             code, text, trace = message.code, message.message, message.traceback
+            self._account_failed(worker, visit, message.usage)
             if message.shared and not visit.solo:
                 recovery.retry(board, visit, "suspect", code, text, trace)
             else:
-                self._account(worker, visit, message.usage, 0)
                 visits.fail_at(board, visit, code, text, trace)
 
     def _account(self, worker: Worker, visit: Visit, usage: m.Usage | None, size: int) -> None:
@@ -256,7 +272,13 @@ class Scheduler:
         request.usage.extend(entry)
         board.usage.append(entry)
 
-    def _answered(self, worker: Worker, ticket: int) -> Visit | None:
+    def _account_failed(self, worker: Worker, visit: Visit, usage: m.Usage | None) -> None:
+        """Count the work on a visit that gave no result."""
+        if usage is not None:
+            worker.node.failed_s += usage.compute
+            self._account(worker, visit, usage, 0)
+
+    def _answered(self, worker: Worker, ticket: int, usage: m.Usage | None) -> Visit | None:
         """Take a ticket off its worker. Returns its visit, unless that was cancelled."""
         if (visit := worker.held.pop(ticket, None)) is None:
             return None
@@ -267,7 +289,11 @@ class Scheduler:
         if (source := visit.source) is not None:  # It has ended before its input did.
             visits.unlink(visit)
             streams.acknowledge(self.board, source)
-        return visit if visit.state == RUNNING else None
+        if visit.state == RUNNING:
+            return visit
+        worker.cancelled.pop(ticket, None)
+        self._account_failed(worker, visit, usage)
+        return None
 
     # Time, and the work that follows from all of the above.
 
@@ -278,18 +304,14 @@ class Scheduler:
         while board.timers and (board.timers[0][0] <= now or board.timers[0][2].prompt is None):
             _, _, request, node = heappop(board.timers)
             self._time_out(request, node)
-        for node in self._timed:
-            for worker in list(node.workers):
-                if worker.deadline is not None and worker.deadline <= now:
-                    convoys.dissolve(board, worker.convoys)
-                    recovery.on_hang(board, worker)
+        for worker in hangs.overdue(board) if board.watched else ():
+            self._write_off(worker)
+            recovery.on_hang(board, worker)
 
     def next_deadline(self) -> float:
-        due = self.board.timers[0][0] if self.board.timers else inf
-        for node in self._timed:
-            for worker in node.workers:
-                due = min(due, worker.deadline or inf)
-        return due
+        board = self.board
+        due = board.timers[0][0] if board.timers else inf
+        return min(due, hangs.next_deadline(board)) if board.watched else due
 
     def _time_out(self, request: Request, node: Node | None) -> None:
         board = self.board
@@ -327,6 +349,8 @@ class Scheduler:
             dispatch.let_oldest_pass(board)
         if board.turns:  # An eviction has ended a session's request.
             self.pump()
+        elif board.watched:
+            hangs.review(board)
 
     def _evict_for(self, blocked: Visit) -> bool:
         """A StepStage can't set a request aside, so stalled ones may keep only half its places."""

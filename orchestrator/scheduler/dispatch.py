@@ -205,7 +205,7 @@ def _least_loaded(workers: Iterable[Worker], solo: bool, slack: int) -> Worker |
     best, least = None, 0
     for worker in workers:
         held = worker.load + worker.open
-        if worker.solo is not None or worker.closed:
+        if worker.solo is not None or worker.closed or worker.avoided:
             continue
         if solo:
             fits = not held
@@ -225,6 +225,8 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
     assert prompt is not None
     board.serial = visit.ticket = ticket = board.serial + 1
     visit.state, visit.worker = RUNNING, worker
+    if not worker.load:
+        worker.heard_at = board.now
     worker.held[ticket] = visit
     worker.moved += visit.size
     weigh(visit, worker, +1)

@@ -43,6 +43,10 @@ def check_invariants(board: Board) -> None:
         assert (node.at_joins, node.join_bytes) == (at_joins[node], join_bytes[node])
         for worker in node.workers:
             _check_worker(worker)
+            assert set(worker.cancelled) == {t for t, v in worker.held.items() if v.state == OVER}
+            at_risk = worker.cancelled or worker.deadline < inf or worker.avoided
+            assert worker in board.watched or not at_risk, "it could hang unnoticed"
+    assert all(worker in worker.node.workers for worker in board.watched), "a dead one is watched"
 
 
 def _check_visit(board: Board, visit: Visit) -> None:

@@ -11,6 +11,7 @@ from typing import Literal
 from orchestrator.scheduler import sessions
 from orchestrator.scheduler.state import RUNNING, Board, Node, Request, Session, Visit, Worker
 from orchestrator.scheduler.visits import close, disband, enqueue, fail, fail_at, form
+from orchestrator.wire.messages import Hook
 
 Blame = Literal["innocent", "suspect", "guilty"]
 
@@ -19,23 +20,27 @@ def on_death(board: Board, worker: Worker, cause: str, charged: bool) -> None:
     """`charged` says that a request has failed for this death already."""
     alone = worker.load + worker.open == 1 and not charged
     sessions.lose_all(board, worker, f"its worker {cause}")
-    for visit in _empty(worker):
+    for visit in _empty(board, worker):
         guilty = alone and not visit.parked
         retry(board, visit, "guilty" if guilty else "suspect", "worker_died", f"its worker {cause}")
 
 
 def on_hang(board: Board, worker: Worker) -> None:
-    limit = worker.node.spec.runtime.timeout_s
-    message = f"no result or chunk within timeout_s ({limit:g} s), so its worker was replaced"
-    running = worker.running
+    """Give up a worker that is `stuck`."""
+    message, hook = f"its worker {worker.stuck}", worker.running
+    running = () if isinstance(hook, Hook) or worker.deadline > board.now else hook
+    # A batch that raised has not said whose fault that was, and would only raise and hang again.
+    others: Blame = (
+        "suspect" if isinstance(hook, Hook) and hook.name == "probe_device" else "innocent"
+    )
     if len(running) == 1 and (visit := worker.held.get(running[0])) and visit.state == RUNNING:
         fail_at(board, visit, "timeout", message)
     sessions.lose_all(board, worker, message)
-    for visit in _empty(worker):
-        if visit.ticket not in running:
-            retry(board, visit, "innocent", "worker_died", "its worker hung on another request")
-        else:
+    for visit in _empty(board, worker):
+        if visit.ticket in running:
             retry(board, visit, "suspect", "timeout", message)
+        else:
+            retry(board, visit, others, "worker_died", message)
     board.hung.append(worker)
 
 
@@ -52,7 +57,7 @@ def abandon(board: Board) -> tuple[list[Request], set[Session]]:
     left = list(board.requests.values())
     seated = (each for worker in board.nodes[0].workers for each in worker.sessions)
     open_sessions = {*board.lobby, *seated}
-    for held in (board.requests, board.lobby, board.convoys):
+    for held in (board.requests, board.lobby, board.convoys, board.watched):
         held.clear()
     for node in (*board.nodes, board.caller):
         node.queue.clear()
@@ -64,7 +69,7 @@ def abandon(board: Board) -> tuple[list[Request], set[Session]]:
     return left, open_sessions
 
 
-def _empty(worker: Worker) -> list[Visit]:
+def _empty(board: Board, worker: Worker) -> list[Visit]:
     held = list(worker.held.values())
     for visit in held:
         visit.worker = None
@@ -73,7 +78,8 @@ def _empty(worker: Worker) -> list[Visit]:
     worker.pinned.clear()
     worker.inbox.clear()
     worker.control.clear()
-    worker.solo = worker.deadline = None
+    worker.solo = None
+    board.watched.pop(worker, None)
     return held
 
 

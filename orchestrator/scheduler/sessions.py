@@ -101,7 +101,7 @@ def _fail_requests(
 
 def _freest(node: Node) -> Worker | None:
     limit = node.spec.runtime.max_sessions or inf
-    free = [each for each in node.workers if not each.closed and len(each.sessions) < limit]
+    free = [w for w in node.workers if not (w.closed or w.avoided) and len(w.sessions) < limit]
     return min(free, key=lambda worker: len(worker.sessions), default=None)
 
 

@@ -14,6 +14,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from heapq import heapify, heappush
 from itertools import islice
+from math import inf
 from typing import Any, Final, Literal
 from weakref import WeakValueDictionary
 
@@ -22,7 +23,7 @@ from msgspec import field as msgspec_field
 
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
-from orchestrator.wire.messages import WHOLE, WINDOW, Answer, Payload, Run, ToWorker, Value
+from orchestrator.wire.messages import WHOLE, WINDOW, Answer, Payload, Run, Running, ToWorker, Value
 
 # A visit's state.
 QUEUED: Final = 0
@@ -66,6 +67,7 @@ class Node:
     completed: int = 0
     failed: int = 0
     busy_s: float = 0.0
+    failed_s: float = 0.0  # Compute time of the visits that failed, were aborted or were lost.
 
     def queues(self) -> list[list[QueueEntry]]:
         return [self.queue, *self.session_queues.values()]
@@ -91,6 +93,28 @@ class Plan(Struct, frozen=True):
     nodes: frozenset[Node]
 
 
+class WorkerLimits(Struct, frozen=True):
+    """What `hangs` needs to know of a worker."""
+
+    batch: int = 1  # The most requests in one call of the stage.
+    load_s: float = 0.0  # How long its constructor and warm-up took.
+    hook_s: float = inf  # For a hook, if the stage has no `timeout_s`.
+    killable: bool = True  # False for a thread.
+
+
+@dataclass(slots=True)
+class Abandoned:
+    """The work that a worker is in, and that nobody wants."""
+
+    work: Running
+    since: float
+    blocks_others: bool = False
+
+
+# A call is "wanted" until its caller stops waiting. A "control" is the engine's own, such as sleep.
+CallState = Literal["wanted", "abandoned", "control"]
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Worker:
     """One start of one replica."""
@@ -99,6 +123,7 @@ class Worker:
     base: int  # The least credit: what it takes to keep a slow stage busy.
     credit: int
     epoch: int = 0
+    limits: WorkerLimits = field(default_factory=WorkerLimits)
     closed: bool = False  # It takes no new work: it is catching up, or draining.
     sessions: dict[Session, None] = field(default_factory=dict)
     # By ticket, until the worker has answered; cancelled ones too.
@@ -114,12 +139,20 @@ class Worker:
     busy: float = 0.0  # Seconds and bytes since a visit last ended.
     moved: int = 0
     seconds_each: float = 0.0
-    running: tuple[int, ...] = ()
-    call: int = 0
-    deadline: float | None = None
-    calls: int = 0  # Those that it has yet to answer.
-    overdue: bool = False  # One of them has timed out, so now `timeout_s` applies to it.
+    calls: dict[int, CallState] = field(default_factory=dict)  # Unanswered ones, by number.
     served: bool = False
+    # The rest is for `hangs`.
+    heard_at: float = 0.0  # The time of its last report; or of getting work, if it had none.
+    running: Running = ()  # As of that report, as is the next.
+    call: int = 0
+    running_since: float = 0.0
+    deadline: float = inf
+    # For each cancelled ticket that it holds, the latest ticket that had been issued by then.
+    cancelled: dict[int, int] = field(default_factory=dict)
+    abandoned: Abandoned | None = None
+    avoided: bool = False  # It has not left abandoned work promptly, so it gets no new work.
+    restarting: bool = False  # A restart waits for it to be idle.
+    stuck: str | None = None  # Why it is past a time limit. Follows "its worker".
 
     @property
     def holds(self) -> int:
@@ -341,6 +374,9 @@ class Board:
     usage: list[tuple[Any, ...]] = field(default_factory=list)  # Each is an `Account`'s fields.
     legs: list[tuple[Leg, list[Request]]] = field(default_factory=list)
     dirty: dict[Worker, None] = field(default_factory=dict)  # Those with messages to send.
+    # Those with a deadline, in a hook, or holding a cancelled visit.
+    watched: dict[Worker, None] = field(default_factory=dict)
+    quiescing: bool = False  # A sleep waits for every worker to be idle.
     hung: list[Worker] = field(default_factory=list)  # Those to kill.
 
     @property

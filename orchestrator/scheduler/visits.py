@@ -146,6 +146,8 @@ def cancel(board: Board, visit: Visit) -> None:
         message = Cancel(visit.ticket)
         worker.control.append(message)
         board.tell(worker, message)
+        worker.cancelled[visit.ticket] = board.serial
+        board.watched[worker] = None
     close(visit)
 
 

@@ -40,7 +40,7 @@ _HISTOGRAMS = (
     ("first_chunk_seconds", "first_chunk_ms", "The time to a stream's first chunk."),
     ("batch_size", "batch_size", "How many requests ran together with each."),
 )
-_WORKER_STATES = ("starting", "ready", "sleeping", "dead")
+_WORKER_STATES = ("starting", "ready", "stuck", "sleeping", "dead")
 _Figures = dict[str, Any]
 
 

@@ -56,6 +56,6 @@ def _is_missing(replicas: list[Replica]) -> bool:
 
 def _of_workers(workers: list[dict[str, Any]]) -> str:
     states = {worker["state"] for worker in workers}
-    if "ready" in states:
-        return "ready" if len(states) == 1 else "degraded"
+    if states & {"ready", "stuck"}:  # A stuck worker is replaced when the next request comes.
+        return "ready" if states == {"ready"} else "degraded"
     return "sleeping" if "sleeping" in states else "loading" if "starting" in states else "dead"

@@ -233,6 +233,9 @@ class Procedure(_Message):
     builtin: bool = False
 
 
+PROFILER_CALLS: Final = ("start_profile", "stop_profile")  # They run no code of the stage.
+
+
 class Seat(_Message):
     """A session begins or ends on this worker."""
 
@@ -362,9 +365,10 @@ class Failed(_Message):
 
 
 class Dropped(_Message):
-    """Cancelled or recalled."""
+    """Cancelled or recalled. It has a `usage` if the stage had begun on it."""
 
     ticket: int
+    usage: Usage | None = None
 
 
 class Chunk(_Message):
@@ -402,6 +406,8 @@ class Answer(_Message):
     values: Payload | None = None
     error: str | None = None
     traceback: str = ""
+    replayed: bool = False  # The method is marked `@replayed`.
+    parts: list[str] | None = None  # Which parts of the state it has set, if it says.
 
 
 class Poisoned(_Message):
@@ -423,9 +429,17 @@ Unfit = Poisoned | Broken
 FromWorker = Handshake | Ending | Chunk | Consumed | Progress | Borrow | Release | Answer | Unfit
 
 
-# What `Report.running` holds where no ticket is to blame.
-IN_A_HOOK: Final = (0,)
-IN_A_CALL: Final = (-1,)
+class Hook(msgspec.Struct, omit_defaults=True, gc=False):
+    """Code of the stage's that runs for no request: a called method, or a hook such as `abort`."""
+
+    name: str
+    call: int = 0  # The number of the `Procedure` that asked for it.
+    session: int = 0
+    # The failures that it follows. They are sent after it, and these stand in if it never returns.
+    failures: list[Failed] = []
+
+
+Running = tuple[int, ...] | Hook  # The tickets that the stage's code is running for, or a hook.
 
 
 class FilesUsed(msgspec.Struct, array_like=True):
@@ -440,7 +454,7 @@ class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     epoch: int  # Names one start of one worker.
     messages: list[FromWorker]
     busy: float = 0.0  # Seconds of work since the last report.
-    running: tuple[int, ...] = ()  # The tickets inside a timed stage's code.
+    running: Running = ()
     call: int = 0  # Changes when the timeout's clock restarts.
     slow: bool = False  # The call in progress is a long one.
     files: FilesUsed | None = None

@@ -7,7 +7,6 @@ from time import monotonic
 from types import GeneratorType
 from typing import Any
 
-from orchestrator.worker.blame import fault
 from orchestrator.worker.driver import Driver
 from orchestrator.worker.intake import WorkerRequest
 from orchestrator.worker.loading import has_process
@@ -54,6 +53,7 @@ class CallDriver(Driver):
             elif task.fed:
                 self._feed(task)
         except Exception as error:
+            self.meter.computed(task.usage)
             self.fail(task, error)
         self.outbox.leave()
         if task.fed and task.generator is None:
@@ -65,7 +65,7 @@ class CallDriver(Driver):
         """Letting go of a view means looking through all its pages, and no answer need wait.
 
         Only once a call is over: the scheduler acts on each report, so a batch's answers must go
-        together, and so must a failure and the news of a lost device.
+        together.
         """
         if not self.ready:
             self.outbox.flush()
@@ -172,7 +172,6 @@ class CallDriver(Driver):
             return
         self.outbox.enter(tuple(task.ticket for task in tasks))
         values: Sequence[Any] | None
-        shared = False
         self.meter.begin()
         try:
             values = self.stage.process_batch([task.request for task in tasks])
@@ -181,30 +180,31 @@ class CallDriver(Driver):
                     f"process_batch must return a list of {len(tasks)}: one for each request"
                 )
         except Exception as error:
-            rerun = len(tasks) > 1 and self.load.reruns
-            values = None if rerun else [error] * len(tasks)
-            if shared := len(tasks) > 1 and not rerun:
-                fault(error).log()
-        self.meter.shared([task.usage for task in tasks])
-        self.outbox.leave()
+            self.meter.shared([task.usage for task in tasks])
+            if len(tasks) == 1 or not self.load.reruns:
+                for task in tasks:
+                    task.started = False  # As after a plain `process`, there is nothing to abort.
+                self.fail_together(tasks, error)
+                return
+            values = None
         if values is None:
-            self.probe()
+            self.probe([])
             for task in tasks:
                 self._again(task)
             return
+        self.meter.shared([task.usage for task in tasks])
+        self.outbox.leave()
         # Failing takes an error's traceback away, and several requests may share the error.
         frames = {id(v): v.__traceback__ for v in values if isinstance(v, BaseException)}
         for task, value in zip(tasks, values, strict=True):
             if isinstance(value, BaseException):
-                self.fail(task, value.with_traceback(frames[id(value)]), shared)
+                self.fail(task, value.with_traceback(frames[id(value)]))
                 continue
             try:
                 self.complete(task, value)
             except Exception as error:
                 self.fail(task, error)
         frames.clear()  # They hold this very frame.
-        if shared:
-            self.probe()
         if any(task.request._leases for task in tasks):
             self._answer_before_letting_go()
 

@@ -29,15 +29,16 @@ class Chores:
     def do_next(self) -> None:
         message, leases = self.waiting.popleft()
         if isinstance(message, m.Procedure):
-            self._outbox.enter(m.IN_A_CALL)
+            self._outbox.enter_hook(m.Hook(message.method, call=message.number))
             self._call(message, leases)
-            return
-        self._outbox.enter(m.IN_A_HOOK)
-        if message.taken:
+        elif message.taken:
+            self._outbox.enter_hook(m.Hook("open_session", session=message.session))
             self._open(message.session)
         else:
+            self._outbox.enter_hook(m.Hook("close_session"))
             self._close(message.session)
         self._outbox.leave()
+        self._outbox.flush()
 
     def session(self, number: int) -> dict[str, Any]:
         session = self._sessions.get(number, "its session has been closed")
@@ -56,11 +57,9 @@ class Chores:
             payload, _leases = (
                 (None, ()) if values is None else self._connector.pack(values, "result")
             )
-            self._outbox.put(m.Answer(call.number, payload))
+            self._outbox.put(self._procedures.answer(call, payload))
         except Exception as error:
             self._outbox.put(m.Answer(call.number, None, summary(error), trace(error)))
-        self._outbox.leave()
-        self._outbox.flush()
 
     def _open(self, number: int) -> None:
         session: dict[str, Any] = {}

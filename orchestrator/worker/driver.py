@@ -17,7 +17,7 @@ from orchestrator.connectors.writers import Packed, worker_connector
 from orchestrator.wire import messages as m
 from orchestrator.wire.values import Audio, Output
 from orchestrator.worker import logs
-from orchestrator.worker.blame import Stopped, failure, log, summary
+from orchestrator.worker.blame import Stopped, failure, fault, log, summary
 from orchestrator.worker.chores import Chores
 from orchestrator.worker.intake import Hooks, Intake, WorkerRequest
 from orchestrator.worker.link import Link
@@ -73,7 +73,9 @@ class Driver:
             self.outbox.close()
 
     def inside(self) -> list[str]:
-        return [task.request.id for task in map(self.tasks.get, self.outbox.inside) if task]
+        running = self.outbox.inside
+        tickets = [f.ticket for f in running.failures] if isinstance(running, m.Hook) else running
+        return [task.request.id for task in map(self.tasks.get, tickets) if task]
 
     def work(self) -> None:
         raise NotImplementedError
@@ -138,6 +140,8 @@ class Driver:
         elif isinstance(message, m.Cancel):
             if task is not None:
                 self.drop(task)
+            else:  # Its answer may not have left, and the worker would seem to be stuck in it.
+                self.outbox.flush()
         elif task is not None and isinstance(message, m.Ack):
             task.acked = message.units
         elif task is not None and isinstance(message, m.Park):
@@ -227,6 +231,7 @@ class Driver:
             elif request._run.mode in (m.SPLIT, m.EXPAND):
                 self._split(task)
         except Exception as error:
+            self.meter.computed(task.usage)
             self.fail(task, error)
         task.started = not task.over
         return task.started
@@ -323,41 +328,63 @@ class Driver:
         """End a task that nobody waits for."""
         task.request.cancelled = True
         self.abort(task)
-        self.end(task, m.Dropped(task.ticket))
+        self.end(task, m.Dropped(task.ticket, task.usage if task.usage.compute else None))
+        self.outbox.flush()  # Or a long call could hold this back, and seem to be this task's.
 
     def abort(self, task: Task) -> None:
         """Let the stage forget a task that it has started."""
-        generator, task.generator = task.generator, None
-        if not task.started:
-            return
-        task.started = False
-        self.outbox.enter((task.ticket,))
+        if task.started:
+            self.outbox.enter((task.ticket,))
+            self._call_abort(task)
+            self.outbox.leave()
+
+    def _call_abort(self, task: Task) -> None:
+        generator, task.generator, task.started = task.generator, None, False
         try:
             if generator is not None:
                 generator.close()  # type: ignore[attr-defined]
             self.stage.abort(task.request)
         except Exception:
             log.exception("aborting request %s raised", task.request.id)
-        self.outbox.leave()
 
-    def fail(self, task: Task, error: BaseException, shared: bool = False) -> None:
-        self.outbox.leave()
-        failed = failure(task.ticket, error, shared)
-        failed.usage = task.usage
+    def fail(self, task: Task, error: BaseException) -> None:
+        if task.generator is None and task.fed is None and not task.sent:
+            task.started = False  # Its only call has raised, so the stage holds nothing for it.
+        self.fail_together([task], error)
+
+    def fail_together(self, tasks: list[Task], error: BaseException) -> None:
+        """Fail the tasks that shared a call, once the stage has cleaned up after it."""
+        if shared := len(tasks) > 1:
+            fault(error).log()
+        failures = [failure(task.ticket, error, shared) for task in tasks]
+        for task, failed in zip(tasks, failures, strict=True):
+            failed.usage = task.usage
         error.__traceback__ = None  # Its frames would pin the request's input.
-        if task.generator is not None or task.fed is not None or task.sent:
-            self.abort(task)
-        self.end(task, failed)
-        if failed.code == "stage_error" and not shared:
-            self.probe()
+        if started := [task for task in tasks if task.started]:
+            self.outbox.enter_hook(m.Hook("abort", failures=failures))
+            for task in started:
+                self._call_abort(task)
+        if shared or failures[0].code == "stage_error":
+            self.probe(failures)
+        self.outbox.leave()
+        for task, failed in zip(tasks, failures, strict=True):
+            self.end(task, failed)
 
-    def probe(self) -> None:
+    def probe(self, failures: list[m.Failed]) -> None:
+        """Stop if the device is lost.
+
+        The failures must not be sent before that is known: the orchestrator would answer them with
+        new requests, which would be lost with this worker.
+        """
+        self.outbox.enter_hook(m.Hook("probe_device", failures=failures))
         try:
             self.stage.probe_device()
         except Exception as error:
-            self.outbox.put(m.Poisoned(summary(error)))
+            self.outbox.leave()
+            self.outbox.put_together([*failures, m.Poisoned(summary(error))])
             self.outbox.flush()
             # To exit now could overtake the message, so wait to be stopped.
             while not any(isinstance(each, m.Stop) for each in self._link.receive()):
                 pass
             raise Stopped from None
+        self.outbox.leave()

@@ -100,6 +100,7 @@ class FunctionDriver(CallDriver):
             if self.claim(task):  # It may have been cancelled while the function ran.
                 self._returned(task, value)
         except Exception as error:
+            self.meter.computed(task.usage)
             self.fail(task, error)
         self.outbox.leave()
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter
 
-from orchestrator.wire.messages import FilesUsed, FromWorker, Release, Report
+from orchestrator.wire.messages import FilesUsed, FromWorker, Hook, Release, Report, Running
 from orchestrator.worker.link import Link
 
 _FRAME_MESSAGES = 128
@@ -27,13 +27,15 @@ class Outbox:
         self._timed = timed
         self._messages: list[FromWorker] = []
         self.put = self._messages.append
+        self.put_together = self._messages.extend  # No report has only some of them.
         self.take_files_used: Callable[[], FilesUsed | None] = lambda: None
         self._lock = threading.Lock()
         self._working_since: float | None = None
         self._busy = 0.0
         self._calls = 0
-        self.inside: tuple[int, ...] = ()  # The tickets that the stage's code is running for.
-        self._told_running: tuple[int, ...] = ()
+        self.inside: Running = ()
+        self._told_running: Running = ()
+        self._must_tell = timed  # Whether the orchestrator must hear when `inside` changes.
         self._clock = 0
         self.signs = 0  # Of life.
         self._watching = False
@@ -47,11 +49,24 @@ class Outbox:
         self.inside = tickets
         if not self._watching:
             self._poke()
+        if not self._must_tell:
+            return
         if self._timed:
             # Said beforehand, because code that holds the GIL silences the watchdog.
             self._clock += restart_clock
             if restart_clock or tickets != self._told_running:
                 self.flush()
+        elif tickets != self._told_running:
+            self.inside = ()  # Only take back what was said: telling every entry would be slow.
+            self.flush()
+            self.inside = tickets
+
+    def enter_hook(self, hook: Hook) -> None:
+        """The stage's code is about to run for no request. That is rare, so it is always told."""
+        self._calls += 1
+        self._clock += 1
+        self.inside = hook
+        self.flush()
 
     def leave(self) -> None:
         self.inside = ()
@@ -92,7 +107,8 @@ class Outbox:
                 now = perf_counter()
                 busy += now - self._working_since
                 self._working_since = now
-            self._told_running = running = self.inside if self._timed else ()
+            self._told_running = running = self.inside
+            self._must_tell = self._timed or bool(running)
             files = self.take_files_used()
             self._link.send(Report(self._epoch, messages, busy, running, self._clock, slow, files))
 
@@ -102,7 +118,7 @@ class Outbox:
             if self._working_since is not None:
                 self._busy += perf_counter() - self._working_since
                 self._working_since = None
-        if self._messages or (self._timed and self._told_running != self.inside):
+        if self._messages or (self._must_tell and self._told_running != self.inside):
             self.flush()
 
     def resume(self) -> None:

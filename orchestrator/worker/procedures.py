@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.connectors.reader import Leases, unpack
-from orchestrator.wire.messages import Procedure
+from orchestrator.wire.messages import Answer, Payload, Procedure
 from orchestrator.worker import accelerator
-from orchestrator.worker.stage import Stage
+from orchestrator.worker.stage import Stage, replay_mark
 
 _TABLE_ROWS = 100
 
@@ -35,6 +35,13 @@ class Procedures:
         if method == "wake_up":
             accelerator.tidy_after_loading()
         return [value]
+
+    def answer(self, call: Procedure, values: Payload | None) -> Answer:
+        """The answer to a call that has just succeeded, with what replaying it takes."""
+        if call.builtin or (mark := replay_mark(type(self._stage), call.method)) is None:
+            return Answer(call.number, values)
+        parts = None if mark.parts is None else list(map(str, mark.parts(self._stage)))
+        return Answer(call.number, values, replayed=True, parts=parts)
 
     def _callable(self, pickled: bytes, /, *args: Any, **kwargs: Any) -> Any:
         import pickle

@@ -2,11 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar, overload
 
 from orchestrator.worker import accelerator
 from orchestrator.worker.request import Request, StepEvent
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Parts = Callable[[Any], Iterable[str]]
+
+
+class ReplayMark(NamedTuple):
+    parts: Parts | None
+
+
+@overload
+def replayed(method: Method, /) -> Method: ...
+@overload
+def replayed(*, parts: Parts) -> Callable[[Method], Method]: ...
+def replayed(method: Any = None, /, *, parts: Parts | None = None) -> Any:
+    """Mark a method that changes its stage: its last successful call is made on each new worker.
+
+    If a call may set only some of the state, give `parts`. It is called with the stage after each
+    call, and returns the names of what that call set. Earlier calls are then replayed too, until
+    later ones have set all that they did.
+    """
+
+    def mark(method: Any) -> Any:
+        method._replay_mark = ReplayMark(parts)
+        return method
+
+    return mark if method is None else mark(method)
+
+
+def replay_mark(cls: type, name: str) -> ReplayMark | None:
+    """How this method is marked `@replayed`, if it is. An override inherits the mark."""
+    marks = (getattr(getattr(base, name, None), "_replay_mark", None) for base in cls.__mro__)
+    return next((mark for mark in marks if mark is not None), None)
 
 
 class Stage:

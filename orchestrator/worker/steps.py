@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from orchestrator.wire import messages as m
-from orchestrator.worker.blame import fault
 from orchestrator.worker.driver import Driver
 from orchestrator.worker.request import Request, StepEvent
 from orchestrator.worker.stage import StepStage
@@ -25,8 +24,9 @@ class StepDriver(Driver):
                 else:
                     self._turn(self.ready.popleft())
             if not self._can_step(stirred):
+                fd = self.stage.wake_fd() if self._can_step(True) else None
                 self.outbox.leave()
-                self.receive(None, self.stage.wake_fd() if self._can_step(True) else None)
+                self.receive(None, fd)
                 stirred = progressed = True
                 continue
             signs = self.outbox.signs
@@ -73,6 +73,7 @@ class StepDriver(Driver):
                     self.stage.feed(request, chunk)
                 self.meter.computed(task.usage)
         except Exception as error:
+            self.meter.computed(task.usage)
             self.fail(task, error)
         self.outbox.leave()
 
@@ -84,7 +85,8 @@ class StepDriver(Driver):
         try:
             events = checked_events(self.stage.step())
         except Exception as error:
-            self._fail_all(error)
+            self.meter.shared([task.usage for task in tasks])
+            self.fail_together(list(self._active.values()), error)
             return True
         self.meter.shared([task.usage for task in tasks])
         if events:
@@ -107,19 +109,7 @@ class StepDriver(Driver):
             else:
                 raise TypeError("request.fail takes an exception")
         except Exception as error:
-            self.abort(task)
-            self.fail(task, error)
-
-    def _fail_all(self, error: Exception) -> None:
-        tasks, frames = list(self._active.values()), error.__traceback__
-        if len(tasks) > 1:
-            fault(error).log()
-        for task in tasks:
-            self.abort(task)
-            self.fail(task, error.with_traceback(frames), shared=len(tasks) > 1)
-        del frames
-        if len(tasks) > 1:
-            self.probe()
+            self.fail_together([task], error)
 
     def end(self, task: Task, message: m.Ending) -> None:
         self._active.pop(task.request, None)

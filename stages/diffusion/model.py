@@ -52,7 +52,7 @@ class ModelStage(Updatable, HubStage):
             siblings = torch.nn.ModuleDict(self._siblings)
             Weights(siblings, self._folder, self._load_weights).update(others, version)
         if named or not others:
-            return self._weights.update(named, version)
+            return super().update_weights(named, version)
         return self._weights.name(version)
 
     @cached_property

@@ -110,7 +110,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
 
     def update_weights(self, weights: Any, version: int | None = None) -> int:
         """Take new weights, and return their version. See `Weights.update`."""
-        version = self._weights.update(weights, version)
+        version = super().update_weights(weights, version)
         self._loop.clear()  # The next token is then what the new weights alone make of the text.
         return version
 

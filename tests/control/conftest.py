@@ -10,7 +10,9 @@ def toy(tmp_path):
     """A stage of control_stages.py that keeps its log in the test's folder."""
 
     def make(kind="Model", engine_args=None, **runtime):
-        own = {"folder": str(tmp_path)} if kind in ("Model", "Collector", "Memory") else {}
+        own = (
+            {"folder": str(tmp_path)} if kind in ("Model", "Collector", "Tunable", "Memory") else {}
+        )
         return stage(kind, CONTROL, engine_args=own | (engine_args or {}), runtime=runtime)
 
     return make

@@ -59,15 +59,6 @@ def test_a_timeout_names_the_worker_and_a_late_answer_harms_nothing(start, toy, 
     assert workers(omni, 0)[0]["restarts"] == 0
 
 
-def test_timeout_s_replaces_a_worker_only_once_its_call_is_overdue(start, toy, tmp_path):
-    omni = start(toy(timeout_s=0.3))
-    assert omni.collective_rpc(lambda stage: __import__("time").sleep(0.8)) == [[None]]
-    with pytest.raises(RpcError):
-        omni.collective_rpc("wait", timeout=0.1, args=("never",))
-    assert values(run(omni, 3)) == [6]
-    assert workers(omni, 0)[0]["restarts"] == 1
-
-
 def test_a_death_in_a_call_is_named_and_uses_up_no_restart(start, toy):
     omni = start(toy(max_restarts=0))
     for _ in range(2):

@@ -16,11 +16,11 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 from simulated_worker import BIG, Behaviour, SimulatedWorker, payload, pieces, text_of
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
-from orchestrator.scheduler import admission, dispatch, sessions, streams
+from orchestrator.scheduler import admission, convoys, dispatch, hangs, sessions, streams
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.invariants import check_invariants
 from orchestrator.scheduler.plans import make_plan
-from orchestrator.scheduler.state import Request, Result, Session
+from orchestrator.scheduler.state import RUNNING, Request, Result, Session
 from orchestrator.wire import messages as m
 
 CODE = CodeRef(text="code", name="code")
@@ -140,6 +140,7 @@ class Simulation(RuleBasedStateMachine):
         self.callers, self.workers, self.down = {}, {}, []
         self.sessions, self.open_sessions = [], []
         self.runs = Counter()
+        self.cancelled_at = {}  # By ticket.
         self.excuses = set()  # The codes that what has happened so far can explain.
         for position, spec in enumerate(self.pipeline.stages):
             self.down += [position] * spec.runtime.num_replicas
@@ -280,6 +281,7 @@ class Simulation(RuleBasedStateMachine):
             lambda: self.abort(pick()): 1,
             lambda: self.raise_in_stage(pick()): 1,
             lambda: self.hang(pick(), rng.randint(1, 2)): 0.5,
+            lambda: self.stay_in_a_request(pick(), rng.random() < 0.5, rng.random() < 0.7): 0.5,
         }
         for action in rng.choices(list(weights), list(weights.values()), k=40):
             action()
@@ -307,6 +309,45 @@ class Simulation(RuleBasedStateMachine):
             self.hear(worker, running=tuple(self.workers[worker].tasks)[:how_many])
             self.pass_time(5.0)
             assert worker not in self.workers
+
+    @rule(pick=picks, silent=st.booleans(), aborted=st.booleans())
+    def stay_in_a_request(self, pick, silent, aborted):
+        """With no `timeout_s`, that costs the worker only if nobody wants the request."""
+        self.submit(2, 0, None, False, True, False, False, None, None)
+        for simulated in self.workers.values():
+            while simulated.inbox:
+                simulated.step()
+        untimed = [worker for worker in self.workers if not worker.node.spec.runtime.timeout_s]
+        if not (busy := [worker for worker in untimed if self.workers[worker].tasks]):
+            return
+        worker = choose(busy, pick)
+        ticket = next(iter(self.workers[worker].tasks))
+        silent = silent and worker.holds == 1  # Otherwise nobody can know which it is in.
+        self.hear(worker, running=() if silent else (ticket,))
+        convoys.dissolve(self.board, worker.convoys)
+        visit = worker.held.get(ticket)
+        if worker not in self.workers or visit is None or visit.request.prompt is None:
+            return
+        if aborted:
+            self.excuses.add("aborted")
+            self.scheduler.abort_ids([visit.request.id], self.now)
+            self.settle()
+        self.pass_time(hangs.ABANDONED_S - 1)
+        assert worker in self.workers or not aborted
+        self.pass_time(1)
+        if not aborted:
+            assert worker in self.workers or visit.state != RUNNING, "killed at wanted work"
+        elif worker in self.workers:
+            wanted = [each for each in worker.held.values() if each.state == RUNNING]
+            assert worker.stuck and not wanted and not worker.node.queued, "others wait for ever"
+
+    def replace(self, worker):
+        if worker.deadline > self.now:
+            SEEN["replaced by default"] += 1
+            self.excuses |= {"worker_died", "session_lost"}
+            since = [self.cancelled_at[ticket] for ticket in worker.abandoned.work]
+            assert self.now - max(since) >= hangs.ABANDONED_S
+        self.bury(worker)
 
     def bury(self, worker):
         del self.workers[worker]
@@ -340,12 +381,15 @@ class Simulation(RuleBasedStateMachine):
     def settle(self):
         self.scheduler.expire(self.now)
         while self.board.hung:
-            self.bury(self.board.hung.pop())
+            self.replace(self.board.hung.pop())
         self.scheduler.pump()
         for worker in self.board.dirty:
             if worker in self.workers:
                 self.workers[worker].inbox += worker.inbox
                 self.workers[worker].control += worker.control
+            for message in worker.control:
+                if isinstance(message, m.Cancel):
+                    self.cancelled_at[message.ticket] = self.now
             worker.inbox, worker.control = [], []
         self.board.dirty.clear()
         while self.board.news:
@@ -389,18 +433,20 @@ class Simulation(RuleBasedStateMachine):
         moved = True
         while moved:
             moved = sum(self.serve_caller(caller) for caller in self.callers.values())
-            for worker, simulated in self.workers.items():
+            while self.down:  # One that was stuck is replaced when work comes to it.
+                self.restart(0)
+                moved = True
+            for worker, simulated in list(self.workers.items()):
                 while simulated.step():
                     moved = True
-                if simulated.said:
+                if simulated.said and worker in self.workers:
                     moved = True
                     self.hear(worker)
+            moved = moved or self.down
 
     def teardown(self):
         if not hasattr(self, "board"):
             return
-        while self.down:
-            self.restart(0)
         self.hold(False)
         self.drain()
         deaf = [c.request for c in self.callers.values() if c.request.wants_chunks and not c.reads]
@@ -458,4 +504,5 @@ def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(machine, monkeyp
     codes = {"aborted", "overloaded", "session_lost", "stage_error", "timeout", "worker_died"}
     assert set(ENDINGS) == {"ok", *codes}
     assert ENDINGS["ok"] > examples, "too few requests got through for the run to mean much"
+    assert SEEN["replaced by default"] > examples / 5, "too few stayed in an aborted request"
     assert SEEN["in company"] > examples or not machine.lines, "too few travelled in convoys"

@@ -10,7 +10,7 @@ from cluster_support import TOKEN, Headless
 from prometheus_client.parser import text_string_to_metric_families
 from server_support import answer_on, film, pipeline, post, refusal, serving, stage, until
 
-from support import PATIENCE_S, gone
+from support import PATIENCE_S, ROOT, gone, ref
 
 GENERATE = "/v1/pipeline/generate"
 ADMIN = {"authorization": "Bearer root"}
@@ -159,6 +159,21 @@ def test_health_follows_a_stage_from_loading_to_dead(serve, tmp_path):
     psutil.Process(second["pid"]).kill()
     assert refusal(server.generate("a", model="a"), 503)["code"] == "worker_died"
     assert health(server) == (503, "dead", "ready", "dead", "ready")
+
+
+def test_health_tells_of_a_hung_worker_and_the_next_request_frees_it(
+    serve, write_pipeline, tmp_path
+):
+    file = ROOT / "tests" / "hang_stages.py"
+    first = {"stage_type": ref("shorten_the_limit", file), "runtime": {"process": False}}
+    second = {"stage_type": ref("Hangs", file), "engine_args": {"folder": str(tmp_path)}}
+    server = serve(write_pipeline(first, second))
+    (order := tmp_path / "hang-forever").touch()
+    while order.exists():
+        assert server.generate("forever", timeout=0.3).status_code == 504
+    until(lambda: health(server) == (200, "degraded", "ready", "degraded"))
+    assert server.generate("next").status_code == 200
+    assert health(server) == (200, "ready", "ready", "ready")
 
 
 def test_a_master_says_which_stage_is_missing(serve, tmp_path):

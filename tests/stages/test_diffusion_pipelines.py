@@ -202,6 +202,10 @@ def test_a_training_loop_sleeps_and_pushes_weights(either, folder):
     assert distance(new.value, trained(0, prompt="fox", num_inference_steps=2)[0]) <= 1
     either.sleep(2)
     either.wake_up()
+    assert distance(image_of(either).value, new.value) == 0
+    either.forget_replay("update_weights")
+    either.sleep(2)
+    either.wake_up()
     old = image_of(either)
     assert distance(old.value, base.value) == 0 < distance(new.value, base.value)
     assert [out.meta["weights_version"] for out in (base, new, old)] == [0, 3, 0]

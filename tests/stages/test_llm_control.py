@@ -159,9 +159,9 @@ def test_new_weights_outlast_a_kill_and_a_sleep(omni, trainer, base):
         meta = answer(omni)
         assert (meta["token_ids"], meta["weights_version"]) == (expected, 5)
 
-    versions = omni.collective_rpc(
-        "update_weights", args=(changed,), kwargs={"version": 5}, replay="weights"
-    )
+    first, *rest = changed.items()  # In two parts, as a trainer sends a large model.
+    omni.collective_rpc("update_weights", args=(rest,))
+    versions = omni.collective_rpc("update_weights", args=([first],), kwargs={"version": 5})
     assert versions == [[5]]
     assert_updated()
     kill_worker(omni, 0)

@@ -14,8 +14,10 @@ _MOST = 2**53
 
 def vet(report: m.Report, worker: Worker, shares_memory: bool) -> None:
     _require(0 <= report.busy < _LONGEST_S, "a time is out of range")
-    answers = sum(isinstance(each, m.Answer) for each in report.messages)
-    _require(answers <= worker.calls, "a call was answered that was not made")
+    answers = Counter(each.number for each in report.messages if isinstance(each, m.Answer))
+    _require(answers <= Counter(list(worker.calls)), "a call was answered that was not made")
+    for failure in report.running.failures if isinstance(report.running, m.Hook) else ():
+        _vet_usage(failure.usage or m.Usage())
     released = Counter[int]()
     for message in report.messages:
         _require(not isinstance(message, m.Handshake), "a handshake came in the middle of work")
@@ -29,7 +31,7 @@ def vet(report: m.Report, worker: Worker, shares_memory: bool) -> None:
             _vet_mode(message, worker)
         elif isinstance(message, m.BriefDone):
             _vet_usage(m.Usage(message.compute, message.transfer))
-        if isinstance(message, m.Done | m.End | m.Failed) and message.usage is not None:
+        if isinstance(message, m.Done | m.End | m.Failed | m.Dropped) and message.usage:
             _vet_usage(message.usage)
         for parcel in parcels([message]):
             if isinstance(parcel, m.Span):

@@ -1,0 +1,144 @@
+"""After any restart, the replicas of a stage are in one state, or the difference is named."""
+
+import asyncio
+import queue
+
+import pytest
+
+from orchestrator import LoRARequest, RpcError, StartupError
+from support import kill_worker, log, run, until, values
+
+
+def weights(omni):
+    return omni.collective_rpc(lambda stage: stage.weight)
+
+
+@pytest.mark.parametrize(("method", "replay"), [("set_weight", "key"), ("push", None)])
+def test_calls_keep_their_order_on_a_worker_that_restarts_between_them(
+    start_async, toy, tmp_path, method, replay
+):
+    omni = start_async(toy(num_replicas=2))
+
+    async def call(weight):
+        return await omni.collective_rpc(method, args=(weight,), replay=replay)
+
+    async def request():
+        return [out async for out in omni.generate({"prompt": 1, "gate": "open"})]
+
+    def unanswered():
+        return [len(worker.calls) for worker in omni._engine.scheduler.board.nodes[0].workers]
+
+    async def main():
+        busy = asyncio.create_task(request())
+        await asyncio.to_thread(until, lambda: "waiting" in log(tmp_path))
+        idle = [bool(each.worker.holds) for each in omni._engine.fleet.replicas].index(False)
+        first = asyncio.create_task(call(10))
+        await asyncio.to_thread(until, lambda: sorted(omni._engine.call(unanswered)) == [0, 1])
+        await asyncio.to_thread(kill_worker, omni, 0, idle)
+        second = asyncio.create_task(call(20))
+        await asyncio.to_thread(until, lambda: max(unanswered()) == 2)
+        (tmp_path / "open").touch()
+        await asyncio.gather(busy, first, second)
+        assert await weights(omni) == [[20, 20]]
+        await asyncio.to_thread(kill_worker, omni)
+        assert await weights(omni) == [[20, 20]]
+
+    asyncio.run(main())
+
+
+def test_a_later_call_that_ends_sooner_is_still_replayed_last(start_async, toy, tmp_path):
+    omni = start_async(toy(), {**toy(), "name": "second"})
+
+    async def main():
+        busy = asyncio.create_task(omni.collective_rpc("wait", args=("open",), stage_ids=1))
+        both = asyncio.create_task(omni.collective_rpc("push", args=(10,)))
+        one = asyncio.create_task(omni.collective_rpc("push", args=(20,), stage_ids=0))
+        await asyncio.sleep(0)
+        assert await omni.collective_rpc(lambda stage: stage.weight, stage_ids=0) == [[20]]
+        (tmp_path / "open").touch()
+        await asyncio.gather(busy, both, one)
+        for position in (0, 1):
+            await asyncio.to_thread(kill_worker, omni, position)
+        assert await weights(omni) == [[20], [10]], "and each stage keeps its own last call"
+
+    asyncio.run(main())
+
+
+def test_a_marked_method_is_replayed_with_no_key_also_where_it_is_overridden(start, toy):
+    omni = start(toy("Tunable"))
+    omni.collective_rpc("push", args=(3,))
+    with pytest.raises(RpcError):
+        omni.collective_rpc("push")
+    omni.collective_rpc("push", args=(4,), replay=False)
+    kill_worker(omni)
+    assert values(run(omni, 1)) == [3]
+    omni.sleep(level=2)
+    omni.wake_up()
+    assert values(run(omni, 1)) == [3]
+    assert omni.forget_replay("push")
+    kill_worker(omni)
+    assert values(run(omni, 1)) == [2]
+
+
+@pytest.mark.parametrize("replay", [None, "key"])
+def test_a_call_that_set_some_parts_is_replayed_until_all_are_set_again(
+    start, toy, tmp_path, replay
+):
+    omni = start(toy())
+    for layers in ("ab", "cd", "a", "bc", "a"):
+        omni.collective_rpc("set_layers", args=(layers,), replay=replay)
+    kill_worker(omni)
+    assert log(tmp_path)[-4:] == ["load 2", "set cd", "set bc", "set a"]
+
+
+def test_a_reload_keeps_pushed_weights_unless_it_loads_another_model(start, toy):
+    omni = start(toy("Tunable", process=False))
+    omni.collective_rpc("update_weights", args=(5,))
+    with pytest.raises(StartupError):
+        omni.reload(0, model="broken")
+    omni.reload(0, megabytes=1)
+    assert weights(omni) == [[5]]
+    omni.reload(0, model=7)
+    assert weights(omni) == [[7]]
+    omni.reload(0)
+    assert weights(omni) == [[7]]
+
+
+def test_a_restart_names_the_calls_that_the_new_worker_lacks(start, toy, tmp_path, caplog):
+    failures = queue.Queue()
+    omni = start(toy(), "same", keywords={"on_failure": failures.put})
+
+    def message_after_killing(position):
+        kill_worker(omni, position)
+        return failures.get(timeout=60).message
+
+    omni.collective_rpc("push", args=(3,))
+    omni.collective_rpc("set_weight", args=(4,))
+    with pytest.raises(RpcError, match="may still run"):
+        omni.collective_rpc("wait", args=("open",), timeout=0.1, stage_ids=0, replay="late")
+    (tmp_path / "open").touch()
+    assert "not replayed: 'set_weight', 'wait'. " in message_after_killing(0)
+    assert "lacks" not in message_after_killing(1), "it has no such methods"
+    caplog.clear()
+    omni.reload(0)
+    assert "not replayed: 'set_weight', 'wait'. " in caplog.text
+    assert "lacks" not in message_after_killing(0), "since the reload, no worker has had them"
+
+
+def test_a_restart_names_the_files_that_have_been_overwritten_since_a_call(start, toy, tmp_path):
+    failures = queue.Queue()
+    omni = start(toy("Tunable"), keywords={"on_failure": failures.put})
+    files = [tmp_path / "adapter" / "weights", tmp_path / "step.safetensors"]
+    files[0].parent.mkdir()
+    for file in files:
+        file.write_text("first")
+    omni.add_lora(LoRARequest("red", 1, str(files[0].parent)))
+    omni.collective_rpc("update_weights", args=(str(files[1]),))
+    kill_worker(omni)
+    assert "changed" not in failures.get(timeout=60).message
+    for file in files:
+        file.write_text("second")
+    kill_worker(omni)
+    message = failures.get(timeout=60).message
+    assert f"add_lora reads {files[0].parent}, which has changed" in message
+    assert f"update_weights reads {files[1]}, which has changed" in message

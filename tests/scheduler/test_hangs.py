@@ -1,0 +1,245 @@
+"""When the scheduler gives up a worker that stays in its stage's code. No time really passes."""
+
+from math import inf
+
+import pytest
+
+from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
+from orchestrator.scheduler import sessions
+from orchestrator.scheduler.core import Scheduler
+from orchestrator.scheduler.invariants import check_invariants
+from orchestrator.scheduler.plans import make_plan
+from orchestrator.scheduler.state import Request, Result, Session
+from orchestrator.wire import messages as m
+
+SMALL = m.Payload(b"x")
+
+
+class Rig:
+    """A pipeline whose last stage has the worker under test, and a clock."""
+
+    def __init__(self, *, timeout_s=None, stepped=False, batch=1, streamed=False, **limits):
+        last = {"final_output": True, "runtime": StageRuntime(timeout_s=timeout_s)}
+        stages = (
+            [{}, last | {"engine_input_source": (0,), "async_chunk": True}] if streamed else [last]
+        )
+        specs = [
+            StageSpec(stage_id=at, name=f"s{at}", stage_type=CodeRef(text="c", name="c"), **keys)
+            for at, keys in enumerate(stages)
+        ]
+        self.scheduler = Scheduler(Pipeline(name="rig", stages=tuple(specs)), [0] * stepped, None)
+        self.board, self.now = self.scheduler.board, 0.0
+        self.source = self.scheduler.add_worker(0, 1) if streamed else None
+        self.worker = self.scheduler.add_worker(int(streamed), batch, **limits)
+        self.plan = make_plan(self.board, [int(streamed)], False)
+
+    def turn(self):
+        self.scheduler.expire(self.now)
+        self.scheduler.pump()
+        check_invariants(self.board)
+
+    def wait(self, seconds):
+        """As the loop does, wake only when the scheduler has asked for it."""
+        end = self.now + seconds
+        for _ in range(10):
+            if (due := self.scheduler.next_deadline()) > end:
+                self.now = end
+                return
+            self.now = max(self.now, due)
+            self.turn()
+        raise AssertionError("the loop would spin")
+
+    def submit(self, *names):
+        for name in names:
+            params = (None,) * len(self.board.nodes)
+            request = Request(name, 0, Result(SMALL, 1), self.plan, params, None, self.now)
+            self.scheduler.submit(request, self.now)
+        self.turn()
+
+    def abort(self, name):
+        self.scheduler.abort_ids([name], self.now)
+        self.turn()
+
+    def tickets(self, *names):
+        held = {visit.request.id: ticket for ticket, visit in self.worker.held.items()}
+        for convoy in self.worker.convoys:
+            held |= {each.id: convoy.ticket + at for at, each in enumerate(convoy.requests)}
+        return tuple(held[name] for name in names)
+
+    def say(self, *messages, **fields):
+        self.scheduler.report(self.worker, m.Report(0, list(messages), **fields), self.now)
+        self.turn()
+
+    def replaced_after(self, seconds):
+        """Whether it lasts for just that long."""
+        self.wait(seconds - 0.25)
+        early = bool(self.board.hung)
+        self.wait(0.25)
+        return not early and self.board.hung == [self.worker]
+
+    def survives(self):
+        self.wait(1e6)
+        return not self.board.hung
+
+    def errors(self):
+        return {each.request.id: each.error.code for each in self.board.events if each.error}
+
+
+@pytest.mark.parametrize(("load_s", "limit"), [(2, 30), (100, 100)])
+@pytest.mark.parametrize("kind", [{}, {"batch": 4}, {"batch": 4, "stepped": True}])
+@pytest.mark.parametrize("silent", [False, True])
+def test_an_aborted_request_may_block_others_for_30_s_or_the_load_time(kind, silent, load_s, limit):
+    rig = Rig(load_s=load_s, **kind)
+    rig.submit("hangs")
+    if not silent:
+        rig.say(running=rig.tickets("hangs"))
+    rig.wait(500)
+    rig.abort("hangs")
+    rig.submit("waits")
+    assert rig.replaced_after(limit)
+    assert rig.errors() == {"hangs": "aborted"} and rig.board.nodes[0].queued == 1
+
+
+def test_a_stuck_worker_is_left_until_something_waits_for_it():
+    rig = Rig()
+    rig.submit("hangs")
+    rig.abort("hangs")
+    assert rig.survives() and rig.worker.stuck
+    rig.submit("waits")
+    rig.wait(0)
+    assert rig.board.hung == [rig.worker]
+
+
+def test_a_stuck_worker_that_returns_serves_again():
+    rig = Rig()
+    rig.submit("slow")
+    rig.abort("slow")
+    rig.wait(100)
+    rig.say(m.Dropped(*rig.tickets("slow")))
+    rig.submit("next")
+    assert rig.tickets("next") and rig.survives() and not rig.worker.stuck
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_wanted_work_has_no_limit_though_an_aborted_request_lies_behind_it(silent):
+    rig = Rig()
+    rig.worker.credit = 3
+    rig.submit("slow", "aborted", "sent ahead", "queued")
+    if not silent:
+        rig.say(running=rig.tickets("slow"))
+    rig.abort("aborted")
+    assert rig.survives()
+    rig.say(m.Done(*rig.tickets("slow"), SMALL))
+    assert rig.replaced_after(30), "its time counts from when the worker has come to it"
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_shared_call_is_wanted_until_its_last_request_is_aborted(stepped, silent):
+    rig = Rig(batch=2, stepped=stepped)
+    rig.submit("a", "b", "c")
+    if not silent:
+        rig.say(running=rig.tickets("a", "b"))
+    rig.abort("a")
+    assert rig.survives()
+    rig.abort("b")
+    assert rig.replaced_after(30)
+
+
+def test_progress_does_not_excuse_staying_in_an_aborted_request():
+    rig = Rig()
+    rig.submit("deaf", "waits")
+    running = rig.tickets("deaf")
+    rig.abort("deaf")
+    for step in range(1, 30):
+        rig.wait(1)
+        rig.say(m.Progress(*running, step, 100), running=running, call=step)
+    assert rig.replaced_after(1)
+
+
+def test_new_work_goes_to_another_replica_and_so_does_not_wait():
+    rig = Rig(batch=4, stepped=True)
+    rig.submit("hangs")
+    rig.abort("hangs")
+    other = rig.scheduler.add_worker(0, 4)
+    rig.wait(2)
+    rig.submit("a", "b", "c")
+    sessions.request_slots(rig.board, Session(None))
+    rig.turn()
+    assert (other.holds, len(other.sessions)) == (3, 1) and rig.survives()
+
+
+def test_a_request_that_waits_at_the_source_of_a_stream_waits_for_its_reader():
+    rig = Rig(streamed=True)
+    rig.submit("hangs")
+    [ticket] = rig.source.held
+    rig.abort("hangs")
+    rig.scheduler.report(rig.source, m.Report(0, [m.Dropped(ticket)]), rig.now)
+    rig.wait(2)
+    rig.submit("waits")
+    assert rig.replaced_after(28)
+
+
+def test_a_session_that_waits_for_a_slot_frees_a_stuck_worker():
+    rig = Rig()
+    rig.submit("hangs")
+    rig.abort("hangs")
+    rig.wait(2)
+    sessions.request_slots(rig.board, Session(None))
+    rig.turn()
+    assert rig.replaced_after(28)
+
+
+@pytest.mark.parametrize(
+    ("timeout_s", "name", "state", "limit"),
+    [
+        (None, "sleep", "control", 300),
+        (None, "train", "wanted", inf),
+        (None, "train", "abandoned", 30),
+        (None, "close_session", None, 30),
+        (5, "close_session", None, 5),
+        (5, "wake_up", "control", 5 + 8),
+        (5, "train", "wanted", 5 + 8),
+        (5, "stop_profile", "control", 300),
+    ],
+)
+def test_the_limit_of_each_kind_of_hook(timeout_s, name, state, limit):
+    rig = Rig(timeout_s=timeout_s, load_s=8, hook_s=300)
+    if state:
+        rig.worker.calls[1] = state
+    rig.say(running=m.Hook(name, call=1 if state else 0), call=1)
+    rig.submit("waits")
+    assert rig.survives() if limit == inf else rig.replaced_after(limit)
+    assert not rig.errors()
+
+
+def test_a_request_keeps_its_own_error_when_the_probe_after_it_hangs():
+    rig = Rig()
+    rig.submit("raises")
+    failure = m.Failed(*rig.tickets("raises"), "stage_error", "boom")
+    rig.say(running=m.Hook("probe_device", failures=[failure]))
+    assert rig.replaced_after(30) and rig.errors() == {"raises": "stage_error"}
+
+
+def test_a_batch_whose_probe_hangs_is_not_sent_as_a_batch_again():
+    rig = Rig(batch=2)
+    rig.submit("a", "b")
+    rig.say(running=m.Hook("probe_device"))
+    assert rig.replaced_after(30)
+    successor = rig.scheduler.add_worker(0, 2)
+    rig.turn()
+    assert successor.holds == 1
+
+
+@pytest.mark.parametrize("end", ["timeout", "death", "silent death"])
+def test_the_time_that_is_lost_with_a_worker_is_counted(end):
+    rig = Rig(timeout_s=8 if end == "timeout" else None)
+    rig.wait(100)
+    rig.submit("lost")
+    if end != "silent death":
+        rig.say(running=rig.tickets("lost"))
+    rig.wait(8)
+    if end != "timeout":
+        rig.scheduler.worker_died(rig.worker, "died", rig.now)
+    [node], [(_, compute, *_)] = rig.board.nodes, rig.board.usage
+    assert (node.busy_s, node.failed_s, compute) == (8, 8, 8)
