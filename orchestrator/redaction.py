@@ -63,13 +63,14 @@ class _Known:
 
     def __init__(self) -> None:
         self.all: tuple[str, ...] = ()
-        self.distinctive: tuple[str, ...] = ()  # Those that no model would say by chance.
+        self.in_results: tuple[str, ...] = ()  # Those that no answer holds for another reason.
         self._lock = threading.Lock()
 
-    def add(self, secrets: set[str]) -> None:
+    def add(self, secrets: set[str], in_results: set[str]) -> None:
         with self._lock:
             self.all = tuple(sorted(secrets.union(self.all), key=len, reverse=True))
-            self.distinctive = tuple(filter(_is_distinctive, self.all))
+            in_results = in_results.union(self.in_results)
+            self.in_results = tuple(each for each in self.all if each in in_results)
 
 
 _known = _Known()
@@ -77,9 +78,13 @@ _known = _Known()
 
 def remember_secrets(*settings: Any) -> None:
     """From here on, hide the secrets in these nested settings and in the environment."""
-    found = set(_secrets_in([*settings, dict(os.environ)], "public"))
-    spellings = {each for secret in found for each in _spellings(secret)}
-    _known.add({each for each in spellings if len(each) >= _SHORTEST})
+    secrets, in_results = set[str](), set[str]()
+    for secret, level in _secrets_in([*settings, dict(os.environ)], "public"):
+        spellings = {each for each in _spellings(secret) if len(each) >= _SHORTEST}
+        secrets |= spellings
+        if _looks_random(secret) or (level == "credential" and _is_distinctive(secret)):
+            in_results |= spellings
+    _known.add(secrets, in_results)
 
 
 def redact(text: str) -> str:
@@ -90,7 +95,7 @@ def redact(text: str) -> str:
 
 def redact_result(text: str) -> str:
     """A stage's output without secrets. A password such as `postgres` must not change an answer."""
-    return _hide(text, _known.distinctive)
+    return _hide(text, _known.in_results)
 
 
 def redact_settings(value: Any) -> Any:
@@ -150,7 +155,8 @@ def _redact_entry(key: str, value: Any) -> Any:
 
 def _is_credential(key: str, value: Any) -> bool:
     if secrecy(key) == "possible" and isinstance(value, str):
-        return _looks_random(value)
+        # In lower case, a key may well be that of a record.
+        return _looks_random(value) and (key.isupper() or key.lower().endswith("token"))
     return secrecy(key) == "credential" and not _is_flag(value)
 
 
@@ -195,28 +201,33 @@ def _overlapping(pattern: str, text: str) -> Iterator[re.Match[str]]:
     return re.finditer(f"(?={pattern})", text)
 
 
-def _secrets_in(value: Any, level: Secrecy) -> Iterator[str]:
+def _secrets_in(value: Any, level: Secrecy) -> Iterator[tuple[str, Secrecy]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            own = secrecy(str(key))
-            if key == "env" and isinstance(item, Mapping):
-                yield from filter(_looks_random, map(str, item.values()))
-            elif key == "key" and isinstance(item, str) and _looks_random(item):
-                yield item
-            # Beside a password stand a user's name and a region, which are everyday words.
-            inherited: Secrecy = "public" if level == "public" else "possible"
-            yield from _secrets_in(item, inherited if own == "public" else own)
+            unnamed = item.values() if key == "env" and isinstance(item, Mapping) else ()
+            for each in (item,) if key == "key" else unnamed:
+                if isinstance(each, str) and _looks_random(each):
+                    yield each, "possible"
+            yield from _secrets_in(item, _nested_secrecy(level, secrecy(str(key))))
     elif isinstance(value, list | tuple):
         for before, item in pairwise([None, *value]):
             is_flag = isinstance(before, str) and before.startswith("--")  # As in a command.
             yield from _secrets_in({before: item} if is_flag else item, level)
-    elif type(value) in (str, int) and "${" not in (text := str(value)):
-        text = re.sub("^(Bearer|Basic) ", "", text.strip())
+    elif isinstance(value, str) or (type(value) is int and level != "public"):
+        text = re.sub("^(Bearer|Basic) ", "", str(value).strip())
+        if "${" in text:
+            return
         if level == "credential" or (level == "possible" and _is_distinctive(text)):
-            yield text
+            yield text, level
         for start, stop, inner in _written_secrets(text):
-            if inner == "credential" or _is_distinctive(text[start:stop]):
-                yield text[start:stop].rpartition(":")[2]
+            yield text[start:stop].rpartition(":")[2], inner
+
+
+def _nested_secrecy(outer: Secrecy, own: Secrecy) -> Secrecy:
+    """Among `credentials`, `pass` is surely one, and `user` and `region` may be everyday words."""
+    if outer == "public":
+        return own
+    return "possible" if own == "public" else "credential" if outer == "credential" else own
 
 
 def _spellings(secret: str) -> Iterator[str]:
@@ -235,9 +246,8 @@ def _is_distinctive(text: str) -> bool:
 
 
 def _looks_random(text: str) -> bool:
-    return "/" not in text and bool(
-        re.search(r"(?=[A-Za-z]{0,15}\d)[A-Za-z\d]{16}|[A-Za-z]{30}", text)
-    )
+    run = r"(?=[A-Za-z]{0,15}\d)[A-Za-z\d]{16}|[A-Za-z]{30}"
+    return "/" not in text and " " not in text and bool(re.search(run, text))
 
 
 def _redact_record(record: logging.LogRecord) -> bool:

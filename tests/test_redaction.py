@@ -62,7 +62,7 @@ def test_no_secret_is_printed_or_saved(code, write_pipeline, tmp_path, monkeypat
     arguments = {
         "api_keys": ["SEKRET_1"],
         "accessToken": "SEKRET_2",
-        "acme_key": "SEKRET_3",
+        "acme_key": "SEKRET" + "3" * 16,
         "credentials": {"user": "bob", "pass": "SEKRET_4"},
         "password": "SEKRET_5/'\\&",
         "url": "http://me:SEKRET_6@localhost/?apikey=SEKRET_7",
@@ -109,8 +109,8 @@ def test_our_log_hides_secrets_in_arguments_and_tracebacks(caplog):
 
 
 def test_a_password_that_is_an_ordinary_word_changes_no_result():
-    remember_secrets({"password": "marmalade"})
-    assert redact_result("toast and marmalade") == "toast and marmalade"
+    remember_secrets({"password": "marmalade", "style_token": "Van Gogh"})
+    assert redact_result("Van Gogh's marmalade") == "Van Gogh's marmalade"
     assert redact("login with marmalade failed") == "login with <hidden> failed"
 
 
@@ -131,6 +131,7 @@ def test_a_secret_that_nobody_named_is_known_by_its_form(text, shown):
 def test_only_credentials_are_left_out_of_a_comparison():
     kept = dict.fromkeys(("trigger_token", "token", "sort_key", "acme_key", "max_tokens"), "cat")
     left = dict.fromkeys(("apiKey", "PGPASSWORD", "hf_token", "client_secret"), "cat")
+    kept["record_key"] = "a1" * 10
     assert without_credentials(kept | left | {"ACME_TOKEN": "a1" * 10}) == kept
 
 

@@ -106,7 +106,7 @@ class Manifest:
 
     def take_fingerprints(self) -> None:
         """Before the stages start, and so before they write anything."""
-        self._stages  # noqa: B018
+        _ = self._stages
 
     def on_files(self, stage_id: int, modules: dict[str, str], written: list[str]) -> None:
         """Any thread may hand in a worker's report, for the next `catch_up`."""
@@ -172,9 +172,9 @@ class Manifest:
                 self._pipeline,
                 stage,
                 self._salt,
-                earlier=identity and identity.stages.get(stage.stage_id),
+                earlier=identity.stages.get(stage.stage_id) if identity else None,
                 earlier_folder=identity.folder if identity else "",
-                output=self.output and os.path.abspath(self.output),
+                output=os.path.abspath(self.output) if self.output else None,
             )
             for stage in self._pipeline.stages
         }

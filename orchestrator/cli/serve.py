@@ -14,6 +14,7 @@ from orchestrator.cli.arguments import Parser, holds_prompts, take_pipeline
 from orchestrator.cli.console import Console
 from orchestrator.config.section import as_size
 from orchestrator.errors import ConfigError, suggest
+from orchestrator.redaction import remember_secrets
 from orchestrator.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -138,6 +139,7 @@ def _settings(given: dict[str, Any]) -> Settings:
             flag = flags.spelled(name)
             raise ConfigError(f"{flag} (or {variable}) must be ASCII, not empty, with no spaces.")
         given[name] = key
+    remember_secrets({name: given[name] for name in _KEY_VARIABLES})
     if given["admin_key"] is not None and given["admin_key"] == given["api_key"]:
         raise ConfigError("--admin-key is the same as --api-key. Give the two different keys.")
     return Settings(**given)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 MOST_FILES = 2_000  # Of a folder that is compared file by file.
+_CACHES = ("__pycache__", "node_modules")
 _LONGEST_PATH = 4096
 _PATH_KEY = r"(?i)(.*[._])?(model|path|file|dir|directory|folder|root)s?(\.\d+)?"
 _REMEMBERED_FROM = 2**20  # Bytes. A smaller file is quicker to read again.
@@ -70,7 +71,8 @@ def named_paths(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
         # "/" and "." are more often a separator than a folder.
         is_name = text.strip("./\\~") or (text and re.fullmatch(_PATH_KEY, key))
         if is_name and len(text) < _LONGEST_PATH and text.isprintable():
-            yield key, os.path.abspath(os.path.expanduser(text))
+            with suppress(FileNotFoundError):  # The current folder has been removed.
+                yield key, os.path.abspath(os.path.expanduser(text))
 
 
 def project_files(folder: str, *, follow_links: bool = False) -> Iterator[str]:
@@ -86,6 +88,11 @@ def project_files(folder: str, *, follow_links: bool = False) -> Iterator[str]:
                 folders.append(name)
         paths = (os.path.join(parent, name) for name in files if not name.startswith("."))
         yield from filter(os.path.isfile, paths)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a path from some folder has a part that `project_files` leaves out by its name."""
+    return any(part.startswith(".") or part in _CACHES for part in name.split(os.sep))
 
 
 def is_inside(path: str, folder: str) -> bool:
@@ -106,9 +113,8 @@ def counterpart_path(name: str, their_folder: str, our_folder: str) -> str:
 
 
 def _is_left_out(folder: Path) -> bool:
-    if folder.name.startswith(".") or folder.name in ("__pycache__", "node_modules"):
-        return True
-    return any(os.path.exists(folder / sign) for sign in ("pyvenv.cfg", "conda-meta"))
+    signs = ("pyvenv.cfg", "conda-meta")
+    return is_hidden(folder.name) or any(os.path.exists(folder / sign) for sign in signs)
 
 
 def _digest_large_file(path: str, status: os.stat_result) -> str:

@@ -27,6 +27,7 @@ from orchestrator.config.contents import (
     digest_bytes,
     digest_file,
     digest_path,
+    is_hidden,
     is_inside,
     named_paths,
     project_name,
@@ -129,7 +130,8 @@ class Dependencies:
         ]
         for key, path in self._paths.items():
             for name in _differing(old.files.get(key, {}), new.files.get(key, {})):
-                found.append(project_name(os.path.join(path, name).rstrip(os.sep), self._folder))
+                file = os.path.join(path, name).rstrip(os.sep)
+                found.append(project_name(file, self._folder) or file)
         return found + self._other_commit(old.commit, new.commit)
 
     def add_report(
@@ -142,8 +144,9 @@ class Dependencies:
         """
         for path in written:
             for key, named in self._paths.items():
-                if is_inside(path, named):
-                    self._note_written(key, project_name(path, named))
+                name = project_name(path, named)
+                if is_inside(path, named) and not is_hidden(name) and not self._is_output(path):
+                    self._note_written(key, name)
         code = self.fingerprint.code
         # A module that is not on this host could never be compared.
         found = {project_name(p, self._folder): modules[p] for p in modules if os.path.exists(p)}
@@ -211,9 +214,12 @@ class Dependencies:
         def skip(name: str) -> bool:
             if name in written or (_ADDS_FILES in written and name not in known):
                 return True
-            return self._output is not None and is_inside(os.path.join(path, name), self._output)
+            return self._is_output(os.path.join(path, name))
 
         return digest_path(path, skip)
+
+    def _is_output(self, path: str) -> bool:
+        return self._output is not None and is_inside(path, self._output)
 
     def _add_code(self, path: str) -> str | None:
         if (digest := digest_file(path)) is not None:

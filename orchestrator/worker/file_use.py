@@ -41,7 +41,7 @@ class FileUse:
 
     def __init__(self, assign: m.Assign) -> None:
         refs = [ref for ref in (assign.stage, *assign.hooks.values()) if ref.extra is None]
-        self._folder = assign.folder or os.getcwd()
+        self._folder = assign.folder or ""
         self._roots = {os.path.dirname(ref.file) for ref in refs if ref.file}
         self._roots.update([assign.folder] if assign.folder and refs else [])
         self._packages = {ref.module.partition(".")[0] for ref in refs if ref.module}
@@ -159,9 +159,9 @@ def _start_auditing() -> None:
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
         paths = arguments[:1] if arguments[2] & _WRITING else ()
-    elif event == "os.rename":
+    elif event == "os.rename" and arguments[2:] == (-1, -1):  # Not from a folder's descriptor.
         paths = arguments[:2]
-    elif event == "os.remove":
+    elif event == "os.remove" and arguments[1] == -1:
         paths = arguments[:1]
     else:
         return

@@ -32,6 +32,7 @@ class Tenant:
         self._stage: Stage | None = None
 
     def import_code(self, assign: m.Assign) -> None:
+        remember_secrets()  # Of this host's environment, which the master may not know.
         if assign.folder and assign.masters_folder:
             modules.stand_for(assign.folder, assign.masters_folder)
         resolve = partial(loading.resolve, beside=assign.folder)

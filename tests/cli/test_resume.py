@@ -255,3 +255,29 @@ def test_a_folder_of_format_1_is_compared_as_far_as_it_can_be_and_then_upgraded(
     assert "plain-and-short" not in Path("out/run.json").read_text()
     write({"toys.py": "def pack(text, **others): return text"})
     assert "toys.py" in run_here(*words, "-p", "d", status=2).stderr
+
+
+def test_a_module_that_is_edited_before_a_resumed_run_imports_it_stops_that_run():
+    code = """
+        def say(text):
+            if text == "b":  # As a user might, in the middle of a run.
+                with open("late.py", "a") as file:
+                    file.write("\\nX = 2")
+            import late
+            return late.X
+    """
+    write({"toys.py": code, "late.py": "X = 1"}, {"stage_type": "toys.py:say"})
+    run_here(*RUN)
+    for _ in range(2):
+        assert "a change to late.py" in run_here(*RUN, "-p", "b", status=2).stderr
+        assert len(results()) == 1
+
+
+def test_a_folder_of_very_many_files_is_compared_by_its_listing(monkeypatch):
+    monkeypatch.setattr("orchestrator.config.contents.MOST_FILES", 2)
+    entry = {"stage_type": "toys.py:say", "engine_args": {"data_dir": "."}}  # It holds `out`.
+    write({"toys.py": "def say(text, **others): return text", "1": "", "2": ""}, entry)
+    run_here(*RUN)
+    assert "1 of 1 prompts are done" in run_here(*RUN).stderr
+    write({"3": ""})
+    assert f"a change to {os.getcwd()}." in run_here(*RUN, status=2).stderr

@@ -64,7 +64,8 @@ def test_a_rank_that_raises_while_the_other_waits_fails_the_request_with_its_err
     assert values([failed, after]) == ["stage_error", 6]
     assert failed.error.message.endswith("ValueError: deserted (on rank 1)")
     assert "in do_desert" in failed.error.traceback
-    assert "rank 0 had not left the call" in failure(omni)
+    cause = failure(omni)  # Other requests are told it, so it has only the error's type.
+    assert "after ValueError, rank 0 had not left the call" in cause and "deserted" not in cause
 
 
 def close_during(omni, do):

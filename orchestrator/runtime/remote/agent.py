@@ -22,6 +22,7 @@ from orchestrator.config.graph import Pipeline
 from orchestrator.config.placement import WorkerPlace
 from orchestrator.errors import ConfigError, StartupError
 from orchestrator.metrics.memory import sample
+from orchestrator.redaction import remember_secrets
 from orchestrator.runtime import descriptors, janitor
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.hub import Bell
@@ -47,6 +48,7 @@ class Agent:
         self.pipeline = pipeline
         self.place = place
         self.spec = next(each for each in pipeline.stages if each.stage_id == place.stage_id)
+        remember_secrets(self.spec.engine_args, {"env": self.spec.runtime.env})  # For its relay.
         self.address, self.port, self.keys = address, port, keys
         self.leaving = self.stopping = False
         self.bell = Bell()
