@@ -73,7 +73,7 @@ def check_media(kinds: Iterable[str], read: InputMedia, stages: str = "this pipe
 
 def is_for_listening(read: InputMedia) -> bool:
     """Whether a file with both pictures and sound should be given to the pipeline as audio."""
-    return read == {"audio"}
+    return read == frozenset({"audio"})
 
 
 def _is_empty(items: Any) -> bool:

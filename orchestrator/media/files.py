@@ -45,9 +45,9 @@ class Budget:
 
     def reserve(self, total: int) -> None:
         """Make sure that a value of `total` bytes is counted."""
-        if total > self.reserved:
-            self.charge((total - self.reserved) * self._copies)
-            self.reserved = total
+        # Even for no more bytes: a server's `charge` ends the decoding of a request that has ended.
+        self.charge(max(total - self.reserved, 0) * self._copies)
+        self.reserved = max(total, self.reserved)
 
 
 def is_file(source: Any) -> bool:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.media.files import Budget
@@ -17,7 +17,17 @@ from orchestrator.wire.values import as_array, is_a
 
 # EPS is left out because Pillow runs Ghostscript on it, and icons because it decodes them on open.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "TGA")
-_DAMAGED = (OSError, ValueError, SyntaxError, EOFError, struct.error)
+# What Pillow's readers raise on a damaged file.
+_DAMAGED = (
+    OSError,
+    ValueError,
+    TypeError,
+    LookupError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,
+    struct.error,
+)
 # Bytes for each pixel, besides the packed copies that are sent on. Pillow's own image takes 4, and
 # some decoders keep whole images of their own.
 _WORKING_BYTES = {"WEBP": 12, "AVIF": 8, "JPEG2000": 20}
@@ -35,7 +45,7 @@ def open_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError as error:
         raise InvalidRequest(f"{name} has too many pixels. Scale it down. {error}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidRequest(
             f"{name} cannot be read as an image. Give {', '.join(formats)}."
         ) from None
@@ -86,7 +96,7 @@ def from_value(source: Any, name: str) -> Image.Image:
 
 def upright(image: Image.Image) -> Image.Image:
     """Turned as its EXIF orientation says. Like a viewer, this ignores EXIF that is damaged."""
-    with suppress(*_DAMAGED, TypeError):
+    with suppress(*_DAMAGED):
         if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
             return ImageOps.exif_transpose(image)
     return image

@@ -15,6 +15,7 @@ from orchestrator.media.containers import frames_of, main_track, open_container
 from orchestrator.media.files import Budget
 from orchestrator.wire.values import Video
 
+_MAX_FRAMES = 100_000  # Tiny frames take little memory, but each takes time.
 _USUAL_FPS = 25.0  # FFmpeg's, for a file that gives no timing.
 _UNSPECIFIED = 2  # FFmpeg's AVCOL_SPC_UNSPECIFIED.
 _ANIMATION_WORKING_BYTES = 24  # For each pixel, while Pillow lays one frame over the last.
@@ -50,10 +51,13 @@ def read(file: BinaryIO, name: str, budget: Budget) -> Video:
         for packet in container.demux(track):  # Far quicker than decoding, so a refusal is prompt.
             if packet.size and not packet.is_discard:
                 times.append(None if packet.pts is None else float(packet.pts * track.time_base))
-                budget.reserve(len(times) * track.width * track.height * 3)
+                _reserve(budget, len(times), track.width * track.height, name)
         stated = float(track.average_rate or track.guessed_rate or _USUAL_FPS)
         known = sorted({time for time in times if time is not None})
-        fps, is_constant = _frame_rate(known, stated) if None not in times else (stated, True)
+        is_timed = len(known) == len(
+            times
+        )  # Some files have no timestamps, and joined ones repeat.
+        fps, is_constant = _frame_rate(known if is_timed else [], stated)
     start_s = known[0] if known else 0.0
     with open_container(file, refusal) as container:
         track, scaler = main_track(container, "video"), VideoReformatter()
@@ -64,19 +68,17 @@ def read(file: BinaryIO, name: str, budget: Budget) -> Video:
             )
             for frame in frames_of(container, track, refusal)
         )
-        frames = _stack(timed, fps, budget, refusal)
+        frames = _stack(timed, fps, budget, name)
     return Video(frames, fps, audio.read_track(file, name, budget, start_s=start_s))
 
 
 def _read_animation(file: BinaryIO, name: str, budget: Budget) -> Video:
     """A GIF, or an animated PNG or WebP. A still image gives one frame."""
     with images.open_image(file, name) as image:
-        count = getattr(image, "n_frames", 1)  # Only formats that can have several declare it.
-        budget.reserve(count * image.width * image.height * 3)
         budget.charge(image.width * image.height * _ANIMATION_WORKING_BYTES)
         times = [0.0]
         for frame in ImageSequence.Iterator(image):
-            budget.reserve(count * frame.width * frame.height * 3)  # A GIF's frames can grow.
+            _reserve(budget, len(times), frame.width * frame.height, name)
             frame.load()  # WebP tells a frame's duration only then.
             milliseconds = frame.info.get("duration", 0)
             times.append(times[-1] + (milliseconds if milliseconds > 10 else 100) / 1000)
@@ -89,7 +91,13 @@ def _read_animation(file: BinaryIO, name: str, budget: Budget) -> Video:
             if round(times[-1] * fps) - 1 > round(times[-2] * fps) and not is_constant:
                 yield times[-1] - 1 / fps, pixels  # The last frame lingers.
 
-        return Video(_stack(timed(), fps, budget, f"{name} has no frames."), fps)
+        return Video(_stack(timed(), fps, budget, name), fps)
+
+
+def _reserve(budget: Budget, frames: int, pixels_each: int, name: str) -> None:
+    if frames > _MAX_FRAMES:
+        raise InvalidRequest(f"{name} has over {_MAX_FRAMES:,} frames. Cut it into parts.")
+    budget.reserve(frames * pixels_each * 3)
 
 
 def _frame_rate(times: list[float], stated: float) -> tuple[float, bool]:
@@ -106,9 +114,7 @@ def _frame_rate(times: list[float], stated: float) -> tuple[float, bool]:
     return round(float(1 / np.median(np.diff(offsets))), 3) or stated, False
 
 
-def _stack(
-    timed: Iterable[tuple[float | None, Any]], fps: float, budget: Budget, refusal: str
-) -> Any:
+def _stack(timed: Iterable[tuple[float | None, Any]], fps: float, budget: Budget, name: str) -> Any:
     """One array of frames. A frame with a time is put there, and the one before it is repeated."""
     data = bytearray()  # It grows in place, where stacking a list of arrays would take twice this.
     shape, last, count = None, b"", 0
@@ -117,13 +123,13 @@ def _stack(
         if pixels.shape != shape:  # The size changed midway, as in the recording of a call.
             pixels = np.asarray(ImageOps.pad(Image.fromarray(pixels), (shape[1], shape[0])))
         index = count if time is None or not count else max(round(time * fps), count - 1)
-        budget.reserve((index + 1) * pixels.nbytes)
+        _reserve(budget, index + 1, shape[0] * shape[1], name)
         for _ in range(index - count):
             data += last
         last, count = pixels.tobytes(), index + 1
         data[index * len(last) :] = last
     if shape is None:
-        raise InvalidRequest(refusal)
+        raise InvalidRequest(f"{name} has no frames.")
     return np.frombuffer(data, np.uint8).reshape(count, *shape)
 
 

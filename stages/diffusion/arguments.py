@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from diffusers.configuration_utils import ConfigMixin
 from diffusers.utils.torch_utils import randn_tensor
+from PIL import Image
 
 from orchestrator import (
     ConfigError,
     InvalidRequest,
     OmniDiffusionSamplingParams,
     Request,
+    decode_media,
     host_memory,
 )
 
@@ -150,10 +152,19 @@ class CallBuilder:
                 )
             if name.endswith("attention_kwargs") and isinstance(value, dict) and "scale" in value:
                 raise InvalidRequest(f"extra_args.{name}.scale has no effect. Set lora_scale.")
-        return {
-            name: value.to(self._pipe.device) if isinstance(value, torch.Tensor) else value
-            for name, value in extra_args.items()
-        }
+        return {name: self._prepared(name, value) for name, value in extra_args.items()}
+
+    def _prepared(self, name: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(self._pipe.device)
+        if isinstance(value, list) and value and all(isinstance(v, Image.Image) for v in value):
+            return [self._prepared(name, each) for each in value]
+        if not isinstance(value, Image.Image):
+            return value
+        # A mask or a control image must be turned as the input image is. It keeps its channels:
+        # a mask may be drawn on transparency, and some adapters take only grey.
+        shown = decode_media("image", value, f"extra_args.{name}", keep_alpha=True)
+        return shown.convert("L") if Image.getmodebase(value.mode) == "L" else shown
 
     def _from_prompt(self, prompt: Mapping[str, Any], *, embedded: bool) -> dict[str, Any]:
         arguments = dict(prompt)

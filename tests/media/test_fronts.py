@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from cli_support import results, run_here
 from live_support import opened
@@ -287,6 +286,10 @@ def test_a_transcription_is_mixed_down_so_that_twice_the_length_fits(server):
 
 
 def test_a_stage_refuses_a_file_that_would_not_fit_in_memory():
-    count = psutil.virtual_memory().total // (8000 * 8000 * 3)
+    gap = video_file(
+        [np.zeros((2160, 3840, 3), np.uint8)] * 4, codec="mpeg4", times=[0, 100, 200, 9_000_000]
+    )
     with pytest.raises(InvalidRequest, match="half of this machine's memory"):
-        decode_media("video", endless_gif(8000, count))
+        decode_media("video", gap)
+    with pytest.raises(InvalidRequest, match="over 100,000 frames"):
+        decode_media("video", black_video(4, times=[0, 100, 200, 20_000_000]))

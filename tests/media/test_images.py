@@ -117,6 +117,18 @@ def test_arrays_in_their_usual_ranges(array):
     np.testing.assert_array_equal(decode_media("image", array), GREY)
 
 
+@pytest.mark.parametrize("mode", ["1", "P", "PA", "La", "RGBa", "RGBX", "YCbCr", "HSV", "LAB"])
+def test_every_mode_becomes_rgb(mode):
+    image = Image.new("RGB", (2, 2), WHITE).convert({"La": "LA", "RGBa": "RGBA"}.get(mode, mode))
+    assert_looks_like(decode_media("image", image.convert(mode)), np.full((2, 2, 3), 255))
+
+
+def test_a_large_image_crosses_whole():
+    pixels = np.random.default_rng(0).integers(0, 256, (1001, 701, 3), np.uint8)
+    (result,) = run_stage(Look(), [Image.fromarray(pixels)])
+    np.testing.assert_array_equal(result.value[0], pixels)
+
+
 def test_alpha_can_be_kept_and_the_given_image_is_left_alone():
     given = Image.new("RGBA", (2, 2), (*RED, 0))
     assert Request(given).media("image", keep_alpha=True)[0].getpixel((0, 0)) == (*RED, 0)
@@ -135,6 +147,7 @@ def claiming(side):
         (b"not a picture", r"image\[1\] cannot be read as an image. Give PNG"),
         (image_file(quarters(), "JPEG")[:-40], "cannot be read as an image: .*truncated"),
         (image_file(quarters(), "EPS"), "cannot be read as an image"),
+        (image_file(quarters(), "AVIF")[:-30] + bytes(30), "cannot be read as an image"),
         (claiming(60_000), "too many pixels"),
         ("gone.png", "no file 'gone.png'"),
         ("https://localhost/a.png", "download the file first"),

@@ -175,6 +175,27 @@ def test_an_input_image_comes_from_the_prompt_in_any_form_or_from_a_stage(img2im
         assert output.meta["nsfw_content_detected"] == [False]
 
 
+def test_a_mask_is_read_as_a_viewer_shows_it(img2img, tmp_path):
+    diffusers.StableDiffusionInpaintPipeline(**img2img.pipeline.components).save_pretrained(
+        tmp_path
+    )
+    stage, mask = Diffusion(str(tmp_path)), np.zeros((16, 16), np.uint8)
+    mask[:8] = 200
+    mask[8:] = 50
+    stored = Image.fromarray(np.rot90(mask).astype(np.uint16) * 257)
+    stored.getexif()[274] = 6
+    prompt = {"prompt": "fox", "multi_modal_data": {"image": Image.new("RGB", (16, 16), "red")}}
+    plain, turned, other = (
+        make(stage, prompt, seed=0, num_inference_steps=2, extra_args={"mask_image": each})
+        for each in (Image.fromarray(mask), stored, Image.fromarray(mask.T))
+    )
+    assert distance(plain, turned) == 0 < distance(plain, other)
+
+
+def test_a_pipeline_says_whether_it_takes_an_image(img2img, flux):
+    assert (img2img.input_media, flux.input_media) == (None, ())
+
+
 @pytest.mark.parametrize(
     ("image", "message"),
     [(None, "StableDiffusionImg2ImgPipeline"), (b"words", "image"), ("gone.png", "gone.png")],

@@ -113,9 +113,12 @@ def _stereo(audio: Audio | None) -> NDArray[np.float32]:
     """Two planes at `RATE`."""
     if audio is None or not audio.samples.size:
         return np.zeros((2, 0), np.float32)
-    planes = encoding.planes_of(audio)
-    if len(planes) != 2:
-        planes = planes.mean(axis=0, keepdims=True).repeat(2, axis=0)
+    is_stereo = encoding.channels_of(audio) == 2
+    planes = (
+        encoding.planes_of(audio)
+        if is_stereo
+        else encoding.planes_of(audio.mono()).repeat(2, axis=0)
+    )
     frame = encoding.sound_frame(planes, audio.sample_rate)
     resampler = av.AudioResampler("fltp", "stereo", RATE)
     parts = [each.to_ndarray() for each in (*resampler.resample(frame), *resampler.resample(None))]
