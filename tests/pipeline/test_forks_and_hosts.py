@@ -59,8 +59,9 @@ def test_a_forked_child_keeps_seeing_its_own_input(omni, tmp_path, do):
 def test_a_forked_child_may_be_the_first_to_read_the_prompt(start, tmp_path, monkeypatch, portable):
     monkeypatch.setenv("OMNI_RUN_PORTABLE", portable)
     omni = start(stage("same"), toy("LateReader"))
-    for seed, folder in enumerate([str(tmp_path), None, None, None, None]):
-        assert values(run(omni, {"prompt": folder, "array": pattern(MIB, seed)})) == [None]
+    assert values(run(omni, {"prompt": str(tmp_path), "array": pattern(MIB, 0)})) == [None]
+    for seed in range(1, 9):
+        assert values(run(omni, [{"prompt": None, "array": pattern(MIB, seed)}] * 4)) == [None] * 4
     assert saved(tmp_path) == pattern(MIB, 0).tobytes()
 
 
