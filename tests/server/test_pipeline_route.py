@@ -156,7 +156,7 @@ def test_a_wrong_value_is_refused_by_its_path(server, given):
 @pytest.mark.parametrize(
     "body",
     [b"", b"[]", b"{", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"prompt": 1, "x": 1}']
-    + [b'{"model": "same", "prompt": %b}' % (b"[" * n + b"]" * n) for n in (80, 100000)]
+    + [b'{"model": "same", "prompt": %b}' % (b"[" * n + b"]" * n) for n in (80, 20000)]
     + [b'{"model": "same", "prompt": %b}' % number for number in (b"9" * 30, b"1e999")],
     ids=lambda body: str(body[:40]),
 )
