@@ -16,14 +16,15 @@ Stack = list[tuple[str, float]]
 class Adapters:
     def __init__(self, controller: Controller) -> None:
         self.added: dict[int, Any] = {}  # The `LoRARequest`s, by id.
+        self._by_name: dict[str, Any] = {}
         self._stack: Stack = []
         self._controller = controller
         self._journal = controller.journal
 
     def add(self, lora: Any, positions: Collection[int]) -> Operation[None]:
         number = lora.lora_int_id
-        for other in self.added.values():
-            if other != lora and (other.lora_int_id == number or other.lora_name == lora.lora_name):
+        for other in (self.added.get(number), self._by_name.get(lora.lora_name)):
+            if other is not None and other != lora:
                 raise InvalidRequest(
                     f"the adapter {other.lora_name!r} has the id {other.lora_int_id} already. "
                     "Give this one a name and an id of its own, or remove that one first."
@@ -36,7 +37,7 @@ class Adapters:
         takers = yield from self._change(add, Procedure.of("remove_lora", number), positions)
         if not takers and not had:
             raise RpcError("no stage takes adapters: none has an add_lora method")
-        self.added[number] = lora
+        self.added[number] = self._by_name[lora.lora_name] = lora
         self._journal.adapters[number] = Entry(add, {*had, *takers}, files)
         if any(name == lora.lora_name for name, _ in self._stack):
             yield from self.set_stack(self._stack)
@@ -58,14 +59,14 @@ class Adapters:
             if rest != stack:
                 yield from self.set_stack(stack)
             raise
-        del self.added[number], self._journal.adapters[number]
+        del self.added[number], self._by_name[lora.lora_name], self._journal.adapters[number]
         keepers = self._controller.replicas(set(entry.positions) - takers)
         yield from self._controller.restarts.replace(keepers, "it has no remove_lora method")
         return True
 
     def set_stack(self, stack: Stack) -> Operation[None]:
         """Each stage gets the part of the stack that was added to it."""
-        names = [lora.lora_name for lora in self.added.values()]
+        names = self._by_name
         for name, _ in stack:
             if name not in names:
                 raise InvalidRequest(f"no adapter named {name!r} was added. {suggest(name, names)}")
@@ -89,8 +90,7 @@ class Adapters:
         self._stack = stack
 
     def _positions_of(self, name: str) -> Collection[int]:
-        number = next(key for key, lora in self.added.items() if lora.lora_name == name)
-        return self._journal.adapters[number].positions
+        return self._journal.adapters[self._by_name[name].lora_int_id].positions
 
     def _change(
         self, call: Procedure, undo: Procedure | None, positions: Collection[int] | None

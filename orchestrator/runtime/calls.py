@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from math import inf
 from typing import Any, TypeVar
 
@@ -25,6 +25,11 @@ from orchestrator.wire import messages as m
 
 T = TypeVar("T")
 Operation = Generator[float, None, T]
+
+# To advance every operation on every turn of the loop would take time quadratic in their number.
+# So only the oldest are, and all are swept at an interval that grows with their number.
+_ADVANCED_EACH_TURN = 32
+_SWEEP_S_EACH = 0.0005
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class Calls:
             Operation[Any], Future[Any] | None
         ] = {}  # In the order of their turns.
         self._scheduler = scheduler
+        self._next_sweep = 0.0
         self._numbers = count(1)
         self._awaited: dict[int, Outcome] = {}
 
@@ -83,7 +89,13 @@ class Calls:
         self.now, due, board = now, inf, self._scheduler.board
         while board.answers:
             self._take(*board.answers.pop())
-        for operation, future in list(self.operations.items()):
+        most = _ADVANCED_EACH_TURN
+        if len(self.operations) > most:
+            if now >= self._next_sweep:
+                most = len(self.operations)
+                self._next_sweep = now + most * _SWEEP_S_EACH
+            due = self._next_sweep
+        for operation, future in list(islice(self.operations.items(), most)):
             try:
                 due = min(due, next(operation))
                 continue

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
+from itertools import chain, count, filterfalse
 from pathlib import Path
 
 from orchestrator.connectors.reader import read
@@ -54,6 +55,7 @@ class Entry:
 class SavedCall:
     """A call that is made again on each new worker of one stage."""
 
+    number: int  # Its place in the order of all calls.
     key: Hashable
     procedure: Procedure
     files: SourceFiles | None
@@ -71,7 +73,9 @@ class SavedCall:
 class Journal:
     def __init__(self, sleepers: Collection[int]) -> None:
         self._sleepers = sleepers  # The positions with a `sleep` hook. The others lose nothing.
-        self._saved = defaultdict[int, list[SavedCall]](list)  # By position, oldest first.
+        # By position and key, oldest first.
+        self._saved = defaultdict[int, dict[Hashable, list[SavedCall]]](dict)
+        self._numbers = count()
         self._unsaved = defaultdict[int, dict[str, None]](dict)  # The other calls' names.
         self.adapters: dict[int, Entry] = {}  # By id.
         self.stacks: dict[int, Procedure] = {}  # By position.
@@ -90,13 +94,15 @@ class Journal:
             self.note_unsaved(name, position)
         # Waking would repeat an earlier call of the same method after this one, and so undo it.
         passing = key is None and self.dropped and not procedure.builtin
-        if passing and any(each.procedure.method == procedure.method for each in saved):
+        if passing and procedure.method in (c.procedure.method for c in self._in_order(position)):
             key = object()
         if key is not None:
             parts = None if outcome.parts is None else frozenset(outcome.parts)
             version = _version(outcome) if procedure.method == "update_weights" else None
-            call = SavedCall(key, procedure, entry.files, parts, version, passing)
-            self._saved[position] = [*_not_overwritten(saved, call), call]
+            call = SavedCall(
+                next(self._numbers), key, procedure, entry.files, parts, version, passing
+            )
+            saved[key] = [*_not_overwritten(saved.get(key, []), call), call]
 
     def note_unsaved(self, name: str, position: int) -> None:
         """A worker of this stage has run, or may yet run, a call that will not be made again."""
@@ -111,7 +117,7 @@ class Journal:
                 "changes the stage, make it again, and mark it @replayed or pass replay=KEY."
             )
         adapters = [entry for entry in self.adapters.values() if position in entry.positions]
-        calls: list[Entry | SavedCall] = [*adapters, *self._saved[position]]
+        calls: list[Entry | SavedCall] = [*adapters, *self._in_order(position)]
         sentences += [
             f"The new worker's {call.procedure.method} reads {call.files.path}, which has changed "
             "since the other workers read it."
@@ -123,21 +129,20 @@ class Journal:
     def forget_key(self, key: Hashable) -> bool:
         found = False
         for position, saved in self._saved.items():
-            for call in [each for each in saved if each.key == key]:
-                saved.remove(call)
+            for call in saved.pop(key, ()):
                 self.note_unsaved(repr(call.procedure.method), position)
                 found = True
         return found
 
     def begin_reload(self, position: int, order: Order, new_model: bool) -> None:
         """Weights that were pushed to the old model must not overwrite those of a new one."""
-        for call in self._saved[position]:
+        for call in self._in_order(position):
             if new_model and call.key == call.procedure.method == "update_weights":
                 call.obsolete_in = order
 
     def end_reload(self, position: int, order: Order) -> None:
         """Every worker of the stage is new, so they all agree."""
-        self._saved[position] = [c for c in self._saved[position] if c.obsolete_in is not order]
+        self._drop(position, lambda call: call.obsolete_in is order)
         self._unsaved[position].clear()
 
     def catching_up(
@@ -163,8 +168,16 @@ class Journal:
         return self._calls_at(position, order) if dropped else []
 
     def _calls_at(self, position: int, order: Order | None) -> list[Procedure]:
-        saved = [c for c in self._saved[position] if order is None or c.obsolete_in is not order]
+        saved = [c for c in self._in_order(position) if order is None or c.obsolete_in is not order]
         return [procedure for call in saved for procedure in call.again()]
+
+    def _in_order(self, position: int) -> list[SavedCall]:
+        return sorted(chain(*self._saved[position].values()), key=lambda call: call.number)
+
+    def _drop(self, position: int, unwanted: Callable[[SavedCall], bool]) -> None:
+        saved = self._saved[position].items()
+        kept = {key: list(filterfalse(unwanted, calls)) for key, calls in saved}
+        self._saved[position] = {key: calls for key, calls in kept.items() if calls}
 
     def forget(self) -> None:
         """Let go of the arguments, which may hold shared memory."""
@@ -178,8 +191,8 @@ class Journal:
     def wake(self, tags: frozenset[str]) -> None:
         self.asleep -= tags
         if "weights" in tags:
-            for saved in self._saved.values():
-                saved[:] = [call for call in saved if not call.passing]
+            for position in list(self._saved):
+                self._drop(position, lambda call: call.passing)
 
 
 def replay_key(procedure: Procedure, replay: Hashable, outcome: Outcome) -> Hashable:
@@ -190,12 +203,10 @@ def replay_key(procedure: Procedure, replay: Hashable, outcome: Outcome) -> Hash
 
 
 def _not_overwritten(saved: list[SavedCall], latest: SavedCall) -> list[SavedCall]:
-    """The calls of other keys, and those that set a part which no later call has set."""
+    """The earlier calls under the same key that set a part which no later call has set."""
     kept, covered = [], set(latest.parts or ())
     for call in reversed(saved):
-        if call.key != latest.key:
-            kept.append(call)
-        elif latest.parts is not None and (call.parts is None or not call.parts <= covered):
+        if latest.parts is not None and (call.parts is None or not call.parts <= covered):
             kept.append(call)
             covered.update(call.parts or ())
     return kept[::-1]

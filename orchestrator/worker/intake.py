@@ -154,7 +154,7 @@ class WorkerRequest(Request):
         return self._read_notes(self._run.overrides)
 
     def _read_notes(self, notes: Payload | None) -> dict[str, Any]:
-        return {} if notes is None else unpack(notes, self._leases)  # type: ignore[no-any-return]
+        return {} if notes is None else unpack(notes, self._leases)
 
     @cached_property
     def params(self) -> Any:

@@ -9,6 +9,7 @@ import pytest
 
 from orchestrator.cli.prompts import base
 from orchestrator.config import limits
+from orchestrator.server import json_limits
 from orchestrator.wire import codec
 from support import ROOT
 
@@ -164,5 +165,6 @@ def test_the_manual_states_each_limit():
     page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
     stated = [value for name, value in vars(limits).items() if name.isupper()]
     stated += [base.MAX_PROMPT, base.MAX_LINE - 1, base.MAX_DEPTH, base.MAX_VALUES]
+    stated += [json_limits.MAX_VALUES, json_limits.MAX_CONTAINERS_AND_KEYS]
     for value in (*stated, codec.MAX_DEPTH, codec.MAX_ITEMS):
         assert f"| {value:,} " in page or f" {value / 2**20:g} MiB" in page, value

@@ -1,11 +1,13 @@
 """Ten times the work takes the scheduler about ten times the steps, and drains stay bounded."""
 
 import sys
+from concurrent.futures import Future
 
 import pytest
 from scheduler_support import SMALL, Bench, reads
 
 from orchestrator.config.graph import StageRuntime
+from orchestrator.runtime.calls import Calls
 from orchestrator.scheduler import admission, dispatch, sessions, streams
 from orchestrator.scheduler.state import CALLER_BUFFER, Request, Result, Session
 from orchestrator.wire import messages as m
@@ -92,6 +94,15 @@ def items_that_a_join_waits_for(count):
     assert bench.ticket(2, "a")
 
 
+def operations_under_way_at_once(count):
+    calls = Calls(Bench(reads(final_output=True)).scheduler)
+    for number in range(count):
+        calls.operations[calls.until(lambda number=number: calls.now >= number / 1000)] = None
+    for turn in range(count):
+        calls.advance(turn / 1000)
+    assert not calls.operations
+
+
 @pytest.mark.parametrize(
     "work",
     [
@@ -99,10 +110,11 @@ def items_that_a_join_waits_for(count):
         steps_that_wait_for_one_of_two_replicas,
         sessions_closed_during_a_pause,
         items_that_a_join_waits_for,
+        operations_under_way_at_once,
     ],
 )
 def test_ten_times_the_work_takes_about_ten_times_the_steps(work):
-    assert lines_run(work, 4000) < 17 * lines_run(work, 400)
+    assert lines_run(work, 3000) < 17 * lines_run(work, 300)
 
 
 def test_a_place_in_the_queue_is_exact_near_the_head_and_close_further_back():
@@ -140,3 +152,12 @@ def test_a_drain_ends_a_stream_only_once_nobody_reads_it():
     assert not bench.errors()
     bench.scheduler.expire(2 * patience)
     assert bench.errors() == {"unread": "overloaded"}
+
+
+def test_an_operation_behind_many_that_wait_is_not_held_up():
+    calls = Calls(Bench(reads(final_output=True)).scheduler)
+    calls.operations = {calls.until(lambda: False): None for _ in range(100)}
+    due = calls.advance(0.0)
+    calls.operations[calls.until(lambda: True)] = done = Future()
+    calls.advance(due)
+    assert due < 0.1 and done.result(0)

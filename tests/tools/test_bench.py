@@ -45,6 +45,8 @@ def test_quick_form_of_scaling_bounds_every_row():
     names = "\n".join(row.name for row in rows)
     for subject in ("in a stream", "stages", "replicas", "waiting", "open streams", "1 ms"):
         assert subject in names
+    for _, operations in scaling.PIPELINES:
+        assert all(f"CPU time for each {each.name}," in names for each in operations)
     assert all(row.ratio > 0 and (row.at_most or row.at_least) for row in rows)
 
 

@@ -31,7 +31,7 @@ class Controlled(Stage):
     def process(self, request: Request) -> Any:
         return request.input
 
-    def ping(self, *arguments: Any) -> None:
+    def ping(self, *arguments: Any, **keywords: Any) -> None:
         pass
 
     add_lora = remove_lora = sleep = wake_up = ping
@@ -232,6 +232,7 @@ class Operation(NamedTuple):
     name: str
     trial: Callable[..., Any]
     few: int  # And ten times as many.
+    warm_up: int = 1  # In multiples of `few`.
 
 
 def _stage(name: str, file: str = "operations", **keys: Any) -> dict[str, Any]:
@@ -269,7 +270,7 @@ PIPELINES: list[tuple[list[dict[str, Any]], list[Operation]]] = [
         [
             Operation("item of a `for_each`", _items("plain"), 2_000),
             Operation("item, with a `meta` as long as the list", _items("meta"), 2_000),
-            Operation("item that is an array in shared memory", _items("arrays"), 500),
+            Operation("item that is an array in shared memory", _items("arrays"), 500, warm_up=10),
         ],
     ),
     ([_FOR_EACH], [Operation("item of the prompt itself", items_of_the_prompt, 2_000)]),
@@ -318,7 +319,8 @@ def cpu_seconds(caller: Caller, pipeline: int, operation: int, count: int) -> fl
     trial = PIPELINES[pipeline][1][operation].trial
     is_async = inspect.iscoroutinefunction(trial)
     if caller.omni is None:
-        caller.omni = caller.stack.enter_context((AsyncOmni if is_async else Omni)(caller.path))
+        caller.omni = AsyncOmni(caller.path) if is_async else Omni(caller.path)
+        caller.stack.enter_context(caller.omni)
     stages = caller.omni.status()["stages"]
     pids = [os.getpid(), *(worker["pid"] for stage in stages for worker in stage["workers"])]
     before = _cpu_time(pids)

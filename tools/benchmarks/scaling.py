@@ -112,7 +112,7 @@ def repetitions(quick: bool = False) -> Iterator[Row]:
             with start(_REPEATER, line) as program:
                 for at, operation in enumerate(operations):
                     few = 1 if quick else operation.few
-                    program.ask("cpu_seconds", pipeline, at, few)  # To warm up.
+                    program.ask("cpu_seconds", pipeline, at, few * operation.warm_up)
                     for count in (few, few * (2 if quick else 10)):
                         times[at][count].append(program.ask("cpu_seconds", pipeline, at, count))
         for at, operation in enumerate(operations):
