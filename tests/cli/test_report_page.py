@@ -109,12 +109,52 @@ def test_failures_are_one_click_away_and_search_looks_in_every_part(page, report
         "re: film": ["2"],
         "q1": ["q1"],
         ".*": [],
-        "(writer): R": ["4", "5"],
+        "science ": ["q1"],
+        "film": ["2"],
+        "  winding   long": ["7"],
+        "sound science": ["q1"],  # The prompt, and an extra column.
+        "sound nowhere": [],
+        '"winding long and"': ["7"],  # Across a line break.
+        '"long winding"': [],
+        '"(writer): R"': ["4", "5"],
     }
     for words, found in searches.items():
         page.get_by_label("Search").fill(words)
         expect(ids(page)).to_have_text(found)
     assert page.locator("mark").all_inner_texts() == ["(writer): R", "(writer): r"]
+    page.get_by_label("Search").fill("hello brief")
+    expect(page.locator("mark")).to_have_text(["brief", "Hello"])
+
+
+def test_search_finds_a_word_however_its_accents_and_case_are_written(page, tmp_path):
+    lines = [line(0, "cafe\u0301"), line(1, "ΟΔΟΣΤΡΩΜΑ"), line(2, "cafeteria")]
+    page.goto(write_report(make_folder(tmp_path, lines)).as_uri())
+    for words, found in {"CAFÉ": ["0"], "ΟΔΟΣ": ["1"]}.items():
+        page.get_by_label("Search").fill(words)
+        expect(ids(page)).to_have_text(found)
+
+
+def test_large_integers_are_shown_and_found_exactly(page, tmp_path):
+    numbers = [2**53 + 1, -(2**63) - 1, 2**70 + 1]
+    lines = [line(at, {"n": n}, n, extra={"key": n}) for at, n in enumerate(numbers)]
+    page.goto(write_report(make_folder(tmp_path, lines, settings={"seeds": numbers})).as_uri())
+    for n, row in zip(numbers, page.locator("article").all(), strict=True):
+        assert row.locator(".text").all_inner_texts() == [f'{{"n": {n}}}', str(n), str(n)]
+    assert json.loads(page.locator("#document").text_content())["settings"] == {"seeds": numbers}
+    page.get_by_label("Search").fill(str(2**53 + 1))
+    expect(ids(page)).to_have_text(["0"])
+
+
+def test_the_focus_stays_on_a_pager_that_is_in_view(page, tmp_path):
+    page.goto(write_report(make_folder(tmp_path, map(line, range(120)))).as_uri())
+    focused = page.locator(":focus")
+    page.get_by_role("button", name="Next").last.focus()
+    for first, button in (("50", "Next"), ("100", "Previous"), ("50", "Previous"), ("0", "Next")):
+        page.keyboard.press("Enter")
+        expect(ids(page).first).to_have_text(first)
+        expect(focused).to_have_text(button)
+        expect(focused).to_be_enabled()
+        expect(focused).to_be_in_viewport()
 
 
 def test_the_chart_shows_where_the_time_went_also_on_a_phone_and_in_the_dark(page, report):
@@ -136,8 +176,8 @@ def test_the_chart_shows_where_the_time_went_also_on_a_phone_and_in_the_dark(pag
     page.locator("article summary").first.click()
     expect(page.locator("article details[open]")).to_contain_text(re.compile("writer.*artist"))
 
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
     for scheme, light_page in {"light": True, "dark": False}.items():
         page.emulate_media(color_scheme=scheme)
         red = r"(body, key) => getComputedStyle(body)[key].match(/\d+/)[0]"
@@ -161,8 +201,8 @@ def test_markup_and_escapes_in_any_text_stay_text(page, tmp_path):
     assert page.locator("h1").text_content() == name
     assert page.locator("#stages tbody th").text_content() == name
     assert json.loads(page.locator("#document").text_content())["pipeline"] == NOT_MARKUP
-    page.get_by_label("Search").fill(NOT_MARKUP[2])
-    expect(page.locator("mark").first).to_have_text(NOT_MARKUP[2])
+    page.get_by_label("Search").fill(NOT_MARKUP[0])
+    expect(page.locator("mark").first).to_have_text(NOT_MARKUP[0])
     assert page.locator("img, audio, #results a").count() == 0
     assert len(page.requested) == 1
 

@@ -55,10 +55,18 @@ function notices(notRun) {
   ].filter(Boolean);
 }
 
-function matches(row, words) {
+// A pattern for each word of a search, and for each phrase in double quotes. The longest is first,
+// so that it is marked whole.
+function searchTerms(search) {
+  const terms = [...search.normalize().matchAll(/"([^"]*)"|\S+/g)].map(([word, phrase]) => (phrase ?? word).trim());
+  return terms.filter(Boolean).sort((a, b) => b.length - a.length)
+    .map((term) => new RegExp(term.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replace(/\s+/g, "\\s+"), "iu"));
+}
+
+function matches(row, terms) {
   row.haystack ??= [{ text: row.id }, row.prompt, row.outputs ?? [], row.extra ?? [], row.error ?? []]
-    .flat().map((part) => `${part.label ?? ""}\n${part.text ?? part.file ?? ""}`).join("\n").toLowerCase();
-  return row.haystack.includes(words);
+    .flat().map((part) => `${part.label ?? ""}\0${part.text ?? part.file ?? ""}`).join("\0").normalize();
+  return terms.every((term) => term.test(row.haystack));
 }
 
 function view() {
@@ -75,10 +83,10 @@ function change(changes) {
 }
 
 function draw() {
-  const { show, search, order, page: wanted } = view(), words = search.toLowerCase();
+  const { show, search, order, page: wanted } = view(), terms = searchTerms(search);
   const filter = filters.find((each) => each.key === show) ?? filters[0];
   const listed = rows.filter(filter.test);
-  const found = words ? listed.filter((row) => matches(row, words)) : listed;
+  const found = terms.length ? listed.filter((row) => matches(row, terms)) : listed;
   if (order === "slowest") found.sort((a, b) => (b.ms ?? 0) - (a.ms ?? 0));
   const pages = Math.max(1, Math.ceil(found.length / PAGE_ROWS));
   const page = Math.min(pages, Math.max(1, parseInt(wanted) || 1)), start = (page - 1) * PAGE_ROWS;
@@ -88,37 +96,42 @@ function draw() {
   $("#order").value = order === "slowest" ? order : "";
   for (const each of filters) each.button.ariaPressed = String(each === filter);
   const rest = filter.count - listed.length;
-  const unlisted = rest > 0 ? ` (${number(rest)} more not ${words ? "searched" : "listed"})` : "";
+  const unlisted = rest > 0 ? ` (${number(rest)} more not ${terms.length ? "searched" : "listed"})` : "";
   const range = pages > 1 ? `${number(start + 1)} to ${number(start + shown.length)} of ` : "";
   $("#count").textContent = range + plural(found.length, "result") + unlisted;
   for (const pager of pagers) pager(page, pages);
-  drawRows(shown, search);
+  drawRows(shown, terms);
 }
 
-function drawRows(shown, search) {
+function drawRows(shown, terms) {
   // A browser allows only so many players, and frees a removed one only once it has no source.
   for (const player of document.querySelectorAll("audio, video")) {
     player.removeAttribute("src");
     player.load();
   }
-  const pattern = search && new RegExp(`(${search.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
+  const pattern = terms.length > 0 && new RegExp(`(${terms.map((term) => term.source).join("|")})`, "iu");
   const blocks = shown.map((row) => rowBlock(row, pattern));
   $("#rows").replaceChildren(...(blocks.length ? blocks : [el("p.nothing", {}, "No results to show.")]));
 }
 
 function makePager(nav) {
-  const turn = (page) => {
+  const turn = (page, control) => {
     change({ page: String(page) });
-    if ($("#results").getBoundingClientRect().top < 0) $("#results").scrollIntoView();
+    const isScrolled = $("#results").getBoundingClientRect().top < 0;
+    if (isScrolled) $("#results").scrollIntoView();
+    // The keyboard's focus goes to the pager that is in view, and never to a disabled button.
+    const visible = isScrolled ? $(".paging nav") : nav;
+    const same = visible.children[[...nav.children].indexOf(control)];
+    (same.disabled ? visible.querySelector("button:enabled") : same).focus({ preventScroll: true });
   };
   const back = el("button", { type: "button" }, "Previous"), on = el("button", { type: "button" }, "Next");
-  const box = el("input", { type: "number", min: 1, ariaLabel: "Page", onchange: () => turn(box.value) });
+  const box = el("input", { type: "number", min: 1, ariaLabel: "Page", onchange: () => turn(box.value, box) });
   const last = el("span");
   nav.append(back, box, last, on);
   return (page, pages) => {
     nav.hidden = pages === 1;
-    Object.assign(back, { disabled: page === 1, onclick: () => turn(page - 1) });
-    Object.assign(on, { disabled: page === pages, onclick: () => turn(page + 1) });
+    Object.assign(back, { disabled: page === 1, onclick: () => turn(page - 1, back) });
+    Object.assign(on, { disabled: page === pages, onclick: () => turn(page + 1, on) });
     Object.assign(box, { value: page, max: pages });
     last.textContent = `of ${number(pages)}`;
   };
