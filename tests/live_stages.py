@@ -76,6 +76,41 @@ class Picture(Stage):
         return given.rotate(90, expand=True) if given else Image.new("RGB", (40, 30), "teal")
 
 
+class Sample(Stage):
+    """Returns the value that the prompt names. It takes no media."""
+
+    input_media = ()
+
+    def process(self, request):
+        import numpy as np
+        from PIL import Image
+
+        return {
+            "params": request.params,
+            "empty": "",
+            "blank": " \n",
+            "none": None,
+            "silence": Audio([], RATE),
+            "zero": 0,
+            "nested": {
+                "found": [{"crop": Image.new("RGB", (40, 30), "teal"), "label": "sea"}],
+                "sound": Audio([0.5] * RATE, RATE),
+                "scores": np.ones(3, np.float32),
+            },
+        }[request.prompt["prompt"]]
+
+
+class Media(Stage):
+    """Names the kinds of media that it is given."""
+
+    def process(self, request):
+        return " ".join(request.prompt["multi_modal_data"])
+
+
+class Listener(Media):
+    listens = True
+
+
 def segment(first, count, fps, rate=None, size=(32, 48), beep_at=0):
     """Frames from number `first` on, each as bright as its number, with a beep at one of them."""
     import numpy as np

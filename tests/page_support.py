@@ -25,6 +25,12 @@ def tune(page, parameters):
     page.get_by_label("Sampling parameters").fill(parameters)
 
 
+def attach(page, name, media_type, content):
+    with page.expect_file_chooser() as chooser:
+        press(page, "Attach")
+    chooser.value.set_files({"name": name, "mimeType": media_type, "buffer": content})
+
+
 def ask(page, prompt, wait=True):
     turns = page.locator(".turn")
     turn = turns.nth(turns.count())

@@ -213,6 +213,7 @@ def test_a_typed_question_gets_a_written_and_a_spoken_answer(page, server):
     visit(page, server, "voice")
     turn = ask(page, "What is the capital of France?")
     expect(turn.locator(".text")).to_contain_text("Paris")
+    expect(page.locator(":is(#speak, #attach):visible")).to_have_count(0)
     seconds = play_to_the_end(turn.locator("audio"), speed=4)
     with wave.open(io.BytesIO(saved(page, turn.locator("audio").get_attribute("src")))) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 32768

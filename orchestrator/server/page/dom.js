@@ -21,4 +21,9 @@ export function badge(element, state) {
 
 export const fromBase64 = (text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
 
+// Every number keeps its own digits, for `JSON.stringify` to write again. As a JavaScript number,
+// an integer above 2^53 would be rounded, and 1.0 would become the integer 1.
+export const parseExactly = (json) =>
+  JSON.parse(json, (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value));
+
 export const urlOf = (parts, type) => URL.createObjectURL(new Blob(parts, { type }));

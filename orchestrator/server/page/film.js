@@ -1,6 +1,7 @@
 // A session's video, which grows with each step, played through Media Source Extensions.
 
 import { fromBase64, make, urlOf, write } from "./dom.js";
+import { mayPlay, offerToPlay } from "./sound.js";
 
 export class Film {
   #video = make("video", { controls: true, playsInline: true, ariaLabel: "The session's video" });
@@ -28,8 +29,9 @@ export class Film {
   }
 
   add({ data, seconds }) {
+    offerToPlay(this.#video);
     // One that has played to its end goes on from there. One that was paused stays so.
-    if (!this.#parts.length) this.#video.autoplay = true;
+    if (!this.#parts.length) this.#video.autoplay = mayPlay(this.#video);
     if (this.#video.ended) this.#resumeAt = this.#video.currentTime;
     this.#parts.push(fromBase64(data));
     this.#resting = false;
@@ -56,7 +58,9 @@ export class Film {
     if (!this.#buffer || this.#buffer.updating || this.#video.error) return;
     if (this.#resumeAt && this.#video.duration > this.#resumeAt) {
       [this.#video.currentTime, this.#resumeAt] = [this.#resumeAt, 0];
-      this.#video.play().catch(() => {}); // If the browser refuses, the play button is there.
+      // If the browser refuses to play, the play button is there.
+      if (mayPlay(this.#video)) this.#video.play().catch(() => {});
+      else this.#video.pause();
     }
     if (this.#appended < this.#parts.length) {
       try {

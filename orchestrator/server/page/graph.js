@@ -1,12 +1,13 @@
-// The pipeline's stages, in levels from the prompt down, with their figures.
+// The pipeline's stages, in one column from the prompt down, with their figures.
 
 import { $, badge, make, write } from "./dom.js";
 
 const LOAD_WINDOW_MS = 10_000;
+const LANE_PX = 12;
 
 let drawn = "";
 let cards = new Map();
-let edges = [];
+let edges = []; // Each has its `source` and `reader` cards, and its `lane` from 1, or 0 if it needs none.
 let history = [];
 
 new ResizeObserver(drawEdges).observe($("stages"));
@@ -22,6 +23,14 @@ export function showGraph(name, model) {
   write($("open"), model.sessions?.open ?? "–");
   write($("waiting"), model.sessions?.waiting ?? "–");
   stages.forEach((stage, position) => fill(cards.get(stage.stage_id), stage, load(position)));
+  drawEdges();
+}
+
+// For a server that does not answer: its last figures would pass for the present ones.
+export function blankGraph() {
+  history = [];
+  for (const id of ["in-flight", "open", "waiting"]) write($(id), "–");
+  for (const card of cards.values()) fill(card, { status: "unknown" }, 0);
   drawEdges();
 }
 
@@ -48,21 +57,37 @@ function layOut(stages) {
     if (!depths.has(id)) depths.set(id, Math.max(-1, ...sources.map(depth)) + 1);
     return depths.get(id);
   };
-  const levels = [];
-  [cards, edges, history] = [new Map(), [], []];
-  stages.forEach((stage, position) => {
+  const column = stages.toSorted((a, b) => depth(a.stage_id) - depth(b.stage_id));
+  [cards, history] = [new Map(), []];
+  for (const stage of column) {
     const card = $("stage-card").content.firstElementChild.cloneNode(true);
+    // While the pipeline loads, only its stages' names are known.
     const names = stage.sources?.map((id) => byId.get(id).name).join(", ");
     write(card.querySelector("h3"), stage.name);
     write(card.querySelector(".gives"), stage.final ? (stage.type ?? "output") : "");
     write(card.querySelector(".reads"), stage.sources ? `reads ${names || "the prompt"}` : "");
     cards.set(stage.stage_id, card);
-    edges.push(...(stage.sources ?? []).map((source) => [source, stage.stage_id]));
-    // While the pipeline loads, only its stages' names are known.
-    const level = stage.sources ? depth(stage.stage_id) : position;
-    (levels[level] ??= make("div", { className: "level" })).append(card);
+  }
+  edges = routeEdges(column);
+  $("stages").style.paddingLeft = `${LANE_PX * Math.max(0, ...edges.map(({ lane }) => lane))}px`;
+  $("stages").replaceChildren(...cards.values());
+}
+
+// An edge goes straight down if the next card is its source's only reader. Otherwise the source's
+// edges share a lane to the left of the cards, so that none passes behind a card or along another's.
+function routeEdges(column) {
+  const busyUntil = []; // For each lane, the last row that it reaches.
+  return column.flatMap(({ stage_id: id }, row) => {
+    const readers = column.filter((stage) => stage.sources?.includes(id));
+    const lastRow = column.indexOf(readers.at(-1));
+    let lane = 0;
+    if (lastRow > row + 1) {
+      lane = 1;
+      while (busyUntil[lane] > row) lane++;
+      busyUntil[lane] = lastRow;
+    }
+    return readers.map((reader) => ({ source: cards.get(id), reader: cards.get(reader.stage_id), lane }));
   });
-  $("stages").replaceChildren(...levels);
 }
 
 function fill(card, stage, share) {
@@ -86,16 +111,14 @@ function readyReplicas({ workers, metrics }) {
 }
 
 function drawEdges() {
-  const paths = edges.map(([source, reader]) => {
-    const [from, to] = [cards.get(source), cards.get(reader)];
-    const [x1, y1] = [from.offsetLeft + from.offsetWidth / 2, from.offsetTop + from.offsetHeight];
-    const [x2, y2] = [to.offsetLeft + to.offsetWidth / 2, to.offsetTop - 2];
+  const paths = edges.map(({ source, reader, lane }) => {
+    const [left, bottom, top] = [source.offsetLeft, source.offsetTop + source.offsetHeight, reader.offsetTop];
+    const outline = lane
+      ? `M${left} ${bottom - 14}H${left - 4 - LANE_PX * lane}V${top + 10 + LANE_PX * lane}H${left - 2}m-5 -4l5 4l-5 4`
+      : `M${left + source.offsetWidth / 2} ${bottom}V${top - 2}m-4 -5l4 5l4 -5`;
     const path = document.createElementNS($("edges").namespaceURI, "path");
-    // An edge that passes a level goes round it.
-    const passes = from.parentElement.nextElementSibling !== to.parentElement;
-    const detour = passes ? `V${y1 + 8}H-10V${y2 - 14}H${x2}` : `V${y1 + 14}H${x2}`;
-    path.setAttribute("d", `M${x1} ${y1}${detour}V${y2}m-4 -5l4 5l4 -5`);
-    path.classList.toggle("active", to.classList.contains("active"));
+    path.setAttribute("d", outline);
+    path.classList.toggle("active", reader.classList.contains("active"));
     return path;
   });
   $("edges").replaceChildren(...paths);

@@ -1,11 +1,10 @@
 // The prompts, and what came of each.
 
-import { $, fromBase64, make, urlOf } from "./dom.js";
+import { $, make } from "./dom.js";
 import { Film } from "./film.js";
 import { Clip } from "./sound.js";
+import { valueElements } from "./values.js";
 
-const LONGEST_JSON = 20_000;
-const PLAYERS = { image: "img", audio: "audio", video: "video" };
 const films = new Map(); // By stage. They outlast their step.
 
 // The log follows its end, unless the reader has scrolled up.
@@ -27,6 +26,17 @@ function append(element) {
 export function note(text) {
   append(make("p", { className: "note" }, text));
 }
+
+// Removes the notes and the finished turns, and frees their media.
+export function clearLog() {
+  for (const element of $("log").querySelectorAll('.note, .turn[aria-busy="false"]')) {
+    for (const { src, href } of element.querySelectorAll("[src], [href]")) URL.revokeObjectURL(src ?? href);
+    growth.unobserve(element);
+    element.remove();
+  }
+}
+
+const caption = (text) => make("p", { className: "caption" }, text);
 
 // Takes the messages that extend or end a video, which may also come between steps.
 export function showVideo(message) {
@@ -74,9 +84,8 @@ export class Turn {
         // The one player follows the steps down the log.
         const { elements } = films.get(message.stage_id);
         if (elements[0].parentElement !== part.element) {
-          const before = elements[0].parentElement;
+          elements[0].before(caption("The video goes on below."));
           part.element.append(...elements);
-          if (before?.childElementCount === 1) before.remove();
         }
         break;
       }
@@ -85,6 +94,8 @@ export class Turn {
         break;
       case "finished":
         part.clip?.finish();
+        if (part.text?.textContent.trim() === "") part.text.remove();
+        if (part.element.childElementCount === 1) part.element.append(caption("No output."));
     }
   }
 
@@ -95,8 +106,9 @@ export class Turn {
       if (element.childElementCount === 1) element.remove();
     }
     films.forEach((film) => film.rest());
-    if (error?.code === "aborted") this.#element.append(make("p", { className: "caption" }, "Stopped."));
+    if (error?.code === "aborted") this.#element.append(caption("Stopped."));
     else if (error) this.#element.append(make("p", { className: "error" }, error.message));
+    else if (!this.#parts.size) this.#element.append(caption("No output."));
     this.#element.ariaBusy = "false";
   }
 
@@ -108,18 +120,4 @@ export class Turn {
     }
     return this.#parts.get(stage);
   }
-}
-
-function valueElements(value) {
-  const isMedia = (item) => typeof item?.$type === "string" && Object.hasOwn(PLAYERS, item.$type);
-  const items = [value].flat();
-  if (items.length && items.every(isMedia)) {
-    return items.map(({ $type: kind, format, data }) => {
-      const src = urlOf([fromBase64(data)], `${kind}/${format}`);
-      return make(PLAYERS[kind], { src, controls: true, alt: "The image that the stage made" });
-    });
-  }
-  const text = JSON.stringify(value, null, 2);
-  const shown = text.length > LONGEST_JSON ? `${text.slice(0, LONGEST_JSON)}…` : text;
-  return [make("pre", { tabIndex: 0 }, shown)];
 }

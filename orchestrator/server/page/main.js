@@ -1,15 +1,19 @@
 // The controls. A session is joined with the first prompt, so a watcher takes nobody's slot.
 
-import { $, badge, make, write } from "./dom.js";
-import { showGraph } from "./graph.js";
-import { Turn, endFilms, note, showVideo } from "./log.js";
+import { $, badge, make, parseExactly, write } from "./dom.js";
+import { blankGraph, showGraph } from "./graph.js";
+import { Turn, clearLog, endFilms, note, showVideo } from "./log.js";
 import { Session } from "./session.js";
-import { hush, openMicrophone, speaker, wakeSound } from "./sound.js";
+import { awaitAnswer, hush, openMicrophone, speaker, wakeSound } from "./sound.js";
 
 const POLL_MS = 1000;
+const POLL_TIMEOUT_MS = 5000;
+const NEEDS_SOUND = "This pipeline listens: press Speak, or attach a sound file";
 
 let key = "";
 let models = {};
+let modelName = "";
+let reachable = true;
 let session = null;
 let turn = null; // From a prompt until its end.
 let microphone = null;
@@ -25,7 +29,8 @@ async function poll() {
   let status = null;
   let refused = false;
   try {
-    const response = await fetch("status", { headers: key ? { authorization: `Bearer ${key}` } : {} });
+    const headers = key ? { authorization: `Bearer ${key}` } : {};
+    const response = await fetch("status", { headers, signal: AbortSignal.timeout(POLL_TIMEOUT_MS) });
     refused = response.status === 401;
     if (response.ok) status = await response.json();
   } catch {
@@ -35,8 +40,15 @@ async function poll() {
   clearTimeout(pollTimer);
   if (refused) return askForKey();
   pollTimer = setTimeout(poll, POLL_MS);
+  reachable = Boolean(status);
   if (status) showStatus(status);
-  else badge($("health"), "unreachable");
+  else showUnreachable();
+}
+
+function showUnreachable() {
+  badge($("health"), "unreachable");
+  blankGraph();
+  refresh();
 }
 
 function askForKey() {
@@ -50,7 +62,7 @@ function askForKey() {
 function showStatus(status) {
   const names = Object.keys(status.models);
   if (names.join("\n") !== Object.keys(models).join("\n")) {
-    $("model").replaceChildren(...names.map((name) => new Option(name, name)));
+    $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === modelName)));
   }
   models = status.models;
   $("login").hidden = true;
@@ -64,34 +76,54 @@ function showStatus(status) {
 }
 
 function showModel() {
-  const name = $("model").value;
+  if ($("model").value !== modelName) switchModel($("model").value);
+  const model = models[modelName];
+  write($("name"), modelName);
+  const media = model.input_media ?? []; // It is not known while the pipeline loads.
+  $("speak").hidden = !media.includes("audio");
+  $("attach").hidden = !media.length;
+  $("attach").title = `This pipeline takes: ${media.join(", ")}`;
+  $("prompt").placeholder = model.needs_sound ? NEEDS_SOUND : "Type a prompt, and press Enter";
+  showGraph(modelName, model);
+  if (!reachable) return showUnreachable();
+  badge($("health"), model.status);
+  refresh();
+}
+
+// By the menu, or because the server was restarted with other pipelines.
+function switchModel(name) {
+  modelName = name;
   document.title = `${name} · omni-run`;
-  write($("name"), name);
-  badge($("health"), models[name].status);
-  $("prompt").placeholder = models[name].needs_sound
-    ? "This pipeline listens: press Speak, or attach a sound file"
-    : "Type a prompt, and press Enter";
-  showGraph(name, models[name]);
+  stop();
+  $("parameters").value = "";
+  attach([]);
+  complain("");
 }
 
 function stageName(id) {
-  return models[$("model").value].stages.find((stage) => stage.stage_id === id)?.name ?? `${id}`;
+  return models[modelName].stages.find((stage) => stage.stage_id === id)?.name ?? `${id}`;
 }
 
 // The session.
 
+const lacksSound = () => Boolean(models[modelName]?.needs_sound) && !files.length;
+
 function refresh() {
+  const focused = document.activeElement;
   const waiting = position ? `Waiting for a slot: number ${position} in the queue` : "Joining…";
   const working = microphone ? "Listening…" : turn ? "Working…" : "Joined";
   const state = session?.seated ? working : waiting;
-  write($("state"), session ? state : "Starts with your next prompt");
-  $("send").disabled = $("reset").disabled = Boolean(turn);
-  $("reset").disabled ||= !session?.seated;
+  const idle = "Starts with your next prompt";
+  write($("state"), !reachable ? "The server does not answer" : session ? state : idle);
+  $("send").disabled = Boolean(turn) || lacksSound();
+  $("reset").disabled = Boolean(turn) || !session?.seated;
   $("leave").disabled = !session;
   $("stop").disabled = !turn && !speaker.isBusy();
   $("speak").disabled = Boolean(turn) && !microphone;
   $("speak").ariaPressed = String(Boolean(microphone));
   write($("speak"), microphone ? "Finish" : "Speak");
+  $("tune").classList.toggle("set", Boolean($("parameters").value.trim()));
+  if (focused.disabled) $("prompt").focus({ preventScroll: true });
 }
 
 function onMessage(message, awaited) {
@@ -101,7 +133,10 @@ function onMessage(message, awaited) {
     return;
   }
   if (message.type === "queued") position = message.position;
-  if (message.type === "reset") note("Started over");
+  if (message.type === "reset") {
+    clearLog();
+    note("Started over");
+  }
   if (message.type === "error" && !awaited) complain(message.error.message);
   if (message.type === "closed") {
     [session, position] = [null, 0];
@@ -113,7 +148,7 @@ function onMessage(message, awaited) {
 }
 
 async function join() {
-  const joining = (session = new Session($("model").value, key, onMessage));
+  const joining = (session = new Session(modelName, key, onMessage));
   refresh();
   try {
     await joining.expect("joined");
@@ -126,9 +161,10 @@ async function join() {
 async function run(spoken) {
   const text = $("prompt").value.trim();
   if (turn || !(text || spoken || files.length)) return;
+  if (!spoken && lacksSound()) return complain(`${NEEDS_SOUND}.`);
   const step = { type: "step", ...(text && { prompt: text }) };
   try {
-    step.sampling_params_list = JSON.parse($("parameters").value.trim() || "null");
+    step.sampling_params_list = parseExactly($("parameters").value.trim() || "null");
   } catch (error) {
     return complain(`The parameters are not JSON: ${error.message}`);
   }
@@ -139,7 +175,7 @@ async function run(spoken) {
   attach([]);
   complain("");
   wakeSound();
-  hush();
+  awaitAnswer();
   refresh();
   const error = await perform(step, attached, spoken).catch((failure) => failure);
   if (error && error.code !== "aborted" && !$("prompt").value && !files.length) {
@@ -160,8 +196,10 @@ async function perform(step, attached, spoken) {
     step.uploads = [];
     for (const file of stopped || !own ? [] : attached) {
       const name = `file${step.uploads.length}`;
-      const upload = { type: "upload", name, kind: kindOf(file), data: await base64Of(file) };
-      await own.ask(upload, "uploaded");
+      // The server tells the kind from the content. A browser would go by the name's suffix.
+      await own.ask({ type: "upload", name, data: await base64Of(file) }, "uploaded").catch((error) => {
+        throw { ...error, message: `${file.name}: ${error.message}` };
+      });
       step.uploads.push(name);
     }
     if (stopped || !own) return { code: "aborted" };
@@ -169,6 +207,7 @@ async function perform(step, attached, spoken) {
     device?.start((sound) => own.send(sound));
     microphone = device;
     refresh();
+    if (device) $("speak").focus();
     return (await done).error;
   } finally {
     device?.stop();
@@ -182,14 +221,21 @@ function finishSpeaking() {
   refresh();
 }
 
+// Silences the page and ends the step. With `command`, a server that answers is asked to do that;
+// otherwise the socket is closed, which ends the session too.
+function stop(command) {
+  stopped = true;
+  hush();
+  if (command && reachable && session?.seated) session.send({ type: command });
+  else if (turn || command !== "interrupt") session?.abandon();
+}
+
 function complain(text) {
   write($("problem"), text);
   $("problem").hidden = !text;
 }
 
 // Attachments.
-
-const kindOf = (file) => file.type.split("/")[0];
 
 function base64Of(file) {
   return new Promise((resolve, reject) => {
@@ -201,14 +247,17 @@ function base64Of(file) {
 }
 
 function attach(chosen) {
-  files = chosen.filter((file) => ["image", "audio", "video"].includes(kindOf(file)));
-  if (files.length < chosen.length) complain("Only images, sound and video can be attached.");
+  files = chosen;
   const chips = files.map((file) => {
-    const onclick = () => attach(files.filter((other) => other !== file));
+    const onclick = () => {
+      attach(files.filter((other) => other !== file));
+      $("attach").focus();
+    };
     const ariaLabel = `Remove ${file.name}`;
     return make("button", { type: "button", ariaLabel, onclick }, `${file.name} ×`);
   });
   $("attached").replaceChildren(...chips);
+  refresh();
 }
 
 // Controls.
@@ -229,28 +278,13 @@ $("prompt").onkeydown = (event) => {
   run(false);
 };
 $("speak").onclick = () => (microphone ? finishSpeaking() : run(true));
-$("stop").onclick = () => {
-  stopped = true;
-  hush();
-  if (session?.seated) session.send({ type: "interrupt" });
-  else session?.abandon();
-};
+$("stop").onclick = () => stop("interrupt");
 $("reset").onclick = () => {
   hush();
   session.send({ type: "reset" });
 };
-$("leave").onclick = () => {
-  stopped = true;
-  hush();
-  if (session.seated) session.send({ type: "leave" });
-  else session.abandon();
-};
-$("model").onchange = () => {
-  stopped = true;
-  hush();
-  session?.abandon();
-  showModel();
-};
+$("leave").onclick = () => stop("leave");
+$("model").onchange = showModel;
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => {
   attach([...files, ...$("files").files]);
@@ -260,7 +294,7 @@ $("tune").onclick = () => {
   $("parameters").hidden = !$("parameters").hidden;
   $("tune").ariaExpanded = String(!$("parameters").hidden);
 };
-speaker.onQuiet = refresh;
+speaker.onChange = $("parameters").oninput = refresh;
 
 refresh();
 poll();

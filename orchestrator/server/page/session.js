@@ -1,5 +1,7 @@
 // The socket. docs/sessions.md describes its messages.
 
+import { parseExactly } from "./dom.js";
+
 export class Session {
   #socket;
   #expected = null;
@@ -14,7 +16,11 @@ export class Session {
     const token = btoa(key).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
     this.#socket = new WebSocket(address, ["omni-run", ...(key ? [`bearer.${token}`] : [])]);
     this.#socket.onopen = () => this.send({ type: "join", model });
-    this.#socket.onmessage = (event) => this.#take(JSON.parse(event.data), onMessage);
+    this.#socket.onmessage = ({ data }) => {
+      const message = JSON.parse(data);
+      if (message.type === "value") message.value = parseExactly(data).value;
+      this.#take(message, onMessage);
+    };
     this.#socket.onclose = ({ code }) => {
       const message = code === 1009 ? "That was too large (--max-body)." : "The connection was lost.";
       this.#take({ type: "closed", error: { message } }, onMessage);

@@ -5,9 +5,12 @@ import { fromBase64, make, urlOf } from "./dom.js";
 const LEAD_S = 0.05;
 const sounding = new Set();
 let context;
+// One output is heard at a time: a streaming `Clip`, or an audio or video element.
+let audible = null;
+let awaitingAnswer = false;
 
-// Sound may play on long after its step is done.
-export const speaker = { isBusy: () => sounding.size > 0, onQuiet: () => {} };
+// An output may play on long after its step is done.
+export const speaker = { isBusy: () => sounding.size > 0 || audible?.paused === false, onChange: () => {} };
 
 // Browsers let sound start only from a click or a key, so this is called from one.
 export function wakeSound() {
@@ -16,10 +19,33 @@ export function wakeSound() {
   return context;
 }
 
-export function hush() {
+function stopStreamedSound() {
   for (const source of sounding) source.stop();
-  for (const player of document.querySelectorAll("audio")) player.pause();
 }
+
+// Silences all but `output`, including whatever the running step has yet to send.
+export function hush(output = null) {
+  [audible, awaitingAnswer] = [output, false];
+  stopStreamedSound();
+  for (const player of document.querySelectorAll("audio, video")) if (player !== output) player.pause();
+}
+
+// Lets the next step's first sound or video play by itself. A video goes on meanwhile, since the
+// step may extend it.
+export function awaitAnswer() {
+  hush(audible instanceof HTMLVideoElement ? audible : null);
+  awaitingAnswer = true;
+}
+
+// Called as each piece of an output arrives.
+export function offerToPlay(output) {
+  if (awaitingAnswer) hush(output);
+}
+
+export const mayPlay = (output) => audible === output;
+
+addEventListener("play", ({ target }) => target.paused || mayPlay(target) || hush(target), true);
+for (const type of ["play", "pause"]) addEventListener(type, () => speaker.onChange(), true);
 
 // One stage's sound in one step. It plays as it comes, and then becomes a player.
 export class Clip {
@@ -27,7 +53,6 @@ export class Clip {
   #form;
   #seconds = 0;
   #due = 0;
-  #muted = false;
   #label = make("p", { className: "caption" });
 
   constructor(parent) {
@@ -39,12 +64,14 @@ export class Clip {
     this.#parts.push(samples);
     this.#form = { rate, channels };
     this.#seconds += samples.length / channels / rate;
-    this.#label.textContent = `Playing as it comes: ${this.#seconds.toFixed(1)} s`;
+    offerToPlay(this);
     try {
-      if (!this.#muted) this.#play(samples, rate, channels);
+      if (mayPlay(this)) this.#play(samples, rate, channels);
     } catch {
-      this.#muted = true; // Web Audio takes only some rates and layouts. The player may take more.
+      hush(); // Web Audio takes only some rates and layouts. The player may take more.
     }
+    const activity = mayPlay(this) ? "Playing as it comes" : "Receiving";
+    this.#label.textContent = `${activity}: ${this.#seconds.toFixed(1)} s`;
   }
 
   finish() {
@@ -52,7 +79,6 @@ export class Clip {
     const size = this.#parts.reduce((sum, part) => sum + part.byteLength, 0);
     const src = urlOf([wavHeader(this.#form, size), ...this.#parts], "audio/wav");
     const player = make("audio", { controls: true, src, ariaLabel: "The sound of this step" });
-    player.onplay = () => sounding.forEach((source) => source.stop());
     this.#label.replaceWith(player);
     this.#parts = [];
   }
@@ -67,7 +93,7 @@ export class Clip {
     source.connect(context.destination);
     source.onended = () => {
       sounding.delete(source);
-      if (!sounding.size) speaker.onQuiet();
+      if (!sounding.size) speaker.onChange();
     };
     if (this.#due < context.currentTime) this.#due = context.currentTime + LEAD_S;
     source.start(this.#due);
