@@ -17,6 +17,7 @@ from orchestrator.cli.prompts.base import MAX_PROMPT, BadRow, Found
 from orchestrator.cli.prompts.rows import USUAL_COLUMNS, canonical
 from orchestrator.cli.prompts.tables import HEAD, Row, find_header, read_table
 from orchestrator.cli.prompts.text import Lines, TextFile, check_decoded
+from orchestrator.errors import ConfigError
 
 _SEPARATORS = (",", ";", "\t", "|")
 _NONE = "\n"  # As a separator, since no line holds it.
@@ -118,6 +119,7 @@ def _choose(
 class _Splitter:
     def __init__(self, file: TextFile, dialect: _Dialect) -> None:
         self._lines: Lines = file.lines()
+        self._name = file.source.name
         self._dialect = dialect
         self._again: deque[tuple[int, str]] = deque()  # Read ahead for a cell that never ended.
         self._ahead: list[tuple[int, str]] = []
@@ -146,12 +148,17 @@ class _Splitter:
     def writer_quotes(self) -> bool:
         """Many TSV files know no quoting. Those that do quote every cell that has a mark."""
         rows = bare = needed = needless = commas = bare_commas = 0
+        doubtful: list[int] = []  # Lines that begin one quoted cell, or else several rows.
         for row in self:
             rows += 1
             if rows == 1 and len(self._quoted) == len(row.cells):
                 return True  # Even its header is quoted.
-            if row.problem == _UNCLOSED or self._spans_whole_rows(row):
+            lines = self._as_whole_rows(row)
+            has_numbers = any(all(map(str.isdecimal, cells)) for cells in zip(*lines, strict=True))
+            if row.problem == _UNCLOSED or has_numbers:
                 bare += 1
+            elif lines:
+                doubtful.append(row.line)
             else:
                 inside = sum('"' in cell for cell in self._quoted)
                 bare += sum('"' in cell for cell in row.cells) - inside
@@ -161,16 +168,23 @@ class _Splitter:
                 needless += len(others)
                 commas += sum("," in cell for cell in others)
                 bare_commas += sum("," in cell for cell in row.cells if cell not in self._quoted)
+        if doubtful and not (bare or needed or needless):
+            raise ConfigError(
+                f"{self._name}:{doubtful[0]}: the lines between two quotation marks could be one "
+                "cell or several rows. Give --no-quoting if they are rows; if they are a cell, put "
+                "each name of the header in quotation marks."
+            )
         if not bare_commas:  # Excel quotes for a comma too, but then for every one.
             needed, needless = needed + commas, needless - commas
         if needless * 2 >= rows:  # It quotes all text.
             return needed + needless > bare
         return needed > bare
 
-    def _spans_whole_rows(self, row: Row) -> bool:
-        """Whether the lines of a row with a long cell would each do as a row of their own."""
-        tabs = {line.count("\t") for line in "\t".join(row.cells).split("\n")}
-        return len(row.cells) > 1 and bool(self._ahead) and tabs == {len(row.cells) - 1}
+    def _as_whole_rows(self, row: Row) -> list[list[str]]:
+        """The cells of each line of a row, if it has several that would each do as a row."""
+        lines = [line.split("\t") for line in "\t".join(row.cells).split("\n")]
+        is_regular = {len(cells) for cells in lines} == {len(row.cells)}
+        return lines if len(row.cells) > 1 and self._ahead and is_regular else []
 
     def _next_line(self) -> tuple[int, str] | None:
         return self._again.popleft() if self._again else next(self._lines, None)

@@ -31,6 +31,7 @@ _NOT_WESTERN = re.compile(
     rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]"  # Part of it is UTF-8.
     rb"|[a-z](?:[\x82-\x84\x86-\x8f]|[\xa3\xb3\xb9\xbf][a-z])"  # Letters on DOS, a Mac, in Polish.
 )
+_WESTERN_WORD = re.compile(rb"(?<![\x80-\xff])[A-Za-z][\x80-\xff]|[\x80-\xff][A-Za-z]{2}")
 _BINARY = re.compile("[\x00-\x06\x0e-\x19]")
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _FENCE = re.compile(r"\s*```\w*\s*")
@@ -154,6 +155,9 @@ def _encoding(file: BinaryIO, source: Source) -> str:
         return "utf-8"
     if not _decodes(file, "cp1252") or any(map(_NOT_WESTERN.search, _blocks(file))):
         return "utf-8"  # Reading it then names the bad lines.
+    # A few Asian characters are too short for those signs. Their bytes pair up, as GBK's do.
+    if not any(map(_WESTERN_WORD.search, _blocks(file))) and _decodes(file, "gbk"):
+        return "utf-8"
     source.notice("not UTF-8, so it is read as Windows-1252. Name another with --encoding.")
     return "cp1252"
 
