@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from orchestrator.media.decoding import decode_media
     from orchestrator.media.encoding import encode_media
     from orchestrator.runtime.failures import WorkerFailure
+    from orchestrator.wire.chat import normalize_chat
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
     from orchestrator.worker.stage import Stage, StepStage, replayed
@@ -56,6 +57,7 @@ __all__ = [
     "decode_media",
     "encode_media",
     "host_memory",
+    "normalize_chat",
     "replayed",
 ]
 
@@ -69,6 +71,7 @@ _HOMES = {
     "media.decoding": ("decode_media",),
     "media.encoding": ("encode_media",),
     "runtime.failures": ("WorkerFailure",),
+    "wire.chat": ("normalize_chat",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),
     "worker.stage": ("Stage", "StepStage", "replayed"),

@@ -19,7 +19,7 @@ import msgspec
 from orchestrator import InvalidRequest, Request, SamplingParams
 
 from .adapters import refuse_adapters
-from .chats import is_raw, repeats_last_turn
+from .openai_messages import messages_to_send
 from .reasoning import ReasoningParser
 
 _UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states", "prompt_logprobs")
@@ -58,38 +58,12 @@ def request_body(
     request: Request, system_prompt: str | None, fixed: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The JSON to post. The request's parameters win over `fixed`, where None drops a field."""
-    messages = _messages(request)
-    if system_prompt and not any(each["role"] in ("system", "developer") for each in messages):
+    messages = messages_to_send(request)
+    if system_prompt and not any(each["role"] == "system" for each in messages):
         messages = [{"role": "system", "content": system_prompt}, *messages]
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
     body |= {**fixed, **_sampling(request.params)}
     return {name: value for name, value in body.items() if value is not None}
-
-
-def _messages(request: Request) -> list[Mapping[str, Any]]:
-    given = request.input
-    if "prompt" in request.prompt and given is request.prompt["prompt"]:
-        given = request.prompt  # This stage reads the prompt, so the other keys are for it too.
-    elif not isinstance(given, Mapping):
-        given = {"prompt": given}
-    for name in ("prompt_token_ids", "multi_modal_data"):
-        if given.get(name) is not None:
-            raise InvalidRequest(f"The openai stage cannot send {name}. Use `messages`.")
-    if is_raw(given):
-        raise InvalidRequest("The openai stage sends only chats. Leave out chat_template: false.")
-    text, messages = given.get("prompt"), given.get("messages") or []
-    if not (
-        (text or messages)
-        and isinstance(text, str | None)
-        and isinstance(messages, list | tuple)
-        and all(isinstance(each, Mapping) and "role" in each for each in messages)
-    ):
-        raise InvalidRequest(
-            "The openai stage needs text, or `messages`: a list of dicts with `role` and `content`"
-        )
-    if not text or repeats_last_turn(text, messages):
-        return list(messages)
-    return [*messages, {"role": "user", "content": text}]
 
 
 def _sampling(params: SamplingParams) -> dict[str, Any]:

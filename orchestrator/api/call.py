@@ -19,6 +19,7 @@ from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import InvalidRequest, RequestFailed
 from orchestrator.media.admission import media_in
 from orchestrator.scheduler.state import Event, Request, Result, Session
+from orchestrator.wire.chat import is_chat, last_user_text, normalize_chat
 from orchestrator.wire.codec import CodecError, decode
 from orchestrator.wire.merge import check_joinable, type_of
 from orchestrator.wire.messages import ACK_STEP, Chunks, Payload, chunk_units
@@ -122,6 +123,8 @@ class Call:
             if not isinstance(prompt, _STREAMS):
                 return prompt
             prompt = {"prompt": prompt}
+        if "messages" in prompt and is_chat(prompt["messages"]):
+            prompt = self._chat_prompt(prompt)
         if isinstance(given := prompt.get("prompt"), str):
             request.text = given
         if (own := prompt.get("sampling_params")) is not None:
@@ -135,6 +138,17 @@ class Call:
             Feeder(self.engine, self.front._connector, request, cast(Any, given), loop)
             return {key: value for key, value in prompt.items() if key != "prompt"}
         return prompt
+
+    def _chat_prompt(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The normalized chat. Its `prompt` quotes the user, for stages that read only text."""
+        chat = normalize_chat(given)
+        if "prompt" in chat:  # It is not text, but the next turn as sound, for example.
+            return chat
+        if self.front._first_listens:  # Such a stage may take text for the path of a sound file.
+            return {"prompt": "", **chat}
+        if self.front._first_converses and chat["messages"][-1]["role"] != "user":
+            return chat  # A language model would take the user's earlier words for a new turn.
+        return {"prompt": last_user_text(chat["messages"]), **chat}
 
     def _with_params(self, given: Any) -> tuple[Payload | None, ...]:
         """The call's parameters for each stage, with these laid over them."""

@@ -14,6 +14,7 @@ from orchestrator.errors import suggest
 from orchestrator.runtime.engine import Engine
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.shape import Shape
+from orchestrator.server.transcripts import Transcripts
 
 _INLINE_TURN = threading.Lock()  # Few libraries can import or load on two threads of a process.
 
@@ -25,6 +26,7 @@ class Model:
         self.options = options
         self.created = int(time.time())
         self.ignored_hints: set[str] = set()  # Those already logged; see `Order.hint`.
+        self.transcripts = Transcripts()
         self._loaded: tuple[AsyncOmni, Shape] | None = None
         self.engine: Engine | None = None  # Also while it starts.
         self._closed = False

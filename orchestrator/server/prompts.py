@@ -20,11 +20,17 @@ from orchestrator.media.admission import check_media, media_in
 from orchestrator.media.decoding import KINDS
 from orchestrator.server.errors import invalid
 from orchestrator.server.shape import Shape
-from orchestrator.server.sources import from_base64
 from orchestrator.server.values import TYPE, Values, is_slight, member
+from orchestrator.wire.chat import (
+    MEDIA,
+    is_chat,
+    media_source,
+    normalize_chat,
+    part_text,
+    with_source,
+)
 from orchestrator.wire.values import Audio
 
-MEDIA = "multi_modal_data"
 # Without these keys nothing is decoded, read or fetched. `type` is that of a message's part.
 _WEIGHTY = frozenset((TYPE, MEDIA, "type", "lora_request"))
 _PROSE = re.compile(r"(negative_)?prompt(_\d)?")
@@ -47,8 +53,9 @@ class Reader(Values):
     async def prompt(self, given: Any, shape: Shape, where: str = "prompt") -> Any:
         """A prompt, as `generate` takes it, from its JSON form."""
         prompt = await _read(self._prompt, given, where)
-        check_media(media_in(prompt), shape.input_media)
-        if shape.needs_sound and not _holds_sound(prompt):
+        normalized = normalize_chat(prompt) if isinstance(prompt, dict) else prompt
+        check_media(media_in(normalized), shape.input_media)
+        if shape.needs_sound and not _suits_listener(normalized, shape):
             raise invalid("This model listens, so its prompt must hold audio.")
         return prompt
 
@@ -98,7 +105,7 @@ class Reader(Values):
                 for kind, items in media.items():
                     media[kind] = self._loaded(kind, items, member(member(where, MEDIA), kind))
             if isinstance(value.get("messages"), list):
-                self._move_parts(value, member(where, "messages"))
+                self._load_parts(value["messages"], member(where, "messages"))
             for key, item in value.items():
                 self._secure(item, member(where, key))
 
@@ -109,40 +116,22 @@ class Reader(Values):
             return self.media(kind, item, where)
         return item
 
-    def _move_parts(self, prompt: dict[str, Any], where: str) -> None:
-        """Media leave the messages for `multi_modal_data`, and a bare part marks their place."""
-        found: dict[str, list[Any]] = {}
-        for turn, message in enumerate(prompt["messages"]):
+    def _load_parts(self, messages: list[Any], where: str) -> None:
+        """Put the decoded media in place of the sources that the messages' parts name."""
+        for turn, message in enumerate(messages):
             parts = message.get("content") if isinstance(message, dict) else None
-            if not isinstance(parts, list | dict):
-                continue
             if isinstance(parts, dict):
                 raise invalid(f"{where}[{turn}].content must be text or a list of parts.", where)
-            for at, part in enumerate(parts):
-                if moved := self._part(part, f"{where}[{turn}].content[{at}]"):
-                    parts[at] = {"type": moved[0]}
-                    found.setdefault(moved[0], []).append(moved[1])
-        for kind, items in found.items():
-            media = prompt[MEDIA] = {} if prompt.get(MEDIA) is None else prompt[MEDIA]
-            if not isinstance(media, dict) or media.get(kind) is not None:
-                raise invalid(f"Give each {kind} in messages or in {MEDIA}, not both.", where)
-            media[kind] = items if len(items) > 1 else items[0]
+            if isinstance(parts, list):
+                for at, part in enumerate(parts):
+                    parts[at] = self._part(part, f"{where}[{turn}].content[{at}]")
 
-    def _part(self, part: Any, where: str) -> tuple[str, Any] | None:
-        is_part = isinstance(part, dict) and isinstance(part.get("type"), str)
-        name = part["type"] if is_part else ""
-        if name == "text" and isinstance(part.get("text"), str):
-            return None
-        if name == "input_audio" and isinstance(clip := part.get(name), dict):
-            data = from_base64(clip.get("data"), f"{where}.input_audio.data")
-            return "audio", self.media("audio", data, f"{where}.input_audio")
-        if (kind := name.removesuffix("_url")) in KINDS:
-            if part == {"type": kind}:
-                return None
-            source = part.get(name)
-            source = source.get("url") if isinstance(source, dict) else source
-            if source is not None:
-                return kind, self._loaded(kind, source, f"{where}.{name}")
+    def _part(self, part: Any, where: str) -> Any:
+        """A part of an unknown type is refused, since it could name a file in a way of its own."""
+        if part_text(part) is not None:
+            return part
+        if (media := media_source(part)) is not None:
+            return with_source(part, self._loaded(*media, f"{where}.{part['type']}"))
         raise invalid(
             f"{where} must be a part of type text, image_url, input_audio, audio_url or "
             "video_url, with a member of that name.",
@@ -176,9 +165,12 @@ async def _read(read: Callable[[Any, str], Any], given: Any, where: str) -> Any:
     return await asyncio.to_thread(read, given, where)
 
 
-def _holds_sound(prompt: Any) -> bool:
+def _suits_listener(prompt: Any, shape: Shape) -> bool:
+    """Whether a stage that listens gets sound from this normalized prompt, or at least no text."""
     if not isinstance(prompt, dict):
         return isinstance(prompt, Audio)
+    if shape.takes_typed_chats and is_chat(prompt.get("messages")) and "prompt" not in prompt:
+        return True
     media = prompt.get(MEDIA)
     attached = media.get("audio") if isinstance(media, dict) else None
     return attached is not None or isinstance(prompt.get("prompt"), Audio)

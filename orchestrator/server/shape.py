@@ -52,7 +52,11 @@ class Shape:
         finals = (stage for stage in self.stages if stage.final)
         self.finals = sorted(finals, key=lambda stage: len(self.upstream([stage])))
         self.input_media = omni._input_media()
-        self.needs_sound = any(map(self._hears_client, self.stages))
+        listeners = [stage for stage in self.stages if self._hears_client(stage)]
+        self.needs_sound = bool(listeners)
+        # A first stage that listens is never handed a chat's text, which is for the later ones.
+        later = [stage for stage in self.stages if stage.sources]
+        self.takes_typed_chats = bool(later) and not set(later).intersection(listeners)
 
     def giving(self, kind: str) -> list[StageShape]:
         """The final stages of this type; or else those whose values will tell. Upstream first."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..adapters import Mix
-from ..chats import is_raw
-from .prompts import Messages, PromptReader
+from ..chats import Messages
+from .prompts import PromptReader
 
 _KEY = "omni_run.llm.conversation"
 
@@ -32,7 +32,7 @@ class Conversation:
         Text continues the conversation, `messages` replace it, and token ids and raw text leave it.
         """
         new = reader.messages_in(prompt)
-        if not new or is_raw(prompt):
+        if not new or reader.is_verbatim(prompt):
             return Turn(self, None, reader.read(prompt, mix))
         if prompt.get("messages") is not None:
             return Turn(self, new, reader.check(reader.tokenize(new, mix)))

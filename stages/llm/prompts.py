@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from jinja2 import TemplateError
 
-from orchestrator import Companion, ConfigError, InvalidRequest, Request
+from orchestrator import Companion, ConfigError, InvalidRequest
 
 from ..adapters import Mix, with_triggers
-from ..chats import check_text, is_raw, repeats_last_turn
+from ..chats import Messages, check_text, is_part, is_raw, last_user_index, messages_of, unwrap
 from ..checks import check_flag
+from .chat_format import ChatFormat
 from .model import LanguageModel
 from .sampler import check_tokens
 
 NEGATIVE = "negative"
 IS_NEGATIVE = "is_negative_prompt"
-Messages = list[dict[str, Any]]
 _LONGEST_TOKEN = 256  # In characters.
 
 
@@ -42,22 +42,6 @@ def negative_of(prompt: dict[str, Any]) -> dict[str, Any] | None:
     return negative
 
 
-def prompt_of(request: Request) -> dict[str, Any]:
-    """What the stage is to read, as a dict."""
-    value = request.input
-    # Only a stage that reads the prompt is handed the prompt's own object. After another
-    # stage, the prompt's messages and token ids have had their turn.
-    if "prompt" in request.prompt and value is request.prompt["prompt"]:
-        return _innermost(request.prompt)
-    return _innermost({"prompt": value})
-
-
-def _innermost(prompt: dict[str, Any]) -> dict[str, Any]:
-    is_wrapper = prompt.get("messages") is None and prompt.get("prompt_token_ids") is None
-    inner = prompt.get("prompt")
-    return _innermost(inner) if is_wrapper and isinstance(inner, dict) else prompt
-
-
 class PromptReader:
     def __init__(
         self, model: LanguageModel, *, system_prompt: str | None, chat_template: bool
@@ -68,21 +52,31 @@ class PromptReader:
         self._model = model
         self._system_prompt = system_prompt
         self._chats = chat_template and bool(model.tokenizer.chat_template)
+        self._format = ChatFormat(model.tokenizer) if self._chats else None
 
     def read(self, prompt: dict[str, Any], mix: Mix = ()) -> list[int]:
         """The prompt's tokens, with the trigger words of `mix` if it is text."""
-        prompt = _innermost(prompt)
+        prompt = unwrap(prompt)
         messages = self.messages_in(prompt)
         if messages is None:
             return self.check(_listed(prompt["prompt_token_ids"]))
-        if is_raw(prompt) and messages:
-            text = with_triggers(prompt["prompt"], mix)
+        if not messages or not self.is_verbatim(prompt):
+            return self.check(self.tokenize(messages, mix))
+        text = with_triggers(prompt["prompt"], mix)
+        if self._format is None or is_raw(prompt):
             return self.check(self._encode(text, add_special_tokens=True))
-        return self.check(self.tokenize(messages, mix))
+        return self.check(self._encode(self._format.with_bos(text), add_special_tokens=False))
+
+    def is_verbatim(self, prompt: dict[str, Any]) -> bool:
+        """Whether the text skips the chat template: it asks to, or has been through it already."""
+        if is_raw(prompt):
+            return True
+        text = prompt.get("prompt")
+        return self._format is not None and isinstance(text, str) and self._format.matches(text)
 
     def is_chat(self, prompt: dict[str, Any]) -> bool:
         """Whether the model reads the prompt as a chat, and not as raw text or token ids."""
-        prompt = _innermost(prompt)
+        prompt = unwrap(prompt)
         return self._chats and not is_raw(prompt) and prompt.get("prompt_token_ids") is None
 
     def check(self, tokens: list[Any]) -> list[int]:
@@ -92,7 +86,7 @@ class PromptReader:
         return check_tokens("The prompt", tokens, self._model.vocab_size)
 
     def messages_in(self, prompt: dict[str, Any]) -> Messages | None:
-        """The prompt's messages, and its text as one more. None if it has token ids."""
+        """A normalized prompt's chat, with text for each content. None if it has token ids."""
         text, messages, ids = (prompt.get(k) for k in ("prompt", "messages", "prompt_token_ids"))
         if ids is not None:
             if messages is not None:
@@ -103,16 +97,14 @@ class PromptReader:
             raise InvalidRequest(
                 f"A language model needs text, messages or prompt_token_ids, and got {got}"
             )
-        read = [] if messages is None else _read_messages(messages)
+        read = _as_text(messages_of(prompt))
         if messages is not None and not self._chats:
             raise InvalidRequest(
                 "messages need a chat template, and this model has none or chat_template is "
                 "false. Give text instead."
             )
         in_chat = not is_raw(prompt) and self._chats
-        if not text or (in_chat and not text.strip()) or repeats_last_turn(text, read):
-            return read
-        return [*read, {"role": "user", "content": text}]
+        return [] if in_chat and not messages and not (text or "").strip() else read
 
     def tokenize(self, messages: Messages, mix: Mix) -> list[int]:
         if not messages:
@@ -141,7 +133,10 @@ class PromptReader:
         if len(text) > _LONGEST_TOKEN * self._model.context:
             raise _too_long(f"{len(text)} characters", self._model)
         text, tokenizer = check_text(text), self._model.tokenizer
-        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        tokens = list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        if add_special_tokens and tokens[:2] == [tokenizer.bos_token_id] * 2:
+            del tokens[0]  # The text had its own.
+        return tokens
 
 
 def check_fits(model: LanguageModel, tokens: list[Any]) -> None:
@@ -166,31 +161,18 @@ def _listed(ids: Any) -> list[Any]:
 
 def _triggered(messages: Messages, mix: Mix) -> Messages:
     """With the trigger words in the user's last message, or else in the last of all."""
-    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    at = users[-1] if users else len(messages) - 1
+    at = last_user_index(messages)
     changed = {**messages[at], "content": with_triggers(messages[at]["content"], mix)}
     return [*messages[:at], changed, *messages[at + 1 :]]
 
 
-def _read_messages(messages: Any) -> Messages:
-    if not isinstance(messages, list | tuple):
-        raise InvalidRequest(f"messages must be a list, not {type(messages).__name__}")
+def _as_text(messages: Messages) -> Messages:
     read = []
     for index, message in enumerate(messages):
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise InvalidRequest(f"messages[{index}] must be a dict with a role and content")
         content = message.get("content")
-        if content is None and message.get("tool_calls"):
-            content = ""
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+        if isinstance(content, list) and all(is_part(part, "text") for part in content):
             content = "\n".join(part["text"] for part in content)
         if not isinstance(content, str):
             raise InvalidRequest(f"messages[{index}].content must be text, or parts of type text")
         read.append({**message, "content": content})
     return read
-
-
-def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-    )

@@ -11,10 +11,11 @@ import torch
 from orchestrator import InvalidRequest, Request
 
 from ..adapters import Mix
+from ..chats import prompt_of
 from .answer import is_guided
 from .batcher import Prefix
 from .handoff import check_params, unpack
-from .prompts import IS_NEGATIVE, NEGATIVE, negative_of, prompt_of
+from .prompts import IS_NEGATIVE, NEGATIVE, negative_of
 from .stage import LLM
 
 

@@ -12,6 +12,7 @@ import torch
 from orchestrator import Output, Request, SamplingParams, StepEvent, StepStage
 
 from ..adapters import Adapters, TakesAdapters
+from ..chats import prompt_of
 from ..hub import HubStage, fetch_model
 from ..lora import read_peft
 from ..reasoning import ALL_TAGS
@@ -24,7 +25,7 @@ from .fallback import GenerateLoop
 from .loop import StepLoop
 from .model import LanguageModel, check_count, load_model
 from .probe import Undrivable, enable_packing
-from .prompts import PromptReader, negative_of, prompt_of
+from .prompts import PromptReader, negative_of
 from .reply import reasoning_parser
 from .text import TextStream
 

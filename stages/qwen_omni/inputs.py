@@ -17,7 +17,15 @@ from PIL import Image
 from torch import Tensor
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil, WhisperFeatureExtractor
 
-from orchestrator import Audio, ConfigError, InvalidRequest, Request, Video, decode_media
+from orchestrator import (
+    Audio,
+    ConfigError,
+    InvalidRequest,
+    Request,
+    Video,
+    decode_media,
+    normalize_chat,
+)
 
 from ..chats import check_text, is_raw
 from ..llm.sampler import check_tokens
@@ -74,7 +82,7 @@ class InputReader:
         prompt = _as_prompt(request)
         if prompt.get("mm_processor_kwargs"):
             raise InvalidRequest("mm_processor_kwargs is not supported. Remove it.")
-        media = read_media(prompt.get("multi_modal_data"))
+        media = read_media(prompt)
         is_chat = not is_raw(prompt) and prompt.get("prompt_token_ids") is None
         inputs = Inputs(self._tokenize(prompt, media), is_chat)
         if self._config.video_token_id in inputs.token_ids:
@@ -103,7 +111,7 @@ class InputReader:
         if not is_raw(prompt) and not is_formatted:
             marks = {kind: self.tokenizer.decode(place[1]) for kind, place in self._places.items()}
             text = self.tokenizer.apply_chat_template(
-                read_chat(messages, text, media, marks), add_generation_prompt=True, tokenize=False
+                read_chat(prompt, media, marks), add_generation_prompt=True, tokenize=False
             )
         check_text(text)
         tokens: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -163,7 +171,7 @@ def _as_prompt(request: Request) -> dict[str, Any]:
     elif isinstance(value, Video):
         raise InvalidRequest(NO_VIDEO)
     elif isinstance(value, Audio | Image.Image):
-        media = read_media(request.prompt.get("multi_modal_data"))
+        media = read_media(request.prompt)
         media["audio" if isinstance(value, Audio) else "image"].append(value)
         return {"multi_modal_data": media}
     elif value is request.prompt.get("prompt"):
@@ -172,7 +180,7 @@ def _as_prompt(request: Request) -> dict[str, Any]:
         prompt = {"prompt": value, "multi_modal_data": request.prompt.get("multi_modal_data")}
     if not isinstance(text := prompt.get("prompt"), str | None):
         raise InvalidRequest(f"The prompt must be text, not {type(text).__name__}")
-    return prompt
+    return normalize_chat(prompt)
 
 
 def _widen(inputs: Inputs, mark: int, widths: Tensor) -> None:

@@ -158,12 +158,52 @@ def test_a_spoken_question_gets_a_spoken_answer(client, spoken):
     assert 1 < len(samples) / rate < 5 and samples.std() > 0.02
 
 
+def test_the_assistant_reads_the_whole_chat_spoken_or_typed(client, spoken):
+    def recorded(data):
+        clip = {"data": b64(data), "format": "mp3"}
+        return {"role": "user", "content": [{"type": "input_audio", "input_audio": clip}]}
+
+    def typed(text, role="user"):
+        return {"role": role, "content": text}
+
+    def transcript(data):
+        return typed(client.audio.transcriptions.create(model="assistant", file=data).text)
+
+    def answer(model, *messages, **fields):
+        chat = [typed("You teach geography.", "system"), *messages]
+        return client.chat.completions.create(model=model, messages=chat, max_tokens=8, **fields)
+
+    def reading(model, *messages):
+        """`voice` has the same language model, so the same chat gives it the same two."""
+        found = answer(model, *messages)
+        return found.choices[0].message.content, found.usage.prompt_tokens
+
+    speech = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
+    audio = answer("assistant", recorded(spoken), **speech).choices[0].message.audio
+    by_ear = [recorded(spoken), {"role": "assistant", "audio": {"id": audio.id}}]
+    by_hand = [transcript(spoken), typed(audio.transcript, "assistant")]
+    question = "And what is the capital of Italy?"
+    second = client.audio.speech.create(model="tts", input=question, voice="alloy").content
+
+    heard = reading("assistant", *by_ear, recorded(second))
+    assert heard == reading("voice", *by_hand, transcript(second))
+    expected = reading("voice", *by_hand, typed(question))
+    assert "rome" in words(expected[0])
+    assert reading("assistant", *by_ear, typed(question)) == expected
+    assert reading("assistant", *by_hand, typed(question)) == expected
+
+
 def test_a_model_that_listens_opens_no_path(server, client, spoken, tmp_path):
     (path := tmp_path / "private.mp3").write_bytes(spoken)
     for prompt in (str(path), {"prompt": str(path)}, {"prompt": str(path), "multi_modal_data": {}}):
         assert "must hold audio" in refusal(server.generate(prompt, model="assistant"))["message"]
     with pytest.raises(openai.BadRequestError, match="must hold audio"):
         client.completions.create(model="assistant", prompt=str(path))
+    chat = {"messages": [{"role": "user", "content": str(path)}]}
+    outputs = server.generate(
+        chat, model="assistant", modalities=["text"], sampling_params_list={"max_tokens": 1}
+    )
+    assert outputs.json()["outputs"][0]["meta"]["transcripts"] == []
     with pytest.raises(openai.BadRequestError, match="takes no speech"):
         client.audio.transcriptions.create(model="voice", file=spoken)
 

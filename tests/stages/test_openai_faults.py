@@ -12,6 +12,7 @@ from email.utils import formatdate
 
 import pytest
 from loopback_http import serving
+from server_support import picture, png
 
 from omni_run_stages import openai_client
 from omni_run_stages.openai_client import OpenAI
@@ -147,6 +148,21 @@ def test_a_prompt_that_quotes_the_last_message_is_not_sent_twice(bench):
     assert server.bodies[0]["messages"] == [USER]
 
 
+def test_urls_are_left_to_the_server_and_a_file_is_sent(bench, tmp_path):
+    server = bench(fine)
+    parts = [
+        {"type": "image_url", "image_url": {"url": "https://example.com/a.png", "detail": "low"}},
+        {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "mp3"}},
+        {"type": "file", "file": {"file_id": "f"}},
+    ]
+    server.run({"messages": [{"role": "user", "content": parts}]})
+    assert server.bodies[0]["messages"] == [{"role": "user", "content": parts}]
+    (tmp_path / "a.png").write_bytes(png())
+    server.run({"prompt": "hi", "multi_modal_data": {"image": str(tmp_path / "a.png")}})
+    image, words = server.bodies[1]["messages"][0]["content"]
+    assert (picture(image["image_url"]["url"]).size, words["text"]) == ((4, 3), "hi")
+
+
 def test_after_another_stage_the_prompts_media_is_not_its_concern(bench):
     server = bench(fine)
     prompt = {"multi_modal_data": {"audio": "a.wav"}}
@@ -162,8 +178,8 @@ def test_after_another_stage_the_prompts_media_is_not_its_concern(bench):
         ("hi", {"lora_request": "mine"}, "no LoRA adapters. Leave out lora_request"),
         ("hi", {"lora_scale": 0.5}, "no LoRA adapters. Leave out lora_scale"),
         ({"prompt_token_ids": [1]}, {}, "cannot send prompt_token_ids"),
-        ({"prompt": "hi", "multi_modal_data": {}}, {}, "cannot send multi_modal_data"),
-        ({"messages": ["hi"]}, {}, "a list of dicts"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "0 image item"),
+        ({"messages": ["hi"]}, {}, "a dict with a role"),
         ({"prompt": "hi", "chat_template": False}, {}, "sends only chats"),
         (3, {}, "needs text"),
         ({"messages": [{"role": "user", "content": b"x"}]}, {}, "as JSON"),

@@ -302,7 +302,7 @@ def test_the_answer_ends_where_the_context_does(folder, stages):
         ({"prompt_token_ids": [1, 10**6]}, "prompt_token_ids has 1000000"),
         ({"messages": "Hi"}, "messages must be a list"),
         ({"messages": [{"content": "Hi"}]}, r"messages\[0\] must be"),
-        (user({"type": "image", "url": "a.png"}), r"messages\[0\].content\[0\] must be"),
+        (user({"type": "image", "file": "a.png"}), r"messages\[0\].content\[0\] must be"),
         ({"prompt": "?", "mm_processor_kwargs": {"max_pixels": 9}}, "mm_processor_kwargs"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

@@ -14,9 +14,9 @@ from orchestrator.server.live.microphone import Microphone
 from orchestrator.server.live.presenter import Presenter
 from orchestrator.server.live.uploads import Uploads
 from orchestrator.server.models import Model
-from orchestrator.server.prompts import MEDIA
 from orchestrator.server.service import Service
 from orchestrator.server.values import TYPE
+from orchestrator.wire.chat import MEDIA
 
 
 class Step:

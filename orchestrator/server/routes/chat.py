@@ -17,12 +17,14 @@ from orchestrator.media.audio_formats import AUDIO_FORMATS, AudioEncoder, encode
 from orchestrator.media.encoding import image_url
 from orchestrator.server.errors import invalid
 from orchestrator.server.fields import Count, Fields, fields_of
+from orchestrator.server.models import Model
 from orchestrator.server.orders import Order, find_model
 from orchestrator.server.parts import Part, Whole, collect
 from orchestrator.server.responses import event_stream, json_response
 from orchestrator.server.routes import texts
 from orchestrator.server.routes.audio import give_voice
 from orchestrator.server.shape import Shape
+from orchestrator.server.transcripts import LIFETIME_S, Transcripts
 
 _KINDS = ("text", "audio", "image")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -48,10 +50,11 @@ async def chat(request: Request) -> Response:
         copies,
         _read_logprobs(order, fields),
         _read_speech(order, fields, "pcm" if streams else "wav"),
-        "audio" in kinds,
+        model.transcripts if "audio" in kinds else None,
     )
     _refuse_what_we_lack(fields)
-    given = _prompt(fields.take("messages", _Messages), model.shape)
+    order.hint("store", fields.take("store", bool, None) or None)
+    given = {"messages": _read_messages(fields, model)}
     given["negative_prompt"] = fields.take("negative_prompt", str, None)
     texts.give_sampling(order, fields)
     await order.give_rest(fields)
@@ -98,39 +101,41 @@ def _refuse_what_we_lack(fields: Fields) -> None:
         function_call=("none", "auto"),
         parallel_tool_calls=(True, False),
         response_format=({"type": "text"},),
-        store=(False,),
+        moderation=(),
         web_search_options=(),
     )
 
 
-def _prompt(given: list[dict[str, Any]], shape: Shape) -> dict[str, Any]:
-    """The whole conversation, and the user's last words."""
-    messages = [_message(each, f"messages[{at}]") for at, each in enumerate(given)]
-    if messages[-1]["role"] != "user" and any(s.converses for s in shape.stages if not s.sources):
-        return {"messages": messages}  # It would take the earlier words for a new turn.
-    said = [message["content"] for message in messages if message["role"] == "user"]
-    if not said:
+def _read_messages(fields: Fields, model: Model) -> list[dict[str, Any]]:
+    """The messages, checked against OpenAI's schema. The engine normalizes them."""
+    messages: list[dict[str, Any]] = fields.take("messages", _Messages)
+    for at, message in enumerate(messages):
+        _check_message(message, f"messages[{at}]", model.transcripts)
+    converses = any(stage.converses for stage in model.shape.stages if not stage.sources)
+    if not converses and all(message["role"] != "user" for message in messages):
         raise invalid("This model needs a message whose role is user.", "messages")
-    if isinstance(text := said[-1], list):
-        text = "\n".join(part["text"] for part in text if isinstance(part.get("text"), str))
-    return {"prompt": text, "messages": messages}
+    return messages
 
 
-def _message(given: dict[str, Any], where: str) -> dict[str, Any]:
-    message = {key: value for key, value in given.items() if value is not None}
+def _check_message(message: dict[str, Any], where: str, transcripts: Transcripts) -> None:
+    """A spoken answer that is quoted only by its id gets its transcript as its content."""
     if message.get("role") not in _ROLES:
         raise invalid(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
-    if message["role"] == "developer":
-        message["role"] = "system"
-    if isinstance(spoken := message.pop("audio", None), dict) and "transcript" in spoken:
-        message.setdefault("content", spoken["transcript"])
-    if message.get("tool_calls") and message["role"] == "assistant":
-        message.setdefault("content", "")
-    content = message.get("content")
+    spoken, content = message.pop("audio", None), message.get("content")
+    if isinstance(spoken, dict) and not content:
+        content = spoken.get("transcript") or transcripts.get(str(spoken.get("id")))
+        if content is None and "transcript" not in spoken:
+            raise invalid(
+                f"{where}.audio.id names no answer that this model has given in the last hour. "
+                "Send the answer's transcript as the message's content.",
+                f"{where}.audio.id",
+            )
+        content = message["content"] = content or ""
+    if content is None and message["role"] == "assistant":
+        content = "" if message.get("tool_calls") else message.get("refusal")
     is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
     if not (isinstance(content, str) or is_parts):
         raise invalid(f"{where}.content must be text or a list of parts.", f"{where}.content")
-    return message
 
 
 @dataclass
@@ -139,7 +144,7 @@ class _Answer:
     copies: int
     top: int | None
     audio_format: str
-    speaks: bool
+    transcripts: Transcripts | None  # Where a spoken answer's text is kept. None if not spoken.
 
     async def whole(self, parts: AsyncGenerator[Part, None]) -> dict[str, Any]:
         found = await collect(parts)
@@ -147,6 +152,9 @@ class _Answer:
         for index in range(self.copies):
             text, sound, images = (found[index, kind] for kind in _KINDS)
             message = {"role": "assistant", "content": text.joined(""), "refusal": None}
+            if reasoning := _reasoning(text.meta):
+                message["reasoning"] = reasoning
+            self._remember(index, text.joined(""))
             if sound.values or images.values:
                 message |= await asyncio.to_thread(self._media, index, text, sound, images)
             choices.append({"index": index, "message": message, **self._end(text.meta)})
@@ -166,14 +174,22 @@ class _Answer:
             ending = {"logprobs": None, "finish_reason": None} if end is None else self._end(end)
             return {**envelope, "choices": [{"index": index, "delta": role | delta, **ending}]}
 
-        async with aclosing(parts):
-            async for part in parts:
-                for index in range(len(begun), part.index):  # Clients must meet choices in order.
-                    yield chunk(index, {})
-                if part.kind == "text":
-                    metas[part.index] = part.meta
-                for value in part.values:
-                    yield chunk(part.index, await self._delta(part, value, encoders))
+        said = defaultdict[int, list[str]](list)
+        try:
+            async with aclosing(parts):
+                async for part in parts:
+                    for index in range(len(begun), part.index):  # Clients must meet them in order.
+                        yield chunk(index, {})
+                    if part.kind == "text":
+                        sent, metas[part.index] = len(_reasoning(metas[part.index])), part.meta
+                        if reasoning := _reasoning(part.meta)[sent:]:
+                            yield chunk(part.index, {"reasoning": reasoning})
+                        said[part.index] += part.values if self.transcripts else ()
+                    for value in part.values:
+                        yield chunk(part.index, await self._delta(part, value, encoders))
+        finally:  # A client that interrupts an answer may still quote it.
+            for index in begun:
+                self._remember(index, "".join(said[index]))
         for index, meta in enumerate(metas):
             if index in encoders:
                 rest = self._audio(index, encoders[index].finish(), expires=True)
@@ -191,7 +207,7 @@ class _Answer:
         if part.kind == "image":
             return {"images": [await asyncio.to_thread(_image_part, value)]}
         spoken = {"audio": {"id": self._audio_id(part.index), "transcript": value}}
-        return {"content": value, **(spoken if self.speaks else {})}
+        return {"content": value, **(spoken if self.transcripts else {})}
 
     def _media(self, index: int, text: Whole, sound: Whole, images: Whole) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -204,9 +220,12 @@ class _Answer:
         return found
 
     def _audio(self, index: int, data: bytes, expires: bool = False) -> dict[str, Any]:
-        """The server keeps no audio, so it has expired when it is made."""
-        expiry = {"expires_at": self.envelope["created"]} if expires else {}
+        expiry = {"expires_at": self.envelope["created"] + LIFETIME_S} if expires else {}
         return {"id": self._audio_id(index), "data": data, **expiry}
+
+    def _remember(self, index: int, transcript: str) -> None:
+        if self.transcripts is not None:
+            self.transcripts.add(self._audio_id(index), transcript)
 
     def _audio_id(self, index: int) -> str:
         return f"audio_{self.envelope['id'].partition('-')[2]}_{index}"
@@ -214,6 +233,12 @@ class _Answer:
     def _end(self, meta: texts.Meta) -> dict[str, Any]:
         logprobs = None if self.top is None else {"content": [*texts.logprobs(meta, self.top)]}
         return {"logprobs": logprobs, "finish_reason": texts.finish_reason(meta)}
+
+
+def _reasoning(meta: texts.Meta) -> str:
+    """All of the model's reasoning so far."""
+    reasoning = meta.get("reasoning")
+    return reasoning if isinstance(reasoning, str) else ""
 
 
 def _image_part(image: Any) -> dict[str, Any]:

@@ -50,13 +50,10 @@ async def paint(request: Request) -> Response:
         fields.choice("output_format", IMAGE_FORMATS),
         fields.take("output_compression", _Quality, 100),
     )
-    fields.unsupported(
-        quality=("auto", "standard"),
-        style=("vivid",),
-        background=("auto", "opaque"),
-        moderation=("auto",),
-        partial_images=(0,),
-    )
+    fields.unsupported(background=("auto", "opaque"))
+    for name in ("quality", "style", "complexity", "moderation"):
+        order.hint(name, None if (word := fields.take(name, str, None)) == "auto" else word)
+    order.hint("partial_images", fields.take("partial_images", int, None) or None)
     give_size(order, fields)
     await order.give_rest(fields)
     parts = order.run([await order.prompt(given)], copies)
