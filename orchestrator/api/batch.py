@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.call import Call
@@ -10,14 +11,40 @@ from orchestrator.api.omni import Omni
 from orchestrator.api.options import Options
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.api.pacing import IN_ORDER, Inbox, top_up
+from orchestrator.errors import RequestFailed
 from orchestrator.metrics.record import run_record
 from orchestrator.scheduler.state import Event
+from orchestrator.wire.chat import normalize_chat
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
 Burst = Iterator[list[OmniRequestOutput]]
-"""The requests that ended together: for each, its outputs in the order of the stages."""
+"""The requests that ended together: for each, its outputs by turn and then by stage."""
+
+
+@dataclass
+class Dialogue:
+    """A prompt with follow-up turns. Each is sent with the pipeline's own answers before it."""
+
+    prompt: dict[str, Any]  # Of the turn that is running.
+    follow_ups: list[str]
+    outputs: list[OmniRequestOutput] = field(default_factory=list)  # Of the turns that have ended.
+
+    def advance(self, outputs: list[OmniRequestOutput]) -> bool:
+        """Take in the outputs of a turn. True if `prompt` is then the next turn, to be run."""
+        self.outputs += outputs
+        if not self.follow_ups or not outputs or any(each.error for each in outputs):
+            return False
+        if not (answers := [each.value for each in outputs if isinstance(each.value, str)]):
+            reason = "A row with several turns needs a pipeline that answers each in text."
+            outputs[-1].error = RequestFailed("invalid_request", reason)
+            return False
+        said = self.prompt.get("messages") or [{"role": "user", "content": self.prompt["prompt"]}]
+        messages = [*said, {"role": "assistant", "content": answers[-1]}]
+        text, *self.follow_ups = self.follow_ups
+        self.prompt = normalize_chat({**self.prompt, "messages": messages, "prompt": text})
+        return True
 
 
 class BatchOmni(Omni):
@@ -35,6 +62,11 @@ class BatchOmni(Omni):
         inbox = Inbox()
         return _bursts(Call(self, inbox, None, modalities, timeout, 0), inbox, prompts)
 
+    @property
+    def converses(self) -> bool:
+        """Whether a stage that reads the prompt is a language model."""
+        return self._first_converses
+
     def parameter_names(self) -> list[set[str] | None]:
         """What each stage takes; None for one of the user's that declares nothing."""
         traits = [self._engine.startup.loader.traits[spec.stage_id] for spec in self._stages]
@@ -50,19 +82,45 @@ class BatchOmni(Omni):
 
 
 def _bursts(call: Call, inbox: Inbox, prompts: Iterable[Any]) -> Generator[Burst, None, None]:
-    unread, more = enumerate(prompts), True
+    dialogues: dict[int, Dialogue] = {}
+    unread, more = _first_turns(prompts, dialogues), True
     partial: dict[int, list[OmniRequestOutput]] = {}
     try:
         while (more := more and top_up(call, inbox, unread, at_hand=True)) or call.live:
-            yield _ended(call, inbox.get(), partial)
+            yield _ended(call, inbox.get(), partial, dialogues)
     finally:
         call.abort()
 
 
-def _ended(call: Call, events: list[Event], partial: dict[int, list[OmniRequestOutput]]) -> Burst:
+def _first_turns(
+    prompts: Iterable[Any], dialogues: dict[int, Dialogue]
+) -> Iterator[tuple[int, Any]]:
+    for index, prompt in enumerate(prompts):
+        if type(prompt) is Dialogue:
+            dialogues[index] = prompt
+            prompt = prompt.prompt
+        yield index, prompt
+
+
+def _ended(
+    call: Call,
+    events: list[Event],
+    partial: dict[int, list[OmniRequestOutput]],
+    dialogues: dict[int, Dialogue],
+) -> Burst:
     for event in events:
         index = event.request.index
         if (output := call.output(event)) is not None:
             partial.setdefault(index, []).append(output)
-        if event.last and (outputs := partial.pop(index, None)):
-            yield sorted(outputs, key=IN_ORDER) if len(outputs) > 1 else outputs
+        if not event.last:
+            continue
+        if len(outputs := partial.pop(index, [])) > 1:
+            outputs.sort(key=IN_ORDER)
+        if dialogues and (dialogue := dialogues.get(index)):
+            if dialogue.advance(outputs):
+                if (request := call.request(dialogue.prompt, index)) is not None:
+                    call.engine.submit([request])
+                continue
+            outputs = dialogues.pop(index).outputs
+        if outputs:
+            yield outputs

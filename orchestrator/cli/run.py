@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.api.batch import BatchOmni, Burst
+from orchestrator.api.batch import BatchOmni, Burst, Dialogue
 from orchestrator.api.options import Options
 from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
@@ -182,9 +182,10 @@ class _Batch:
         for position, (index, prompt) in enumerate(pending):
             if inputs := digest_inputs(prompt):
                 self._inputs[index] = inputs
-            prompt = tailor.fit(prompt) if prompt.params else prompt
+            prompt = tailor.fit(prompt)
             self._running[position] = index, prompt
-            yield _for_pipeline(prompt.value, read)
+            value = _for_pipeline(prompt.value, read)
+            yield Dialogue(value, prompt.follow_ups) if prompt.follow_ups else value
 
     def _record(self, burst: Burst) -> list[Result]:
         """Saves the burst's next results: as many as are small enough to hold at once."""

@@ -172,8 +172,8 @@ def test_the_prompt_column(tmp_path, jsonl):
     assert read(jsonl({"question": "q", "answer": "a"}))[0].value == {"prompt": "q", "answer": "a"}
     (chosen,) = read(jsonl({"prompt": "en", "german": "de"}), prompt_column="german")
     assert (chosen.value, chosen.extra) == ({"prompt": "de"}, {"prompt": "en"})
-    with pytest.raises(ConfigError, match=r"'instruction', 'input'.*--prompt-column"):
-        read(jsonl({"instruction": "a", "input": "b"}))
+    with pytest.raises(ConfigError, match=r"'question', 'text'.*--prompt-column"):
+        read(jsonl({"question": "a", "text": "b"}))
     with pytest.raises(ConfigError, match="no 'klingon'"):
         read(jsonl({"prompt": "a"}), prompt_column="klingon")
     with pytest.raises(ConfigError, match="needs a table or JSON"):
@@ -253,6 +253,14 @@ def test_a_json_list_is_cut_rightly_wherever_a_block_ends(tmp_path, monkeypatch)
 def test_an_encoding_that_cannot_be_told_can_be_named(tmp_path):
     (tmp_path / "a.txt").write_bytes("привет".encode("cp1251"))
     assert shown(tmp_path / "a.txt", encoding="cp1251") == ["привет"]
+
+
+@pytest.mark.parametrize("text", ["猫", "夕日", "a 山 photo"])
+def test_a_few_characters_of_shift_jis_are_not_taken_for_windows_1252(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode("shift_jis"))
+    with pytest.raises(ConfigError, match="shift_jis"):
+        read(tmp_path / "a.txt")
+    assert shown(tmp_path / "a.txt", encoding="shift_jis") == [text]
 
 
 def test_txt_prompts_are_lines_whatever_they_look_like(tmp_path):

@@ -121,7 +121,7 @@ def test_whatever_the_csv_module_writes_is_read_back(texts, separator, quoting, 
     [
         ("en,de\nb,a", "'en', 'de'.*--prompt-column", {"prompt_column": "DE"}),
         ("Title\nen;de\nb;a", "'en', 'de'.*--prompt-column", {"prompt_column": "2"}),
-        ("instruction,input\na,b", "--prompt-column", {"prompt_column": "instruction"}),
+        ("question,text\na,b", "--prompt-column", {"prompt_column": "question"}),
         ("a", "--no-header", {"no_header": True}),
         ("1,a", "--no-header", {"no_header": True, "prompt_column": "2"}),
         ("n~prompt\n1~a", "'n~prompt'", {"separator": "~"}),
@@ -139,6 +139,15 @@ def test_the_word_prompt_among_the_data_is_not_a_header(kinds):
     with pytest.raises(ConfigError, match=r"'line', 'kind'.*--prompt-column"):
         read(name)
     assert len(read(name, prompt_column="line")) == len(kinds)
+
+
+def test_a_cell_with_tabs_and_line_breaks_is_not_taken_for_several_rows():
+    body = '\nx\t"a\nb\tc"\ny\td'
+    with pytest.raises(ConfigError, match=r"a\.tsv:2: .* one cell or several rows"):
+        read(table(f"id\tprompt{body}", "a.tsv"))
+    assert shown("a.tsv", no_quoting=True) == ['"a', 'c"', "d"]
+    assert shown(table(f'"id"\t"prompt"{body}', "a.tsv")) == ["a\nb\tc", "d"]
+    assert shown(table(f'id\tprompt{body}\nz\t"e\nf"', "a.tsv")) == ["a\nb\tc", "d", "e\nf"]
 
 
 def test_lists_as_pandas_saves_them():

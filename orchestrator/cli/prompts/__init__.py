@@ -1,8 +1,8 @@
 """Prompt files as people save them.
 
 `sources` picks a reader for each file. The readers (`text`, `json_files`, `delimited`,
-`workbooks`) find its rows, `tables` finds the header above them, `rows` and `values` say what a
-row means, and `spool` keeps the prompts that passed.
+`workbooks`) find its rows, `tables` finds the header above them, `rows`, `values` and `datasets`
+say what a row means, and `spool` keeps the prompts that passed.
 """
 
 from orchestrator.cli.prompts.base import Prompt

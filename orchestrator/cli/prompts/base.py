@@ -22,12 +22,15 @@ class Prompt(msgspec.Struct, frozen=True):
     id: str | None = None
     extra: dict[str, Any] = {}
     params: dict[str, Any] = {}  # From columns such as `seed`, for the stages that take them.
+    follow_ups: list[str] = []  # The user's later turns, each sent once the last is answered.
 
     @property
     def shown(self) -> Any:
         """Its text, or else what stands in for text."""
         if not isinstance(self.value, dict):
             return self.value
+        if self.follow_ups:
+            return [self.value["prompt"], *self.follow_ups]
         if "prompt" in self.value:
             return self.value["prompt"]
         return {key: self.value[key] for key in CONTENT if key in self.value}

@@ -125,6 +125,8 @@ def _is_row(members: dict[str, Any], source: Source) -> bool:
 
 def _unfolded(members: dict[str, Any], source: Source) -> list[Any]:
     """Rows from an object of columns, as pandas writes; of rows by id; or around one list."""
+    if "turns" in members:  # One conversation, and not a column of prompts.
+        return [members]
     values = list(members.values())
     if not _is_row(members, source):
         lists = [value for value in values if isinstance(value, list)]

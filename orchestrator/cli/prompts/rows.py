@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
+from orchestrator.cli.prompts import datasets
 from orchestrator.cli.prompts.base import (
     CONTENT,
     BadRow,
@@ -21,6 +23,7 @@ from orchestrator.cli.prompts.base import (
     plain,
 )
 from orchestrator.cli.prompts.values import PARAMS, check_modalities, parameter, structured
+from orchestrator.wire.chat import media_source, with_source
 
 MEDIA = ("audio", "image", "video")
 USUAL_COLUMNS = (
@@ -45,6 +48,8 @@ _ALIASES = {
     "negativeprompt": "negative_prompt",
 }
 KNOWN = frozenset([*_SHAPES, *PARAMS, *MEDIA])
+_RECORDING_COLUMNS = frozenset(datasets.RECORDING_COLUMNS)
+_SAID = ("content", "tool_calls", "audio", "refusal")  # A message needs one of these.
 _ENVELOPE = ("custom_id", "method", "url", "body")
 
 
@@ -52,6 +57,14 @@ _ENVELOPE = ("custom_id", "method", "url", "body")
 def canonical(key: str) -> str:
     name = plain(key)
     return _ALIASES.get(name, name)
+
+
+def usual_columns(names: Collection[str]) -> list[str]:
+    """Those of these canonical names that may be the prompt's, where none is `prompt`."""
+    if "instruction" in names and "input" in names:  # Alpaca, whose input joins the instruction.
+        return ["instruction"]
+    usual = [name for name in USUAL_COLUMNS if name in names]
+    return usual or [name for name in datasets.CHAT_COLUMNS if name in names]
 
 
 class RowReader:
@@ -62,6 +75,7 @@ class RowReader:
         self._source, self._column = source, column
         self._settled = column is not None
         self._mentioned = {"model", "stream", "user", "metadata"}
+        self._recordings = datasets.Recordings(self._locate)
 
     def read(self, row: Any) -> Prompt:
         if isinstance(row, str):
@@ -70,15 +84,24 @@ class RowReader:
             raise BadRow('expected an object such as {"prompt": "Hi"}, or text in quotation marks')
         if isinstance(row.get("body"), dict) and ("custom_id" in row or "url" in row):
             row = self._from_openai(row)
-        known, extra = self._split(row)
-        params = {}
+        recording = self._recording(row)
+        column = self._prompt_key(row) if recording is None else self._question_key(row)
+        known, extra = self._split(row, column)
+        params, follow_ups = {}, []
+        if recording is not None:
+            known["audio"] = recording
+        if column is not None and column != "prompt":
+            others = {canonical(key): value for key, value in extra.items()}
+            follow_ups = datasets.interpret(canonical(column), known, others)
+            if datasets.REFERENCE in known:
+                extra[datasets.REFERENCE] = known.pop(datasets.REFERENCE)
         if type(text := known.get("prompt")) is str:
             check_length(text)
         # Most rows are a text and an id, which need no closer look.
         if type(text) is not str or len(known) > 1 + (type(known.get("id")) in (str, int)):
             params = self._interpret(known)
         own = {key: value for key, value in extra.items() if key not in _SHAPES} if extra else {}
-        return Prompt(own | known, _identifier(known.get("id")), extra, params)
+        return Prompt(own | known, _identifier(known.get("id")), extra, params, follow_ups)
 
     def _interpret(self, known: dict[str, Any]) -> dict[str, Any]:
         """Checks and converts the values in place, and takes the sampling parameters out."""
@@ -96,9 +119,10 @@ class RowReader:
         self._prepare(known)
         return params
 
-    def _split(self, row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _split(
+        self, row: dict[str, Any], column: str | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The keys that take effect, in our spelling and without blanks, and the others."""
-        column = self._prompt_key(row)
         known, extra = {}, {}
         for key, value in row.items():
             name = "prompt" if key == column else canonical(key)
@@ -111,6 +135,25 @@ class RowReader:
                 known[name] = value
         return known, extra
 
+    def _recording(self, row: dict[str, Any]) -> str | None:
+        """The sound file of a speech manifest's row, unless `--prompt-column` asks for its text."""
+        if _RECORDING_COLUMNS.isdisjoint(map(canonical, row)):
+            return None
+        named = {canonical(key): value for key, value in row.items()}
+        wanted = self._source.hints.prompt_column and canonical(self._column or "")
+        if wanted in (*datasets.TRANSCRIPT_COLUMNS, *_RECORDING_COLUMNS):
+            return None
+        has_media = named.get("audio") or named.get("multi_modal_data")
+        return None if has_media else self._recordings.of(named)
+
+    def _question_key(self, row: dict[str, Any]) -> str | None:
+        """The prompt's key beside a recording. Its transcript is the answer, and so no prompt."""
+        if self._source.hints.prompt_column is not None:
+            return self._prompt_key(row)
+        keys = {canonical(key): key for key in row}
+        names = ["prompt", *usual_columns(keys.keys() - datasets.TRANSCRIPT_COLUMNS)]
+        return next((keys[name] for name in names if name in keys), None)
+
     def _prompt_key(self, row: dict[str, Any]) -> str | None:
         wanted = self._column or "prompt"
         if wanted in row:
@@ -118,7 +161,7 @@ class RowReader:
             return wanted
         keys = {canonical(key): key for key in row}
         has_content = not keys.keys().isdisjoint(CONTENT)
-        usual = [key for key in USUAL_COLUMNS if key in keys]
+        usual = usual_columns(keys)
         if not self._settled and not has_content and len(usual) == 1:
             self._column = wanted = usual[0]
         has_content |= not usual and not keys.keys().isdisjoint(MEDIA)
@@ -137,21 +180,26 @@ class RowReader:
             known["modalities"] = [name.strip().lower() for name in names]
             if problem := check_modalities(known["modalities"] or [""]):
                 raise BadRow(f"modalities: {problem}")
-        holders = [known["multi_modal_data"]] if "multi_modal_data" in known else []
+        media = known.get("multi_modal_data", {})
+        for kind in media.keys() & MEDIA:
+            media[kind] = self._media(structured(kind, media[kind]))
         for position, message in enumerate(known.get("messages", ())):
-            said = message.get("tool_calls") or message.get("content")
-            if "role" not in message or said is None:
+            if "role" not in message or all(message.get(key) is None for key in _SAID):
                 raise BadRow(f"messages[{position}] needs a role and content")
             if isinstance(parts := message.get("content"), list):
-                holders += [part for part in parts if isinstance(part, dict)]
-        for holder in holders:
-            for kind in holder.keys() & MEDIA:
-                holder[kind] = self._media(structured(kind, holder[kind]))
+                parts[:] = map(self._part, parts)
+
+    def _part(self, part: Any) -> Any:
+        """A part of a message, with the absolute path of the file that it names, if any."""
+        _, source = media_source(part) or (None, None)
+        return part if (path := self._media(source)) == source else with_source(part, path)
 
     def _media(self, item: Any) -> Any:
         if isinstance(item, list):
             return [self._media(each) if isinstance(each, str) else each for each in item]
-        if not isinstance(item, str) or item.startswith(("http://", "https://", "data:")):
+        if not isinstance(item, str) or item.startswith(
+            ("http://", "https://", "data:", "file://")
+        ):
             return item
         if (path := self._locate(item)) is None or os.path.isdir(path):
             raise BadRow(f"there is no file {item[:200]!r}. Paths start from {self._source.folder}")

@@ -10,7 +10,7 @@ import hashlib
 import json
 import logging
 import tempfile
-from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -24,6 +24,7 @@ from orchestrator.cli.prompts.base import Fault, Prompt
 from orchestrator.errors import ConfigError, OmniError
 
 _REASONS_SHOWN = 20
+_RUNS_SHOWN = 6  # For each reason.
 _NEEDS = {
     "prompt_column": "a table or JSON: nothing else given has columns",
     "no_header": "a table, such as a .csv file",
@@ -49,6 +50,7 @@ class Prompts:
                 stored = stored["prompt"]
             else:
                 stored = [stored, prompt.id, prompt.extra, prompt.params]
+                stored += [prompt.follow_ups] if prompt.follow_ups else []
         self._spool.write(f"{_encode(stored)}\n".encode())
         self.count += 1
 
@@ -143,27 +145,32 @@ def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, sk
 
 
 class _Faults:
-    """Every bad line of a file, by reason. Runs of lines are kept as their first and last."""
+    """A file's bad lines, by reason. The first few of each are named, and the rest are counted."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._runs: dict[str | None, array[int]] = {}
+        self._runs: dict[str | None, list[list[int]]] = {}  # Each run's first and last line.
+        self._unnamed = Counter[str | None]()
         self.count = 0
 
     def add(self, fault: Fault) -> None:
         self.count += 1
         shown = fault.reason in self._runs or len(self._runs) < _REASONS_SHOWN
-        runs = self._runs.setdefault(fault.reason if shown else None, array("q"))
-        if runs and fault.line - runs[-1] <= 1:
-            runs[-1] = fault.line
+        reason = fault.reason if shown else None
+        runs = self._runs.setdefault(reason, [])
+        if runs and fault.line - runs[-1][1] <= 1:
+            runs[-1][1] = fault.line
+        elif len(runs) < _RUNS_SHOWN:
+            runs.append([fault.line, fault.line])
         else:
-            runs.extend((fault.line, fault.line))
+            self._unnamed[reason] += 1
 
     def lines(self) -> list[str]:
         found = []
         for reason, runs in self._runs.items():
-            pairs = zip(runs[::2], runs[1::2], strict=True)
-            spans = [f"{first}-{last}" if last > first else str(first) for first, last in pairs]
+            spans = [f"{first}-{last}" if last > first else str(first) for first, last in runs]
+            if more := self._unnamed[reason]:
+                spans.append(f"and {more:,} more")
             if reason is None:
                 found.append(f"{self._name}: other bad lines: {', '.join(spans)}.")
                 continue

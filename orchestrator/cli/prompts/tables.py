@@ -9,7 +9,15 @@ from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
 from orchestrator.cli.prompts.base import CONTENT, BadRow, Fault, Found, Source, listed
-from orchestrator.cli.prompts.rows import KNOWN, MEDIA, USUAL_COLUMNS, RowReader, canonical
+from orchestrator.cli.prompts.datasets import RECORDING_COLUMNS
+from orchestrator.cli.prompts.rows import (
+    KNOWN,
+    MEDIA,
+    USUAL_COLUMNS,
+    RowReader,
+    canonical,
+    usual_columns,
+)
 from orchestrator.cli.prompts.values import PARAMS
 from orchestrator.errors import ConfigError
 
@@ -180,11 +188,13 @@ def _prompt_column(header: Row, names: list[str], source: Source) -> str | None:
     keys = {canonical(name): name for name in names if name}
     if (column := keys.get(canonical(wanted or "prompt"))) is not None:
         return column
-    usual = [keys[name] for name in USUAL_COLUMNS if name in keys]
+    usual = [keys[name] for name in usual_columns(keys)]
     if wanted is None and not keys.keys().isdisjoint(CONTENT if usual else CONTENT + MEDIA):
         return None
     if wanted is None and len(usual) == 1:
         return usual[0]
+    if wanted is None and not keys.keys().isdisjoint(RECORDING_COLUMNS):
+        return None  # Its rows will show whether it is a speech manifest.
     if header.problem:
         raise ConfigError(f"{source.name}:{header.line}: {header.problem}.")
     if source.hints.no_header:

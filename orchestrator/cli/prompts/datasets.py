@@ -1,0 +1,127 @@
+"""The layouts of well-known data sets: Alpaca, Dolly, ShareGPT, MT-Bench and speech manifests."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from orchestrator.cli.prompts.base import BadRow, check_length
+from orchestrator.cli.prompts.values import structured
+from orchestrator.wire.chat import Message
+
+CHAT_COLUMNS = ("conversations", "conversation", "turns")
+RECORDING_COLUMNS = ("audio_filepath", "path", "file", "file_name", "wav", "wav_filename")
+TRANSCRIPT_COLUMNS = ("text", "sentence")
+REFERENCE = "reference_answer"
+
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("observation", "tool"), "tool"),
+    "system": "system",
+}
+_LIST_CELL = re.compile(r"""\s*\[\s*["'{]""")
+_SOUND_FILE = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|aac|aiff|webm)\s*$", re.IGNORECASE)
+_IMAGE_TAG = re.compile(r"\n?<image>\n?")  # LLaVA's placeholder.
+
+
+def interpret(column: str, known: dict[str, Any], others: Mapping[str, Any]) -> list[str]:
+    """Complete `known`, a row's effective keys, where its prompt's column has a known meaning.
+
+    `others` are the row's remaining keys. Returns the user's follow-up turns, if there are any.
+    """
+    value = known.get("prompt")
+    if column == "instruction" and isinstance(value, str):
+        given = (others.get(name) for name in ("input", "context"))
+        texts = [str(each) for each in given if isinstance(each, str | int | float)]
+        known["prompt"] = "\n\n".join([value, *filter(str.strip, texts)])
+    if column not in CHAT_COLUMNS:
+        return []
+    if isinstance(value, str) and _LIST_CELL.match(value):
+        value = structured(column, value)
+    if not isinstance(value, list):
+        return []
+    if column == "turns" and not any(map(_has_speaker, value)):
+        known["prompt"], *follow_ups = _turns(value)
+        return follow_ups
+    if "messages" in known:
+        raise BadRow(f"it has both {column} and messages. Remove one")
+    messages = [
+        _message(each, f"{column}[{at}]", "image" in known) for at, each in enumerate(value)
+    ]
+    if not any(message["role"] == "user" for message in messages):
+        raise BadRow(f"{column} has no turn of the user's. Add one")
+    if isinstance(rules := others.get("system"), str) and rules and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": rules})
+    del known["prompt"]
+    known["messages"], reference = split_reference(messages)
+    known.update(reference)
+    return []
+
+
+def split_reference(messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:
+    """A chat without the assistant's answer at its end, and that answer under `REFERENCE`."""
+    end = len(messages)
+    while end and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    if end in (0, len(messages)):
+        return messages, {}
+    answers = [each if each.get("tool_calls") else each.get("content") for each in messages[end:]]
+    return messages[:end], {REFERENCE: answers if len(answers) > 1 else answers[0]}
+
+
+def _has_speaker(turn: Any) -> bool:
+    return isinstance(turn, dict) and ("role" in turn or "from" in turn)
+
+
+def _turns(given: list[Any]) -> list[str]:
+    """MT-Bench's turns are texts, and Arena-Hard's are objects with `content`."""
+    turns: list[Any] = [each.get("content") if isinstance(each, dict) else each for each in given]
+    if not turns or not all(isinstance(turn, str) and turn.strip() for turn in turns):
+        raise BadRow('turns must be the user\'s messages, such as ["Name a bird.", "And another."]')
+    for turn in turns:
+        check_length(turn)
+    return turns
+
+
+def _message(turn: Any, where: str, has_image: bool) -> Message:
+    turn = turn if isinstance(turn, dict) else {}
+    speaker, content = turn.get("from", turn.get("role")), turn.get("value", turn.get("content"))
+    if not isinstance(speaker, str) or not isinstance(content, str | list):
+        raise BadRow(f'{where} must be an object such as {{"from": "human", "value": "Hi"}}')
+    if (role := _ROLES.get(speaker.lower())) is None:
+        raise BadRow(f"{where} is from {speaker[:40]!r}. Write human, gpt, system or tool")
+    if has_image and isinstance(content, str) and _IMAGE_TAG.search(content):
+        pieces, content = _IMAGE_TAG.split(content), []
+        for at, text in enumerate(pieces):
+            content += [{"type": "image"}] if at else []
+            content += [{"type": "text", "text": text}] if text else []
+    return {"role": role, "content": content}
+
+
+class Recordings:
+    """Finds the sound file that each row of a speech manifest names."""
+
+    def __init__(self, locate: Callable[[str], str | None]) -> None:
+        self._locate = locate
+        self._found_any = False
+
+    def of(self, row: Mapping[str, Any]) -> str | None:
+        """The file's path, or its name if it is missing. None if the row is not a manifest's.
+
+        A column such as `path` may as well name a file that is to be written, so it counts only
+        once a file has been found, or beside Common Voice's `client_id`.
+        """
+        for column in RECORDING_COLUMNS:
+            name, is_nemo = row.get(column), column == "audio_filepath"
+            if not isinstance(name, str) or not (is_nemo or _SOUND_FILE.search(name)):
+                continue
+            path = self._locate(name) or self._locate(f"clips/{name}")  # As in Common Voice.
+            self._found_any |= path is not None
+            if not (self._found_any or is_nemo or "client_id" in row):
+                continue
+            if is_nemo and row.get("offset") not in (None, "", 0, "0", "0.0"):
+                raise BadRow("offset picks a part of a file, which is not supported. Cut the file")
+            return path or name
+        return None
