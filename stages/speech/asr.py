@@ -21,6 +21,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from orchestrator import Audio, ConfigError, InvalidRequest, Output, Request, decode_media
 
+from ..chats import last_turn_transcripts, typed_last
 from ..hub import HubStage
 from ..torch_setup import pick_device, pick_dtype, quantize
 from ..weights import Sleeper, Weights
@@ -111,7 +112,7 @@ class ASR(Sleeper, HubStage):
                 texts = self._transcribe([window.samples for window in batch], params)
                 for window, text in zip(batch, texts, strict=True):
                     _append(window.request, window.recording, text)
-        return [errors.get(each) or _output(each.state["transcripts"]) for each in requests]
+        return [errors.get(each) or _output(each) for each in requests]
 
     def process_chunk(self, request: Request, chunk: Any) -> Iterator[str]:
         if "windows" not in request.state:
@@ -221,8 +222,8 @@ class ASR(Sleeper, HubStage):
 
 
 def heard_speech(transcript: str, prompt: dict[str, Any]) -> bool:
-    """A `when` hook for a reader of `asr`, so that silence gets no answer."""
-    return bool(transcript)
+    """A `when` hook for a reader of `asr`, so that silence gets no answer unless text came too."""
+    return bool(transcript or typed_last(prompt))
 
 
 def _load_whisper(folder: str, dtype: torch.dtype) -> Any:
@@ -241,8 +242,8 @@ def _clips(request: Request) -> list[Audio]:
     """The sound in a request: its input, or else what its prompt has attached."""
     if not isinstance(request.input, str | Mapping | None):
         return [decode_media("audio", request.input)]
-    if attached := request.media("audio"):
-        return attached
+    if (attached := request.media("audio")) or request.prompt.get("messages"):
+        return attached  # A chat's turns may all be typed.
     if isinstance(request.input, str):
         return [decode_media("audio", request.input)]
     raise InvalidRequest('asr needs sound: put it in the prompt\'s multi_modal_data["audio"]')
@@ -256,9 +257,10 @@ def _append(request: Request, recording: int, text: str) -> str:
     return added
 
 
-def _output(transcripts: list[str]) -> Output:
-    text = ""
-    for transcript in transcripts:
+def _output(request: Request) -> Output:
+    """The value is what the user has just said. A chat's earlier recordings are only in meta."""
+    text, transcripts = "", request.state["transcripts"]
+    for transcript in last_turn_transcripts(request.prompt, transcripts):
         text += _continuation(text, transcript)
     return Output(text, meta={"transcripts": transcripts})
 

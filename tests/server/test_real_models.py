@@ -10,7 +10,7 @@ import numpy as np
 import openai
 import pytest
 from browser import browser, expect, page  # noqa: F401
-from live_support import decode
+from live_support import decode, opened
 from page_support import ask, play_to_the_end, saved, until_length, visit
 from server_support import b64, film, picture, pipeline, refusal, serving, sound
 
@@ -191,6 +191,27 @@ def test_the_assistant_reads_the_whole_chat_spoken_or_typed(client, spoken):
     assert "rome" in words(expected[0])
     assert reading("assistant", *by_ear, typed(question)) == expected
     assert reading("assistant", *by_hand, typed(question)) == expected
+
+
+def test_a_microphone_continues_the_chat_that_comes_with_it(server, spoken):
+    samples, rate = sound(spoken)
+
+    def tokens_read(*messages):
+        with opened(server, "assistant") as live:
+            live.send(
+                "step",
+                prompt={"messages": messages} if messages else {},
+                microphone={"sample_rate": rate},
+                modalities=["text"],
+                sampling_params_list={"max_tokens": 1},
+            )
+            live.socket.send((samples.clip(-1, 1) * 32767).astype("<i2").tobytes())
+            live.send("end_input")
+            metas = [each["meta"] for each in live.until("done") if each.get("meta")]
+            return metas[-1]["prompt_tokens"]
+
+    history = [{"role": role, "content": "la " * 20} for role in ("user", "assistant")]
+    assert tokens_read(*history) > tokens_read() + 40
 
 
 def test_a_model_that_listens_opens_no_path(server, client, spoken, tmp_path):
