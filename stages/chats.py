@@ -124,6 +124,8 @@ def typed_last(prompt: Mapping[str, Any]) -> str:
 
 def _transcribed(prompt: Mapping[str, Any], heard: str, transcripts: list[str]) -> dict[str, Any]:
     """The prompt with text for its recordings. `heard` is the text for those of its last turn."""
+    if transcripts and isinstance(prompt.get("prompt"), str) and not media_items(prompt, "audio"):
+        return {"prompt": heard}  # The text was a path, or an earlier stage made the sound from it.
     others = {kind: media_items(prompt, kind) for kind in ("image", "video")}
     rest = {"multi_modal_data": others} if any(others.values()) else {}
     if not prompt.get("messages"):  # It stays text, which in a session continues the conversation.

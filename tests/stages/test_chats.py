@@ -39,6 +39,7 @@ def test_media_may_not_be_in_two_places():
 
 def test_each_transcript_takes_its_recordings_place():
     prompt = {"prompt": "", "messages": [user(HEARD), ANSWER, user("Is", HEARD, "like", HEARD)]}
+    prompt["multi_modal_data"] = {"audio": [SOUND] * 3}
     transcripts = ["first", "rain", "snow"]
     assert last_turn_transcripts(prompt, transcripts) == ["rain", "snow"]
     expected = [user("first"), ANSWER, user("Is", "rain", "like", "snow")]
@@ -49,6 +50,7 @@ def test_each_transcript_takes_its_recordings_place():
 
 def test_a_typed_last_turn_has_no_transcript():
     prompt = {"prompt": "", "messages": [user(HEARD), ANSWER, user("Why?")]}
+    prompt["multi_modal_data"] = {"audio": SOUND}
     assert (last_turn_transcripts(prompt, ["first"]), typed_last(prompt)) == ([], "Why?")
     assert after_asr(prompt, "", ["first"])["messages"] == [user("first"), ANSWER, user("Why?")]
 
@@ -64,3 +66,8 @@ def test_text_beside_a_recording_is_read_too_unless_it_is_its_path():
     both = {"prompt": "In French.", "multi_modal_data": {"audio": SOUND}}
     assert after_asr(both, "Hello.", ["Hello."]) == {"prompt": "Hello.\nIn French."}
     assert after_asr({"prompt": "a.wav"}, "Hello.", ["Hello."]) == {"prompt": "Hello."}
+
+
+def test_sound_that_an_earlier_stage_made_is_read_alone():
+    prompt = {"prompt": "Say hello", "messages": [user("Say hello")]}
+    assert after_asr(prompt, "Hello.", ["Hello."]) == {"prompt": "Hello."}
