@@ -119,7 +119,9 @@ class Manifest:
         before, changed = self._encoded_stages(), []
         while self._reports:
             stage_id, modules, written = self._reports.popleft()
-            changed += self._stages[stage_id].add_report(modules, written, accept=accept)
+            changed += self._stages[stage_id].add_modules(modules, accept=accept)
+            for each in self._stages.values():  # Another stage's arguments may name the file too.
+                each.add_writes(written)
         return self._encoded_stages() != before, changed
 
     def add_downloads(self, *, accept: bool) -> list[str]:

@@ -134,19 +134,20 @@ class Dependencies:
                 found.append(project_name(file, self._folder) or file)
         return found + self._other_commit(old.commit, new.commit)
 
-    def add_report(
-        self, modules: Mapping[str, str], written: Sequence[str], *, accept: bool
-    ) -> list[str]:
-        """Add what a worker has imported and written.
-
-        Returns the modules that have changed since they were read. Only with `accept` do their
-        new digests replace the old ones.
-        """
+    def add_writes(self, written: Sequence[str]) -> None:
+        """Add the files that a worker has written."""
         for path in written:
             for key, named in self._paths.items():
                 name = project_name(path, named)
                 if is_inside(path, named) and not is_hidden(name) and not self._is_output(path):
                     self._note_written(key, name)
+
+    def add_modules(self, modules: Mapping[str, str], *, accept: bool) -> list[str]:
+        """Add the files that a worker has imported, with their digests.
+
+        Returns those that have changed since they were read. Only with `accept` do their new
+        digests replace the old ones.
+        """
         code = self.fingerprint.code
         # A module that is not on this host could never be compared.
         found = {project_name(p, self._folder): modules[p] for p in modules if os.path.exists(p)}
@@ -156,7 +157,7 @@ class Dependencies:
         return changed
 
     def add_download(self, *, accept: bool) -> list[str]:
-        """As `add_report`, for the commit that is in the hub's cache once the stage has loaded."""
+        """As `add_modules`, for the commit that is in the hub's cache once the stage has loaded."""
         commit = self._commit() or self.fingerprint.commit
         changed = self._other_commit(self.fingerprint.commit, commit)
         if accept or not changed:

@@ -61,7 +61,9 @@ def finished(tmp_path_factory):
         modules = dict.fromkeys(("helper.py", "late.py", "unused.py", "../lib/outside.py"), "X = 1")
         texts = dict.fromkeys(("words.txt", "notes.txt", "work/in.txt", "weights/a/config"), "old")
         code = {"toys.py": STAGE, "hooks.py": "def wanted(*given): return True"}
-        write(modules | texts | code, ENTRY)
+        code["echo.py"] = "def echo(text, notes): return text"  # It names the other stage's log.
+        echo = {"stage_type": "echo.py:echo", "engine_args": {"notes": "notes.txt"}}
+        write(modules | texts | code, ENTRY, echo)
         run_here(*RUN)
         calls()
     return root
