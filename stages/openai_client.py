@@ -31,6 +31,7 @@ from orchestrator import (
     StepStage,
 )
 
+from .chats import Messages, prompt_of
 from .checks import check_flag
 from .openai_protocol import Answer, ServerFault, fault_in, read_events, request_body
 from .reasoning import first_chunk, still_reasoning
@@ -41,12 +42,15 @@ _FIRST_BACKOFF_S = 0.5
 _LONGEST_BACKOFF_S = 8.0
 _LONGEST_RETRY_AFTER_S = 60.0
 _RESERVED = ("messages", "model", "n", "stream", "tools")
+_CONVERSATION = "omni_run.openai.conversation"  # A key of `request.session`.
 
 
 @dataclass
 class _Call:
     """What the two threads share of one request."""
 
+    messages: Messages
+    said: list[str] = field(default_factory=list)  # What was streamed, if there is a session.
     texts: deque[str] = field(default_factory=deque)
     room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_QUEUE_LENGTH))
     begun: bool = False  # Once text may have reached a reader, a retry would repeat it.
@@ -101,11 +105,14 @@ class OpenAI(StepStage):
 
     def add(self, request: Request) -> None:
         body = request_body(request, self._system_prompt, self._fixed)
+        history = request.session and request.session.get(_CONVERSATION)
+        if history and prompt_of(request).get("messages") is None:
+            body["messages"] = [*history, body["messages"][-1]]
         try:
             post = self._client.build_request("POST", self._url, json=body)
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"The request cannot be sent as JSON: {error}") from None
-        call = self._calls[request] = _Call()
+        call = self._calls[request] = _Call(body["messages"])
         work = self._complete(call, post, request.params.n)
         call.result = asyncio.run_coroutine_threadsafe(work, self._loop)
         call.result.add_done_callback(lambda _: self._wake())
@@ -123,6 +130,8 @@ class OpenAI(StepStage):
                 text = "".join(call.texts.popleft() for _ in range(count))
                 events.append(request.chunk(first_chunk(text, call.reasoning)))
                 call.reasoning = ""
+                if request.session is not None:
+                    call.said.append(text)
                 self._loop.call_soon_threadsafe(_release, call.room, count)
             elif call.reasoned:
                 call.reasoned = False
@@ -135,6 +144,8 @@ class OpenAI(StepStage):
     def abort(self, request: Request) -> None:
         if call := self._calls.pop(request, None):
             call.result.cancel()  # Closes the connection, which is how this API cancels.
+            if call.said:
+                _remember(request, call)
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
@@ -155,6 +166,7 @@ class OpenAI(StepStage):
             if fault.code == "invalid_request":
                 return request.fail(InvalidRequest(message))
             return request.fail(RequestFailed(fault.code, message))
+        _remember(request, call)
         return request.done(Output(None if call.begun else "", meta=answer.meta()))
 
     def _wake(self) -> None:
@@ -219,6 +231,13 @@ class OpenAI(StepStage):
         await asyncio.gather(*calls, return_exceptions=True)
         await self._client.aclose()
         await self._loop.shutdown_asyncgens()
+
+
+def _remember(request: Request, call: _Call) -> None:
+    """Make this turn and its answer the session's conversation, if there is a session."""
+    if request.session is not None:
+        answer = {"role": "assistant", "content": "".join(call.said)}
+        request.session[_CONVERSATION] = [*call.messages, answer]
 
 
 def _release(room: asyncio.Semaphore, count: int) -> None:

@@ -9,7 +9,7 @@ import openai
 import pytest
 from server_support import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
-from orchestrator.server.routes.texts import usage
+from orchestrator.server.routes.texts import finish_reason, usage
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 ARRAY = {"$type": "array", "dtype": "int8", "values": [1, 2]}
@@ -63,6 +63,11 @@ def test_chat_answers_with_usage_and_runs_only_what_text_needs(server, client):
 def test_counts_that_are_not_counts_leave_usage_at_zero():
     metas = [{"token_ids": None, "prompt_tokens": "many"}, {"usage": {"completion_tokens": 2}}]
     assert usage(metas, 1) == {"prompt_tokens": 0, "completion_tokens": 2, "total_tokens": 2}
+
+
+def test_an_answer_that_its_stage_gave_up_is_not_reported_as_whole():
+    reasons = [finish_reason({"finish_reason": each}) for each in ("abort", "error", "eos", None)]
+    assert reasons == ["abort", "error", "stop", "stop"]
 
 
 def test_a_chunk_arrives_before_the_next_is_made(client, tmp_path):

@@ -69,10 +69,11 @@ class Bench:
         self.bodies.append(json.loads(exchange.rfile.read(int(exchange.headers["Content-Length"]))))
         self.answers[min(len(self.bodies), len(self.answers)) - 1](exchange)
 
-    def add(self, prompt="hi", **params):
+    def add(self, prompt="hi", session=None, **params):
         prompt = prompt if isinstance(prompt, dict) else {"prompt": prompt}
         given = prompt.get("prompt", prompt)
         request = Request(given, prompt=prompt, params=SamplingParams(**params))
+        request.session = session
         self.stage.add(request)
         return request
 
@@ -197,6 +198,31 @@ def test_events_may_be_split_anywhere_and_hold_any_character(bench):
 
 def test_an_answer_without_text_is_empty_text(bench):
     assert bench(streams(END)).run()[1].value == ""
+
+
+def test_a_session_keeps_the_conversation(bench):
+    def endless(exchange):
+        streams(event("Half"))(exchange)
+        exchange.rfile.read()
+
+    thinks = streams(event("<think>Hm.</think>One"), END)
+    server, session = bench(thinks, refuses(400), endless, fine, system_prompt="Be brief."), {}
+
+    def last_sent():
+        return [each["content"] for each in server.bodies[-1]["messages"]]
+
+    server.run("first", session=session)
+    server.run("refused", session=session)
+    aborted = server.add("aborted", session)
+    next(server.events())
+    server.stage.abort(aborted)
+    server.run("last", session=session)
+    assert last_sent() == ["Be brief.", "first", "One", "aborted", "Half", "last"]
+    server.run({"messages": [USER]}, session=session)
+    server.run("more", session=session)
+    assert last_sent() == ["Be brief.", "hi", "fine", "more"]
+    server.run("alone", session={})
+    assert last_sent() == ["Be brief.", "alone"]
 
 
 def test_the_penalties_are_sent(bench):

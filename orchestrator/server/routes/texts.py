@@ -15,7 +15,8 @@ from orchestrator.server.fields import Fields
 from orchestrator.server.orders import Order
 
 Meta = dict[str, Any]
-_REASONS = ("stop", "length", "content_filter")
+# The last two are vLLM's, for an answer that is not whole.
+_REASONS = ("stop", "length", "content_filter", "abort", "error")
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity.
 
 
