@@ -192,14 +192,14 @@ class RowReader:
     def _part(self, part: Any) -> Any:
         """A part of a message, with the absolute path of the file that it names, if any."""
         _, source = media_source(part) or (None, None)
+        if isinstance(source, str) and source.startswith("file://"):
+            return part  # An `openai` stage passes it on, for its server to open.
         return part if (path := self._media(source)) == source else with_source(part, path)
 
     def _media(self, item: Any) -> Any:
         if isinstance(item, list):
             return [self._media(each) if isinstance(each, str) else each for each in item]
-        if not isinstance(item, str) or item.startswith(
-            ("http://", "https://", "data:", "file://")
-        ):
+        if not isinstance(item, str) or item.startswith(("http://", "https://", "data:")):
             return item
         if (path := self._locate(item)) is None or os.path.isdir(path):
             raise BadRow(f"there is no file {item[:200]!r}. Paths start from {self._source.folder}")
