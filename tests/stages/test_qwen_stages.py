@@ -285,7 +285,7 @@ def test_the_answer_ends_where_the_context_does(folder, stages):
         (with_media("?", audio=(tone(440, 60), 16000)), f"must fit in {CONTEXT}"),
         (with_media("?", audio=(np.zeros(301_000), 1000)), "to 300 seconds, not 301"),
         (with_media("?", audio=(np.zeros(100), 16000)), "from 0.03"),
-        (with_media("?", audio="absent.wav"), "no audio file 'absent.wav'"),
+        (with_media("?", audio="absent.wav"), "no file 'absent.wav'"),
         (with_media("?", image="absent.png"), "no file 'absent.png'"),
         (with_media("?", image=b"text"), "cannot be read as an image"),
         (with_media("?", image=3), "must be a PIL image"),
