@@ -26,7 +26,8 @@ HIDDEN = "<hidden>"
 PLACEHOLDER = "YOUR_SECRET"  # In a command that someone is to run.
 
 # A "possible" secret, such as `acme_key`, is hidden, but may also decide what a stage answers.
-Secrecy = Literal["credential", "possible", "public"]
+# An "unnamed" one only looks random. It may be a commit or an id, so it stays in results.
+Secrecy = Literal["credential", "possible", "unnamed", "public"]
 
 # These match a name in lower case, with an underscore before each of its words.
 _ISSUERS = (
@@ -55,6 +56,7 @@ _ASSIGNMENTS = (
     rf"{_NAME}: (?:Bearer|Basic) (?P<value>[\w.~+/=-]+)",
 )
 _YAML_ENTRY = rf"""{_NAME}["']?:\s+(?P<value>"[^"]*"|'[^']*'|\[[^]]*]|\{{[^}}]*}}|[^,}}]+)"""
+_PROSE = r"(?<!\S)[^\W\d]+[,.:]?\s+[^\W\d]+\s|[\u3040-\u9fff\uac00-\ud7af]{4}"  # Two bare words.
 _SHORTEST = 6  # A shorter secret could be part of anything.
 
 
@@ -82,7 +84,8 @@ def remember_secrets(*settings: Any) -> None:
     for secret, level in _secrets_in([*settings, dict(os.environ)], "public"):
         spellings = {each for each in _spellings(secret) if len(each) >= _SHORTEST}
         secrets |= spellings
-        if _looks_random(secret) or (level == "credential" and _is_distinctive(secret)):
+        is_credential = level == "credential" and _is_distinctive(secret)
+        if is_credential or (level != "unnamed" and _looks_random(secret)):
             in_results |= spellings
     _known.add(secrets, in_results)
 
@@ -131,7 +134,7 @@ def without_credentials(value: Any) -> Any:
         return [without_credentials(item) for item in value]
     if not isinstance(value, str):
         return value
-    spans = [span[:2] for span in _written_secrets(value) if span[2] == "credential"]
+    spans = [span[:2] for span in _secrets_of_setting(value) if span[2] == "credential"]
     return _replace(value, spans, HIDDEN)
 
 
@@ -179,6 +182,18 @@ def _replace(text: str, spans: list[tuple[int, int]], replacement: str) -> str:
     return "".join([*pieces, text[end:]])
 
 
+def _secrets_of_setting(text: str) -> Iterator[tuple[int, int, Secrecy]]:
+    """As `_written_secrets`, without what is only an example or an account's name.
+
+    A system prompt may show `api_key=os.environ["KEY"]`, and answers must be free to repeat that.
+    """
+    for start, stop, level in _written_secrets(text):
+        is_login = text.endswith("://", 0, start)
+        is_sure = ":" in text[start:stop] if is_login else not re.search(_PROSE, text)
+        if is_sure or _looks_random(text[start:stop]):
+            yield start, stop, level
+
+
 def _written_secrets(text: str) -> Iterator[tuple[int, int, Secrecy]]:
     """Where the text has a URL's login, or a value under a secret's name."""
     if "://" in text:
@@ -207,7 +222,7 @@ def _secrets_in(value: Any, level: Secrecy) -> Iterator[tuple[str, Secrecy]]:
             unnamed = item.values() if key == "env" and isinstance(item, Mapping) else ()
             for each in (item,) if key == "key" else unnamed:
                 if isinstance(each, str) and _looks_random(each):
-                    yield each, "possible"
+                    yield each, "unnamed"
             yield from _secrets_in(item, _nested_secrecy(level, secrecy(str(key))))
     elif isinstance(value, list | tuple):
         for before, item in pairwise([None, *value]):
@@ -219,7 +234,7 @@ def _secrets_in(value: Any, level: Secrecy) -> Iterator[tuple[str, Secrecy]]:
             return
         if level == "credential" or (level == "possible" and _is_distinctive(text)):
             yield text, level
-        for start, stop, inner in _written_secrets(text):
+        for start, stop, inner in _secrets_of_setting(text):
             yield text[start:stop].rpartition(":")[2], inner
 
 

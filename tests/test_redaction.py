@@ -114,6 +114,20 @@ def test_a_password_that_is_an_ordinary_word_changes_no_result():
     assert redact("login with marmalade failed") == "login with <hidden> failed"
 
 
+def test_examples_in_a_prompt_and_ids_change_no_result_and_are_compared():
+    key, commit = "sk-" + "7b" * 12, "c0ffee12" * 5
+    ordinary = {
+        "system_prompt": 'Write code like Client(api_key=os.environ["K"]), {"password": "Abc12345"}',
+        "source": "abfss://photos2024@account/a",
+        "runtime": {"env": {"COMMIT": commit, "ARCHITECTURE": "Qwen2ForCausalLM"}},
+    }
+    remember_secrets(ordinary, {"rules": f"Call the service with api_key={key}"})
+    answer = f'os.environ["A"] Abc12345 photos2024 {commit} Qwen2ForCausalLM '
+    assert redact_result(answer + key) == answer + "<hidden>"
+    assert without_credentials(ordinary) == ordinary
+    assert redact(commit) == "<hidden>"
+
+
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
