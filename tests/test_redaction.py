@@ -117,7 +117,7 @@ def test_a_password_that_is_an_ordinary_word_changes_no_result():
 def test_examples_in_a_prompt_and_ids_change_no_result_and_are_compared():
     key, commit = "sk-" + "7b" * 12, "c0ffee12" * 5
     ordinary = {
-        "system_prompt": 'Write code like Client(api_key=os.environ["K"]), {"password": "Abc12345"}',
+        "system_prompt": 'Write it as Client(api_key=os.environ["K"]), {"password": "Abc12345"}',
         "source": "abfss://photos2024@account/a",
         "runtime": {"env": {"COMMIT": commit, "ARCHITECTURE": "Qwen2ForCausalLM"}},
     }

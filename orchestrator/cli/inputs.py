@@ -9,9 +9,9 @@ from typing import Any
 
 from orchestrator.cli.prompts import Prompt
 from orchestrator.config.contents import digest_bytes, digest_path
+from orchestrator.wire.chat import media_source
 
-_KEYS = ("multi_modal_data", "messages", "lora_request")
-_MARKS = tuple(f'"{key}"'.encode() for key in _KEYS)
+_MARKS = (b'"multi_modal_data"', b'"messages"', b'"lora_request"')
 
 
 def digest_inputs(prompt: Prompt) -> str | None:
@@ -34,18 +34,17 @@ def _input_paths(prompt: Prompt) -> list[str]:
     """The readers of prompt files have made each such path absolute."""
     if not isinstance(prompt.value, dict):
         return []
-    parts = [each.get(key) for each in (prompt.value, prompt.params) for key in _KEYS]
-    return [text for text in _texts(parts) if os.path.isabs(text) and os.path.exists(text)]
+    named = [prompt.value.get("multi_modal_data"), prompt.params.get("lora_request")]
+    for message in prompt.value.get("messages", ()):
+        # Only its media. What a user says, or a tool is called with, may be a mere "/".
+        if isinstance(parts := message.get("content"), list):
+            named += [found[1] for found in map(media_source, parts) if found]
+    return [text for text in _texts(named) if os.path.isabs(text) and os.path.exists(text)]
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """What someone says in a chat is left out: it may be a mere "/"."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list):
-        for item in value:
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if key not in ("content", "text") or not isinstance(item, str):
-                yield from _texts(item)

@@ -13,9 +13,12 @@ from typing import Any
 import msgspec
 
 from orchestrator.cli import version1
-from orchestrator.cli.files import parse
+from orchestrator.cli.arguments import STATS
+from orchestrator.cli.files import MANIFEST, REPORT, RESULTS, parse
 from orchestrator.cli.inputs import without_folders
 from orchestrator.cli.prompts import Prompts
+from orchestrator.cli.results import MEDIA_PATH
+from orchestrator.config.contents import is_inside, project_name
 from orchestrator.config.fingerprint import Dependencies, StageFingerprint, listed, project_folder
 from orchestrator.config.graph import Pipeline
 from orchestrator.redaction import redact_settings
@@ -92,8 +95,10 @@ class Manifest:
         count = identity.prompt_count
         if not 0 <= count <= self._prompts.count:
             return f"the results of other prompts ({count:,} of them, not {self._prompts.count:,})"
-        digest = self._prompts.digest(count) if self.resumed_from_version1 else self._digest(count)
-        if identity.prompts != digest:
+        if self.resumed_from_version1:
+            if not version1.has_same_prompts(identity.prompts, self._prompts, count):
+                return version1.OTHER_PROMPTS
+        elif identity.prompts != self._digest(count):
             return "the results of other prompts (new ones may be added only at the end)"
         self.count, self.kept_despite = max(count, self.count), list(earlier.kept_despite)
         self._digest(self.count)
@@ -176,10 +181,18 @@ class Manifest:
                 self._salt,
                 earlier=identity.stages.get(stage.stage_id) if identity else None,
                 earlier_folder=identity.folder if identity else "",
-                output=os.path.abspath(self.output) if self.output else None,
+                is_output=self._is_output,
             )
             for stage in self._pipeline.stages
         }
+
+    def _is_output(self, path: str) -> bool:
+        """Only our own files: the output folder may also be the project's, or a checkpoint's."""
+        if self.output is None or not is_inside(path, folder := os.path.abspath(self.output)):
+            return False
+        name = project_name(path, folder)
+        is_media = bool(MEDIA_PATH.fullmatch(name))
+        return is_media or name in (RESULTS, MANIFEST, REPORT) or is_inside(name, STATS)
 
     def _changes(self, earlier: _Stored) -> tuple[list[str], list[str]]:
         """The settings that differ; and the code, files and variables that do."""

@@ -14,11 +14,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.cli.inputs import digest_inputs
-from orchestrator.cli.prompts import Prompt
+from orchestrator.cli.prompts import Prompt, Prompts
+from orchestrator.cli.prompts.datasets import instruction_input
+from orchestrator.cli.prompts.rows import canonical
 from orchestrator.cli.results import MEDIA_PATH, encode_line
 from orchestrator.config.fingerprint import PLACEMENT_ARGUMENTS
 from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
 from orchestrator.redaction import HIDDEN, redact_result
+
+OTHER_PROMPTS = (
+    "the results of other prompts (new ones may be added only at the end; and omni-run 0.2.0, "
+    "which wrote it, read a speech manifest as --prompt-column text does)"
+)
 
 # What the digest covers, and how it hid secrets. These belong to the format: never change them.
 _ALWAYS = ("stage_id", "name", "stage_type", "engine_args", "default_sampling_params")
@@ -60,9 +67,27 @@ def changes(
     return ["an interpolated value, or where a file lies"], variables
 
 
+def has_same_prompts(digest: str, prompts: Prompts, count: int) -> bool:
+    return any(prompts.digest(count, rewrite) == digest for rewrite in (bytes, _without_input))
+
+
+def _without_input(line: bytes) -> bytes:
+    """A line of the prompts' spool as 0.2.0 read an Alpaca or Dolly row: its instruction alone."""
+    if line.startswith(b"[") and isinstance((row := json.loads(line))[0].get("prompt"), str):
+        others = {canonical(key): value for key, value in row[2].items()}
+        row[0]["prompt"] = row[0]["prompt"].removesuffix(instruction_input(others))
+        return f"{json.dumps(row)}\n".encode()
+    return line
+
+
 def upgrade_line(line: bytes, prompt: Prompt) -> bytes:
-    """A result with its saved files listed, its prompt's files as they are now, and no secret."""
+    """A result with its saved files listed, its prompt's files as they are now, and no secret.
+
+    Empty for a result that answers its instruction without the input.
+    """
     row = json.loads(redact_result(line.decode()))
+    if isinstance(prompt.shown, str) and row["prompt"] != redact_result(prompt.shown):
+        return b""
     files = [*dict.fromkeys(_saved_files(row["outputs"], f"/{row['index']:06d}"))]
     added = {"files": files, "inputs": digest_inputs(prompt)}
     return encode_line(row | {key: value for key, value in added.items() if value})

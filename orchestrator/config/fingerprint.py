@@ -1,7 +1,7 @@
 """What a stage's results depend on, as digests that are safe to save and to send.
 
 That is its settings, its `runtime.env`, its code and the user's modules that this imports, the
-files and folders that its arguments name, and its hub model's commit. Where and how fast it runs
+files and folders that its arguments name, and its hub models' commits. Where and how fast it runs
 is left out, and so are credentials.
 
 `Dependencies` begins with what the pipeline file tells. Only a running worker knows what the stage
@@ -16,7 +16,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -33,7 +33,7 @@ from orchestrator.config.contents import (
     project_name,
 )
 from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
-from orchestrator.config.hub_cache import cached_snapshot
+from orchestrator.config.hub_cache import cached_commits
 from orchestrator.config.naming import DEFAULT_TYPE
 from orchestrator.redaction import HIDDEN, redact_settings, secrecy, without_credentials
 
@@ -49,7 +49,7 @@ _OUTPUT_KEY = (
     rf"{_SCRATCH_KEY}|(.*[._])?"
     rf"(logs?|logging|out|outputs?|save|results?|report|stats|metrics|trace|db){_PATH_WORD}"
 )
-_ADDS_FILES = "/"  # Among the names that a stage writes in a folder: any new one.
+_ANY_NEW = "/"  # Among the names that a stage writes: any new file; or "/.npy", any with a suffix.
 _SLOW = "scrypt:"
 _SECTIONS = ("engine_args", "default_sampling_params")
 _STAGES = "stage_args"
@@ -64,7 +64,7 @@ class StageFingerprint(msgspec.Struct, kw_only=True, omit_defaults=True):
     code: dict[str, str] = {}  # By the file's `project_name`.
     files: dict[str, dict[str, str]] = {}  # By key, the `digest_path` of what it names.
     written: dict[str, set[str]] = {}  # By key, the names that the stage writes: no inputs.
-    commit: str | None = None
+    commits: dict[str, str] = {}  # By the name of a repository on the hub.
 
 
 class Dependencies:
@@ -78,16 +78,16 @@ class Dependencies:
         *,
         earlier: StageFingerprint | None = None,
         earlier_folder: str = "",
-        output: str | None = None,
+        is_output: Callable[[str], bool] = lambda path: False,
     ) -> None:
         """`earlier` tells what the stage imported and wrote, in a project at `earlier_folder`.
 
-        Only fingerprints of one `salt` can be compared. Nothing below `output` is an input.
+        Only fingerprints of one `salt` can be compared. `is_output` knows the run's own files.
         """
         self._name, self._folder = stage.name, project_folder(pipeline)
         self._earlier = earlier = earlier or StageFingerprint()
         self._arguments = pipeline.keywords | stage.engine_args
-        self._output = output
+        self._is_output = is_output
         self._salt = salt
         settings = without_credentials(_settings(pipeline, stage))
         self._paths = {
@@ -97,7 +97,7 @@ class Dependencies:
         }
         self.fingerprint = found = StageFingerprint(
             written={key: set(names) for key, names in earlier.written.items()},
-            commit=self._commit() or earlier.commit,
+            commits=earlier.commits | cached_commits(self._arguments),
         )
         written = _as_written(pipeline, stage)
         for key, value in settings.items():
@@ -122,7 +122,7 @@ class Dependencies:
         return [*map(self._label, _differing(self._earlier.settings, self.fingerprint.settings))]
 
     def changed_sources(self) -> list[str]:
-        """The code, files, variables and commit that differ from the earlier fingerprint's."""
+        """The code, files, variables and commits that differ from the earlier fingerprint's."""
         old, new = self._earlier, self.fingerprint
         found = [
             *self._changed_code,
@@ -132,7 +132,7 @@ class Dependencies:
             for name in _differing(old.files.get(key, {}), new.files.get(key, {})):
                 file = os.path.join(path, name).rstrip(os.sep)
                 found.append(project_name(file, self._folder) or file)
-        return found + self._other_commit(old.commit, new.commit)
+        return found + _other_commits(old.commits, new.commits)
 
     def add_writes(self, written: Sequence[str]) -> None:
         """Add the files that a worker has written."""
@@ -157,23 +157,26 @@ class Dependencies:
         return changed
 
     def add_download(self, *, accept: bool) -> list[str]:
-        """As `add_modules`, for the commit that is in the hub's cache once the stage has loaded."""
-        commit = self._commit() or self.fingerprint.commit
-        changed = self._other_commit(self.fingerprint.commit, commit)
+        """As `add_modules`, for the commits in the hub's cache once the stage has loaded."""
+        commits = cached_commits(self._arguments)
+        changed = _other_commits(self.fingerprint.commits, commits)
         if accept or not changed:
-            self.fingerprint.commit = commit
+            self.fingerprint.commits.update(commits)
         return changed
 
     def add_unreported_writes(self) -> None:
         """After a run, for what C code, a child process or the stage's `close` has written.
 
-        That is a path which has appeared meanwhile, or which has changed and is named as an output.
+        That is a path which has appeared meanwhile, or which has changed and is named as an output;
+        or a new file in a folder that the stage is known to write to.
         """
         for key in self._paths:
-            before = self.fingerprint.files.get(key)
-            if before is None or re.fullmatch(_OUTPUT_KEY, key):
-                for name in _differing(before or {}, self._inputs(key)):
-                    self._note_written(key, name)
+            before = dict(self.fingerprint.files.get(key, {}))
+            is_output = not before or re.fullmatch(_OUTPUT_KEY, key)
+            if is_output or key in self.fingerprint.written:
+                for name in _differing(before, self._inputs(key)):
+                    if is_output or name not in before:
+                        self._note_written(key, name)
 
     def _add_setting(self, key: str, value: Any, written: Any) -> None:
         is_literal = written is not None and "${" not in str(written)
@@ -204,7 +207,9 @@ class Dependencies:
             if not files:
                 del self.fingerprint.files[key]
         elif name not in names:
-            names.add(_ADDS_FILES)
+            # Beside inputs, as with an index of documents, a user's new document must still count.
+            has_inputs = files and not re.fullmatch(_OUTPUT_KEY, key)
+            names.add(_new_files_like(name) if has_inputs else _ANY_NEW)
 
     def _inputs(self, key: str) -> dict[str, str]:
         path, written = self._paths[key], self.fingerprint.written.get(key, ())
@@ -213,27 +218,17 @@ class Dependencies:
         known = (self.fingerprint.files or self._earlier.files).get(key, {})
 
         def skip(name: str) -> bool:
-            if name in written or (_ADDS_FILES in written and name not in known):
+            is_added = _ANY_NEW in written or _new_files_like(name) in written
+            if name in written or (is_added and name not in known):
                 return True
-            return self._is_output(os.path.join(path, name))
+            return self._is_output(os.path.join(path, name) if name else path)
 
         return digest_path(path, skip)
-
-    def _is_output(self, path: str) -> bool:
-        return self._output is not None and is_inside(path, self._output)
 
     def _add_code(self, path: str) -> str | None:
         if (digest := digest_file(path)) is not None:
             self.fingerprint.code[project_name(path, self._folder)] = digest
         return digest
-
-    def _commit(self) -> str | None:
-        snapshot = cached_snapshot(self._arguments)
-        return None if snapshot is None else snapshot.name
-
-    def _other_commit(self, old: str | None, new: str | None) -> list[str]:
-        differs = old and new and old != new
-        return [f"the commit of {self._arguments.get('model')}"] if differs else []
 
     def _label(self, key: str) -> str:
         return key if key.startswith("--") else f"{self._name}.{key}"
@@ -259,6 +254,16 @@ def _settings(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
         else:
             found[field.name] = value.text if isinstance(value, CodeRef) else value
     return found
+
+
+def _new_files_like(name: str) -> str:
+    """What stands for a new file among the written names. Random suffixes all count as one."""
+    suffix = os.path.splitext(name)[1]
+    return _ANY_NEW + (suffix if re.fullmatch(r"\.[A-Za-z]{1,5}\d?", suffix) else ".")
+
+
+def _other_commits(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return [f"the commit of {name}" for name in old if new.get(name, old[name]) != old[name]]
 
 
 def _is_argument(key: str) -> bool:

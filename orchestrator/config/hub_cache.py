@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,22 @@ def cached_snapshot(arguments: Mapping[str, Any]) -> Path | None:
         return Path(os.path.realpath(snapshot)) if snapshot.is_dir() else None
     except (OSError, ValueError):
         return None
+
+
+def cached_commits(arguments: Mapping[str, Any]) -> dict[str, str]:
+    """The commit of `model`, and of each other repository that an argument names, by its name."""
+    named = [{"model": text} for text in _texts(arguments) if "/" in text]
+    named = [each for each in named if each["model"] != arguments.get("model")]
+    snapshots = ((each, cached_snapshot(each)) for each in (arguments, *named))
+    return {each["model"]: snapshot.name for each, snapshot in snapshots if snapshot}
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts(item)
 
 
 def _hub_cache() -> Path:

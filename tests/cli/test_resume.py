@@ -11,6 +11,10 @@ import pytest
 from cli_support import calls, results, run_here, started
 from PIL import Image
 
+from orchestrator.api.options import Options
+from orchestrator.cli.inputs import digest_inputs
+from orchestrator.cli.manifest import Manifest
+from orchestrator.cli.prompts import Prompt, read_prompts
 from support import until
 
 OLD_FOLDERS = Path(__file__).with_name("version1_folders")  # Written by release 0.2.0.
@@ -80,7 +84,7 @@ def project(finished, monkeypatch):
     "file",
     [
         *("toys.py", "hooks.py", "helper.py", "late.py", "../lib/outside.py", "words.txt"),
-        *("weights/a/config", "weights/added", "work/in.txt"),
+        *("weights/a/config", "weights/added", "work/in.txt", "work/added.txt"),
     ],
 )
 def test_a_changed_file_is_refused_by_name(project, file):
@@ -187,12 +191,13 @@ def test_a_large_file_is_read_once_and_one_changed_byte_is_found(project, monkey
     bytes_read_by_a_resume(status=2)
 
 
-def test_another_commit_of_a_hub_model_is_refused(monkeypatch):
+@pytest.mark.parametrize("argument", ["model", "vocoder"])
+def test_another_commit_of_a_hub_model_is_refused(monkeypatch, argument):
     monkeypatch.setenv("HF_HUB_CACHE", os.path.abspath("hub"))
     repository = "hub/models--some--model"
     snapshots = {f"{repository}/snapshots/{commit}/config.json": "{}" for commit in ("c1", "c2")}
-    entry = {"stage_type": "toys.py:say", "engine_args": {"model": "some/model"}}
-    write(snapshots | {"toys.py": "def say(text, model): return text"}, entry)
+    entry = {"stage_type": "toys.py:say", "engine_args": {argument: "some/model"}}
+    write(snapshots | {"toys.py": "def say(text, **others): return text"}, entry)
     write({f"{repository}/refs/main": "c1"})
     run_here(*RUN)
     write({f"{repository}/refs/main": "c2"})
@@ -223,6 +228,51 @@ def test_a_row_runs_again_if_its_media_has_changed_or_any_of_its_files_is_gone(m
     run_here(*words)
     assert calls() == ["a", "c"] and [row["index"] for row in results()] == [0, 1, 2]
     assert "3 of 3 prompts are done" in run_here(*words).stderr
+
+
+def test_a_chats_media_is_an_input_and_a_tool_calls_argument_is_not(tmp_path):
+    def digests():
+        call = {"function": {"name": "list", "arguments": {"path": str(tmp_path)}}}
+        part = {"type": "image_url", "image_url": {"url": str(tmp_path / "a.png")}}
+        messages = [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "user", "content": [part]},
+        ]
+        return [digest_inputs(Prompt({"messages": [each]})) for each in messages]
+
+    write({"a.png": "old"})
+    before = digests()
+    write({"a.png": "new"})
+    assert [old == new for old, new in zip(before, digests(), strict=True)] == [True, False]
+
+
+@pytest.mark.parametrize("output", [".", "checkpoint"])
+def test_inputs_inside_the_output_folder_are_compared(output):
+    entry = {"stage_type": "toys.py:say", "engine_args": {"model": "checkpoint"}}
+    write({"toys.py": "def say(text, model): return b'1'", "checkpoint/weights": "old"}, entry)
+    run_here(*(words := ("p.yaml", "-p", "a", "-o", output, "--log-stats")))
+    assert "1 of 1 prompts are done" in run_here(*words).stderr
+    write({"checkpoint/weights": "new"})
+    assert "a change to checkpoint/weights." in run_here(*words, status=2).stderr
+
+
+def test_each_bundled_pipeline_still_resumes_its_folders_of_format_1():
+    """A change to a bundled file's arguments, defaults or hooks would strand those folders."""
+    stored, refusals = (OLD_FOLDERS / "bundled.jsonl").read_bytes().splitlines(), {}
+    for run_json in stored:
+        with read_prompts([], ["a"]) as prompts:
+            pipeline = Options.parse(name := json.loads(run_json)["name"], {}).pipeline
+            refusals[name] = Manifest(pipeline, None, prompts, 1).resume(run_json)
+    assert list(refusals.values()) == [None] * 7, refusals
+
+
+def test_of_format_1_only_the_rows_that_lacked_their_alpaca_input_run_again():
+    shutil.copytree(OLD_FOLDERS / "alpaca", ".", dirs_exist_ok=True)
+    words, old = ("p.yaml", "rows.jsonl", "-o", "out"), results()
+    done = run_here(*words)
+    assert "1 of 2 prompts are done" in done.stderr and results()[0] == old[0]
+    assert done.stdout == "Name a bird.\nTranslate it.\n\nBonjour\n"
+    assert "2 of 2 prompts are done" in run_here(*words).stderr
 
 
 def test_a_folder_that_voice_wrote_in_format_1_resumes_whole():

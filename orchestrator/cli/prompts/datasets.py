@@ -33,9 +33,7 @@ def interpret(column: str, known: dict[str, Any], others: Mapping[str, Any]) -> 
     """
     value = known.get("prompt")
     if column == "instruction" and isinstance(value, str):
-        given = (others.get(name) for name in ("input", "context"))
-        texts = [str(each) for each in given if isinstance(each, str | int | float)]
-        known["prompt"] = "\n\n".join([value, *filter(str.strip, texts)])
+        known["prompt"] = value + instruction_input(others)
     if column not in CHAT_COLUMNS:
         return []
     if isinstance(value, str) and _LIST_CELL.match(value):
@@ -58,6 +56,13 @@ def interpret(column: str, known: dict[str, Any], others: Mapping[str, Any]) -> 
     known["messages"], reference = split_reference(messages)
     known.update(reference)
     return []
+
+
+def instruction_input(others: Mapping[str, Any]) -> str:
+    """What follows an instruction in its prompt: Alpaca's `input`, or Dolly's `context`."""
+    given = (others.get(name) for name in ("input", "context"))
+    texts = [str(each) for each in given if isinstance(each, str | int | float)]
+    return "".join(f"\n\n{text}" for text in texts if text.strip())
 
 
 def split_reference(messages: list[Message]) -> tuple[list[Message], dict[str, Any]]:

@@ -1,0 +1,2 @@
+def say(row):
+    return row if isinstance(row, str) else row["prompt"]
