@@ -17,12 +17,13 @@ from msgspec.structs import replace
 from orchestrator.config.contents import counterpart_path, digest_file, project_name
 from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
-from orchestrator.errors import ConfigError
+from orchestrator.errors import ConfigError, OmniError
 from orchestrator.media.admission import InputMedia, stage_input_media
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.replicas import Fleet, Order, Phase, Replica
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
+from orchestrator.wire.modules import SHIPPED
 
 # Takes a stage's id, the digests of modules that it has imported, and files that it has written.
 OnFiles = Callable[[int, dict[str, str], list[str]], object]
@@ -41,7 +42,8 @@ class Loader:
         self.input_media: dict[int, InputMedia] = {}
         self.orders: dict[int, Order] = {}  # By position, once the arguments have been checked.
         self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
-        self.code: dict[int, dict[str, str]] = {}  # By position: the digest of each user's module.
+        self._code: dict[int, dict[str, str]] = {}  # By position: the digest of each user's module.
+        self._shipped = set[int]()  # The positions with a worker that runs files which it was sent.
         self._fleet = fleet
         self._on_files = on_files
 
@@ -89,8 +91,10 @@ class Loader:
         A headless worker is then sent away. The first to import a file sets the standard; before
         that, the master's own copy does.
         """
-        theirs, standard = os.fsdecode(used.folder), self.code.setdefault(replica.position, {})
+        theirs, standard = os.fsdecode(used.folder), self._code.setdefault(replica.position, {})
         ours = self._fleet.folder or theirs
+        if SHIPPED in theirs.split(os.sep):
+            self._shipped.add(replica.position)
 
         def here(path: bytes) -> str:
             name = os.fsdecode(path)
@@ -107,6 +111,17 @@ class Loader:
         if self._on_files is not None:
             self._on_files(replica.spec.stage_id, modules, [*map(here, used.written)])
         return None
+
+    def renew_code(self, position: int) -> None:
+        """Before a reload: the stage's next workers are to run its files as they are now."""
+        for path, digest in self._code.get(position, {}).items():
+            if position in self._shipped and digest_file(path) not in (digest, None):
+                raise OmniError(
+                    f"{path} has changed since it was sent to Ray's nodes, and a reload does not "
+                    "send it again. Restore it, or start the pipeline anew."
+                )
+        if position not in self._shipped:
+            self._code.pop(position, None)
 
     def order_of(self, replica: Replica) -> Order:
         return replica.order or self.orders[replica.position]

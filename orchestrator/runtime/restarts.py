@@ -57,9 +57,9 @@ class Restarts:
                 f"a reload would lose the open sessions ({sessions}). Close them first."
             )
         new = reorder(node.spec, old, changes)
+        self._loader.renew_code(position)
         if old in self._stripped and "lora_path" not in changes:
             self._stripped.add(new)
-        self._loader.code.pop(position, None)  # The new workers run the files as they are now.
         self._journal.begin_reload(position, new, new_model="model" in changes)
         with self._draining():
             cause = yield from self._roll(position, new)

@@ -3,6 +3,10 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from orchestrator import OmniError
+from orchestrator.wire.modules import SHIPPED
 from support import run, values
 
 FILES = {
@@ -41,3 +45,22 @@ def test_a_worker_with_another_file_is_refused_and_the_master_waits_for_a_right_
         assert late.status() == 2 and "its lazy.py differs" in late.said
         headless(copy_with_another("calls.txt"), 0, port)
         assert values(answer.result()) == ["ab"]
+
+
+def test_a_reload_that_shipped_code_cannot_follow_is_refused_before_anything_stops(
+    master, headless, tmp_path
+):
+    (ours := tmp_path / "ours").mkdir()
+    for name, text in FILES.items():
+        (ours / name).write_text(text)
+    shipped = shutil.copytree(ours, tmp_path / SHIPPED / "ours")  # As on a node of Ray's.
+    port, starting = master(str(ours / "p.yaml"), stage_id=[], init_timeout=20)
+    headless(str(shipped / "p.yaml"), 0, port)
+    omni = starting.result()
+    (ours / "helper.py").write_text("X = 'edited'")
+    with pytest.raises(OmniError, match=r"helper\.py has changed since it was sent"):
+        omni.reload(0)
+    assert values(run(omni, "x")) == ["ab"]
+    (ours / "helper.py").write_text(FILES["helper.py"])
+    omni.reload(0)
+    assert values(run(omni, "x")) == ["ab"]
