@@ -56,7 +56,8 @@ _ASSIGNMENTS = (
     rf"{_NAME}: (?:Bearer|Basic) (?P<value>[\w.~+/=-]+)",
 )
 _YAML_ENTRY = rf"""{_NAME}["']?:\s+(?P<value>"[^"]*"|'[^']*'|\[[^]]*]|\{{[^}}]*}}|[^,}}]+)"""
-_PROSE = r"(?<!\S)[^\W\d]+[,.:]?\s+[^\W\d]+\s|[\u3040-\u9fff\uac00-\ud7af]{4}"  # Two bare words.
+# Three bare words in a row, or a run of Chinese, Japanese or Korean.
+_PROSE = r"(?<!\S)([^\W\d]+[,.]?\s+){3}|[\u3040-\u9fff\uac00-\ud7af]{4}"
 _SHORTEST = 6  # A shorter secret could be part of anything.
 
 
@@ -188,9 +189,12 @@ def _secrets_of_setting(text: str) -> Iterator[tuple[int, int, Secrecy]]:
     A system prompt may show `api_key=os.environ["KEY"]`, and answers must be free to repeat that.
     """
     for start, stop, level in _written_secrets(text):
-        is_login = text.endswith("://", 0, start)
-        is_sure = ":" in text[start:stop] if is_login else not re.search(_PROSE, text)
-        if is_sure or _looks_random(text[start:stop]):
+        value = text[start:stop]
+        if text.endswith("://", 0, start):
+            is_sure = ":" in value
+        else:
+            is_sure = not value.endswith("[") and not re.search(_PROSE, text)
+        if is_sure or _looks_random(value):
             yield start, stop, level
 
 

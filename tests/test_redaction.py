@@ -67,6 +67,8 @@ def test_no_secret_is_printed_or_saved(code, write_pipeline, tmp_path, monkeypat
         "password": "SEKRET_5/'\\&",
         "url": "http://me:SEKRET_6@localhost/?apikey=SEKRET_7",
         "dsn": "a=b password=SEKRET_8",
+        "odbc": "Driver={ODBC Driver 18 for SQL Server};Password=SEKRET_11",
+        "header": "Authorization: Bearer SEKRET_12",
         "command": ["serve", "--api-key", "SEKRET_9"],
         "sort_key": "title",
     }
@@ -118,6 +120,7 @@ def test_examples_in_a_prompt_and_ids_change_no_result_and_are_compared():
     key, commit = "sk-" + "7b" * 12, "c0ffee12" * 5
     ordinary = {
         "system_prompt": 'Write it as Client(api_key=os.environ["K"]), {"password": "Abc12345"}',
+        "template": "Client(api_key=os.environ['K'])",
         "source": "abfss://photos2024@account/a",
         "runtime": {"env": {"COMMIT": commit, "ARCHITECTURE": "Qwen2ForCausalLM"}},
     }
