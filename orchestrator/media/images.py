@@ -9,14 +9,19 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, IcoImagePlugin, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.media.files import Budget
 from orchestrator.wire.values import as_array, is_a
 
-# EPS is left out because Pillow runs Ghostscript on it, and icons because it decodes them on open.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "TGA")
+# Every other format that Pillow or one of its plugins knows is read.
+_REFUSED_FORMATS = {
+    "EPS",  # Pillow runs Ghostscript on it.
+    *("BLP", "FITS", "ICNS", "IPTC"),  # They unpack more than their header says.
+    *("BUFR", "GRIB", "HDF5", "MPEG", "WMF"),  # Pillow only recognizes them.
+}
+_MAX_ICON_PIXELS = 2048**2
 # What Pillow's readers raise on a damaged file.
 _DAMAGED = (
     OSError,
@@ -36,10 +41,8 @@ _WORKING_BYTES = {"WEBP": 12, "AVIF": 8, "JPEG2000": 20}
 @contextmanager
 def open_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
     """The image with only its header read. Pillow's errors become `InvalidRequest`."""
-    file.seek(0)
-    formats = _formats()
     try:
-        with Image.open(file, formats=formats) as image:
+        with _open(file) as image:
             yield image
     except InvalidRequest:
         raise
@@ -47,7 +50,7 @@ def open_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
         raise InvalidRequest(f"{name} has too many pixels. Scale it down. {error}") from None
     except UnidentifiedImageError:
         raise InvalidRequest(
-            f"{name} cannot be read as an image. Give {', '.join(formats)}."
+            f"{name} cannot be read as an image. Give PNG, JPEG, WebP, AVIF, GIF, BMP or TIFF."
         ) from None
     except _DAMAGED as error:
         raise InvalidRequest(f"{name} cannot be read as an image: {error}") from None
@@ -55,9 +58,8 @@ def open_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
 
 def is_image(file: BinaryIO) -> bool:
     """Whether the file starts as an image does, even as one with too many pixels to decode."""
-    file.seek(0)
     try:
-        with Image.open(file, formats=_formats()):
+        with _open(file):
             return True
     except Image.DecompressionBombError:
         return True
@@ -65,9 +67,24 @@ def is_image(file: BinaryIO) -> bool:
         return False
 
 
-def _formats() -> list[str]:
+def _open(file: BinaryIO) -> Image.Image:
+    _check_icon_size(file)
     Image.init()
-    return [each for each in _FORMATS if each in Image.OPEN]  # An old Pillow has no AVIF.
+    formats = [each for each in Image.ID if each not in _REFUSED_FORMATS]
+    formats.sort(key=lambda each: Image.OPEN[each][1] is None)  # Those with no signature go last.
+    return Image.open(file, formats=formats)
+
+
+def _check_icon_size(file: BinaryIO) -> None:
+    """Pillow decodes an ICO as it opens it, though the picture inside may be of any size."""
+    file.seek(0)
+    try:
+        file.seek(IcoImagePlugin.IcoFile(file).entry[0].offset)
+    except _DAMAGED:
+        return  # Not an icon.
+    with Image.open(io.BytesIO(file.read()), formats=("PNG", "DIB")) as picture:
+        if picture.width * picture.height > _MAX_ICON_PIXELS:
+            raise Image.DecompressionBombError(f"An icon may have {_MAX_ICON_PIXELS:,}.")
 
 
 def read(file: BinaryIO, name: str, budget: Budget) -> Image.Image:

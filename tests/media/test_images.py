@@ -12,6 +12,7 @@ from PIL import Image, ImageCms
 
 from orchestrator import InvalidRequest, Request, Stage, decode_media, encode_media
 from orchestrator.media.encoding import encode_image
+from orchestrator.media.probe import kinds_in
 from orchestrator.testing import run_stage
 
 RAMP = np.tile(np.linspace(20, 235, 16).astype(np.uint8), (16, 1))
@@ -136,6 +137,24 @@ def test_alpha_can_be_kept_and_the_given_image_is_left_alone():
     assert given.getpixel((0, 0)) == (*RED, 0)
 
 
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        *((form, {}) for form in ("PCX", "SGI", "DDS", "DIB", "TGA")),
+        *(("ICO", {"sizes": [(64, 64)], "bitmap_format": inner}) for inner in ("png", "bmp")),
+    ],
+)
+def test_rarer_formats_are_read(form, options):
+    data = image_file(quarters(64, 64), form, **options)
+    assert kinds_in(io.BytesIO(data)) == ["image"]
+    np.testing.assert_array_equal(decode_media("image", data), quarters(64, 64))
+
+
+def icon_around(png):
+    """Its directory says that the picture is 16 by 16."""
+    return struct.pack("<3H4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(png), 22) + png
+
+
 def claiming(side):
     header = image_file(quarters(), "BMP")
     return header[:18] + struct.pack("<ii", side, side) + header[26:]
@@ -149,6 +168,7 @@ def claiming(side):
         (image_file(quarters(), "EPS"), "cannot be read as an image"),
         (image_file(quarters(), "AVIF")[:-30] + bytes(30), "cannot be read as an image"),
         (claiming(60_000), "too many pixels"),
+        (icon_around(image_file(Image.new("1", (4000, 4000)))), "too many pixels"),
         ("gone.png", "no file 'gone.png'"),
         ("https://localhost/a.png", "download the file first"),
         ("data:image/png,abc", "must be data:TYPE;base64,DATA"),
