@@ -57,6 +57,8 @@ class Shape:
         # A first stage that listens is never handed a chat's text, which is for the later ones.
         later = [stage for stage in self.stages if stage.sources]
         self.takes_typed_chats = bool(later) and not set(later).intersection(listeners)
+        # A language model after it reads the text that comes beside the sound.
+        self.takes_typed_steps = self.takes_typed_chats and any(each.converses for each in later)
 
     def giving(self, kind: str) -> list[StageShape]:
         """The final stages of this type; or else those whose values will tell. Upstream first."""

@@ -17,6 +17,7 @@ from server_support import pipeline, png, serving, wav
 # ruff: noqa: F811
 
 KEY = "s3cret/+?~"
+MAX_BODY = 2**20
 HTML = "<img src=x onerror=alert(1)> <script>alert(2)</script> <b>bold</b> &amp;"
 FAKE_MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
 PLAY_ON = "player => { player.loop = true; return player.play() }"
@@ -49,7 +50,7 @@ def server(tmp_path_factory):
     reader = {**beeps, "engine_input_source": ["words"], "async_chunk": False}
     readers = [{**reader, "name": name} for name in ("alto", "tenor", "bass")]
     pipelines.append(pipeline(folder, "choir", stage("Words", name="words"), *readers))
-    with serving(folder, *pipelines, key=KEY) as server:
+    with serving(folder, *pipelines, "--max-body", MAX_BODY, key=KEY) as server:
         yield server
 
 
@@ -158,8 +159,10 @@ def test_the_focus_goes_to_the_prompt_when_its_button_is_disabled(page, server):
 
 
 def test_numbers_go_in_and_come_out_with_every_digit(page, server):
+    page.add_init_script("delete JSON.rawJSON")  # Many browsers in use lack it.
     visit(page, server, "sample")
     params = {"seed": 2**53 + 1, "ids": [2**64 - 1, -(2**70) - 1], "scale": 1.0, "steps": 1}
+    params |= {"rate": 1e-20, "text 1": '2 "3" $1 \\', "digits": "4", "on": True}
     tune(page, json.dumps(params))
     assert ask(page, "params").locator("pre").inner_text() == json.dumps(params, indent=2)
 
@@ -208,6 +211,17 @@ def test_a_pipeline_that_needs_sound_is_not_sent_text_alone(page, server):
     attach(page, "memo.wav", "audio/wav", wav())
     press(page, "Send")
     expect(turn.locator(".asked, .text")).to_have_text(["typed [memo.wav]", "audio"])
+
+
+def test_a_file_too_large_to_send_is_refused_and_the_session_goes_on(page, server):
+    visit(page, server, "media")
+    most = (MAX_BODY - 100) // 4 * 3
+    attach(page, "fits.png", "image/png", png().ljust(most))
+    attach(page, "over.png", "image/png", png().ljust(most + 1))
+    expect(page.locator("#problem")).to_contain_text(re.compile(f"over.png.* {most:,} bytes"))
+    turn = ask(page, "these")
+    expect(turn.locator(".asked, .text")).to_have_text(["these [fits.png]", "image"])
+    expect(page.locator("#state")).to_have_text("Joined")
 
 
 def test_a_file_is_taken_for_what_it_holds(page, server):

@@ -11,7 +11,7 @@ import openai
 import pytest
 from browser import browser, expect, page  # noqa: F401
 from live_support import decode, opened
-from page_support import ask, play_to_the_end, saved, until_length, visit
+from page_support import ask, attach, play_to_the_end, press, saved, tune, until_length, visit
 from server_support import b64, film, picture, pipeline, refusal, serving, sound
 
 # ruff: noqa: F811
@@ -266,6 +266,20 @@ def test_three_steps_of_wan_play_as_one_video(page, server):
     assert video.evaluate("video => [video.videoWidth, video.buffered.length]") == [16, 1]
     address = page.get_by_role("link", name="Download").get_attribute("href")
     assert len(decode(saved(page, address))[0]) == frames
+
+
+def test_typed_turns_continue_the_assistants_spoken_conversation(page, server, spoken):
+    def follow_up():
+        return ask(page, "How large is that city?").locator(".text").inner_text()
+
+    visit(page, server, "assistant")
+    tune(page, '{"max_tokens": 12}')
+    attach(page, "question.mp3", "audio/mpeg", spoken)
+    expect(ask(page, "").locator(".text").last).to_contain_text("Paris")
+    assert "Paris" in follow_up()
+    press(page, "Start over")
+    expect(page.locator(".turn")).to_have_count(0)
+    assert "Paris" not in follow_up()
 
 
 def test_a_typed_question_gets_a_written_and_a_spoken_answer(page, server):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack, aclosing
 from typing import Any
 
+import numpy as np
 from msgspec import UNSET
 
 from orchestrator.api.async_omni import AsyncSession
@@ -17,6 +18,7 @@ from orchestrator.server.models import Model
 from orchestrator.server.service import Service
 from orchestrator.server.values import TYPE
 from orchestrator.wire.chat import MEDIA
+from orchestrator.wire.values import Audio
 
 
 class Step:
@@ -67,7 +69,12 @@ class Step:
 
     async def _prompt(self) -> Any:
         """Sound streams in as the prompt itself. Beside another it is gathered, and attached."""
-        given, microphone = self._order.prompt, self.microphone
+        given, microphone, shape = self._order.prompt, self.microphone, self._model.shape
+        is_typed = isinstance(given, str) and not microphone and "audio" not in dict(self._attached)
+        if is_typed and shape.needs_sound and shape.takes_typed_steps:
+            # With an empty recording beside it, the text is never taken for a path. Unlike
+            # `messages`, which would replace the session's conversation, it continues that.
+            self._attached.append(("audio", Audio(np.zeros(0, np.float32), 16000)))
         if microphone is None and not self._attached:
             return await self._read(given)
         if not isinstance(given, dict) or TYPE in given:

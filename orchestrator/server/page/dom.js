@@ -21,9 +21,17 @@ export function badge(element, state) {
 
 export const fromBase64 = (text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
 
-// Every number keeps its own digits, for `JSON.stringify` to write again. As a JavaScript number,
-// an integer above 2^53 would be rounded, and 1.0 would become the integer 1.
-export const parseExactly = (json) =>
-  JSON.parse(json, (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value));
+// As a JavaScript number, an integer above 2^53 would be rounded, and 1.0 would become the integer 1.
+// So `parseExactly` gives each number as a tagged string, and `stringifyExactly` takes the tag off.
+const NUMBER_TAG = crypto.getRandomValues(new Uint32Array(4)).join("-") + ":";
+const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|(-?\d[\d.eE+-]*)/g;
+const TAGGED_NUMBER = new RegExp(`"${NUMBER_TAG}([^"]*)"`, "g");
+
+export function parseExactly(json) {
+  JSON.parse(json); // For its errors, which are about the text as it was typed.
+  return JSON.parse(json.replace(STRING_OR_NUMBER, (token, number) => (number ? `"${NUMBER_TAG}${number}"` : token)));
+}
+
+export const stringifyExactly = (...args) => JSON.stringify(...args).replace(TAGGED_NUMBER, "$1");
 
 export const urlOf = (parts, type) => URL.createObjectURL(new Blob(parts, { type }));

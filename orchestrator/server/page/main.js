@@ -8,11 +8,13 @@ import { awaitAnswer, hush, openMicrophone, speaker, wakeSound } from "./sound.j
 
 const POLL_MS = 1000;
 const POLL_TIMEOUT_MS = 5000;
+const UPLOAD_OVERHEAD = 100; // The bytes of an `upload` message besides its data.
 const NEEDS_SOUND = "This pipeline listens: press Speak, or attach a sound file";
 
 let key = "";
 let models = {};
 let modelName = "";
+let maxBody = 0;
 let reachable = true;
 let session = null;
 let turn = null; // From a prompt until its end.
@@ -65,6 +67,7 @@ function showStatus(status) {
     $("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === modelName)));
   }
   models = status.models;
+  maxBody = status.max_body;
   $("login").hidden = true;
   $("model").hidden = names.length < 2;
   const main = document.querySelector("main");
@@ -246,6 +249,15 @@ function base64Of(file) {
   });
 }
 
+// A message over the server's limit would close the socket, and the session's state would be lost.
+function attachIfFitting(chosen) {
+  const most = Math.floor((maxBody - UPLOAD_OVERHEAD) / 4) * 3; // It is sent as base64.
+  const refused = chosen.filter((file) => file.size > most).map((file) => file.name);
+  const limit = `This server takes files of up to ${most.toLocaleString("en-US")} bytes (--max-body).`;
+  complain(refused.length ? `Too large to attach: ${refused.join(", ")}. ${limit}` : "");
+  attach([...files, ...chosen.filter((file) => file.size <= most)]);
+}
+
 function attach(chosen) {
   files = chosen;
   const chips = files.map((file) => {
@@ -287,7 +299,7 @@ $("leave").onclick = () => stop("leave");
 $("model").onchange = showModel;
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => {
-  attach([...files, ...$("files").files]);
+  attachIfFitting([...$("files").files]);
   $("files").value = "";
 };
 $("tune").onclick = () => {

@@ -1,6 +1,6 @@
 // The socket. docs/sessions.md describes its messages.
 
-import { parseExactly } from "./dom.js";
+import { parseExactly, stringifyExactly } from "./dom.js";
 
 export class Session {
   #socket;
@@ -30,7 +30,7 @@ export class Session {
 
   send(message) {
     if (this.#socket.readyState !== WebSocket.OPEN) return;
-    this.#socket.send(ArrayBuffer.isView(message) ? message : JSON.stringify(message));
+    this.#socket.send(ArrayBuffer.isView(message) ? message : stringifyExactly(message));
   }
 
   // Resolves with the next message of this type. An error, or the session's end, rejects it.

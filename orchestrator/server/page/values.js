@@ -1,6 +1,6 @@
 // A stage's output that is not streamed text, sound or video. docs/server.md gives its JSON form.
 
-import { fromBase64, make, urlOf } from "./dom.js";
+import { fromBase64, make, stringifyExactly, urlOf } from "./dom.js";
 
 const LONGEST_JSON = 20_000;
 const PLAYERS = { image: "img", audio: "audio", video: "video" };
@@ -21,7 +21,7 @@ export function valueElements(value) {
     figures.push(make("figure", {}, make("figcaption", { className: "caption" }, label), content));
     return isMedia(item) ? label : { ...item, data: label };
   };
-  const text = JSON.stringify(value, replacer, 2);
+  const text = stringifyExactly(value, replacer, 2);
   const shown = text.length > LONGEST_JSON ? `${text.slice(0, LONGEST_JSON)}…` : text;
   return [make("pre", { tabIndex: 0 }, shown), ...figures];
 }

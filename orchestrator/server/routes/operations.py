@@ -41,6 +41,7 @@ async def status(request: Request) -> Response:
             "status": _overall(service, found),
             "requests": service.capacity.requests,
             "max_requests": service.settings.max_requests,
+            "max_body": service.settings.max_body,
             "held_bytes": service.capacity.bytes,
             "jobs": len(service.jobs),
             "job_bytes": service.jobs.bytes,
@@ -85,7 +86,8 @@ def _status(model: Model) -> dict[str, Any]:
             "type": stage.kind,
             "metrics": _brief(figures["stages"][stage.position]),
         }
-    status |= {"requests": _brief(figures["requests"]), "needs_sound": model.shape.needs_sound}
+    status["requests"] = _brief(figures["requests"])
+    status["needs_sound"] = model.shape.needs_sound and not model.shape.takes_typed_steps
     status["input_media"] = _input_media(model)
     return {**status, "status": health["status"]}
 
