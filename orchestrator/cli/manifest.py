@@ -95,10 +95,7 @@ class Manifest:
         count = identity.prompt_count
         if not 0 <= count <= self._prompts.count:
             return f"the results of other prompts ({count:,} of them, not {self._prompts.count:,})"
-        if self.resumed_from_version1:
-            if not version1.has_same_prompts(identity.prompts, self._prompts, count):
-                return version1.OTHER_PROMPTS
-        elif identity.prompts != self._digest(count):
+        if not self._has_same_prompts(identity.prompts, count):
             return "the results of other prompts (new ones may be added only at the end)"
         self.count, self.kept_despite = max(count, self.count), list(earlier.kept_despite)
         self._digest(self.count)
@@ -185,6 +182,16 @@ class Manifest:
             )
             for stage in self._pipeline.stages
         }
+
+    def _has_same_prompts(self, digest: str, count: int) -> bool:
+        """Those that may only be read differently are added to `changed_sources`."""
+        if not self.resumed_from_version1:
+            return digest == self._digest(count)
+        if version1.has_same_prompts(digest, self._prompts, count):
+            return True
+        if in_doubt := version1.may_read_differently(self._prompts, count):
+            self.changed_sources.append(version1.OTHER_READING)
+        return in_doubt
 
     def _is_output(self, path: str) -> bool:
         """Only our own files: the output folder may also be the project's, or a checkpoint's."""

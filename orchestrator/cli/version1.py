@@ -22,10 +22,7 @@ from orchestrator.config.fingerprint import PLACEMENT_ARGUMENTS
 from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
 from orchestrator.redaction import HIDDEN, redact_result
 
-OTHER_PROMPTS = (
-    "the results of other prompts (new ones may be added only at the end; and omni-run 0.2.0, "
-    "which wrote it, read a speech manifest as --prompt-column text does)"
-)
+OTHER_READING = "the prompts or how they are read (0.2.0 knew no chat data set or speech manifest)"
 
 # What the digest covers, and how it hid secrets. These belong to the format: never change them.
 _ALWAYS = ("stage_id", "name", "stage_type", "engine_args", "default_sampling_params")
@@ -71,13 +68,25 @@ def has_same_prompts(digest: str, prompts: Prompts, count: int) -> bool:
     return any(prompts.digest(count, rewrite) == digest for rewrite in (bytes, _without_input))
 
 
+def may_read_differently(prompts: Prompts, count: int) -> bool:
+    """Whether any prompt is a chat or has media. Then an edit can't be told from a new reading."""
+    return any(
+        prompt.follow_ups or not {"messages", "multi_modal_data"}.isdisjoint(prompt.value)
+        for _, prompt in prompts.first(count)
+        if isinstance(prompt.value, dict)
+    )
+
+
 def _without_input(line: bytes) -> bytes:
     """A line of the prompts' spool as 0.2.0 read an Alpaca or Dolly row: its instruction alone."""
     if line.startswith(b"[") and isinstance((row := json.loads(line))[0].get("prompt"), str):
-        others = {canonical(key): value for key, value in row[2].items()}
-        row[0]["prompt"] = row[0]["prompt"].removesuffix(instruction_input(others))
+        row[0]["prompt"] = row[0]["prompt"].removesuffix(_input_of(row[2]))
         return f"{json.dumps(row)}\n".encode()
     return line
+
+
+def _input_of(extra: dict[str, Any]) -> str:
+    return instruction_input({canonical(key): value for key, value in extra.items()})
 
 
 def upgrade_line(line: bytes, prompt: Prompt) -> bytes:
@@ -86,7 +95,8 @@ def upgrade_line(line: bytes, prompt: Prompt) -> bytes:
     Empty for a result that answers its instruction without the input.
     """
     row = json.loads(redact_result(line.decode()))
-    if isinstance(prompt.shown, str) and row["prompt"] != redact_result(prompt.shown):
+    has_input = isinstance(prompt.shown, str) and _input_of(prompt.extra)
+    if has_input and row["prompt"] != redact_result(prompt.shown):
         return b""
     files = [*dict.fromkeys(_saved_files(row["outputs"], f"/{row['index']:06d}"))]
     added = {"files": files, "inputs": digest_inputs(prompt)}

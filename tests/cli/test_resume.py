@@ -275,6 +275,16 @@ def test_of_format_1_only_the_rows_that_lacked_their_alpaca_input_run_again():
     assert "2 of 2 prompts are done" in run_here(*words).stderr
 
 
+def test_results_of_format_1_whose_rows_now_read_as_chats_can_be_kept():
+    shutil.copytree(OLD_FOLDERS / "sharegpt", ".", dirs_exist_ok=True)
+    words, old = ("p.yaml", "rows.jsonl", "-o", "out"), results()
+    said = run_here("p.yaml", "-p", "other", "-o", "out", "--keep-results", status=2).stderr
+    assert "other prompts" in said
+    assert "how they are read" in run_here(*words, status=2).stderr
+    for flags in (["--keep-results"], []):
+        assert "1 of 1 prompts are done" in run_here(*words, *flags).stderr and results() == old
+
+
 def test_a_folder_that_voice_wrote_in_format_1_resumes_whole():
     shutil.copytree(OLD_FOLDERS / "voice", "out")  # Its recording has been cut short.
     words, [old] = ("voice", "-p", "Reply with just the word yes.", "-o", "out"), results()

@@ -1,0 +1,2 @@
+def say(row):
+    return "answer"
