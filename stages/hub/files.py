@@ -2,8 +2,8 @@
 
 Like the models' own loaders, this asks for files by name and follows what they name in turn. A
 hub's list of files only adds names to try, because a mirror's list may be wrong or empty. The same
-walk runs over the cache when the hub is out of reach. Weights are asked for last, so a download
-that was interrupted lacks some of them.
+walk runs over the cache. Weights are asked for last, so a download that was interrupted lacks some
+of them.
 """
 
 from __future__ import annotations
@@ -25,19 +25,12 @@ _USUAL_NAMES = (
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
-    "diffusion_pytorch_model.bin",
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.safetensors.index.json",
     "generation_config.json",
     "merges.txt",
-    "model.safetensors",
-    "model.safetensors.index.json",
     "normalizer.json",
     "preprocessor_config.json",
     "processor_config.json",
     "pytorch_lora_weights.safetensors",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
     "scheduler_config.json",
     "special_tokens_map.json",
     "spiece.model",
@@ -48,6 +41,19 @@ _USUAL_NAMES = (
     "tokenizer_config.json",
     "vocab.json",
     "vocab.txt",
+    *(
+        pattern.format(variant)
+        for pattern in (
+            "diffusion_pytorch_model{}.bin",
+            "diffusion_pytorch_model{}.safetensors",
+            "diffusion_pytorch_model.safetensors.index{}.json",
+            "model{}.safetensors",
+            "model.safetensors.index{}.json",
+            "pytorch_model{}.bin",
+            "pytorch_model.bin.index{}.json",
+        )
+        for variant in ("", ".fp16", ".bf16")
+    ),
 )
 _WEIGHTS = re.compile(r"\.(safetensors|bin)(?P<index>\.index(\.\w+)?\.json)?$")
 _SHARD = re.compile(r"-\d+-of-\d+")
@@ -113,7 +119,7 @@ def model_files(repository: Repository) -> None:
     folders = {at: names for at, names in listed.items() if "chat_template" in at}
     index = _read_json(repository.get(["model_index.json"]).get("model_index.json"))
     components = [f"{key}/" for key, part in index.items() if isinstance(part, list) and any(part)]
-    folders |= {at: listed[at] or set(_USUAL_NAMES) for at in components}
+    folders |= {at: listed[at].union(_USUAL_NAMES) for at in components}
     folders[""] = {name for name in listed[""] if not (index and name.endswith(".pt"))}
     folders[""].update(_USUAL_NAMES)
 

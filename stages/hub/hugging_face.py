@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -23,7 +24,10 @@ _FAILURES = (MissingFiles, OSError, HTTPError, errors.HFValidationError, errors.
 def fetch(model: str, revision: str | None, select: Selector) -> str:
     cached = None
     try:
-        cached = _cached_snapshot(model, revision)
+        if cached := _cached_snapshot(model, revision):
+            with suppress(MissingFiles):
+                select(_Remembered(model, cached))
+                return str(cached)
         with closing(Progress(model, shown=not constants.HF_HUB_DISABLE_PROGRESS_BARS)) as progress:
             remote = _Remote(model, revision, progress)
             if cached:  # Stay at the cached commit, as long as the hub has the rest of it.
@@ -50,6 +54,37 @@ def _cached_snapshot(model: str, revision: str | None) -> Path | None:
         return None
 
 
+class _Remembered(LocalRepository):
+    """A cached commit, and what finished downloads have learnt of the files that it lacks.
+
+    A cache alone can't tell a model with no chat template from one whose template was never
+    fetched. So `get` raises MissingFiles for any absent file that the hub is not known to lack.
+    """
+
+    def __init__(self, model: str, snapshot: Path) -> None:
+        super().__init__(snapshot)
+        self._file = Path(constants.HF_ASSETS_CACHE, "omni-run", model, f"{snapshot.name}.json")
+        try:
+            self._on_hub: dict[str, bool] = json.loads(self._file.read_bytes())
+        except (OSError, ValueError):
+            self._on_hub = {}
+
+    def list_files(self) -> list[str]:
+        return super().list_files() + [name for name, there in self._on_hub.items() if there]
+
+    def get(self, names: Iterable[str]) -> dict[str, Path]:
+        found = super().get(names := list(names))
+        for name in names:
+            if name not in found and self._on_hub.get(name, True):
+                raise MissingFiles(name)
+        return found
+
+    def learn(self, on_hub: dict[str, bool]) -> None:
+        with suppress(OSError):  # A cache that may only be read.
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.write_text(json.dumps(self._on_hub | on_hub))
+
+
 class _Remote:
     """A repository on the hub, whose files are downloaded as a selector asks for them."""
 
@@ -58,13 +93,14 @@ class _Remote:
         self._revision = revision
         self._progress = progress
         self._listed: list[str] | None = None
-        self._listing_error: Exception | None = None
+        self._listing_error: errors.HfHubHTTPError | None = None
         self._pinned: Path | None = None
         self._snapshots: set[Path] = set()  # The folders that the files have arrived in.
+        self._on_hub: dict[str, bool] = {}  # For each name that the selector has asked for.
 
     def download(self, select: Selector, snapshot: Path | None) -> str:
         """Completes `snapshot`, or with None takes whichever commit the revision names."""
-        self._pinned, self._snapshots = snapshot, set()
+        self._pinned, self._snapshots, self._on_hub = snapshot, set(), {}
         try:
             select(self)
         except MissingFiles:
@@ -74,7 +110,9 @@ class _Remote:
             raise
         if len(self._snapshots) > 1:  # The branch moved meanwhile.
             return self.download(select, _cached_snapshot(self._model, self._revision))
-        return str(self._snapshots.pop())
+        snapshot = self._snapshots.pop()
+        _Remembered(self._model, snapshot).learn(self._on_hub)
+        return str(snapshot)
 
     def list_files(self) -> list[str]:
         cached = LocalRepository(self._pinned).list_files() if self._pinned else []
@@ -85,12 +123,24 @@ class _Remote:
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
             found = LocalRepository(self._pinned).get(names) if self._pinned else {}
             if wanted := [name for name in names if name not in found]:
-                # This fails at once if the hub is out of reach. A download would retry for long.
-                self._ask_for_listing()
+                self._check_reachable(wanted[0])
                 paths = zip(wanted, pool.map(self._download_file, wanted), strict=True)
                 found |= {name: path for name, path in paths if path}
         self._snapshots.update(path.parents[name.count("/")] for name, path in found.items())
+        # A file that is listed but was not served is asked for again at the next start.
+        self._on_hub |= {name: name in found or name in (self._listed or ()) for name in names}
         return found
+
+    def _check_reachable(self, name: str) -> None:
+        """Fails at once if the hub is out of reach or down. A download would retry for long."""
+        self._ask_for_listing()
+        if self._pinned and self._listing_error and _is_outage(self._listing_error):
+            url = hub.hf_hub_url(self._model, name, revision=self._pinned.name)
+            try:  # A mirror may fail to list, and still serve.
+                hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            except errors.HfHubHTTPError as error:
+                if _is_outage(error):
+                    raise
 
     def _ask_for_listing(self) -> list[str]:
         if self._listed is None:
@@ -118,6 +168,10 @@ class _Remote:
             if _cause(error)[1] in (403, 404):
                 return None
             raise
+
+
+def _is_outage(error: errors.HfHubHTTPError) -> bool:
+    return error.response.is_server_error or error.response.status_code == 429
 
 
 def _cause(error: Exception) -> tuple[Exception, int | None]:

@@ -53,6 +53,7 @@ class Hubs:
         self.url = None
         self.asked = []
         self.stall = False
+        self.outage = None  # The status of every answer.
         self.files = dict(files)
         self.listing = "right"
         self.downloaded = []
@@ -75,7 +76,9 @@ class Hubs:
         return odd.get(self.listing, names)
 
     def hugging_face(self, exchange, path):
-        if "/v9" in path:
+        if self.outage:
+            exchange.reply(self.outage)
+        elif "/v9" in path:
             exchange.reply(404, {}, {"X-Error-Code": "RevisionNotFound"})
         elif "acme/small" not in path and "acme/gated" not in path:
             exchange.reply(401, {}, {"X-Error-Code": "RepoNotFound"})
@@ -97,7 +100,9 @@ class Hubs:
 
     def list_files(self, exchange, path):
         tree = "/tree/" in path
-        if self.listing == "not-found" or (tree and self.listing == "no-tree"):
+        if self.listing == "failing":
+            exchange.reply(500)
+        elif self.listing == "not-found" or (tree and self.listing == "no-tree"):
             exchange.reply(404)
         elif tree:
             files = {} if "chat_templates" in path else self.files
@@ -214,7 +219,9 @@ def test_a_download_shows_progress_in_a_pipe_and_a_cached_start_is_silent(hubs, 
     files, printed = hubs.fetch(source=source)
     assert files == WANTED
     assert "100%" in printed
+    hubs.asked.clear()
     assert hubs.fetch(source=source) == (WANTED, "")
+    assert hubs.asked == []
     assert sorted(hubs.downloaded) == sorted(WANTED)
 
 
@@ -261,11 +268,35 @@ def test_part_of_a_commit_that_the_mirror_has_dropped_gives_way_to_the_branch(hu
     assert hubs.fetch()[0] == WANTED
 
 
-def test_a_cache_of_the_weights_alone_gains_the_tokenizer(hubs):
-    hubs.listing, hubs.files["tokenizer.json"] = "not-found", b"{}"
+@pytest.mark.parametrize("listing", ["not-found", "failing"])
+def test_a_cache_of_the_weights_alone_gains_the_tokenizer(hubs, listing):
+    hubs.listing, hubs.files["tokenizer.json"] = listing, b"{}"
     cache_as_another_program(hubs, COMMIT, *WANTED)
     assert hubs.fetch()[0] == {**WANTED, "tokenizer.json": b"{}"}
     assert hubs.downloaded == ["tokenizer.json"]
+    hubs.asked.clear()
+    hubs.fetch()
+    assert hubs.asked == []
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_another_programs_cache_starts_with_no_retries_while_the_hub_is_down(hubs, status):
+    cache_as_another_program(hubs, COMMIT, *WANTED)
+    hubs.outage = status
+    assert hubs.fetch() == (WANTED, "")
+    assert len(hubs.asked) == 2
+    hubs.outage, hubs.files["tokenizer.json"] = None, b"{}"
+    assert "tokenizer.json" in hubs.fetch()[0]
+
+
+def test_a_file_that_was_deleted_or_listed_but_not_served_is_fetched_at_the_next_start(hubs):
+    hubs.listing, hubs.files["words.txt"] = "names-unserved-files", b"a"
+    hubs.fetch()
+    hubs.files |= dict.fromkeys(UNSERVED, b"{}")
+    folder = Path(hubs.run()[0])
+    assert (folder / "chat_template.jinja").exists()
+    (folder / "words.txt").unlink()
+    assert "words.txt" in hubs.fetch()[0]
 
 
 def test_weights_that_are_listed_but_not_served_are_named(hubs):
@@ -401,7 +432,7 @@ def test_wrong_arguments_are_refused(model, options, words):
         fetch_model(model, **options)
 
 
-def take(folder, files, listed=True):
+def take(folder, files, listing=None):
     """The names that `model_files` takes from a repository with these files."""
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -412,7 +443,8 @@ def take(folder, files, listed=True):
         taken.update(found := local.get(names))
         return found
 
-    model_files(SimpleNamespace(get=get, list_files=local.list_files if listed else list))
+    list_files = local.list_files if listing is None else listing.copy
+    model_files(SimpleNamespace(get=get, list_files=list_files))
     return taken
 
 
@@ -472,11 +504,22 @@ def test_one_format_of_weights_is_chosen(tmp_path, kept, skipped):
             "unet/diffusion_pytorch_model.safetensors": "",
             "tokenizer/vocab.json": {},
         },
+        {
+            "model_index.json": PIPELINE,
+            "unet/config.json": {},
+            "unet/diffusion_pytorch_model.safetensors.index.fp16.json": {
+                "weight_map": {"a": "w.fp16-1-of-1.safetensors"}
+            },
+            "unet/w.fp16-1-of-1.safetensors": "",
+            "vae/config.json": {},
+            "vae/diffusion_pytorch_model.fp16.safetensors": "",
+        },
     ],
-    ids=["sharded", "pickle", "peft", "diffusers-lora", "qwen-omni", "remote-code", "diffusers"],
+    ids=["sharded", "pickle", "peft", "lora", "qwen-omni", "remote-code", "diffusers", "fp16"],
 )
-def test_files_are_found_without_a_listing(tmp_path, files):
-    assert take(tmp_path, files, listed=False) == set(files)
+@pytest.mark.parametrize("listing", [[], ["unet/config.json"]], ids=["empty", "partial"])
+def test_files_are_found_without_a_listing(tmp_path, files, listing):
+    assert take(tmp_path, files, listing) == set(files)
 
 
 @pytest.mark.parametrize(
