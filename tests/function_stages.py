@@ -53,6 +53,18 @@ def _scribble(data):
                 os.write(int(name), data)
 
 
+def misprint_and_linger(text, folder):
+    """Breaks its worker's connections, and is slow to end when the worker stops it for that."""
+    if text == "misprint":
+        try:
+            _scribble(b"begins as a frame of impossible length does")
+            wait_at(folder, "gate")
+        finally:
+            note(folder, "stopping")
+            wait_at(folder, "gate")
+    return text
+
+
 def sockets_of_a_child(text):
     listing = subprocess.run(["ls", "-l", "/proc/self/fd"], stdout=subprocess.PIPE, close_fds=False)
     return listing.stdout.count(b"socket:")

@@ -106,9 +106,9 @@ class IpcChannel:
 
     def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None:
         if control:
-            self._control.send(_encode(control))
+            ipc.send(self._control, _encode(control))
         if inbox:
-            self._inbox.send(_encode(inbox))
+            ipc.send(self._inbox, _encode(inbox))
 
     def _read(self) -> bool:
         """Pass the reports that have come to the hub. Returns whether more may be waiting."""

@@ -21,9 +21,20 @@ _LARGEST_FRAME = 2**40
 
 
 def open_socket(context: zmq.Context[Any], kind: int) -> zmq.Socket[bytes]:
-    """A socket whose sends never block or drop: the scheduler's credits bound the queues."""
+    """A socket with no limit on its queues, which the scheduler's credits bound.
+
+    It has no limit on its handshake either: a worker's interpreter may take minutes to start.
+    """
     socket: zmq.Socket[bytes] = context.socket(kind)
-    for option in (zmq.SNDHWM, zmq.RCVHWM, zmq.LINGER):
+    for option in (zmq.SNDHWM, zmq.RCVHWM, zmq.LINGER, zmq.SNDTIMEO, zmq.HANDSHAKE_IVL):
         socket.setsockopt(option, 0)
     socket.setsockopt(zmq.MAXMSGSIZE, _LARGEST_FRAME)
     return socket
+
+
+def send(socket: zmq.Socket[bytes], frame: bytes) -> None:
+    """Never blocks. If the connection has broken, the frame is dropped: the worker is ending."""
+    try:  # noqa: SIM105 - `suppress` would cost each request a microsecond.
+        socket.send(frame)
+    except zmq.Again:
+        pass

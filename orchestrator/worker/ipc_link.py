@@ -33,9 +33,10 @@ class IpcLink:
         for monitor in monitors:
             monitor.recv_multipart()
         exit_when_disconnected(monitors, _explain)
+        self._reports.poll(flags=zmq.POLLOUT)  # Until its handshake ends, it would drop reports.
 
     def send(self, report: Report) -> None:
-        self._reports.send(_encode(report) + ipc.PADDING)
+        ipc.send(self._reports, _encode(report) + ipc.PADDING)
 
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[ToWorker]:
         inbox, messages = self._inbox, list[ToWorker]()

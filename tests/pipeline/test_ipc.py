@@ -3,14 +3,16 @@
 import os
 import shutil
 import stat
+import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 import zmq
 
-from support import kill_worker, linux_only, run, stage, until, values, workers
+from support import kill_worker, linux_only, log, run, stage, until, values, workers
 
 pytestmark = linux_only
 FUNCTIONS = Path(__file__).parent.parent / "function_stages.py"
@@ -27,6 +29,28 @@ def test_a_stage_that_writes_to_our_sockets_costs_only_its_worker(start, tmp_pat
     omni = start(stage("whim", FUNCTIONS, engine_args={"folder": str(tmp_path)}))
     assert values(run(omni, ["a", whim, "b"])) == ["a", "worker_died", "b"]
     until(lambda: "has written to a descriptor" in caplog.text, "the cause to be logged")
+
+
+def test_a_message_for_a_worker_whose_connections_broke_does_not_block_the_loop(start, tmp_path):
+    omni = start(stage("misprint_and_linger", FUNCTIONS, engine_args={"folder": str(tmp_path)}))
+    with ThreadPoolExecutor() as threads:
+        outputs = threads.submit(run, omni, "misprint")
+        until(lambda: log(tmp_path), "the worker to notice")
+        outputs.add_done_callback(lambda _: (tmp_path / "gate").touch())
+        omni.close()  # It sends the worker a `Stop`.
+        assert values(outputs.result()) == ["aborted"]
+
+
+def test_an_interpreter_may_take_longer_to_start_than_a_handshake_may(start, tmp_path, monkeypatch):
+    def impatient(context, kind, real=zmq.Context.socket):
+        made = real(context, kind)
+        made.handshake_ivl = 10  # Stands for ZeroMQ's default of 30 seconds.
+        return made
+
+    monkeypatch.setattr(zmq.Context, "socket", impatient)
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nsleep 0.5\nexec {sys.executable} "$@"')
+    python.chmod(0o755)
+    assert values(run(start(stage("upper", runtime={"python": str(python)})), "a")) == ["A"]
 
 
 @pytest.fixture
