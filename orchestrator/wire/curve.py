@@ -74,8 +74,9 @@ def open_socket(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socke
 def client_socket(
     context: zmq.Context[Any], address: str, keys: Keys, name: bytes
 ) -> zmq.Socket[bytes]:
-    """Not yet connected."""
+    """Not yet connected. If ZeroMQ gives its connection up, a send raises `zmq.Again`."""
     channel = open_socket(context, zmq.DEALER, address)
+    channel.setsockopt(zmq.SNDTIMEO, 0)  # It would block for ever.
     channel.setsockopt(zmq.ROUTING_ID, name)
     channel.setsockopt(zmq.CURVE_SERVERKEY, keys.server_public.encode())
     channel.setsockopt(zmq.CURVE_PUBLICKEY, keys.client_public.encode())

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
+from contextlib import suppress
 
 import msgspec
 import zmq
@@ -34,8 +35,8 @@ class TcpLink:
             channel.connect(address)
             channels.append(channel)
         self._inbox, self._control, self._reports = channels
-        self._inbox.send(b"")  # From then on the orchestrator can send here.
-        self._control.send(b"")
+        _send(self._inbox, b"")  # From then on the orchestrator can send here.
+        _send(self._control, b"")
         self._assemblers = {self._inbox: Assembler(), self._control: Assembler()}
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(list[ToWorker]).decode
@@ -47,7 +48,7 @@ class TcpLink:
         blob = Blob()
         report.messages = rewrite(report.messages, blob.take)
         for frame in blob.frames(self._encode(report)):
-            self._reports.send(frame, copy=False)
+            _send(self._reports, frame)
 
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[ToWorker]:
         inbox, messages = self._inbox, list[ToWorker]()
@@ -78,3 +79,8 @@ class TcpLink:
     def _has_lost_its_master(self) -> None:
         if not self._told_to_stop.wait(_LAST_WORDS_S):
             print("the worker has lost its connection to the orchestrator", file=sys.stderr)
+
+
+def _send(channel: zmq.Socket[bytes], frame: bytes | memoryview) -> None:
+    with suppress(zmq.Again):  # The connection has broken, and its monitor ends this worker.
+        channel.send(frame, copy=False)

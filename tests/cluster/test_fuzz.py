@@ -80,7 +80,7 @@ def strangers(context, port, inventor):
             ) as events:
                 client.connect(where)
                 with suppress(zmq.Again):  # It has been refused already, and has no queue left.
-                    client.send(encode(c.Knock(m.PROTOCOL)), zmq.DONTWAIT)
+                    client.send(encode(c.Knock(m.PROTOCOL)))
                 assert curve.next_event(events) == zmq.EVENT_DISCONNECTED
                 client.disable_monitor()
             assert not client.poll(0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import socket
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from time import monotonic
 from typing import Any
 
@@ -138,7 +138,8 @@ class _Stint:
         return c.Dismiss("stopped")
 
     def _say(self, message: c.ToMaster) -> None:
-        self._socket.send(_ENCODE(message))
+        with suppress(zmq.Again):  # The connection has ended, which the monitor is about to say.
+            self._socket.send(_ENCODE(message))
 
     def _on_event(self, event: int) -> bool:
         """False once a connection that had been made has ended."""
