@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from numbers import Real
 from typing import Any
 
@@ -46,6 +47,7 @@ class ASRParams:
     prompt: str | None = None
     # Not `temperature`: one that is meant for a language model goes to every stage with that name.
     decoding_temperature: float = 0
+    num_beams: int = 5
 
     def __post_init__(self) -> None:
         if not isinstance(self.language, str | None):
@@ -57,6 +59,8 @@ class ASRParams:
         temperature = self.decoding_temperature
         if not (isinstance(temperature, Real) and 0 <= temperature <= 1):
             raise InvalidRequest(f"decoding_temperature must be from 0 to 1, not {temperature!r}")
+        if type(self.num_beams) is not int or not 1 <= self.num_beams <= 10:
+            raise InvalidRequest(f"num_beams must be from 1 to 10, not {self.num_beams!r}")
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class ASR(Sleeper, HubStage):
         self._device = pick_device()
         self._dtype = pick_dtype(dtype, self._device)
         self._model = _load_whisper(folder, self._dtype).to(self._device)
+        self._model._reorder_cache = _reorder_beams
         quantize(self._model, quantization_config)
         self._weights = Weights(self._model, folder, partial(_load_whisper, dtype=self._dtype))
         self._features = WhisperFeatureExtractor.from_pretrained(folder)
@@ -106,8 +111,10 @@ class ASR(Sleeper, HubStage):
             except InvalidRequest as error:
                 errors[request] = error
         for params, windows in by_params.items():
-            for start in range(0, len(windows), self.max_batch_size):
-                batch = windows[start : start + self.max_batch_size]
+            # Each beam takes as much memory as a window of its own.
+            size = ceil(self.max_batch_size / params.num_beams)
+            for start in range(0, len(windows), size):
+                batch = windows[start : start + size]
                 batch = [window for window in batch if not window.request.cancelled]
                 texts = self._transcribe([window.samples for window in batch], params)
                 for window, text in zip(batch, texts, strict=True):
@@ -200,6 +207,7 @@ class ASR(Sleeper, HubStage):
             force_unique_generate_call=True,
             prompt_ids=self._prompt_ids(params.prompt),
             temperature=float(params.decoding_temperature),
+            num_beams=params.num_beams,
             **self._language_options(params),
         )
         return [self._read_tokens(row) for row in rows.tolist()]
@@ -236,6 +244,13 @@ def _load_whisper(folder: str, dtype: torch.dtype) -> Any:
             f"{folder!r} holds no Whisper model. Give one such as openai/whisper-small."
         )
     return WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype)
+
+
+def _reorder_beams(cache: Any, beams: torch.Tensor) -> Any:
+    """Beam search's step on the cache. transformers' own also copies the far larger keys and values
+    of the sound at every token, though all of a window's beams have the same."""
+    cache.self_attention_cache.reorder_cache(beams)
+    return cache
 
 
 def _clips(request: Request) -> list[Audio]:

@@ -12,7 +12,6 @@ from .vad import SAMPLE_RATE, Samples, find_speech
 _LEVEL_FRAME = SAMPLE_RATE // 50
 _PAUSE_FRAMES = 10
 _MARGIN = SAMPLE_RATE // 2  # What is kept around speech, for the soft starts and ends of words.
-_LEAD_IN = np.zeros(SAMPLE_RATE // 4, np.float32)  # Whisper mishears a word that starts at once.
 
 
 class Windows:
@@ -23,7 +22,7 @@ class Windows:
     """
 
     def __init__(self, size: int) -> None:
-        self._size = size - len(_LEAD_IN)
+        self._size = size
         self._source_rate: float | None = None
         self._resampler: soxr.ResampleStream | None = None
         self._pending: Samples = np.zeros(0, np.float32)
@@ -75,5 +74,5 @@ def _speech_only(windows: list[Samples]) -> list[Samples]:
         for start, end in find_speech(window):
             keep[max(0, start - _MARGIN) : end + _MARGIN] = True
         if (speech := window[keep]).any():
-            found.append(np.concatenate([_LEAD_IN, speech / np.abs(speech).max()]))
+            found.append(speech / np.abs(speech).max())
     return found

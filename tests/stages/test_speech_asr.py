@@ -70,10 +70,10 @@ def test_every_sentence_is_written_down():
 
 
 def test_quiet_speech_is_heard_alone_and_after_loud_speech(question):
-    word, pause = say("Help!").samples, np.zeros(3 * 22050, np.float32)
+    word, pause = say("Stop!").samples, np.zeros(3 * 22050, np.float32)
     after = np.concatenate([question.samples, pause, say("Please call a doctor.").samples / 100])
     *alone, both = hear(*(Audio(each, 22050) for each in (word / 30, word / 1000, after)))
-    assert [word_errors("Help", each) for each in alone] == [0, 0]
+    assert [word_errors("Stop", each) for each in alone] == [0, 0]
     assert word_errors(f"{QUESTION} Please call a doctor.", both) == 0
 
 
@@ -99,6 +99,12 @@ def test_the_temperature_reaches_whisper(question):
     assert len(set(hear(*copies))) == 1 < len(set(hear(*copies, decoding_temperature=1)))
     with pytest.raises(InvalidRequest, match="from 0 to 1"):
         ASRParams(decoding_temperature=2)
+
+
+def test_greedy_decoding_can_be_chosen(question):
+    assert hear(question, num_beams=1) == [QUESTION]
+    with pytest.raises(InvalidRequest, match="num_beams must be from 1 to 10"):
+        ASRParams(num_beams=0)
 
 
 def test_long_sound_is_heard_to_its_end_whole_or_streamed(question):

@@ -55,8 +55,7 @@ def test_windows_end_in_pauses_and_do_not_depend_on_how_the_sound_arrives(senten
     sound = np.tile(np.concatenate([sentence, silence(0.2)]), 22)
     whole = cut([sound])
     assert len(whole) > 2
-    lead_ins = len(whole) * 4000
-    assert sum(map(len, whole)) - lead_ins == pytest.approx(len(sound) * 16000 / 22050, abs=1)
+    assert sum(map(len, whole)) == pytest.approx(len(sound) * 16000 / 22050, abs=1)
     assert all(len(each) <= 30 * 16000 and np.abs(each[-800:]).max() < 0.01 for each in whole)
     for streamed, expected in zip(cut(np.array_split(sound, 333)), whole, strict=True):
         np.testing.assert_array_equal(streamed, expected)
@@ -65,7 +64,7 @@ def test_windows_end_in_pauses_and_do_not_depend_on_how_the_sound_arrives(senten
 def test_long_pauses_are_left_out(sentence):
     windows = cut([silence(40), sentence, silence(8), sentence, silence(40)])
     spoken_s = 2 * len(sentence) / 22050
-    assert spoken_s < sum(map(len, windows)) / 16000 < spoken_s + 2.5
+    assert spoken_s < sum(map(len, windows)) / 16000 < spoken_s + 2
 
 
 def test_silence_hiss_and_hum_give_no_window():
