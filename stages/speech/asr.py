@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 from numbers import Real
@@ -210,7 +210,14 @@ class ASR(Sleeper, HubStage):
             num_beams=params.num_beams,
             **self._language_options(params),
         )
-        return [self._read_tokens(row) for row in rows.tolist()]
+        decoded = []
+        for window, row in zip(windows, rows.tolist(), strict=True):
+            if params.num_beams > 1 and row[-1] != self._model.generation_config.eos_token_id:
+                # It ran into the token limit. Beam search favours a phrase repeated without end.
+                decoded += self._decode([window], replace(params, num_beams=1))
+            else:
+                decoded.append(self._read_tokens(row))
+        return decoded
 
     def _read_tokens(self, tokens: list[int]) -> tuple[str, int]:
         config = self._model.generation_config

@@ -33,7 +33,7 @@ def test_every_form_of_input_is_heard_and_a_bad_one_fails_alone(question):
         {"multi_modal_data": {"audio": [(native, 16000), question]}},
     )
     assert (plain, stereo, several) == (QUESTION, QUESTION, f"{QUESTION} {QUESTION}")
-    assert isinstance(text, InvalidRequest) and "no audio file" in str(text)
+    assert isinstance(text, InvalidRequest) and "there is no file" in str(text)
     assert isinstance(empty, InvalidRequest) and "multi_modal_data" in str(empty)
 
 
@@ -85,7 +85,9 @@ def test_speech_after_whisper_s_last_timestamp_is_decoded_again(monkeypatch):
     assert word_errors(STORY, heard) < 0.1
 
 
-def test_a_prompt_guides_the_spelling_and_is_not_part_of_the_text():
+def test_a_prompt_guides_the_spelling_and_is_not_part_of_the_text(monkeypatch):
+    # The long prompt sends beam search into a loop. This limit only ends that sooner.
+    monkeypatch.setattr(listener()._model.generation_config, "max_new_tokens", 20)
     sound = say("My name is Catherine.")
     assert hear(sound)[0] in ("My name is Catherine.", "My name is Katherine.")
     for prompt in ("I met Kathryn.", "<|endoftext|> " + "We talked. " * 300 + "I met Kathryn."):
