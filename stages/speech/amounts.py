@@ -42,8 +42,17 @@ _ENGLISH_SCALES = {
     **dict.fromkeys(("T", "tn"), "trillion"),
 }
 # espeak-ng passes over these in silence.
-_ENGLISH_SIGNS = {"<": "less than", ">": "greater than", "^": "to the power of"}
-_ENGLISH_SIGN = re.compile(r"(?<=\S) ([<>^]) (?=\S)|(?<=[\w)])([<>^])(?=\d)|(?<!\S)([<>])(?=\d)")
+_ENGLISH_SIGNS = {"<": "less than", ">": "greater than", "^": "to the power of", "-": "minus"}
+_ENGLISH_SIGN = re.compile(
+    r"(?<=\S) (?!> [A-Z][a-z])[<>^] (?=\S)"  # But not in a menu's path: "File > Save".
+    r"|(?<=[\w)])[<>^](?=\d)|(?<!\S)[<>](?=\d)"
+    # A minus stands between terms that lead up to "=". Any other is a dash.
+    r"|(?:(?<=[\d)])|(?<=[\W\d][a-z])|(?<=^[a-z])) - (?=(?:[^a-z=]|\b[a-z]\b|\d[a-z])+=)"
+)
+# LaTeX between dollar signs. One that starts like a price has an operator, or else no space.
+_FORMULA = re.compile(
+    r"(?<![\w$])(\$\$?)([A-Za-z\\(][^$]*|[^\s$]+|\d[^$]*[=^\\][^$]*)(?<=\S)\1(?![\w$])"
+)
 _TIMES = re.compile(r"(?<=[\w)])( \* |\*)(?=[\w(])")
 _NEXT_WORD = re.compile(r" [a-z]")
 _TOO_LONG_TO_SPELL = 10**15
@@ -59,6 +68,7 @@ class Amounts:
         self._money = _Money(Locale.parse(known)) if known else None
 
     def spell_out(self, sentence: str) -> str:
+        sentence = _FORMULA.sub(lambda formula: formula[2].replace("\\", " "), sentence)
         sentence = _TIMES.sub(" \N{MULTIPLICATION SIGN} ", sentence)
         if self._english:
             sentence = _ENGLISH_SIGN.sub(_english_sign, sentence)
@@ -87,10 +97,10 @@ class _Money:
             number = rf"\d{{1,3}}(?: \d{{3}})+(?:[.,]\d+)?|{number}"
         sign = _any_of(self._currencies)
         scale = f" ?(?i:{_any_of(_scale_words(self._locale))})"
-        article = not_the_next_numbers = ""
+        article = per = not_the_next_numbers = ""
         if self._english:
             scale += f"|{_any_of(_ENGLISH_SCALES)}"
-            article, not_the_next_numbers = r"\b[Aa]n? ", r"(?! \d)"
+            article, per, not_the_next_numbers = r"\b[Aa]n? ", r"/(?=[a-z])", r"(?! \d)"
         return re.compile(
             rf"(?P<article>{article})?(?<![A-Za-z0-9])(?<!\d[.,])"
             rf"(?P<minus>(?<![^\s(])[-\N{{MINUS SIGN}}])?"
@@ -98,7 +108,7 @@ class _Money:
             rf"(?:(?P<low>{number})(?P<low_scale>{scale})?[-\N{{EN DASH}}](?P=before)?)?"
             rf"(?P<number>{number})(?P<scale>{scale})?"
             rf"(?(before)(?: (?:dollars?|euros?))?| ?(?P<after>{sign}){not_the_next_numbers})"
-            rf"(?![A-Za-z0-9]|[.,]\d)"
+            rf"(?![A-Za-z0-9]|[.,]\d)(?P<per>{per})?"
         )
 
     def spell_out(self, sentence: str) -> str:
@@ -135,7 +145,7 @@ class _Money:
                 low = self._say_number(low, match["low_scale"])
             said = f"{low} {'to' if self._english else '-'} {said}"
         minus = self._minus if match["minus"] or match["minus_inside"] else ""
-        return f"{match['article'] or ''}{minus}{said}"
+        return f"{match['article'] or ''}{minus}{said}{' per ' if match['per'] else ''}"
 
     def _split(self, number: str) -> tuple[int, str]:
         """The whole part, and the digits of the fraction unless they are all zeros."""

@@ -27,12 +27,16 @@ _TAG = re.compile(r"<([\w-]+)(.*?)/?>", re.DOTALL)
 _PRODUCT = re.compile(r"(?<=[A-Za-z0-9)])\*(?=[A-Za-z0-9(])|(?<=[a-z0-9)])\*\*(?=[0-9(])")
 _TASK_BOX = re.compile(r"^\[[ xX]\]\s")
 _CODE_INDENT = 4
+_FENCE_AFTER_CODE = re.compile(r"[^`]*[^\s`]```\s*")
 
 
 def _product(state: StateInline, silent: bool) -> bool:
     """A parser rule that keeps the stars of `2*3*4`, which CommonMark takes for emphasis."""
     if not (stars := _PRODUCT.match(state.src, state.pos, state.posMax)):
         return False
+    last = state.delimiters[-1] if state.delimiters else None
+    if last and (last.marker, last.length, last.close) == (ord("*"), len(stars[0]), False):
+        return False  # They close emphasis, as in `*n*th`.
     if not silent:
         state.pending += stars[0]
     state.pos = stars.end()
@@ -89,6 +93,10 @@ class MarkdownReader:
 
     def read(self, piece: str, starts_line: bool) -> str:
         """The piece's text without its markup. Fenced code has none."""
+        if self._fence.count("`") == 3 and _FENCE_AFTER_CODE.fullmatch(piece):
+            # CommonMark wants a closing fence on a line of its own, or takes all the rest for code.
+            self._fence = ""
+            return ""
         if not starts_line:
             return "" if self._fence else self._read_inline(piece)
         fence, inner = FENCE_LINE.match(self._fence), FENCE_LINE.match(piece)

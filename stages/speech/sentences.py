@@ -24,6 +24,8 @@ _ABBREVIATION = re.compile(
 _LIST_NUMBER = re.compile(r"[\s>#*_]*\d{1,3}\.[*_]*")
 _SPOKEN_LIST_NUMBER = re.compile(r"^(\d{1,3})[.)] ")
 _LAST_SPACE = re.compile(r".*[^\d\s$€£¥]\s", re.DOTALL)  # Not the one in "$5 million".
+# A code fence that opens at the end of a line of prose: it names a language, or follows a colon.
+_FENCE_AFTER_PROSE = re.compile(r"([^`]*(?:`[^`]+`[^`]*)*?(?=```\w)|(?:[^`]*:)? *)```[\w+#-]* *")
 
 # Spans that are not for the listener: a model's reasoning, and HTML's comments.
 _HIDDEN = {"<think>": "</think>", "<thinking>": "</thinking>", "<!--": "-->"}
@@ -35,7 +37,8 @@ _IN_MARKUP = re.compile(r"\]\([^\s)]+ \"[^\"\n]*$|<\w+ [^<>\n]*=\"[^\"\n]*$")
 _ADDRESS = re.compile(r"<?https?://(?:www\.)?([\w-]+(?:\.[\w-]+)*)(?:[!-~]*[\w/>])?", re.ASCII)
 # Control characters, halves of characters, and bullets and emoji, whose names would be read out.
 _UNSPOKEN = re.compile(
-    "[\0-\x1f\x7f\ud800-\udfff\ufffd\ufe0f\u2022\u2600-\u27bf\U0001f000-\U0001faff]"
+    "(?![♭♮♯])[\0-\x1f\x7f\ud800-\udfff\ufffd\ufe0f\u2022\u231a\u231b\u23e9-\u23fa\u25a0-\u27bf"
+    "\u2b00-\u2b55\U0001f000-\U0001faff]"
 )
 
 
@@ -85,7 +88,11 @@ class Sentences:
         # Only an address's host is spoken. Left whole, a long one would be cut like a sentence.
         if self._in_long_address and _ADDRESS_CHAR.match(char):
             return ""
-        piece = self._take(length) if (length := self._whole_before(char)) else ""
+        if char == "\n" and (prose := self._prose_before_fence()):
+            # Taken for prose, it would leave its closing fence to open one that never ends.
+            piece, self._starts_line = self._take(prose.end(1)), True
+        else:
+            piece = self._take(length) if (length := self._whole_before(char)) else ""
         self._pending += char
         self._in_long_address = self._is_in_long_address()
         if self._pending.endswith(self._openers) and not self._is_in_code():
@@ -94,6 +101,11 @@ class Sentences:
             starts_line = self._starts_line and not self._pending.strip()
             self._hidden = _HiddenSpan(opener, starts_line)
         return piece
+
+    def _prose_before_fence(self) -> re.Match[str] | None:
+        if self._markdown.in_code or self._may_be_fence():
+            return None
+        return _FENCE_AFTER_PROSE.fullmatch(self._pending)
 
     def _is_in_long_address(self) -> bool:
         return " " not in self._pending[-64:] and bool(_IN_LONG_ADDRESS.search(self._pending))
@@ -105,7 +117,7 @@ class Sentences:
         """How much of the pending text is complete, given that `char` comes next."""
         pending = self._pending
         if pending.endswith("\n"):
-            markup = self._markdown.in_code or self._may_be_fence() or pending.startswith("#")
+            markup = self._markdown.in_code or self._may_be_fence() or pending[0] in "#|"
             if markup or not char.islower() or pending.isspace():
                 return len(pending)  # Otherwise a paragraph was wrapped here.
         elif self._ends_piece(char) and not self._may_be_fence() and not _IN_MARKUP.search(pending):

@@ -29,7 +29,14 @@ amounts = functools.cache(Amounts)
         ("$" + "9" * 30, "9" * 30 + " dollars"),
         ("2 * 3, 2*3", "2 \N{MULTIPLICATION SIGN} 3, 2 \N{MULTIPLICATION SIGN} 3"),
         ("a < b, x>3, x^2", "a less than b, x greater than 3, x to the power of 2"),
-        ("PHP 8, $2x$, $HOME, $1.2.3, List<int>", None),
+        ("So 5 - 3 = 2, and x - 2y = 0", "So 5 minus 3 = 2, and x minus 2y = 0"),
+        ("$5/month, $1/$2", "five dollars per month, one dollar/two dollars"),
+        ("Add $2x$ to $5 + 3 = 8$ or $$x = 2$$.", "Add 2x to 5 + 3 = 8 or x = 2."),
+        ("$2\\pi r^2$ costs $3", "2 pi r to the power of 2 costs three dollars"),
+        ("$5 or 6$, $7 (US$)", "five dollars or six dollars, seven dollars (US$)"),
+        ("PHP 8, $HOME/$USER, $1.2.3, List<int>", None),
+        ("File > Save takes 5 - 10 minutes - if x = 1", None),
+        ("Answer - 2 + 2 = 4", None),
     ],
 )
 def test_english_amounts(written, spoken):

@@ -30,6 +30,9 @@ def split(*parts, first_clause=False):
         ("Go to https://www.a.example/b?c=1.", ["Go to a.example."]),
         ("Run:\n```python\nx = 1. Or not.\n```\nthen stop.", ["Run:", "then stop."]),
         ("| a | b |\n|---|---|\n| 1 | 2 |", ["a, b", "1, 2"]),
+        ("| a | b |\nthat is all", ["a, b", "that is all"]),
+        ("The *n*th **price**(USD) of **2*3**", ["The nth price(USD) of 2*3"]),
+        ("C♯ or B♭ \N{WHITE MEDIUM STAR}\N{ALARM CLOCK}", ["C♯ or B♭"]),
         ("If a < b and c > d.", None),
         ("2*3<br>is six \N{PARTY POPPER}", ["2*3 is six"]),
         ("\ufeff# a\0b\ud800", ["a b"]),
@@ -51,6 +54,9 @@ def test_text_becomes_sentences_to_speak(text, sentences):
         "- ```\n  never closed\n",
         "````md\n```\nls\n```\n````\n",
         "~~~\n```\n~~~\n",
+        "```py\nprint(1)```\n",
+        "```\nOne. Two.```\n",
+        "````\nprint(1)```\nls\n````\n",
         "```py\ndef f():\n    ```\n    An example.\n```\n",
         "```sh title. More\r\nls\r\n```\r\n",
         "```html\n<think> <!--\n```\n",
@@ -59,6 +65,20 @@ def test_text_becomes_sentences_to_speak(text, sentences):
 )
 def test_speech_goes_on_after_code(code):
     assert split(f"Run this.\n\n{code}\nThen go. Now.") == ["Run this.", "Then go.", "Now."]
+
+
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(
+    ("prose", "fence"),
+    [
+        ("Here is what to run in `sh`:", "```sh"),
+        ("Here is what to run for it:", "```"),
+        ("Run it.", "```sh"),
+    ],
+)
+def test_a_fence_may_open_on_a_line_of_prose(prose, fence, early):
+    text = f"{prose} {fence}\nls\n```\nThen type ```\nNow."
+    assert split(text, first_clause=early) == [prose.replace("`", ""), "Then type ```", "Now."]
 
 
 @pytest.mark.parametrize(
