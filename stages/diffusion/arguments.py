@@ -29,6 +29,7 @@ from orchestrator import (
 
 from ..adapters import Mix, with_triggers
 from .loading import modules_of
+from .long_prompts import check_lengths
 from .prompts import read_prompt
 
 _MAX_SIDE = 8192
@@ -110,6 +111,7 @@ class CallBuilder:
         arguments |= self._from_prompt(prompt, embedded="prompt_embeds" in arguments)
         self._check_guidance(arguments)
         self._check_size(params)
+        check_lengths(self._pipe, arguments, self.defaults)
         for name, default in self.defaults.items():
             if default is inspect.Parameter.empty and name not in (*arguments, *_OURS):
                 home = "multi_modal_data" if name == "image" else "extra_args"

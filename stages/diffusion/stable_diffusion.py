@@ -15,6 +15,7 @@ from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import resca
 from orchestrator import InvalidRequest, Output, Request
 
 from .arguments import CallBuilder, Terms, check_side, first_latents, sample_sides
+from .long_prompts import same_length, split_text
 from .results import make_output
 from .stepping import Job, fraction, own_scheduler
 
@@ -23,8 +24,8 @@ _EXTRAS = ("eta", "guidance_rescale", "latents", "sigmas", "timesteps")
 
 @torch.no_grad()
 def encode_text(pipe: Any, text: str) -> torch.Tensor:
-    embeddings: torch.Tensor = pipe.encode_prompt(text, pipe.device, 1, False)[0]
-    return embeddings
+    embeddings: torch.Tensor = pipe.encode_prompt(split_text(pipe, text), pipe.device, 1, False)[0]
+    return embeddings.flatten(0, 1)[None]
 
 
 @torch.no_grad()
@@ -105,8 +106,8 @@ class StableDiffusion:
         job.guidance_rescale = fraction(arguments, "guidance_rescale")
         if job.guidance_rescale and job.guidance_scale is None:
             raise InvalidRequest("extra_args.guidance_rescale needs a guidance_scale above 1")
-        rows = torch.cat(texts).to(unet.device, unet.dtype).repeat_interleave(count, dim=0)
-        job.conditions["encoder_hidden_states"] = rows
+        rows = torch.cat(same_length(texts)).to(unet.device, unet.dtype)
+        job.conditions["encoder_hidden_states"] = rows.repeat_interleave(count, dim=0)
 
     def model_input(self, job: Job) -> torch.Tensor:
         rows = job.sample if job.guidance_scale is None else torch.cat([job.sample] * 2)

@@ -84,9 +84,11 @@ class StepRunner:
 
     @torch.no_grad()
     def step(self, moving: list[Request]) -> list[StepEvent]:
-        batches: dict[torch.Size, list[Request]] = defaultdict(list)
+        batches: dict[tuple[torch.Size, ...], list[Request]] = defaultdict(list)
         for request in moving:
-            batches[self._jobs[request].sample.shape[1:]].append(request)
+            job = self._jobs[request]
+            inputs = (job.sample, *job.conditions.values())
+            batches[tuple(each.shape[1:] for each in inputs)].append(request)
         events = []
         for requests in batches.values():
             with self._ranks.together():

@@ -13,6 +13,7 @@ from .arguments import Call, CallBuilder, Terms
 from .caches import CacheSettings, attach_cache
 from .continuation import Continuation, Segment
 from .halves import Halves
+from .long_prompts import embed_long_prompts
 from .ranks import Cancelled, GroupBroken, Ranks
 from .results import images_of, make_output, videos_of
 from .watch import Watch
@@ -82,6 +83,7 @@ class WholeRunner:
             self._halves.begin(every, call.terms.seed)
         try:
             with self._watch.following(request), applied([(call.terms.mix, 1)]):
+                taken |= embed_long_prompts(self._pipe, call.arguments)
                 return self._pipe(**call.arguments | taken)
         except (ValueError, TypeError) as error:
             if self._watch.started:

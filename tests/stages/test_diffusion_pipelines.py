@@ -253,7 +253,7 @@ def test_command_saves_an_mp4_from_a_video_model(wan, tmp_path):
 
 
 def test_illustrate_paints_what_the_language_model_wrote(folder):
-    params = {"writer": {"max_tokens": 8}, "painter": {"seed": 0, "num_inference_steps": 3}}
+    params = {"writer": {"max_tokens": 4}, "painter": {"seed": 0, "num_inference_steps": 3}}
     with Omni(folder, stage_configs_path="illustrate", worker_backend="inline") as omni:
         text, image = omni.generate({"prompt": "a fox", "negative_prompt": "blurry"}, params)
     library = tiny.reference(folder)
