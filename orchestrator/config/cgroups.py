@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-# By version: the limit, the usage, and the part of the usage which is only cached files.
+# By version: the limit, the usage, and the prefix of the hierarchy's totals in `memory.stat`.
 _MEMORY_FILES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    2: ("memory.max", "memory.current", "inactive_file"),
+    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    2: ("memory.max", "memory.current", ""),
 }
 
 
@@ -42,7 +42,7 @@ def _memory_limits(root: Path) -> list[Memory]:
     return [each for each in found if each is not None]
 
 
-def _memory(folder: Path, limit: str, usage: str, cached: str) -> Memory | None:
+def _memory(folder: Path, limit: str, usage: str, prefix: str) -> Memory | None:
     try:
         total = int(read(folder / limit))
     except ValueError:  # "max" is no limit.
@@ -51,7 +51,10 @@ def _memory(folder: Path, limit: str, usage: str, cached: str) -> Memory | None:
     with suppress(ValueError):
         used = int(read(folder / usage))
         words = read(folder / "memory.stat").split()
-        used -= int(words[words.index(cached) + 1])
+        # Cached files count as free, as on the host. One that was read twice, as a model's weights
+        # are, is "active", and can fill the limit.
+        for name in ("inactive_file", "active_file"):
+            used -= int(words[words.index(prefix + name) + 1])
     return Memory(total, max(0, total - used))
 
 

@@ -154,7 +154,9 @@ def test_the_tightest_cgroup_counts(planned, tmp_path, monkeypatch, line, folder
     texts = {"proc/self/cgroup": f"9:cpu:/\n{line}\n", "sys/fs/cgroup/a/b/memory.max": "max\n"}
     for name, size in zip(files[:2], (64 * MIB, 30 * MIB), strict=True):
         texts[f"sys/fs/cgroup/{folder}/{name}"] = f"{size}\n"
-    texts[f"sys/fs/cgroup/{folder}/memory.stat"] = f"anon 1\n{files[2]} {20 * MIB}\n"
+    texts[f"sys/fs/cgroup/{folder}/memory.stat"] = (
+        f"anon 1\n{files[2]} {5 * MIB}\n{files[2].replace('inactive', 'active')} {15 * MIB}\n"
+    )
     for name, text in texts.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
