@@ -138,6 +138,9 @@ def test_a_manifests_text_can_be_asked_for_and_a_file_to_be_written_is_no_record
     recording("a.wav")
     (row,) = read(jsonl({"audio_filepath": "a.wav", "text": "Hi"}), prompt_column="text")
     assert row.value == {"prompt": "Hi", "audio_filepath": "a.wav"}
+    for column in ("transcription", "normalized_text"):
+        (row,) = read(table(["file_name", column], ["a.wav", "Hi"]), prompt_column=column)
+        assert row.value == {"prompt": "Hi", "file_name": "a.wav"}
     assert read(table(["file", "text"], ["new.wav", "Hi"]))[0].value["prompt"] == "Hi"
 
 

@@ -12,7 +12,6 @@ from orchestrator.wire.chat import Message
 
 CHAT_COLUMNS = ("conversations", "conversation", "turns")
 RECORDING_COLUMNS = ("audio_filepath", "path", "file", "file_name", "wav", "wav_filename")
-TRANSCRIPT_COLUMNS = ("text", "sentence")
 REFERENCE = "reference_answer"
 
 _ROLES = {
@@ -21,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "tool"), "tool"),
     "system": "system",
 }
+_TRANSCRIPT_COLUMN = re.compile(r"(^|_)(text|sentence|transcript|transcription)(_|$)")
 _LIST_CELL = re.compile(r"""\s*\[\s*["'{]""")
 _SOUND_FILE = re.compile(r"\.(wav|flac|mp3|ogg|opus|m4a|aac|aiff|webm)\s*$", re.IGNORECASE)
 _IMAGE_TAG = re.compile(r"\n?<image>\n?")  # LLaVA's placeholder.
@@ -103,6 +103,11 @@ def _message(turn: Any, where: str, has_image: bool) -> Message:
             content += [{"type": "image"}] if at else []
             content += [{"type": "text", "text": text}] if text else []
     return {"role": role, "content": content}
+
+
+def is_transcript(column: str) -> bool:
+    """Whether a manifest's column, such as `normalized_text`, says what its recording says."""
+    return bool(_TRANSCRIPT_COLUMN.search(column)) and "prompt" not in column
 
 
 class Recordings:

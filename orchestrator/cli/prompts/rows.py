@@ -141,7 +141,7 @@ class RowReader:
             return None
         named = {canonical(key): value for key, value in row.items()}
         wanted = self._source.hints.prompt_column and canonical(self._column or "")
-        if wanted in (*datasets.TRANSCRIPT_COLUMNS, *_RECORDING_COLUMNS):
+        if wanted and (wanted in _RECORDING_COLUMNS or datasets.is_transcript(wanted)):
             return None
         has_media = named.get("audio") or named.get("multi_modal_data")
         return None if has_media else self._recordings.of(named)
@@ -151,7 +151,10 @@ class RowReader:
         if self._source.hints.prompt_column is not None:
             return self._prompt_key(row)
         keys = {canonical(key): key for key in row}
-        names = ["prompt", *usual_columns(keys.keys() - datasets.TRANSCRIPT_COLUMNS)]
+        names = [
+            "prompt",
+            *usual_columns([name for name in keys if not datasets.is_transcript(name)]),
+        ]
         return next((keys[name] for name in names if name in keys), None)
 
     def _prompt_key(self, row: dict[str, Any]) -> str | None:
