@@ -15,13 +15,7 @@ from orchestrator import ConfigError
 from .hub import fetch_model
 from .hub.files import config_files
 
-# Endings of the names of architectures that write text from text.
-_WRITERS = (
-    "ForCausalLM",
-    "LMHeadModel",
-    "T5ForConditionalGeneration",
-    "BartForConditionalGeneration",
-)
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
 
 
 def pipeline_for(model: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,16 +35,16 @@ def pipeline_for(model: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
         return _bundled("qwen2_5_omni.yaml", model)
     architectures = [str(name) for name in config.get("architectures") or ()]
     # With a vision tower, as Gemma 3 has, a language model is named for conditional generation.
-    writers = (*_WRITERS, "ForConditionalGeneration") if "vision_config" in config else _WRITERS
+    writers = (*_CAUSAL, "ForConditionalGeneration") if "vision_config" in config else _CAUSAL
     if any(name.endswith(writers) for name in architectures) or (
         "AutoModelForCausalLM" in (config.get("auto_map") or ())
     ):
         return _single("llm", model)
     kind = architectures[0] if architectures else config.get("model_type")
     raise ConfigError(
-        f"Model {model!r} ({kind or 'of no stated type'}) has no default pipeline. Language "
-        "models, diffusers pipelines, Whisper and Qwen2.5-Omni have one; for any other, write a "
-        "pipeline file."
+        f"Model {model!r} ({kind or 'of no stated type'}) has no default pipeline. Causal "
+        "language models, diffusers pipelines, Whisper and Qwen2.5-Omni have one; for any other, "
+        "write a pipeline file."
     )
 
 

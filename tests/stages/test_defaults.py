@@ -15,7 +15,6 @@ QWEN = ["qwen2_5_thinker", "qwen2_5_talker", "qwen2_5_code2wav"]
     [
         ({"config.json": {"architectures": ["LlamaForCausalLM"]}}, ["llm"]),
         ({"config.json": {"architectures": ["GPT2LMHeadModel"]}}, ["llm"]),
-        ({"config.json": {"architectures": ["T5ForConditionalGeneration"]}}, ["llm"]),
         ({"config.json": {"auto_map": {"AutoModelForCausalLM": "own.Model"}}}, ["llm"]),
         ({"config.json": {"model_type": "whisper"}}, ["asr"]),
         ({"config.json": {"model_type": "qwen2_5_omni"}}, QWEN),
@@ -36,6 +35,7 @@ def test_a_model_gets_the_stages_that_suit_it(tmp_path, files, stage_types):
         (None, "has no config.json or model_index.json"),
         ('{"architectures": ["BertForMaskedLM"]}', r"\(BertForMaskedLM\) has no default pipeline"),
         ('{"architectures": ["MusicgenForConditionalGeneration"]}', "has no default pipeline"),
+        ('{"architectures": ["MBartForConditionalGeneration"]}', "has no default pipeline"),
         ("{}", "has no default pipeline"),
         ("{", "config.json cannot be read"),
         ("[]", "is not a model's config"),
