@@ -166,8 +166,13 @@ class OpenAI(StepStage):
             if fault.code == "invalid_request":
                 return request.fail(InvalidRequest(message))
             return request.fail(RequestFailed(fault.code, message))
+        meta = answer.meta()
+        stopped_early = meta["finish_reason"] == "stop" and "reasoning" in meta and not call.begun
+        if stopped_early and request.params.stop:
+            reason = "The server applied stop to the model's reasoning, so no answer came."
+            return request.fail(InvalidRequest(f"{reason} Leave stop out."))
         _remember(request, call)
-        return request.done(Output(None if call.begun else "", meta=answer.meta()))
+        return request.done(Output(None if call.begun else "", meta=meta))
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):  # A full socket is readable already.

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -33,6 +34,8 @@ class Prefix:
     hidden: Tensor | None = None
     is_chat: bool = False
     """Whether it is a chat, whose answer may begin with reasoning, and not raw text."""
+    source: dict[str, Any] | None = None
+    """In a session, the `prompt` that a prefill stage read, and its reader's `settings`."""
 
 
 @dataclass(eq=False)
@@ -91,6 +94,8 @@ class Batcher:
         self.jobs.append(job)
         sequence, kept = job.sequences[0], self._kept.pop(job.keeper, None)
         if kept is None or kept.mix != sequence.mix or sequence.needs_every_token:
+            return
+        if job.prefixes[0].kv is not None:  # A prefill stage has computed the whole prompt.
             return
         # The last token is computed here, for its logits.
         if length := _common_length(sequence.tokens[:-1], kept.tokens[: kept.cached]):

@@ -34,7 +34,9 @@ class ChatFormat:
     def matches(self, text: str) -> bool:
         """Whether text both opens a turn and ends one. A question about a marker does not."""
         text = text.lstrip()
-        return bool(self._user_end) and text.startswith(self._openings) and self._user_end in text
+        return (
+            bool(self._user_end) and text.startswith(self._openings) and self._user_end in text[1:]
+        )
 
     def with_bos(self, text: str) -> str:
         """Formatted text, starting with the BOS token if the template's own output does."""

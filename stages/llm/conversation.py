@@ -54,6 +54,7 @@ class Turn:
     tokens: list[int]
     forgotten: int = 0
     said: str = ""
+    is_chat: bool = False
 
     def commit(self) -> None:
         if self.messages is not None:

@@ -24,6 +24,7 @@ def pack(prefix: Prefix, params: SamplingParams, model: LanguageModel, mix: Mix)
         "kv": prefix.kv,
         "hidden_states": prefix.hidden,
         "is_chat": prefix.is_chat,
+        "source": prefix.source,
         "maker": _maker(model, mix),
         "params": {name: each for name, each in asdict(params).items() if each != _DEFAULTS[name]},
     }

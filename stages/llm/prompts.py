@@ -49,6 +49,7 @@ class PromptReader:
         check_flag("chat_template", chat_template)
         if not isinstance(system_prompt, str | None):
             raise ConfigError(f"system_prompt must be text, not {system_prompt!r}")
+        self.settings = {"system_prompt": system_prompt, "chat_template": chat_template}
         self._model = model
         self._system_prompt = system_prompt
         self._chats = chat_template and bool(model.tokenizer.chat_template)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from orchestrator import InvalidRequest, Output, SamplingParams
 
-from ..reasoning import ALL_TAGS, ReasoningParser, first_chunk, open_tag_at_end, still_reasoning
+from ..reasoning import ReasoningParser, first_chunk, open_tag_at_end, still_reasoning
 from .sampler import Sampler
 from .text import TextStream
 
@@ -46,8 +46,7 @@ class Reply:
         self._params = params
         self._sampler = sampler
         self._parser = parser
-        tags = ALL_TAGS if parser else ()
-        self._stream = TextStream(tokenizer, stop=stop, prompt_token_ids=lead, keep=tags)
+        self._stream = TextStream(tokenizer, stop=stop, prompt_token_ids=lead, parser=parser)
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str | Output:
         """Pick the next token, and return the chunk to stream for it. An empty text is none."""
@@ -60,8 +59,6 @@ class Reply:
         if reason:
             text += stream.finish()
         self.finish_reason = "stop" if stream.stopped else reason
-        if self._parser:
-            text = self._parser.push(text) + (self._parser.finish() if self.finish_reason else "")
         is_first, self.text = not self.text, self.text + text
         if is_first and self._parser and self._parser.found:
             return first_chunk(text, self._parser.reasoning) if text else still_reasoning()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import logging
 import os
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -15,32 +16,34 @@ from ..chats import prompt_of
 from .answer import is_guided
 from .batcher import Prefix
 from .handoff import check_params, unpack
-from .prompts import IS_NEGATIVE, NEGATIVE, negative_of
+from .prompts import IS_NEGATIVE, NEGATIVE, PromptReader, negative_of
 from .stage import LLM
+
+_TEXT_KEYS = ("prompt", "messages", "prompt_token_ids", "chat_template")
 
 
 class Prefill(LLM):
     """Reads a prompt, and outputs its tokens and KV cache."""
 
     output_type = "data"
-    _has_warned = False
 
     def add(self, request: Request) -> None:
-        if request.session is not None and not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("omni_run").warning(
-                "llm_prefill never sees the answers, so it keeps no conversation for a session. "
-                "Send the whole of it as messages, or use llm."
-            )
         mix = self._adapters.choose(request.params)
         triggers = () if request.prompt.get(IS_NEGATIVE) else mix
         given = prompt_of(request)
         prompt = Prefix(self._reader.read(given, triggers), is_chat=self._reader.is_chat(given))
+        if request.session is not None:
+            text = {key: given[key] for key in _TEXT_KEYS if key in given}
+            prompt = replace(prompt, source={"prompt": text, "settings": self._reader.settings})
         self._loop.read(request, prompt, mix)
 
 
 class Decode(LLM):
-    """Streams an answer from a prefill stage's output, guided by its companion `negative`."""
+    """Streams an answer from a prefill stage's output, guided by its companion `negative`.
+
+    Only this stage sees the answers, so it keeps a session's conversation, and reads a turn that
+    continues one from its own cache.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class Decode(LLM):
         lora_scale: float | None = None,
         static_lora_scale: float | None = None,
     ) -> None:
-        # It reads no text, so the arguments that shape a prompt are left out, to be refused.
+        # The arguments that shape a prompt are the prefill stage's, so here they are refused.
         super().__init__(
             model,
             revision=revision,
@@ -73,12 +76,19 @@ class Decode(LLM):
             lora_scale=lora_scale,
             static_lora_scale=static_lora_scale,
         )
+        self._reader_with = lru_cache(8)(partial(PromptReader, self._model))
 
     def add(self, request: Request) -> None:
         mix = self._adapters.choose(request.params)
         prompt = unpack(request.input, self._model, mix)
         check_params(request.input, request.params)
-        self._loop.write(request, prompt, self._negative(request, prompt, mix), mix)
+        turn = None
+        if request.session is not None and (source := request.input.get("source")):
+            reader = self._reader_with(**source["settings"])
+            turn = self._begin_turn(request, reader, source["prompt"], mix)
+            if turn.tokens != prompt.tokens:
+                prompt = Prefix(turn.tokens, is_chat=prompt.is_chat)
+        self._write(request, prompt, self._negative(request, prompt, mix), mix, turn)
 
     def _negative(self, request: Request, prompt: Prefix, mix: Mix) -> Prefix | None:
         companion = request.companions.get(NEGATIVE)

@@ -11,11 +11,10 @@ import torch
 
 from orchestrator import Output, Request, SamplingParams, StepEvent, StepStage
 
-from ..adapters import Adapters, TakesAdapters
+from ..adapters import Adapters, Mix, TakesAdapters
 from ..chats import prompt_of
 from ..hub import HubStage, fetch_model
 from ..lora import read_peft
-from ..reasoning import ALL_TAGS
 from ..weights import Updatable
 from .answer import is_guided
 from .batcher import Batcher, Prefix
@@ -79,14 +78,12 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         given = prompt_of(request)
         is_chat = self._reader.is_chat(given)
         if request.session is None:
-            prompt = Prefix(self._reader.read(given, mix), is_chat=is_chat)
-            self._loop.write(request, prompt, self._negative_for(request, prompt.tokens), mix)
-            return
-        conversation = Conversation.of(request.session)
-        turn = conversation.begin(self._reader, given, mix, self._longest_history(request.params))
-        negative = self._negative_for(request, turn.tokens)
-        self._loop.write(request, Prefix(turn.tokens, is_chat=is_chat), negative, mix, conversation)
-        self._turns[request] = turn
+            turn, tokens = None, self._reader.read(given, mix)
+        else:
+            turn = self._begin_turn(request, self._reader, given, mix)
+            tokens = turn.tokens
+        prompt = Prefix(tokens, is_chat=is_chat)
+        self._write(request, prompt, self._negative_for(request, tokens), mix, turn)
 
     def step(self) -> list[StepEvent]:
         events = self._loop.step()
@@ -119,6 +116,21 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         super().remove_lora(lora_int_id)
         self._loop.release(lambda _, mix: any(a.request.lora_int_id == lora_int_id for a, _ in mix))
 
+    def _begin_turn(
+        self, request: Request, reader: PromptReader, given: dict[str, Any], mix: Mix
+    ) -> Turn:
+        assert request.session is not None
+        most = self._longest_history(request.params)
+        return Conversation.of(request.session).begin(reader, given, mix, most)
+
+    def _write(
+        self, request: Request, prompt: Prefix, negative: Prefix | None, mix: Mix, turn: Turn | None
+    ) -> None:
+        self._loop.write(request, prompt, negative, mix, turn.conversation if turn else None)
+        if turn:
+            turn.is_chat = prompt.is_chat
+            self._turns[request] = turn
+
     def _negative_for(self, request: Request, prompt: list[int]) -> Prefix | None:
         if not is_guided(request.params):
             return None
@@ -146,17 +158,15 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
             meta.setdefault("cached_tokens", 0)
             meta["forgotten_messages"] = turn.forgotten
             if not event.request.params.detokenize:
-                turn.said = self._answer_in(meta["token_ids"], turn, event.request)
+                turn.said = self._answer_in(meta["token_ids"], turn)
             turn.commit()
 
-    def _answer_in(self, tokens: list[int], turn: Turn, request: Request) -> str:
+    def _answer_in(self, tokens: list[int], turn: Turn) -> str:
         """The text that a turn would have streamed, had it been asked to detokenize."""
         tokenizer = self._model.tokenizer
-        if not self._reader.is_chat(prompt_of(request)):
-            return str(tokenizer.decode(tokens, skip_special_tokens=True))
-        stream = TextStream(tokenizer, keep=ALL_TAGS)
-        parser = reasoning_parser(tokenizer, turn.tokens)
-        return parser.push("".join(map(stream.push, tokens)) + stream.finish()) + parser.finish()
+        parser = reasoning_parser(tokenizer, turn.tokens) if turn.is_chat else None
+        stream = TextStream(tokenizer, parser=parser)
+        return "".join(map(stream.push, tokens)) + stream.finish()
 
 
 def _make_loop(

@@ -9,6 +9,8 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from ..reasoning import ALL_TAGS, ReasoningParser
+
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's token for one byte.
 # Byte-level BPE writes each byte as a printable character. ByT5 uses the byte's own code point.
@@ -47,7 +49,8 @@ def _bytes_in(piece: str) -> list[int]:
 class TextStream:
     """`push` each token and then `finish`. Between them they return all of `text`, once.
 
-    Special tokens have no text, except those that `keep` names.
+    Special tokens have no text. With a `parser`, the model's reasoning is no part of the text, and
+    a stop string in it stops nothing.
     """
 
     def __init__(
@@ -56,16 +59,19 @@ class TextStream:
         *,
         stop: Sequence[str] = (),
         prompt_token_ids: Sequence[int] = (),
-        keep: Sequence[str] = (),
+        parser: ReasoningParser | None = None,
     ) -> None:
         self.text = ""
         self.stopped = False
+        self.skipped = 0
+        """How many characters the parser has kept out of `text`."""
+        self._parser = parser
         self._tokenizer = tokenizer
         self._stop = stop
         self._released = 0
-        self._kept = {
+        self._kept = {  # The parser's tags that are special tokens.
             token: text
-            for text in keep
+            for text in (ALL_TAGS if parser else ())
             if (token := tokenizer.convert_tokens_to_ids(text)) is not None
             if tokenizer.convert_ids_to_tokens(token) == text and not self._decode([token])
         }
@@ -96,9 +102,9 @@ class TextStream:
 
     def finish(self) -> str:
         """What was held back, less a last character that the model did not complete."""
-        if self._pending:
-            self._append(self._pending_text().rstrip(_INCOMPLETE), may_stop=True)
-            self._pending = []
+        rest = self._pending_text().rstrip(_INCOMPLETE) if self._pending else ""
+        self._pending = []
+        self._append(rest, may_stop=True, is_last=True)
         return self._release(len(self.text))
 
     def _pending_text(self) -> str:
@@ -110,10 +116,14 @@ class TextStream:
         )
         return text
 
-    def _append(self, new: str, may_stop: bool) -> None:
+    def _append(self, new: str, may_stop: bool, *, is_last: bool = False) -> None:
+        if self._parser:
+            answer = self._parser.push(new) + (self._parser.finish() if is_last else "")
+            self.skipped += len(new) - len(answer)
+            new = answer
         old = len(self.text)
         self.text += new
-        if may_stop:
+        if may_stop and new:
             found = (self.text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stop)
             if starts := [start for start in found if start >= 0]:
                 self.text = self.text[: min(starts)]

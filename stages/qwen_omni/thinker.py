@@ -41,7 +41,7 @@ class _Reply(Reply):
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str | Output:
         chunk = super().advance(logits, unconditional)
-        self._text_ends.append(len(self._stream.text))
+        self._text_ends.append(self._stream.skipped + len(self._stream.text))
         return chunk
 
     def spoken_range(self) -> tuple[int, int]:
@@ -49,9 +49,9 @@ class _Reply(Reply):
 
         It leaves out the reasoning, a stop string, and the last token, which has no hidden state.
         """
-        whole = len(self._stream.text)
-        ends = [end for end in self._text_ends[:-1] if end <= whole]
-        if not (skipped := whole - len(self.text)):
+        skipped = self._stream.skipped
+        ends = [end for end in self._text_ends[:-1] if end <= skipped + len(self.text)]
+        if not skipped:
             return 0, len(ends)
         if not self.text:
             return 0, 0

@@ -198,6 +198,14 @@ def test_the_models_sampling_defaults_apply_to_what_nobody_set(llm, tiny, tmp_pa
     assert len(tokens(stage, min_tokens=11)) == 11
 
 
+def test_a_models_default_that_is_also_transformers_default_counts(llm, tiny, tmp_path):
+    stage = with_generation_config(tiny, tmp_path, do_sample=True, top_k=50)
+    params = {"temperature": 9, "seed": 1, "ignore_eos": True}
+    expected = run_one(llm, PROMPT, top_k=50, **params).tokens
+    assert run_one(stage, PROMPT, **params).tokens == expected
+    assert run_one(llm, PROMPT, **params).tokens != expected
+
+
 def test_a_default_length_beyond_the_kv_budget_refuses_nothing(tiny, tmp_path):
     stage = with_generation_config(tiny, tmp_path, max_new_tokens=500)
     (result,) = run(stage, Request(PROMPT, params=SamplingParams(ignore_eos=True)))

@@ -1,5 +1,6 @@
 """A session's conversation and KV cache in the llm stage, on a tiny random model."""
 
+import json
 import random
 import re
 
@@ -18,7 +19,6 @@ from llm_support import (
     run_one,
 )
 
-from omni_run_stages.llm.split import Prefill
 from omni_run_stages.llm.stage import LLM
 from orchestrator import InvalidRequest, Omni, SamplingParams
 
@@ -240,11 +240,22 @@ def test_the_fallback_keeps_the_conversation_and_no_cache(tmp_path):
     assert [chat.say(text)["cached_tokens"] for text in ("Hello", "Why?")] == [0, 0]
 
 
-def test_prefill_says_once_that_it_keeps_no_conversation(tiny, caplog):
-    stage, session = Prefill(tiny.folder), {}
-    for _ in range(2):
-        assert run_one(stage, "Hi", session=session).meta["prompt_tokens"] == 19
-    assert caplog.text.count("keeps no conversation") == 1
+def test_a_prefill_and_decode_pair_keeps_the_conversation_as_llm_does(tiny, tmp_path):
+    params = SamplingParams(temperature=0, max_tokens=6, logit_bias=LETTERS)
+    model, rules = {"model": tiny.folder}, {"system_prompt": "Be brief."}
+    pair = [
+        {"stage_type": "llm_prefill", "engine_args": model | rules},
+        {"stage_type": "llm_decode", "engine_args": model},
+    ]
+    turns = ["Hello", "Why?", {"messages": [{"role": "user", "content": "Hello"}]}, "So?"]
+    found = []
+    for stages in (pair, [{"stage_type": "llm", "engine_args": model | rules}]):
+        (path := tmp_path / f"{len(stages)}.yaml").write_text(json.dumps({"stage_args": stages}))
+        with Omni(path, worker_backend="inline") as omni, omni.session() as chat:
+            outputs = [chat.generate(turn, params)[0] for turn in turns]
+        found.append([(each.meta["prompt_token_ids"], each.value) for each in outputs])
+        assert outputs[1].meta["cached_tokens"] > 0
+    assert found[0] == found[1]
 
 
 def test_an_interrupted_turn_is_remembered_through_a_pipeline(tiny):

@@ -39,6 +39,7 @@ def llm(tiny):
         ({"prompt": f"<pad>{FORMATTED}", "chat_template": False}, FORMATTED),
         ({"prompt": "Hi", "chat_template": False}, "Hi"),
         ("<|user|> means what?", "<|user|><|user|> means what?<|end|><|assistant|>"),
+        ("<|end|> means what?", "<|user|><|end|> means what?<|end|><|assistant|>"),
         (f"Explain {FORMATTED}", f"<|user|>Explain {FORMATTED}<|end|><|assistant|>"),
         (
             {"messages": [{"role": "user", "content": FORMATTED}], "prompt": FORMATTED},

@@ -253,6 +253,11 @@ def test_reasoning_that_max_tokens_cut_short_is_no_answer(bench):
     assert ending.meta == {"reasoning": "Hm </th", "finish_reason": "length"}
 
 
+def test_reasoning_that_a_stop_string_ended_fails_the_request(bench):
+    ending = bench(streams(event(reasoning="Hm"), END)).run(stop=".")[1]
+    assert "Leave stop out" in str(ending)
+
+
 def test_each_completion_has_its_own_reasoning(bench):
     events = [event("<think>a</think>A"), event("<think>b</think>B", "stop", index=1), END]
     outputs = bench(streams(*events)).run(n=2)[1].meta["outputs"]

@@ -72,6 +72,12 @@ def test_a_step_of_reasoning_has_an_event_so_that_it_is_not_taken_for_a_hang(llm
     assert all(steps[len("<think>") :])
 
 
+@pytest.mark.parametrize(("stop", "answer"), [("\n", "Yes."), (".", "Yes"), ("Hm", "Yes.")])
+def test_a_stop_string_counts_only_in_the_answer(llm, thinking, stop, answer):
+    result = run_one(llm, "Hi", max_tokens=99, stop=stop)
+    assert (result.text, result.meta["reasoning"]) == (answer, "Hm.")
+
+
 def test_reasoning_that_max_tokens_cut_short_is_no_answer(llm, thinking):
     result = run_one(llm, "Hi", max_tokens=len("<think>\nHm"))
     assert result.chunks == [""]
