@@ -16,6 +16,7 @@ from orchestrator.runtime.restarts import Restarts
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.scheduler import admission
 from orchestrator.scheduler.core import Scheduler
+from orchestrator.scheduler.state import CallState
 
 T = TypeVar("T")
 
@@ -117,7 +118,8 @@ class Controller:
             saved = any(map(is_saved, outcomes)) and not any(each.error for each in outcomes)
             return answered and not (saved and follows_another())
 
-        broadcast = Broadcast(self.calls, entry.procedure, "wanted", is_saved, retries=0)
+        state: CallState = "wanted" if deadline == inf else "timed"
+        broadcast = Broadcast(self.calls, entry.procedure, state, is_saved, retries=0)
         if (yield from self.calls.until(is_over, deadline)):
             return broadcast.outcomes, failure(what, broadcast.outcomes)
         broadcast.abandon()

@@ -8,18 +8,20 @@ A worker is *stuck* once it has stayed in one piece of that code for longer than
   load time if that is longer, as waiting is then cheaper than starting again.
 
 Past either of the first two limits the worker is replaced at once. Past the last, it is replaced as
-soon as anything waits for it. Wanted work has no limit but `timeout_s`.
+soon as anything waits for it. Wanted work has no limit but `timeout_s`, and a call is never cut
+short of a `timeout` that its caller gave.
 
 A worker announces each hook before it enters it, and with `timeout_s` each request too. Otherwise
 its watchdog thread reports a request that has turned out to be slow, so quick ones cost nothing.
-Code that holds the GIL silences that thread, and `_current_visits` then infers where the worker is.
+Code that holds the GIL silences that thread. A silent worker is taken to be in unwanted work if it
+probably is, or if it may be and replacing it loses no request or session.
 """
 
 from __future__ import annotations
 
 from math import inf
 
-from orchestrator.scheduler import convoys
+from orchestrator.scheduler import convoys, recovery
 from orchestrator.scheduler.state import OVER, RUNNING, Abandoned, Board, Visit, Worker
 from orchestrator.wire import messages as m
 
@@ -49,7 +51,14 @@ def _time_limit(worker: Worker, running: m.Running) -> float:
     if timeout_s is not None and running.name not in m.PROFILER_CALLS:
         # Waking, or taking new weights, may well load the model again.
         return timeout_s + (limits.load_s if running.call else 0.0)
-    return inf if worker.calls.get(running.call) == "wanted" else limits.hook_s
+    return inf if worker.calls.get(running.call) in ("wanted", "timed") else limits.hook_s
+
+
+def _deadline(worker: Worker) -> float:
+    in_timed_call = isinstance(hook := worker.running, m.Hook) and (
+        worker.calls.get(hook.call) == "timed"
+    )
+    return inf if in_timed_call else worker.deadline
 
 
 def review(board: Board) -> None:
@@ -65,7 +74,7 @@ def review(board: Board) -> None:
 def next_deadline(board: Board) -> float:
     due = inf
     for worker in board.watched:
-        due = min(due, worker.deadline)
+        due = min(due, _deadline(worker))
         if (abandoned := worker.abandoned) and (abandoned.blocks_others or not worker.stuck):
             due = min(due, abandoned.since + _patience(worker))
     return due
@@ -77,7 +86,7 @@ def overdue(board: Board) -> list[Worker]:
     for worker in board.watched:
         _follow(board, worker)
         abandoned = worker.abandoned
-        if worker.deadline <= board.now:
+        if _deadline(worker) <= board.now:
             worker.stuck = _timed_out(worker)
             found.append(worker)
         elif abandoned is not None and abandoned.since + _patience(worker) <= board.now:
@@ -110,16 +119,18 @@ def _patience(worker: Worker) -> float:
 def _follow(board: Board, worker: Worker) -> None:
     if worker.cancelled and worker.convoys:
         convoys.dissolve(board, worker.convoys)
-    work, abandoned = _unwanted_work(worker), worker.abandoned
+    work, abandoned = _unwanted_work(board, worker), worker.abandoned
     if not work:
         worker.abandoned, worker.stuck, worker.avoided = None, None, False
     elif abandoned is None or abandoned.work != work:
         worker.abandoned, worker.stuck, worker.avoided = Abandoned(work, board.now), None, False
     else:
+        if not worker.running:  # Only its silence speaks against it.
+            abandoned.since = max(abandoned.since, worker.heard_at)
         worker.avoided = abandoned.since + GRACE_S <= board.now
 
 
-def _unwanted_work(worker: Worker) -> m.Running:
+def _unwanted_work(board: Board, worker: Worker) -> m.Running:
     """What the worker is in, if nobody wants any of it."""
     if isinstance(hook := worker.running, m.Hook):
         if hook.call:
@@ -130,7 +141,14 @@ def _unwanted_work(worker: Worker) -> m.Running:
     if not worker.cancelled:
         return ()
     visits = _current_visits(worker)
-    return tuple(each.ticket for each in visits) if all(v.state == OVER for v in visits) else ()
+    if all(each.state == OVER for each in visits):
+        return tuple(each.ticket for each in visits)
+    if worker.running:
+        return ()
+    # Its last answers may be unsent, and a batch may be smaller than it could have been.
+    wanted = (each for each in worker.held.values() if each.state == RUNNING)
+    harmless = not worker.sessions and all(recovery.can_rerun(board, each) for each in wanted)
+    return (min(worker.cancelled),) if harmless else ()
 
 
 def _current_visits(worker: Worker) -> list[Visit]:

@@ -30,9 +30,9 @@ def on_hang(board: Board, worker: Worker) -> None:
     message, hook = f"its worker {worker.stuck}", worker.running
     running = () if isinstance(hook, Hook) or worker.deadline > board.now else hook
     # A batch that raised has not said whose fault that was, and would only raise and hang again.
-    others: Blame = (
-        "suspect" if isinstance(hook, Hook) and hook.name == "probe_device" else "innocent"
-    )
+    # A silent worker may have been in a wanted request. Run alone, that is safe from this rule.
+    in_doubt = hook.name == "probe_device" if isinstance(hook, Hook) else not hook
+    others: Blame = "suspect" if in_doubt else "innocent"
     if len(running) == 1 and (visit := worker.held.get(running[0])) and visit.state == RUNNING:
         fail_at(board, visit, "timeout", message)
     sessions.lose_all(board, worker, message)
@@ -106,6 +106,10 @@ def retry(
         again.gather, again.item = visit.gather, visit.item
         close(visit)
         enqueue(board, again)
+
+
+def can_rerun(board: Board, visit: Visit) -> bool:
+    return _obstacle(board, visit, 0) is None
 
 
 def _obstacle(board: Board, visit: Visit, deaths: int) -> str | None:

@@ -111,8 +111,9 @@ class Abandoned:
     blocks_others: bool = False
 
 
-# A call is "wanted" until its caller stops waiting. A "control" is the engine's own, such as sleep.
-CallState = Literal["wanted", "abandoned", "control"]
+# A call is "wanted" until its caller stops waiting, or "timed" if that caller gave a timeout.
+# A "control" is the engine's own, such as sleep.
+CallState = Literal["wanted", "timed", "abandoned", "control"]
 
 
 @dataclass(eq=False, slots=True, repr=False)

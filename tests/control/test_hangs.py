@@ -66,6 +66,35 @@ def test_a_worker_at_wanted_work_is_left_alone(start, hanging, impatient, tmp_pa
         assert values(wanted.result()) == [pid]
 
 
+def test_a_batch_that_hangs_with_the_gil_frees_the_request_that_waits_behind_it(
+    start_async, hanging, impatient, tmp_path
+):
+    omni = start_async(hanging("HangsInStep", gil=True, max_batch_size=4))
+
+    async def request(prompt):
+        return values([out async for out in omni.generate(prompt, request_id=prompt)])
+
+    async def main():
+        (tmp_path / "hang-forever").touch()
+        hung = asyncio.create_task(request("forever"))
+        await asyncio.to_thread(until, lambda: log(tmp_path))
+        waits = asyncio.create_task(request("waits"))
+        [worker] = omni._engine.scheduler.board.nodes[0].workers
+        await asyncio.to_thread(until, lambda: worker.holds == 2)
+        hung.cancel()
+        assert await asyncio.wait_for(waits, 60) == [workers(omni, 0)[0]["pid"]]
+
+    asyncio.run(main())
+
+
+def test_a_call_with_a_timeout_of_its_own_outlasts_timeout_s(start, hanging, tmp_path):
+    omni = start(hanging(timeout_s=0.5))
+    (tmp_path / "hang-train").touch()
+    with pytest.raises(RpcError, match="did not answer in time"):
+        omni.collective_rpc("train", timeout=2)
+    until(lambda: workers(omni, 0)[0]["restarts"] == 1)
+
+
 def test_a_reload_does_not_wait_for_a_hung_worker(start, hanging, tmp_path, monkeypatch):
     monkeypatch.setattr(hangs, "ABANDONED_S", 3600)
     omni = start(hanging(gil=True, num_replicas=2))

@@ -18,8 +18,11 @@ SMALL = m.Payload(b"x")
 class Rig:
     """A pipeline whose last stage has the worker under test, and a clock."""
 
-    def __init__(self, *, timeout_s=None, stepped=False, batch=1, streamed=False, **limits):
-        last = {"final_output": True, "runtime": StageRuntime(timeout_s=timeout_s)}
+    def __init__(
+        self, *, timeout_s=None, retries=1, stepped=False, batch=1, streamed=False, **limits
+    ):
+        runtime = StageRuntime(timeout_s=timeout_s, max_retries=retries)
+        last = {"final_output": True, "runtime": runtime}
         stages = (
             [{}, last | {"engine_input_source": (0,), "async_chunk": True}] if streamed else [last]
         )
@@ -122,7 +125,7 @@ def test_a_stuck_worker_that_returns_serves_again():
 
 @pytest.mark.parametrize("silent", [False, True])
 def test_wanted_work_has_no_limit_though_an_aborted_request_lies_behind_it(silent):
-    rig = Rig()
+    rig = Rig(retries=0 if silent else 1)
     rig.worker.credit = 3
     rig.submit("slow", "aborted", "sent ahead", "queued")
     if not silent:
@@ -136,7 +139,7 @@ def test_wanted_work_has_no_limit_though_an_aborted_request_lies_behind_it(silen
 @pytest.mark.parametrize("stepped", [False, True])
 @pytest.mark.parametrize("silent", [False, True])
 def test_a_shared_call_is_wanted_until_its_last_request_is_aborted(stepped, silent):
-    rig = Rig(batch=2, stepped=stepped)
+    rig = Rig(batch=2, stepped=stepped, retries=0 if silent else 1)
     rig.submit("a", "b", "c")
     if not silent:
         rig.say(running=rig.tickets("a", "b"))
@@ -144,6 +147,50 @@ def test_a_shared_call_is_wanted_until_its_last_request_is_aborted(stepped, sile
     assert rig.survives()
     rig.abort("b")
     assert rig.replaced_after(30)
+
+
+@pytest.mark.parametrize("kind", [{}, {"batch": 4}, {"batch": 4, "stepped": True}])
+@pytest.mark.parametrize("hangs", ["a", "b"])
+def test_a_silent_worker_that_may_be_in_an_aborted_request_is_replaced(kind, hangs):
+    rig = Rig(**kind)
+    rig.worker.credit = 4
+    rig.submit("a", "b", "c")
+    rig.abort(hangs)
+    assert rig.replaced_after(30) and rig.errors() == {hangs: "aborted"}
+    rig.worker, rig.board.hung = rig.scheduler.add_worker(0, 4), []
+    rig.submit("impatient")
+    rig.abort("impatient")
+    assert rig.worker.holds == 1 and rig.survives(), "the others run alone, for as long as it takes"
+
+
+def test_a_session_is_not_lost_on_the_chance_that_a_silent_worker_is_in_an_aborted_request():
+    rig = Rig()
+    rig.worker.credit = 2
+    sessions.request_slots(rig.board, Session(None))
+    rig.submit("slow", "aborted")
+    rig.abort("aborted")
+    assert rig.survives()
+
+
+def test_a_worker_that_is_heard_from_is_not_silent():
+    rig = Rig()
+    rig.worker.credit = 2
+    rig.submit("streams", "aborted")
+    rig.abort("aborted")
+    for _ in range(5):
+        rig.wait(20)
+        rig.say()
+    assert rig.replaced_after(30)
+
+
+def test_timeout_s_does_not_cut_a_call_short_of_its_own_timeout():
+    rig = Rig(timeout_s=5)
+    rig.worker.calls[1] = "timed"
+    rig.say(running=m.Hook("save", call=1), call=1)
+    assert rig.survives()
+    rig.worker.calls[1] = "abandoned"
+    rig.wait(0)
+    assert rig.board.hung == [rig.worker]
 
 
 def test_progress_does_not_excuse_staying_in_an_aborted_request():
