@@ -141,6 +141,11 @@ class Controller:
 
     def _prime(self, replica: Replica) -> Operation[None]:
         worker, stripped = replica.worker, self.restarts.is_stripped(replica)
+        # A reload replaces every worker of the stage, so they agree whatever the files hold.
+        if worker is not None and replica.order is None:
+            under_way = self._in_flight[replica.position]
+            if reason := self.journal.overwritten(replica.position, under_way):
+                self._supervisor.down(replica, f"could not catch up: {reason}", self.calls.now)
         for procedure in list(self.journal.catching_up(replica.position, replica.order, stripped)):
             if replica.worker is not worker:
                 return
@@ -238,7 +243,8 @@ class Controller:
                 [repeated] = yield from self.calls.ask(procedure, [replica])
                 outcome.died, outcome.number = repeated.died, repeated.number
                 outcome.error = repeated.error and (
-                    f"could not repeat a `replay` call: {procedure.method} {repeated.error}"
+                    f"could not repeat a `replay` call: {procedure.method} {repeated.error}. "
+                    "To wake without it, call forget_replay first"
                 )
                 if repeated.error and outcome.worker is replica.worker:
                     replica.asleep = TAGS  # Its hook has run, and must not run twice.

@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import os
-import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, filterfalse
 from pathlib import Path
 
 from orchestrator.connectors.reader import read
 from orchestrator.runtime.calls import Outcome, Procedure
+from orchestrator.runtime.failures import log
 from orchestrator.runtime.replicas import Order
 from orchestrator.wire.messages import PROFILER_CALLS
 
 TAGS = frozenset({"weights", "kv_cache"})
 STATIC_ID = 0  # Of the adapter that a constructor loads from `lora_path`.
 _NUMBER_BYTES = 16
+_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npy", ".npz")
+
+Stamps = dict[Path, tuple[int, int]]
 
 
-@dataclass(frozen=True)
 class SourceFiles:
     """The file or folder that a call reads, which may have been overwritten by its replay."""
 
-    path: Path
-    read_at: float  # As `time.time` gives it.
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._at_call = _stamps(path)
+        self._read_again: dict[int, Stamps] = {}  # By position.
 
     @classmethod
     def at(cls, path: object) -> SourceFiles | None:
@@ -33,14 +37,32 @@ class SourceFiles:
         if not isinstance(path, str | os.PathLike):
             return None
         path = os.path.abspath(os.path.expanduser(path))
-        return cls(Path(path), time.time()) if os.path.exists(path) else None
+        return cls(Path(path)) if os.path.exists(path) else None
 
-    def changed(self) -> bool:
-        try:
-            files = [self.path, *self.path.rglob("*")]
-            return any(each.stat().st_ctime > self.read_at for each in files if not each.is_dir())
-        except OSError:
-            return True
+    def changed(self, position: int) -> bool:
+        """Whether they differ from what this stage's workers have read."""
+        return (
+            not self._read_again.get(position, self._at_call).items() <= _stamps(self.path).items()
+        )
+
+    def note_read_again(self, position: int) -> None:
+        self._read_again[position] = _stamps(self.path)
+
+
+def _stamps(path: Path) -> Stamps:
+    """The size and time of each file of weights. A trainer's logs and checkpoints don't count."""
+    try:
+        files = [path]
+        if path.is_dir():
+            in_parts = (path / "model_index.json").exists()  # As diffusers saves a pipeline.
+            files = [
+                each
+                for each in path.glob("*/*" if in_parts else "*")
+                if each.suffix in _WEIGHTS_SUFFIXES or each.name == "adapter_config.json"
+            ]
+        return {each: (each.stat().st_size, each.stat().st_mtime_ns) for each in files}
+    except OSError:
+        return {}
 
 
 @dataclass(eq=False)
@@ -109,22 +131,41 @@ class Journal:
         self._unsaved[position][name] = None
 
     def describe_drift(self, position: int) -> str:
-        """Sentences on how a new worker of this stage will differ from the old; or "", if not."""
-        sentences = []
-        if names := ", ".join(self._unsaved[position]):
-            sentences.append(
-                f"The new worker lacks these calls, which are not replayed: {names}. If one "
-                "changes the stage, make it again, and mark it @replayed or pass replay=KEY."
-            )
-        adapters = [entry for entry in self.adapters.values() if position in entry.positions]
-        calls: list[Entry | SavedCall] = [*adapters, *self._in_order(position)]
-        sentences += [
-            f"The new worker's {call.procedure.method} reads {call.files.path}, which has changed "
-            "since the other workers read it."
-            for call in calls
-            if call.files is not None and call.files.changed()
-        ]
-        return " ".join(sentences)
+        """How a new worker of this stage will differ from the old; or "", if it won't."""
+        if not (names := ", ".join(self._unsaved[position])):
+            return ""
+        return (
+            f"The new worker lacks these calls, which are not replayed: {names}. If one "
+            "changes the stage, make it again, and mark it @replayed or pass replay=KEY."
+        )
+
+    def overwritten(self, position: int, under_way: Iterable[Entry]) -> str | None:
+        """Why a new worker would get other weights than the stage's other workers have.
+
+        Files that every worker is about to read again, on waking or in a call, don't count.
+        """
+        calls: list[Entry | SavedCall] = [*self._adapters_at(position)]
+        if not (self.dropped and position in self._sleepers):
+            calls += self._in_order(position)
+        coming = {entry.files.path for entry in under_way if entry.files}
+        for call in calls:
+            if call.files and call.files.path not in coming and call.files.changed(position):
+                return (
+                    f"{call.procedure.method} read {call.files.path}, which has since been changed "
+                    "or deleted. Reload the stage to take the files as they are, or first drop "
+                    "that call with remove_lora or forget_replay"
+                )
+        return None
+
+    def _note_read_again(self, position: int, calls: Iterable[Entry | SavedCall]) -> None:
+        for call in calls:
+            if call.files and call.files.changed(position):
+                method, path = call.procedure.method, call.files.path
+                log.warning("%s was replayed from %s, which has changed since", method, path)
+                call.files.note_read_again(position)
+
+    def _adapters_at(self, position: int) -> list[Entry]:
+        return [entry for entry in self.adapters.values() if position in entry.positions]
 
     def forget_key(self, key: Hashable) -> bool:
         found = False
@@ -144,6 +185,7 @@ class Journal:
         """Every worker of the stage is new, so they all agree."""
         self._drop(position, lambda call: call.obsolete_in is order)
         self._unsaved[position].clear()
+        self._note_read_again(position, [*self._adapters_at(position), *self._in_order(position)])
 
     def catching_up(
         self, position: int, order: Order | None, stripped: bool
@@ -151,7 +193,7 @@ class Journal:
         """`order` is what the worker has loaded, if that is a reload under way."""
         if stripped:
             yield Procedure.of("remove_lora", STATIC_ID)
-        yield from (e.procedure for e in self.adapters.values() if position in e.positions)
+        yield from (entry.procedure for entry in self._adapters_at(position))
         if position in self.stacks:
             yield self.stacks[position]
         yield from self._calls_at(position, order)
@@ -189,10 +231,12 @@ class Journal:
         self.level, self.asleep = max(level, self.level), TAGS
 
     def wake(self, tags: frozenset[str]) -> None:
-        self.asleep -= tags
         if "weights" in tags:
             for position in list(self._saved):
                 self._drop(position, lambda call: call.passing)
+                if self.dropped and position in self._sleepers:
+                    self._note_read_again(position, self._in_order(position))
+        self.asleep -= tags
 
 
 def replay_key(procedure: Procedure, replay: Hashable, outcome: Outcome) -> Hashable:

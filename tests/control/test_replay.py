@@ -1,12 +1,14 @@
 """After any restart, the replicas of a stage are in one state, or the difference is named."""
 
 import asyncio
+import os
 import queue
+import signal
 
 import pytest
 
 from orchestrator import LoRARequest, RpcError, StartupError
-from support import kill_worker, log, run, until, values
+from support import kill_worker, log, run, until, values, workers
 
 
 def weights(omni):
@@ -125,20 +127,42 @@ def test_a_restart_names_the_calls_that_the_new_worker_lacks(start, toy, tmp_pat
     assert "lacks" not in message_after_killing(0), "since the reload, no worker has had them"
 
 
-def test_a_restart_names_the_files_that_have_been_overwritten_since_a_call(start, toy, tmp_path):
+@pytest.mark.parametrize("method", ["add_lora", "update_weights"])
+def test_a_new_worker_is_refused_weights_that_have_been_overwritten(start, toy, tmp_path, method):
     failures = queue.Queue()
-    omni = start(toy("Tunable"), keywords={"on_failure": failures.put})
-    files = [tmp_path / "adapter" / "weights", tmp_path / "step.safetensors"]
-    files[0].parent.mkdir()
-    for file in files:
+    stage = toy("Tunable", num_replicas=2, max_restarts=1)
+    omni = start(stage, keywords={"on_failure": failures.put})
+    folder = tmp_path / "output"
+    (folder / "checkpoint-1").mkdir(parents=True)
+    weights, *others = (folder / name for name in ("a.bin", "train.log", "checkpoint-1/a.bin"))
+    for file in (weights, *others):
         file.write_text("first")
-    omni.add_lora(LoRARequest("red", 1, str(files[0].parent)))
-    omni.collective_rpc("update_weights", args=(str(files[1]),))
-    kill_worker(omni)
-    assert "changed" not in failures.get(timeout=60).message
-    for file in files:
+    if method == "add_lora":
+        omni.add_lora(LoRARequest("red", 1, str(folder)))
+    else:
+        omni.collective_rpc("update_weights", args=(str(folder),))
+    for file in others:
         file.write_text("second")
+    weights.chmod(0o600)
     kill_worker(omni)
-    message = failures.get(timeout=60).message
-    assert f"add_lora reads {files[0].parent}, which has changed" in message
-    assert f"update_weights reads {files[1]}, which has changed" in message
+    failures.get(timeout=60)
+
+    weights.write_text("second")
+    os.kill(workers(omni, 0)[1]["pid"], signal.SIGKILL)
+    _death, refusal = (failures.get(timeout=60) for _ in range(2))
+    assert refusal.given_up and f"{method} read {folder}, which has since" in refusal.message
+    omni.reload(0)
+    kill_worker(omni)
+    assert [each["state"] for each in workers(omni, 0)] == ["ready", "ready"]
+
+
+def test_weights_may_be_overwritten_while_the_stage_has_dropped_them(start, toy, tmp_path, caplog):
+    omni = start(toy("Tunable"))
+    (file := tmp_path / "step.safetensors").write_text("first")
+    omni.collective_rpc("update_weights", args=(str(file),))
+    omni.sleep(level=2)
+    file.write_text("second")
+    kill_worker(omni)
+    omni.wake_up()
+    assert f"update_weights was replayed from {file}, which has changed" in caplog.text
+    kill_worker(omni)
