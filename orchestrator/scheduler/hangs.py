@@ -76,7 +76,7 @@ def next_deadline(board: Board) -> float:
     for worker in board.watched:
         due = min(due, _deadline(worker))
         if (abandoned := worker.abandoned) and (abandoned.blocks_others or not worker.stuck):
-            due = min(due, abandoned.since + _patience(worker))
+            due = min(due, abandoned.since + _patience(board, worker))
     return due
 
 
@@ -89,7 +89,7 @@ def overdue(board: Board) -> list[Worker]:
         if _deadline(worker) <= board.now:
             worker.stuck = _timed_out(worker)
             found.append(worker)
-        elif abandoned is not None and abandoned.since + _patience(worker) <= board.now:
+        elif abandoned is not None and abandoned.since + _patience(board, worker) <= board.now:
             work = abandoned.work
             where = work.name if isinstance(work, m.Hook) else "a request"
             seconds = board.now - abandoned.since
@@ -110,10 +110,16 @@ def _timed_out(worker: Worker) -> str:
     return f"did not return from {running.name} within timeout_s ({timeout_s:g} s)"
 
 
-def _patience(worker: Worker) -> float:
-    if worker.restarting and worker.limits.killable:
+def _patience(board: Board, worker: Worker) -> float:
+    if worker.restarting and worker.limits.killable and _loses_nothing(board, worker):
         return GRACE_S
     return max(ABANDONED_S, worker.limits.load_s)
+
+
+def _loses_nothing(board: Board, worker: Worker) -> bool:
+    """Whether it can be replaced with no request failing and no session lost."""
+    wanted = (each for each in worker.held.values() if each.state == RUNNING)
+    return not worker.sessions and all(recovery.can_rerun(board, each) for each in wanted)
 
 
 def _follow(board: Board, worker: Worker) -> None:
@@ -146,9 +152,7 @@ def _unwanted_work(board: Board, worker: Worker) -> m.Running:
     if worker.running:
         return ()
     # Its last answers may be unsent, and a batch may be smaller than it could have been.
-    wanted = (each for each in worker.held.values() if each.state == RUNNING)
-    harmless = not worker.sessions and all(recovery.can_rerun(board, each) for each in wanted)
-    return (min(worker.cancelled),) if harmless else ()
+    return (min(worker.cancelled),) if _loses_nothing(board, worker) else ()
 
 
 def _current_visits(worker: Worker) -> list[Visit]:

@@ -172,6 +172,16 @@ def test_a_session_is_not_lost_on_the_chance_that_a_silent_worker_is_in_an_abort
     assert rig.survives()
 
 
+@pytest.mark.parametrize(("retries", "limit"), [(1, 1), (0, 30)])
+def test_a_reload_hurries_a_worker_only_if_its_other_requests_can_run_again(retries, limit):
+    rig = Rig(retries=retries, batch=2)
+    rig.submit("aborted", "wanted")
+    rig.say(running=rig.tickets("aborted"))
+    rig.worker.closed = rig.worker.restarting = True
+    rig.abort("aborted")
+    assert rig.replaced_after(limit)
+
+
 def test_a_worker_that_is_heard_from_is_not_silent():
     rig = Rig()
     rig.worker.credit = 2
