@@ -49,7 +49,8 @@ class VoiceDetector:
         probabilities, self._hidden, self._cell = load_model().run(
             ["speech_probs", "hn", "cn"], inputs
         )
-        return np.asarray(probabilities, np.float32).ravel()
+        flat: NDArray[np.float32] = probabilities.ravel()
+        return flat
 
     def _amplified(self, frames: Samples) -> Samples:
         frames = frames - frames.mean(axis=1, keepdims=True)  # An offset would count as a peak.

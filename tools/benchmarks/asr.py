@@ -25,7 +25,7 @@ _PEERS = {"the pipeline": False, "the pipeline with timestamps": True}
 
 
 def run(quick: bool = False) -> Iterator[Row]:
-    from omni_run_stages.speech.asr import ASR
+    from omni_run_stages.speech.asr import ASR  # type: ignore[import-not-found]
 
     speech = list(clips.speech(2 if quick else 60))
     noises = list(clips.noises().values())[: 2 if quick else None]
