@@ -58,7 +58,8 @@ class VoiceDetector:
         for index, peak in enumerate(np.abs(frames).max(axis=1).tolist()):
             self._peak = max(peak, self._peak * _PEAK_DECAY, _TARGET_PEAK / _MOST_GAIN)
             gains[index] = _TARGET_PEAK / self._peak
-        return frames * gains
+        amplified: Samples = frames * gains
+        return amplified
 
 
 def find_speech(samples: Samples) -> list[tuple[int, int]]:
