@@ -77,6 +77,13 @@ def test_quiet_speech_is_heard_alone_and_after_loud_speech(question):
     assert word_errors(f"{QUESTION} Please call a doctor.", both) == 0
 
 
+def test_a_quiet_cry_gives_the_word_that_a_loud_one_does():
+    # Which word that is, is up to the model: whisper-tiny takes this voice's for "health".
+    cry = say("Help!").samples
+    loud, quiet = hear(Audio(cry, 22050), Audio(cry / 1000, 22050))
+    assert loud and quiet == loud
+
+
 def test_speech_after_whisper_s_last_timestamp_is_decoded_again(monkeypatch):
     # A limit on tokens makes Whisper stop in the second sentence, as fast speech in a language
     # with many tokens to a word does.
