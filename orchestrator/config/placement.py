@@ -23,6 +23,7 @@ THREAD_VARIABLES = (
     "OPENBLAS_NUM_THREADS",
     "RAYON_NUM_THREADS",
 )
+HOST_WORKERS = "OMNI_RUN_HOST_WORKERS"  # How many of the pipeline's processes share this host.
 
 
 class WorkerPlace(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,8 +73,9 @@ def place(
         )
     if problems and not lenient:
         raise ConfigError(problems[0])
+    processes = sum(stage.runtime.num_replicas * stage.runtime.group_size for stage in apart)
     workers = [
-        _replica(stage, replica, share, dealer.seen[stage.stage_id])
+        _replica(stage, replica, share, dealer.seen[stage.stage_id], processes)
         if stage.runtime.process
         else WorkerPlace(stage_id=stage.stage_id, replica=replica, inline=True, threads=cores)
         for stage in stages
@@ -111,14 +113,18 @@ def _chosen(
     return [replace(stage, runtime=replace(stage.runtime, devices=given)) for stage in stages]
 
 
-def _replica(stage: StageSpec, replica: int, share: int, seen: Sequence[Seen]) -> WorkerPlace:
+def _replica(
+    stage: StageSpec, replica: int, share: int, seen: Sequence[Seen], processes: int
+) -> WorkerPlace:
     ranks = stage.runtime.group_size
     mine = seen[replica * ranks : (replica + 1) * ranks]
-    leader, *followers = (_process(stage, replica, share, devices) for devices in mine)
+    leader, *followers = (_process(stage, replica, share, devices, processes) for devices in mine)
     return replace(leader, followers=tuple(followers))
 
 
-def _process(stage: StageSpec, replica: int, share: int, devices: Seen) -> WorkerPlace:
+def _process(
+    stage: StageSpec, replica: int, share: int, devices: Seen, processes: int
+) -> WorkerPlace:
     runtime = stage.runtime
     # Torch prefers MKL's variable to OpenMP's, so the ones we add follow one that the user set.
     threads = (
@@ -129,6 +135,7 @@ def _process(stage: StageSpec, replica: int, share: int, devices: Seen) -> Worke
     )
     insist = runtime.threads is not None or THREAD_VARIABLES[0] in runtime.env
     env = {name: str(threads) for name in THREAD_VARIABLES if insist or not os.environ.get(name)}
+    env[HOST_WORKERS] = str(processes)
     if devices is not None:
         env[VISIBLE] = ",".join(devices)
     return WorkerPlace(

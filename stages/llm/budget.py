@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 import torch
@@ -38,4 +39,6 @@ def _spare_memory(device: torch.device) -> int:
     """A share of what is free now, which leaves room for activations and for other stages."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
-    return host_memory().free // 4
+    # Caches grow only later, so workers that start together all see the same memory as free.
+    workers = int(os.environ.get("OMNI_RUN_HOST_WORKERS", 1))
+    return host_memory().free // max(4, workers + 1)

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator import ConfigError
 from orchestrator.config import placement
-from orchestrator.config.placement import THREAD_VARIABLES, place, usable_cores
+from orchestrator.config.placement import HOST_WORKERS, THREAD_VARIABLES, place, usable_cores
 
 TWO = "stage_args:\n  - name: a\n  - name: b\n"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -46,7 +46,9 @@ def probed(workers):
 def test_workers_share_the_cores(workers, overrides, threads):
     placed = workers(*overrides)
     assert [worker.threads for worker in placed] == threads
-    assert [w.env for w in placed] == [dict.fromkeys(THREAD_VARIABLES, str(n)) for n in threads]
+    count = {HOST_WORKERS: str(len(threads))}
+    expected = [dict.fromkeys(THREAD_VARIABLES, str(n)) | count for n in threads]
+    assert [w.env for w in placed] == expected
 
 
 def test_an_inline_stage_takes_no_share_and_changes_no_variable(workers):
@@ -60,11 +62,15 @@ def test_the_users_variables_are_respected_unless_the_file_says_otherwise(worker
     silent, given = workers("b.runtime.threads=4", "b.runtime.env={MKL_NUM_THREADS: 2, A: b}")
     assert (silent.threads, silent.env) == (
         3,
-        {"MKL_NUM_THREADS": "3", "OPENBLAS_NUM_THREADS": "3"},
+        {"MKL_NUM_THREADS": "3", "OPENBLAS_NUM_THREADS": "3", HOST_WORKERS: "2"},
     )
-    assert given.env == dict.fromkeys(THREAD_VARIABLES, "4") | {"MKL_NUM_THREADS": "2", "A": "b"}
+    others = {"MKL_NUM_THREADS": "2", "A": "b", HOST_WORKERS: "2"}
+    assert given.env == dict.fromkeys(THREAD_VARIABLES, "4") | others
     by_env, _ = workers("a.runtime.env.OMP_NUM_THREADS=5")
-    assert (by_env.threads, by_env.env) == (5, dict.fromkeys(THREAD_VARIABLES, "5"))
+    assert (by_env.threads, by_env.env) == (
+        5,
+        dict.fromkeys(THREAD_VARIABLES, "5") | {HOST_WORKERS: "2"},
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
 from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
 from orchestrator.config import cgroups
+from orchestrator.config.placement import HOST_WORKERS
 
 pytestmark = pytest.mark.models
 
@@ -212,8 +213,10 @@ def test_a_default_length_beyond_the_kv_budget_refuses_nothing(tiny, tmp_path):
     assert len(result.tokens) == 64 - len(PROMPT)
 
 
-def test_the_default_kv_budget_keeps_within_the_cgroups_limit(tiny, monkeypatch):
-    limit = cgroups.Memory(total=2**30, free=4 * 100 * TOKEN_BYTES)
+@pytest.mark.parametrize(("workers", "shares"), [(1, 4), (3, 4), (8, 9)])
+def test_the_default_kv_budget_keeps_within_the_cgroups_limit(tiny, monkeypatch, workers, shares):
+    monkeypatch.setenv(HOST_WORKERS, str(workers))
+    limit = cgroups.Memory(total=2**30, free=shares * 100 * TOKEN_BYTES)
     monkeypatch.setattr(cgroups, "_memory_limits", lambda root: [limit])
     with pytest.raises(InvalidRequest, match=r"the budget holds 100\."):
         run_one(LLM(tiny.folder), PROMPT, max_tokens=500)
