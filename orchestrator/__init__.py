@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         RpcError,
         StartupError,
     )
-    from orchestrator.media.decoding import decode_media
+    from orchestrator.media.decoding import decode_media, media_items
     from orchestrator.media.encoding import encode_media
     from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.chat import normalize_chat
@@ -57,6 +57,7 @@ __all__ = [
     "decode_media",
     "encode_media",
     "host_memory",
+    "media_items",
     "normalize_chat",
     "replayed",
 ]
@@ -68,7 +69,7 @@ _HOMES = {
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
     "config.cgroups": ("host_memory",),
     "connectors.stores": ("Connector",),
-    "media.decoding": ("decode_media",),
+    "media.decoding": ("decode_media", "media_items"),
     "media.encoding": ("encode_media",),
     "runtime.failures": ("WorkerFailure",),
     "wire.chat": ("normalize_chat",),

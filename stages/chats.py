@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
-from orchestrator import InvalidRequest, Request, normalize_chat
+from orchestrator import InvalidRequest, Request, media_items, normalize_chat
 
 Messages = list[dict[str, Any]]
 
@@ -42,18 +41,6 @@ def messages_of(prompt: Mapping[str, Any]) -> Messages:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InvalidRequest(f"messages[{index}] must be a dict with a role and content")
     return list(messages or ([{"role": "user", "content": text}] if text else []))
-
-
-def media_items(prompt: Mapping[str, Any], kind: str) -> list[Any]:
-    """The items of one kind in a prompt's `multi_modal_data`, as they were given."""
-    media = prompt.get("multi_modal_data")
-    if not isinstance(media, Mapping | None):
-        raise InvalidRequest(f"multi_modal_data must be a dict, not {type(media).__name__}")
-    items = media.get(kind) if media else None
-    if not isinstance(items, list | tuple):
-        return [] if items is None else [items]
-    is_pair = len(items) == 2 and isinstance(items[1], Real | Mapping)
-    return [items] if is_pair else list(items)  # A pair such as (samples, sample_rate) is one item.
 
 
 def parts_of(message: Mapping[str, Any]) -> list[Any]:

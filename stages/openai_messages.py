@@ -6,13 +6,12 @@ import base64
 import re
 from typing import Any
 
-from orchestrator import InvalidRequest, Request, decode_media, encode_media
+from orchestrator import InvalidRequest, Request, decode_media, encode_media, media_items
 
 from .chats import (
     Messages,
     is_part,
     is_raw,
-    media_items,
     messages_of,
     prompt_of,
     with_placeholders,

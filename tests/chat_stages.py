@@ -41,3 +41,10 @@ class Thinker(Stage):
 
 def count(text):
     return len(text)
+
+
+class Ears(Stage):
+    listens = True
+
+    def process(self, request):
+        return "heard"

@@ -144,6 +144,8 @@ class Call:
         chat = normalize_chat(given)
         if "prompt" in chat:  # It is not text, but the next turn as sound, for example.
             return chat
+        if self.front._only_listens and "audio" not in media_in(chat):
+            raise InvalidRequest("This model listens, so its prompt must hold audio.")
         if self.front._first_listens:  # Such a stage may take text for the path of a sound file.
             return {"prompt": "", **chat}
         if self.front._first_converses and chat["messages"][-1]["role"] != "user":

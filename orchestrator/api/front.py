@@ -77,6 +77,7 @@ class Front:
         self._sorter = ParamSorter(self._stages, loader.traits)
         first = [loader.traits[s.stage_id] for s in self._stages if not s.engine_input_source]
         self._first_listens = any(traits.listens for traits in first)
+        self._only_listens = self._first_listens and len(first) == len(self._stages)
         self._first_converses = any(traits.params_type == "SamplingParams" for traits in first)
         spec = ConnectorSpec(threshold=pipeline.shm_threshold_bytes)
         self._connector = connector_for(spec, engine.lend)

@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.cli.prompts import Prompt
 from orchestrator.config.contents import digest_bytes, digest_path
+from orchestrator.media.files import split_time_range
 from orchestrator.wire.chat import media_source
 
 _MARKS = (b'"multi_modal_data"', b'"messages"', b'"lora_request"')
@@ -26,7 +27,8 @@ def without_folders(line: bytes) -> bytes:
     if line.startswith(b"[") and any(mark in line for mark in _MARKS):
         for path in _input_paths(Prompt(*json.loads(line))):
             whole, bare = json.dumps(path), json.dumps(os.path.basename(path))
-            line = line.replace(whole.encode(), bare.encode())
+            for end in ('"', "#t="):
+                line = line.replace((whole[:-1] + end).encode(), (bare[:-1] + end).encode())
     return line
 
 
@@ -39,7 +41,8 @@ def _input_paths(prompt: Prompt) -> list[str]:
         # Only its media. What a user says, or a tool is called with, may be a mere "/".
         if isinstance(parts := message.get("content"), list):
             named += [found[1] for found in map(media_source, parts) if found]
-    return [text for text in _texts(named) if os.path.isabs(text) and os.path.exists(text)]
+    paths = [split_time_range(text)[0] for text in _texts(named) if os.path.isabs(text)]
+    return [path for path in paths if os.path.exists(path)]
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -13,7 +13,7 @@ import numpy as np
 from orchestrator.errors import InvalidRequest
 from orchestrator.media.containers import frames_of, main_track, open_container
 from orchestrator.media.encoding import channels_of
-from orchestrator.media.files import Budget
+from orchestrator.media.files import WHOLE, Budget, TimeRange
 from orchestrator.wire.values import MAX_CHANNELS, Audio, Video, as_array
 
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
@@ -51,20 +51,30 @@ def from_value(source: Any, name: str) -> Audio:
     return source
 
 
-def read(file: BinaryIO, name: str, budget: Budget, mono: bool) -> Audio:
-    if (audio := read_track(file, name, budget, mono=mono)) is None:
+def read(file: BinaryIO, name: str, budget: Budget, mono: bool, times: TimeRange) -> Audio:
+    if (audio := read_track(file, name, budget, mono=mono, times=times)) is None:
         raise InvalidRequest(f"{name} holds no sound.")
+    if times != WHOLE and not len(audio.samples):
+        raise InvalidRequest(f"{name} holds no sound from {times[0]:g} s on. Check the times.")
     return audio
 
 
 def read_track(
-    file: BinaryIO, name: str, budget: Budget, *, start_s: float | None = None, mono: bool = False
+    file: BinaryIO,
+    name: str,
+    budget: Budget,
+    *,
+    start_s: float | None = None,
+    mono: bool = False,
+    times: TimeRange = WHOLE,
 ) -> Audio | None:
     """A file's main sound track, if it has one, at the rate and channels that it starts with.
 
     `start_s` is when the file's video starts. The sound is padded or cut to start then too.
     With `mono` it is mixed down as it is decoded, so that a longer recording fits the budget.
+    Only the samples within `times` are kept. They are counted, since few formats seek exactly.
     """
+    first_s, last_s = times
     refusal = f"{name} cannot be decoded as sound. Give WAV, FLAC, MP3, Ogg, M4A or WebM."
     before = budget.reserved
     with open_container(file, refusal) as container:
@@ -76,9 +86,11 @@ def read_track(
         for packet in container.demux(track):  # Far quicker than decoding, so a refusal is prompt.
             # A long packet is a gap in the timestamps, which decodes to nothing.
             seconds += min(float((packet.duration or 0) * track.time_base), 1.0)
-            budget.reserve(before + int(seconds * rate) * channels * _SAMPLE_BYTES)
+            if seconds > last_s:
+                break
+            budget.reserve(before + int((seconds - first_s) * rate) * channels * _SAMPLE_BYTES)
     data = bytearray()  # It grows in place, where joining a list of arrays would take twice this.
-    delay_s = 0.0
+    delay_s, decoded = 0.0, 0
     with open_container(file, refusal) as container:
         for frame in _as_floats(frames_of(container, main_track(container, "audio"), refusal)):
             block = Audio(frame.to_ndarray().reshape(frame.samples, -1), frame.sample_rate)
@@ -90,9 +102,12 @@ def read_track(
                 silence = max(round(delay_s * rate), 0) * channels * _SAMPLE_BYTES
                 budget.reserve(before + silence)
                 data = bytearray(silence)
-            part = block.samples.tobytes()
+            start, end = (round(min(max(at * rate - decoded, 0), frame.samples)) for at in times)
+            part = block.samples[start:end].tobytes()
             budget.reserve(before + len(data) + len(part))
             data += part
+            if (decoded := decoded + frame.samples) >= last_s * rate:
+                break
     samples = np.frombuffer(data, np.float32).reshape(-1, channels)
     samples = samples[max(round(-delay_s * rate), 0) :]
     return Audio(samples[:, 0] if channels == 1 else samples, rate)

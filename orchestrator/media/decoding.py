@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from orchestrator.errors import InvalidRequest, suggest
-from orchestrator.media.files import Budget, is_file, open_file
+from orchestrator.media.files import WHOLE, Budget, TimeRange, is_file, open_file, split_time_range
 from orchestrator.wire.merge import type_of
 from orchestrator.wire.values import Audio, Video
 
@@ -37,7 +37,10 @@ def decode_media(kind: str, source: Any, name: str = "", *, keep_alpha: bool = F
     _check_kind(kind)
     name = name or f"The {kind}"
     if is_file(source):
-        source = decode_file(kind, source, name, Budget.of_machine(name))
+        times = WHOLE
+        if kind == "audio" and isinstance(source, str):
+            source, times = split_time_range(source)
+        source = decode_file(kind, source, name, Budget.of_machine(name), times=times)
     if kind == "image":
         from orchestrator.media import images
 
@@ -51,7 +54,15 @@ def decode_media(kind: str, source: Any, name: str = "", *, keep_alpha: bool = F
     return video.from_value(source, name)
 
 
-def decode_file(kind: str, source: Any, name: str, budget: Budget, *, mono: bool = False) -> Any:
+def decode_file(
+    kind: str,
+    source: Any,
+    name: str,
+    budget: Budget,
+    *,
+    mono: bool = False,
+    times: TimeRange = WHOLE,
+) -> Any:
     """What a file holds, from its path, bytes or data: URL. An image keeps its stored mode."""
     with open_file(source, name) as (file, name):
         if kind == "image":
@@ -61,24 +72,33 @@ def decode_file(kind: str, source: Any, name: str, budget: Budget, *, mono: bool
         if kind == "audio":
             from orchestrator.media import audio
 
-            return audio.read(file, name, budget, mono)
+            return audio.read(file, name, budget, mono, times)
         from orchestrator.media import video
 
         return video.read(file, name, budget)
 
 
+def media_items(prompt: Mapping[str, Any], kind: str) -> list[Any]:
+    """The items of one kind in a prompt's `multi_modal_data`, in order and not decoded."""
+    return [item for _, item in _attached(prompt, kind)]
+
+
 def items_of(prompt: Mapping[str, Any], kind: str) -> list[tuple[str, Any]]:
     """A prompt's media of one kind, in order and not yet decoded, each with its name for errors."""
+    found = _attached(prompt, kind)
+    if type_of(own := prompt.get("prompt")) == kind:
+        found += _named(own, "prompt")
+    return found
+
+
+def _attached(prompt: Mapping[str, Any], kind: str) -> list[tuple[str, Any]]:
     _check_kind(kind)
     attached = prompt.get(MEDIA)
     if not isinstance(attached, Mapping | None):
         raise InvalidRequest(
             f"{MEDIA} must be a dict such as {{'{kind}': ...}}, not {type(attached).__name__}"
         )
-    found = _named(attached.get(kind) if attached else None, f"{MEDIA}.{kind}")
-    if type_of(own := prompt.get("prompt")) == kind:
-        found += _named(own, "prompt")
-    return found
+    return _named(attached.get(kind) if attached else None, f"{MEDIA}.{kind}")
 
 
 def _named(items: Any, name: str) -> list[tuple[str, Any]]:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -14,6 +16,13 @@ from orchestrator.errors import InvalidRequest
 
 Charge = Callable[[int], None]
 """Counts bytes that are about to be allocated, and raises if there is no room for them."""
+
+TimeRange = tuple[float, float]
+"""A start and an end, in seconds."""
+
+WHOLE: TimeRange = (0.0, math.inf)
+_SECONDS = r"(\d{1,9}(?:\.\d*)?)"
+_TIME_FRAGMENT = re.compile(rf"#t={_SECONDS}(?:,{_SECONDS})?\Z")
 
 
 class Budget:
@@ -52,6 +61,13 @@ class Budget:
 
 def is_file(source: Any) -> bool:
     return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview)
+
+
+def split_time_range(path: str) -> tuple[str, TimeRange]:
+    """A path without its W3C media fragment, `#t=START` or `#t=START,END`, and those times."""
+    if not (found := _TIME_FRAGMENT.search(path)) or os.path.exists(path):
+        return path, WHOLE
+    return path[: found.start()], (float(found[1]), float(found[2] or math.inf))
 
 
 @contextmanager

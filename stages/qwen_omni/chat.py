@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from orchestrator import InvalidRequest
+from orchestrator import InvalidRequest, media_items
 
-from ..chats import Messages, is_part, media_items, messages_of, parts_of, with_placeholders
+from ..chats import Messages, is_part, messages_of, parts_of, with_placeholders
 
 # Qwen prescribes this system message for speech. The template's own default is another.
 SYSTEM_MESSAGE = (

@@ -4,11 +4,13 @@ import csv
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cli_support import results, run_here
 from prompt_support import read, shown
 
-from orchestrator import ConfigError
+from orchestrator import Audio, ConfigError, InvalidRequest, decode_media, encode_media
+from orchestrator.cli.inputs import digest_inputs
 
 STAGES = Path(__file__).parents[1] / "chat_stages.py"
 
@@ -152,7 +154,9 @@ def test_a_manifests_text_can_be_asked_for_and_a_file_to_be_written_is_no_record
         ({"conversations": [{"from": "human"}]}, r"conversations\[0\] must be"),
         ({"conversations": []}, "conversations has no turn of the user's"),
         ({"audio_filepath": "gone.wav", "text": "a"}, "there is no file 'gone.wav'"),
-        ({"audio_filepath": "a.wav", "offset": 4.5}, "offset picks a part of a file"),
+        ({"audio_filepath": "a.wav", "offset": -1}, "offset must be a number of seconds"),
+        ({"audio_filepath": "a.wav", "offset": 1, "duration": "x"}, "duration must be a number"),
+        ({"instruction": "a", "history": [["b"]]}, "history must be pairs"),
     ],
 )
 def test_a_row_that_cannot_run_rightly_is_a_bad_line(row, message):
@@ -164,7 +168,66 @@ def test_a_refusal_counts_the_lines_that_it_does_not_name():
     with pytest.raises(ConfigError) as caught:
         read(jsonl(*[{"prompt": "a"}, {"prompt": ""}] * 3000))
     assert str(caught.value).splitlines() == [
-        "rows.jsonl:2: the prompt is empty. Fill in 'prompt'. "
-        "Also on line 4, 6, 8, 10, 12, and 2,994 more.",
+        "rows.jsonl:2: the prompt is empty. Fill in 'prompt'. Also on line 4, 6, and 2,997 more.",
         "Mend the 3000 bad lines, or give --skip-invalid.",
     ]
+
+
+def test_a_refusal_of_many_files_is_short_and_starts_with_what_cannot_be_skipped():
+    rows = [{"prompt": "a"}, *({"prompt": "a", "seed": f"x{n}"} for n in range(30))]
+    names = [Path(jsonl(*rows)).rename(f"{n}.jsonl") for n in range(20)]
+    with pytest.raises(ConfigError) as caught:
+        read(*names, "gone.jsonl")
+    first, *middle, last = str(caught.value).splitlines()
+    assert "no prompt file 'gone.jsonl'" in first
+    assert (len(middle), last) == (4, "... and 19 more with problems, such as 1.jsonl.")
+
+
+def test_an_instructions_system_and_history_make_a_chat():
+    row = {"instruction": "c", "input": "d", "system": "Be brief.", "history": [["a", "b"]]}
+    bare = {"instruction": "e", "input": "", "system": "", "history": []}
+    messages = [{"role": "system", "content": "Be brief."}, *chat("a", "b", "c\n\nd")]
+    for name in (jsonl(row, bare), table(row, row.values(), bare.values())):
+        assert shown(name) == [{"messages": messages}, "e"]
+    values, _ = answers("Model", jsonl(row | {"system": None}))
+    assert values == [["[a|b|c\n\nd]"]]
+
+
+def test_a_path_beside_a_prompt_is_a_note():
+    media = recording("a.wav")
+    for name in (
+        jsonl({"prompt": "Hi", "path": "a.wav"}),
+        table(["Prompt", "path"], ["Hi", "a.wav"]),
+    ):
+        assert read(name)[0].value == {"prompt": "Hi", "path": "a.wav"}
+    assert read(jsonl({"prompt": "Hi", "audio_filepath": "a.wav"}))[0].value.items() > media.items()
+
+
+def test_a_manifests_offset_and_duration_pick_a_part_of_the_recording():
+    Path("a.wav").write_bytes(encode_media(Audio(np.linspace(-1, 1, 20 * 16000), 16000)))
+    whole = decode_media("audio", "a.wav").samples
+    spans = [(0, 1.5), (7.25, 10), (19, None), (None, 3), (25, 1)]
+    header = ["audio_filepath", "offset", "duration"]
+    cells = [["a.wav", *span] for span in spans]
+    for name in (
+        jsonl(*(dict(zip(header, row, strict=True)) for row in cells)),
+        table(header, *cells),
+    ):
+        rows = read(name)
+        *parts, beyond = [row.value["multi_modal_data"]["audio"] for row in rows]
+        expected = [whole[:24000], whole[116000:276000], whole[304000:], whole]
+        for part, samples in zip(parts, expected, strict=True):
+            np.testing.assert_array_equal(decode_media("audio", part).samples, samples)
+        with pytest.raises(InvalidRequest, match="no sound from 25 s on"):
+            decode_media("audio", beyond)
+    before = digest_inputs(rows[1])
+    Path("a.wav").write_bytes(b"another recording")
+    assert digest_inputs(rows[1]) != before
+
+
+def test_a_typed_chat_is_refused_by_a_pipeline_that_only_listens():
+    recording("a.wav")
+    name = jsonl({"messages": chat("a")}, {"messages": chat("a"), "audio": "a.wav"})
+    values, (typed, _) = answers("Ears", name, status=1)
+    assert values == [[], ["heard"]]
+    assert "must hold audio" in typed["error"]["message"]

@@ -214,8 +214,9 @@ def test_every_bad_line_of_every_file_is_named_and_can_be_skipped(tmp_path, json
         read(rows, tmp_path / "b.txt")
     assert shown(rows, tmp_path / "b.txt", skip_invalid=True) == ["a", "b"]
     for text in (str(caught.value), caplog.text):
-        named = ["jsonl:1-3:", "Also on line 5.", "other bad lines: 25-35.", "b.txt:2:"]
-        assert all(part in text for part in named + [f"jsonl:{n}:" for n in range(6, 25)])
+        named = ["jsonl:1-3:", "Also on line 5.", "other bad lines: 8-35.", "b.txt:2:"]
+        assert all(part in text for part in named + [f"jsonl:{n}:" for n in (6, 7)])
+        assert len(text.strip().splitlines()) == 6
     with pytest.raises(ConfigError, match="jsonl:1: not JSON"):
         read(jsonl("?"), skip_invalid=True)
 
@@ -261,6 +262,12 @@ def test_a_few_characters_of_shift_jis_are_not_taken_for_windows_1252(tmp_path, 
     with pytest.raises(ConfigError, match="shift_jis"):
         read(tmp_path / "a.txt")
     assert shown(tmp_path / "a.txt", encoding="shift_jis") == [text]
+
+
+@pytest.mark.parametrize("text", ["Öl", "ÖL", "ça", "20°C", '"år"'])
+def test_one_short_word_of_windows_1252_is_read(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
+    assert shown(tmp_path / "a.txt") == [text]
 
 
 def test_txt_prompts_are_lines_whatever_they_look_like(tmp_path):

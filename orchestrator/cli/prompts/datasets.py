@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from orchestrator.cli.prompts.base import BadRow, check_length
@@ -33,7 +35,10 @@ def interpret(column: str, known: dict[str, Any], others: Mapping[str, Any]) -> 
     """
     value = known.get("prompt")
     if column == "instruction" and isinstance(value, str):
-        known["prompt"] = value + instruction_input(others)
+        text = known["prompt"] = value + instruction_input(others)
+        if "messages" not in known and (earlier := _system(others) + _history(others)):
+            check_length(text)
+            known["messages"] = [*earlier, {"role": "user", "content": known.pop("prompt")}]
     if column not in CHAT_COLUMNS:
         return []
     if isinstance(value, str) and _LIST_CELL.match(value):
@@ -50,8 +55,8 @@ def interpret(column: str, known: dict[str, Any], others: Mapping[str, Any]) -> 
     ]
     if not any(message["role"] == "user" for message in messages):
         raise BadRow(f"{column} has no turn of the user's. Add one")
-    if isinstance(rules := others.get("system"), str) and rules and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": rules})
+    if messages[0]["role"] != "system":
+        messages = _system(others) + messages
     del known["prompt"]
     known["messages"], reference = split_reference(messages)
     known.update(reference)
@@ -74,6 +79,26 @@ def split_reference(messages: list[Message]) -> tuple[list[Message], dict[str, A
         return messages, {}
     answers = [each if each.get("tool_calls") else each.get("content") for each in messages[end:]]
     return messages[:end], {REFERENCE: answers if len(answers) > 1 else answers[0]}
+
+
+def _system(others: Mapping[str, Any]) -> list[Message]:
+    text = others.get("system")
+    return [{"role": "system", "content": text}] if isinstance(text, str) and text.strip() else []
+
+
+def _history(others: Mapping[str, Any]) -> list[Message]:
+    """LLaMA-Factory's earlier turns. A `history` that is no list is a column like any other."""
+    if not isinstance(pairs := structured("history", others.get("history")), list):
+        return []
+    messages: list[Message] = []
+    for pair in pairs:
+        match pair:
+            case [str(asked), str(answer)]:
+                messages.append({"role": "user", "content": asked})
+                messages.append({"role": "assistant", "content": answer})
+            case _:
+                raise BadRow('history must be pairs such as [["Hi", "Hello"]]')
+    return messages
 
 
 def _has_speaker(turn: Any) -> bool:
@@ -110,6 +135,23 @@ def is_transcript(column: str) -> bool:
     return bool(_TRANSCRIPT_COLUMN.search(column)) and "prompt" not in column
 
 
+def _time_fragment(row: Mapping[str, Any]) -> str:
+    """The `#t=START,END` that follows the path, if a NeMo row has an `offset`."""
+    if (start := _seconds(row, "offset")) is None:
+        return ""
+    duration = _seconds(row, "duration")
+    return f"#t={start:f},{start + duration:f}" if duration else f"#t={start:f}"
+
+
+def _seconds(row: Mapping[str, Any], column: str) -> float | None:
+    if (given := row.get(column)) is None or not (cell := str(given).strip()):
+        return None
+    with suppress(ValueError):
+        if 0 <= (seconds := float(cell.replace(",", "."))) < math.inf:
+            return abs(seconds)  # Not -0.0.
+    raise BadRow(f"{column} must be a number of seconds, 0 or more, not {cell[:40]!r}")
+
+
 class Recordings:
     """Finds the sound file that each row of a speech manifest names."""
 
@@ -121,9 +163,9 @@ class Recordings:
         """The file's path, or its name if it is missing. None if the row is not a manifest's.
 
         A column such as `path` may as well name a file that is to be written, so it counts only
-        once a file has been found, or beside Common Voice's `client_id`.
+        once a file has been found, or beside Common Voice's `client_id`, and never beside `prompt`.
         """
-        for column in RECORDING_COLUMNS:
+        for column in ("audio_filepath",) if "prompt" in row else RECORDING_COLUMNS:
             name, is_nemo = row.get(column), column == "audio_filepath"
             if not isinstance(name, str) or not (is_nemo or _SOUND_FILE.search(name)):
                 continue
@@ -131,7 +173,5 @@ class Recordings:
             self._found_any |= path is not None
             if not (self._found_any or is_nemo or "client_id" in row):
                 continue
-            if is_nemo and row.get("offset") not in (None, "", 0, "0", "0.0"):
-                raise BadRow("offset picks a part of a file, which is not supported. Cut the file")
-            return path or name
+            return (path or name) + (_time_fragment(row) if is_nemo else "")
         return None

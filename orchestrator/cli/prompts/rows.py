@@ -23,6 +23,7 @@ from orchestrator.cli.prompts.base import (
     plain,
 )
 from orchestrator.cli.prompts.values import PARAMS, check_modalities, parameter, structured
+from orchestrator.media.files import split_time_range
 from orchestrator.wire.chat import media_source, with_source
 
 MEDIA = ("audio", "image", "video")
@@ -204,9 +205,10 @@ class RowReader:
             return [self._media(each) if isinstance(each, str) else each for each in item]
         if not isinstance(item, str) or item.startswith(("http://", "https://", "data:")):
             return item
-        if (path := self._locate(item)) is None or os.path.isdir(path):
-            raise BadRow(f"there is no file {item[:200]!r}. Paths start from {self._source.folder}")
-        return path
+        name, _ = split_time_range(item)
+        if (path := self._locate(name)) is None or os.path.isdir(path):
+            raise BadRow(f"there is no file {name[:200]!r}. Paths start from {self._source.folder}")
+        return path + item.removeprefix(name)
 
     def _locate(self, name: str) -> str | None:
         tidy = name.strip().strip('"').replace("\\", "/")  # As Windows copies a path.

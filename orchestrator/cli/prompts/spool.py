@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from itertools import islice
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
@@ -23,8 +23,9 @@ from orchestrator.cli.flags import Hints, spelled
 from orchestrator.cli.prompts.base import Fault, Prompt
 from orchestrator.errors import ConfigError, OmniError
 
-_REASONS_SHOWN = 20
-_RUNS_SHOWN = 6  # For each reason.
+_FILES_SHOWN = 2
+_REASONS_SHOWN = 3  # For each file.
+_RUNS_SHOWN = 3  # For each reason.
 _NEEDS = {
     "prompt_column": "a table or JSON: nothing else given has columns",
     "no_header": "a table, such as a .csv file",
@@ -111,7 +112,7 @@ def read_prompts(
 
 def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, skip: bool) -> None:
     heeded: set[str] = set()
-    problems, fatal = [], False
+    reports: list[_Report] = []
     for name, as_text in files:
         from orchestrator.cli.prompts.sources import open_source  # `-p` needs no reader.
 
@@ -128,12 +129,13 @@ def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, sk
                 refusal = [f"{source.name} holds no prompts."]
         except ConfigError as error:
             refusal = [str(error)]
-        problems += faults.lines() + refusal
-        fatal |= bool(refusal) or prompts.count == before
+        if lines := faults.lines() + refusal:
+            reports.append(_Report(not refusal and prompts.count > before, source.name, lines))
         prompts.skipped += faults.count
         heeded |= source.heeded
     count = "bad line" if prompts.skipped == 1 else f"{prompts.skipped} bad lines"
-    if fatal:
+    problems = _summary(reports)
+    if not all(report.skippable for report in reports):
         raise ConfigError("\n".join(problems))
     if problems and not skip:
         raise ConfigError("\n".join([*problems, f"Mend the {count}, or give --skip-invalid."]))
@@ -142,6 +144,21 @@ def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, sk
             raise ConfigError(f"{spelled(name)} needs {_NEEDS[name]}.")
     if problems:
         logging.getLogger("omni_run").warning("%s\nSkipped the %s.", "\n".join(problems), count)
+
+
+class _Report(NamedTuple):
+    skippable: bool  # Whether --skip-invalid lets the rest of the file run.
+    name: str
+    lines: list[str]
+
+
+def _summary(reports: list[_Report]) -> list[str]:
+    """The problems of a few files, starting with those that cannot be skipped."""
+    reports = sorted(reports, key=lambda report: report.skippable)
+    lines = [line for report in reports[:_FILES_SHOWN] for line in report.lines]
+    if rest := reports[_FILES_SHOWN:]:
+        lines.append(f"... and {len(rest):,} more with problems, such as {rest[0].name}.")
+    return lines
 
 
 class _Faults:

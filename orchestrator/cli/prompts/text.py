@@ -31,7 +31,10 @@ _NOT_WESTERN = re.compile(
     rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]"  # Part of it is UTF-8.
     rb"|[a-z](?:[\x82-\x84\x86-\x8f]|[\xa3\xb3\xb9\xbf][a-z])"  # Letters on DOS, a Mac, in Polish.
 )
-_WESTERN_WORD = re.compile(rb"(?<![\x80-\xff])[A-Za-z][\x80-\xff]|[\x80-\xff][A-Za-z]{2}")
+_WESTERN_WORD = re.compile(
+    rb"(?<![\x80-\xff])[A-Za-z][\x80-\xff]|[\x80-\xff][A-Za-z]{2}"
+    rb"|(?<![@-\xff])[\xb0\xb5\xc0-\xff][A-Za-z](?![@-\xff])"  # A word of two, such as Öl or °C.
+)
 _BINARY = re.compile("[\x00-\x06\x0e-\x19]")
 _WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _FENCE = re.compile(r"\s*```\w*\s*")
