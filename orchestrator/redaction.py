@@ -16,9 +16,11 @@ import logging
 import math
 import os
 import re
+import sys
 import threading
-from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -67,7 +69,8 @@ class _Known:
     def __init__(self) -> None:
         self.all: tuple[str, ...] = ()
         self.in_results: tuple[str, ...] = ()  # Those that no answer holds for another reason.
-        self._lock = threading.Lock()
+        self.environment: dict[str, str] = {}  # As it was when it was last searched.
+        self._lock = threading.RLock()  # A signal handler may print.
 
     def add(self, secrets: set[str], in_results: set[str]) -> None:
         with self._lock:
@@ -81,20 +84,32 @@ _known = _Known()
 
 def remember_secrets(*settings: Any) -> None:
     """From here on, hide the secrets in these nested settings and in the environment."""
-    secrets, in_results = set[str](), set[str]()
-    for secret, level in _secrets_in([*settings, dict(os.environ)], "public"):
+    secrets, in_results, environment = set[str](), set[str](), dict(os.environ)
+    for secret, level in _secrets_in([*settings, environment], "public"):
         spellings = {each for each in _spellings(secret) if len(each) >= _SHORTEST}
         secrets |= spellings
         is_credential = level == "credential" and _is_distinctive(secret)
         if is_credential or (level != "unnamed" and _looks_random(secret)):
             in_results |= spellings
     _known.add(secrets, in_results)
+    _known.environment = environment
 
 
 def redact(text: str) -> str:
     """A message without known secrets, nor anything else that is written as a credential is."""
-    text = _hide(text, _known.all)
+    text = _hide_known(text)
     return _replace(text, [span[:2] for span in _written_secrets(text)], HIDDEN)
+
+
+def redact_standard_streams() -> None:
+    """For a worker: whoever relays its output does not know the variables that its stage sets."""
+
+    def write_redacted(write: Callable[[str], int], text: str) -> int:
+        write(_hide_known(text))
+        return len(text)
+
+    for stream in (sys.stdout, sys.stderr):
+        vars(stream)["write"] = partial(write_redacted, stream.write)
 
 
 def redact_result(text: str) -> str:
@@ -166,6 +181,13 @@ def _is_credential(key: str, value: Any) -> bool:
 
 def _is_flag(value: Any) -> bool:
     return value is None or isinstance(value, bool)
+
+
+def _hide_known(text: str) -> str:
+    with suppress(KeyError):  # Another thread is removing a variable.
+        if os.environ != _known.environment:  # As after a stage's `load_dotenv()`.
+            remember_secrets()
+    return _hide(text, _known.all)
 
 
 def _hide(text: str, secrets: tuple[str, ...]) -> str:

@@ -25,6 +25,21 @@ STAGES = """
             raise OSError(everything)
         return {"echo": everything}
 
+    os.environ["IMPORT_API_KEY"] = "SEK" + "RET_at_import"
+
+    class Late(Stage):
+        def __init__(self):
+            os.environ["LOAD_API_KEY"] = "SEK" + "RET_at_load"
+
+        def process(self, request):
+            os.environ["CALL_API_KEY"] = "SEK" + "RET_for_" + request.input
+            keys = " ".join(os.environ[f"{when}_API_KEY"] for when in ("IMPORT", "LOAD", "CALL"))
+            print("printed", keys)
+            logging.warning("logged %s", keys)
+            if request.input == "fail":
+                raise OSError(f"401 for {keys}")
+            return keys
+
     def die(text):
         print("working on", text)
         os._exit(3)
@@ -84,6 +99,14 @@ def test_no_secret_is_printed_or_saved(code, write_pipeline, tmp_path, monkeypat
     [fingerprint] = json.loads(written["out/run.json"])["identity"]["stages"].values()
     assert fingerprint["environment"]["runtime.env.STYLE"].startswith("scrypt:")
     assert "runtime.env.PGPASSWORD" not in fingerprint["environment"]
+
+
+def test_a_key_that_a_stage_puts_in_its_environment_is_hidden(code, write_pipeline, tmp_path):
+    words = (write_pipeline(stage("Late", code)), "-p", "fail", "-p", "a", "-o", tmp_path / "out")
+    done = omni_run(*words, status=1)
+    saved = "".join(each.read_text() for each in (tmp_path / "out").iterdir())
+    assert "SEKRET" not in done.stdout + done.stderr + saved
+    assert all(f"{how} <hidden>" in done.stderr for how in ("printed", "logged", "401 for"))
 
 
 @pytest.mark.parametrize(

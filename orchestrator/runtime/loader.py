@@ -19,6 +19,7 @@ from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.media.admission import InputMedia, stage_input_media
+from orchestrator.redaction import remember_secrets
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.replicas import Fleet, Order, Phase, Replica
 from orchestrator.wire import messages as m
@@ -91,6 +92,8 @@ class Loader:
         A headless worker is then sent away. The first to import a file sets the standard; before
         that, the master's own copy does.
         """
+        if used.variables:
+            remember_secrets({os.fsdecode(k): os.fsdecode(v) for k, v in used.variables.items()})
         theirs, standard = os.fsdecode(used.folder), self._code.setdefault(replica.position, {})
         ours = self._fleet.folder or theirs
         if SHIPPED in theirs.split(os.sep):

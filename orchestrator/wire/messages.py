@@ -448,6 +448,7 @@ class FilesUsed(msgspec.Struct, array_like=True):
     folder: bytes  # The pipeline's, on the worker's host.
     modules: dict[bytes, str]  # From each of the user's files to its digest.
     written: list[bytes]
+    variables: dict[bytes, bytes] = {}  # That it has set, so that no secret of theirs is saved.
 
 
 class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):

@@ -35,8 +35,10 @@ def boot() -> None:
             f"Run: {sys.executable} -m pip install {' '.join(missing)}"
         )
     del sys.argv[1:]  # The label is for `ps`. Model code that calls argparse must not see it.
+    from orchestrator.redaction import redact_standard_streams
     from orchestrator.worker.process import main
 
+    redact_standard_streams()
     main(settings)
 
 

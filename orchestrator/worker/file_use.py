@@ -1,7 +1,8 @@
-"""Which of the user's modules a stage has imported, and which files it writes.
+"""Which of the user's modules a stage has imported, which files it writes and which variables it sets.
 
-Both go to the orchestrator with the worker's next report, and so no later than any result that
-depends on them. They complete the stage's fingerprint (`config/fingerprint.py`).
+All go to the orchestrator with the worker's next report, and so no later than any result that
+depends on them. The files complete the stage's fingerprint (`config/fingerprint.py`), and the
+variables may hold secrets that must not be saved.
 """
 
 from __future__ import annotations
@@ -47,6 +48,8 @@ class FileUse:
         self._packages = {ref.module.partition(".")[0] for ref in refs if ref.module}
         self._watched: tuple[str, ...] = ()
         self._written: set[str] = set()
+        self._inherited = dict(os.environ)
+        self._variables: list[tuple[Any, Any]] = []
         self._module_count = 0
         with _lock:
             _forget_edited_modules(self._roots)
@@ -57,20 +60,26 @@ class FileUse:
     def watch_writes(self, settings: Any) -> None:
         """Report the writes to the files that these nested settings name, and in the folders."""
         self._watched = tuple(path for _, path in named_paths(settings))
-        if self._watched:
-            _start_auditing()
-            _watchers.add(self)
+        self._variables += os.environ.items() - self._inherited.items()
+        _start_auditing()
+        _watchers.add(self)
 
     def take(self) -> m.FilesUsed | None:
         """What is new since the last call."""
-        if len(sys.modules) == self._module_count and not self._written:
+        if len(sys.modules) == self._module_count and not self._written and not self._variables:
             return None
         written = [self._written.pop() for _ in range(len(self._written))]
         modules = self._new_modules() if len(sys.modules) != self._module_count else {}
-        if not modules and not written:
+        assigned = [self._variables.pop(0) for _ in range(len(self._variables))]
+        if not modules and not written and not assigned:
             return None
         digests = {os.fsencode(file): digest for file, digest in modules.items()}
-        return m.FilesUsed(os.fsencode(self._folder), digests, [*map(os.fsencode, written)])
+        variables = {os.fsencode(name): os.fsencode(value) for name, value in assigned}
+        paths = [*map(os.fsencode, written)]
+        return m.FilesUsed(os.fsencode(self._folder), digests, paths, variables)
+
+    def on_variable(self, name: str | bytes, value: str | bytes) -> None:
+        self._variables.append((name, value))
 
     def on_write(self, path: str) -> None:
         if any(is_inside(path, watched) for watched in self._watched):
@@ -164,6 +173,10 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "os.remove" and arguments[1] == -1:
         paths = arguments[:1]
     else:
+        if event == "os.putenv":
+            with suppress(RuntimeError):  # Another stage is starting.
+                for watcher in _watchers:
+                    watcher.on_variable(*arguments)
         return
     for path in paths:
         with suppress(TypeError, OSError, RuntimeError):  # A descriptor has no path.
