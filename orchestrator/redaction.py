@@ -61,6 +61,7 @@ _YAML_ENTRY = rf"""{_NAME}["']?:\s+(?P<value>"[^"]*"|'[^']*'|\[[^]]*]|\{{[^}}]*}
 # Three bare words in a row, or a run of Chinese, Japanese or Korean.
 _PROSE = r"(?<!\S)([^\W\d]+[,.]?\s+){3}|[\u3040-\u9fff\uac00-\ud7af]{4}"
 _SHORTEST = 6  # A shorter secret could be part of anything.
+_SHORTEST_PART = 8  # Of a secret that has been cut short.
 
 
 class _Known:
@@ -187,7 +188,25 @@ def _hide_known(text: str) -> str:
     with suppress(KeyError):  # Another thread is removing a variable.
         if os.environ != _known.environment:  # As after a stage's `load_dotenv()`.
             remember_secrets()
-    return _hide(text, _known.all)
+    text = _hide(text, _known.all)
+    return _replace(text, [span for key in _known.in_results for span in _parts(text, key)], HIDDEN)
+
+
+def _parts(text: str, secret: str) -> Iterator[tuple[int, int]]:
+    """Where the text has the secret's start or its end, as a message that is cut short does."""
+    for step in (1, -1):
+        if secret[::step][:_SHORTEST_PART][::step] not in text:
+            continue
+        if "://" in secret or os.path.isdir(os.path.dirname(secret)):
+            return  # It only says where a credential is, and other places are spelled alike.
+        within, key = text[::step], secret[::step]
+        for found in re.finditer(re.escape(key[:_SHORTEST_PART]), within):
+            start = found.start()
+            rest = within[start : start + len(key)]
+            part = os.path.commonprefix([key, rest])[::step]  # noqa: RUF071 (they are no paths)
+            if _is_distinctive(part):
+                start = start if step == 1 else len(text) - start - len(part)
+                yield start, start + len(part)
 
 
 def _hide(text: str, secrets: tuple[str, ...]) -> str:
@@ -273,10 +292,12 @@ def _nested_secrecy(outer: Secrecy, own: Secrecy) -> Secrecy:
 
 def _spellings(secret: str) -> Iterator[str]:
     """As it is, as JSON, a repr and a URL write it, and line by line."""
-    from urllib.parse import quote, unquote
+    from urllib.parse import quote, quote_plus, unquote
 
     yield from (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret))
-    yield quote(secret, safe="", errors="replace")
+    yield json.dumps(secret)[1:-1].replace("/", "\\/")
+    for quoted, safe in ((quote, ""), (quote, "/"), (quote_plus, "")):
+        yield quoted(secret, safe=safe, errors="replace")
     yield from filter(_is_distinctive, map(str.strip, secret.splitlines()))
 
 

@@ -2,13 +2,17 @@
 
 import json
 import logging
+import reprlib
 import textwrap
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from cli_support import omni_run
 
 from orchestrator import ConfigError, Omni
+from orchestrator.cli.prompts import Prompt
+from orchestrator.cli.results import build_result
 from orchestrator.redaction import redact, redact_result, remember_secrets, without_credentials
 from support import run, stage, until
 
@@ -39,6 +43,9 @@ STAGES = """
             if request.input == "fail":
                 raise OSError(f"401 for {keys}")
             return keys
+
+    def pack(text):
+        return [text.encode(), bytes([255]) + text.encode()]
 
     def die(text):
         print("working on", text)
@@ -131,6 +138,25 @@ def test_our_log_hides_secrets_in_arguments_and_tracebacks(caplog):
     error = OSError(secret)
     logging.getLogger("omni_run").warning("%d%% of %s", 5, secret, exc_info=error)
     assert "5% of <hidden>" in caplog.text and "OSError: <hidden>" in caplog.text
+
+
+def test_a_key_is_hidden_when_it_is_escaped_or_cut_short():
+    remember_secrets({"api_key": (key := "zq-7Hw/Xk29+fLp0/Rt5Vb8Nm3Jd6Ys1Gc4")})
+    assert redact(key.replace("/", "\\/")) == redact_result(quote(key)) == "<hidden>"
+    assert redact(f"invalid literal: 'xx{key[:14]}") == "invalid literal: 'xx<hidden>"
+    assert redact(reprlib.repr(key)) == "'<hidden>...<hidden>'"
+
+
+def test_a_word_or_a_folder_that_a_credential_starts_with_stays(tmp_path):
+    remember_secrets({"password": "postgres-9Xk2", "credentials": f"{tmp_path}/gone.json"})
+    assert redact(text := f"postgres is not in {tmp_path}/gold") == text
+
+
+def test_bytes_that_are_text_are_saved_without_secrets(start, code):
+    remember_secrets({"api_key": (key := "SEKRET_in_bytes")})
+    outputs = run(start(stage("pack", code)), key)
+    saved = build_result(0, Prompt("a"), outputs).files
+    assert list(saved.values()) == [b"<hidden>", b"\xff" + key.encode()]
 
 
 def test_a_password_that_is_an_ordinary_word_changes_no_result():

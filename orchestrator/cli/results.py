@@ -7,6 +7,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -157,6 +158,9 @@ class _Saver:
 
     def _save(self, kind: str, value: Any) -> str:
         suffix, encode = FORMATS[kind]
+        if isinstance(value, bytes):
+            with suppress(UnicodeDecodeError):  # Any other format would be broken by an edit.
+                value = redact_result(value.decode()).encode()
         earlier = self._counts[kind] = self._counts.get(kind, -1) + 1
         path = f"{kind}/{self._index:06d}{f'-{earlier}' if earlier else ''}.{suffix}"
         self.files[path] = encode(value)

@@ -1,4 +1,4 @@
-"""Which of the user's modules a stage has imported, which files it writes and which variables it sets.
+"""The user's modules that a stage imports, the files that it writes and the variables it sets.
 
 All go to the orchestrator with the worker's next report, and so no later than any result that
 depends on them. The files complete the stage's fingerprint (`config/fingerprint.py`), and the
