@@ -95,7 +95,8 @@ class OutputFolder:
         self.journal.put_in_order(path / RESULTS)
 
     def add(self, results: Sequence[Result]) -> None:
-        if self.path is not None and self._catch_up():  # Before any result that depends on it.
+        # Before any result that depends on it.
+        if self.path is not None and results and (self._catch_up() | self.manifest.add_edits()):
             write_whole(self.path / MANIFEST, [self.manifest.encode()])
         for name, data in (each for result in results for each in result.files.items()):
             if (path := self.path) is None:
@@ -109,6 +110,7 @@ class OutputFolder:
         if self.path is not None:
             self.journal.put_in_order(self.path / RESULTS)
             self._figures = summary, machine
+            self.manifest.add_edits(at_end=True)
             write_whole(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
 
     def note_last_writes(self) -> None:

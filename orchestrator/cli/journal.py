@@ -31,6 +31,7 @@ class _Line(msgspec.Struct, gc=False):
     status: str
     outputs: list[_Entry]
     files: list[str] = []
+    file_sizes: list[int] = []
     inputs: str | None = None
 
 
@@ -130,8 +131,13 @@ class Journal:
 
 
 def finished_index(line: bytes, folder: Path) -> int:
-    """The index of a whole, successful result whose files are all there; otherwise -1."""
+    """The index of a whole, successful result whose files are all whole; otherwise -1."""
     row = parse(line, _Line)
     if row is None or row.status != "ok" or not line.endswith(b"\n"):
         return -1
-    return row.index if all(os.path.isfile(folder / name) for name in row.files) else -1
+    # Format version 1 has no sizes. Of its files, only saved `bytes` can rightly be empty.
+    sizes = row.file_sizes or [int(not name.endswith(".bin")) for name in row.files]
+    for name, size in zip(row.files, sizes, strict=False):
+        if not os.path.isfile(folder / name) or os.path.getsize(folder / name) < size:
+            return -1
+    return row.index

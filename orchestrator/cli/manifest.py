@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import time
 from collections import deque
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +25,7 @@ from orchestrator.config.graph import Pipeline
 from orchestrator.redaction import redact_settings
 
 FORMAT_VERSION = 2
+_SEARCH_SHARE = 0.02  # The most of a run's time that goes into looking for edited inputs.
 
 
 class _Identity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -65,6 +67,8 @@ class Manifest:
         self._earlier: _Stored | None = None
         self._salt = os.urandom(16).hex()
         self._reports = deque[tuple[int, dict[str, str], list[str]]]()
+        self._next_search = 0.0
+        self._has_unchecked_results = False
         self._prompts = prompts
         self._digests: dict[int, str] = {}
         self._digest(count)  # Not later: the prompts are being read by then.
@@ -125,6 +129,18 @@ class Manifest:
             for each in self._stages.values():  # Another stage's arguments may name the file too.
                 each.add_writes(written)
         return self._encoded_stages() != before, changed
+
+    def add_edits(self, *, at_end: bool = False) -> bool:
+        """Before results are saved, and after the last. Returns whether any input is marked."""
+        started = time.monotonic()
+        if at_end and not self._has_unchecked_results:
+            return False
+        self._has_unchecked_results = not at_end and started < self._next_search
+        if self._has_unchecked_results:
+            return False
+        edited = [each.add_edits() for each in self._stages.values()]
+        self._next_search = started + (time.monotonic() - started) / _SEARCH_SHARE
+        return any(edited)
 
     def add_downloads(self, *, accept: bool) -> list[str]:
         """Once the stages have loaded. Returns what has changed."""

@@ -75,6 +75,7 @@ def build_result(
     }
     if result.files:
         line["files"] = list(result.files)
+        line["file_sizes"] = [*map(len, result.files.values())]
     if inputs is not None:
         line["inputs"] = inputs
     result.line = encode_line(line)

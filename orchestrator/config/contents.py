@@ -39,6 +39,16 @@ def digest_file(path: str) -> str | None:
         return None
 
 
+def file_version(path: str) -> tuple[int, ...] | None:
+    """Changes with every write, even one that restores the content. None for no regular file."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return version if stat.S_ISREG(status.st_mode) else None
+
+
 def digest_path(path: str, skip: Callable[[str], bool] = lambda name: False) -> dict[str, str]:
     """The digest of each file in a folder, by its path from there; or of one file, under "".
 

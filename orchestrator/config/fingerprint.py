@@ -27,6 +27,7 @@ from orchestrator.config.contents import (
     digest_bytes,
     digest_file,
     digest_path,
+    file_version,
     is_hidden,
     is_inside,
     named_paths,
@@ -50,6 +51,7 @@ _OUTPUT_KEY = (
     rf"(logs?|logging|out|outputs?|save|results?|report|stats|metrics|trace|db){_PATH_WORD}"
 )
 _ANY_NEW = "/"  # Among the names that a stage writes: any new file; or "/.npy", any with a suffix.
+_EDITED = "edited during the run"  # In the place of a digest, so that no content matches it.
 _SLOW = "scrypt:"
 _SECTIONS = ("engine_args", "default_sampling_params")
 _STAGES = "stage_args"
@@ -105,6 +107,11 @@ class Dependencies:
         for name, value in without_credentials(stage.runtime.env).items():
             found.environment[f"runtime.env.{name}"] = _slow_digest(f"{name}={value}", salt)
         found.files = {key: files for key in self._paths if (files := self._inputs(key))}
+        self._versions = {
+            (key, name): file_version(self._file(key, name))
+            for key, files in found.files.items()
+            for name in files
+        }
 
         self._changed_code = []
         for name, digest in earlier.code.items():
@@ -128,9 +135,9 @@ class Dependencies:
             *self._changed_code,
             *map(self._label, _differing(old.environment, new.environment)),
         ]
-        for key, path in self._paths.items():
+        for key in self._paths:
             for name in _differing(old.files.get(key, {}), new.files.get(key, {})):
-                file = os.path.join(path, name).rstrip(os.sep)
+                file = self._file(key, name)
                 found.append(project_name(file, self._folder) or file)
         return found + _other_commits(old.commits, new.commits)
 
@@ -141,6 +148,21 @@ class Dependencies:
                 name = project_name(path, named)
                 if is_inside(path, named) and not is_hidden(name) and not self._is_output(path):
                     self._note_written(key, name)
+
+    def add_edits(self) -> bool:
+        """Mark the inputs that were written since the start, as results may be of either content.
+
+        Returns whether there was a new one.
+        """
+        has_news = False
+        for (key, name), version in self._versions.items():
+            files = self.fingerprint.files.get(key, {})
+            if (
+                files.get(name, _EDITED) != _EDITED
+                and file_version(self._file(key, name)) != version
+            ):
+                files[name], has_news = _EDITED, True
+        return has_news
 
     def add_modules(self, modules: Mapping[str, str], *, accept: bool) -> list[str]:
         """Add the files that a worker has imported, with their digests.
@@ -211,6 +233,9 @@ class Dependencies:
             has_inputs = files and not re.fullmatch(_OUTPUT_KEY, key)
             names.add(_new_files_like(name) if has_inputs else _ANY_NEW)
 
+    def _file(self, key: str, name: str) -> str:
+        return os.path.join(self._paths[key], name) if name else self._paths[key]
+
     def _inputs(self, key: str) -> dict[str, str]:
         path, written = self._paths[key], self.fingerprint.written.get(key, ())
         if re.fullmatch(_SCRATCH_KEY, key) and os.path.isdir(path):
@@ -221,7 +246,7 @@ class Dependencies:
             is_added = _ANY_NEW in written or _new_files_like(name) in written
             if name in written or (is_added and name not in known):
                 return True
-            return self._is_output(os.path.join(path, name) if name else path)
+            return self._is_output(self._file(key, name))
 
         return digest_path(path, skip)
 

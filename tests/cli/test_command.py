@@ -46,6 +46,7 @@ def test_a_run_fills_the_folder_and_prints_its_results(monkeypatch):
             {"stage_id": 1, "type": "audio", "path": "audio/000000.wav"},
         ],
         "files": ["audio/000000.wav"],
+        "file_sizes": [Path("out/audio/000000.wav").stat().st_size],
         "extra": {"topic": "science"},
     }
     assert second["id"] == "1"

@@ -157,6 +157,34 @@ def test_after_a_kill_the_stages_own_write_is_told_from_an_edit_during_the_run()
     assert run_here(*RUN, "-p", "b").stdout == "a\nb\n"
 
 
+def test_a_file_that_is_edited_during_a_run_and_then_restored_is_refused():
+    code = """
+        import os, time
+        def say(text, words):
+            while text == "b" and not os.path.exists("go"):
+                time.sleep(0.01)
+            return open(words).read()
+    """
+    entry = {"stage_type": "toys.py:say", "engine_args": {"words": "w.txt"}}
+    write({"toys.py": code, "w.txt": "old"}, entry)
+    with started(*(words := (*RUN, "-p", "b"))) as process:
+        assert process.stdout.readline() == "old\n"
+        write({"w.txt": "new", "go": ""})
+        assert process.communicate()[0] == "new\n"
+    write({"w.txt": "old"})
+    assert "a change to w.txt." in run_here(*words, status=2).stderr
+    run_here(*words, "--keep-results")
+    assert "2 of 2 prompts are done" in run_here(*words).stderr
+
+
+def test_a_row_runs_again_if_a_saved_file_was_cut_short():
+    write({"toys.py": "def say(text): return text[1:].encode()"}, {"stage_type": "toys.py:say"})
+    run_here(*(words := (*RUN, "-p", "bcd", "-p", "efg")))  # The first file is rightly empty.
+    write({"out/data/000001.bin": "", "out/data/000002.bin": "f"})
+    assert "1 of 3 prompts are done" in run_here(*words).stderr
+    assert [each.read_text() for each in sorted(Path("out/data").iterdir())] == ["", "cd", "fg"]
+
+
 def test_a_database_that_c_code_writes_does_not_stop_a_resume():
     code = """
         import sqlite3
