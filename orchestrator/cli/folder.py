@@ -23,6 +23,7 @@ from orchestrator.cli.inputs import digest_inputs
 from orchestrator.cli.journal import Journal, finished_index
 from orchestrator.cli.manifest import Manifest, read_stored
 from orchestrator.cli.prompts import Prompt, Prompts
+from orchestrator.cli.renumbering import Renumbering
 from orchestrator.cli.results import MEDIA_PATH, Result
 from orchestrator.config.fingerprint import listed
 from orchestrator.errors import ConfigError, OmniError
@@ -43,6 +44,7 @@ class OutputFolder:
         self._keep_results = keep_results
         self._figures: tuple[dict[str, Any], ...] = ()  # Of `run.json`, once the run has ended.
         self._lock = ExitStack()
+        self._renumbering: Renumbering | None = None
         self._made = False
         self._overwriting = False
 
@@ -78,6 +80,8 @@ class OutputFolder:
         self._catch_up()
         self._check(self.manifest.add_downloads(accept=self._accepts_changes))
         (path / REPORT).unlink(missing_ok=True)
+        if self._renumbering is not None:
+            self._renumbering.move([*_media_in(path)])
         if self.kept:
             self.journal.put_in_order(path / RESULTS)
         else:
@@ -133,7 +137,9 @@ class OutputFolder:
 
     def _resume(self, path: Path) -> None:
         self._renew_journal()
-        if (path / RESULTS).exists():
+        if self.manifest.needs_renumbering:
+            self._renumber(path)
+        elif (path / RESULTS).exists():
             self.kept = self.journal.adopt(path / RESULTS)
         if self.manifest.resumed_from_version1:
             self._upgrade_results(path)
@@ -142,6 +148,16 @@ class OutputFolder:
         if not self.kept:
             self._renew_journal()
             self.manifest.kept_despite.clear()
+
+    def _renumber(self, path: Path) -> None:
+        self._renumbering = found = Renumbering(path, self._prompts)
+        if found.removed and not self._keep_results:
+            raise ConfigError(
+                f"{path} holds results for {listed(found.removed)}, no longer among the prompts. "
+                "Drop those and keep the others with --keep-results, or name another folder."
+            )
+        self.journal.append(results := found.results())
+        self.kept = len(results)
 
     def _finished(self, journal: Journal) -> Iterator[tuple[int, Prompt]]:
         return self._prompts.first(self.manifest.count, skip=lambda index: not journal.has(index))

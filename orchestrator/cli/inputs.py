@@ -22,6 +22,16 @@ def digest_inputs(prompt: Prompt) -> str | None:
     return digest_bytes(ascii([sorted(digest_path(path).items()) for path in paths]).encode())
 
 
+def lone_media_file(prompt: Prompt) -> str | None:
+    """The file's bare name, if the prompt is one media file and nothing else."""
+    match prompt.value:
+        case {"multi_modal_data": dict(media), **others} if prompt == Prompt(prompt.value):
+            match [*media.values(), *others]:
+                case [str(path)] if media and os.path.isabs(path):
+                    return os.path.basename(path)
+    return None
+
+
 def without_folders(line: bytes) -> bytes:
     """A line of the prompts' spool with its files' bare names, so that they can be moved."""
     if line.startswith(b"[") and any(mark in line for mark in _MARKS):

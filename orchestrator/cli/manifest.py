@@ -16,7 +16,7 @@ import msgspec
 from orchestrator.cli import version1
 from orchestrator.cli.arguments import STATS
 from orchestrator.cli.files import MANIFEST, REPORT, RESULTS, parse
-from orchestrator.cli.inputs import without_folders
+from orchestrator.cli.inputs import lone_media_file, without_folders
 from orchestrator.cli.prompts import Prompts
 from orchestrator.cli.results import MEDIA_PATH
 from orchestrator.config.contents import is_inside, project_name
@@ -31,6 +31,7 @@ _SEARCH_SHARE = 0.02  # The most of a run's time that goes into looking for edit
 class _Identity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompts: str
     prompt_count: int
+    media_files: bool = False  # Each prompt is a `lone_media_file`.
     modalities: list[str] = []
     salt: str = ""
     folder: str = ""  # The project's, if a stage has code outside it.
@@ -59,6 +60,8 @@ class Manifest:
         self.changed_sources: list[str] = []  # Code, files and variables, since the stored run.
         self.kept_despite: list[str] = []  # Those that have changed under results that were kept.
         self.prompts_name_files = False
+        self.needs_renumbering = False  # Media files have been added, removed or moved.
+        self._media_files = all(lone_media_file(each) for _, each in prompts.first(prompts.count))
         self._pipeline = pipeline
         self._modalities = sorted(modalities or ())
         self._settings = pipeline.keywords | (
@@ -84,8 +87,9 @@ class Manifest:
     def resume(self, stored: bytes) -> str | None:
         """Go on from a folder's `run.json`, or say why its results are another run's.
 
-        Prompts added at the end are no difference, and nor is a lower `--limit`. Whether results
-        can be kept in spite of `changed_sources` is the caller's to decide.
+        Prompts added at the end are no difference, and nor is a lower `--limit`, or any change
+        to a list of media files. Whether results can be kept in spite of `changed_sources` is the
+        caller's to decide.
         """
         if (earlier := read_stored(stored)) is None:
             return "a run.json that this version of omni-run did not write"
@@ -97,9 +101,12 @@ class Manifest:
                 f"the results of another pipeline or other settings (changed: {listed(settings)})"
             )
         count = identity.prompt_count
+        if identity.media_files and self._media_files:
+            self.needs_renumbering = identity.prompts != self._digest(max(count, 0))
+            count = self._prompts.count if self.needs_renumbering else count
         if not 0 <= count <= self._prompts.count:
             return f"the results of other prompts ({count:,} of them, not {self._prompts.count:,})"
-        if not self._has_same_prompts(identity.prompts, count):
+        if not self.needs_renumbering and not self._has_same_prompts(identity.prompts, count):
             return "the results of other prompts (new ones may be added only at the end)"
         self.count, self.kept_despite = max(count, self.count), list(earlier.kept_despite)
         self._digest(self.count)
@@ -167,6 +174,7 @@ class Manifest:
         identity = _Identity(
             prompts=self._digest(self.count),
             prompt_count=self.count,
+            media_files=self._media_files,
             modalities=self._modalities,
             salt=self._salt,
             folder=project_folder(self._pipeline) if has_code_outside else "",

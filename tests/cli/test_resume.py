@@ -12,6 +12,7 @@ from cli_support import calls, results, run_here, started
 from PIL import Image
 
 from orchestrator.api.options import Options
+from orchestrator.cli.files import write_whole
 from orchestrator.cli.inputs import digest_inputs
 from orchestrator.cli.manifest import Manifest
 from orchestrator.cli.prompts import Prompt, read_prompts
@@ -256,6 +257,72 @@ def test_a_row_runs_again_if_its_media_has_changed_or_any_of_its_files_is_gone(m
     run_here(*words)
     assert calls() == ["a", "c"] and [row["index"] for row in results()] == [0, 1, 2]
     assert "3 of 3 prompts are done" in run_here(*words).stderr
+
+
+@pytest.fixture
+def pictures():
+    """A folder of them has been run, and the last has failed. Returns the command's words."""
+    code = """
+        from orchestrator import Stage
+        class Look(Stage):
+            def process(self, request):
+                width = request.media("image")[0].width
+                with open("calls.log", "a") as log:
+                    print(width, file=log)
+                assert width != 9
+                return {"width": width, "saved": [bytes([width])] * width}
+    """
+    write({"toys.py": code, "in/.keep": ""}, {"stage_type": "toys.py:Look"})
+    for width in (2, 3, 9):
+        Image.new("RGB", (width, 1)).save(f"in/{width}.png")
+    run_here(*(words := ("p.yaml", "in", "-o", "out")), status=1)
+    calls()
+    return words
+
+
+def assert_results_are_of(*widths):
+    for index, (row, width) in enumerate(zip(results(), widths, strict=True)):
+        value = row["outputs"][0]["value"]
+        assert (row["index"], row["id"], value["width"]) == (index, str(index), width)
+        assert row["prompt"]["multi_modal_data"]["image"].endswith(f"{width}.png")
+        assert value["saved"] == row["files"] and row["files"][0] == f"data/{index:06d}.bin"
+        assert {Path("out", name).read_bytes() for name in row["files"]} == {bytes([width])}
+    assert len(os.listdir("out/data")) == sum(widths)
+
+
+def test_results_follow_their_media_files_when_others_come_and_go(pictures):
+    os.remove("in/9.png")
+    assert "2 of 2 prompts are done" in run_here(*pictures).stderr
+    Image.new("RGB", (1, 1)).save("in/1.png")
+    run_here(*pictures)
+    assert calls() == ["1"]
+    assert_results_are_of(1, 2, 3)
+
+    os.remove("in/2.png")
+    assert "results for 2.png, no longer" in run_here(*pictures, status=2).stderr
+    assert_results_are_of(1, 2, 3)
+    Image.new("RGB", (3, 1), "red").save("in/3.png")
+    run_here(*pictures, "--keep-results")
+    assert calls() == ["3"]
+    assert_results_are_of(1, 3)
+
+
+@pytest.mark.parametrize("writes", [3, 6, 9, 12])
+def test_no_result_is_lost_or_mixed_up_if_renumbering_is_cut_off(pictures, monkeypatch, writes):
+    def write_some(*arguments, left=iter(range(writes, 0, -1))):  # noqa: B008
+        write_whole(*arguments)
+        if next(left) == 1:
+            raise OSError(28, "No space left on device")
+
+    os.remove("in/9.png")
+    Image.new("RGB", (1, 1)).save("in/1.png")
+    with monkeypatch.context() as patch:
+        patch.setattr("orchestrator.cli.renumbering.write_whole", write_some)
+        assert "No space left" in run_here(*pictures, status=1).stderr
+    calls()
+    run_here(*pictures)
+    assert calls() == ["1"]
+    assert_results_are_of(1, 2, 3)
 
 
 def test_a_chats_media_is_an_input_and_a_tool_calls_argument_is_not(tmp_path):
