@@ -262,3 +262,9 @@ def test_the_page_says_what_it_leaves_out(page, tmp_path):
     page.goto(f"{write_report(empty).as_uri()}#page=x&show=y")
     expect(page.locator("#rows")).to_have_text("No results to show.")
     expect(page.locator(".notice")).to_contain_text("stopped early")
+
+
+def test_the_page_says_that_results_were_kept_in_spite_of_a_change(page, tmp_path):
+    folder = make_folder(tmp_path, [line(0)], kept_despite=["<b>.py", "words.txt"])
+    page.goto(write_report(folder).as_uri())
+    expect(page.locator(".notice")).to_contain_text("before a change to <b>.py, words.txt, and")

@@ -37,6 +37,7 @@ class Run(msgspec.Struct):
     name: str = "omni-run"
     pipeline: Any = None
     settings: Any = None
+    kept_despite: list[str] = []
     summary: Summary | None = None
 
 

@@ -48,6 +48,7 @@ function notices(notRun) {
     : run.failed ? ", and every failure" : "";
   return [
     (notRun > 0 || !run.ended) && "The run stopped early. The same command does the rest.",
+    run.kept_despite && `Some results are from before a change to ${run.kept_despite}, and were kept with --keep-results.`,
     rows.length < total && `This page lists the first ${number(run.first)} of ${number(total)} results${failures}. ` +
       "The counts cover the whole run, but search and order see only what is listed. The rest is in results.jsonl.",
     run.skipped_lines > 0 && `--skip-invalid left out ${plural(run.skipped_lines, "line")} of the prompt files.`,

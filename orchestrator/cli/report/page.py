@@ -20,6 +20,7 @@ from orchestrator.cli.files import MANIFEST, REPORT, RESULTS, parse, write_whole
 from orchestrator.cli.report.lines import Run, Summary
 from orchestrator.cli.report.rows import label
 from orchestrator.cli.report.survey import Limits, Survey, script_json
+from orchestrator.config.fingerprint import listed
 
 _BLOCK_BYTES = 2**20
 _LIMITS = Limits()
@@ -60,6 +61,7 @@ def _about(run: Run) -> dict[str, object]:
     return msgspec.structs.asdict(summary) | {
         "name": label(run.name),
         "bottleneck": summary.bottleneck and inert(summary.bottleneck.text),
+        "kept_despite": listed(run.kept_despite),
         "ended": run.summary is not None,
         "document": inert(json.dumps(document, ensure_ascii=False, indent=2)),
     }
