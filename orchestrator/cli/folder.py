@@ -167,6 +167,14 @@ class OutputFolder:
         with closing(self.journal) as old:
             self.journal, self.kept = Journal(self.manifest.count), 0
             for index, prompt in self._finished(old):
+                if name := version1.other_media_file(old.line(index), prompt):
+                    if self._keep_results:
+                        continue
+                    raise ConfigError(
+                        f"{path} holds a result for {listed([name])} where another file now comes. "
+                        "Resume once with the files as they were, and then change them; or run "
+                        "those that have moved again with --keep-results."
+                    )
                 line = version1.upgrade_line(old.line(index), prompt)
                 if finished_index(line, path) == index:
                     self.journal.append([Result(index, line)])

@@ -13,7 +13,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.cli.inputs import digest_inputs
+from orchestrator.cli.inputs import digest_inputs, lone_media_file
 from orchestrator.cli.prompts import Prompt, Prompts
 from orchestrator.cli.prompts.datasets import instruction_input
 from orchestrator.cli.prompts.rows import canonical
@@ -87,6 +87,12 @@ def _without_input(line: bytes) -> bytes:
 
 def _input_of(extra: dict[str, Any]) -> str:
     return instruction_input({canonical(key): value for key, value in extra.items()})
+
+
+def other_media_file(line: bytes, prompt: Prompt) -> str | None:
+    """The media file that this result is for, unless that is the prompt's."""
+    name = lone_media_file(Prompt(json.loads(line)["prompt"]))
+    return None if name == lone_media_file(Prompt(prompt.shown)) else name
 
 
 def upgrade_line(line: bytes, prompt: Prompt) -> bytes:

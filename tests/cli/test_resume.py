@@ -380,6 +380,16 @@ def test_results_of_format_1_whose_rows_now_read_as_chats_can_be_kept():
         assert "1 of 1 prompts are done" in run_here(*words, *flags).stderr and results() == old
 
 
+def test_no_result_of_format_1_goes_to_another_media_file():
+    shutil.copytree(OLD_FOLDERS / "sharegpt", ".", dirs_exist_ok=True)
+    [old] = results()
+    old["prompt"] = {"multi_modal_data": {"audio": "/in/b.wav"}}
+    write({"out/results.jsonl": json.dumps(old) + "\n"})
+    words = ("p.yaml", "rows.jsonl", "-o", "out")
+    assert "a result for b.wav where" in run_here(*words, status=2).stderr
+    assert "prompts are done" not in run_here(*words, "--keep-results").stderr
+
+
 def test_a_folder_that_voice_wrote_in_format_1_resumes_whole():
     shutil.copytree(OLD_FOLDERS / "voice", "out")  # Its recording has been cut short.
     words, [old] = ("voice", "-p", "Reply with just the word yes.", "-o", "out"), results()
