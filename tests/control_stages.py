@@ -1,6 +1,7 @@
 """Small stages for the tests of calls, sleep, adapters, reloads and sessions."""
 
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -55,6 +56,26 @@ class Model(Stage):
     def set_layers(self, layers):
         note(self.folder, f"set {layers}")
         self.last_set = layers
+
+    @replayed
+    def load(self, state=None, **more):
+        self.loaded = {**dict(state or {}), **more}
+
+    @replayed
+    def load_file(self, source):
+        self.weight = int(Path(source["path"]).read_text())
+
+    @replayed
+    def export(self, path):
+        subprocess.run(["sh", "-c", 'echo exported >> "$0"', path], check=True)
+
+    @replayed
+    def log_to(self, path):
+        self.log_path = path
+
+    def write_log(self):
+        with open(self.log_path, "a") as file:
+            file.write("a line")
 
     def set_weights_version(self, version):
         self.version = version

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from math import inf, isfinite
 from time import monotonic
 from typing import Any, Literal
@@ -12,10 +13,12 @@ from orchestrator.api.front import Front
 from orchestrator.api.params import LoRARequest
 from orchestrator.api.pending import Pending
 from orchestrator.config.arguments import check_stage_arguments
+from orchestrator.config.contents import existing_paths
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.metrics.plan import admit
 from orchestrator.runtime.calls import Operation, Outcome, Procedure, failure
-from orchestrator.runtime.journal import TAGS, Entry, SourceFiles
+from orchestrator.runtime.journal import TAGS, Entry
+from orchestrator.runtime.source_files import SourceFiles
 from orchestrator.scheduler.state import Result
 from orchestrator.wire.codec import CodecError
 
@@ -52,15 +55,18 @@ def collective_rpc(
         what, name = repr(method), method
     else:
         raise RpcError(f"method must be the name of a public method, or a callable, not {method!r}")
+    kwargs = dict(kwargs or {})
     try:
-        payload, leases = self._connector.pack((tuple(args), dict(kwargs or {})), "(args, kwargs)")
+        payload, leases = self._connector.pack((tuple(args), kwargs), "(args, kwargs)")
     except CodecError as error:
         raise InvalidRequest(str(error)) from None
+    values = [*args, *kwargs.values()]
     entry = Entry(
-        Procedure(name, Result(payload, payload.size, leases), callable(method)), positions
+        Procedure(name, Result(payload, payload.size, leases), callable(method)),
+        positions,
+        SourceFiles(existing_paths(values), read_only=name == "update_weights"),
+        frozenset(kwargs).union(*map(_names_in, values)),
     )
-    if name == "update_weights":
-        entry.files = SourceFiles.at(args[0] if args else (kwargs or {}).get("weights"))
     engine = self._engine
 
     def give_up() -> None:
@@ -69,6 +75,14 @@ def collective_rpc(
 
     operation = engine.controller.call(what, entry, replay, deadline)
     return Pending(engine.operate(operation), lambda found: by_stage(found, positions), give_up)
+
+
+def _names_in(argument: Any) -> Iterable[str]:
+    """The keys of a dict, or of a list of (name, value) pairs as from `named_parameters()`."""
+    if isinstance(argument, list | tuple):
+        pairs = takewhile(lambda item: type(item) is tuple and len(item) == 2, argument)
+        return (name for name, _ in pairs if isinstance(name, str))
+    return map(str, argument) if isinstance(argument, Mapping) else ()
 
 
 def forget_replay(self: Front, key: Hashable) -> Pending[bool]:

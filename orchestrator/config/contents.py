@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 
 MOST_FILES = 2_000  # Of a folder that is compared file by file.
 _CACHES = ("__pycache__", "node_modules")
+_MOST_PATHS = 1000
 _LONGEST_PATH = 4096
 _PATH_KEY = r"(?i)(.*[._])?(model|path|file|dir|directory|folder|root)s?(\.\d+)?"
 _REMEMBERED_FROM = 2**20  # Bytes. A smaller file is quicker to read again.
@@ -83,6 +84,12 @@ def named_paths(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
         if is_name and len(text) < _LONGEST_PATH and text.isprintable():
             with suppress(FileNotFoundError):  # The current folder has been removed.
                 yield key, os.path.abspath(os.path.expanduser(text))
+
+
+def existing_paths(arguments: Iterable[Any]) -> list[str]:
+    """The files and folders here that a call's arguments name. A long list is taken for data."""
+    short = (a for a in arguments if not isinstance(a, list | tuple) or len(a) <= _MOST_PATHS)
+    return [path for a in short for _, path in named_paths(a, "path") if os.path.exists(path)]
 
 
 def project_files(folder: str, *, follow_links: bool = False) -> Iterator[str]:

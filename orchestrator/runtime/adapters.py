@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from orchestrator.config.contents import existing_paths
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.runtime.calls import Operation, Outcome, Procedure, failure
 from orchestrator.runtime.control import Controller
-from orchestrator.runtime.journal import STATIC_ID, Entry, SourceFiles
+from orchestrator.runtime.journal import STATIC_ID, Entry
+from orchestrator.runtime.source_files import SourceFiles
 
 Stack = list[tuple[str, float]]
 
@@ -33,7 +35,7 @@ class Adapters:
         if not (positions := [each for each in positions if each not in had]):
             return
         self._controller.need_workers("add_lora", positions)
-        add, files = Procedure.of("add_lora", lora), SourceFiles.at(lora.lora_path)
+        add, files = Procedure.of("add_lora", lora), SourceFiles(existing_paths([lora.lora_path]))
         takers = yield from self._change(add, Procedure.of("remove_lora", number), positions)
         if not takers and not had:
             raise RpcError("no stage takes adapters: none has an add_lora method")

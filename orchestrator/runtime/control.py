@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Collection, Hashable
 from math import inf
+from pathlib import Path
 from typing import TypeVar
 
 from orchestrator.errors import OmniError, RpcError
@@ -32,6 +33,7 @@ class Controller:
             fleet, scheduler.board, loader, supervisor, self.calls, self.journal
         )
         supervisor.describe_drift = self.journal.describe_drift
+        loader.on_written = self._note_written
         self.sleeping = False  # From the start of a sleep until all is awake. Any thread may read.
         self.paused = False
         self._fleet = fleet
@@ -138,6 +140,9 @@ class Controller:
         broadcast = Broadcast(self.calls, procedure, "control", lambda _: True, retries=1)
         yield from self.calls.until(lambda: broadcast.advance(self.replicas(positions)))
         return broadcast.outcomes
+
+    def _note_written(self, position: int, files: list[str]) -> None:
+        self.journal.note_written(position, set(map(Path, files)), self._in_flight[position])
 
     def _prime(self, replica: Replica) -> Operation[None]:
         worker, stripped = replica.worker, self.restarts.is_stripped(replica)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count, filterfalse
 from pathlib import Path
 
@@ -13,63 +12,20 @@ from orchestrator.connectors.reader import read
 from orchestrator.runtime.calls import Outcome, Procedure
 from orchestrator.runtime.failures import log
 from orchestrator.runtime.replicas import Order
+from orchestrator.runtime.source_files import SourceFiles
 from orchestrator.wire.messages import PROFILER_CALLS
 
 TAGS = frozenset({"weights", "kv_cache"})
 STATIC_ID = 0  # Of the adapter that a constructor loads from `lora_path`.
 _NUMBER_BYTES = 16
-_WEIGHTS_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npy", ".npz")
-
-Stamps = dict[Path, tuple[int, int]]
-
-
-class SourceFiles:
-    """The file or folder that a call reads, which may have been overwritten by its replay."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._at_call = _stamps(path)
-        self._read_again: dict[int, Stamps] = {}  # By position.
-
-    @classmethod
-    def at(cls, path: object) -> SourceFiles | None:
-        """None unless this names something on this machine."""
-        if not isinstance(path, str | os.PathLike):
-            return None
-        path = os.path.abspath(os.path.expanduser(path))
-        return cls(Path(path)) if os.path.exists(path) else None
-
-    def changed(self, position: int) -> bool:
-        """Whether they differ from what this stage's workers have read."""
-        return (
-            not self._read_again.get(position, self._at_call).items() <= _stamps(self.path).items()
-        )
-
-    def note_read_again(self, position: int) -> None:
-        self._read_again[position] = _stamps(self.path)
-
-
-def _stamps(path: Path) -> Stamps:
-    """The size and time of each file of weights. A trainer's logs and checkpoints don't count."""
-    try:
-        files = [path]
-        if path.is_dir():
-            in_parts = (path / "model_index.json").exists()  # As diffusers saves a pipeline.
-            files = [
-                each
-                for each in path.glob("*/*" if in_parts else "*")
-                if each.suffix in _WEIGHTS_SUFFIXES or each.name == "adapter_config.json"
-            ]
-        return {each: (each.stat().st_size, each.stat().st_mtime_ns) for each in files}
-    except OSError:
-        return {}
 
 
 @dataclass(eq=False)
 class Entry:
     procedure: Procedure
     positions: Collection[int]
-    files: SourceFiles | None = None
+    files: SourceFiles = field(default_factory=SourceFiles)
+    names: frozenset[str] = frozenset()  # Its keywords, and the keys of its dict arguments.
     abandoned: bool = False  # Its caller was interrupted. Any thread may set this.
 
 
@@ -80,10 +36,12 @@ class SavedCall:
     number: int  # Its place in the order of all calls.
     key: Hashable
     procedure: Procedure
-    files: SourceFiles | None
+    files: SourceFiles
+    names: frozenset[str]
     parts: frozenset[str] | None  # The parts of the state that it set. None means all of it.
     version: int | None  # That it gave the weights.
     passing: bool  # Kept only until the weights wake.
+    omitted: frozenset[str] = frozenset()  # The names that only calls which it replaced had.
     obsolete_in: Order | None = None  # A reload that replaces the weights which it had changed.
 
     def again(self) -> Iterator[Procedure]:
@@ -121,10 +79,27 @@ class Journal:
         if key is not None:
             parts = None if outcome.parts is None else frozenset(outcome.parts)
             version = _version(outcome) if procedure.method == "update_weights" else None
+            entry.files.note_returned(position)
             call = SavedCall(
-                next(self._numbers), key, procedure, entry.files, parts, version, passing
+                next(self._numbers),
+                key,
+                procedure,
+                entry.files,
+                entry.names,
+                parts,
+                version,
+                passing,
             )
-            saved[key] = [*_not_overwritten(saved.get(key, []), call), call]
+            earlier = saved.get(key, [])
+            if parts is None:
+                given = frozenset[str]().union(*(each.names | each.omitted for each in earlier))
+                call.omitted = given - call.names
+            saved[key] = [*_not_overwritten(earlier, call), call]
+
+    def note_written(self, position: int, files: set[Path], under_way: Iterable[Entry]) -> None:
+        calls: list[Entry | SavedCall] = [*under_way, *self._in_order(position)]
+        for call in calls:
+            call.files.note_written(position, files)
 
     def note_unsaved(self, name: str, position: int) -> None:
         """A worker of this stage has run, or may yet run, a call that will not be made again."""
@@ -132,12 +107,19 @@ class Journal:
 
     def describe_drift(self, position: int) -> str:
         """How a new worker of this stage will differ from the old; or "", if it won't."""
-        if not (names := ", ".join(self._unsaved[position])):
-            return ""
-        return (
-            f"The new worker lacks these calls, which are not replayed: {names}. If one "
-            "changes the stage, make it again, and mark it @replayed or pass replay=KEY."
-        )
+        sentences = [
+            f"The new worker may lack what earlier calls of {call.procedure.method!r} set for "
+            f"{_some_of(call.omitted)}, as only the last call is replayed. Pass the whole state "
+            "each time, or mark the method @replayed(parts=...)."
+            for call in self._in_order(position)
+            if call.omitted
+        ]
+        if names := ", ".join(self._unsaved[position]):
+            sentences.append(
+                f"The new worker lacks these calls, which are not replayed: {names}. If one "
+                "changes the stage, make it again, and mark it @replayed or pass replay=KEY."
+            )
+        return " ".join(sentences)
 
     def overwritten(self, position: int, under_way: Iterable[Entry]) -> str | None:
         """Why a new worker would get other weights than the stage's other workers have.
@@ -147,11 +129,11 @@ class Journal:
         calls: list[Entry | SavedCall] = [*self._adapters_at(position)]
         if not (self.dropped and position in self._sleepers):
             calls += self._in_order(position)
-        coming = {entry.files.path for entry in under_way if entry.files}
+        coming = {path for entry in under_way for path in entry.files.paths}
         for call in calls:
-            if call.files and call.files.path not in coming and call.files.changed(position):
+            for path in filterfalse(coming.__contains__, call.files.changed(position)):
                 return (
-                    f"{call.procedure.method} read {call.files.path}, which has since been changed "
+                    f"{call.procedure.method} read {path}, which has since been changed "
                     "or deleted. Reload the stage to take the files as they are, or first drop "
                     "that call with remove_lora or forget_replay"
                 )
@@ -159,10 +141,10 @@ class Journal:
 
     def _note_read_again(self, position: int, calls: Iterable[Entry | SavedCall]) -> None:
         for call in calls:
-            if call.files and call.files.changed(position):
-                method, path = call.procedure.method, call.files.path
+            for path in call.files.changed(position):
+                method = call.procedure.method
                 log.warning("%s was replayed from %s, which has changed since", method, path)
-                call.files.note_read_again(position)
+                call.files.note_read_again(position, path)
 
     def _adapters_at(self, position: int) -> list[Entry]:
         return [entry for entry in self.adapters.values() if position in entry.positions]
@@ -185,6 +167,8 @@ class Journal:
         """Every worker of the stage is new, so they all agree."""
         self._drop(position, lambda call: call.obsolete_in is order)
         self._unsaved[position].clear()
+        for call in self._in_order(position):
+            call.omitted = frozenset()
         self._note_read_again(position, [*self._adapters_at(position), *self._in_order(position)])
 
     def catching_up(
@@ -254,6 +238,11 @@ def _not_overwritten(saved: list[SavedCall], latest: SavedCall) -> list[SavedCal
             kept.append(call)
             covered.update(call.parts or ())
     return kept[::-1]
+
+
+def _some_of(names: Collection[str], most: int = 5) -> str:
+    shown = ", ".join(map(repr, sorted(names)[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
 def _version(outcome: Outcome) -> int | None:

@@ -43,6 +43,7 @@ class Loader:
         self.input_media: dict[int, InputMedia] = {}
         self.orders: dict[int, Order] = {}  # By position, once the arguments have been checked.
         self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
+        self.on_written: Callable[[int, list[str]], None] = lambda position, files: None
         self._code: dict[int, dict[str, str]] = {}  # By position: the digest of each user's module.
         self._shipped = set[int]()  # The positions with a worker that runs files which it was sent.
         self._fleet = fleet
@@ -111,8 +112,10 @@ class Loader:
             if digest != expected:
                 return _refuse(replica, project_name(path, ours))
         standard.update(modules)
+        if written := [*map(here, used.written)]:
+            self.on_written(replica.position, written)
         if self._on_files is not None:
-            self._on_files(replica.spec.stage_id, modules, [*map(here, used.written)])
+            self._on_files(replica.spec.stage_id, modules, written)
         return None
 
     def renew_code(self, position: int) -> None:

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-from orchestrator.config.contents import digest_file, is_inside, named_paths
+from orchestrator.config.contents import digest_file, existing_paths, is_inside, named_paths
 from orchestrator.wire import messages as m
 from orchestrator.wire.modules import file_of, is_installed
 
@@ -46,7 +46,7 @@ class FileUse:
         self._roots = {os.path.dirname(ref.file) for ref in refs if ref.file}
         self._roots.update([assign.folder] if assign.folder and refs else [])
         self._packages = {ref.module.partition(".")[0] for ref in refs if ref.module}
-        self._watched: tuple[str, ...] = ()
+        self._watched = frozenset[str]()
         self._written: set[str] = set()
         self._inherited = dict(os.environ)
         self._variables: list[tuple[Any, Any]] = []
@@ -56,10 +56,11 @@ class FileUse:
             self._project = _projects.setdefault(self._folder, {})
         # An inline stage shares its process with a program, whose other modules are not its own.
         self._examined = {name for name in sys.modules.copy() if not self._may_be_used(name)}
+        _instances.add(self)
 
     def watch_writes(self, settings: Any) -> None:
         """Report the writes to the files that these nested settings name, and in the folders."""
-        self._watched = tuple(path for _, path in named_paths(settings))
+        self._watched |= {path for _, path in named_paths(settings)}
         self._variables += os.environ.items() - self._inherited.items()
         _start_auditing()
         _watchers.add(self)
@@ -154,8 +155,16 @@ def _drop_ambiguous_bytecode(imported: _Imported) -> None:
                 os.unlink(cached)
 
 
-_watchers = WeakSet[FileUse]()
+_instances = WeakSet[FileUse]()
+_watchers = WeakSet[FileUse]()  # Those that have been asked to watch.
 _auditing = False
+
+
+def watch_arguments(arguments: list[Any]) -> None:
+    """Report the writes to the files that a call names, so that a replay expects them to change."""
+    if paths := existing_paths(arguments):
+        for each in list(_instances):
+            each.watch_writes(paths)
 
 
 def _start_auditing() -> None:

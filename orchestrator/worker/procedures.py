@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.connectors.reader import Leases, unpack
 from orchestrator.wire.messages import Answer, Payload, Procedure
 from orchestrator.worker import accelerator
+from orchestrator.worker.file_use import watch_arguments
 from orchestrator.worker.stage import Stage, replay_mark
 
 _TABLE_ROWS = 100
@@ -31,6 +32,7 @@ class Procedures:
         target = self._builtins[method] if call.builtin else getattr(self._stage, method, None)
         if not callable(target):
             return None
+        watch_arguments([*args, *kwargs.values()])
         value = target(*args, **kwargs)
         if method == "wake_up":
             accelerator.tidy_after_loading()

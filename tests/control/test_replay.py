@@ -166,3 +166,44 @@ def test_weights_may_be_overwritten_while_the_stage_has_dropped_them(start, toy,
     omni.wake_up()
     assert f"update_weights was replayed from {file}, which has changed" in caplog.text
     kill_worker(omni)
+
+
+def test_any_replayed_call_is_refused_a_file_that_has_been_overwritten(start, toy, tmp_path):
+    failures = queue.Queue()
+    omni = start(toy(num_replicas=2, max_restarts=1), keywords={"on_failure": failures.put})
+    (file := tmp_path / "weight.txt").write_text("5")
+    omni.collective_rpc("load_file", kwargs={"source": {"path": str(file)}})
+    file.write_text("66")
+    os.kill(workers(omni, 0)[1]["pid"], signal.SIGKILL)
+    _death, refusal = (failures.get(timeout=60) for _ in range(2))
+    assert f"load_file read {file}, which has since" in refusal.message
+    assert weights(omni) == [[5, None]]
+    omni.reload(0)
+    assert weights(omni) == [[66, 66]]
+
+
+def test_a_file_that_the_stage_writes_itself_may_change(start, toy, tmp_path):
+    omni = start(toy())
+    for method in ("export", "log_to"):
+        (file := tmp_path / f"{method}.txt").touch()
+        omni.collective_rpc(method, args=(str(file),))
+    for _ in range(2):
+        omni.collective_rpc("write_log")
+        kill_worker(omni)
+    assert weights(omni) == [[2]]
+    assert (tmp_path / "export.txt").read_text().split() == ["exported"] * 3
+
+
+def test_a_restart_names_what_only_earlier_calls_of_a_replayed_method_set(start, toy):
+    failures = queue.Queue()
+    omni = start(toy(), keywords={"on_failure": failures.put})
+
+    def message_after(*states, **keywords):
+        for state in states:
+            omni.collective_rpc("load", args=(state,), kwargs=keywords)
+        kill_worker(omni)
+        return failures.get(timeout=60).message
+
+    message = message_after({"a": 1, "b": 1}, [("b", 2), ("c", 2)], {"b": 3}, d=1)
+    assert "may lack what earlier calls of 'load' set for 'a', 'c', as only" in message
+    assert "lack" not in message_after({"a": 4, "b": 4, "c": 4}, d=2)
