@@ -37,3 +37,8 @@ def ignore(value):
 
 def caption(value, prompt):
     return f"{value} {prompt['multi_modal_data']['image']}"
+
+
+class OwnKey(Stage):
+    def process(self, request):
+        return request.prompt["image"]

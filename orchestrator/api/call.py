@@ -18,8 +18,9 @@ from orchestrator.connectors.reader import NO_LEASES, read, unpack
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import InvalidRequest, RequestFailed
 from orchestrator.media.admission import media_in
+from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media, with_paths_as_text
 from orchestrator.scheduler.state import Event, Request, Result, Session
-from orchestrator.wire.chat import is_chat, last_user_text, normalize_chat
+from orchestrator.wire.chat import MEDIA, is_chat, last_user_text, normalize_chat
 from orchestrator.wire.codec import CodecError, decode
 from orchestrator.wire.merge import check_joinable, type_of
 from orchestrator.wire.messages import ACK_STEP, Chunks, Payload, chunk_units
@@ -123,8 +124,12 @@ class Call:
             if not isinstance(prompt, _STREAMS):
                 return prompt
             prompt = {"prompt": prompt}
+        if not MEDIA_KEYS.isdisjoint(prompt):
+            prompt = with_media(prompt, top_level_media(prompt))
         if "messages" in prompt and is_chat(prompt["messages"]):
             prompt = self._chat_prompt(prompt)
+        if MEDIA in prompt:
+            prompt = with_paths_as_text(prompt)
         if isinstance(given := prompt.get("prompt"), str):
             request.text = given
         if (own := prompt.get("sampling_params")) is not None:

@@ -11,6 +11,7 @@ import asyncio
 import re
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -18,7 +19,8 @@ import msgspec
 from orchestrator.api.params import LoRARequest
 from orchestrator.media.admission import check_media, media_in
 from orchestrator.media.decoding import KINDS
-from orchestrator.server.errors import invalid
+from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media
+from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.shape import Shape
 from orchestrator.server.values import TYPE, Values, is_slight, member
 from orchestrator.wire.chat import (
@@ -32,7 +34,7 @@ from orchestrator.wire.chat import (
 from orchestrator.wire.values import Audio
 
 # Without these keys nothing is decoded, read or fetched. `type` is that of a message's part.
-_WEIGHTY = frozenset((TYPE, MEDIA, "type", "lora_request"))
+_WEIGHTY = frozenset((TYPE, *MEDIA_KEYS, "type", "lora_request"))
 _PROSE = re.compile(r"(negative_)?prompt(_\d)?")
 _LORA_SPELLINGS = {
     **dict.fromkeys(("name", "lora_name", "adapter"), "name"),
@@ -52,7 +54,7 @@ class _Lora(msgspec.Struct, forbid_unknown_fields=True):
 class Reader(Values):
     async def prompt(self, given: Any, shape: Shape, where: str = "prompt") -> Any:
         """A prompt, as `generate` takes it, from its JSON form."""
-        prompt = await _read(self._prompt, given, where)
+        prompt = await _read(partial(self._prompt, shape), given, where)
         normalized = normalize_chat(prompt) if isinstance(prompt, dict) else prompt
         check_media(media_in(normalized), shape.input_media)
         if shape.needs_sound and not _suits_listener(normalized, shape):
@@ -67,13 +69,26 @@ class Reader(Values):
         """The sampling parameters that choose an adapter: a loaded one, or one at a path."""
         return await asyncio.to_thread(self._lora, given, "lora")
 
-    def _prompt(self, given: Any, where: str) -> Any:
+    def _prompt(self, shape: Shape, given: Any, where: str) -> Any:
         prompt = self.value(given, where)
         self._secure(prompt, where)
         if isinstance(prompt, dict) and prompt.get("sampling_params") is not None:
             own = prompt["sampling_params"]
             prompt["sampling_params"] = self._params(own, f"{where}.sampling_params")
-        return prompt
+        return self._with_top_level(prompt, shape, where) if isinstance(prompt, dict) else prompt
+
+    def _with_top_level(self, prompt: dict[str, Any], shape: Shape, where: str) -> dict[str, Any]:
+        media = top_level_media(prompt)
+        for kind, items in media.items():
+            try:
+                media[kind] = self._loaded(kind, items, member(where, kind))
+            except ApiError as error:
+                if shape.input_media is not None or error.status not in (400, 403):
+                    raise
+                # A user's stage may mean something else by this key. If it does ask for the
+                # media, the request fails then, as for an empty file.
+                media[kind] = b""
+        return with_media(prompt, media)
 
     def _own_params(self, given: Any, where: str) -> Any:
         return self._params(self.value(given, where), where)

@@ -59,6 +59,7 @@ def folder(tmp_path_factory):
     for name in ("Describe", "Listen", "Read"):
         pipeline(folder, name.lower(), own(name))
     pipeline(folder, "ignore", stage("ignore", STAGES))
+    pipeline(folder, "own_key", own("OwnKey"))
     return folder
 
 
@@ -86,9 +87,14 @@ def test_every_front_gives_a_stage_the_same(kind, folder, server, tmp_path, monk
     Path("file").write_bytes(data)
     assert run_here(str(folder / "describe.yaml"), "file").stdout.strip() == seen
     with Omni(folder / "describe.yaml") as omni:
-        forms = ["file", data, url(data), decode_media(kind, data)]
-        outputs = omni.generate([{"multi_modal_data": {kind: form}} for form in forms])
-    assert [out.value for out in outputs] == [seen] * 4
+        forms = ["file", Path("file"), [Path("file")], data, url(data), decode_media(kind, data)]
+        prompts = [{kind: form} for form in forms]
+        prompts += [{"multi_modal_data": each} for each in prompts]
+        prompts += [{"messages": [{"role": "user", "content": [{"type": kind, kind: forms[1]}]}]}]
+        outputs = omni.generate(prompts)
+    assert [out.value for out in outputs] == [seen] * 13
+    answer = server.generate({"prompt": "Hi", kind: url(data)}, model="describe")
+    assert answer.json()["outputs"][0]["value"] == seen
     part = {"type": f"{kind}_url", f"{kind}_url": {"url": url(data)}}
     messages = [{"role": "user", "content": [part]}]
     answer = server.openai().chat.completions.create(model="describe", messages=messages)
@@ -96,6 +102,27 @@ def test_every_front_gives_a_stage_the_same(kind, folder, server, tmp_path, monk
     with opened(server, "describe") as client:
         assert upload(client, data)["kind"] == kind
         assert said(client) == seen
+
+
+def test_a_stage_may_read_a_media_key_itself(folder, server):
+    meanings = ["a cat", True, {"id": 3}]
+    prompts = [{"prompt": "Hi", "image": each} for each in meanings]
+    with Omni(folder / "own_key.yaml") as omni:
+        assert [out.value for out in omni.generate(prompts)] == meanings
+    answers = [server.generate(each, model="own_key").json() for each in prompts]
+    assert [each["outputs"][0]["value"] for each in answers] == meanings
+
+
+@pytest.mark.parametrize(("model", "kind"), [("describe", "image"), ("listen", "audio")])
+def test_a_media_key_opens_no_file_on_the_server(server, tmp_path, model, kind):
+    (file := tmp_path / "private").write_bytes(SEEN[kind][0])
+    assert server.generate({"prompt": "Hi", kind: str(file)}, model=model).status_code in (400, 403)
+
+
+def test_a_media_key_that_no_stage_reads_is_refused(folder):
+    with Omni(folder / "read.yaml") as omni:
+        [output] = omni.generate({"prompt": "Hi", "image": PHOTO})
+    assert "holds image input" in output.error.message
 
 
 # Files are read for what they hold.
