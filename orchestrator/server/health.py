@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 from orchestrator.runtime.replicas import Replica
@@ -11,6 +12,7 @@ from orchestrator.server.models import Model
 # From the best to the worst. A pipeline is as well as its worst stage.
 _STATES = ("ready", "degraded", "paused", "sleeping", "loading", "missing", "dead")
 SERVING = ("ready", "degraded")
+_HELD_UP_S = 2.0
 
 
 def worst(states: Sequence[str]) -> str:
@@ -45,8 +47,16 @@ def _running(model: Model, replicas: list[list[Replica]]) -> list[str]:
     states = []
     for position, stage in enumerate(status["stages"]):
         state = "missing" if _is_missing(replicas[position]) else _of_workers(stage["workers"])
+        if all(map(_is_held_up, replicas[position])):
+            state = worst([state, "degraded"])
         states.append("dead" if position in given_up else worst([state, held]))
     return states
+
+
+def _is_held_up(replica: Replica) -> bool:
+    """Whether it has been in unwanted work, such as a request that timed out, for seconds."""
+    abandoned = worker.abandoned if (worker := replica.worker) else None
+    return abandoned is not None and monotonic() - abandoned.since >= _HELD_UP_S
 
 
 def _is_missing(replicas: list[Replica]) -> bool:

@@ -176,6 +176,22 @@ def test_health_tells_of_a_hung_worker_and_the_next_request_frees_it(
     assert health(server) == (200, "ready", "ready", "ready")
 
 
+def test_health_does_not_say_ready_while_the_only_worker_is_in_a_request_that_timed_out(
+    serve, write_pipeline, tmp_path
+):
+    hangs = ref("Hangs", ROOT / "tests" / "hang_stages.py")
+    server = serve(write_pipeline({"stage_type": hangs, "engine_args": {"folder": str(tmp_path)}}))
+    (order := tmp_path / "hang-forever").touch()
+    while order.exists():
+        assert server.generate("forever", timeout=0.3).status_code == 504
+    until(lambda: health(server) == (200, "degraded", "degraded"))
+    [model] = server.status()["models"].values()
+    [worker] = model["stages"][0]["workers"]
+    assert worker["state"] == "ready", "health said so only once the worker counted as stuck"
+    psutil.Process(worker["pid"]).kill()
+    until(lambda: health(server) == (200, "ready", "ready"))
+
+
 def test_a_master_says_which_stage_is_missing(serve, tmp_path):
     path, env = pipeline(tmp_path, "p", "same", "Tunable"), {"OMNI_RUN_TOKEN": TOKEN}
     server = serve(path, "--stage-id", 0, "--omni-master-port", 0, env=env, wait=False)
