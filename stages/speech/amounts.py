@@ -49,6 +49,12 @@ _ENGLISH_SIGN = re.compile(
     # A minus stands between terms that lead up to "=". Any other is a dash.
     r"|(?:(?<=[\d)])|(?<=[\W\d][a-z])|(?<=^[a-z])) - (?=(?:[^a-z=]|\b[a-z]\b|\d[a-z])+=)"
 )
+# espeak-ng says "tilde". Before a number it means "about", and between two, a range.
+_RANGE_TILDE = re.compile(r"(?<=\d)~(?=[$€£¥₹]?\d)")
+_ABOUT_TILDE = re.compile(
+    r"(?P<word>\b(?i:about|around|roughly|approximately) )?(?<![\w~/])~ ?"
+    r"(?=-?(?:[A-Z]{0,3}[$€£¥₹]|[A-Z]{3} )?\.?\d)"
+)
 # LaTeX between dollar signs. One that starts like a price has an operator, or else no space.
 _FORMULA = re.compile(
     r"(?<![\w$])(\$\$?)([A-Za-z\\(][^$]*|[^\s$]+|\d[^$]*[=^\\][^$]*)(?<=\S)\1(?![\w$])"
@@ -72,6 +78,8 @@ class Amounts:
         sentence = _TIMES.sub(" \N{MULTIPLICATION SIGN} ", sentence)
         if self._english:
             sentence = _ENGLISH_SIGN.sub(_english_sign, sentence)
+            sentence = _RANGE_TILDE.sub(" to ", sentence)
+            sentence = _ABOUT_TILDE.sub(lambda match: match["word"] or "about ", sentence)
         return self._money.spell_out(sentence) if self._money else sentence
 
 

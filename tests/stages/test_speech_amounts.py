@@ -23,6 +23,8 @@ amounts = functools.cache(Amounts)
         ("$0.50-$2", "fifty cents to two dollars"),
         ("-$5 or $-1", "minus five dollars or minus one dollar"),
         ("a $5 bill", "a five dollar bill"),
+        ("~$5 (~ €2), about ~3 km", "about five dollars (about two euros), about 3 km"),
+        ("5~10 files in ~/2024, HEAD~1", "5 to 10 files in ~/2024, HEAD~1"),
         ("$5 dollars", "five dollars"),
         ("in 2020 $5 more", "in 2020 five dollars more"),
         ("$3.499", "3.499 dollars"),

@@ -63,6 +63,7 @@ def test_markdown_is_not_read_out():
     [
         ("It costs $4.50 today.", "It costs four dollars and fifty cents today."),
         ("- ```sh\n  ls\n  ```\n\nThen close the lid.", "Then close the lid."),
+        ("Pay ~$5 or ~$6.", "Pay about five dollars or about six dollars."),
         ("<think>Is it Rome?</think>Paris.", "Paris."),
         ("See [[[notes]]].", "See [notes]."),
     ],
