@@ -20,6 +20,7 @@ EXTRAS = PROJECT["optional-dependencies"]
 # The first pattern that matches a file gives the installs in which it must work: each is the base
 # install with these extras. A file that matches none must work in the base install.
 INSTALLS = {
+    "orchestrator/media/heic.py": ["heic"],
     "orchestrator/runtime/remote/ray_*": ["ray"],
     "orchestrator/server/*": ["serve"],
     "stages/diffusion/cache_dit.py": ["models,cache"],

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, IcoImagePlugin, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from orchestrator.errors import InvalidRequest
+from orchestrator.media import heic
 from orchestrator.media.files import Budget
 from orchestrator.wire.values import as_array, is_a
 
@@ -35,7 +36,7 @@ _DAMAGED = (
 )
 # Bytes for each pixel, besides the packed copies that are sent on. Pillow's own image takes 4, and
 # some decoders keep whole images of their own.
-_WORKING_BYTES = {"WEBP": 12, "AVIF": 8, "JPEG2000": 20}
+_WORKING_BYTES = {"WEBP": 12, "AVIF": 8, "HEIF": 12, "JPEG2000": 20}
 
 
 @contextmanager
@@ -49,6 +50,11 @@ def open_image(file: BinaryIO, name: str) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise InvalidRequest(f"{name} has too many pixels. Scale it down. {error}") from None
     except UnidentifiedImageError:
+        if heic.is_heic(file) and "HEIF" not in Image.ID:
+            raise InvalidRequest(
+                f"{name} is a HEIC photo. Convert it to JPEG, or run `pip install pillow-heif` "
+                "where omni-run is installed and start it again."
+            ) from None
         raise InvalidRequest(
             f"{name} cannot be read as an image. Give PNG, JPEG, WebP, AVIF, GIF, BMP or TIFF."
         ) from None
@@ -70,6 +76,8 @@ def is_image(file: BinaryIO) -> bool:
 def _open(file: BinaryIO) -> Image.Image:
     _check_icon_size(file)
     Image.init()
+    if heic.is_heic(file):
+        heic.register_plugin()
     formats = [each for each in Image.ID if each not in _REFUSED_FORMATS]
     formats.sort(key=lambda each: Image.OPEN[each][1] is None)  # Those with no signature go last.
     return Image.open(file, formats=formats)

@@ -1,10 +1,13 @@
 """Media by way of Python, the command line, HTTP and a session's uploads."""
 
+import io
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pillow_heif
 import pytest
 from cli_support import results, run_here
 from live_support import opened
@@ -102,6 +105,33 @@ def test_every_front_gives_a_stage_the_same(kind, folder, server, tmp_path, monk
     with opened(server, "describe") as client:
         assert upload(client, data)["kind"] == kind
         assert said(client) == seen
+
+
+@pytest.fixture(scope="module")
+def heic_photo():
+    """As an iPhone saves a portrait: in tiles, and on its side."""
+    photo, file = pillow_heif.from_pillow(Image.new("RGB", (256, 128), "white")), io.BytesIO()
+    photo.save(file, exif=EXIF.tobytes(), tile_size=64, quality=-1)
+    assert b"grid" in file.getvalue()
+    return file.getvalue()
+
+
+def test_a_heic_photo_is_read_with_no_plugin_registered(server, heic_photo):
+    seen = "image 128x256 (255, 255, 255)"
+    answer = server.generate({"image": url(heic_photo)}, model="describe")
+    assert answer.json()["outputs"][0]["value"] == seen
+    with opened(server, "describe") as client:
+        assert upload(client, heic_photo)["kind"] == "image"
+        assert said(client) == seen
+
+
+def test_without_the_extra_a_heic_photo_is_refused_with_what_to_install(heic_photo):
+    code = (
+        "import sys, orchestrator; sys.modules['pillow_heif'] = None;"
+        "orchestrator.decode_media('image', sys.stdin.buffer.read())"
+    )
+    ran = subprocess.run([sys.executable, "-c", code], input=heic_photo, capture_output=True)
+    assert b"is a HEIC photo. Convert it to JPEG, or run `pip install pillow-heif`" in ran.stderr
 
 
 def test_a_stage_may_read_a_media_key_itself(folder, server):
