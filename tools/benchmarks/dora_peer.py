@@ -48,7 +48,8 @@ class Dora(Line):
             for at, program in enumerate(programs)
         ]
         (dataflow := Path(folder, "dataflow.yaml")).write_text(json.dumps({"nodes": nodes}))
-        command = [Path(sys.executable).with_name("dora"), "run", dataflow, "--log-level", "error"]
+        dora = str(Path(sys.executable).with_name("dora"))
+        command = [dora, "run", str(dataflow), "--log-level", "error"]
         daemon = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": os.getcwd()})
         stack.callback(daemon.kill)
         settings = (each.partition("=") for each in handover.read_text().split("\0"))
