@@ -1,11 +1,15 @@
 import gc
 import os
+import signal
 
 import pytest
 import yaml
 
 from orchestrator import AsyncOmni, Omni
 from support import STAGES, assert_sound
+
+# A shell's background job ignores Ctrl-C, and so would every program that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -123,7 +123,8 @@ def test_failures_are_one_click_away_and_search_looks_in_every_part(page, report
         expect(ids(page)).to_have_text(found)
     assert page.locator("mark").all_inner_texts() == ["(writer): R", "(writer): r"]
     page.get_by_label("Search").fill("hello brief")
-    expect(page.locator("mark")).to_have_text(["brief", "Hello"])
+    expect(ids(page)).to_have_text(["8"])
+    expect(page.locator(".prompt mark")).to_have_text(["brief", "Hello"])
 
 
 def test_search_finds_a_word_however_its_accents_and_case_are_written(page, tmp_path):
