@@ -25,6 +25,8 @@ from orchestrator.connectors.views import PAGE, Views, page_map_works, unlock_pa
 from orchestrator.wire.messages import ArenaSpec, Span
 
 _MAP_NORESERVE = 0x4000
+# A much larger memcpy bypasses the processor's caches, and the reader then has to wait for memory.
+_COPY_BYTES = 2**19
 
 
 class Lease:
@@ -83,7 +85,9 @@ class Arena:
 
     def write(self, start: int, data: memoryview) -> None:
         if self.shared is not None:
-            self.shared[start : start + len(data)] = data
+            for at in range(0, len(data), _COPY_BYTES):
+                piece = data[at : at + _COPY_BYTES]
+                self.shared[start + at : start + at + len(piece)] = piece
             return
         done = 0
         while done < len(data):
