@@ -34,6 +34,7 @@ from orchestrator.runtime.processes import Family
 from orchestrator.runtime.replicas import Exited, Fleet, Replica, store_specs
 from orchestrator.runtime.setup import Setup
 from orchestrator.runtime.shutdown import stop_workers
+from orchestrator.runtime.spinning import SpinPolicy
 from orchestrator.runtime.startup import Startup
 from orchestrator.runtime.supervisor import Supervisor
 from orchestrator.scheduler import recovery
@@ -271,8 +272,9 @@ class Engine:
     def _serve(self, supervisor: Supervisor) -> None:
         scheduler, controller, pool, due = self.scheduler, self.controller, self._pool, 0.0
         assert pool is not None
+        spinning = SpinPolicy(scheduler.board, self._setup.placement)
         while not self._closing:
-            reports, now = self._hub.wait(due)
+            reports, now = self._hub.wait(due, spinning.should_spin())
             self._rung = False
             self._take(supervisor, reports, now)
             scheduler.expire(now)
@@ -298,7 +300,7 @@ class Engine:
                 on_report(replica, report, now)
         for _ in range(len(self._commands)):
             command = self._commands.popleft()  # If the loop fails, `_abandon` must find the rest.
-            if type(command) is Request:
+            if isinstance(command, Request):
                 self.scheduler.submit(command, now)
             elif isinstance(command, Report):
                 if (replica := by_epoch.get(command.epoch)) is not None:

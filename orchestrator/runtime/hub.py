@@ -17,6 +17,7 @@ from typing import Any
 import zmq
 
 from orchestrator.connectors.pool import portable
+from orchestrator.runtime.spinning import busy_poll
 from orchestrator.wire.messages import Report
 
 _LONGEST_WAIT_S = 3600.0
@@ -78,13 +79,13 @@ class Hub:
         if self._readers.pop(fd, None) is not None:
             self._epoll.unregister(fd)
 
-    def wait(self, due: float) -> tuple[list[Report], float]:
+    def wait(self, due: float, spin: bool = False) -> tuple[list[Report], float]:
         """Wait for an event, or until the time `due`. Returns the local reports, and the time.
 
         A loop that wakes late was probably stopped, as by Ctrl-Z, and ZeroMQ's threads with it.
         They get a moment to deliver what has arrived, so that no deadline is judged without it.
         """
-        self._poll(due - monotonic())
+        self._poll(due - monotonic(), spin)
         now = monotonic()
         if self._woke < due < now - _ON_TIME_S:
             sleep(min(now - due, _LONGEST_CATCH_UP_S))
@@ -92,7 +93,7 @@ class Hub:
         reports, self.reports, self._woke = self.reports, [], now
         return reports, now
 
-    def _poll(self, seconds: float) -> None:
+    def _poll(self, seconds: float, spin: bool = False) -> None:
         seconds = -1 if seconds == inf else min(max(seconds, 0), _LONGEST_WAIT_S)
         if self._unread:
             seconds = 0
@@ -105,7 +106,8 @@ class Hub:
         if self._epoll is None:
             self._bell.hush()
             return
-        for fd, _ in self._epoll.poll(seconds, len(self._readers)):
+        ready = busy_poll(self._epoll) if spin and seconds else None
+        for fd, _ in ready or self._epoll.poll(seconds, len(self._readers)):
             if self._readers[fd]() and fd not in self._unread:
                 self._unread.append(fd)
 
