@@ -4,7 +4,7 @@ from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.invariants import check_invariants
 from orchestrator.scheduler.plans import make_plan
-from orchestrator.scheduler.state import Request, Result
+from orchestrator.scheduler.state import Result, TrackedRequest
 from orchestrator.wire import messages as m
 
 SMALL = m.Payload(b"x")
@@ -33,7 +33,7 @@ class Bench:
 
     def submit(self, name):
         params = (None,) * len(self.workers)
-        request = Request(name, 0, Result(SMALL, 1), self.plan, params, None, 0.0)
+        request = TrackedRequest(name, 0, Result(SMALL, 1), self.plan, params, None, 0.0)
         request.wants_chunks = request.bounded = True
         self.scheduler.submit(request, 0.0)
         self.settle()

@@ -19,7 +19,7 @@ from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import InvalidRequest, RequestFailed
 from orchestrator.media.admission import media_in
 from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media, with_paths_as_text
-from orchestrator.scheduler.state import Event, Request, Result, Session
+from orchestrator.scheduler.state import Event, Request, Result, Session, TrackedRequest
 from orchestrator.wire.chat import MEDIA, is_chat, last_user_text, normalize_chat
 from orchestrator.wire.codec import CodecError, decode
 from orchestrator.wire.merge import check_joinable, type_of
@@ -86,7 +86,7 @@ class Call:
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> Request | None:
         """The request to submit for a prompt; or None for a bad one, which has had its error."""
-        request = Request(
+        request = (TrackedRequest if self.wants_chunks or self._session else Request)(
             request_id or f"{index}_{self._name}",
             index,
             None,

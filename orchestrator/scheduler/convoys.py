@@ -29,7 +29,7 @@ from orchestrator.scheduler.state import (
 )
 from orchestrator.wire.messages import WHOLE, BriefDone, BriefRun, Payload
 
-MOST = 256  # Requests in one: taking a few off its head copies the rest.
+MOST = 512  # Requests in one: taking a few off its head copies the rest.
 
 
 def admit(board: Board, request: Request) -> bool:

@@ -66,6 +66,7 @@ def abandon(board: Board) -> tuple[list[Request], set[Session]]:
         for worker in node.workers:
             for things in (worker.held, worker.convoys, worker.pinned, worker.sessions):
                 things.clear()
+            worker.solo = None
     return left, open_sessions
 
 

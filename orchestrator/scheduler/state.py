@@ -174,7 +174,12 @@ class Session(Struct, eq=False):
     over: str | None = None  # Why it takes no more requests.
 
 
-class Request(Struct, eq=False, weakref=True):
+class Request(Struct, eq=False, gc=False):
+    """Hidden from the garbage collector, which would take a seventh of a small request's time.
+
+    So whatever leads back to it must be cleared when it ends, or when the engine does.
+    """
+
     id: str
     index: int
     prompt: Result | None  # None once it has ended.
@@ -203,6 +208,10 @@ class Request(Struct, eq=False, weakref=True):
     stalled: bool = False
     silenced: bool = False  # Aborted, so the chunks that its caller has not read are dropped.
     source: Visit | None = None  # A streamed prompt, until it ends.
+
+
+class TrackedRequest(Request, gc=True, weakref=True):
+    """A request in a session, or whose caller reads chunks. References to it outlast its end."""
 
 
 class Visit(Struct, eq=False):

@@ -15,7 +15,7 @@ from time import perf_counter
 from orchestrator.wire.messages import FilesUsed, FromWorker, Hook, Release, Report, Running
 from orchestrator.worker.link import Link
 
-_FRAME_MESSAGES = 128
+_FRAME_MESSAGES = 256
 _FRAME_S = 0.002
 _TICK_S = 0.01
 

@@ -20,7 +20,7 @@ from orchestrator.scheduler import admission, convoys, dispatch, hangs, sessions
 from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.invariants import check_invariants
 from orchestrator.scheduler.plans import make_plan
-from orchestrator.scheduler.state import RUNNING, Request, Result, Session
+from orchestrator.scheduler.state import RUNNING, Request, Result, Session, TrackedRequest
 from orchestrator.wire import messages as m
 
 CODE = CodeRef(text="code", name="code")
@@ -181,7 +181,9 @@ class Simulation(RuleBasedStateMachine):
             prompt = Result(payload(str(number)), BIG, (self.lend(BIG),))
             if (number % 8 == 7) != self.lines:
                 prompt = Result(prompt.value, len(str(number)))
-            request = Request(f"r{number}", number, prompt, plan, params, None, self.now, priority)
+            request = TrackedRequest(
+                f"r{number}", number, prompt, plan, params, None, self.now, priority
+            )
             request.timeout, request.wants_chunks, request.bounded = timeout, wants_chunks, bounded
             if session is not None and self.open_sessions:
                 request.session = choose(self.open_sessions, session)
