@@ -18,7 +18,7 @@ from .report import HEADER
 # In the order in which they run: the real models load torch into this process, so they go last.
 LIBRARIES = {
     "overhead": ("pyzmq", "msgspec", "numpy"),
-    "peers": ("ray", "mosec"),
+    "peers": ("pyzmq", "ray", "mosec"),
     "scaling": ("pyzmq", "msgspec"),
     "recovery": ("pyzmq", "msgspec"),
     "footprint": ("pyzmq", "msgspec"),

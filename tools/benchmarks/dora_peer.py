@@ -17,15 +17,15 @@ from dora import Node
 from .dora_node import from_arrow, to_arrow
 from .line import Line
 
-_WINDOW = 256  # Requests in flight. dora drops what a full queue can't take, so the queues fit it.
+_WINDOW = 256  # Requests in flight.
 _TENSOR_POOL = 200 * 2**20  # A tensor that does not fit a node's pool goes through the daemon.
 _PATIENCE_S = 60
 
 
 class Dora(Line):
     def __init__(self, stages: Sequence[str], folder: str, stack: ExitStack) -> None:
-        # A node that dora did not start sends through the daemon, which is slower. So dora starts
-        # a shell as the caller's node, and that hands its environment to this process.
+        # The caller is an ordinary node, like the stages: dora starts a shell in its place, which
+        # hands its environment to this process.
         handover, script = Path(folder, "environment"), Path(folder, "caller.sh")
         os.mkfifo(handover)
         script.write_text(f"#!/bin/sh\nenv -0 > '{handover}'\nexec sleep infinity\n")
@@ -35,14 +35,17 @@ class Dora(Line):
             {"path": sys.executable, "args": f"-m {__package__}.dora_node {stage}"}
             for stage in stages
         ]
+        # By default dora drops messages under load. Back-pressure does not, at the same latency,
+        # but it goes through the daemon, so tensors do without it.
+        tensors = "make_tensor" in stages
+        queue = {} if tensors else {"queue_size": _WINDOW, "queue_policy": "backpressure"}
+        pool = {"shared_memory_pool_size": _TENSOR_POOL} if tensors else {}
         nodes = [
             {
                 "id": f"node{at}",
-                "inputs": {
-                    "in": {"source": f"node{(at - 1) % len(programs)}/out", "queue_size": _WINDOW}
-                },
+                "inputs": {"in": {"source": f"node{(at - 1) % len(programs)}/out", **queue}},
                 "outputs": ["out"],
-                **({"shared_memory_pool_size": _TENSOR_POOL} if "make_tensor" in stages else {}),
+                **pool,
                 **program,
             }
             for at, program in enumerate(programs)

@@ -33,7 +33,9 @@ def obstacle(*programs: str) -> str | None:
 def offline() -> tuple[str, ...] | None:
     """What to put before a command to give it loopback and no other network, if this user may."""
     # The shell stays, as the first process: when that ends, the kernel kills the rest.
-    script = ("--kill-child", "sh", "-c", 'ip link set lo up && "$@"; exit', "sh")
+    # Its own /dev/shm goes with it, since a peer that is killed leaves files there.
+    line = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$@"; exit'
+    script = ("--kill-child", "sh", "-c", line, "sh")
     if shutil.which("unshare"):
         for user in ((), ("--map-root-user",)):
             prefix = (*_UNSHARE, *user, *script)
