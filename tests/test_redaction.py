@@ -4,6 +4,8 @@ import json
 import logging
 import reprlib
 import textwrap
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 from urllib.parse import quote
 
@@ -218,9 +220,9 @@ def test_an_inline_stages_exit_message_goes_to_the_log_alone(start, code, caplog
 
 
 @pytest.mark.parametrize("name", ["Batch", "Steps"])
-def test_an_error_that_requests_share_goes_to_the_log_alone(start, code, capsys, name):
+def test_an_error_that_requests_share_goes_to_the_log_alone(start, code, name):
     runtime = {"max_retries": 0, "batch_wait_ms": 60_000}
-    for out in run(start(stage(name, code, runtime=runtime)), ["her diary", "his diary"]):
-        assert "ValueError" in out.error.message and "diary" not in str(vars(out.error))
-    printed = []
-    until(lambda: printed.append(capsys.readouterr().err) or "his diary" in "".join(printed))
+    with redirect_stderr(StringIO()) as printed:
+        for out in run(start(stage(name, code, runtime=runtime)), ["her diary", "his diary"]):
+            assert "ValueError" in out.error.message and "diary" not in str(vars(out.error))
+        until(lambda: "his diary" in printed.getvalue())

@@ -308,7 +308,7 @@ class Engine:
             elif isinstance(command, Exited):
                 keeper.on_exit(self.fleet.reap(command.epoch), command.cause, now)
             else:
-                command(now)  # type: ignore[operator]
+                command(now)
 
     def _act(self, supervisor: Supervisor) -> None:
         board = self.scheduler.board

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from heapq import heappop, heappush
-from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -144,12 +143,12 @@ def let_oldest_pass(board: Board) -> None:
     """Ignore the gates for one request, so that the joins that closed them complete."""
     convoys.dissolve(board, board.convoys)
     for request in board.requests.values():
-        # Only a `for_each` makes more visits than these, and its first items will make room.
-        queued = [each for each in islice(request.visits, AHEAD_VISITS + 1) if each.leads_queue()]
-        full = set[Node]()
-        for visit in queued:
-            if visit.route.node not in full and not _place(board, visit):
-                full.add(visit.route.node)
+        queued = False
+        for visit in request.visits:
+            if visit.leads_queue():
+                queued = True
+                if not _place(board, visit) and visit.gather is not None:
+                    break  # The rest of a long `for_each` waits until its first items make room.
         # A stream may last for ever, and must not keep the privilege from the next in line.
         if queued or (request.visits and not any(visit.stream for visit in request.visits)):
             return

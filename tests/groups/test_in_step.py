@@ -1,6 +1,8 @@
 """The ranks get the same calls in the same order. No test here may cost its group a restart."""
 
 import os
+from contextlib import redirect_stderr
+from io import StringIO
 
 import numpy as np
 import psutil
@@ -67,14 +69,14 @@ def test_nothing_listens_beyond_loopback(calls):
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
-def test_a_rank_may_print_and_read_without_upsetting_the_others(calls, capfd):
+def test_a_rank_may_print_and_read_without_upsetting_the_others(calls):
     def chatter(stage):
         os.write(1, f"hello from {os.environ['RANK']}\n".encode())
         return os.read(0, 10)
 
-    assert calls.collective_rpc(chatter) == [[b""] * 3]
-    heard = []
-    until(lambda: heard.append(capfd.readouterr().err) or "hello from 2" in "".join(heard))
+    with redirect_stderr(StringIO()) as heard:  # `capfd` loses what is written while it is read.
+        assert calls.collective_rpc(chatter) == [[b""] * 3]
+        until(lambda: "hello from 2" in heard.getvalue())
 
 
 def test_each_rank_has_a_view_of_its_own_of_a_large_input(calls):
