@@ -34,7 +34,7 @@ HORIZON_S = 0.015  # A worker is sent about this much work ahead,
 AHEAD_BYTES = 32 * 2**20  # and this many bytes,
 AHEAD_VISITS = 512  # and never more visits than this.
 BACKLOG_BYTES = 64 * 2**20
-WAKE_S = 0.0005  # Less work than this is not worth sharing between replicas.
+WAKE_S = 0.002  # Less work than this is not worth sharing between replicas.
 _NO_PROMPT = m.Payload(b"")
 
 
