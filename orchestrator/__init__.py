@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from orchestrator.api.omni import Omni
     from orchestrator.api.outputs import OmniRequestOutput
     from orchestrator.api.params import LoRARequest, OmniDiffusionSamplingParams, SamplingParams
-    from orchestrator.config.cgroups import host_memory
+    from orchestrator.config.resources.cgroups import host_memory
     from orchestrator.connectors.stores import Connector
+    from orchestrator.engine.workers.failures import WorkerFailure
     from orchestrator.errors import (
         ConfigError,
         EngineDeadError,
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     )
     from orchestrator.media.decoding import decode_media, media_items
     from orchestrator.media.encoding import encode_media
-    from orchestrator.runtime.failures import WorkerFailure
     from orchestrator.wire.chat import normalize_chat
     from orchestrator.wire.values import Audio, Output, Video
     from orchestrator.worker.request import Companion, Request, StepEvent
@@ -67,11 +67,11 @@ _HOMES = {
     "api.omni": ("Omni",),
     "api.outputs": ("OmniRequestOutput",),
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
-    "config.cgroups": ("host_memory",),
+    "config.resources.cgroups": ("host_memory",),
     "connectors.stores": ("Connector",),
     "media.decoding": ("decode_media", "media_items"),
     "media.encoding": ("encode_media",),
-    "runtime.failures": ("WorkerFailure",),
+    "engine.workers.failures": ("WorkerFailure",),
     "wire.chat": ("normalize_chat",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),

@@ -21,12 +21,12 @@ from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.reader import NO_LEASES, read
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import RequestFailed
+from orchestrator.transport.link import wait_readable
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
 from orchestrator.worker.blame import Stopped
-from orchestrator.worker.life import make_driver
-from orchestrator.worker.link import wait_readable
 from orchestrator.worker.loading import FunctionStage, describe
+from orchestrator.worker.main import make_driver
 from orchestrator.worker.stage import Stage
 
 __all__ = ["StageResult", "run_stage"]
@@ -149,9 +149,9 @@ class _Bench:
         while self._unsent and len(self._held) < self._at_once:
             if self._held and any(each.alone for each in (self._unsent[0], *self._held.values())):
                 break
-            trial = self._held[ticket := next(self._tickets)] = self._unsent.popleft()
+            trial = self._held[attempt_id := next(self._tickets)] = self._unsent.popleft()
             assert trial.run is not None
-            answers.append(replace(trial.run, ticket=ticket))
+            answers.append(replace(trial.run, attempt_id=attempt_id))
         if not self._held:
             return [m.Stop()]
         if not answers and timeout is None:
@@ -165,17 +165,17 @@ class _Bench:
         while not self._said.empty():
             message = self._said.get()
             if isinstance(message, m.Chunk):
-                trial = self._held[message.ticket]
+                trial = self._held[message.attempt_id]
                 trial.chunks.append(message.chunk)
                 trial.units += m.chunk_units(message.chunk.size)
-                acks.append(m.Ack(message.ticket, trial.units))
+                acks.append(m.Ack(message.attempt_id, trial.units))
             elif isinstance(message, m.Failed) and message.shared:
-                trial = self._held.pop(message.ticket)
+                trial = self._held.pop(message.attempt_id)
                 trial.alone, trial.chunks, trial.units = True, [], 0
                 self._unsent.appendleft(trial)
             elif isinstance(message, m.Done | m.End | m.Failed):
-                self._held.pop(message.ticket).ending = message
-            elif isinstance(message, m.Poisoned):
+                self._held.pop(message.attempt_id).ending = message
+            elif isinstance(message, m.DeviceLost):
                 acks.append(m.Stop())
         return acks
 

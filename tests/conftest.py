@@ -7,6 +7,7 @@ import yaml
 
 from orchestrator import AsyncOmni, Omni
 from support import STAGES, assert_sound
+from support.fixtures import life, script, start_shared  # noqa: F401
 
 # A shell's background job ignores Ctrl-C, and so would every program that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)

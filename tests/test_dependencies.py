@@ -21,7 +21,7 @@ EXTRAS = PROJECT["optional-dependencies"]
 # install with these extras. A file that matches none must work in the base install.
 INSTALLS = {
     "orchestrator/media/heic.py": ["heic"],
-    "orchestrator/runtime/remote/ray_*": ["ray"],
+    "orchestrator/engine/cluster/ray/*": ["ray"],
     "orchestrator/server/*": ["serve"],
     "stages/diffusion/cache_dit.py": ["models,cache"],
     "stages/hub/modelscope.py": ["modelscope"],

@@ -11,16 +11,19 @@ from support import ROOT
 pytestmark = pytest.mark.first
 
 CORE = (
-    "tests/pipeline/test_values_in_transit.py",
-    "tests/pipeline/test_isolation.py",
-    "tests/pipeline/test_orphans.py::test_kill_9_takes_the_workers_and_their_children_along",
-    "tests/graph/test_steps.py",
-    "tests/control/test_rpc.py",
+    "tests/wire/test_values_in_transit.py",
+    "tests/connectors/test_isolation.py",
+    "tests/engine/workers/test_orphans.py::test_kill_9_takes_the_workers_and_their_children_along",
+    "tests/worker/test_steps.py",
+    "tests/engine/control/test_rpc.py",
 )
 
 
 def in_a_bare_system(*arguments):
-    path = [str(ROOT / "tests" / "bare_system"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    path = [
+        str(ROOT / "tests" / "support" / "bare_system"),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+    ]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     command = [sys.executable, *arguments]
     return subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, check=False)

@@ -10,13 +10,13 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
-from cli_support import omni_run
 
 from orchestrator import ConfigError, Omni
-from orchestrator.cli.prompts import Prompt
-from orchestrator.cli.results import build_result
+from orchestrator.batch.output.results import build_result
+from orchestrator.batch.prompts import Prompt
 from orchestrator.redaction import redact, redact_result, remember_secrets, without_credentials
 from support import run, stage, until
+from support.cli import omni_run
 
 STAGES = """
     import logging, os, sys, urllib.parse

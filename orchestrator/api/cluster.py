@@ -14,11 +14,11 @@ import msgspec
 
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.naming import find_stage, no_such_stage
-from orchestrator.config.placement import WorkerPlace
+from orchestrator.config.resources.placement import WorkerPlace
+from orchestrator.engine.setup import Cluster
+from orchestrator.engine.workers.failures import log
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.redaction import PLACEHOLDER, redact_override
-from orchestrator.runtime.failures import log
-from orchestrator.runtime.setup import Cluster
 
 KEYWORDS = ("stage_id", "omni_master_address", "omni_master_port")
 GROUP_KEYWORDS = ("parallel_config", "tensor_parallel_size")
@@ -46,8 +46,8 @@ class Master(msgspec.Struct, frozen=True):
         return cls(_address(address) or "127.0.0.1", _port(port), ids, words)
 
     def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
-        from orchestrator.runtime.remote import secret
-        from orchestrator.wire.curve import derive
+        from orchestrator.engine.cluster import secret
+        from orchestrator.transport.curve import derive
 
         own = self.stage_ids
         others = [spec for spec in pipeline.stages if own is not None and spec.stage_id not in own]
@@ -104,7 +104,7 @@ class OnRay(msgspec.Struct, frozen=True):
         return cls(ray_address, _address(address), _port(port or 0), tuple(sorted(own)))
 
     def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
-        from orchestrator.runtime.remote.ray_cluster import cluster
+        from orchestrator.engine.cluster.ray.cluster import cluster
 
         others = [spec for spec in pipeline.stages if spec.stage_id not in self.stage_ids]
         return cluster(pipeline, others, self.ray_address, (self.address, self.port), limit)

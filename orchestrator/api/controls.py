@@ -14,11 +14,11 @@ from orchestrator.api.params import LoRARequest
 from orchestrator.api.pending import Pending
 from orchestrator.config.arguments import check_stage_arguments
 from orchestrator.config.contents import existing_paths
+from orchestrator.engine.control.replay_log import TAGS, Entry
+from orchestrator.engine.control.rpc import Operation, Outcome, Procedure, failure
+from orchestrator.engine.control.source_files import SourceFiles
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.metrics.plan import admit
-from orchestrator.runtime.calls import Operation, Outcome, Procedure, failure
-from orchestrator.runtime.journal import TAGS, Entry
-from orchestrator.runtime.source_files import SourceFiles
 from orchestrator.scheduler.state import Result
 from orchestrator.wire.codec import CodecError
 

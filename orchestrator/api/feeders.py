@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.connectors.writers import Connector
-from orchestrator.runtime.engine import Engine
+from orchestrator.engine.loop import Engine
 from orchestrator.scheduler.state import Event, Request, Result
 from orchestrator.wire.messages import WINDOW, chunk_units
 

@@ -14,12 +14,12 @@ from orchestrator.api.options import Options
 from orchestrator.api.sampling import ParamSorter
 from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.writers import connector_for
+from orchestrator.engine.loop import Engine
+from orchestrator.engine.workers.failures import WorkerFailure, log
 from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
 from orchestrator.media.admission import InputMedia, check_media, read_by_any
 from orchestrator.metrics.monitor import Monitor
 from orchestrator.metrics.plan import admit
-from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.failures import WorkerFailure, log
 from orchestrator.scheduler.plans import make_plan
 from orchestrator.scheduler.state import Plan
 

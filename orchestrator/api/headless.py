@@ -10,13 +10,13 @@ from typing import Any
 
 from orchestrator.api.cluster import GROUP_KEYWORDS, KEYWORDS, Master
 from orchestrator.api.options import Options
-from orchestrator.config.placement import place
+from orchestrator.config.resources.placement import place
+from orchestrator.engine.cluster.agent import Agent
+from orchestrator.engine.cluster.secret import read_secret
+from orchestrator.engine.workers.failures import log
 from orchestrator.errors import ConfigError
 from orchestrator.metrics.plan import admit
-from orchestrator.runtime.failures import log
-from orchestrator.runtime.remote.agent import Agent
-from orchestrator.runtime.remote.secret import read_secret
-from orchestrator.wire.curve import derive
+from orchestrator.transport.curve import derive
 
 # What names the graph. All else is the master's to decide.
 _OWN = (*KEYWORDS, *GROUP_KEYWORDS, "overrides", "stage_configs_path")

@@ -13,12 +13,12 @@ from orchestrator.api import cluster
 from orchestrator.config.arguments import bind
 from orchestrator.config.graph import Pipeline, StageTraits
 from orchestrator.config.load import load_pipeline
-from orchestrator.config.placement import Placement, place
+from orchestrator.config.resources.placement import Placement, place
+from orchestrator.engine.loop import Engine
+from orchestrator.engine.setup import Setup
+from orchestrator.engine.workers.loader import OnFiles, Timeouts
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.metrics.recorder import Wishes
-from orchestrator.runtime.engine import Engine
-from orchestrator.runtime.loader import OnFiles, Timeouts
-from orchestrator.runtime.setup import Setup
 
 _BACKENDS = ("multi_process", "inline", "ray")
 # These go to the stages that take them, and None is the same as leaving them out.

@@ -8,7 +8,7 @@ from typing import Any, SupportsIndex
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
 from orchestrator.metrics.figures import request_metrics
-from orchestrator.scheduler.state import Leg, Request
+from orchestrator.scheduler.state import BatchStats, Request
 from orchestrator.wire.completion import Completion, completions
 from orchestrator.wire.merge import merge, type_of
 from orchestrator.wire.values import Video
@@ -80,10 +80,10 @@ class OmniRequestOutput:
 
     def _own_usage(self) -> list[Any]:
         usage = self._usage
-        return usage.usage_of(self._order) if isinstance(usage, Leg) else usage
+        return usage.usage_of(self._order) if isinstance(usage, BatchStats) else usage
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        self._usage = self._own_usage()  # A leg holds the figures of a whole convoy.
+        self._usage = self._own_usage()  # A leg holds the figures of a whole batch.
         return super().__reduce_ex__(protocol)
 
     # vLLM-Omni's views.

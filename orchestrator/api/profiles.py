@@ -13,9 +13,9 @@ from pathlib import Path
 from orchestrator.api.controls import Stages, positions_of, rank_values
 from orchestrator.api.front import Front
 from orchestrator.api.pending import Pending
+from orchestrator.engine.control.replay_log import Entry
+from orchestrator.engine.control.rpc import Outcome, Procedure
 from orchestrator.errors import InvalidRequest, OmniError
-from orchestrator.runtime.calls import Outcome, Procedure
-from orchestrator.runtime.journal import Entry
 
 
 def start_profile(self: Front, stages: Stages = None) -> Pending[None]:

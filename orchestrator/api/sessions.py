@@ -9,12 +9,12 @@ from time import monotonic
 
 from orchestrator.api.call import check_timeout
 from orchestrator.api.front import Front
+from orchestrator.engine.loop import Engine
 from orchestrator.errors import OmniError, RequestFailed
-from orchestrator.runtime.engine import Engine
 from orchestrator.scheduler import sessions, state
 
 OnPosition = Callable[[int], object]
-_Action = Callable[[state.Board, state.Session], None]
+_Action = Callable[[state.SchedulerState, state.Session], None]
 
 
 class SessionBase:

@@ -9,7 +9,7 @@ from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console, table
 from orchestrator.config import catalog
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.config.placement import WorkerPlace
+from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.metrics import plan
 
 

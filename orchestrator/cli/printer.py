@@ -6,9 +6,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from orchestrator.batch.output.folder import OutputFolder
+from orchestrator.batch.output.results import Result, read_entries
 from orchestrator.cli.console import Console
-from orchestrator.cli.folder import OutputFolder
-from orchestrator.cli.results import Result, read_entries
 
 _GATHERED = 2**16  # Characters. Results that are ready together are written together.
 

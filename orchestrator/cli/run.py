@@ -13,16 +13,16 @@ from msgspec.structs import replace
 
 from orchestrator.api.batch import BatchOmni, Burst, Dialogue
 from orchestrator.api.options import Options
+from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS
+from orchestrator.batch.output.folder import OutputFolder
+from orchestrator.batch.output.inputs import digest_inputs
+from orchestrator.batch.output.manifest import Manifest
+from orchestrator.batch.output.results import Result, build_result
+from orchestrator.batch.prompts import Prompt, Prompts, check_modalities, read_prompts
 from orchestrator.cli.arguments import Call
 from orchestrator.cli.console import Console
-from orchestrator.cli.files import MANIFEST, REPORT, RESULTS
-from orchestrator.cli.folder import OutputFolder
-from orchestrator.cli.inputs import digest_inputs
 from orchestrator.cli.interrupts import Interrupts
-from orchestrator.cli.manifest import Manifest
 from orchestrator.cli.printer import Printer
-from orchestrator.cli.prompts import Prompt, Prompts, check_modalities, read_prompts
-from orchestrator.cli.results import Result, build_result
 from orchestrator.cli.summary import summary_text
 from orchestrator.cli.tailoring import Tailor
 from orchestrator.config.graph import Pipeline
@@ -260,7 +260,7 @@ class _Batch:
 
     def _say_where(self, path: Path) -> None:
         """The page is made from the folder alone, so the models are unloaded by now."""
-        from orchestrator.cli.report import write_report
+        from orchestrator.batch.report import write_report
 
         self._console.say(f"Results: {path / RESULTS}")
         if self._kept + self._succeeded < self._count:

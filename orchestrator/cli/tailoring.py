@@ -10,8 +10,8 @@ import msgspec
 
 from orchestrator.api.batch import BatchOmni
 from orchestrator.api.params import LoRARequest
-from orchestrator.cli.prompts import Prompt
-from orchestrator.cli.prompts.datasets import split_reference
+from orchestrator.batch.prompts import Prompt
+from orchestrator.batch.prompts.datasets import split_reference
 from orchestrator.errors import InvalidRequest
 from orchestrator.wire.chat import is_chat, last_user_text
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from orchestrator.config.document.reader import read_file
 from orchestrator.config.graph import CodeRef
-from orchestrator.config.reader import read_file
 from orchestrator.errors import ConfigError
 
 _STAGES = "omni_run_stages"

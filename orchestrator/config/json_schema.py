@@ -14,8 +14,8 @@ from msgspec import inspect
 
 from orchestrator.config import connectors, limits, schema, vllm_omni
 from orchestrator.config.catalog import stage_types
-from orchestrator.config.devices import DEVICE
 from orchestrator.config.graph import OUTPUT_TYPES, Pipeline, StageRuntime, StageSpec
+from orchestrator.config.resources.devices import DEVICE
 
 _Schema = dict[str, Any]
 

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from orchestrator.config import schema
 from orchestrator.config.catalog import bundled_files, read_catalog
+from orchestrator.config.document.interpolation import resolve
+from orchestrator.config.document.overrides import apply_overrides
+from orchestrator.config.document.reader import read_file
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.config.interpolation import resolve
-from orchestrator.config.overrides import apply_overrides
-from orchestrator.config.reader import read_file
 from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError, nearest
 from orchestrator.redaction import remember_secrets

@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from orchestrator.config import groups, references, vllm_omni
 from orchestrator.config.connectors import Wiring
-from orchestrator.config.devices import read_devices
 from orchestrator.config.graph import OUTPUT_TYPES, Pipeline, StageRuntime, StageSpec
 from orchestrator.config.naming import find_stage, name_stages, no_such_stage
+from orchestrator.config.resources.devices import read_devices
 from orchestrator.config.section import Section
 from orchestrator.config.topology import check_size, settle
 from orchestrator.errors import suggest

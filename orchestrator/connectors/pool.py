@@ -17,7 +17,7 @@ from contextlib import suppress
 from math import inf
 from pathlib import Path
 
-from orchestrator.config import cgroups
+from orchestrator.config.resources import cgroups
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.connectors.slot_locks import is_locked
 from orchestrator.connectors.views import PAGE

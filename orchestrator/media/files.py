@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from orchestrator.config.cgroups import host_memory
+from orchestrator.config.resources.cgroups import host_memory
 from orchestrator.errors import InvalidRequest
 
 Charge = Callable[[int], None]

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.config import cgroups
-from orchestrator.config.devices import VISIBLE
+from orchestrator.config.resources import cgroups
+from orchestrator.config.resources.devices import VISIBLE
 from orchestrator.metrics import nvml
 
 

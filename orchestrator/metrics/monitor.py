@@ -7,7 +7,7 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.placement import Placement, usable_cores
+from orchestrator.config.resources.placement import Placement, usable_cores
 from orchestrator.metrics.advice import Facts, Spare, find_bottleneck
 from orchestrator.metrics.capacity import host_pools
 from orchestrator.metrics.plan import Need, needs
@@ -16,8 +16,8 @@ from orchestrator.scheduler.hangs import unreported_seconds
 from orchestrator.scheduler.state import Node
 
 if TYPE_CHECKING:
-    from orchestrator.runtime.engine import Engine
-    from orchestrator.runtime.replicas import Replica
+    from orchestrator.engine.loop import Engine
+    from orchestrator.engine.workers.replicas import Replica
 
 
 class Monitor:

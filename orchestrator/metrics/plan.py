@@ -16,7 +16,7 @@ import msgspec
 
 from orchestrator.config.catalog import read_catalog
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.config.placement import Placement, WorkerPlace
+from orchestrator.config.resources.placement import Placement, WorkerPlace
 from orchestrator.errors import ConfigError
 from orchestrator.metrics import nvml
 from orchestrator.metrics.capacity import Pool, gpu_pools, host_pools

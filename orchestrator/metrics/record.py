@@ -6,7 +6,7 @@ import platform
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.config.placement import Placement, usable_cores
+from orchestrator.config.resources.placement import Placement, usable_cores
 
 _PACKAGES = (
     *("omni-run", "pyzmq", "msgspec", "numpy", "torch"),

@@ -13,10 +13,10 @@ from orchestrator.metrics.figures import Account
 from orchestrator.metrics.stats_log import StatsLog
 from orchestrator.metrics.timeline import Timeline
 from orchestrator.metrics.totals import RequestTotals, StageTotals
-from orchestrator.scheduler.state import Event, Leg, Request
+from orchestrator.scheduler.state import BatchStats, Event, Request
 
 if TYPE_CHECKING:
-    from orchestrator.runtime.replicas import Replica
+    from orchestrator.engine.workers.replicas import Replica
 
 _BULK = 2048  # How many are added up at a time: that stops the loop for under a millisecond.
 # Sorting every value into a bucket would cost a flood of tiny requests 3% of its speed.
@@ -37,7 +37,7 @@ class Recorder:
         self._requests = RequestTotals()
         # What is yet to be added up: each stage's accounts end to end, its legs, and their number.
         self._flat: list[list[Any]] = [[] for _ in pipeline.stages]
-        self._legs: list[list[Leg]] = [[] for _ in pipeline.stages]
+        self._legs: list[list[BatchStats]] = [[] for _ in pipeline.stages]
         self._visits = 0
         self._latencies: list[float] = []
         self._added_at = monotonic()
@@ -66,7 +66,7 @@ class Recorder:
         self,
         usage: list[tuple[Any, ...]],
         events: list[Event],
-        legs: list[tuple[Leg, list[Request]]],
+        legs: list[tuple[BatchStats, list[Request]]],
     ) -> None:
         """Runs at each turn of the loop that has any. It empties `usage` and `legs`."""
         if self._log is not None:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from orchestrator.metrics.memory import KINDS, Sample, cpu_demand, sample
-from orchestrator.scheduler.state import Board
+from orchestrator.scheduler.state import SchedulerState
 
 if TYPE_CHECKING:
-    from orchestrator.runtime.replicas import Replica
+    from orchestrator.engine.workers.replicas import Replica
 
 _PERIOD_S = 1.0
 _IDLE_PERIODS = 10  # With no requests, memory still moves in a call, a reload or a restart.
@@ -42,7 +42,7 @@ class Track(msgspec.Struct):
 
 
 class Sampler:
-    def __init__(self, replicas: Sequence[Replica], board: Board) -> None:
+    def __init__(self, replicas: Sequence[Replica], board: SchedulerState) -> None:
         self.own = Track()
         self._tracks: dict[tuple[int, int, int], Track] = {}  # By position, replica and rank.
         self._replicas = replicas

@@ -1,4 +1,4 @@
-"""`log_stats`: a JSONL file for each stage, with a line for each visit."""
+"""`log_stats`: a JSONL file for each stage, with a line for each task."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 import msgspec
 
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.metrics.figures import Account, of_visit
+from orchestrator.metrics.figures import Account, of_task
 from orchestrator.metrics.files import Writer
 
 
@@ -23,13 +23,13 @@ class StatsLog:
             self._files = [closers.enter_context(closing(_open(folder, s))) for s in self._stages]
             self.close = closers.pop_all().close
 
-    def add(self, visits: Iterable[Account]) -> None:
+    def add(self, tasks: Iterable[Account]) -> None:
         to_wall_clock = time.time() - time.monotonic()
         lines: dict[int, list[object]] = {}
-        for visit in visits:
-            line = {"time": round(visit.ended + to_wall_clock, 3), "request_id": visit.request_id}
-            line |= of_visit(visit, self._stages[visit.position])
-            lines.setdefault(visit.position, []).append(line)
+        for task in tasks:
+            line = {"time": round(task.ended + to_wall_clock, 3), "request_id": task.request_id}
+            line |= of_task(task, self._stages[task.position])
+            lines.setdefault(task.position, []).append(line)
         for position, some in lines.items():
             self._files[position].write(self._encode(some))
 

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.metrics.figures import Account, of_visit
+from orchestrator.metrics.figures import Account, of_task
 from orchestrator.metrics.files import Writer
 from orchestrator.scheduler.state import Event
 
 if TYPE_CHECKING:
-    from orchestrator.runtime.replicas import Replica
+    from orchestrator.engine.workers.replicas import Replica
 
 _NO_PID = 2**22  # Above any real one: for a worker that is a thread, or on another host.
 _FIRST_LANE = {"request": 10**7, "work": 10**7, "waiting": 2 * 10**7}  # Viewers sort by this.
@@ -47,11 +47,11 @@ class Timeline:
         self._file.write(b'{"traceEvents":[\n' + msgspec.json.encode(first), vital=True)
         self._name(self._pid, 0, "process_sort_index", sort_index=-1)
 
-    def add(self, visits: Iterable[Account], events: list[Event], live: Container[str]) -> None:
+    def add(self, tasks: Iterable[Account], events: list[Event], live: Container[str]) -> None:
         """`live` has the ids of the requests that are in flight after these events."""
         ending = {event.request.id for event in events}
-        for visit in visits:
-            self._visit(visit, visit.request_id in live or visit.request_id in ending)
+        for task in tasks:
+            self._visit(task, task.request_id in live or task.request_id in ending)
         for event in events:
             if event.last and event.kind != "refused":
                 self._request(event)
@@ -65,22 +65,22 @@ class Timeline:
         self._file.write(b"\n]}\n", vital=True)
         self._file.close()
 
-    def _visit(self, visit: Account, in_flight: bool) -> None:
-        if (detail := visit.detail) is None or not detail.spans:
+    def _visit(self, task: Account, in_flight: bool) -> None:
+        if (detail := task.detail) is None or not detail.spans:
             return
-        pid, own = self._process(visit), {"request_id": visit.request_id}
+        pid, own = self._process(task), {"request_id": task.request_id}
         spans = [(kind, self._us(start), self._us(end)) for kind, start, end in detail.spans]
         detail.spans = None  # The caller's outputs would keep them.
         start, end = spans[0][1], spans[-1][2]
-        spec = self._stages[visit.position]
-        if (queued := self._us(visit.queued)) < start:
+        spec = self._stages[task.position]
+        if (queued := self._us(task.queued)) < start:
             self._slice("wait", pid, self._lane(pid, "waiting", queued, start), queued, start, own)
         lane = self._lane(pid, "work", start, end)
-        self._slice(spec.name, pid, lane, start, end, own | of_visit(visit, spec), "visit")
+        self._slice(spec.name, pid, lane, start, end, own | of_task(task, spec), "visit")
         for kind, begun, ended in spans:
             self._slice(kind, pid, lane, begun, ended, own)
         if in_flight:  # An aborted request ends before its work does.
-            self._stops.setdefault(visit.request_id, []).append((start, pid, lane))
+            self._stops.setdefault(task.request_id, []).append((start, pid, lane))
 
     def _request(self, event: Event) -> None:
         request, pid = event.request, self._pid
@@ -112,16 +112,16 @@ class Timeline:
         insort(lanes, (end, lane))
         return lane
 
-    def _process(self, visit: Account) -> int:
-        if (pid := self._pids.get(visit.worker)) is None:
-            pid, name = _NO_PID + visit.worker, self._stages[visit.position].label
-            if (replica := self.workers.get(visit.worker)) is not None:
+    def _process(self, task: Account) -> int:
+        if (pid := self._pids.get(task.worker)) is None:
+            pid, name = _NO_PID + task.worker, self._stages[task.position].label
+            if (replica := self.workers.get(task.worker)) is not None:
                 name = replica.label
                 if replica.pid and not replica.remote and not replica.place.inline:
                     pid = replica.pid
-            self._pids[visit.worker] = pid
+            self._pids[task.worker] = pid
             self._name(pid, 0, "process_name", name=name)
-            self._name(pid, 0, "process_sort_index", sort_index=visit.position)
+            self._name(pid, 0, "process_sort_index", sort_index=task.position)
         return pid
 
     def _name(self, pid: int, lane: int, what: str, **args: object) -> None:

@@ -1,4 +1,4 @@
-"""What all visits and requests add up to. They come in bulk, which is what makes this cheap."""
+"""What all tasks and requests add up to. They come in bulk, which is what makes this cheap."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.metrics.figures import WIDTH, Account, decoded, ratio
 from orchestrator.metrics.histogram import COUNTS, Histogram
-from orchestrator.scheduler.state import Leg
+from orchestrator.scheduler.state import BatchStats
 
 
 class StageTotals:
@@ -20,7 +20,7 @@ class StageTotals:
         self._decode_s = self._audio_s = self._audio_compute_s = 0.0
 
     def add(self, flat: list[Any], stride: int) -> None:
-        """`flat` has entries end to end. Slices make columns of it, with no Python for a visit."""
+        """`flat` has entries end to end. Slices make columns of it, with no Python for a task."""
         compute, transfer, queued, ended, bytes_in, bytes_out, firsts, details = (
             flat[column::WIDTH] for column in range(1, 9)
         )
@@ -35,7 +35,7 @@ class StageTotals:
         for start in compress(range(0, len(flat), WIDTH), details) if any(details) else ():
             self._count(Account(*flat[start : start + WIDTH]))
 
-    def add_legs(self, legs: list[Leg], stride: int) -> None:
+    def add_legs(self, legs: list[BatchStats], stride: int) -> None:
         compute, transfer, spent = list[float](), list[float](), list[float]()
         for leg in legs:
             compute += leg.compute
@@ -55,17 +55,17 @@ class StageTotals:
         waits = map(sub, spent[::stride], map(add, compute[::stride], transfer[::stride]))
         self._wait.add_sample(list(waits), count, sum(spent) - computed - moved)
 
-    def _count(self, visit: Account) -> None:
-        assert visit.detail is not None
-        self._sums["tokens_in"] += visit.detail.tokens_in or 0
-        if visit.detail.tokens_out:
-            tokens, seconds = decoded(visit)
-            self._sums["tokens_out"] += visit.detail.tokens_out
+    def _count(self, task: Account) -> None:
+        assert task.detail is not None
+        self._sums["tokens_in"] += task.detail.tokens_in or 0
+        if task.detail.tokens_out:
+            tokens, seconds = decoded(task)
+            self._sums["tokens_out"] += task.detail.tokens_out
             self._sums["decoded"] += tokens
             self._decode_s += seconds
-        if visit.detail.audio_s:
-            self._audio_s += visit.detail.audio_s
-            self._audio_compute_s += visit.compute
+        if task.detail.audio_s:
+            self._audio_s += task.detail.audio_s
+            self._audio_compute_s += task.compute
 
     def describe(self) -> dict[str, Any]:
         sums = self._sums

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from orchestrator.scheduler import streams
-from orchestrator.scheduler.state import Board, Request, Team
-from orchestrator.scheduler.visits import enter, fail, form
+from orchestrator.scheduler.state import Request, SchedulerState, StreamGroup
+from orchestrator.scheduler.tasks import enter, fail, form
 
 
-def admit(board: Board, request: Request) -> None:
+def admit(board: SchedulerState, request: Request) -> None:
     session = request.session
     if session is not None and session.over is not None:
         fail(board, request, "session_lost", session.over)
@@ -22,14 +22,14 @@ def admit(board: Board, request: Request) -> None:
         board.turns[session] = None
 
 
-def take_turns(board: Board) -> None:
+def take_turns(board: SchedulerState) -> None:
     while board.turns:
         session, _ = board.turns.popitem()
-        if (request := next(iter(session.requests), None)) is not None and not request.visits:
+        if (request := next(iter(session.requests), None)) is not None and not request.tasks:
             _enter(board, request)
 
 
-def hold(board: Board, holding: bool) -> None:
+def hold(board: SchedulerState, holding: bool) -> None:
     board.holding = holding
     if not holding:
         deferred, board.deferred = board.deferred, {}
@@ -39,27 +39,27 @@ def hold(board: Board, holding: bool) -> None:
             admit(board, request)
 
 
-def admitted(board: Board) -> list[Request]:
+def admitted(board: SchedulerState) -> list[Request]:
     return [request for request in board.requests.values() if request not in board.deferred]
 
 
-def drained(board: Board) -> bool:
+def drained(board: SchedulerState) -> bool:
     return len(board.requests) == len(board.deferred)
 
 
-def let_streams_run(board: Board, draining: bool) -> None:
+def let_streams_run(board: SchedulerState, draining: bool) -> None:
     """Begin or end a wait for all the requests in the graph; see `streams.drain`."""
     for request in admitted(board):
         streams.drain(board, request, draining)
 
 
-def _enter(board: Board, request: Request) -> None:
+def _enter(board: SchedulerState, request: Request) -> None:
     plan, prompt = request.plan, request.prompt
     assert prompt is not None
     if board.given_up and (lost := next(filter(plan.nodes.__contains__, board.given_up), None)):
         fail(board, request, "worker_died", board.given_up[lost], lost)
     elif plan.streamed:
-        team = Team(plan.prompt, (), prompt.size)
+        team = StreamGroup(plan.prompt, (), prompt.size)
         form(board, request, team)
         request.source = team.members[0] if team.members else None
     else:

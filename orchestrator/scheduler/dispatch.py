@@ -1,4 +1,4 @@
-"""Which queued visit goes to which worker, and when.
+"""Which queued task goes to which worker, and when.
 
 Credits bound what a worker holds, and gates bound the queues: a stage is not fed while its readers
 are behind. Queues alone can't deadlock, since the graph has no cycle. Results that wait at a join
@@ -14,25 +14,25 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.scheduler import convoys
+from orchestrator.scheduler import batching
 from orchestrator.scheduler.state import (
     QUEUED,
     RUNNING,
-    Board,
-    Convoy,
     Event,
     Gather,
     Node,
     QueueEntry,
-    Visit,
+    SchedulerState,
+    StageTask,
+    TaskBatch,
     Worker,
 )
-from orchestrator.scheduler.visits import dequeue, weigh
+from orchestrator.scheduler.tasks import dequeue, weigh
 from orchestrator.wire import messages as m
 
 HORIZON_S = 0.015  # A worker is sent about this much work ahead,
 AHEAD_BYTES = 32 * 2**20  # and this many bytes,
-AHEAD_VISITS = 512  # and never more visits than this.
+AHEAD_VISITS = 512  # and never more tasks than this.
 BACKLOG_BYTES = 64 * 2**20
 WAKE_S = 0.002  # Less work than this is not worth sharing between replicas.
 _NO_PROMPT = m.Payload(b"")
@@ -43,7 +43,7 @@ def base_credit(node: Node, batch: int) -> int:
     return batch if batch == 1 or node.exact else 2 * batch
 
 
-def adjust_credit(board: Board, worker: Worker, ended: int, slow: bool) -> None:
+def adjust_credit(board: SchedulerState, worker: Worker, ended: int, slow: bool) -> None:
     """Follow the stage's speed, and take back what a stage that turned slow has not started."""
     if worker.node.exact:
         return
@@ -63,26 +63,26 @@ def adjust_credit(board: Board, worker: Worker, ended: int, slow: bool) -> None:
         _recall(board, worker)
 
 
-def _recall(board: Board, worker: Worker) -> None:
-    convoys.dissolve(board, worker.convoys)
+def _recall(board: SchedulerState, worker: Worker) -> None:
+    batching.dissolve(board, worker.batches)
     working = [each for each in worker.held.values() if each.source is None and not each.parked]
-    tickets = []
-    for visit in working[worker.base :]:
-        if visit.state == RUNNING and not visit.recalled and _may_recall(visit):
-            visit.recalled = True
-            tickets.append(visit.ticket)
-    if tickets:
-        worker.control.append(m.Recall(tickets))
+    attempt_ids = []
+    for task in working[worker.base :]:
+        if task.state == RUNNING and not task.recalled and _may_recall(task):
+            task.recalled = True
+            attempt_ids.append(task.attempt_id)
+    if attempt_ids:
+        worker.control.append(m.Recall(attempt_ids))
         board.dirty[worker] = None
 
 
-def _may_recall(visit: Visit) -> bool:
-    if visit.request.session is not None:
+def _may_recall(task: StageTask) -> bool:
+    if task.request.session is not None:
         return False
-    if visit.team is None:
+    if task.team is None:
         return True
     # A reader may have begun: a StepStage can speak before it has any input.
-    return visit.mode != m.STREAM and not any(each.route.node.exact for each in visit.team.members)
+    return task.mode != m.STREAM and not any(each.route.node.exact for each in task.team.members)
 
 
 def capacity(node: Node) -> int:
@@ -92,29 +92,29 @@ def capacity(node: Node) -> int:
     return total
 
 
-def feed(board: Board, node: Node) -> Visit | None:
-    """Dispatch from the node's queue while there is room. Returns the visit that found none."""
+def feed(board: SchedulerState, node: Node) -> StageTask | None:
+    """Dispatch from the node's queue while there is room. Returns the task that found none."""
     if _gated(node):
         return None
     blocked = None
-    # Each session queue is tried until its first visit finds no room, however long it is.
+    # Each session queue is tried until its first task finds no room, however long it is.
     untried = dict(node.session_queues) if node.session_queues else None
     share = node.queued // (len(node.workers) or 1) or 1  # The most for one replica at a time.
     while queue := _most_urgent(node.queue, *untried.values()) if untried else node.queue:
-        visit = queue[0][3]
-        if isinstance(visit, Convoy):
-            if visit.state == QUEUED:
+        task = queue[0][3]
+        if isinstance(task, TaskBatch):
+            if task.state == QUEUED:
                 if (worker := _least_loaded(node.workers, False, 0)) is None:
                     break
                 room = worker.credit - worker.load - (worker.open if node.exact else 0)
-                convoys.send(board, visit, worker, min(room, _worth_waking(worker, share)))
+                batching.send(board, task, worker, min(room, _worth_waking(worker, share)))
                 continue
-        elif visit.state == QUEUED and not _place(board, visit):
-            blocked = blocked or visit
-            if (session := visit.request.session) is None:
+        elif task.state == QUEUED and not _place(board, task):
+            blocked = blocked or task
+            if (session := task.request.session) is None:
                 break
             # It waits for its own workers, and others may have room.
-            members = visit.team.members if visit.team else (visit,)
+            members = task.team.members if task.team else (task,)
             nodes = (each.route.node for each in members if each.route.node is not board.caller)
             awaited = tuple(session.workers[each] for each in nodes)
             entry = heappop(queue)
@@ -139,18 +139,18 @@ def _worth_waking(worker: Worker, share: int) -> int:
     return max(share, int(WAKE_S / worker.seconds_each))
 
 
-def let_oldest_pass(board: Board) -> None:
+def let_oldest_pass(board: SchedulerState) -> None:
     """Ignore the gates for one request, so that the joins that closed them complete."""
-    convoys.dissolve(board, board.convoys)
+    batching.dissolve(board, board.batches)
     for request in board.requests.values():
         queued = False
-        for visit in request.visits:
-            if visit.leads_queue():
+        for task in request.tasks:
+            if task.leads_queue():
                 queued = True
-                if not _place(board, visit) and visit.gather is not None:
+                if not _place(board, task) and task.gather is not None:
                     break  # The rest of a long `for_each` waits until its first items make room.
         # A stream may last for ever, and must not keep the privilege from the next in line.
-        if queued or (request.visits and not any(visit.stream for visit in request.visits)):
+        if queued or (request.tasks and not any(task.stream for task in request.tasks)):
             return
 
 
@@ -169,35 +169,35 @@ def _gated(node: Node) -> bool:
     return any(join_is_behind(each) for each in node.followers) if node.followers else False
 
 
-def _place(board: Board, visit: Visit) -> bool:
-    if visit.team is None and visit.route.node is not board.caller:
-        if (worker := pick(visit, 0)) is None:
+def _place(board: SchedulerState, task: StageTask) -> bool:
+    if task.team is None and task.route.node is not board.caller:
+        if (worker := pick(task, 0)) is None:
             return False
-        dequeue(visit)
-        _send(board, visit, worker)
+        dequeue(task)
+        _send(board, task, worker)
         return True
-    members = visit.team.members if visit.team else [visit]
+    members = task.team.members if task.team else [task]
     # A reader may be as far behind as its source has streams at once.
-    slack = capacity(visit.route.node)
+    slack = capacity(task.route.node)
     remote = [each for each in members if each.route.node is not board.caller]
-    workers = [pick(each, 0 if each is visit else slack) for each in remote]
+    workers = [pick(each, 0 if each is task else slack) for each in remote]
     if None in workers:
         return False
-    dequeue(visit)
+    dequeue(task)
     for member, worker in zip(remote, workers, strict=True):
         assert worker is not None
         _send(board, member, worker)
-    if visit.route.node is board.caller:
-        visit.state = RUNNING
-        board.events.append(Event(visit.request, "window", board.now, numbers=(0,)))
+    if task.route.node is board.caller:
+        task.state = RUNNING
+        board.events.append(Event(task.request, "window", board.now, numbers=(0,)))
     return True
 
 
-def pick(visit: Visit, slack: int) -> Worker | None:
-    """The replica for a visit, if any has room."""
-    node, session = visit.route.node, visit.request.session
+def pick(task: StageTask, slack: int) -> Worker | None:
+    """The replica for a task, if any has room."""
+    node, session = task.route.node, task.request.session
     workers = node.workers if session is None else (session.workers[node],)
-    return _least_loaded(workers, visit.solo, slack)
+    return _least_loaded(workers, task.solo, slack)
 
 
 def _least_loaded(workers: Iterable[Worker], solo: bool, slack: int) -> Worker | None:
@@ -219,44 +219,44 @@ def _least_loaded(workers: Iterable[Worker], solo: bool, slack: int) -> Worker |
     return best
 
 
-def _send(board: Board, visit: Visit, worker: Worker) -> None:
-    request, prompt = visit.request, visit.request.prompt
+def _send(board: SchedulerState, task: StageTask, worker: Worker) -> None:
+    request, prompt = task.request, task.request.prompt
     assert prompt is not None
-    board.serial = visit.ticket = ticket = board.serial + 1
-    visit.state, visit.worker = RUNNING, worker
+    board.serial = task.attempt_id = attempt_id = board.serial + 1
+    task.state, task.worker = RUNNING, worker
     if not worker.load:
         worker.heard_at = board.now
-    worker.held[ticket] = visit
-    worker.moved += visit.size
-    weigh(visit, worker, +1)
-    if visit.solo:
-        worker.solo = visit
+    worker.held[attempt_id] = task
+    worker.moved += task.size
+    weigh(task, worker, +1)
+    if task.solo:
+        worker.solo = task
     request_id, companions, session = request.id, None, request.session
-    if (gather := visit.gather) is not None:
-        if visit.mode == m.ITEM:
-            _send_item(board, visit, gather, worker)
+    if (gather := task.gather) is not None:
+        if task.mode == m.ITEM:
+            _send_item(board, task, gather, worker)
             return
-        if visit.item:
-            request_id += gather.names[visit.item - 1][1]
-            prompt, session = gather.prompts[visit.item - 1], None
+        if task.item:
+            request_id += gather.names[task.item - 1][1]
+            prompt, session = gather.prompts[task.item - 1], None
         if gather.names and not gather.timed:
             gather.timed = True
-            board.set_timer(board.companion_timeout, request, visit.route.node)
+            board.set_timer(board.companion_timeout, request, task.route.node)
     leases, values = prompt.leases, []
-    for each in visit.inputs:
+    for each in task.inputs:
         values.append(each.value if each else None)
         if each is not None:
             leases += each.leases
             companions = each.companions or companions
     run = m.Run(
-        ticket,
+        attempt_id,
         request_id,
         prompt.value,  # type: ignore[arg-type]
         tuple(values),
-        request.params[visit.route.position],
+        request.params[task.route.position],
         pin(worker, leases) if leases else (),
-        visit.mode,
-        visit.item,
+        task.mode,
+        task.item,
         companions,
         session.number if session else 0,
     )
@@ -264,20 +264,20 @@ def _send(board: Board, visit: Visit, worker: Worker) -> None:
     board.dirty[worker] = None
 
 
-def _send_item(board: Board, visit: Visit, gather: Gather, worker: Worker) -> None:
-    common, (item,) = gather.common, visit.inputs
+def _send_item(board: SchedulerState, task: StageTask, gather: Gather, worker: Worker) -> None:
+    common, (item,) = gather.common, task.inputs
     assert common is not None and item is not None
     if worker not in gather.sharers:
         gather.sharers[worker] = None
         board.tell(worker, m.Share(replace(common, slots=pin(worker, gather.common_leases))))
     run = m.Run(
-        visit.ticket,
-        f"{visit.request.id}#{visit.item}",
+        task.attempt_id,
+        f"{task.request.id}#{task.item}",
         _NO_PROMPT,
         (item.value,),
         slots=pin(worker, item.leases) if item.leases else (),
         mode=m.ITEM,
-        item=visit.item,
+        item=task.item,
         shared=common.shared,
     )
     board.tell(worker, run)
@@ -293,4 +293,4 @@ def pin(worker: Worker, leases: Iterable[Any]) -> tuple[m.Slot, ...]:
 
 def adopt(worker: Worker, report: m.Report, leases: Iterable[Any]) -> None:
     """Make it seem that the worker had borrowed these, for as long as its report is being read."""
-    report.messages += [m.Release(slot) for slot, _ in pin(worker, leases)]
+    report.messages += [m.SlotRelease(slot) for slot, _ in pin(worker, leases)]

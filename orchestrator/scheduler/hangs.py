@@ -21,8 +21,8 @@ from __future__ import annotations
 
 from math import inf
 
-from orchestrator.scheduler import convoys, recovery
-from orchestrator.scheduler.state import OVER, RUNNING, Abandoned, Board, Visit, Worker
+from orchestrator.scheduler import batching, recovery
+from orchestrator.scheduler.state import OVER, RUNNING, Abandoned, SchedulerState, StageTask, Worker
 from orchestrator.wire import messages as m
 
 ABANDONED_S = 30.0
@@ -30,7 +30,7 @@ ABANDONED_S = 30.0
 GRACE_S = 1.0
 
 
-def on_report(board: Board, worker: Worker, report: m.Report) -> None:
+def on_report(board: SchedulerState, worker: Worker, report: m.Report) -> None:
     """Note where the worker says it is."""
     running = report.running
     if running != worker.running:
@@ -40,13 +40,13 @@ def on_report(board: Board, worker: Worker, report: m.Report) -> None:
     elif not worker.running or report.call != worker.call:
         worker.deadline = board.now + _time_limit(worker, running)
     worker.running, worker.call = running, report.call
-    if worker.deadline < inf or isinstance(running, m.Hook):
+    if worker.deadline < inf or isinstance(running, m.RunningHook):
         board.watched[worker] = None
 
 
 def _time_limit(worker: Worker, running: m.Running) -> float:
     timeout_s, limits = worker.node.spec.runtime.timeout_s, worker.limits
-    if not isinstance(running, m.Hook):
+    if not isinstance(running, m.RunningHook):
         return timeout_s or inf
     if timeout_s is not None and running.name not in m.PROFILER_CALLS:
         # Waking, or taking new weights, may well load the model again.
@@ -55,13 +55,13 @@ def _time_limit(worker: Worker, running: m.Running) -> float:
 
 
 def _deadline(worker: Worker) -> float:
-    in_timed_call = isinstance(hook := worker.running, m.Hook) and (
+    in_timed_call = isinstance(hook := worker.running, m.RunningHook) and (
         worker.calls.get(hook.call) == "timed"
     )
     return inf if in_timed_call else worker.deadline
 
 
-def review(board: Board) -> None:
+def review(board: SchedulerState) -> None:
     """Start or stop the clock of each worker that holds unwanted work. Runs after dispatch."""
     for worker in list(board.watched):
         _follow(board, worker)
@@ -71,7 +71,7 @@ def review(board: Board) -> None:
             del board.watched[worker]
 
 
-def next_deadline(board: Board) -> float:
+def next_deadline(board: SchedulerState) -> float:
     due = inf
     for worker in board.watched:
         due = min(due, _deadline(worker))
@@ -80,7 +80,7 @@ def next_deadline(board: Board) -> float:
     return due
 
 
-def overdue(board: Board) -> list[Worker]:
+def overdue(board: SchedulerState) -> list[Worker]:
     """The workers to replace now. The `stuck` of each says why."""
     found = []
     for worker in board.watched:
@@ -91,7 +91,7 @@ def overdue(board: Board) -> list[Worker]:
             found.append(worker)
         elif abandoned is not None and abandoned.since + _patience(board, worker) <= board.now:
             work = abandoned.work
-            where = work.name if isinstance(work, m.Hook) else "a request"
+            where = work.name if isinstance(work, m.RunningHook) else "a request"
             seconds = board.now - abandoned.since
             worker.stuck = f"stayed for {seconds:.0f} s in {where}, which nobody was waiting for"
             if abandoned.blocks_others:
@@ -101,7 +101,7 @@ def overdue(board: Board) -> list[Worker]:
 
 def _timed_out(worker: Worker) -> str:
     timeout_s, running = worker.node.spec.runtime.timeout_s, worker.running
-    if not isinstance(running, m.Hook):
+    if not isinstance(running, m.RunningHook):
         return f"gave no result or chunk within timeout_s ({timeout_s:g} s)"
     if timeout_s is None or running.name in m.PROFILER_CALLS:
         return (
@@ -110,21 +110,21 @@ def _timed_out(worker: Worker) -> str:
     return f"did not return from {running.name} within timeout_s ({timeout_s:g} s)"
 
 
-def _patience(board: Board, worker: Worker) -> float:
+def _patience(board: SchedulerState, worker: Worker) -> float:
     if worker.restarting and worker.limits.killable and _loses_nothing(board, worker):
         return GRACE_S
     return max(ABANDONED_S, worker.limits.load_s)
 
 
-def _loses_nothing(board: Board, worker: Worker) -> bool:
+def _loses_nothing(board: SchedulerState, worker: Worker) -> bool:
     """Whether it can be replaced with no request failing and no session lost."""
     wanted = (each for each in worker.held.values() if each.state == RUNNING)
     return not worker.sessions and all(recovery.can_rerun(board, each) for each in wanted)
 
 
-def _follow(board: Board, worker: Worker) -> None:
-    if worker.cancelled and worker.convoys:
-        convoys.dissolve(board, worker.convoys)
+def _follow(board: SchedulerState, worker: Worker) -> None:
+    if worker.cancelled and worker.batches:
+        batching.dissolve(board, worker.batches)
     work, abandoned = _unwanted_work(board, worker), worker.abandoned
     if not work:
         worker.abandoned, worker.stuck, worker.avoided = None, None, False
@@ -136,9 +136,9 @@ def _follow(board: Board, worker: Worker) -> None:
         worker.avoided = abandoned.since + GRACE_S <= board.now
 
 
-def _unwanted_work(board: Board, worker: Worker) -> m.Running:
+def _unwanted_work(board: SchedulerState, worker: Worker) -> m.Running:
     """What the worker is in, if nobody wants any of it."""
-    if isinstance(hook := worker.running, m.Hook):
+    if isinstance(hook := worker.running, m.RunningHook):
         if hook.call:
             wanted = worker.calls.get(hook.call) != "abandoned"
         else:  # `open_session` serves a session. The others clean up after what has ended.
@@ -146,42 +146,42 @@ def _unwanted_work(board: Board, worker: Worker) -> m.Running:
         return () if wanted else hook
     if not worker.cancelled:
         return ()
-    visits = _current_visits(worker)
-    if all(each.state == OVER for each in visits):
-        return tuple(each.ticket for each in visits)
+    tasks = _current_visits(worker)
+    if all(each.state == OVER for each in tasks):
+        return tuple(each.attempt_id for each in tasks)
     if worker.running:
         return ()
     # Its last answers may be unsent, and a batch may be smaller than it could have been.
     return (min(worker.cancelled),) if _loses_nothing(board, worker) else ()
 
 
-def _current_visits(worker: Worker) -> list[Visit]:
-    """The visits that the stage's code is running for; or, if the worker has not said, may be.
+def _current_visits(worker: Worker) -> list[StageTask]:
+    """The tasks that the stage's code is running for; or, if the worker has not said, may be.
 
-    It starts its visits in order, so it is in its oldest batch, or else in one of its streams. It
+    It starts its tasks in order, so it is in its oldest batch, or else in one of its streams. It
     answers a cancellation as soon as it reads it, so it has started nothing that came after one.
     """
     held = worker.held
     if isinstance(worker.running, tuple) and (told := [t for t in worker.running if t in held]):
-        return [held[ticket] for ticket in told]
-    streams, whole = list[Visit](), list[Visit]()
+        return [held[attempt_id] for attempt_id in told]
+    streams, whole = list[StageTask](), list[StageTask]()
     latest = min(worker.cancelled.values(), default=inf)
-    for visit in held.values():
-        if visit.ticket <= latest:
-            interleaved = visit.mode == m.STREAM or visit.parked
-            (streams if interleaved else whole).append(visit)
+    for task in held.values():
+        if task.attempt_id <= latest:
+            interleaved = task.mode == m.STREAM or task.parked
+            (streams if interleaved else whole).append(task)
     return streams + whole[: worker.limits.batch]
 
 
-def _blocks_others(board: Board, worker: Worker, abandoned: Abandoned) -> bool:
+def _blocks_others(board: SchedulerState, worker: Worker, abandoned: Abandoned) -> bool:
     node, work = worker.node, abandoned.work
-    current_call = work.call if isinstance(work, m.Hook) else 0
+    current_call = work.call if isinstance(work, m.RunningHook) else 0
     return bool(
         worker.closed  # It is being drained, for a restart or because its host leaves.
         or board.quiescing
         or (board.lobby and not board.holding)
-        or worker.convoys
-        or any(visit.state == RUNNING for visit in worker.held.values())
+        or worker.batches
+        or any(task.state == RUNNING for task in worker.held.values())
         or any(n != current_call and kind != "abandoned" for n, kind in worker.calls.items())
         or node.queued
         # Stages joined by streams are placed together, and wait in the queue of the first.
@@ -191,7 +191,7 @@ def _blocks_others(board: Board, worker: Worker, abandoned: Abandoned) -> bool:
 
 def unreported_seconds(worker: Worker, now: float) -> float:
     """For how long the worker has been in the stage's code since it last reported its time."""
-    if worker.running or worker.convoys:
+    if worker.running or worker.batches:
         return now - worker.heard_at
     oldest = next(iter(worker.held.values()), None)
     # A stream, or a request in a StepStage, is also held while the worker waits.
@@ -199,8 +199,10 @@ def unreported_seconds(worker: Worker, now: float) -> float:
     return 0.0 if waits else now - worker.heard_at
 
 
-def interrupted_visits(worker: Worker, now: float) -> tuple[list[Visit], float]:
-    """The visits that a worker which dies now was computing, and for how long it had been."""
-    if isinstance(worker.running, m.Hook) or not (silence := unreported_seconds(worker, now)):
+def interrupted_visits(worker: Worker, now: float) -> tuple[list[StageTask], float]:
+    """The tasks that a worker which dies now was computing, and for how long it had been."""
+    if isinstance(worker.running, m.RunningHook) or not (
+        silence := unreported_seconds(worker, now)
+    ):
         return [], 0.0
     return _current_visits(worker), now - worker.running_since if worker.running else silence

@@ -6,13 +6,13 @@ from collections.abc import Collection, Sequence
 from graphlib import TopologicalSorter
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
-from orchestrator.scheduler.state import Board, Node, Plan, Route
+from orchestrator.scheduler.state import Node, Plan, Route, SchedulerState
 from orchestrator.wire.messages import EXPAND, SPLIT, WHOLE
 
 _CALLER = StageSpec(stage_id=-1, name="prompt", stage_type=CodeRef(text="", name=""))
 
 
-def make_board(pipeline: Pipeline, stepped: Collection[int]) -> Board:
+def make_board(pipeline: Pipeline, stepped: Collection[int]) -> SchedulerState:
     """`stepped` holds the ids of the `StepStage`s."""
     nodes = {
         spec.stage_id: Node(spec, position, spec.stage_id in stepped)
@@ -29,14 +29,14 @@ def make_board(pipeline: Pipeline, stepped: Collection[int]) -> Board:
                 node.followers += [reader, *reader.followers]
         node.gates = [reader for each in (node, *node.followers) for reader in each.readers]
     limits = (pipeline.merge_limit, pipeline.companion_timeout_s)
-    return Board(list(nodes.values()), caller, *limits)
+    return SchedulerState(list(nodes.values()), caller, *limits)
 
 
 def downstream_first(nodes: Sequence[Node]) -> list[Node]:
     return list(TopologicalSorter({node: node.readers for node in nodes}).static_order())
 
 
-def make_plan(board: Board, finals: Collection[int], streamed: bool) -> Plan:
+def make_plan(board: SchedulerState, finals: Collection[int], streamed: bool) -> Plan:
     """The stages that the final ones at these positions need."""
     routes: dict[Node, Route] = {}
     for node in [*downstream_first(board.nodes), board.caller]:

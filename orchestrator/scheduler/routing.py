@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from orchestrator.scheduler.state import (
-    Board,
     Event,
     Gather,
     Request,
     Result,
     Route,
-    Visit,
+    SchedulerState,
+    StageTask,
 )
-from orchestrator.scheduler.visits import (
+from orchestrator.scheduler.tasks import (
     close,
     disband,
     enqueue,
@@ -26,12 +26,12 @@ from orchestrator.scheduler.visits import (
 from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, Items, Parts, Payload, Run
 
 
-def complete(board: Board, visit: Visit, result: Result, kept: bool = True) -> None:
-    """A visit has given its output. `kept` is false if its chunks are gone from `result`."""
-    request, route, team, gather = visit.request, visit.route, visit.team, visit.gather
-    close(visit)
+def complete(board: SchedulerState, task: StageTask, result: Result, kept: bool = True) -> None:
+    """A task has given its output. `kept` is false if its chunks are gone from `result`."""
+    request, route, team, gather = task.request, task.route, task.team, task.gather
+    close(task)
     if gather is not None:
-        _gather(board, visit, gather, result)
+        _gather(board, task, gather, result)
         return
     if team is not None:
         team.done[route] = result if kept else None
@@ -39,15 +39,15 @@ def complete(board: Board, visit: Visit, result: Result, kept: bool = True) -> N
     forward(board, request, route, result)
 
 
-def skip(board: Board, visit: Visit) -> None:
-    request, route, team = visit.request, visit.route, visit.team
-    close(visit)
+def skip(board: SchedulerState, task: StageTask) -> None:
+    request, route, team = task.request, task.route, task.team
+    close(task)
     if team is not None:
         disband(board, team)
     forward(board, request, route, None)
 
 
-def forward(board: Board, request: Request, route: Route, result: Result | None) -> None:
+def forward(board: SchedulerState, request: Request, route: Route, result: Result | None) -> None:
     """Pass on a stage's result; or, with None, that it was skipped."""
     if route.final:
         _deliver(board, request, route, result)
@@ -66,7 +66,7 @@ def forward(board: Board, request: Request, route: Route, result: Result | None)
                 forward(board, request, follower, None)
 
 
-def _deliver(board: Board, request: Request, route: Route, result: Result | None) -> None:
+def _deliver(board: SchedulerState, request: Request, route: Route, result: Result | None) -> None:
     request.finals_left -= 1
     last = not request.finals_left
     if result is not None or (last and not request.delivered):
@@ -79,7 +79,12 @@ def _deliver(board: Board, request: Request, route: Route, result: Result | None
 
 
 def _join(
-    board: Board, request: Request, source: Route, join: Route, place: int, result: Result | None
+    board: SchedulerState,
+    request: Request,
+    source: Route,
+    join: Route,
+    place: int,
+    result: Result | None,
 ) -> None:
     if request.joins is None:
         request.joins = {}
@@ -97,18 +102,20 @@ def _join(
         forward(board, request, join, None)
 
 
-def scatter(board: Board, visit: Visit, message: Parts, hold: Callable[[Payload], Result]) -> None:
-    """Queue a visit for each item of a `for_each`, or for a prompt and each of its companions.
+def scatter(
+    board: SchedulerState, task: StageTask, message: Parts, hold: Callable[[Payload], Result]
+) -> None:
+    """Queue a task for each item of a `for_each`, or for a prompt and each of its companions.
 
     `hold` gives a payload of the message together with its leases.
     """
-    request, route, inputs = visit.request, visit.route, visit.inputs
-    close(visit)
+    request, route, inputs = task.request, task.route, task.inputs
+    close(task)
     parts = list(map(hold, message.parts))
-    if visit.mode == EXPAND:
+    if task.mode == EXPAND:
         gather = Gather([None] * (len(parts) + 1), len(parts) + 1, parts, message.names)
-        visits = [Visit(request, route, inputs, visit.size, MEMBER)]
-        visits += [Visit(request, route, (), part.size, MEMBER) for part in parts]
+        tasks = [StageTask(request, route, inputs, task.size, MEMBER)]
+        tasks += [StageTask(request, route, (), part.size, MEMBER) for part in parts]
     else:
         gather = Gather([None] * len(parts), len(parts))
         assert request.prompt is not None
@@ -129,30 +136,30 @@ def scatter(board: Board, visit: Visit, message: Parts, hold: Callable[[Payload]
             meta=message.meta,
             overrides=message.overrides,
         )
-        visits = [Visit(request, route, (part,), part.size, ITEM) for part in parts]
-    for item, member in enumerate(visits):
+        tasks = [StageTask(request, route, (part,), part.size, ITEM) for part in parts]
+    for item, member in enumerate(tasks):
         member.gather, member.item = gather, item
         if request.prompt is not None:
             enqueue(board, member)
-    if not visits:
+    if not tasks:
         route.node.completed += 1
         forward(board, request, route, Result(Items([]), 0))
 
 
-def _gather(board: Board, visit: Visit, gather: Gather, result: Result) -> None:
-    request, route = visit.request, visit.route
-    gather.results[visit.item] = result
+def _gather(board: SchedulerState, task: StageTask, gather: Gather, result: Result) -> None:
+    request, route = task.request, task.route
+    gather.results[task.item] = result
     gather.left -= 1
     if not gather.left:
         unshare(board, gather)
     gather.size += result.size
-    if gather.size > board.merge_limit and visit.mode == ITEM:
+    if gather.size > board.merge_limit and task.mode == ITEM:
         fail(board, request, "stage_error", too_large(board, "items"), route.node)
     if gather.left or request.prompt is None:
         return
     results = [each for each in gather.results if each is not None]
     leases = tuple(lease for each in results for lease in each.leases)
-    if visit.mode == ITEM:
+    if task.mode == ITEM:
         items = Items([each.value for each in results if not isinstance(each.value, Items)])
         whole = Result(items, gather.size, leases)
     else:
@@ -163,7 +170,7 @@ def _gather(board: Board, visit: Visit, gather: Gather, result: Result) -> None:
     forward(board, request, route, whole)
 
 
-def too_large(board: Board, what: str) -> str:
+def too_large(board: SchedulerState, what: str) -> str:
     return (
         f"its {what} add up to more than runtime.merge_limit ({board.merge_limit:,} bytes). "
         "Raise that, or read them as they come, with async_chunk or stream()."

@@ -5,18 +5,18 @@ from __future__ import annotations
 from itertools import islice, takewhile
 from math import inf
 
-from orchestrator.scheduler.state import Board, Node, Session, Worker
-from orchestrator.scheduler.visits import fail
-from orchestrator.wire.messages import Seat
+from orchestrator.scheduler.state import Node, SchedulerState, Session, Worker
+from orchestrator.scheduler.tasks import fail
+from orchestrator.wire.messages import OpenSession
 
 _EXACT_PLACES = 64
 
 
-def request_slots(board: Board, session: Session) -> None:
+def request_slots(board: SchedulerState, session: Session) -> None:
     board.lobby[session] = None
 
 
-def seat(board: Board) -> None:
+def seat(board: SchedulerState) -> None:
     """Open the sessions that now fit, and tell the rest where they stand."""
     for node, reason in board.given_up.items():
         for session in list(board.lobby):
@@ -37,7 +37,7 @@ def seat(board: Board) -> None:
         _tell_place(board, session, place)
 
 
-def _tell_places(board: Board) -> None:
+def _tell_places(board: SchedulerState) -> None:
     """The head of the queue hears of every move, and the rest the more rarely the further back.
 
     To tell everyone of every move would take time quadratic in the queue's length. Each 2**k-th
@@ -49,42 +49,42 @@ def _tell_places(board: Board) -> None:
         _tell_place(board, session, place)
 
 
-def _tell_place(board: Board, session: Session, place: int) -> None:
+def _tell_place(board: SchedulerState, session: Session, place: int) -> None:
     if session.place != place:
         session.place = place
         if session.wants_place:
             board.news.append((session, "place"))
 
 
-def interrupt(board: Board, session: Session) -> None:
+def interrupt(board: SchedulerState, session: Session) -> None:
     _fail_requests(board, session, "aborted", "the request was aborted", None)
 
 
-def reset(board: Board, session: Session) -> None:
+def reset(board: SchedulerState, session: Session) -> None:
     """Begin again with empty state, in the same slots."""
     interrupt(board, session)
     _leave_seats(board, session)
     _take_seats(board, session)
 
 
-def close(board: Board, session: Session) -> None:
+def close(board: SchedulerState, session: Session) -> None:
     interrupt(board, session)
     _end(board, session, session.over or "the session has been closed")
 
 
-def lose_all(board: Board, worker: Worker, reason: str) -> None:
+def lose_all(board: SchedulerState, worker: Worker, reason: str) -> None:
     for session in list(worker.sessions):
         _lose(board, session, worker.node, reason)
 
 
-def _lose(board: Board, session: Session, node: Node, reason: str) -> None:
+def _lose(board: SchedulerState, session: Session, node: Node, reason: str) -> None:
     reason = f"the session is lost: {reason}"
     _fail_requests(board, session, "session_lost", reason, node)
     _end(board, session, f"{node.spec.label}: {reason}")
     board.news.append((session, "lost"))
 
 
-def _end(board: Board, session: Session, reason: str) -> None:
+def _end(board: SchedulerState, session: Session, reason: str) -> None:
     if session in board.lobby:
         del board.lobby[session]
         board.lobby_exits += 1
@@ -93,7 +93,7 @@ def _end(board: Board, session: Session, reason: str) -> None:
 
 
 def _fail_requests(
-    board: Board, session: Session, code: str, reason: str, node: Node | None
+    board: SchedulerState, session: Session, code: str, reason: str, node: Node | None
 ) -> None:
     for request in [*session.requests, *session.deferred]:
         fail(board, request, code, reason, node)
@@ -105,14 +105,14 @@ def _freest(node: Node) -> Worker | None:
     return min(free, key=lambda worker: len(worker.sessions), default=None)
 
 
-def _take_seats(board: Board, session: Session) -> None:
+def _take_seats(board: SchedulerState, session: Session) -> None:
     board.serial = session.number = board.serial + 1
     for worker in session.workers.values():
         worker.sessions[session] = None
-        board.tell(worker, Seat(session.number, True))
+        board.tell(worker, OpenSession(session.number, True))
 
 
-def _leave_seats(board: Board, session: Session) -> None:
+def _leave_seats(board: SchedulerState, session: Session) -> None:
     for worker in session.workers.values():
         del worker.sessions[session]
-        board.tell(worker, Seat(session.number, False))
+        board.tell(worker, OpenSession(session.number, False))

@@ -1,11 +1,11 @@
 """The scheduler's records.
 
-A *request* is one prompt. A *visit* is one attempt to run one stage for it. Stages joined by
-streaming edges run at the same time, so their visits form a *team*, which is placed, cancelled and
+A *request* is one prompt. A *task* is one attempt to run one stage for it. Stages joined by
+streaming edges run at the same time, so their tasks form a *team*, which is placed, cancelled and
 retried as one. Shared memory is held by reference: a `Result` keeps its slots leased.
 
 A `Struct` is quicker to make than a dataclass, and slower to change. So the records that last, and
-change at every visit, are dataclasses.
+change at every task, are dataclasses.
 """
 
 from __future__ import annotations
@@ -23,9 +23,18 @@ from msgspec import field as msgspec_field
 
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
-from orchestrator.wire.messages import WHOLE, WINDOW, Answer, Payload, Run, Running, ToWorker, Value
+from orchestrator.wire.messages import (
+    WHOLE,
+    WINDOW,
+    Payload,
+    RpcReply,
+    Run,
+    Running,
+    ToWorker,
+    Value,
+)
 
-# A visit's state.
+# A task's state.
 QUEUED: Final = 0
 RUNNING: Final = 1
 OVER: Final = 2
@@ -53,12 +62,12 @@ class Node:
     readers: list[Node] = field(default_factory=list)
     # Those that stream from it, directly or not.
     followers: list[Node] = field(default_factory=list)
-    # The stages whose queues a visit here, with its team, will add to.
+    # The stages whose queues a task here, with its team, will add to.
     gates: list[Node] = field(default_factory=list)
     workers: list[Worker] = field(default_factory=list)
-    # A heap, which also holds ended visits.
+    # A heap, which also holds ended tasks.
     queue: list[QueueEntry] = field(default_factory=list)
-    # Heaps of sessions' visits that were taken from `queue`, by the workers that they wait for.
+    # Heaps of sessions' tasks that were taken from `queue`, by the workers that they wait for.
     session_queues: dict[tuple[Worker, ...], list[QueueEntry]] = field(default_factory=dict)
     queued: int = 0
     queued_bytes: int = 0
@@ -67,7 +76,7 @@ class Node:
     completed: int = 0
     failed: int = 0
     busy_s: float = 0.0
-    failed_s: float = 0.0  # Compute time of the visits that failed, were aborted or were lost.
+    failed_s: float = 0.0  # Compute time of the tasks that failed, were aborted or were lost.
 
     def queues(self) -> list[list[QueueEntry]]:
         return [self.queue, *self.session_queues.values()]
@@ -83,7 +92,7 @@ class Route(Struct, eq=False):
     joins: int = 1  # How many sources it waits for.
     readers: list[tuple[Route, int]] = []  # Those that take the whole result, and as which input.
     followers: list[Route] = []  # Those that take the chunks as they come.
-    onward: Route | None = None  # Its only reader, if a convoy may go there.
+    onward: Route | None = None  # Its only reader, if a batch may go there.
 
 
 class Plan(Struct, frozen=True):
@@ -127,17 +136,17 @@ class Worker:
     limits: WorkerLimits = field(default_factory=WorkerLimits)
     closed: bool = False  # It takes no new work: it is catching up, or draining.
     sessions: dict[Session, None] = field(default_factory=dict)
-    # By ticket, until the worker has answered; cancelled ones too.
-    held: dict[int, Visit] = field(default_factory=dict)
-    convoys: deque[Convoy] = field(default_factory=deque)  # Those that it holds, in order.
-    load: int = 0  # Held visits that have all their input, and the requests in those convoys.
-    open: int = 0  # Held visits that await more.
-    solo: Visit | None = None  # A suspect, which must be alone.
+    # By attempt, until the worker has answered; cancelled ones too.
+    held: dict[int, StageTask] = field(default_factory=dict)
+    batches: deque[TaskBatch] = field(default_factory=deque)  # Those that it holds, in order.
+    load: int = 0  # Held tasks that have all their input, and the requests in those batches.
+    open: int = 0  # Held tasks that await more.
+    solo: StageTask | None = None  # A suspect, which must be alone.
     # By slot, a lease for each time that it was sent there.
     pinned: dict[int, list[Any]] = field(default_factory=dict)
     inbox: list[ToWorker] = field(default_factory=list)  # The next frames.
     control: list[ToWorker] = field(default_factory=list)
-    busy: float = 0.0  # Seconds and bytes since a visit last ended.
+    busy: float = 0.0  # Seconds and bytes since a task last ended.
     moved: int = 0
     seconds_each: float = 0.0
     calls: dict[int, CallState] = field(default_factory=dict)  # Unanswered ones, by number.
@@ -148,7 +157,7 @@ class Worker:
     call: int = 0
     running_since: float = 0.0
     deadline: float = inf
-    # For each cancelled ticket that it holds, the latest ticket that had been issued by then.
+    # For each cancelled attempt that it holds, the latest attempt that had been issued by then.
     cancelled: dict[int, int] = field(default_factory=dict)
     abandoned: Abandoned | None = None
     avoided: bool = False  # It has not left abandoned work promptly, so it gets no new work.
@@ -157,8 +166,8 @@ class Worker:
 
     @property
     def holds(self) -> int:
-        """How many tickets it has yet to answer."""
-        return len(self.held) + sum(len(each.requests) for each in self.convoys)
+        """How many attempts it has yet to answer."""
+        return len(self.held) + sum(len(each.requests) for each in self.batches)
 
 
 class Session(Struct, eq=False):
@@ -193,12 +202,12 @@ class Request(Struct, eq=False, gc=False):
     bounded: bool = False  # `max_queued` applies.
     session: Session | None = None
     text: str | None = None  # The prompt's, for the caller.
-    usage: list[Any] = []  # The fields of an `Account` for each visit, end to end.
-    leg: Leg | None = None  # Stands for `usage`, if it has gone all the way in a convoy.
+    usage: list[Any] = []  # The fields of an `Account` for each task, end to end.
+    leg: BatchStats | None = None  # Stands for `usage`, if it has gone all the way in a batch.
     order: int = 0
     finals_left: int = 0
     delivered: bool = False
-    visits: dict[Visit, None] = {}  # Queued or running.
+    tasks: dict[StageTask, None] = {}  # Queued or running.
     joins: dict[Route, dict[int, tuple[Node, Result | None]]] | None = None
     deaths: dict[tuple[Node, int], int] | None = None  # Suspects, and their deaths alone.
     unread: int = 0  # Units of chunks that the caller has not taken.
@@ -207,14 +216,14 @@ class Request(Struct, eq=False, gc=False):
     read_at: float = 0.0  # When the caller last took some.
     stalled: bool = False
     silenced: bool = False  # Aborted, so the chunks that its caller has not read are dropped.
-    source: Visit | None = None  # A streamed prompt, until it ends.
+    source: StageTask | None = None  # A streamed prompt, until it ends.
 
 
 class TrackedRequest(Request, gc=True, weakref=True):
     """A request in a session, or whose caller reads chunks. References to it outlast its end."""
 
 
-class Visit(Struct, eq=False):
+class StageTask(Struct, eq=False):
     request: Request
     route: Route
     inputs: tuple[Result | None, ...]
@@ -222,13 +231,13 @@ class Visit(Struct, eq=False):
     mode: int
     queued_at: float = 0.0
     state: int = QUEUED
-    ticket: int = 0
+    attempt_id: int = 0
     worker: Worker | None = None
-    team: Team | None = None
+    team: StreamGroup | None = None
     gather: Gather | None = None
     item: int = 0  # Its place in the gather.
     stream: Stream | None = None
-    source: Visit | None = None  # Whose chunks it awaits.
+    source: StageTask | None = None  # Whose chunks it awaits.
     solo: bool = False
     parked: bool = False
     recalled: bool = False
@@ -240,24 +249,24 @@ class Visit(Struct, eq=False):
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Convoy:
+class TaskBatch:
     """Requests of consecutive `order` and one priority, at one stage."""
 
     route: Route
     requests: list[Request]
     sizes: list[int]
     inputs: list[bytes]  # Empty at the first stage, which takes the prompts.
-    leg: Leg | None  # The last that they have finished.
+    leg: BatchStats | None  # The last that they have finished.
     queued_at: float
     state: int = QUEUED
     worker: Worker | None = None
-    ticket: int = 0  # Its first request's. The others' follow.
+    attempt_id: int = 0  # Its first request's. The others' follow.
 
-    def split(self, at: int) -> Convoy:
+    def split(self, at: int) -> TaskBatch:
         """Keep the requests before `at`, and return the rest."""
-        rest = Convoy(
+        rest = TaskBatch(
             self.route, self.requests[at:], self.sizes[at:], self.inputs[at:],
-            self.leg, self.queued_at, self.state, self.worker, self.ticket + at,
+            self.leg, self.queued_at, self.state, self.worker, self.attempt_id + at,
         )  # fmt: skip
         self.requests, self.sizes, self.inputs = (
             self.requests[:at],
@@ -267,13 +276,15 @@ class Convoy:
         return rest
 
 
-QueueEntry = tuple[float, int, int, Visit | Convoy]  # By priority, request, and then arrival.
+QueueEntry = tuple[
+    float, int, int, StageTask | TaskBatch
+]  # By priority, request, and then arrival.
 
 
-class Leg(Struct):
-    """The accounts of a convoy at one stage, as columns."""
+class BatchStats(Struct):
+    """The accounts of a batch at one stage, as columns."""
 
-    previous: Leg | None
+    previous: BatchStats | None
     first: int  # The `order` of its first request.
     position: int
     epoch: int
@@ -294,7 +305,7 @@ class Leg(Struct):
     def usage_of(self, order: int) -> list[Any]:
         """One request's accounts, as `Request.usage` holds them, from this stage back."""
         usage: list[Any] = []
-        leg: Leg | None = self
+        leg: BatchStats | None = self
         while leg is not None:
             usage += leg.account_of(order)
             leg = leg.previous
@@ -302,9 +313,9 @@ class Leg(Struct):
 
 
 class Stream(Struct, eq=False):
-    """The chunks of one visit's output."""
+    """The chunks of one task's output."""
 
-    followers: list[Visit] = []
+    followers: list[StageTask] = []
     log: list[Result] = []  # Kept only for those that want the whole.
     log_bytes: int = 0
     first_at: float | None = None
@@ -314,11 +325,11 @@ class Stream(Struct, eq=False):
     heard: bool = False  # The caller has had a chunk, so it can't be run again.
 
 
-class Team(Struct, eq=False):
+class StreamGroup(Struct, eq=False):
     head: Route
     inputs: tuple[Result | None, ...]
     size: int
-    members: list[Visit] = []  # This attempt's, the one that is queued first.
+    members: list[StageTask] = []  # This attempt's, the one that is queued first.
     done: dict[Route, Result | None] = {}  # None where the chunks were not kept.
     heard: bool = False
 
@@ -352,7 +363,7 @@ class Event(Struct, gc=False):
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class Board:
+class SchedulerState:
     """All that the parts of the scheduler share, and the actions that they leave for the loop."""
 
     nodes: list[Node]  # By position.
@@ -364,9 +375,9 @@ class Board:
     # Those that have ended, and whose callers may still be reading their chunks.
     unread: WeakValueDictionary[str, Request] = field(default_factory=WeakValueDictionary)
     submitted: int = 0  # Numbers the requests,
-    serial: int = 0  # and this queue entries and tickets.
-    convoys: dict[Convoy, None] = field(default_factory=dict)
-    boarding: Convoy | None = None  # The one that the next request may join.
+    serial: int = 0  # and this queue entries and attempts.
+    batches: dict[TaskBatch, None] = field(default_factory=dict)
+    boarding: TaskBatch | None = None  # The one that the next request may join.
     # A heap of deadlines: a request's own; with a stage, its companions'; with `caller`, a drain's.
     timers: list[tuple[float, int, Request, Node | None]] = field(default_factory=list)
     given_up: dict[Node, str] = field(default_factory=dict)  # Stages with no replica left, and why.
@@ -380,11 +391,11 @@ class Board:
     turns: dict[Session, None] = field(default_factory=dict)  # Those whose next request may be due.
     events: list[Event] = field(default_factory=list)
     news: list[tuple[Session, Literal["place", "open", "lost"]]] = field(default_factory=list)
-    answers: list[tuple[Answer, Result | None]] = field(default_factory=list)
+    answers: list[tuple[RpcReply, Result | None]] = field(default_factory=list)
     usage: list[tuple[Any, ...]] = field(default_factory=list)  # Each is an `Account`'s fields.
-    legs: list[tuple[Leg, list[Request]]] = field(default_factory=list)
+    legs: list[tuple[BatchStats, list[Request]]] = field(default_factory=list)
     dirty: dict[Worker, None] = field(default_factory=dict)  # Those with messages to send.
-    # Those with a deadline, in a hook, or holding a cancelled visit.
+    # Those with a deadline, in a hook, or holding a cancelled task.
     watched: dict[Worker, None] = field(default_factory=dict)
     quiescing: bool = False  # A sleep waits for every worker to be idle.
     hung: list[Worker] = field(default_factory=list)  # Those to kill.
@@ -396,8 +407,8 @@ class Board:
         for worker in (worker for node in self.nodes for worker in node.workers):
             # It works on one batch, and beside that on its streams, which are no load.
             first = islice(worker.held.values(), worker.base + worker.holds - worker.load)
-            at_work.update(visit.request for visit in first if visit.state == RUNNING)
-            if worker.convoys:
+            at_work.update(task.request for task in first if task.state == RUNNING)
+            if worker.batches:
                 room = max(worker.base - len(worker.held), 0)
                 in_convoys += min(worker.holds - len(worker.held), room)
         return len(self.requests) - len(at_work) - in_convoys

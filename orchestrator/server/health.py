@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from orchestrator.runtime.replicas import Replica
+from orchestrator.engine.workers.replicas import Replica
 from orchestrator.server.models import Model
 
 # From the best to the worst. A pipeline is as well as its worst stage.

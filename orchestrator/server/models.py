@@ -10,8 +10,8 @@ from typing import Any
 
 from orchestrator.api.async_omni import AsyncOmni
 from orchestrator.api.options import Options
+from orchestrator.engine.loop import Engine
 from orchestrator.errors import suggest
-from orchestrator.runtime.engine import Engine
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.shape import Shape
 from orchestrator.server.transcripts import Transcripts

@@ -14,8 +14,8 @@ from contextlib import closing, contextmanager, suppress
 import uvicorn
 import uvloop
 
+from orchestrator.engine.workers import descriptors
 from orchestrator.errors import OmniError
-from orchestrator.runtime import descriptors
 from orchestrator.server.app import create_app
 from orchestrator.server.connection import HttpConnection, SocketConnection
 from orchestrator.server.errors import log

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import msgspec
 
-from orchestrator.config.placement import WorkerPlace
+from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.wire.messages import ArenaSpec, Assign
 
 BEAT_S: Final = 0.5

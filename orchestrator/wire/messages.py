@@ -4,8 +4,8 @@ A worker has three one-way channels. Work arrives on its *inbox*, as frames that
 messages. `Cancel`, `Recall` and `Stop` arrive on its *control* channel, which is read even while
 the stage computes. All that it says goes out in `Report` frames.
 
-A *ticket* names one attempt at one stage. Tickets only grow, so a late message is never taken for
-a newer attempt, and a worker starts its tickets in their order.
+A *attempt* names one attempt at one stage. Attempts only grow, so a late message is never taken for
+a newer attempt, and a worker starts its attempts in their order.
 """
 
 from __future__ import annotations
@@ -78,11 +78,11 @@ class Items(_Message):
 
 
 Value = Union[Payload, Chunks, Items]  # noqa: UP007
-Slot = tuple[int, int]  # Offset and size. The receiver holds it until it sends `Release`.
+Slot = tuple[int, int]  # Offset and size. The receiver holds it until it sends `SlotRelease`.
 
 # What a `Run` asks for.
 WHOLE: Final = 0  # Ask `when`, reshape the input, and run the stage.
-STREAM: Final = 1  # The input comes by `Feed`; or, if given, is replayed chunk by chunk.
+STREAM: Final = 1  # The input comes by `InputChunk`; or, if given, is replayed chunk by chunk.
 SPLIT: Final = 2  # Ask `when`, reshape the input, and return its items as `Parts`.
 ITEM: Final = 3  # Run the stage on one of those items.
 EXPAND: Final = 4  # Ask `when`, and return the prompt's companions as `Parts`.
@@ -145,7 +145,7 @@ class Load(_Message):
 
 
 class Run(_Message):
-    ticket: int
+    attempt_id: int
     request_id: str
     prompt: Payload
     inputs: tuple[Value | None, ...] = ()  # One for each source; none means the prompt.
@@ -173,10 +173,10 @@ class Unshare(_Message):
     shared: int
 
 
-class BriefRun(_Message):
+class CompactRun(_Message):
     """A `Run` of one small value, which takes half as long to write and to read."""
 
-    ticket: int
+    attempt_id: int
     request_id: str
     prompt: bytes
     input: bytes | None
@@ -184,43 +184,43 @@ class BriefRun(_Message):
 
     def in_full(self) -> Run:
         inputs = () if self.input is None else (Payload(self.input),)
-        return Run(self.ticket, self.request_id, Payload(self.prompt), inputs, self.params)
+        return Run(self.attempt_id, self.request_id, Payload(self.prompt), inputs, self.params)
 
 
-class Feed(_Message):
-    ticket: int
+class InputChunk(_Message):
+    attempt_id: int
     chunk: Payload
     slots: tuple[Slot, ...] = ()
 
 
 class EndInput(_Message):
-    ticket: int
+    attempt_id: int
     notes: Payload | None = None
     slots: tuple[Slot, ...] = ()
 
 
 class Ack(_Message):
-    """The readers have taken this many units of the ticket's chunks, in all."""
+    """The readers have taken this many units of the attempt's chunks, in all."""
 
-    ticket: int
+    attempt_id: int
     units: int
 
 
 class Park(_Message):
     """The caller has stopped reading, or has begun again. Don't let others wait behind this one."""
 
-    ticket: int
+    attempt_id: int
     parked: bool
 
 
-class Grant(_Message):
-    """Answers `Borrow`. None says that the pool is full."""
+class SlotGrant(_Message):
+    """Answers `SlotRequest`. None says that the pool is full."""
 
     slot: Slot | None
 
 
-class Procedure(_Message):
-    """Call something between two requests or steps, and send an `Answer`.
+class RpcRequest(_Message):
+    """Call something between two requests or steps, and send an `RpcReply`.
 
     `arguments` holds (args, kwargs). `method` names the stage's own, or one of the `builtin` ones
     of the worker. A pickled callable is the first argument of the builtin "callable".
@@ -236,7 +236,7 @@ class Procedure(_Message):
 PROFILER_CALLS: Final = ("start_profile", "stop_profile")  # They run no code of the stage.
 
 
-class Seat(_Message):
+class OpenSession(_Message):
     """A session begins or ends on this worker."""
 
     session: int
@@ -246,20 +246,32 @@ class Seat(_Message):
 class Cancel(_Message):
     """Sent on both channels: one sets the flag at once, the other cleans up in order."""
 
-    ticket: int
+    attempt_id: int
 
 
 class Recall(_Message):
-    """Give back those of these tickets that have not started."""
+    """Give back those of these attempts that have not started."""
 
-    tickets: list[int]
+    attempt_ids: list[int]
 
 
 class Stop(_Message):
     """Sent on both channels."""
 
 
-Work = Run | BriefRun | Share | Unshare | Feed | EndInput | Ack | Park | Grant | Procedure | Seat
+Work = (
+    Run
+    | CompactRun
+    | Share
+    | Unshare
+    | InputChunk
+    | EndInput
+    | Ack
+    | Park
+    | SlotGrant
+    | RpcRequest
+    | OpenSession
+)
 ToWorker = Assign | Fetch | Load | Work | Cancel | Recall | Stop
 
 
@@ -293,11 +305,11 @@ class StartFailed(_Message):
     traceback: str = ""
 
 
-# From a worker, at work. Each ticket ends with an `Ending`.
+# From a worker, at work. Each attempt ends with an `Ending`.
 
 
-class Detail(msgspec.Struct, omit_defaults=True, gc=False):
-    """What only some visits have. Every visit pays for each field of `Usage`."""
+class UsageDetail(msgspec.Struct, omit_defaults=True, gc=False):
+    """What only some tasks have. Every task pays for each field of `Usage`."""
 
     calls: int = 0  # Batches or steps that it shared, and the sum of their sizes.
     batched: int = 0
@@ -308,35 +320,35 @@ class Detail(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Usage(msgspec.Struct, array_like=True, gc=False):
-    """What one visit to a stage took. Times are seconds, on the orchestrator's clock."""
+    """What one task to a stage took. Times are seconds, on the orchestrator's clock."""
 
     compute: float = 0.0  # Inside the stage's code and hooks; all of a batch that it was part of.
     transfer: float = 0.0  # Decoding its input and encoding its output.
-    detail: Detail | None = None
+    detail: UsageDetail | None = None
 
 
 class Done(_Message):
-    ticket: int
+    attempt_id: int
     output: Payload
     usage: Usage | None = None
 
 
-class BriefDone(_Message):
-    """A `Done` with one small value, and no `Detail`."""
+class CompactDone(_Message):
+    """A `Done` with one small value, and no `UsageDetail`."""
 
-    ticket: int
+    attempt_id: int
     output: bytes
     compute: float
     transfer: float
 
     def in_full(self) -> Done:
-        return Done(self.ticket, Payload(self.output), Usage(self.compute, self.transfer))
+        return Done(self.attempt_id, Payload(self.output), Usage(self.compute, self.transfer))
 
 
 class End(_Message):
     """The end of a stream of chunks, which may be empty."""
 
-    ticket: int
+    attempt_id: int
     notes: Payload | None = None
     usage: Usage | None = None
 
@@ -344,7 +356,7 @@ class End(_Message):
 class Parts(_Message):
     """Items, or companion prompts with a (role, id suffix) each."""
 
-    ticket: int
+    attempt_id: int
     parts: list[Payload]
     names: list[tuple[str, str]] = []
     meta: Payload | None = None  # What the source of the items attached to the whole list.
@@ -352,11 +364,11 @@ class Parts(_Message):
 
 
 class Skipped(_Message):
-    ticket: int
+    attempt_id: int
 
 
 class Failed(_Message):
-    ticket: int
+    attempt_id: int
     code: str
     message: str
     traceback: str = ""
@@ -364,42 +376,42 @@ class Failed(_Message):
     usage: Usage | None = None
 
 
-class Dropped(_Message):
+class Cancelled(_Message):
     """Cancelled or recalled. It has a `usage` if the stage had begun on it."""
 
-    ticket: int
+    attempt_id: int
     usage: Usage | None = None
 
 
 class Chunk(_Message):
-    ticket: int
+    attempt_id: int
     chunk: Payload
 
 
 class Consumed(_Message):
-    """The stage has taken this many units of the ticket's input, in all."""
+    """The stage has taken this many units of the attempt's input, in all."""
 
-    ticket: int
+    attempt_id: int
     units: int
 
 
 class Progress(_Message):
-    ticket: int
+    attempt_id: int
     done: int
     total: int
 
 
-class Borrow(_Message):
+class SlotRequest(_Message):
     """Asks for a slot of shared memory."""
 
     size: int
 
 
-class Release(_Message):
+class SlotRelease(_Message):
     slot: int
 
 
-class Answer(_Message):
+class RpcReply(_Message):
     """`values` is a list with an entry for each rank; or None, if there is no such method."""
 
     number: int
@@ -410,13 +422,13 @@ class Answer(_Message):
     parts: list[str] | None = None  # Which parts of the state it has set, if it says.
 
 
-class Poisoned(_Message):
+class DeviceLost(_Message):
     """The device can't compute any more: replace this worker."""
 
     message: str
 
 
-class Broken(_Message):
+class GroupFailed(_Message):
     """A rank of its group has died or hangs: replace this worker."""
 
     cause: str  # Follows "its worker".
@@ -424,22 +436,34 @@ class Broken(_Message):
 
 
 Handshake = Hello | Described | Fetched | Ready | StartFailed
-Ending = Done | BriefDone | End | Parts | Skipped | Failed | Dropped
-Unfit = Poisoned | Broken
-FromWorker = Handshake | Ending | Chunk | Consumed | Progress | Borrow | Release | Answer | Unfit
+Ending = Done | CompactDone | End | Parts | Skipped | Failed | Cancelled
+WorkerFault = DeviceLost | GroupFailed
+FromWorker = (
+    Handshake
+    | Ending
+    | Chunk
+    | Consumed
+    | Progress
+    | SlotRequest
+    | SlotRelease
+    | RpcReply
+    | WorkerFault
+)
 
 
-class Hook(msgspec.Struct, omit_defaults=True, gc=False):
+class RunningHook(msgspec.Struct, omit_defaults=True, gc=False):
     """Code of the stage's that runs for no request: a called method, or a hook such as `abort`."""
 
     name: str
-    call: int = 0  # The number of the `Procedure` that asked for it.
+    call: int = 0  # The number of the `RpcRequest` that asked for it.
     session: int = 0
     # The failures that it follows. They are sent after it, and these stand in if it never returns.
     failures: list[Failed] = []
 
 
-Running = tuple[int, ...] | Hook  # The tickets that the stage's code is running for, or a hook.
+Running = (
+    tuple[int, ...] | RunningHook
+)  # The attempts that the stage's code is running for, or a hook.
 
 
 class FilesUsed(msgspec.Struct, array_like=True):

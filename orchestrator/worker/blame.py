@@ -38,13 +38,13 @@ class Fault(msgspec.Struct, array_like=True):
         """The error's type, without its text."""
         return self.summary.partition(":")[0]
 
-    def failed(self, ticket: int, shared: bool) -> Failed:
+    def failed(self, attempt_id: int, shared: bool) -> Failed:
         if shared:
             # The error's text may quote any of the requests, and their callers may be strangers.
             message = f"{self.kind} in a call shared with other requests; the log has its text"
-            return Failed(ticket, self.code, message, shared=True)
+            return Failed(attempt_id, self.code, message, shared=True)
         details = self.traceback if self.code == "stage_error" else ""
-        return Failed(ticket, self.code, self.message, details)
+        return Failed(attempt_id, self.code, self.message, details)
 
     def log(self) -> None:
         """For an error whose text no caller is given."""
@@ -75,17 +75,17 @@ def fault(error: BaseException) -> Fault:
     return found
 
 
-def failure(ticket: int, error: BaseException, shared: bool) -> Failed:
+def failure(attempt_id: int, error: BaseException, shared: bool) -> Failed:
     if shared or isinstance(error, RankError):
-        return fault(error).failed(ticket, shared)
+        return fault(error).failed(attempt_id, shared)
     if isinstance(error, InvalidRequest):
-        return Failed(ticket, "invalid_request", _text(str(error)))
+        return Failed(attempt_id, "invalid_request", _text(str(error)))
     if isinstance(error, RequestFailed) and error.code in _STAGE_CODES:
         code = _text(error.code)
-        return Failed(ticket, code, _text(str(error.message)))
+        return Failed(attempt_id, code, _text(str(error.message)))
     if isinstance(error, CodecError):
-        return Failed(ticket, "stage_error", _text(str(error)))
-    return Failed(ticket, "stage_error", summary(error), trace(error))
+        return Failed(attempt_id, "stage_error", _text(str(error)))
+    return Failed(attempt_id, "stage_error", summary(error), trace(error))
 
 
 def summary(error: BaseException) -> str:

@@ -15,11 +15,11 @@ _NEEDED = {"msgspec": "msgspec", "zmq": "pyzmq"}  # From a module to its package
 
 def boot() -> None:
     settings = json.loads(os.environ.pop("OMNI_RUN_WORKER"))
-    # From here on the janitor knows this process, even if the orchestrator is already gone.
-    if (janitor := settings.get("janitor")) is not None:
+    # From here on the reaper knows this process, even if the orchestrator is already gone.
+    if (reaper := settings.get("reaper")) is not None:
         with suppress(BrokenPipeError):
-            os.write(janitor, b"+%d\n" % os.getpid())
-        os.close(janitor)
+            os.write(reaper, b"+%d\n" % os.getpid())
+        os.close(reaper)
     if (arena := settings.get("arena")) is not None:
         os.set_inheritable(arena, False)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.connectors.reader import Leases, unpack
-from orchestrator.wire.messages import Answer, Payload, Procedure
+from orchestrator.wire.messages import Payload, RpcReply, RpcRequest
 from orchestrator.worker import accelerator
 from orchestrator.worker.file_use import watch_arguments
 from orchestrator.worker.stage import Stage, replay_mark
@@ -26,7 +26,7 @@ class Procedures:
             "stop_profile": self._stop_profile,
         }
 
-    def run_on_ranks(self, call: Procedure, leases: Leases) -> list[Any] | None:
+    def run_on_ranks(self, call: RpcRequest, leases: Leases) -> list[Any] | None:
         """Each rank's result; or None, if the stage has no such method."""
         method, (args, kwargs) = call.method, unpack(call.arguments, leases)
         target = self._builtins[method] if call.builtin else getattr(self._stage, method, None)
@@ -38,12 +38,12 @@ class Procedures:
             accelerator.tidy_after_loading()
         return [value]
 
-    def answer(self, call: Procedure, values: Payload | None) -> Answer:
+    def answer(self, call: RpcRequest, values: Payload | None) -> RpcReply:
         """The answer to a call that has just succeeded, with what replaying it takes."""
         if call.builtin or (mark := replay_mark(type(self._stage), call.method)) is None:
-            return Answer(call.number, values)
+            return RpcReply(call.number, values)
         parts = None if mark.parts is None else list(map(str, mark.parts(self._stage)))
-        return Answer(call.number, values, replayed=True, parts=parts)
+        return RpcReply(call.number, values, replayed=True, parts=parts)
 
     def _callable(self, pickled: bytes, /, *args: Any, **kwargs: Any) -> Any:
         import pickle

@@ -11,10 +11,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from orchestrator.transport.link import Link
 from orchestrator.worker import logs
 from orchestrator.worker.blame import Stopped
-from orchestrator.worker.life import Life
-from orchestrator.worker.link import Link
+from orchestrator.worker.main import Life
 
 if TYPE_CHECKING:
     from orchestrator.worker.group.follower import Follower
@@ -66,10 +66,10 @@ def _life(settings: dict[str, Any]) -> Life | Follower:
 def _open_link(settings: dict[str, Any]) -> Link:
     """Imports late, as a group's other ranks need no ZeroMQ."""
     if "fds" in settings:
-        from orchestrator.worker.ipc_link import IpcLink
+        from orchestrator.transport.ipc_link import IpcLink
 
         return IpcLink(**settings)
-    from orchestrator.worker.tcp_link import TcpLink
+    from orchestrator.transport.tcp_link import TcpLink
 
     return TcpLink(**settings)
 

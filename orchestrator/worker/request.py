@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Request:
-    """One request's visit to one stage. Make one yourself to call a stage in a test."""
+    """One request's task to one stage. Make one yourself to call a stage in a test."""
 
     id: str
     input: Any

@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from cli_support import (
+
+from support.cli import (
     ALWAYS,
     STAGES,
     files,

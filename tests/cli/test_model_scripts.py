@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import pytest
-from cli_support import omni_run
+
+from support.cli import omni_run
 
 MODEL = """
 import argparse

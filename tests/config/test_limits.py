@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from orchestrator.cli.prompts import base
+from orchestrator.batch.prompts import base
 from orchestrator.config import limits
 from orchestrator.server import json_limits
 from orchestrator.wire import codec

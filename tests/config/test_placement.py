@@ -4,8 +4,13 @@ from pathlib import Path
 import pytest
 
 from orchestrator import ConfigError
-from orchestrator.config import placement
-from orchestrator.config.placement import HOST_WORKERS, THREAD_VARIABLES, place, usable_cores
+from orchestrator.config.resources import placement
+from orchestrator.config.resources.placement import (
+    HOST_WORKERS,
+    THREAD_VARIABLES,
+    place,
+    usable_cores,
+)
 
 TWO = "stage_args:\n  - name: a\n  - name: b\n"
 VISIBLE = "CUDA_VISIBLE_DEVICES"

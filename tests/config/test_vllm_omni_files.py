@@ -9,7 +9,7 @@ import pytest
 from orchestrator import ConfigError, Omni
 from orchestrator.config.arguments import bind
 from orchestrator.config.graph import ConnectorSpec, StageTraits
-from orchestrator.config.placement import place
+from orchestrator.config.resources.placement import place
 
 QWEN = """
     stage_args:

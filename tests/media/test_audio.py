@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 import torch
 from av.stream import Disposition
-from media_support import (
+
+from orchestrator import Audio, InvalidRequest, Request, decode_media
+from orchestrator.media.audio_formats import encode_audio
+from support.media import (
     add_sound,
     flush,
     pitch_of,
@@ -17,9 +20,6 @@ from media_support import (
     video_file,
     with_cover_art,
 )
-
-from orchestrator import Audio, InvalidRequest, Request, decode_media
-from orchestrator.media.audio_formats import encode_audio
 
 
 def heard(source):

@@ -9,9 +9,17 @@ from pathlib import Path
 import numpy as np
 import pillow_heif
 import pytest
-from cli_support import results, run_here
-from live_support import opened
-from media_support import (
+from PIL import Image
+
+from orchestrator import Audio, InvalidRequest, Omni, decode_media
+from orchestrator.api.options import Options
+from orchestrator.batch.prompts import read_prompts
+from orchestrator.cli.flags import Hints
+from orchestrator.media.admission import read_by_any, stage_input_media
+from support import STAGE_FOLDER
+from support.cli import results, run_here
+from support.live import opened
+from support.media import (
     image_file,
     quarters,
     sound_file,
@@ -19,16 +27,9 @@ from media_support import (
     video_file,
     with_cover_art,
 )
-from PIL import Image
-from server_support import b64, pipeline, refusal, serving, stage
+from support.server import b64, pipeline, refusal, serving, stage
 
-from orchestrator import Audio, InvalidRequest, Omni, decode_media
-from orchestrator.api.options import Options
-from orchestrator.cli.flags import Hints
-from orchestrator.cli.prompts import read_prompts
-from orchestrator.media.admission import read_by_any, stage_input_media
-
-STAGES = Path(__file__).parents[1] / "media_stages.py"
+STAGES = STAGE_FOLDER / "media_stages.py"
 MEBIBYTE = 2**20
 MAX_BODY = 8 * MEBIBYTE
 

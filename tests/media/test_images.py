@@ -7,13 +7,13 @@ import struct
 import numpy as np
 import pytest
 import torch
-from media_support import BLUE, GREEN, RED, WHITE, assert_looks_like, image_file, quarters
 from PIL import Image, ImageCms
 
 from orchestrator import InvalidRequest, Request, Stage, decode_media, encode_media
 from orchestrator.media.encoding import encode_image
 from orchestrator.media.probe import kinds_in
 from orchestrator.testing import run_stage
+from support.media import BLUE, GREEN, RED, WHITE, assert_looks_like, image_file, quarters
 
 RAMP = np.tile(np.linspace(20, 235, 16).astype(np.uint8), (16, 1))
 GREY = RAMP[..., None].repeat(3, 2)

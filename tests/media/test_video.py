@@ -4,10 +4,10 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from media_support import assert_looks_like, image_file, quarters, tone, video_file, with_cover_art
 from PIL import Image
 
 from orchestrator import InvalidRequest, Video, decode_media, encode_media
+from support.media import assert_looks_like, image_file, quarters, tone, video_file, with_cover_art
 
 
 def watched(source):

@@ -1,16 +1,16 @@
 import re
 import shlex
 
-import cli_support
 import pytest
-from metrics_support import stage, write
 from msgspec.structs import replace
 
 from orchestrator import Omni
 from orchestrator.config.graph import StageTraits
 from orchestrator.config.load import load_pipeline
 from orchestrator.metrics.advice import Facts, Spare, find_bottleneck
+from support import cli as cli_support
 from support import run
+from support.metrics import stage, write
 
 GIB = 2**30
 

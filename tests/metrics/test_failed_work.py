@@ -2,9 +2,9 @@
 
 import pytest
 
-from support import ROOT, run, stage, until, values
+from support import STAGE_FOLDER, run, stage, until, values
 
-STAGES = ROOT / "tests" / "hang_stages.py"
+STAGES = STAGE_FOLDER / "hang_stages.py"
 FAILING = "went to requests that failed"
 
 

@@ -7,11 +7,11 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
-from metrics_support import PAUSE_MS, STAGES, stage, write
 
 from orchestrator import Omni
 from orchestrator.api.outputs import metrics_of
 from support import run, workers
+from support.metrics import PAUSE_MS, STAGES, stage, write
 
 GOOD = 6
 NAMES = ("picky", "words", "Reader", "speak", "Batcher", "Stepper", "items")

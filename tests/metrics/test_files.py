@@ -6,11 +6,11 @@ import logging
 import os
 
 import pytest
-from metrics_support import stage
 
 from orchestrator import ConfigError
 from orchestrator.metrics import files
 from support import run, until, values
+from support.metrics import stage
 
 INLINE = {"worker_backend": "inline"}
 

@@ -4,17 +4,17 @@ import re
 import shlex
 import sys
 
-import cli_support
 import psutil
 import pytest
-from metrics_support import safetensors, stage, write
 
 from orchestrator import ConfigError
 from orchestrator.config.catalog import Builtin, read_catalog
 from orchestrator.config.load import load_pipeline
-from orchestrator.config.placement import place
+from orchestrator.config.resources.placement import place
 from orchestrator.metrics import capacity, memory, nvml, plan
+from support import cli as cli_support
 from support import kill_worker, run, until, workers
+from support.metrics import safetensors, stage, write
 
 MIB, GIB = 2**20, 2**30
 TOTAL = min(pool.total for pool in capacity.host_pools())

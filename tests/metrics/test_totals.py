@@ -3,15 +3,15 @@ import tracemalloc
 from math import ceil
 
 import pytest
-from metrics_support import stage, write
 from msgspec.structs import astuple
 
 from orchestrator.config.load import load_pipeline
-from orchestrator.metrics.figures import Account, of_visit
+from orchestrator.metrics.figures import Account, of_task
 from orchestrator.metrics.histogram import COUNTS, Histogram
 from orchestrator.metrics.recorder import Recorder
 from orchestrator.scheduler.state import Event, Request
-from orchestrator.wire.messages import Detail
+from orchestrator.wire.messages import UsageDetail
+from support.metrics import stage, write
 
 
 @pytest.fixture
@@ -82,7 +82,9 @@ def test_idle_time_is_not_active_time(pipeline):
 
 
 def test_the_decode_rate_leaves_out_the_first_token(pipeline):
-    streamed = Account(compute=9, detail=Detail(tokens_out=11), queued=1, first_chunk=8, ended=10)
-    assert of_visit(streamed, pipeline.stages[0])["tokens_per_s"] == 5
-    whole = Account(compute=2, detail=Detail(tokens_out=11), queued=1, ended=10)
-    assert of_visit(whole, pipeline.stages[0])["tokens_per_s"] == 5.5
+    streamed = Account(
+        compute=9, detail=UsageDetail(tokens_out=11), queued=1, first_chunk=8, ended=10
+    )
+    assert of_task(streamed, pipeline.stages[0])["tokens_per_s"] == 5
+    whole = Account(compute=2, detail=UsageDetail(tokens_out=11), queued=1, ended=10)
+    assert of_task(whole, pipeline.stages[0])["tokens_per_s"] == 5.5

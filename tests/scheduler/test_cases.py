@@ -1,10 +1,10 @@
 """Orders of events that are too rare for the state machine or for real workers to come upon."""
 
 import pytest
-from scheduler_support import SMALL, Bench, reads
 
 from orchestrator.scheduler.state import CALLER_BUFFER, Request, Result
 from orchestrator.wire import messages as m
+from support.scheduler import SMALL, Bench, reads
 
 
 def test_a_stream_that_resumes_beside_a_suspect_keeps_it_from_being_blamed():
@@ -28,9 +28,9 @@ def test_a_stream_is_set_aside_when_another_of_its_request_has_filled_the_caller
     bench.submit("stalled")
     bench.stream(1, "stalled", m.WINDOW)  # It now waits for its reader.
     bench.stream(0, "stalled", CALLER_BUFFER)
-    bench.say(2, m.Consumed(bench.ticket(2, "stalled"), m.WINDOW))
+    bench.say(2, m.Consumed(bench.attempt_id(2, "stalled"), m.WINDOW))
     bench.submit("next")
-    assert None not in [bench.ticket(position, "next") for position in range(3)]
+    assert None not in [bench.attempt_id(position, "next") for position in range(3)]
 
 
 def test_no_request_is_recalled_whose_reader_may_have_spoken():
@@ -40,7 +40,7 @@ def test_no_request_is_recalled_whose_reader_may_have_spoken():
     bench.submit("greeted")
     bench.stream(1, "greeted", 1)
     bench.say(0, slow=True)
-    assert bench.ticket(0, "greeted") and not bench.workers[0].control
+    assert bench.attempt_id(0, "greeted") and not bench.workers[0].control
 
 
 def test_max_queued_counts_what_was_sent_ahead_to_a_worker():
@@ -55,9 +55,9 @@ def test_with_max_queued_0_a_request_starts_at_once_or_not_at_all():
     bench = Bench(reads(final_output=True), max_queued=0)
     bench.submit("a")
     bench.submit("b")
-    bench.say(0, m.Done(bench.ticket(0, "a"), SMALL))
+    bench.say(0, m.Done(bench.attempt_id(0, "a"), SMALL))
     bench.submit("c")
-    assert bench.errors() == {"b": "overloaded"} and bench.ticket(0, "c")
+    assert bench.errors() == {"b": "overloaded"} and bench.attempt_id(0, "c")
 
 
 @pytest.mark.parametrize(("count", "loads"), [(4, [1, 1, 1, 1]), (80, [80, 0, 0, 0])])

@@ -4,13 +4,13 @@ import sys
 from concurrent.futures import Future
 
 import pytest
-from scheduler_support import SMALL, Bench, reads
 
 from orchestrator.config.graph import StageRuntime
-from orchestrator.runtime.calls import Calls
+from orchestrator.engine.control.rpc import Calls
 from orchestrator.scheduler import admission, dispatch, sessions, streams
 from orchestrator.scheduler.state import CALLER_BUFFER, Request, Result, Session
 from orchestrator.wire import messages as m
+from support.scheduler import SMALL, Bench, reads
 
 MIB = 2**20
 
@@ -88,10 +88,10 @@ def sessions_closed_during_a_pause(count):
 def items_that_a_join_waits_for(count):
     bench = Bench(reads(for_each=True), reads(), reads(0, 1, final_output=True))
     bench.submit("a")
-    bench.say(1, m.Done(bench.ticket(1, "a"), m.Payload(bytes(dispatch.BACKLOG_BYTES))))
-    bench.say(0, m.Parts(bench.ticket(0, "a"), [SMALL] * count))
+    bench.say(1, m.Done(bench.attempt_id(1, "a"), m.Payload(bytes(dispatch.BACKLOG_BYTES))))
+    bench.say(0, m.Parts(bench.attempt_id(0, "a"), [SMALL] * count))
     answer_one_by_one(bench, bench.workers[0])
-    assert bench.ticket(2, "a")
+    assert bench.attempt_id(2, "a")
 
 
 def operations_under_way_at_once(count):
@@ -134,7 +134,7 @@ def draining_stream(chunk_bytes):
     request, chunk = bench.submit("unread"), m.Payload(bytes(chunk_bytes))
     admission.let_streams_run(bench.board, True)
     while not request.stalled:
-        bench.say(0, m.Chunk(bench.ticket(0, "unread"), chunk))
+        bench.say(0, m.Chunk(bench.attempt_id(0, "unread"), chunk))
     return bench, request
 
 

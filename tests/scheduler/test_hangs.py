@@ -6,9 +6,9 @@ import pytest
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
 from orchestrator.scheduler import sessions
-from orchestrator.scheduler.core import Scheduler
 from orchestrator.scheduler.invariants import check_invariants
 from orchestrator.scheduler.plans import make_plan
+from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.scheduler.state import Request, Result, Session
 from orchestrator.wire import messages as m
 
@@ -63,10 +63,10 @@ class Rig:
         self.scheduler.abort_ids([name], self.now)
         self.turn()
 
-    def tickets(self, *names):
-        held = {visit.request.id: ticket for ticket, visit in self.worker.held.items()}
-        for convoy in self.worker.convoys:
-            held |= {each.id: convoy.ticket + at for at, each in enumerate(convoy.requests)}
+    def attempt_ids(self, *names):
+        held = {task.request.id: attempt_id for attempt_id, task in self.worker.held.items()}
+        for batch in self.worker.batches:
+            held |= {each.id: batch.attempt_id + at for at, each in enumerate(batch.requests)}
         return tuple(held[name] for name in names)
 
     def say(self, *messages, **fields):
@@ -95,7 +95,7 @@ def test_an_aborted_request_may_block_others_for_30_s_or_the_load_time(kind, sil
     rig = Rig(load_s=load_s, **kind)
     rig.submit("hangs")
     if not silent:
-        rig.say(running=rig.tickets("hangs"))
+        rig.say(running=rig.attempt_ids("hangs"))
     rig.wait(500)
     rig.abort("hangs")
     rig.submit("waits")
@@ -118,9 +118,9 @@ def test_a_stuck_worker_that_returns_serves_again():
     rig.submit("slow")
     rig.abort("slow")
     rig.wait(100)
-    rig.say(m.Dropped(*rig.tickets("slow")))
+    rig.say(m.Cancelled(*rig.attempt_ids("slow")))
     rig.submit("next")
-    assert rig.tickets("next") and rig.survives() and not rig.worker.stuck
+    assert rig.attempt_ids("next") and rig.survives() and not rig.worker.stuck
 
 
 @pytest.mark.parametrize("silent", [False, True])
@@ -129,10 +129,10 @@ def test_wanted_work_has_no_limit_though_an_aborted_request_lies_behind_it(silen
     rig.worker.credit = 3
     rig.submit("slow", "aborted", "sent ahead", "queued")
     if not silent:
-        rig.say(running=rig.tickets("slow"))
+        rig.say(running=rig.attempt_ids("slow"))
     rig.abort("aborted")
     assert rig.survives()
-    rig.say(m.Done(*rig.tickets("slow"), SMALL))
+    rig.say(m.Done(*rig.attempt_ids("slow"), SMALL))
     assert rig.replaced_after(30), "its time counts from when the worker has come to it"
 
 
@@ -142,7 +142,7 @@ def test_a_shared_call_is_wanted_until_its_last_request_is_aborted(stepped, sile
     rig = Rig(batch=2, stepped=stepped, retries=0 if silent else 1)
     rig.submit("a", "b", "c")
     if not silent:
-        rig.say(running=rig.tickets("a", "b"))
+        rig.say(running=rig.attempt_ids("a", "b"))
     rig.abort("a")
     assert rig.survives()
     rig.abort("b")
@@ -176,7 +176,7 @@ def test_a_session_is_not_lost_on_the_chance_that_a_silent_worker_is_in_an_abort
 def test_a_reload_hurries_a_worker_only_if_its_other_requests_can_run_again(retries, limit):
     rig = Rig(retries=retries, batch=2)
     rig.submit("aborted", "wanted")
-    rig.say(running=rig.tickets("aborted"))
+    rig.say(running=rig.attempt_ids("aborted"))
     rig.worker.closed = rig.worker.restarting = True
     rig.abort("aborted")
     assert rig.replaced_after(limit)
@@ -196,7 +196,7 @@ def test_a_worker_that_is_heard_from_is_not_silent():
 def test_timeout_s_does_not_cut_a_call_short_of_its_own_timeout():
     rig = Rig(timeout_s=5)
     rig.worker.calls[1] = "timed"
-    rig.say(running=m.Hook("save", call=1), call=1)
+    rig.say(running=m.RunningHook("save", call=1), call=1)
     assert rig.survives()
     rig.worker.calls[1] = "abandoned"
     rig.wait(0)
@@ -206,7 +206,7 @@ def test_timeout_s_does_not_cut_a_call_short_of_its_own_timeout():
 def test_progress_does_not_excuse_staying_in_an_aborted_request():
     rig = Rig()
     rig.submit("deaf", "waits")
-    running = rig.tickets("deaf")
+    running = rig.attempt_ids("deaf")
     rig.abort("deaf")
     for step in range(1, 30):
         rig.wait(1)
@@ -229,9 +229,9 @@ def test_new_work_goes_to_another_replica_and_so_does_not_wait():
 def test_a_request_that_waits_at_the_source_of_a_stream_waits_for_its_reader():
     rig = Rig(streamed=True)
     rig.submit("hangs")
-    [ticket] = rig.source.held
+    [attempt_id] = rig.source.held
     rig.abort("hangs")
-    rig.scheduler.report(rig.source, m.Report(0, [m.Dropped(ticket)]), rig.now)
+    rig.scheduler.report(rig.source, m.Report(0, [m.Cancelled(attempt_id)]), rig.now)
     rig.wait(2)
     rig.submit("waits")
     assert rig.replaced_after(28)
@@ -264,7 +264,7 @@ def test_the_limit_of_each_kind_of_hook(timeout_s, name, state, limit):
     rig = Rig(timeout_s=timeout_s, load_s=8, hook_s=300)
     if state:
         rig.worker.calls[1] = state
-    rig.say(running=m.Hook(name, call=1 if state else 0), call=1)
+    rig.say(running=m.RunningHook(name, call=1 if state else 0), call=1)
     rig.submit("waits")
     assert rig.survives() if limit == inf else rig.replaced_after(limit)
     assert not rig.errors()
@@ -273,15 +273,15 @@ def test_the_limit_of_each_kind_of_hook(timeout_s, name, state, limit):
 def test_a_request_keeps_its_own_error_when_the_probe_after_it_hangs():
     rig = Rig()
     rig.submit("raises")
-    failure = m.Failed(*rig.tickets("raises"), "stage_error", "boom")
-    rig.say(running=m.Hook("probe_device", failures=[failure]))
+    failure = m.Failed(*rig.attempt_ids("raises"), "stage_error", "boom")
+    rig.say(running=m.RunningHook("probe_device", failures=[failure]))
     assert rig.replaced_after(30) and rig.errors() == {"raises": "stage_error"}
 
 
 def test_a_batch_whose_probe_hangs_is_not_sent_as_a_batch_again():
     rig = Rig(batch=2)
     rig.submit("a", "b")
-    rig.say(running=m.Hook("probe_device"))
+    rig.say(running=m.RunningHook("probe_device"))
     assert rig.replaced_after(30)
     successor = rig.scheduler.add_worker(0, 2)
     rig.turn()
@@ -294,7 +294,7 @@ def test_the_time_that_is_lost_with_a_worker_is_counted(end):
     rig.wait(100)
     rig.submit("lost")
     if end != "silent death":
-        rig.say(running=rig.tickets("lost"))
+        rig.say(running=rig.attempt_ids("lost"))
     rig.wait(8)
     if end != "timeout":
         rig.scheduler.worker_died(rig.worker, "died", rig.now)

@@ -13,15 +13,15 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
-from simulated_worker import BIG, Behaviour, SimulatedWorker, payload, pieces, text_of
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
-from orchestrator.scheduler import admission, convoys, dispatch, hangs, sessions, streams
-from orchestrator.scheduler.core import Scheduler
+from orchestrator.scheduler import admission, batching, dispatch, hangs, sessions, streams
 from orchestrator.scheduler.invariants import check_invariants
 from orchestrator.scheduler.plans import make_plan
+from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.scheduler.state import RUNNING, Request, Result, Session, TrackedRequest
 from orchestrator.wire import messages as m
+from support.simulated_worker import BIG, Behaviour, SimulatedWorker, payload, pieces, text_of
 
 CODE = CodeRef(text="code", name="code")
 PROMPT_CHUNKS = ["x", "y", "z"]
@@ -31,7 +31,7 @@ rarely = st.sampled_from([False, False, False, True])
 
 @st.composite
 def graphs(draw, lines):
-    """With `lines`, most stages just follow the one before with small values, as convoys need."""
+    """With `lines`, most stages just follow the one before with small values, as batches need."""
     size = draw(st.integers(1, 6))
     expands = not lines and draw(rarely)
     drawn, read = [], set()
@@ -140,7 +140,7 @@ class Simulation(RuleBasedStateMachine):
         self.callers, self.workers, self.down = {}, {}, []
         self.sessions, self.open_sessions = [], []
         self.runs = Counter()
-        self.cancelled_at = {}  # By ticket.
+        self.cancelled_at = {}  # By attempt.
         self.excuses = set()  # The codes that what has happened so far can explain.
         for position, spec in enumerate(self.pipeline.stages):
             self.down += [position] * spec.runtime.num_replicas
@@ -323,22 +323,22 @@ class Simulation(RuleBasedStateMachine):
         if not (busy := [worker for worker in untimed if self.workers[worker].tasks]):
             return
         worker = choose(busy, pick)
-        ticket = next(iter(self.workers[worker].tasks))
+        attempt_id = next(iter(self.workers[worker].tasks))
         silent = silent and worker.holds == 1  # Otherwise nobody can know which it is in.
-        self.hear(worker, running=() if silent else (ticket,))
-        convoys.dissolve(self.board, worker.convoys)
-        visit = worker.held.get(ticket)
-        if worker not in self.workers or visit is None or visit.request.prompt is None:
+        self.hear(worker, running=() if silent else (attempt_id,))
+        batching.dissolve(self.board, worker.batches)
+        task = worker.held.get(attempt_id)
+        if worker not in self.workers or task is None or task.request.prompt is None:
             return
         if aborted:
             self.excuses.add("aborted")
-            self.scheduler.abort_ids([visit.request.id], self.now)
+            self.scheduler.abort_ids([task.request.id], self.now)
             self.settle()
         self.pass_time(hangs.ABANDONED_S - 1)
         assert worker in self.workers or not aborted
         self.pass_time(1)
         if not aborted:
-            assert worker in self.workers or visit.state != RUNNING, "killed at wanted work"
+            assert worker in self.workers or task.state != RUNNING, "killed at wanted work"
         elif worker in self.workers:
             wanted = [each for each in worker.held.values() if each.state == RUNNING]
             assert worker.stuck and not wanted and not worker.node.queued, "others wait for ever"
@@ -347,7 +347,7 @@ class Simulation(RuleBasedStateMachine):
         if worker.deadline > self.now:
             SEEN["replaced by default"] += 1
             self.excuses |= {"worker_died", "session_lost"}
-            since = [self.cancelled_at[ticket] for ticket in worker.abandoned.work]
+            since = [self.cancelled_at[attempt_id] for attempt_id in worker.abandoned.work]
             assert self.now - max(since) >= hangs.ABANDONED_S
         self.bury(worker)
 
@@ -391,7 +391,7 @@ class Simulation(RuleBasedStateMachine):
                 self.workers[worker].control += worker.control
             for message in worker.control:
                 if isinstance(message, m.Cancel):
-                    self.cancelled_at[message.ticket] = self.now
+                    self.cancelled_at[message.attempt_id] = self.now
             worker.inbox, worker.control = [], []
         self.board.dirty.clear()
         while self.board.news:

@@ -1,7 +1,8 @@
 from contextlib import ExitStack
 
 import pytest
-from server_support import serving
+
+from support.server import serving
 
 
 @pytest.fixture

@@ -3,19 +3,18 @@
 import asyncio
 import base64
 import json
-from pathlib import Path
 
-import loopback_http
 import openai
 import pytest
-from cli_support import run_here
-from live_support import of_type, opened
-from server_support import b64, picture, pipeline, png, refusal, serving, sound, stage, wav
 
 from orchestrator import AsyncOmni, Omni
 from orchestrator.server import transcripts
+from support import STAGE_FOLDER, loopback_http
+from support.cli import run_here
+from support.live import of_type, opened
+from support.server import b64, picture, pipeline, png, refusal, serving, sound, stage, wav
 
-STAGES = Path(__file__).parents[1] / "chat_stages.py"
+STAGES = STAGE_FOLDER / "chat_stages.py"
 PICTURE = f"data:image/png;base64,{b64(png())}"
 RECORDING = {"type": "input_audio", "input_audio": {"data": b64(wav(rate=8000)), "format": "wav"}}
 SPEECH = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 import httpx
 import openai
 import pytest
-from server_support import answer_on, pipeline, post, post_head, refusal, serving, stage, until
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
+
+from support.server import answer_on, pipeline, post, post_head, refusal, serving, stage, until
 
 GENERATE = "/v1/pipeline/generate"
 CAPACITY = 20

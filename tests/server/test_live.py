@@ -7,11 +7,11 @@ import numpy as np
 import psutil
 import pytest
 from live_stages import RATE
-from live_support import data_of, decode, of_type, opened, stage, until_empty
-from server_support import pipeline, serving
 from websockets.exceptions import InvalidStatus
 
 from support import until
+from support.live import data_of, decode, of_type, opened, stage, until_empty
+from support.server import pipeline, serving
 
 KEY = "s3cret/+?"
 

@@ -4,13 +4,13 @@ import socket
 from contextlib import ExitStack, suppress
 
 import pytest
-from live_support import of_type, opened, stage, until_empty
-from server_support import b64, pipeline, png, serving
 from websockets.exceptions import ConnectionClosed
 
 from orchestrator.server.errors import ApiError
 from orchestrator.server.live.uploads import Budget, Kept, Uploads
 from support import PATIENCE_S, until
+from support.live import of_type, opened, stage, until_empty
+from support.server import b64, pipeline, png, serving
 
 MIB = 2**20
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from live_stages import segment
-from live_support import decode
 
 from orchestrator import Audio, Video
 from orchestrator.server.live.movie import RATE, Movie
+from support.live import decode
 
 
 @pytest.mark.parametrize("fps", [16, 30000 / 1001])

@@ -8,7 +8,8 @@ import httpx
 import numpy as np
 import openai
 import pytest
-from server_support import (
+
+from support.server import (
     events,
     film,
     picture,

@@ -6,11 +6,11 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from live_support import opened
-from server_support import pipeline, refusal, serving, stage
 
 from orchestrator.server import json_limits
 from orchestrator.server.json_limits import MAX_CONTAINERS_AND_KEYS, MAX_VALUES
+from support.live import opened
+from support.server import pipeline, refusal, serving, stage
 
 MIB = 2**20
 GENERATE = "/v1/pipeline/generate"

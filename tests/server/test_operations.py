@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from cluster_support import TOKEN, Headless
 from prometheus_client.parser import text_string_to_metric_families
-from server_support import answer_on, film, pipeline, post, refusal, serving, stage, until
 
-from support import PATIENCE_S, ROOT, gone, ref
+from support import PATIENCE_S, STAGE_FOLDER, gone, ref
+from support.cluster import TOKEN, Headless
+from support.server import answer_on, film, pipeline, post, refusal, serving, stage, until
 
 GENERATE = "/v1/pipeline/generate"
 ADMIN = {"authorization": "Bearer root"}
@@ -164,7 +164,7 @@ def test_health_follows_a_stage_from_loading_to_dead(serve, tmp_path):
 def test_health_tells_of_a_hung_worker_and_the_next_request_frees_it(
     serve, write_pipeline, tmp_path
 ):
-    file = ROOT / "tests" / "hang_stages.py"
+    file = STAGE_FOLDER / "hang_stages.py"
     first = {"stage_type": ref("shorten_the_limit", file), "runtime": {"process": False}}
     second = {"stage_type": ref("Hangs", file), "engine_args": {"folder": str(tmp_path)}}
     server = serve(write_pipeline(first, second))
@@ -179,7 +179,7 @@ def test_health_tells_of_a_hung_worker_and_the_next_request_frees_it(
 def test_health_does_not_say_ready_while_the_only_worker_is_in_a_request_that_timed_out(
     serve, write_pipeline, tmp_path
 ):
-    hangs = ref("Hangs", ROOT / "tests" / "hang_stages.py")
+    hangs = ref("Hangs", STAGE_FOLDER / "hang_stages.py")
     server = serve(write_pipeline({"stage_type": hangs, "engine_args": {"folder": str(tmp_path)}}))
     (order := tmp_path / "hang-forever").touch()
     while order.exists():

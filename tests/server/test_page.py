@@ -6,13 +6,14 @@ import re
 import signal
 import struct
 
-import browser as chromium
 import psutil
 import pytest
-from browser import browser, expect, page  # noqa: F401
-from live_support import opened, stage, until_empty
-from page_support import ask, attach, play_to_the_end, press, saved, tune, until_length, visit
-from server_support import pipeline, png, serving, wav
+
+from support import browser as chromium
+from support.browser import browser, expect, page  # noqa: F401
+from support.live import opened, stage, until_empty
+from support.page import ask, attach, play_to_the_end, press, saved, tune, until_length, visit
+from support.server import pipeline, png, serving, wav
 
 # ruff: noqa: F811
 

@@ -11,13 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from server_support import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
 from orchestrator import Audio, Video
 from orchestrator.server.responses import encode
 from orchestrator.server.settings import Settings
 from orchestrator.server.sources import Sources
 from orchestrator.server.values import Values, to_json
+from support.server import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
 INLINE = {"runtime": {"process": False}}
 

@@ -2,8 +2,8 @@
 
 import textwrap
 
-from live_support import opened
-from server_support import pipeline, serving, stage
+from support.live import opened
+from support.server import pipeline, serving, stage
 
 CODE = """
     import os

@@ -9,10 +9,11 @@ import wave
 import numpy as np
 import openai
 import pytest
-from browser import browser, expect, page  # noqa: F401
-from live_support import decode, opened
-from page_support import ask, attach, play_to_the_end, press, saved, tune, until_length, visit
-from server_support import b64, film, picture, pipeline, refusal, serving, sound
+
+from support.browser import browser, expect, page  # noqa: F401
+from support.live import decode, opened
+from support.page import ask, attach, play_to_the_end, press, saved, tune, until_length, visit
+from support.server import b64, film, picture, pipeline, refusal, serving, sound
 
 # ruff: noqa: F811
 
@@ -27,7 +28,7 @@ SMOL_SYSTEM_PROMPT = "You are a helpful AI assistant named SmolLM, trained by Hu
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    import tiny_diffusion as tiny
+    from support import tiny_diffusion as tiny
 
     folder = tmp_path_factory.mktemp("real")
     wan = {"stage_type": "diffusion", "engine_args": {"model": tiny.wan(folder / "model")}}

@@ -7,12 +7,12 @@ import sys
 from dataclasses import fields
 
 import pytest
-from server_support import COMMAND, pipeline, stage
 
 from orchestrator.cli import serve as command
 from orchestrator.cli.main import main
 from orchestrator.server.settings import Settings
 from support import ROOT
+from support.server import COMMAND, pipeline, stage
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ import wave
 
 import openai
 import pytest
-from server_support import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
 from orchestrator.server.routes.texts import finish_reason, usage
+from support.server import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 ARRAY = {"$type": "array", "dtype": "int8", "values": [1, 2]}

@@ -6,9 +6,18 @@ from pathlib import Path
 
 import diffusers
 import pytest
-import tiny_diffusion
 import torch
-from llm_support import (
+from peft import LoraConfig, PeftModel
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from omni_run_stages.defaults import pipeline_for
+from omni_run_stages.diffusion.stage import Diffusion
+from omni_run_stages.llm.stage import LLM
+from omni_run_stages.variants import weights_variant
+from orchestrator import ConfigError, InvalidRequest, LoRARequest
+from support import tiny_diffusion
+from support.llm import (
     EOS,
     SIZES,
     VOCAB,
@@ -21,15 +30,6 @@ from llm_support import (
     run,
     run_one,
 )
-from peft import LoraConfig, PeftModel
-from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
-
-from omni_run_stages.defaults import pipeline_for
-from omni_run_stages.diffusion.stage import Diffusion
-from omni_run_stages.llm.stage import LLM
-from omni_run_stages.variants import weights_variant
-from orchestrator import ConfigError, InvalidRequest, LoRARequest
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 

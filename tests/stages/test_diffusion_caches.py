@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import diffusers
 import numpy as np
 import pytest
-import tiny_diffusion as tiny
 import torch
-from tiny_diffusion import Watched, distance, make, run
 
 from omni_run_stages.diffusion.stage import Diffusion
 from omni_run_stages.diffusion.tea_cache import TeaCache
 from orchestrator import ConfigError, LoRARequest
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import Watched, distance, make, run
 
 pytestmark = pytest.mark.models
 

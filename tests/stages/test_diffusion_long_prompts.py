@@ -2,13 +2,13 @@
 
 import diffusers
 import pytest
-import tiny_diffusion as tiny
 import torch
 from PIL import Image
-from tiny_diffusion import Watched, distance, make, run
 
 from omni_run_stages.diffusion.stage import Diffusion
 from orchestrator import InvalidRequest
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import Watched, distance, make, run
 
 pytestmark = pytest.mark.models
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import peft
 import pytest
-import tiny_diffusion as tiny
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_diffusion import Watched, distance, finish, lora_config, make, run
 
 from omni_run_stages.diffusion.stage import Diffusion
 from orchestrator import ConfigError, InvalidRequest, LoRARequest
 from orchestrator.testing import run_stage
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import Watched, distance, finish, lora_config, make, run
 
 pytestmark = pytest.mark.models
 

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import av
 import pytest
-import tiny_diffusion as tiny
 import torch
 from PIL import Image
-from tiny_diffusion import WAN_CLIP, distance, lora_config
 
 from orchestrator import LoRARequest, Omni, RpcError
 from orchestrator import OmniDiffusionSamplingParams as Params
 from orchestrator.cli.main import main
+from support import tiny_diffusion as tiny
 from support import workers
+from support.tiny_diffusion import WAN_CLIP, distance, lora_config
 
 pytestmark = [pytest.mark.models, pytest.mark.first]
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import diffusers
 import numpy as np
 import pytest
-import tiny_diffusion as tiny
 import torch.distributed as dist
-from tiny_diffusion import WAN_CLIP, Watched, distance, make, output_of, run
 
 from omni_run_stages.diffusion.split import TextEncoder
 from omni_run_stages.diffusion.stage import Diffusion
 from orchestrator import ConfigError, InvalidRequest, LoRARequest, Video
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import WAN_CLIP, Watched, distance, make, output_of, run
 
 pytestmark = pytest.mark.models
 
@@ -38,7 +38,7 @@ class Pair:
         self.peer = subprocess.Popen(
             [sys.executable, __file__, store],
             stdin=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parent)},
+            env=os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parents[1])},
         )
         join(store, 0)
 

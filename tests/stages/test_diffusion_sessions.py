@@ -3,13 +3,13 @@
 import diffusers
 import numpy as np
 import pytest
-import tiny_diffusion as tiny
 import torch
 from PIL import Image
-from tiny_diffusion import WAN_CLIP, Watched, distance, output_of, run
 
 from omni_run_stages.diffusion.stage import Diffusion
 from orchestrator import ConfigError, InvalidRequest
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import WAN_CLIP, Watched, distance, output_of, run
 
 pytestmark = pytest.mark.models
 

@@ -3,13 +3,13 @@
 import shutil
 
 import pytest
-import tiny_diffusion as tiny
 import torch
-from tiny_diffusion import Watched, distance, lora_config, make, run
 
 from omni_run_stages.diffusion.split import Denoiser, TextEncoder, VaeDecoder, negative_prompt
 from omni_run_stages.diffusion.stage import Diffusion
 from orchestrator import ConfigError, InvalidRequest, LoRARequest, Request
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import Watched, distance, lora_config, make, run
 
 pytestmark = pytest.mark.models
 

@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-import tiny_diffusion as tiny
 import torch
 from safetensors.torch import save_file
-from tiny_diffusion import Watched, distance, finish, make, output_of
 
 from omni_run_stages.diffusion.stage import Diffusion
 from orchestrator import ConfigError, InvalidRequest
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import Watched, distance, finish, make, output_of
 
 pytestmark = pytest.mark.models
 

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import diffusers
 import numpy as np
 import pytest
-import tiny_diffusion as tiny
 import torch
 from PIL import Image
-from tiny_diffusion import Watched, distance, make, run
 
 from omni_run_stages.diffusion.arguments import CallBuilder
 from omni_run_stages.diffusion.results import videos_of
 from omni_run_stages.diffusion.stage import Diffusion
 from orchestrator import ConfigError, InvalidRequest
+from support import tiny_diffusion as tiny
+from support.tiny_diffusion import Watched, distance, make, run
 
 pytestmark = pytest.mark.models
 

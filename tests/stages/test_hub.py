@@ -16,11 +16,11 @@ from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
-from loopback_http import serving
 
 from omni_run_stages.hub import HubStage, fetch_model
 from omni_run_stages.hub.files import LocalRepository, MissingFiles, model_files
 from orchestrator import ConfigError
+from support.loopback_http import serving
 
 COMMIT = "c0" * 20
 FILES = {

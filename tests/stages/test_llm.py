@@ -8,7 +8,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from llm_support import (
+
+from omni_run_stages.llm.split import Decode, Prefill
+from omni_run_stages.llm.stage import LLM
+from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
+from orchestrator.config.resources import cgroups
+from orchestrator.config.resources.placement import HOST_WORKERS
+from support.llm import (
     EOS,
     SIZES,
     TEMPLATE,
@@ -21,12 +27,6 @@ from llm_support import (
     run,
     run_one,
 )
-
-from omni_run_stages.llm.split import Decode, Prefill
-from omni_run_stages.llm.stage import LLM
-from orchestrator import ConfigError, InvalidRequest, Request, SamplingParams
-from orchestrator.config import cgroups
-from orchestrator.config.placement import HOST_WORKERS
 
 pytestmark = pytest.mark.models
 

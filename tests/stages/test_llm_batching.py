@@ -5,7 +5,12 @@ import threading
 
 import pytest
 import torch
-from llm_support import (
+
+from omni_run_stages.llm import batcher, products
+from omni_run_stages.llm.split import Decode, Prefill
+from omni_run_stages.llm.stage import LLM
+from orchestrator import InvalidRequest, Request
+from support.llm import (
     SIZES,
     TOKEN_BYTES,
     Driver,
@@ -16,11 +21,6 @@ from llm_support import (
     run,
     run_one,
 )
-
-from omni_run_stages.llm import batcher, products
-from omni_run_stages.llm.split import Decode, Prefill
-from omni_run_stages.llm.stage import LLM
-from orchestrator import InvalidRequest, Request
 
 pytestmark = pytest.mark.models
 

@@ -3,12 +3,12 @@
 import psutil
 import pytest
 import torch
-from llm_support import generate
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from orchestrator import LoRARequest, Omni, RpcError, SamplingParams
 from support import assert_sound, kill_worker, run, workers
+from support.llm import generate
 
 pytestmark = pytest.mark.models
 

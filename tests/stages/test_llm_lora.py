@@ -7,7 +7,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from llm_support import (
+from peft import IA3Config, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
+
+from omni_run_stages.llm.prompts import expand_negative
+from omni_run_stages.llm.split import Decode, Prefill
+from omni_run_stages.llm.stage import LLM
+from orchestrator import ConfigError, InvalidRequest, LoRARequest, Omni
+from support.llm import (
     SIZES,
     TEMPLATE,
     VOCAB,
@@ -21,14 +29,6 @@ from llm_support import (
     run,
     run_one,
 )
-from peft import IA3Config, PeftModel, get_peft_model
-from safetensors.torch import load_file, save_file
-from transformers import PreTrainedModel
-
-from omni_run_stages.llm.prompts import expand_negative
-from omni_run_stages.llm.split import Decode, Prefill
-from omni_run_stages.llm.stage import LLM
-from orchestrator import ConfigError, InvalidRequest, LoRARequest, Omni
 
 pytestmark = [pytest.mark.models, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import pytest
 import yaml
-from llm_support import TEMPLATE, VOCAB, Driver, ask, generate, make_tiny, run, run_one
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni_run_stages.llm.stage import LLM
 from orchestrator import Omni, SamplingParams
+from support.llm import TEMPLATE, VOCAB, Driver, ask, generate, make_tiny, run, run_one
 
 pytestmark = pytest.mark.models
 

@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 import torch
-from llm_support import EOS, byte_tokenizer
 from tokenizers import Tokenizer, decoders, models
 from transformers import (
     ByT5Tokenizer,
@@ -19,6 +18,7 @@ from transformers import (
 from omni_run_stages.llm.sampler import Sampler
 from omni_run_stages.llm.text import TextStream, describe_tokens
 from orchestrator import SamplingParams
+from support.llm import EOS, byte_tokenizer
 
 pytestmark = pytest.mark.models
 

@@ -5,7 +5,10 @@ import random
 import re
 
 import pytest
-from llm_support import (
+
+from omni_run_stages.llm.stage import LLM
+from orchestrator import InvalidRequest, Omni, SamplingParams
+from support.llm import (
     SIZES,
     TEMPLATE,
     TOKEN_BYTES,
@@ -18,9 +21,6 @@ from llm_support import (
     run,
     run_one,
 )
-
-from omni_run_stages.llm.stage import LLM
-from orchestrator import InvalidRequest, Omni, SamplingParams
 
 pytestmark = pytest.mark.models
 

@@ -1,11 +1,11 @@
 """Text that is already in the model's chat format gets no second template, and one BOS token."""
 
 import pytest
-from llm_support import ask, byte_tokenizer, make_tiny, run, run_one
 from tokenizers.processors import TemplateProcessing
 
 from omni_run_stages.llm.chat_format import ChatFormat
 from omni_run_stages.llm.stage import LLM
+from support.llm import ask, byte_tokenizer, make_tiny, run, run_one
 
 pytestmark = pytest.mark.models
 

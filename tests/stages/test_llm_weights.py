@@ -6,13 +6,13 @@ import shutil
 import pytest
 import torch
 from accelerate import init_empty_weights
-from llm_support import SIZES, Driver, Tiny, ask, counting_passes, handed, make_tiny, run, run_one
 from safetensors.torch import save_file
 
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
 from omni_run_stages.weights import Weights
 from orchestrator import ConfigError, InvalidRequest
+from support.llm import SIZES, Driver, Tiny, ask, counting_passes, handed, make_tiny, run, run_one
 
 pytestmark = pytest.mark.models
 

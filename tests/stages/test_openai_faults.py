@@ -11,12 +11,12 @@ from contextlib import ExitStack, closing
 from email.utils import formatdate
 
 import pytest
-from loopback_http import serving
-from server_support import picture, png
 
 from omni_run_stages import openai_client
 from omni_run_stages.openai_client import OpenAI
 from orchestrator import ConfigError, InvalidRequest, Omni, Output, Request, SamplingParams
+from support.loopback_http import serving
+from support.server import picture, png
 
 KEY = "sk-secret-123"
 STREAM = {"Content-Type": "text/event-stream"}

@@ -4,7 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny_qwen import (
+
+from orchestrator import Omni, SamplingParams
+from support import assert_sound
+from support.tiny_qwen import (
     AUDIO,
     CODE2WAV,
     CONTEXT,
@@ -18,9 +21,6 @@ from tiny_qwen import (
     picture,
     tone,
 )
-
-from orchestrator import Omni, SamplingParams
-from support import assert_sound
 
 pytestmark = pytest.mark.models
 

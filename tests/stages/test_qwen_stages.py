@@ -11,10 +11,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from llm_support import writing
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from tiny_qwen import (
+
+from omni_run_stages.qwen_omni.code2wav import Code2Wav
+from omni_run_stages.qwen_omni.talker import Talker
+from omni_run_stages.qwen_omni.thinker import Thinker
+from orchestrator import Audio, ConfigError, InvalidRequest, Request, SamplingParams, Video
+from support.llm import writing
+from support.tiny_qwen import (
     AUDIO,
     CODE2WAV,
     CONTEXT,
@@ -31,11 +36,6 @@ from tiny_qwen import (
     picture,
     tone,
 )
-
-from omni_run_stages.qwen_omni.code2wav import Code2Wav
-from omni_run_stages.qwen_omni.talker import Talker
-from omni_run_stages.qwen_omni.thinker import Thinker
-from orchestrator import Audio, ConfigError, InvalidRequest, Request, SamplingParams, Video
 
 pytestmark = pytest.mark.models
 

@@ -1,12 +1,12 @@
 """A model's reasoning goes to `meta`, and not into the text: the parser, and the `llm` stage."""
 
 import pytest
-from llm_support import SIZES, TEMPLATE, Driver, ask, handed, make_tiny, run, run_one, writing
 
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
 from omni_run_stages.reasoning import ReasoningParser
 from orchestrator import Omni, SamplingParams
+from support.llm import SIZES, TEMPLATE, Driver, ask, handed, make_tiny, run, run_one, writing
 
 pytestmark = pytest.mark.models
 

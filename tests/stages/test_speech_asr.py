@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import soxr
 import torch
-from speech_support import hear, listener, say, word_errors
 
 from omni_run_stages.speech.asr import ASR, ASRParams
 from orchestrator import Audio, ConfigError, InvalidRequest, Request
+from support.speech import hear, listener, say, word_errors
 from tools.benchmarks import clips
 
 pytestmark = pytest.mark.models

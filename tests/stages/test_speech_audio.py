@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import pytest
 import soxr
-from speech_support import say
 
 from omni_run_stages.speech.vad import FRAME, VoiceDetector, find_speech
 from omni_run_stages.speech.windows import Windows
 from orchestrator import InvalidRequest
+from support.speech import say
 
 pytestmark = pytest.mark.models
 

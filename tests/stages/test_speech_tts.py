@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from speech_support import REPEATABLE, joined, say, speaker
 
 from omni_run_stages.speech.tts import TTS, TTSParams
 from orchestrator import ConfigError, InvalidRequest, Request
+from support.speech import REPEATABLE, joined, say, speaker
 
 pytestmark = pytest.mark.models
 

@@ -10,9 +10,9 @@ from importlib import resources
 import numpy as np
 import psutil
 import pytest
-from speech_support import REPEATABLE, hear, say, word_errors
 
 from orchestrator import Audio, Omni, SamplingParams
+from support.speech import REPEATABLE, hear, say, word_errors
 
 pytestmark = pytest.mark.models
 

@@ -51,7 +51,7 @@ def test_seed_fixes_the_requests():
 
 
 def faults(stage, stand_in, requests, seed=0, **options):
-    override = f"{stage}.stage_type={ROOT}/tests/soak_faults.py:{stand_in}"
+    override = f"{stage}.stage_type={ROOT}/tests/support/stages/soak_faults.py:{stand_in}"
     return asyncio.run(soak(requests, 0, seed, overrides=[override], **options)).faults
 
 

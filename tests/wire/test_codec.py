@@ -18,10 +18,10 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 from PIL import Image, PngImagePlugin
-from wire_support import assert_same, carry
 
 from orchestrator import Audio, Output, SamplingParams, Video
 from orchestrator.wire.codec import MAX_DEPTH, CodecError, decode, encode
+from support.wire import assert_same, carry
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from unittest.mock import patch
 import numpy as np
 
 from orchestrator import Omni
-from orchestrator.wire.fragments import FRAGMENT
+from orchestrator.transport.fragments import FRAGMENT
 
 from . import bare_sockets
 from .client import free_port

@@ -91,17 +91,17 @@ def _start(side: str) -> Iterator[Program]:
 def _take_out_metrics() -> None:
     from orchestrator.metrics.recorder import Recorder
     from orchestrator.metrics.sampler import Sampler
-    from orchestrator.scheduler import convoys
-    from orchestrator.scheduler.core import Scheduler
-    from orchestrator.scheduler.state import Leg
+    from orchestrator.scheduler import batching
+    from orchestrator.scheduler.scheduler import Scheduler
+    from orchestrator.scheduler.state import BatchStats
 
-    class NoLeg(Leg):
+    class NoStats(BatchStats):
         def usage_of(self, order: int) -> list[Any]:
             return []
 
-    nothing = NoLeg(None, 0, 0, 0, 0.0, 0.0, [], [], [], [])
-    assert "_account" in vars(convoys)
-    vars(convoys)["_account"] = lambda *_: nothing
+    nothing = NoStats(None, 0, 0, 0, 0.0, 0.0, [], [], [], [])
+    assert "_account" in vars(batching)
+    vars(batching)["_account"] = lambda *_: nothing
     for owner, name in ((Scheduler, "_account"), (Recorder, "take"), (Sampler, "refresh")):
         assert name in vars(owner)
         setattr(owner, name, "".format)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from orchestrator.worker import functions
+from orchestrator.worker.runners import functions
 
 assert "perf_counter" in vars(functions)
 vars(functions)["perf_counter"] = float  # It gives 0.0, in C.

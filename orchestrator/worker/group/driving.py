@@ -12,22 +12,22 @@ from msgspec.structs import replace
 
 from orchestrator.config.graph import StageTraits
 from orchestrator.connectors.reader import Leases, unpack
+from orchestrator.transport.link import Link
 from orchestrator.wire import messages as m
 from orchestrator.worker.blame import Fault, RankError, fault, log
-from orchestrator.worker.calls import CallDriver
-from orchestrator.worker.chores import Chores
-from orchestrator.worker.driver import Driver
 from orchestrator.worker.group import talk
 from orchestrator.worker.group.leader import GRACE_S, Group, Replies, on_ranks
 from orchestrator.worker.group.rank import Rank, RankRequest, later
-from orchestrator.worker.intake import Hooks
-from orchestrator.worker.link import Link
+from orchestrator.worker.loader import Tenant
 from orchestrator.worker.procedures import Procedures
 from orchestrator.worker.request import Request, StepEvent
+from orchestrator.worker.rpc import Chores
+from orchestrator.worker.runners.base import Driver
+from orchestrator.worker.runners.call import CallDriver
+from orchestrator.worker.runners.intake import Hooks
+from orchestrator.worker.runners.step import StepDriver
+from orchestrator.worker.runners.tasks import Fed, Task
 from orchestrator.worker.stage import Stage, StepStage
-from orchestrator.worker.steps import StepDriver
-from orchestrator.worker.tasks import Fed, Task
-from orchestrator.worker.tenant import Tenant
 
 _STOP_S = 1.5  # From being told to stop until the call in progress is cut short.
 
@@ -36,7 +36,7 @@ class AllRanks(StepStage):
     def __init__(self, stage: Stage, group: Group) -> None:
         self.max_batch_size = stage.max_batch_size
         self.fed: Fed | None = None  # The chunk of the next call, as it arrived.
-        self.running: tuple[int, ...] = ()  # The tickets to blame, should the ranks part ways.
+        self.running: tuple[int, ...] = ()  # The attempts to blame, should the ranks part ways.
         self._stage = stage
         self._group = group
         self._rank = Rank(stage)
@@ -85,16 +85,16 @@ class AllRanks(StepStage):
     def probe_device(self) -> None:
         self._call("probe_device")
 
-    def forget(self, ticket: int) -> None:
-        if ticket in self._rank.requests:
-            self._group.tell(talk.Forget(ticket))
-            self._rank.forget(ticket)
+    def forget(self, attempt_id: int) -> None:
+        if attempt_id in self._rank.requests:
+            self._group.tell(talk.Forget(attempt_id))
+            self._rank.forget(attempt_id)
 
     def _call(
         self, method: str, requests: Sequence[Any] = (), *chunk: Any, session: int = 0
     ) -> Any:
         call = self._order(method, requests, session)
-        self.running = tuple(self._rank.requests) if method == "step" else call.tickets
+        self.running = tuple(self._rank.requests) if method == "step" else call.attempt_ids
         try:
             value, replies = self._group.ask(call, partial(self._rank.perform, call, *chunk))
             if (blame := _difference(method, replies)) is not None:
@@ -115,19 +115,19 @@ class AllRanks(StepStage):
     def _order(self, method: str, requests: Sequence[RankRequest], session: int) -> talk.Call:
         known, lend, arrivals = self._rank.requests, self._group.lend, []
         for request in requests:
-            if known.get(request._run.ticket) is not request:
-                known[request._run.ticket] = request
+            if known.get(request._run.attempt_id) is not request:
+                known[request._run.attempt_id] = request
                 seat = 0 if request.session is None else id(request.session)
                 arrivals.append(talk.Arrival(request._run, lend(request._leases), seat))
         fed, self.fed = self.fed, None
         return talk.Call(
             method,
-            tuple(request._run.ticket for request in requests),
+            tuple(request._run.attempt_id for request in requests),
             tuple(arrivals),
             None if fed is None else talk.Part(fed.payload, lend(fed.leases), fed.last),
             session,
-            tuple(ticket for ticket, request in known.items() if request.cancelled),
-            tuple(ticket for ticket, request in known.items() if request.paused),
+            tuple(attempt_id for attempt_id, request in known.items() if request.cancelled),
+            tuple(attempt_id for attempt_id, request in known.items() if request.paused),
         )
 
 
@@ -136,7 +136,7 @@ class _RankProcedures(Procedures):
         super().__init__(stage)
         self._group = group
 
-    def run_on_ranks(self, call: m.Procedure, leases: Leases) -> list[Any] | None:
+    def run_on_ranks(self, call: m.RpcRequest, leases: Leases) -> list[Any] | None:
         own, order = super().run_on_ranks, replace(call, slots=self._group.lend(leases))
         values, replies = self._group.ask(order, lambda: (own(call, leases), talk.Reply()))
         others = [replies[rank].value for rank in range(1, self._group.size)]
@@ -165,7 +165,7 @@ class GroupDriver(Driver):
 
     def end(self, task: Task, message: m.Ending) -> None:
         super().end(task, message)
-        self._ranks.forget(task.ticket)
+        self._ranks.forget(task.attempt_id)
 
     def _control(self, message: m.ToWorker) -> None:
         super()._control(message)
@@ -173,11 +173,11 @@ class GroupDriver(Driver):
             later(_STOP_S, self._group.interrupt)
 
     def _report_break(self, cause: str, blame: Fault | None) -> None:
-        tickets = self._ranks.running if blame else ()
+        attempt_ids = self._ranks.running if blame else ()
         if blame is not None:
-            for ticket in tickets:
-                self.outbox.put(blame.failed(ticket, shared=len(tickets) > 1))
-        self.outbox.put(m.Broken(cause, charged=bool(tickets)))
+            for attempt_id in attempt_ids:
+                self.outbox.put(blame.failed(attempt_id, shared=len(attempt_ids) > 1))
+        self.outbox.put(m.GroupFailed(cause, charged=bool(attempt_ids)))
         self.outbox.flush()
         later(GRACE_S, _exit, cause)
 
@@ -231,10 +231,10 @@ def _difference(method: str, replies: Replies) -> Fault | None:
                 f"rank {rank} {reply.shape} where rank 0 {own.shape}. Every rank must yield at "
                 "the same points; what the others yield is ignored"
             )
-        for ticket, failure in reply.ended.items():
-            if failure is not None and own.ended.get(ticket) is None:
+        for attempt_id, failure in reply.ended.items():
+            if failure is not None and own.ended.get(attempt_id) is None:
                 return on_ranks(failure, [rank])
-            if ticket not in own.ended:
+            if attempt_id not in own.ended:
                 return _parted(f"rank {rank}'s {method} ended a request that rank 0's did not")
     return None
 

@@ -18,11 +18,11 @@ from orchestrator.wire import messages as m
 from orchestrator.worker.blame import Stopped, fault
 from orchestrator.worker.group import distributed, talk
 from orchestrator.worker.group.rank import Rank, RankRequest, later
-from orchestrator.worker.intake import Intake
+from orchestrator.worker.loader import Tenant
 from orchestrator.worker.procedures import Procedures
 from orchestrator.worker.request import StepEvent
-from orchestrator.worker.tasks import Held
-from orchestrator.worker.tenant import Tenant
+from orchestrator.worker.runners.intake import Intake
+from orchestrator.worker.runners.tasks import Held
 
 _CLOSE_S = 3.0  # For a rank that ends alone, whose `close` may wait for the others in vain.
 
@@ -63,13 +63,13 @@ class Follower:
         if isinstance(order, m.Stop):
             return False
         if isinstance(order, talk.Forget):
-            self._rank.forget(order.ticket)
+            self._rank.forget(order.attempt_id)
             return True
         reply = talk.Reply()
         try:
             if isinstance(order, talk.Call):
                 reply = self._call(order)
-            elif isinstance(order, m.Procedure):
+            elif isinstance(order, m.RpcRequest):
                 reply.value = self._procedure(order)
             elif isinstance(order, m.Assign):
                 self._tenant.import_code(order)
@@ -95,9 +95,9 @@ class Follower:
         for arrival in call.arrivals:
             request = RankRequest(arrival.run, self._hold(arrival.slots), self._intake)
             request.session = rank.sessions.get(arrival.session)
-            rank.requests[arrival.run.ticket] = request
+            rank.requests[arrival.run.attempt_id] = request
         for arrival in call.arrivals:
-            self._intake.prepare(rank.requests[arrival.run.ticket])
+            self._intake.prepare(rank.requests[arrival.run.attempt_id])
         values, reply = rank.perform(call, *self._chunk(call, leases))
         for each in values if reply.ended else ():
             if isinstance(error := each.value if type(each) is StepEvent else each, BaseException):
@@ -108,15 +108,15 @@ class Follower:
         """The argument that follows the request, if the call has one."""
         requests, part = self._rank.requests, call.part
         if part is None:
-            return (requests[call.tickets[0]].input,) if call.method == "process_chunk" else ()
+            return (requests[call.attempt_ids[0]].input,) if call.method == "process_chunk" else ()
         if part.payload is not None:
-            request, decoded = requests[call.tickets[0]], unpack(part.payload, leases)
+            request, decoded = requests[call.attempt_ids[0]], unpack(part.payload, leases)
             if not part.last:
                 return (self._intake.chunk(request, decoded),)
             request._note(decoded)
         return ()
 
-    def _procedure(self, call: m.Procedure) -> m.Payload | None:
+    def _procedure(self, call: m.RpcRequest) -> m.Payload | None:
         values = self._procedures.run_on_ranks(call, self._hold(call.slots))
         return None if values is None else INLINE.pack(values[0], "result")[0]
 

@@ -22,8 +22,8 @@ from orchestrator.worker.blame import Fault, RankError, Stopped, fault, log
 from orchestrator.worker.group import distributed, talk
 from orchestrator.worker.group.child import Child
 from orchestrator.worker.group.rank import Rank, later
+from orchestrator.worker.loader import Tenant
 from orchestrator.worker.stage import Stage
-from orchestrator.worker.tenant import Tenant
 
 GRACE_S = 5.0  # From one rank's error until the others must have left the call.
 _PATIENCE_S = 60.0  # Before rank 0 says whom it waits for.
@@ -120,7 +120,7 @@ class Group(Tenant):
                 value, reply = own()
             except Exception as error:
                 replies = self._gather(talk.Reply(fault(error)))
-                if len(_faults(replies)) > 1 or isinstance(order, m.Procedure):
+                if len(_faults(replies)) > 1 or isinstance(order, m.RpcRequest):
                     raise self._disagreement(order, replies) from None
                 raise
             replies = self._gather(reply)
@@ -140,7 +140,7 @@ class Group(Tenant):
 
     def _disagreement(self, order: talk.Order, replies: Replies) -> RankError:
         blame = _blame(replies)
-        if isinstance(order, talk.Call | m.Procedure) and order.method != "settle":
+        if isinstance(order, talk.Call | m.RpcRequest) and order.method != "settle":
             self.settle(blame)
         return RankError(blame)
 

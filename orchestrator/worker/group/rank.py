@@ -11,9 +11,9 @@ from typing import Any
 from orchestrator.worker import accelerator
 from orchestrator.worker.blame import Fault, fault
 from orchestrator.worker.group.talk import Call, Reply
-from orchestrator.worker.intake import WorkerRequest
 from orchestrator.worker.request import StepEvent
-from orchestrator.worker.steps import checked_events
+from orchestrator.worker.runners.intake import WorkerRequest
+from orchestrator.worker.runners.step import checked_events
 
 _MAY_YIELD = ("process", "process_chunk", "finish")
 
@@ -39,7 +39,7 @@ class RankRequest(WorkerRequest):
 
 class Rank:
     def __init__(self, stage: Any) -> None:
-        self.requests: dict[int, RankRequest] = {}  # By ticket.
+        self.requests: dict[int, RankRequest] = {}  # By attempt.
         self.sessions: dict[int, dict[str, Any]] = {}
         self._stage = stage
         self._generators: dict[int, Generator[Any, None, Any]] = {}
@@ -47,8 +47,11 @@ class Rank:
 
     def perform(self, call: Call, *chunk: Any) -> tuple[Any, Reply]:
         """What the call gave, and what rank 0 needs to know of that."""
-        for ticket, request in self.requests.items():
-            request._agreed, request.paused = ticket in call.cancelled, ticket in call.paused
+        for attempt_id, request in self.requests.items():
+            request._agreed, request.paused = (
+                attempt_id in call.cancelled,
+                attempt_id in call.paused,
+            )
             if request._agreed:
                 request.cancelled = True
         try:
@@ -57,27 +60,27 @@ class Rank:
             for request in self.requests.values():
                 request._agreed = None
 
-    def forget(self, ticket: int) -> None:
-        request = self.requests.pop(ticket, None)
-        self._generators.pop(ticket, None)
-        if ticket in self._stepping:  # Only rank 0's step ended it.
-            self._stepping.remove(ticket)
+    def forget(self, attempt_id: int) -> None:
+        request = self.requests.pop(attempt_id, None)
+        self._generators.pop(attempt_id, None)
+        if attempt_id in self._stepping:  # Only rank 0's step ended it.
+            self._stepping.remove(attempt_id)
             with suppress(Exception):  # This rank's may have let go too, without an event.
                 self._stage.abort(request)
 
     def _perform(self, call: Call, chunk: tuple[Any, ...]) -> tuple[Any, Reply]:
         stage, method = self._stage, call.method
-        requests = [self.requests[ticket] for ticket in call.tickets]
+        requests = [self.requests[attempt_id] for attempt_id in call.attempt_ids]
         if method == "next":
-            return self._advance(call.tickets[0])
+            return self._advance(call.attempt_ids[0])
         if method == "step":
             events = checked_events(stage.step())
             return events, Reply(ended=self._ended_by(events))
         if method == "process_batch":
             values = stage.process_batch(requests)
-            return values, Reply(ended=_failed_in(values, call.tickets))
+            return values, Reply(ended=_failed_in(values, call.attempt_ids))
         if method == "abort":
-            self._abort(call.tickets[0])
+            self._abort(call.attempt_ids[0])
         elif method == "settle":
             accelerator.probe()
         elif method == "open_session":
@@ -87,28 +90,28 @@ class Rank:
         else:
             value = getattr(stage, method)(*requests, *chunk)
             if method == "add":
-                self._stepping.add(call.tickets[0])
+                self._stepping.add(call.attempt_ids[0])
             elif type(value) is GeneratorType and method in _MAY_YIELD:
-                self._generators[call.tickets[0]] = value
+                self._generators[call.attempt_ids[0]] = value
                 return None, Reply(shape="began to yield")
             return value, Reply()
         return None, Reply()
 
-    def _advance(self, ticket: int) -> tuple[Any, Reply]:
+    def _advance(self, attempt_id: int) -> tuple[Any, Reply]:
         try:
-            return next(self._generators[ticket]), Reply(shape="yielded")
+            return next(self._generators[attempt_id]), Reply(shape="yielded")
         except StopIteration as stop:
             return stop.value, Reply(shape="stopped yielding")
 
-    def _abort(self, ticket: int) -> None:
-        self._stepping.discard(ticket)
-        if (generator := self._generators.pop(ticket, None)) is not None:
+    def _abort(self, attempt_id: int) -> None:
+        self._stepping.discard(attempt_id)
+        if (generator := self._generators.pop(attempt_id, None)) is not None:
             generator.close()
-        self._stage.abort(self.requests[ticket])
+        self._stage.abort(self.requests[attempt_id])
 
     def _ended_by(self, events: list[StepEvent]) -> dict[int, Fault | None]:
         ended = {
-            request._run.ticket: fault(event.value) if event.kind == "fail" else None
+            request._run.attempt_id: fault(event.value) if event.kind == "fail" else None
             for event in events
             if event.kind != "chunk" and isinstance(request := event.request, RankRequest)
         }
@@ -123,6 +126,8 @@ def later(seconds: float, act: Callable[..., object], *args: Any) -> threading.T
     return timer
 
 
-def _failed_in(values: Any, tickets: tuple[int, ...]) -> dict[int, Fault | None]:
-    pairs = zip(tickets, values if isinstance(values, list | tuple) else (), strict=False)
-    return {ticket: fault(value) for ticket, value in pairs if isinstance(value, BaseException)}
+def _failed_in(values: Any, attempt_ids: tuple[int, ...]) -> dict[int, Fault | None]:
+    pairs = zip(attempt_ids, values if isinstance(values, list | tuple) else (), strict=False)
+    return {
+        attempt_id: fault(value) for attempt_id, value in pairs if isinstance(value, BaseException)
+    }

@@ -49,7 +49,7 @@ class Call(_Message):
     """Call a method of the stage; or "next", for a request's generator; or "settle"."""
 
     method: str
-    tickets: tuple[int, ...] = ()
+    attempt_ids: tuple[int, ...] = ()
     arrivals: tuple[Arrival, ...] = ()
     part: Part | None = None
     session: int = 0
@@ -60,10 +60,10 @@ class Call(_Message):
 class Forget(_Message):
     """The request has ended. This alone gets no `Reply`."""
 
-    ticket: int
+    attempt_id: int
 
 
-Order = m.Assign | Join | Call | Forget | m.Procedure | m.Stop
+Order = m.Assign | Join | Call | Forget | m.RpcRequest | m.Stop
 
 
 # To rank 0.
@@ -76,7 +76,7 @@ class Reply(_Message):
 
     fault: Fault | None = None
     shape: Shape = "returned"
-    ended: dict[int, Fault | None] = {}  # The tickets that a step ended, or that a batch failed.
+    ended: dict[int, Fault | None] = {}  # The attempts that a step ended, or that a batch failed.
     value: m.Payload | None = None  # Only a procedure's travels.
 
 

@@ -1,0 +1,1 @@
+"""Batch jobs: prompt files in, and an output folder with its report out."""

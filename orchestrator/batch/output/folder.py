@@ -1,0 +1,255 @@
+"""The output folder, which is sound whenever the run is killed.
+
+Lines are appended to `results.jsonl` as prompts end, each after its media, and every other write
+is a rename of a finished file. With no folder named, one is made for the first media.
+"""
+
+from __future__ import annotations
+
+import errno
+import logging
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from itertools import count as counting
+from pathlib import Path
+from typing import Any
+
+from orchestrator.batch.output import version1
+from orchestrator.batch.output.files import MANIFEST, PARTIAL, REPORT, RESULTS, locked, write_whole
+from orchestrator.batch.output.inputs import digest_inputs
+from orchestrator.batch.output.journal import Journal, finished_index
+from orchestrator.batch.output.manifest import Manifest, read_stored
+from orchestrator.batch.output.renumbering import Renumbering
+from orchestrator.batch.output.results import MEDIA_PATH, Result
+from orchestrator.batch.prompts import Prompt, Prompts
+from orchestrator.cli.arguments import STATS
+from orchestrator.config.fingerprint import listed
+from orchestrator.errors import ConfigError, OmniError
+from orchestrator.media.encoding import FORMATS
+
+_CURE = "Name another folder, or replace them with --overwrite."
+
+
+class OutputFolder:
+    """`claim` checks and locks the folder; nothing in it changes before `begin`."""
+
+    def __init__(self, manifest: Manifest, prompts: Prompts, *, keep_results: bool) -> None:
+        self.path: Path | None = None
+        self.kept = 0  # Finished prompts of an earlier run.
+        self.manifest = manifest
+        self.journal = Journal(manifest.count)
+        self._prompts = prompts
+        self._keep_results = keep_results
+        self._figures: tuple[dict[str, Any], ...] = ()  # Of `run.json`, once the run has ended.
+        self._lock = ExitStack()
+        self._renumbering: Renumbering | None = None
+        self._made = False
+        self._overwriting = False
+
+    def claim(self, path: Path, *, overwrite: bool) -> None:
+        try:
+            self._made = not path.exists()
+            path.mkdir(parents=True, exist_ok=True)
+            if not os.access(path, os.W_OK):
+                raise ConfigError(f"The folder {path} is read-only. Name another with -o.")
+            self._take(path)
+            stored = (path / MANIFEST).read_bytes() if (path / MANIFEST).exists() else None
+            if overwrite:
+                self._overwriting = stored is not None and read_stored(stored) is not None
+            elif stored is None:
+                if clash := next(_in_the_way(path), None):
+                    raise ConfigError(f"{path} holds results of its own, such as {clash}. {_CURE}")
+            elif difference := self.manifest.resume(stored):
+                raise ConfigError(f"{path} holds {difference}. {_CURE}")
+            else:
+                self._resume(path)
+                self._check(self.manifest.changed_sources)
+            self.manifest.take_fingerprints()
+        except FileExistsError:
+            raise ConfigError(f"{path} is a file. Give -o a folder.") from None
+        except OSError as error:
+            kind = OmniError if error.errno == errno.ENOSPC else ConfigError
+            raise kind(f"The folder {path} cannot be used: {error.strerror}.") from None
+
+    def begin(self, *, logging_stats: bool = False) -> None:
+        """Drop what is not kept. The old lines go first, so that none outlives its media."""
+        if (path := self.path) is None:
+            return
+        self._catch_up()
+        self._check(self.manifest.add_downloads(accept=self._accepts_changes))
+        (path / REPORT).unlink(missing_ok=True)
+        if self._renumbering is not None:
+            self._renumbering.move([*_media_in(path)])
+        if self.kept:
+            self.journal.put_in_order(path / RESULTS)
+        else:
+            (path / RESULTS).unlink(missing_ok=True)
+        for file in filter(self._is_stale, _media_in(path)):
+            file.unlink()
+        for kind in FORMATS:
+            with suppress(OSError):
+                (path / kind / PARTIAL).unlink(missing_ok=True)
+                if self._overwriting:
+                    (path / kind).rmdir()
+        if self._overwriting:
+            _clear_stats(path / STATS, in_use=logging_stats)
+        write_whole(path / MANIFEST, [self.manifest.encode()])
+        self.journal.put_in_order(path / RESULTS)
+
+    def add(self, results: Sequence[Result]) -> None:
+        # Before any result that depends on it.
+        if self.path is not None and results and (self._catch_up() | self.manifest.add_edits()):
+            write_whole(self.path / MANIFEST, [self.manifest.encode()])
+        for name, data in (each for result in results for each in result.files.items()):
+            if (path := self.path) is None:
+                self._take(path := _new_folder())
+                self.begin()
+            (path / name).parent.mkdir(exist_ok=True)
+            write_whole(path / name, [data])
+        self.journal.append(results)
+
+    def finish(self, summary: dict[str, Any], machine: dict[str, Any]) -> None:
+        if self.path is not None:
+            self.journal.put_in_order(self.path / RESULTS)
+            self._figures = summary, machine
+            self.manifest.add_edits(at_end=True)
+            write_whole(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
+
+    def note_last_writes(self) -> None:
+        """Once the stages have closed: what they have written must not block a resume."""
+        if self.path is not None and self._figures:
+            self.manifest.catch_up(accept=False)
+            self.manifest.add_unreported_writes()
+            write_whole(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
+
+    def close(self) -> None:
+        self.journal.close()
+        self._lock.close()
+        if self._made and self.path is not None:
+            with suppress(OSError):  # It is empty only if the pipeline never started.
+                self.path.rmdir()
+
+    def _take(self, path: Path) -> None:
+        self._lock.enter_context(locked(path))
+        self.path = self.manifest.output = path
+
+    def _resume(self, path: Path) -> None:
+        self._renew_journal()
+        if self.manifest.needs_renumbering:
+            self._renumber(path)
+        elif (path / RESULTS).exists():
+            self.kept = self.journal.adopt(path / RESULTS)
+        if self.manifest.resumed_from_version1:
+            self._upgrade_results(path)
+        elif self.manifest.prompts_name_files:
+            self._forget_changed_inputs()
+        if not self.kept:
+            self._renew_journal()
+            self.manifest.kept_despite.clear()
+
+    def _renumber(self, path: Path) -> None:
+        self._renumbering = found = Renumbering(path, self._prompts)
+        if found.removed and not self._keep_results:
+            raise ConfigError(
+                f"{path} holds results for {listed(found.removed)}, no longer among the prompts. "
+                "Drop those and keep the others with --keep-results, or name another folder."
+            )
+        self.journal.append(results := found.results())
+        self.kept = len(results)
+
+    def _finished(self, journal: Journal) -> Iterator[tuple[int, Prompt]]:
+        return self._prompts.first(self.manifest.count, skip=lambda index: not journal.has(index))
+
+    def _upgrade_results(self, path: Path) -> None:
+        """The new lines wait in a temporary file, until `begin` puts them in place."""
+        with closing(self.journal) as old:
+            self.journal, self.kept = Journal(self.manifest.count), 0
+            for index, prompt in self._finished(old):
+                if name := version1.other_media_file(old.line(index), prompt):
+                    if self._keep_results:
+                        continue
+                    raise ConfigError(
+                        f"{path} holds a result for {listed([name])} where another file now comes. "
+                        "Resume once with the files as they were, and then change them; or run "
+                        "those that have moved again with --keep-results."
+                    )
+                line = version1.upgrade_line(old.line(index), prompt)
+                if finished_index(line, path) == index:
+                    self.journal.append([Result(index, line)])
+                    self.kept += 1
+
+    def _forget_changed_inputs(self) -> None:
+        for index, prompt in self._finished(self.journal):
+            if (inputs := digest_inputs(prompt)) and inputs != self.journal.inputs(index):
+                self.journal.forget(index)
+                self.kept -= 1
+
+    @property
+    def _accepts_changes(self) -> bool:
+        """With no result to keep, none can be stale."""
+        return self._keep_results or not self.kept
+
+    def _catch_up(self) -> bool:
+        has_news, changed = self.manifest.catch_up(accept=self._accepts_changes)
+        self._check(changed)
+        return has_news
+
+    def _check(self, changed: list[str]) -> None:
+        if changed and not self._accepts_changes:
+            raise ConfigError(
+                f"{self.path} holds results from before a change to {listed(changed)}. Run all "
+                "the prompts again with --overwrite, or keep those results with --keep-results."
+            )
+        if changed and self.kept:
+            self.manifest.kept_despite += changed
+            notice = "Keeping the results from before the change to %s."
+            logging.getLogger("omni_run").warning(notice, listed(changed))
+
+    def _renew_journal(self) -> None:
+        self.journal.close()
+        self.journal = Journal(self.manifest.count)
+
+    def _is_stale(self, file: Path) -> bool:
+        """Media that no kept line names. In a folder that was not ours, there is none."""
+        index = int(file.stem.partition("-")[0])
+        if self._overwriting or not self.manifest.resumed:
+            return self._overwriting
+        return index < self.manifest.count and not self.journal.has(index)
+
+
+def _media_in(folder: Path) -> Iterator[Path]:
+    """The files that are named as ours are."""
+    for kind in FORMATS:
+        if (folder / kind).is_dir():
+            with os.scandir(folder / kind) as entries:
+                for entry in entries:
+                    if MEDIA_PATH.fullmatch(f"{kind}/{entry.name}"):
+                        yield Path(entry.path)
+
+
+def _clear_stats(folder: Path, *, in_use: bool) -> None:
+    """A pipeline that logs has opened its files by now, to append to them."""
+    for file in folder.glob("stage-[0-9]*.jsonl"):
+        if in_use:
+            os.truncate(file, 0)
+        else:
+            file.unlink()
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _in_the_way(folder: Path) -> Iterator[Path]:
+    yield from (folder / name for name in (RESULTS, REPORT) if (folder / name).exists())
+    yield from _media_in(folder)
+
+
+def _new_folder() -> Path:
+    stem = time.strftime("omni-run-%Y%m%d-%H%M%S")
+    for attempt in counting(1):
+        path = Path(stem if attempt == 1 else f"{stem}-{attempt}")
+        with suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path

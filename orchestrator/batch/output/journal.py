@@ -1,0 +1,143 @@
+"""`results.jsonl` while it is being written: lines in the order in which they ended.
+
+Only each line's place stays in memory. A line counts once it is whole, so whatever a kill or a
+full disk leaves at the end is dropped when the file is next put in order.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from array import array
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from time import monotonic
+from typing import BinaryIO
+
+import msgspec
+
+from orchestrator.batch.output.files import parse, write_whole
+from orchestrator.batch.output.results import Result
+
+_SYNC_INTERVAL_S = 1.0  # What a power cut can cost. A killed process loses nothing.
+
+
+class _Entry(msgspec.Struct, gc=False):
+    pass
+
+
+class _Line(msgspec.Struct, gc=False):
+    index: int
+    status: str
+    outputs: list[_Entry]
+    files: list[str] = []
+    file_sizes: list[int] = []
+    inputs: str | None = None
+
+
+class Journal:
+    """It starts as a temporary file, for a run that may never need a folder."""
+
+    def __init__(self, count: int) -> None:
+        self._offsets = array("q", [-1]) * count
+        self._sizes = array("q", [0]) * count
+        self._file: BinaryIO = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._path: Path | None = None
+        self._end = 0
+        self._last = -1
+        self._in_order = True  # Up to `_end`, the file is its lines in order and nothing else.
+        self._synced_at = monotonic()
+
+    def has(self, index: int) -> bool:
+        return self._offsets[index] >= 0
+
+    def line(self, index: int) -> bytes:
+        self._file.seek(self._offsets[index])
+        return self._file.read(self._sizes[index])
+
+    def adopt(self, path: Path) -> int:
+        """Take over an earlier run's file, changing nothing. Returns how many results count."""
+        self._open(path)
+        kept = offset = 0
+        with open(path, "rb") as lines:
+            for line in lines:
+                index = finished_index(line, path.parent)
+                if 0 <= index < len(self._offsets) and not self.has(index):
+                    self._note(index, offset, len(line))
+                    kept += 1
+                offset += len(line)
+        return kept
+
+    def inputs(self, index: int) -> str | None:
+        """The digest of the files that this result's prompt named."""
+        row = parse(self.line(index), _Line)
+        return row.inputs if row else None
+
+    def forget(self, index: int) -> None:
+        """The line goes when the file is next put in order."""
+        self._offsets[index], self._in_order = -1, False
+
+    def append(self, results: Sequence[Result]) -> None:
+        """In one write, since each lets the engine's thread take over the interpreter."""
+        data, written = b"".join(result.line for result in results), 0
+        self._file.seek(self._end)
+        try:
+            while written < len(data):  # A full disk first shows as a short write.
+                written += self._file.write(data[written:])
+        finally:
+            for result in results:
+                if (written := written - len(result.line)) >= 0:
+                    self._note(result.index, self._end, len(result.line))
+        if self._path is not None and monotonic() - self._synced_at > _SYNC_INTERVAL_S:
+            self._sync()
+
+    def put_in_order(self, path: Path) -> None:
+        """Make `path` hold the lines by index. That needs no room if they ended in order."""
+        if self._path is not None:
+            self._file.truncate(self._end)
+            if self._in_order:
+                self._sync()
+                return
+        try:
+            # Windows cannot replace a file that is open.
+            write_whole(path, map(self.line, self._indices()), before_rename=self._file.close)
+        finally:
+            if self._file.closed:
+                self._open(path)
+        self._end, self._last, self._in_order = 0, -1, True
+        for index in self._indices():
+            self._note(index, self._end, self._sizes[index])
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _indices(self) -> Iterator[int]:
+        return (index for index, offset in enumerate(self._offsets) if offset >= 0)
+
+    def _note(self, index: int, offset: int, size: int) -> None:
+        if index < self._last or offset != self._end:
+            self._in_order = False
+        self._offsets[index], self._sizes[index] = offset, size
+        self._last, self._end = index, offset + size
+
+    def _open(self, path: Path) -> None:
+        file = open(path, "r+b", buffering=0)  # noqa: SIM115
+        self._file.close()
+        self._file, self._path = file, path
+
+    def _sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced_at = monotonic()
+
+
+def finished_index(line: bytes, folder: Path) -> int:
+    """The index of a whole, successful result whose files are all whole; otherwise -1."""
+    row = parse(line, _Line)
+    if row is None or row.status != "ok" or not line.endswith(b"\n"):
+        return -1
+    # Format version 1 has no sizes. Of its files, only saved `bytes` can rightly be empty.
+    sizes = row.file_sizes or [int(not name.endswith(".bin")) for name in row.files]
+    for name, size in zip(row.files, sizes, strict=False):
+        if not os.path.isfile(folder / name) or os.path.getsize(folder / name) < size:
+            return -1
+    return row.index

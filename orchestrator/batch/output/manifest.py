@@ -1,0 +1,257 @@
+"""`run.json`: what was run, and whether a folder's results belong to this call."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import time
+from collections import deque
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from orchestrator.batch.output import version1
+from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS, parse
+from orchestrator.batch.output.inputs import lone_media_file, without_folders
+from orchestrator.batch.output.results import MEDIA_PATH
+from orchestrator.batch.prompts import Prompts
+from orchestrator.cli.arguments import STATS
+from orchestrator.config.contents import is_inside, project_name
+from orchestrator.config.fingerprint import Dependencies, StageFingerprint, listed, project_folder
+from orchestrator.config.graph import Pipeline
+from orchestrator.redaction import redact_settings
+
+FORMAT_VERSION = 2
+_SEARCH_SHARE = 0.02  # The most of a run's time that goes into looking for edited inputs.
+
+
+class _Identity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    prompts: str
+    prompt_count: int
+    media_files: bool = False  # Each prompt is a `lone_media_file`.
+    modalities: list[str] = []
+    salt: str = ""
+    folder: str = ""  # The project's, if a stage has code outside it.
+    stages: dict[int, StageFingerprint] = {}
+    pipeline: str = ""  # Format version 1 has this digest in place of the four above.
+
+
+class _Stored(msgspec.Struct, frozen=True):
+    format_version: int
+    identity: _Identity
+    pipeline: Any = None
+    settings: Any = None
+    kept_despite: list[str] = []
+    summary: dict[str, Any] | None = None
+    placement: Any = None
+    versions: Any = None
+    memory: Any = None
+
+
+class Manifest:
+    def __init__(
+        self, pipeline: Pipeline, modalities: list[str] | None, prompts: Prompts, count: int
+    ) -> None:
+        self.count = count  # The folder is for this many of the prompts, from the first on.
+        self.output: Path | None = None
+        self.changed_sources: list[str] = []  # Code, files and variables, since the stored run.
+        self.kept_despite: list[str] = []  # Those that have changed under results that were kept.
+        self.prompts_name_files = False
+        self.needs_renumbering = False  # Media files have been added, removed or moved.
+        self._media_files = all(lone_media_file(each) for _, each in prompts.first(prompts.count))
+        self._pipeline = pipeline
+        self._modalities = sorted(modalities or ())
+        self._settings = pipeline.keywords | (
+            {"modalities": self._modalities} if modalities else {}
+        )
+        self._earlier: _Stored | None = None
+        self._salt = os.urandom(16).hex()
+        self._reports = deque[tuple[int, dict[str, str], list[str]]]()
+        self._next_search = 0.0
+        self._has_unchecked_results = False
+        self._prompts = prompts
+        self._digests: dict[int, str] = {}
+        self._digest(count)  # Not later: the prompts are being read by then.
+
+    @property
+    def resumed(self) -> bool:
+        return self._earlier is not None
+
+    @property
+    def resumed_from_version1(self) -> bool:
+        return self._earlier is not None and self._earlier.format_version == 1
+
+    def resume(self, stored: bytes) -> str | None:
+        """Go on from a folder's `run.json`, or say why its results are another run's.
+
+        Prompts added at the end are no difference, and nor is a lower `--limit`, or any change
+        to a list of media files. Whether results can be kept in spite of `changed_sources` is the
+        caller's to decide.
+        """
+        if (earlier := read_stored(stored)) is None:
+            return "a run.json that this version of omni-run did not write"
+        self._earlier, identity = earlier, earlier.identity
+        self._salt = identity.salt or self._salt
+        settings, self.changed_sources = self._changes(earlier)
+        if settings:
+            return (
+                f"the results of another pipeline or other settings (changed: {listed(settings)})"
+            )
+        count = identity.prompt_count
+        if identity.media_files and self._media_files:
+            self.needs_renumbering = identity.prompts != self._digest(max(count, 0))
+            count = self._prompts.count if self.needs_renumbering else count
+        if not 0 <= count <= self._prompts.count:
+            return f"the results of other prompts ({count:,} of them, not {self._prompts.count:,})"
+        if not self.needs_renumbering and not self._has_same_prompts(identity.prompts, count):
+            return "the results of other prompts (new ones may be added only at the end)"
+        self.count, self.kept_despite = max(count, self.count), list(earlier.kept_despite)
+        self._digest(self.count)
+        if self.resumed_from_version1:
+            logging.getLogger("omni_run").warning(
+                "An older omni-run wrote this folder, and did not record the code and files that "
+                "it ran. They are taken to be unchanged, and are compared from this run on."
+            )
+        return None
+
+    def take_fingerprints(self) -> None:
+        """Before the stages start, and so before they write anything."""
+        _ = self._stages
+
+    def on_files(self, stage_id: int, modules: dict[str, str], written: list[str]) -> None:
+        """Any thread may hand in a worker's report, for the next `catch_up`."""
+        self._reports.append((stage_id, modules, written))
+
+    def catch_up(self, *, accept: bool) -> tuple[bool, list[str]]:
+        """Returns whether workers' reports have added to the fingerprints, and what has changed."""
+        if not self._reports:
+            return False, []
+        before, changed = self._encoded_stages(), []
+        while self._reports:
+            stage_id, modules, written = self._reports.popleft()
+            changed += self._stages[stage_id].add_modules(modules, accept=accept)
+            for each in self._stages.values():  # Another stage's arguments may name the file too.
+                each.add_writes(written)
+        return self._encoded_stages() != before, changed
+
+    def add_edits(self, *, at_end: bool = False) -> bool:
+        """Before results are saved, and after the last. Returns whether any input is marked."""
+        started = time.monotonic()
+        if at_end and not self._has_unchecked_results:
+            return False
+        self._has_unchecked_results = not at_end and started < self._next_search
+        if self._has_unchecked_results:
+            return False
+        edited = [each.add_edits() for each in self._stages.values()]
+        self._next_search = started + (time.monotonic() - started) / _SEARCH_SHARE
+        return any(edited)
+
+    def add_downloads(self, *, accept: bool) -> list[str]:
+        """Once the stages have loaded. Returns what has changed."""
+        return [name for each in self._stages.values() for name in each.add_download(accept=accept)]
+
+    def add_unreported_writes(self) -> None:
+        """Once the stages have closed."""
+        for each in self._stages.values():
+            each.add_unreported_writes()
+
+    def earlier_figures(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What the last call that ran anything measured, for a call that has nothing to run."""
+        earlier = self._earlier
+        assert earlier is not None
+        machine = {key: getattr(earlier, key) for key in ("placement", "versions", "memory")}
+        summary = earlier.summary or {"elapsed_s": 0.0, "stages": []}
+        return summary, {key: value for key, value in machine.items() if value is not None}
+
+    def encode(
+        self, summary: dict[str, Any] | None = None, machine: dict[str, Any] | None = None
+    ) -> bytes:
+        stages = {stage_id: each.fingerprint for stage_id, each in self._stages.items()}
+        has_code_outside = any(os.path.isabs(name) for s in stages.values() for name in s.code)
+        identity = _Identity(
+            prompts=self._digest(self.count),
+            prompt_count=self.count,
+            media_files=self._media_files,
+            modalities=self._modalities,
+            salt=self._salt,
+            folder=project_folder(self._pipeline) if has_code_outside else "",
+            stages=stages,
+        )
+        pipeline = self._pipeline
+        head = {"name": pipeline.name, "pipeline": pipeline.document, "settings": self._settings}
+        whole = {
+            "format_version": FORMAT_VERSION,
+            **redact_settings(head),
+            "identity": msgspec.to_builtins(identity, order="deterministic"),
+            "kept_despite": sorted(set(self.kept_despite)),
+            **redact_settings((machine or {}) | {"summary": summary}),
+        }
+        return json.dumps(whole, indent=2).encode() + b"\n"
+
+    @cached_property
+    def _stages(self) -> dict[int, Dependencies]:
+        """Not taken for a run that never needs a folder, since a model may take long to read."""
+        identity = self._earlier.identity if self._earlier else None
+        return {
+            stage.stage_id: Dependencies(
+                self._pipeline,
+                stage,
+                self._salt,
+                earlier=identity.stages.get(stage.stage_id) if identity else None,
+                earlier_folder=identity.folder if identity else "",
+                is_output=self._is_output,
+            )
+            for stage in self._pipeline.stages
+        }
+
+    def _has_same_prompts(self, digest: str, count: int) -> bool:
+        """Those that may only be read differently are added to `changed_sources`."""
+        if not self.resumed_from_version1:
+            return digest == self._digest(count)
+        if version1.has_same_prompts(digest, self._prompts, count):
+            return True
+        if in_doubt := version1.may_read_differently(self._prompts, count):
+            self.changed_sources.append(version1.OTHER_READING)
+        return in_doubt
+
+    def _is_output(self, path: str) -> bool:
+        """Only our own files: the output folder may also be the project's, or a checkpoint's."""
+        if self.output is None or not is_inside(path, folder := os.path.abspath(self.output)):
+            return False
+        name = project_name(path, folder)
+        is_media = bool(MEDIA_PATH.fullmatch(name))
+        return is_media or name in (RESULTS, MANIFEST, REPORT) or is_inside(name, STATS)
+
+    def _changes(self, earlier: _Stored) -> tuple[list[str], list[str]]:
+        """The settings that differ; and the code, files and variables that do."""
+        identity = earlier.identity
+        if earlier.format_version == 1:
+            stored = identity.pipeline, earlier.pipeline, earlier.settings
+            return version1.changes(*stored, self._pipeline, self._settings)
+        if identity.stages.keys() != {stage.stage_id for stage in self._pipeline.stages}:
+            return ["stage_args"], []
+        stages = self._stages.values()
+        settings = [key for each in stages for key in each.changed_settings()]
+        settings += ["--modalities"] * (identity.modalities != self._modalities)
+        return settings, [name for each in stages for name in each.changed_sources()]
+
+    def _encoded_stages(self) -> Any:
+        return [msgspec.to_builtins(each.fingerprint) for each in self._stages.values()]
+
+    def _digest(self, count: int) -> str:
+        if count not in self._digests:
+            self._digests[count] = self._prompts.digest(count, self._portable)
+        return self._digests[count]
+
+    def _portable(self, line: bytes) -> bytes:
+        portable = without_folders(line)
+        self.prompts_name_files |= portable != line
+        return portable
+
+
+def read_stored(stored: bytes) -> _Stored | None:
+    found = parse(stored, _Stored)
+    return found if found and found.format_version in (1, FORMAT_VERSION) else None

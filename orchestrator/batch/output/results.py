@@ -1,0 +1,168 @@
+"""A request's outputs as a line of `results.jsonl` and the files that the line names."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from orchestrator.api.outputs import OmniRequestOutput, metrics_of
+from orchestrator.batch.output.files import parse
+from orchestrator.batch.prompts import Prompt
+from orchestrator.media.encoding import FORMATS
+from orchestrator.redaction import redact, redact_result
+from orchestrator.wire import records
+from orchestrator.wire.merge import type_of
+
+MEDIA_PATH = re.compile(
+    "|".join(rf"{kind}/[0-9]{{6,}}(?:-[0-9]+)?\.{suffix}" for kind, (suffix, _) in FORMATS.items())
+)
+# JSON allows these in text, but splitlines() splits at some, and a terminal obeys others.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
+_dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_dump_fast = msgspec.json.Encoder().encode
+
+
+class Result(msgspec.Struct):
+    index: int
+    line: bytes = b""
+    entries: list[dict[str, Any]] = []
+    files: dict[str, bytes] = {}
+    error: dict[str, Any] | None = None
+    traceback: str = ""  # Of the stage's own code.
+
+
+class _Outputs(msgspec.Struct):
+    outputs: list[dict[str, Any]]
+
+
+def read_entries(line: bytes) -> list[dict[str, Any]]:
+    return (parse(line, _Outputs) or _Outputs([])).outputs
+
+
+def build_result(
+    index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput], inputs: str | None = None
+) -> Result:
+    """`inputs` is the digest of the files that the prompt names."""
+    result, saver = Result(index), _Saver(index)
+    for out in outputs:
+        if out.error is not None:
+            result.error = _error(out.error.code, out.error.message, out.error.stage_id)
+            result.traceback = out.error.traceback if out.error.code == "stage_error" else ""
+            continue
+        try:
+            result.entries += saver.entries(out.stage_id, out.final_output_type, out.value)
+            result.files |= saver.files
+        except Exception as error:  # Each format's library has errors of its own.
+            reason = f"The output of stage {out.stage_id} cannot be saved: {error}"
+            result.error = _error("stage_error", reason, out.stage_id)
+        saver.files.clear()
+    line = {
+        "index": index,
+        "id": str(index) if prompt.id is None else prompt.id,
+        "prompt": saver.plain(prompt.shown),
+        "status": "ok" if result.error is None else "error",
+        "error": result.error,
+        "outputs": result.entries,
+        "extra": saver.plain(prompt.extra) if prompt.extra else {},
+        "metrics": metrics_of(outputs),
+    }
+    if result.files:
+        line["files"] = list(result.files)
+        line["file_sizes"] = [*map(len, result.files.values())]
+    if inputs is not None:
+        line["inputs"] = inputs
+    result.line = encode_line(line)
+    return result
+
+
+def encode_line(line: dict[str, Any]) -> bytes:
+    try:
+        if (data := _dump_fast(line)).isascii():
+            return data + b"\n"
+        text = data.decode()
+    except (TypeError, ValueError):  # A lone surrogate, or a subclass of str or of a number.
+        text = _dump(line)
+    text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return text.encode(errors="backslashreplace") + b"\n"  # The surrogate becomes its JSON escape.
+
+
+def _error(code: str, message: str, stage_id: int | None) -> dict[str, Any]:
+    return {"code": code, "message": redact(message), "stage_id": stage_id}
+
+
+def _file_kind(value: Any) -> str | None:
+    if isinstance(value, bytes):
+        return "data"
+    kind = None if isinstance(value, list) else type_of(value)
+    return None if kind in ("text", "data") else kind
+
+
+class _Saver:
+    """Names one prompt's files from its index alone, so that no user's text reaches a path."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._counts: dict[str, int] = {}
+        self.files: dict[str, bytes] = {}
+
+    def entries(self, stage_id: int | None, kind: str | None, value: Any) -> list[dict[str, Any]]:
+        if type(value) is str:
+            return [{"stage_id": stage_id, "type": kind or "text", "value": redact_result(value)}]
+        head = {"stage_id": stage_id, "type": kind or type_of(value)}
+        if _file_kind(value):
+            return [head | {"path": self.plain(value)}]
+        listed = head["type"] != "data" and isinstance(value, list | tuple)
+        if listed and value and all(map(_file_kind, value)):
+            return [head | {"item": n, "path": self.plain(item)} for n, item in enumerate(value)]
+        return [head | {"value": self.plain(value)}]
+
+    def plain(self, value: Any) -> Any:
+        """The value as JSON can hold it, with a path in the place of each piece of media."""
+        if isinstance(value, str):
+            return redact_result(value)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int):
+            str(value)  # Raises here, and for this output alone, if it has too many digits.
+            return value
+        if isinstance(value, float):
+            return value if math.isfinite(value) else None
+        if isinstance(value, dict):
+            return self._plain_dict(value)
+        if kind := _file_kind(value):
+            return self._save(kind, value)
+        if (record := records.describe(type(value))) is not None:
+            state = record.flatten(value)
+            return {name: self.plain(state[name]) for name in record.fields if name in state}
+        if isinstance(value, list | tuple):
+            return [self.plain(item) for item in value]
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biuf":
+            return self.plain(float(value) if value.dtype.kind == "f" else value.item())
+        return redact_result(str(value))  # Dates, complex numbers and dtypes.
+
+    def _plain_dict(self, value: dict[Any, Any]) -> dict[str, Any]:
+        found = {
+            redact_result(key) if isinstance(key, str) else _dump(self.plain(key)): self.plain(item)
+            for key, item in value.items()
+        }
+        if len(found) < len(value):
+            raise ValueError("two keys of a dict are the same as JSON text; rename one")
+        return found
+
+    def _save(self, kind: str, value: Any) -> str:
+        suffix, encode = FORMATS[kind]
+        if isinstance(value, bytes):
+            with suppress(UnicodeDecodeError):  # Any other format would be broken by an edit.
+                value = redact_result(value.decode()).encode()
+        earlier = self._counts[kind] = self._counts.get(kind, -1) + 1
+        path = f"{kind}/{self._index:06d}{f'-{earlier}' if earlier else ''}.{suffix}"
+        self.files[path] = encode(value)
+        return path

@@ -1,0 +1,178 @@
+"""Reads an output folder of format version 1, which release 0.2.0 wrote.
+
+Its `run.json` has the pipeline file as it was written, and one digest of the resolved settings.
+It says nothing of code or files. The first resume rewrites the folder in the present format.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.batch.output.inputs import digest_inputs, lone_media_file
+from orchestrator.batch.output.results import MEDIA_PATH, encode_line
+from orchestrator.batch.prompts import Prompt, Prompts
+from orchestrator.batch.prompts.datasets import instruction_input
+from orchestrator.batch.prompts.rows import canonical
+from orchestrator.config.fingerprint import PLACEMENT_ARGUMENTS
+from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
+from orchestrator.redaction import HIDDEN, redact_result
+
+OTHER_READING = "the prompts or how they are read (0.2.0 knew no chat data set or speech manifest)"
+
+# What the digest covers, and how it hid secrets. These belong to the format: never change them.
+_ALWAYS = ("stage_id", "name", "stage_type", "engine_args", "default_sampling_params")
+_DEFAULTS: dict[str, Any] = {
+    "engine_input_source": (),
+    "final_output": False,
+    "async_chunk": False,
+    "for_each": False,
+    **dict.fromkeys(("final_output_type", "no_engine", *HOOKS)),
+}
+_SECRET_KEY = (
+    r"(?i)(?:api|access|secret|private|admin|subscription)[_-]?key$"
+    r"|(^|[_-])(secret|password|passwd|authorization|credentials?|cookie|token)$"
+)
+_MODEL_TOKEN = r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|audio)_token$"
+_REFERENCE = r"(Bearer )?\$\{[^,{}]*\}"
+_IN_URL = (
+    r"(?<=://)[^/@\s]+(?=@)|(?<=[?&]key=)[^&\s]+|(?<=[?&_]token=)[^&\s]+|(?<=api[_-]key=)[^&\s]+"
+)
+
+
+def changes(
+    digest: str, document: Any, settings: Any, pipeline: Pipeline, settings_now: dict[str, Any]
+) -> tuple[list[str], list[str]]:
+    """The settings that differ from a stored run's, and the variables of `runtime.env` that do."""
+    written = _as_stored(pipeline.document)
+    keys = [*_differences(document, written), *_differences(settings, _as_stored(settings_now))]
+    variables = [key for key in keys if ".runtime.env." in key]
+    others = [key for key in keys if key not in variables]
+    if _digest(pipeline, settings_now) == digest:
+        return [], variables
+    if others or "${" not in json.dumps(written):
+        return others, variables
+    # The file reads the same, so only its interpolations are in doubt. The digest may lack a
+    # sampling default, and one that is written out has been compared already.
+    defaults = {name for stage in pipeline.stages for name in stage.default_sampling_params}
+    if any(_digest(pipeline, settings_now, without=name) == digest for name in defaults):
+        return [], variables
+    return ["an interpolated value, or where a file lies"], variables
+
+
+def has_same_prompts(digest: str, prompts: Prompts, count: int) -> bool:
+    return any(prompts.digest(count, rewrite) == digest for rewrite in (bytes, _without_input))
+
+
+def may_read_differently(prompts: Prompts, count: int) -> bool:
+    """Whether any prompt is a chat or has media. Then an edit can't be told from a new reading."""
+    return any(
+        prompt.follow_ups or not {"messages", "multi_modal_data"}.isdisjoint(prompt.value)
+        for _, prompt in prompts.first(count)
+        if isinstance(prompt.value, dict)
+    )
+
+
+def _without_input(line: bytes) -> bytes:
+    """A line of the prompts' spool as 0.2.0 read an Alpaca or Dolly row: its instruction alone."""
+    if line.startswith(b"[") and isinstance((row := json.loads(line))[0].get("prompt"), str):
+        row[0]["prompt"] = row[0]["prompt"].removesuffix(_input_of(row[2]))
+        return f"{json.dumps(row)}\n".encode()
+    return line
+
+
+def _input_of(extra: dict[str, Any]) -> str:
+    return instruction_input({canonical(key): value for key, value in extra.items()})
+
+
+def other_media_file(line: bytes, prompt: Prompt) -> str | None:
+    """The media file that this result is for, unless that is the prompt's."""
+    name = lone_media_file(Prompt(json.loads(line)["prompt"]))
+    return None if name == lone_media_file(Prompt(prompt.shown)) else name
+
+
+def upgrade_line(line: bytes, prompt: Prompt) -> bytes:
+    """A result with its saved files listed, its prompt's files as they are now, and no secret.
+
+    Empty for a result that answers its instruction without the input.
+    """
+    row = json.loads(redact_result(line.decode()))
+    has_input = isinstance(prompt.shown, str) and _input_of(prompt.extra)
+    if has_input and row["prompt"] != redact_result(prompt.shown):
+        return b""
+    files = [*dict.fromkeys(_saved_files(row["outputs"], f"/{row['index']:06d}"))]
+    added = {"files": files, "inputs": digest_inputs(prompt)}
+    return encode_line(row | {key: value for key, value in added.items() if value})
+
+
+def _saved_files(value: Any, stem: str) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _saved_files(item, stem)
+    elif isinstance(value, str) and stem in value and MEDIA_PATH.fullmatch(value):
+        yield value
+
+
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    """The keys that differ, placement aside. A value that was hidden cannot be compared."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict | None) and isinstance(new, dict | None):
+        old, new = old or {}, new or {}
+        for key in old | new:
+            if key == "env" if path.endswith("runtime.") else key not in PLACEMENT_ARGUMENTS:
+                yield from _differences(old.get(key), new.get(key), f"{path}{key}.")
+    elif old != new and not _fits_hidden(old, new):
+        yield path.rstrip(".")
+
+
+def _fits_hidden(old: Any, new: Any) -> bool:
+    if not (isinstance(old, str) and isinstance(new, str)):
+        return False
+    return bool(re.fullmatch(".+".join(map(re.escape, old.split(HIDDEN))), new, re.DOTALL))
+
+
+def _digest(pipeline: Pipeline, settings: dict[str, Any], without: str | None = None) -> str:
+    meaning = [[_meaning(stage, without) for stage in pipeline.stages], _unplaced(settings)]
+    return hashlib.sha256(json.dumps(_as_stored(meaning), sort_keys=True).encode()).hexdigest()
+
+
+def _meaning(stage: StageSpec, without: str | None) -> dict[str, Any]:
+    names = [*_ALWAYS, *(name for name in _DEFAULTS if getattr(stage, name) != _DEFAULTS[name])]
+    values = {name: getattr(stage, name) for name in names}
+    return {
+        **{name: each.text if isinstance(each, CodeRef) else each for name, each in values.items()},
+        "engine_args": _unplaced(stage.engine_args),
+        "default_sampling_params": {
+            name: value for name, value in stage.default_sampling_params.items() if name != without
+        },
+    }
+
+
+def _unplaced(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if key not in PLACEMENT_ARGUMENTS}
+
+
+def _as_stored(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            str(key): HIDDEN if _was_hidden(str(key), item) else _as_stored(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_as_stored(item) for item in value]
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    return re.sub(_IN_URL, HIDDEN, str(value))
+
+
+def _was_hidden(key: str, value: object) -> bool:
+    if type(value) not in (str, int, float) or re.fullmatch(_REFERENCE, str(value)):
+        return False
+    return bool(re.search(_SECRET_KEY, key)) and not re.search(_MODEL_TOKEN, key)

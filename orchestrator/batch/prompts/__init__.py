@@ -1,0 +1,12 @@
+"""Prompt files as people save them.
+
+`sources` picks a reader for each file. The readers (`text`, `json_files`, `delimited`,
+`workbooks`) find its rows, `tables` finds the header above them, `rows`, `values` and `datasets`
+say what a row means, and `spool` keeps the prompts that passed.
+"""
+
+from orchestrator.batch.prompts.base import Prompt
+from orchestrator.batch.prompts.spool import Prompts, read_prompts
+from orchestrator.batch.prompts.values import check_modalities
+
+__all__ = ["Prompt", "Prompts", "check_modalities", "read_prompts"]

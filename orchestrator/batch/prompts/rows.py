@@ -1,0 +1,302 @@
+"""What a row of a prompt file means: the keys that take effect, and those that come along."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from orchestrator.batch.prompts import datasets
+from orchestrator.batch.prompts.base import (
+    CONTENT,
+    BadRow,
+    Prompt,
+    Source,
+    check_length,
+    listed,
+    plain,
+)
+from orchestrator.batch.prompts.values import PARAMS, check_modalities, parameter, structured
+from orchestrator.media.files import split_time_range
+from orchestrator.wire.chat import media_source, with_source
+
+MEDIA = ("audio", "image", "video")
+USUAL_COLUMNS = (
+    *("prompts", "prompt_text", "user_prompt", "text", "question", "instruction", "input"),
+    *("query", "caption", "sentence"),
+)
+_SHAPES: dict[str, tuple[Any, str]] = {
+    "id": (str | int | float, "text or a number"),
+    "prompt": (Any, ""),
+    "messages": (list[dict[str, Any]], 'a list such as [{"role": "user", "content": "Hi"}]'),
+    "prompt_token_ids": (list[int], "a list of whole numbers"),
+    "negative_prompt": (str | dict[str, Any], "text"),
+    "modalities": (str | list[str], 'a list such as ["text"]'),
+    "sampling_params": (dict[str, Any] | list[dict[str, Any] | None], "an object, or a list"),
+    "multi_modal_data": (dict[str, Any], 'an object such as {"audio": "question.wav"}'),
+    "lora": (str | int | dict[str, Any], "an adapter's folder or name"),
+}
+_ANY_TEXT = ("id", "prompt", "negative_prompt")
+_ALIASES = {
+    **{f"{kind}_{suffix}": kind for kind in MEDIA for suffix in ("path", "file")},
+    **dict.fromkeys(("lora_path", "lora_request"), "lora"),
+    "negativeprompt": "negative_prompt",
+}
+KNOWN = frozenset([*_SHAPES, *PARAMS, *MEDIA])
+_RECORDING_COLUMNS = frozenset(datasets.RECORDING_COLUMNS)
+_SAID = ("content", "tool_calls", "audio", "refusal")  # A message needs one of these.
+_ENVELOPE = ("custom_id", "method", "url", "body")
+
+
+@lru_cache(4096)
+def canonical(key: str) -> str:
+    name = plain(key)
+    return _ALIASES.get(name, name)
+
+
+def usual_columns(names: Collection[str]) -> list[str]:
+    """Those of these canonical names that may be the prompt's, where none is `prompt`."""
+    if "instruction" in names and "input" in names:  # Alpaca, whose input joins the instruction.
+        return ["instruction"]
+    usual = [name for name in USUAL_COLUMNS if name in names]
+    return usual or [name for name in datasets.CHAT_COLUMNS if name in names]
+
+
+class RowReader:
+    """Reads the rows of one file. The first row that has a prompt settles which key holds it."""
+
+    def __init__(self, source: Source, column: str | None) -> None:
+        source.heeded.add("prompt_column")
+        self._source, self._column = source, column
+        self._settled = column is not None
+        self._mentioned = {"model", "stream", "user", "metadata"}
+        self._recordings = datasets.Recordings(self._locate)
+
+    def read(self, row: Any) -> Prompt:
+        if isinstance(row, str):
+            row = {self._column or "prompt": row}
+        if not isinstance(row, dict):
+            raise BadRow('expected an object such as {"prompt": "Hi"}, or text in quotation marks')
+        if isinstance(row.get("body"), dict) and ("custom_id" in row or "url" in row):
+            row = self._from_openai(row)
+        recording = self._recording(row)
+        column = self._prompt_key(row) if recording is None else self._question_key(row)
+        known, extra = self._split(row, column)
+        params, follow_ups = {}, []
+        if recording is not None:
+            known["audio"] = recording
+        if column is not None and column != "prompt":
+            others = {canonical(key): value for key, value in extra.items()}
+            follow_ups = datasets.interpret(canonical(column), known, others)
+            if datasets.REFERENCE in known:
+                extra[datasets.REFERENCE] = known.pop(datasets.REFERENCE)
+        if type(text := known.get("prompt")) is str:
+            check_length(text)
+        # Most rows are a text and an id, which need no closer look.
+        if type(text) is not str or len(known) > 1 + (type(known.get("id")) in (str, int)):
+            params = self._interpret(known)
+        own = {key: value for key, value in extra.items() if key not in _SHAPES} if extra else {}
+        return Prompt(own | known, _identifier(known.get("id")), extra, params, follow_ups)
+
+    def _interpret(self, known: dict[str, Any]) -> dict[str, Any]:
+        """Checks and converts the values in place, and takes the sampling parameters out."""
+        params = {key: parameter(key, known.pop(key)) for key in list(known) if key in PARAMS}
+        media = {kind: known.pop(kind) for kind in MEDIA if kind in known}
+        for key, value in known.items():
+            if type(value) is not str or key not in _ANY_TEXT:
+                known[key] = _shaped(key, value)
+        if media:
+            known["multi_modal_data"] = _joined(known.get("multi_modal_data", {}), media)
+        if not any(_filled(known.get(key)) for key in CONTENT):
+            raise BadRow(f"the prompt is empty. Fill in {self._column or 'prompt'!r}")
+        if "lora" in known:
+            params = self._adapter(known.pop("lora")) | params
+        self._prepare(known)
+        return params
+
+    def _split(
+        self, row: dict[str, Any], column: str | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The keys that take effect, in our spelling and without blanks, and the others."""
+        known, extra = {}, {}
+        for key, value in row.items():
+            name = "prompt" if key == column else canonical(key)
+            foreign = name in MEDIA and not isinstance(value, str | list | None)
+            if key != column and (name not in KNOWN or name == "prompt" or foreign):
+                extra[key] = value
+            elif name in known:
+                raise BadRow(f"{name!r} is given twice. Remove one")
+            elif value is not None and (type(value) is not str or _says_something(name, value)):
+                known[name] = value
+        return known, extra
+
+    def _recording(self, row: dict[str, Any]) -> str | None:
+        """The sound file of a speech manifest's row, unless `--prompt-column` asks for its text."""
+        if _RECORDING_COLUMNS.isdisjoint(map(canonical, row)):
+            return None
+        named = {canonical(key): value for key, value in row.items()}
+        wanted = self._source.hints.prompt_column and canonical(self._column or "")
+        if wanted and (wanted in _RECORDING_COLUMNS or datasets.is_transcript(wanted)):
+            return None
+        has_media = named.get("audio") or named.get("multi_modal_data")
+        return None if has_media else self._recordings.of(named)
+
+    def _question_key(self, row: dict[str, Any]) -> str | None:
+        """The prompt's key beside a recording. Its transcript is the answer, and so no prompt."""
+        if self._source.hints.prompt_column is not None:
+            return self._prompt_key(row)
+        keys = {canonical(key): key for key in row}
+        names = [
+            "prompt",
+            *usual_columns([name for name in keys if not datasets.is_transcript(name)]),
+        ]
+        return next((keys[name] for name in names if name in keys), None)
+
+    def _prompt_key(self, row: dict[str, Any]) -> str | None:
+        wanted = self._column or "prompt"
+        if wanted in row:
+            self._settled = True
+            return wanted
+        keys = {canonical(key): key for key in row}
+        has_content = not keys.keys().isdisjoint(CONTENT)
+        usual = usual_columns(keys)
+        if not self._settled and not has_content and len(usual) == 1:
+            self._column = wanted = usual[0]
+        has_content |= not usual and not keys.keys().isdisjoint(MEDIA)
+        key = keys.get(canonical(wanted))
+        if key is None and (self._column or not has_content):
+            raise BadRow(
+                f"there is no {wanted!r} among its keys ({listed(list(row))}). "
+                "Add it, or name the right key with --prompt-column"
+            )
+        self._settled = True
+        return key
+
+    def _prepare(self, known: dict[str, Any]) -> None:
+        if (names := known.get("modalities")) is not None:
+            names = re.findall(r"[^\s,;+|/]+", names) if isinstance(names, str) else names
+            known["modalities"] = [name.strip().lower() for name in names]
+            if problem := check_modalities(known["modalities"] or [""]):
+                raise BadRow(f"modalities: {problem}")
+        media = known.get("multi_modal_data", {})
+        for kind in media.keys() & MEDIA:
+            media[kind] = self._media(structured(kind, media[kind]))
+        for position, message in enumerate(known.get("messages", ())):
+            if "role" not in message or all(message.get(key) is None for key in _SAID):
+                raise BadRow(f"messages[{position}] needs a role and content")
+            if isinstance(parts := message.get("content"), list):
+                parts[:] = map(self._part, parts)
+
+    def _part(self, part: Any) -> Any:
+        """A part of a message, with the absolute path of the file that it names, if any."""
+        _, source = media_source(part) or (None, None)
+        if isinstance(source, str) and source.startswith("file://"):
+            return part  # An `openai` stage passes it on, for its server to open.
+        return part if (path := self._media(source)) == source else with_source(part, path)
+
+    def _media(self, item: Any) -> Any:
+        if isinstance(item, list):
+            return [self._media(each) if isinstance(each, str) else each for each in item]
+        if not isinstance(item, str) or item.startswith(("http://", "https://", "data:")):
+            return item
+        name, _ = split_time_range(item)
+        if (path := self._locate(name)) is None or os.path.isdir(path):
+            raise BadRow(f"there is no file {name[:200]!r}. Paths start from {self._source.folder}")
+        return path + item.removeprefix(name)
+
+    def _locate(self, name: str) -> str | None:
+        tidy = name.strip().strip('"').replace("\\", "/")  # As Windows copies a path.
+        for spelling in (name, tidy):
+            with suppress(ValueError):  # No path holds a NUL, or half of a character.
+                path = os.path.join(self._source.folder, os.path.expanduser(spelling))
+                if os.path.exists(path):
+                    return os.path.abspath(path)
+        return None
+
+    def _adapter(self, given: Any) -> dict[str, Any]:
+        """`lora_request` is an adapter's folder as {"path": ...}, or a name that a stage knows."""
+        params = {}
+        if isinstance(given, dict):
+            keys = {key.removeprefix("lora_").removeprefix("local_"): given[key] for key in given}
+            if unknown := sorted(keys.keys() - {"path", "name", "scale", "int_id"}):
+                raise BadRow(f"lora has no key {unknown[0][:40]!r}. Give path or name, and scale")
+            if keys.get("scale") is not None:
+                params["lora_scale"] = parameter("lora_scale", keys["scale"])
+            given = keys.get("path") or keys.get("name") or keys.get("int_id")
+            if not isinstance(given, str | int):
+                raise BadRow("lora needs a path or a name")
+        if isinstance(given, str):
+            if path := self._locate(given):
+                given = {"path": path}
+            elif "/" in given or "\\" in given:
+                folder = self._source.folder
+                raise BadRow(f"there is no adapter {given[:200]!r}. Paths start from {folder}")
+        return params | {"lora_request": given}
+
+    def _from_openai(self, line: dict[str, Any]) -> dict[str, Any]:
+        """A line of an OpenAI batch file, as a row of our own."""
+        body = {key: value for key, value in line["body"].items() if value is not None}
+        for name in ("max_completion_tokens", "max_output_tokens"):
+            if name in body:
+                body["max_tokens"] = body.pop(name)
+        if isinstance(body.get("logprobs"), bool) and body.pop("logprobs"):
+            body["logprobs"] = body.pop("top_logprobs", 0)
+        if size := re.fullmatch(r"(\d+)x(\d+)", str(body.get("size"))):
+            body["width"], body["height"] = size.groups()
+            del body["size"]
+        match body:
+            case {"input": str(text), "instructions": str(rules)}:
+                turns = {"system": rules, "user": text}
+                body["messages"] = [{"role": who, "content": turns[who]} for who in turns]
+                del body["input"], body["instructions"]
+            case {"input": str()}:
+                body["prompt"] = body.pop("input")
+            case {"input": [{"role": _}, *_]}:
+                body["messages"] = body.pop("input")
+        match body:
+            case {"messages": [{"role": "user", "content": str(text)}]} | {
+                "messages": [{"role": "user", "content": [{"text": str(text)}]}]
+            }:
+                body["prompt"] = text
+                del body["messages"]
+        if idle := sorted(body.keys() - KNOWN - self._mentioned):
+            self._mentioned.update(idle)
+            self._source.notice(f"no built-in stage reads {', '.join(idle)}; kept under extra.")
+        rest = {key: value for key, value in line.items() if key not in _ENVELOPE}
+        return {"id": line.get("custom_id")} | rest | body
+
+
+def _filled(value: Any) -> bool:
+    return value not in (None, [], {})
+
+
+def _says_something(name: str, text: str) -> bool:
+    return bool(text) and (name == "stop" or not text.isspace())
+
+
+def _identifier(value: Any) -> str | None:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return None if value is None else str(value).strip()
+
+
+def _joined(given: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    if twice := given.keys() & columns.keys():
+        raise BadRow(f"{twice.pop()!r} is also in multi_modal_data. Remove one")
+    return given | columns
+
+
+def _shaped(key: str, value: Any) -> Any:
+    shape, wanted = _SHAPES[key]
+    value = structured(key, value)
+    try:
+        msgspec.convert(value, shape)
+    except (msgspec.ValidationError, UnicodeError):
+        raise BadRow(f"{key} must be {wanted}, not {json.dumps(value):.60}") from None
+    return value

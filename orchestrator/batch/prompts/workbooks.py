@@ -1,0 +1,145 @@
+"""Excel workbooks, as the text that their cells show."""
+
+from __future__ import annotations
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import Any, BinaryIO
+
+from orchestrator.batch.prompts.base import MAX_LINE, Found, Source, listed
+from orchestrator.batch.prompts.tables import HEAD, BrokenCell, Row, find_header, read_table
+from orchestrator.errors import ConfigError
+
+_MAX_TEXTS = 2**30  # Unpacked bytes. A workbook keeps its texts in one table, which is read whole.
+_MAX_PACKING = 200
+_CONTROL = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")
+_NEVER_COMPUTED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
+
+
+def read_workbook(file: BinaryIO, source: Source) -> Found:
+    source.heeded.add("sheet")
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions.
+            with zipfile.ZipFile(file) as archive:
+                _check_size(archive, source)
+                placeholders = _has_placeholders(archive)
+            book = _Book(file, stack, placeholders)
+            name = _choose_sheet(book, source)
+            head = list(islice(book.rows(name), HEAD))
+            yield from read_table(head, book.rows(name), source, separated=False)
+    except (ConfigError, OSError, ImportError):
+        raise
+    except Exception as error:  # A damaged file fails anywhere in zipfile, XML or openpyxl.
+        raise ConfigError(
+            f"{source.name} is not a readable .xlsx workbook ({error!s:.100}). "
+            "Save it again as .xlsx or .csv."
+        ) from None
+
+
+def _check_size(archive: zipfile.ZipFile, source: Source) -> None:
+    for part in archive.infolist():
+        inflated = part.file_size > max(MAX_LINE // 4, _MAX_PACKING * part.compress_size)
+        if inflated or ("worksheets/" not in part.filename and part.file_size > _MAX_TEXTS):
+            raise ConfigError(
+                f"{source.name} unpacks to over {part.file_size >> 20} MiB, which is too "
+                "much for its size. Save it as .csv."
+            )
+
+
+def _has_placeholders(archive: zipfile.ZipFile) -> bool:
+    """XlsxWriter, and so pandas, stores 0 for each formula, and asks its reader to compute them."""
+    main = "xl/workbook.xml"
+    return main in archive.namelist() and bool(_NEVER_COMPUTED.search(archive.read(main)))
+
+
+def _choose_sheet(book: _Book, source: Source) -> str:
+    if (wanted := source.hints.sheet) is not None:
+        for name in sorted(book.names, key=lambda name: name != wanted):
+            if name.strip().lower() == wanted.strip().lower():
+                return name
+        raise ConfigError(f"{source.name} has no sheet {wanted!r}, only {listed(book.names)}.")
+    heads = {name: list(islice(book.rows(name), HEAD)) for name in book.visible}
+    filled = [name for name in heads if heads[name]] or book.names[:1]
+    column = source.hints.prompt_column
+    names = [name for name in filled if find_header(heads.get(name, []), column)] or filled
+    if len(names) > 1:
+        raise ConfigError(
+            f"{source.name} has several sheets that may hold the prompts: {listed(names)}. "
+            "Name one with --sheet."
+        )
+    if len(filled) > 1:
+        source.notice(f"only the sheet {names[0]!r} is read. Name another with --sheet.")
+    return names[0]
+
+
+class _Book:
+    def __init__(self, file: BinaryIO, stack: ExitStack, placeholders: bool) -> None:
+        self._file, self._stack, self._placeholders = file, stack, placeholders
+        self._typed = self._load(computed=False)
+        self._computed: Any = None
+        sheets = self._typed.worksheets
+        self.names: list[str] = [sheet.title for sheet in sheets]
+        self.visible: list[str] = [each.title for each in sheets if each.sheet_state == "visible"]
+
+    def rows(self, name: str) -> Iterator[Row]:
+        """The rows that are not blank. Formulas' results take a second pass, beside the first."""
+        results: Iterator[tuple[int, Any]] | None = None
+        for number, cells in self._cells(self._typed, name):
+            if any(cell.data_type == "f" for cell in cells):
+                self._computed = self._computed or self._load(computed=True)
+                results = results or self._cells(self._computed, name)
+                computed = next(row for line, row in results if line == number)
+                texts = list(map(self._result, cells, computed))
+            else:
+                texts = list(map(_text, cells))
+            if any(map(str.strip, texts)):
+                yield Row(number, texts)
+
+    def _result(self, typed: Any, computed: Any) -> str:
+        """Only a spreadsheet stores a formula's result; a script that wrote the file has not."""
+        missing = computed.value is None and computed.data_type != "str"
+        placeholder = self._placeholders and computed.data_type == "n" and computed.value == 0
+        if typed.data_type == "f" and (missing or placeholder):
+            return BrokenCell(typed.value if isinstance(typed.value, str) else "a formula")
+        return _text(computed)
+
+    def _load(self, *, computed: bool) -> Any:
+        from openpyxl import load_workbook
+
+        book = load_workbook(self._file, read_only=True, data_only=computed, keep_links=False)
+        return self._stack.enter_context(closing(book))
+
+    def _cells(self, book: Any, name: str) -> Iterator[tuple[int, Any]]:
+        sheet = book[name]
+        sheet.reset_dimensions()  # Some writers state a size that is too small.
+        return enumerate(sheet.iter_rows(), 1)
+
+
+def _text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if cell.data_type == "e":
+        return BrokenCell(value)
+    if isinstance(value, str):
+        value = _CONTROL.sub(lambda found: chr(int(found[1], 16)), value)
+        return str(value.replace("\r\n", "\n"))
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if not isinstance(value, int | float):
+        return str(value)
+    style = cell.number_format or ""
+    if style.endswith("%"):
+        return f"{value * 100:.15g}%"
+    if isinstance(value, int):
+        return str(value).zfill(len(style) if set(style) == {"0"} else 0)
+    return f"{value:.15g}"

@@ -1,0 +1,86 @@
+"""Writes the page: its template, style and script, and the results as blocks of JSON.
+
+Users' text reaches the file only as JSON, and the script puts it on the page only as text nodes.
+A content security policy stands behind that: it allows no other script, and no other host.
+"""
+
+from __future__ import annotations
+
+import json
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from hashlib import sha256
+from importlib.resources import files
+from pathlib import Path
+
+import msgspec
+
+from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS, parse, write_whole
+from orchestrator.batch.report.lines import Run, Summary
+from orchestrator.batch.report.rows import label
+from orchestrator.batch.report.survey import Limits, Survey, script_json
+from orchestrator.cli.console import inert
+from orchestrator.config.fingerprint import listed
+
+_BLOCK_BYTES = 2**20
+_LIMITS = Limits()
+
+
+def write_report(folder: Path, limits: Limits = _LIMITS) -> Path:
+    """Write the page for a folder's `run.json` and `results.jsonl`, whole or not at all."""
+    run = parse((folder / MANIFEST).read_bytes(), Run) or Run()
+    with open(folder / RESULTS, "rb") as lines:
+        expected = sum(1 for _ in lines)
+        survey = Survey(expected, lines.tell(), limits)
+        lines.seek(0)
+        write_whole(folder / REPORT, _page(run, survey, lines))
+    return folder / REPORT
+
+
+def _page(run: Run, survey: Survey, lines: Iterable[bytes]) -> Iterator[bytes]:
+    style = _asset("page.css")
+    script = b"\n".join(map(_asset, ("text.js", "charts.js", "rows.js", "page.js")))
+    policy = (
+        b"default-src 'none'; base-uri 'none'; form-action 'none'; img-src 'self' file: data:; "
+        b"media-src 'self' file:; style-src %s; script-src %s" % (_digest(style), _digest(script))
+    )
+    head, tail = _asset("page.html").split(b"<!-- data -->")
+    yield head.replace(b"/* policy */", policy).replace(b"/* style */", style)
+    for block in _blocks(survey.rows(lines)):
+        yield b'<script type="application/json" class="rows">[%s]</script>\n' % b",\n".join(block)
+    about = script_json(_about(run) | survey.totals())
+    yield b'<script type="application/json" id="run">%s</script>\n' % about
+    yield tail.replace(b"/* script */", script)
+
+
+def _about(run: Run) -> dict[str, object]:
+    summary = run.summary or Summary()
+    for stage in summary.stages:
+        stage.name = label(stage.name)
+    document = {"pipeline": run.pipeline, "settings": run.settings}
+    return msgspec.structs.asdict(summary) | {
+        "name": label(run.name),
+        "bottleneck": summary.bottleneck and inert(summary.bottleneck.text),
+        "kept_despite": listed(run.kept_despite),
+        "ended": run.summary is not None,
+        "document": inert(json.dumps(document, ensure_ascii=False, indent=2)),
+    }
+
+
+def _blocks(rows: Iterable[bytes]) -> Iterator[list[bytes]]:
+    block, size = [], 0
+    for row in rows:
+        block.append(row)
+        if (size := size + len(row)) >= _BLOCK_BYTES:
+            yield block
+            block, size = [], 0
+    yield block
+
+
+def _asset(name: str) -> bytes:
+    # A browser hashes a script after it has made the line ends plain.
+    return files(__package__).joinpath(name).read_bytes().replace(b"\r\n", b"\n")
+
+
+def _digest(source: bytes) -> bytes:
+    return b"'sha256-%s'" % b64encode(sha256(source).digest())

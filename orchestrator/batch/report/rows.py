@@ -1,0 +1,120 @@
+"""A result as the page shows it: nothing but texts, numbers and the names of our own files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from orchestrator.batch.output.results import MEDIA_PATH
+from orchestrator.batch.report.lines import Entry, Line
+from orchestrator.cli.console import inert
+
+_MOST_OUTPUTS = 64
+_MOST_EXTRAS = 32
+_LABEL_CHARS = 200
+
+
+class Part(msgspec.Struct, omit_defaults=True):
+    text: str = ""
+    cut: int = 0  # Characters left out of `text`.
+    code: bool = False  # The text is JSON.
+    label: str = ""
+    file: str = ""
+    stage: int | None = None
+
+
+class Row(msgspec.Struct, omit_defaults=True):
+    index: int
+    id: str
+    prompt: list[Part]
+    outputs: list[Part] = []
+    extra: list[Part] = []
+    error: Part | None = None  # Its label is the error's code.
+    more: int = 0  # Outputs and extra columns left out.
+    ms: float | None = None
+    times: list[tuple[int, float, float, float]] = []  # Stage, wait, compute, transfer.
+
+
+def make_row(line: Line, characters: int) -> Row:
+    """The row for a line, with its texts cut to about that many characters in all."""
+    outputs = [part for entry in line.outputs for part in _output(entry, line.index)]
+    extra = [_part(value, key) for key, value in islice(line.extra.items(), _MOST_EXTRAS)]
+    row = Row(line.index, label(line.id), _prompt(line.prompt), outputs[:_MOST_OUTPUTS], extra)
+    row.more = len(outputs) - len(row.outputs) + len(line.extra) - len(extra)
+    parts = [*row.prompt, *row.outputs, *extra]
+    if (error := line.error) is not None:
+        row.error = Part(error.message, label=label(error.code), stage=error.stage_id)
+        parts.append(row.error)
+    _share(characters, parts)
+    row.ms = line.metrics.latency_ms
+    row.times = [
+        (each.stage_id, each.wait_ms or 0, each.compute_ms or 0, each.transfer_ms or 0)
+        for each in line.metrics.stages
+    ]
+    return row
+
+
+def label(text: str) -> str:
+    return inert(text if len(text) <= _LABEL_CHARS else f"{text[:_LABEL_CHARS]}…")
+
+
+def as_json(value: Any) -> str:
+    """Made here, as a browser's parser would round large whole numbers and reorder keys."""
+    text = json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, indent=2) if 60 < len(text) < 2000 else text
+
+
+def _part(value: Any, name: str = "", stage: int | None = None) -> Part:
+    text = isinstance(value, str)
+    return Part(value if text else as_json(value), code=not text, label=label(name), stage=stage)
+
+
+def _prompt(prompt: Any) -> list[Part]:
+    match prompt:
+        case {"messages": [*messages], **rest} if not rest and 0 < len(messages) <= _MOST_OUTPUTS:
+            return [_message(message) for message in messages]
+    return [_part(prompt)]
+
+
+def _message(message: Any) -> Part:
+    match message:
+        case {"role": str(role), "content": content, **rest} if not rest:
+            return _part(content, role)
+    return _part(message)
+
+
+def _output(entry: Entry, index: int) -> Iterator[Part]:
+    if entry.path is not None:
+        ours = MEDIA_PATH.fullmatch(entry.path)
+        yield Part(file=entry.path, stage=entry.stage_id) if ours else _part(entry.path)
+        return
+    yield _part(entry.value, stage=entry.stage_id)
+    if not isinstance(entry.value, str):
+        for path in _files_in(entry.value, f"/{index:06d}"):
+            yield Part(file=path, stage=entry.stage_id)
+
+
+def _files_in(value: Any, stem: str) -> Iterator[str]:
+    """The paths that stand in for this prompt's media inside a value."""
+    unseen = [value]
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, dict | list):
+            unseen.extend(reversed(value.values() if isinstance(value, dict) else value))
+        elif isinstance(value, str) and stem in value and MEDIA_PATH.fullmatch(value):
+            yield value
+
+
+def _share(characters: int, parts: list[Part]) -> None:
+    """Short texts stay whole, and the long ones share what is left."""
+    whole = "".join([part.text for part in parts])
+    if len(whole) <= characters and whole.isprintable():
+        return
+    for done, part in enumerate(sorted(parts, key=lambda part: len(part.text))):
+        kept = part.text[: characters // (len(parts) - done)]
+        characters -= len(kept)
+        part.text, part.cut = inert(kept), len(part.text) - len(kept)

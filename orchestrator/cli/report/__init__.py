@@ -1,5 +1,0 @@
-"""`report.html`: an output folder's results as one static page."""
-
-from orchestrator.cli.report.page import write_report
-
-__all__ = ["write_report"]

@@ -1,0 +1,1 @@
+"""From a pipeline file's bytes to plain data, with overrides and interpolations applied."""

@@ -1,0 +1,1 @@
+"""The host's cores, memory and devices, and each worker's share of them."""

@@ -1,0 +1,171 @@
+"""Where each worker runs: its share of the cores, its devices and its environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.config.naming import no_such_stage
+from orchestrator.config.resources import cgroups
+from orchestrator.config.resources.devices import VISIBLE, Dealer, Seen, read_devices
+from orchestrator.config.section import Section
+from orchestrator.config.vllm_omni import missing_engines
+from orchestrator.errors import ConfigError
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+HOST_WORKERS = "OMNI_RUN_HOST_WORKERS"  # How many of the pipeline's processes share this host.
+
+
+class WorkerPlace(msgspec.Struct, frozen=True, kw_only=True):
+    stage_id: int
+    replica: int
+    inline: bool
+    threads: int  # An inline worker has no budget: this is all of the cores.
+    devices: tuple[str, ...] | None = None  # None is every visible device; empty is the CPU.
+    env: dict[str, str] = {}  # To add to the orchestrator's.
+    followers: tuple[WorkerPlace, ...] = ()  # In a group, ranks 1 and up. This one is rank 0.
+
+
+class Placement(msgspec.Struct, frozen=True, kw_only=True):
+    workers: tuple[WorkerPlace, ...]
+    warnings: tuple[str, ...] = ()
+
+
+def place(
+    pipeline: Pipeline,
+    *,
+    lenient: bool = False,
+    only: Collection[int] | None = None,
+    devices: str | None = None,
+) -> Placement:
+    """Place every replica. What this host lacks raises `ConfigError`, or with `lenient` only warns.
+
+    `only` has the ids of the stages that this host runs, and `devices` replaces their own. A
+    stage that has no engine gets no worker.
+    """
+    stages = [stage for stage in _chosen(pipeline, only, devices) if not stage.no_engine]
+    cores = usable_cores()
+    share = _fair_share(stages, cores)
+    apart = [stage for stage in stages if stage.runtime.process]
+    dealer = Dealer(apart, pipeline.max_gpus, flag=devices is not None)
+    problems = list(filter(None, [missing_engines(pipeline)]))
+    notices: list[str] = []
+    for stage in apart:
+        where = pipeline.where(f"{stage.path}.runtime.devices") if devices is None else "--devices"
+        if problem := dealer.problem(stage):
+            problems.append(f"{where}: {problem}")
+        if stage.runtime.devices and VISIBLE in stage.runtime.env:
+            notices.append(f"{where}: devices has no effect, as {stage.label} sets {VISIBLE}.")
+    if pipeline.max_gpus is not None and len(dealer.named) > pipeline.max_gpus:
+        problems.append(
+            f"{pipeline.where('runtime.max_gpus')}: max_gpus is {pipeline.max_gpus}, but the "
+            f"stages name {len(dealer.named)} GPUs. Raise it, or give them `devices: auto`."
+        )
+    if problems and not lenient:
+        raise ConfigError(problems[0])
+    processes = sum(stage.runtime.num_replicas * stage.runtime.group_size for stage in apart)
+    workers = [
+        _replica(stage, replica, share, dealer.seen[stage.stage_id], processes)
+        if stage.runtime.process
+        else WorkerPlace(stage_id=stage.stage_id, replica=replica, inline=True, threads=cores)
+        for stage in stages
+        for replica in range(stage.runtime.num_replicas)
+    ]
+    return Placement(workers=tuple(workers), warnings=(*problems, *notices))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, or fewer if a cgroup's quota says so."""
+    try:
+        cores = len(os.sched_getaffinity(0))
+    except AttributeError:  # Linux alone has it.
+        cores = os.cpu_count() or 1
+    return max(1, int(min([cores, *_cgroup_quotas(root)])))
+
+
+def _chosen(
+    pipeline: Pipeline, only: Collection[int] | None, devices: str | None
+) -> list[StageSpec]:
+    names = {stage.stage_id: stage.name for stage in pipeline.stages}
+    for stage_id in only or ():
+        if stage_id not in names:
+            raise ConfigError(f"In {pipeline.name}, {no_such_stage(stage_id, names)}")
+    stages = [stage for stage in pipeline.stages if only is None or stage.stage_id in only]
+    if devices is None:
+        return stages
+    given = read_devices(Section.of_call({"--devices": devices}), "--devices")
+    for stage in stages:
+        if not stage.runtime.process:
+            raise ConfigError(
+                f"--devices needs a worker process, and {stage.label} runs inline. "
+                f"Use --set {stage.name}.runtime.process=true."
+            )
+    return [replace(stage, runtime=replace(stage.runtime, devices=given)) for stage in stages]
+
+
+def _replica(
+    stage: StageSpec, replica: int, share: int, seen: Sequence[Seen], processes: int
+) -> WorkerPlace:
+    ranks = stage.runtime.group_size
+    mine = seen[replica * ranks : (replica + 1) * ranks]
+    leader, *followers = (_process(stage, replica, share, devices, processes) for devices in mine)
+    return replace(leader, followers=tuple(followers))
+
+
+def _process(
+    stage: StageSpec, replica: int, share: int, devices: Seen, processes: int
+) -> WorkerPlace:
+    runtime = stage.runtime
+    # Torch prefers MKL's variable to OpenMP's, so the ones we add follow one that the user set.
+    threads = (
+        _count(runtime.env.get(THREAD_VARIABLES[0]))
+        or runtime.threads
+        or _count(os.environ.get(THREAD_VARIABLES[0]))
+        or share
+    )
+    insist = runtime.threads is not None or THREAD_VARIABLES[0] in runtime.env
+    env = {name: str(threads) for name in THREAD_VARIABLES if insist or not os.environ.get(name)}
+    env[HOST_WORKERS] = str(processes)
+    if devices is not None:
+        env[VISIBLE] = ",".join(devices)
+    return WorkerPlace(
+        stage_id=stage.stage_id,
+        replica=replica,
+        inline=False,
+        threads=threads,
+        devices=devices,
+        env=env | runtime.env,
+    )
+
+
+def _fair_share(stages: Sequence[StageSpec], cores: int) -> int:
+    """The cores that no stage has claimed, over the processes that claim none."""
+    runtimes = [stage.runtime for stage in stages if stage.runtime.process]
+    counts = [(runtime.threads, runtime.num_replicas * runtime.group_size) for runtime in runtimes]
+    claimed = sum((threads or 0) * processes for threads, processes in counts)
+    sharing = sum(processes for threads, processes in counts if threads is None)
+    return max(1, (cores - claimed) // max(1, sharing))
+
+
+def _count(text: str | None) -> int | None:
+    first = (text or "").partition(",")[0].strip()  # OpenMP takes a count for each nesting level.
+    return int(first) if first.isdecimal() else None
+
+
+def _cgroup_quotas(root: Path) -> Iterator[float]:
+    """In cores."""
+    for folder, version in cgroups.levels("cpu", root):
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
+        limit = " ".join(cgroups.read(folder / name) for name in files).split()
+        if len(limit) == 2 and all(map(_count, limit)):
+            yield int(limit[0]) / int(limit[1])

@@ -1,0 +1,48 @@
+"""When the loop polls its sockets for a moment before it sleeps.
+
+Most of a small request's time goes to waking threads on idle cores, six times for each stage, and
+polling nearly halves that. But it takes a core, which a model may need. So the loop polls only
+while a single request is in flight, every stage is quick, and no worker has all the cores.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+from time import monotonic
+
+from orchestrator.config.resources.placement import Placement, usable_cores
+from orchestrator.scheduler.state import Node, SchedulerState
+
+_SPIN_S = 0.002
+_QUICK_S = 0.005  # A stage's time for one request.
+
+
+class SpinPolicy:
+    def __init__(self, board: SchedulerState, placement: Placement) -> None:
+        self._board = board
+        busiest = max((place.threads for place in placement.workers), default=1)
+        self._has_spare_core = busiest < usable_cores()
+        self._judged_at = 0  # The stages' speed is looked at once for each request.
+        self._all_quick = False
+
+    def should_spin(self) -> bool:
+        board = self._board
+        if len(board.requests) != 1 or not self._has_spare_core:
+            return False
+        if self._judged_at != board.submitted:
+            self._judged_at, self._all_quick = board.submitted, all(map(_is_quick, board.nodes))
+        return self._all_quick
+
+
+def _is_quick(node: Node) -> bool:
+    """A lone request goes to the first replica. Its time is zero until it has been measured."""
+    return bool(node.workers) and 0 < node.workers[0].seconds_each < _QUICK_S
+
+
+def busy_poll(epoll: select.epoll) -> list[tuple[int, int]]:
+    """The first events to come within a moment, or none."""
+    until = monotonic() + _SPIN_S
+    while not (ready := epoll.poll(0, 64)) and monotonic() < until:
+        os.sched_yield()
+    return ready

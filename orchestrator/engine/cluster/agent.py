@@ -1,0 +1,238 @@
+"""Runs one replica for a master on another host: `omni-run --headless`, or an actor of Ray's.
+
+The master decides when a worker starts and ends. The agent only does it, says that the host is
+alive, and stops its worker whenever it loses the master. It carries no request.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import deque
+from contextlib import ExitStack, closing, suppress
+from time import monotonic
+from typing import Any
+
+import msgspec
+import zmq
+from msgspec.structs import replace
+
+from orchestrator.config.fingerprint import fingerprint, shared_files
+from orchestrator.config.graph import Pipeline
+from orchestrator.config.resources.placement import WorkerPlace
+from orchestrator.engine.cluster import sharing
+from orchestrator.engine.workers import descriptors, reaper
+from orchestrator.engine.workers.failures import log
+from orchestrator.engine.workers.process import Family, WorkerProcess
+from orchestrator.engine.workers.replicas import assignment, host_name
+from orchestrator.errors import ConfigError, StartupError
+from orchestrator.metrics.memory import sample
+from orchestrator.redaction import remember_secrets
+from orchestrator.transport import curve
+from orchestrator.transport.poller import Bell
+from orchestrator.wire import cluster as c
+from orchestrator.wire import messages as m
+
+_ENCODE = msgspec.msgpack.Encoder().encode
+_DECODE = msgspec.msgpack.Decoder(c.ToAgent).decode
+_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+_TRIES_WITH_A_SECRET = 3
+_CLOSE_S = 5.0
+_BEATS_A_SAMPLE = 8
+
+
+class Agent:
+    def __init__(
+        self, pipeline: Pipeline, place: WorkerPlace, address: str, port: int, keys: curve.Keys
+    ) -> None:
+        self.pipeline = pipeline
+        self.place = place
+        self.spec = next(each for each in pipeline.stages if each.stage_id == place.stage_id)
+        remember_secrets(self.spec.engine_args, {"env": self.spec.runtime.env})  # For its relay.
+        self.address, self.port, self.keys = address, port, keys
+        self.leaving = self.stopping = False
+        self.bell = Bell()
+
+    def leave(self) -> None:
+        """Have the master drain this replica. `run` returns after that."""
+        self.leaving = True
+        self.bell.ring()
+
+    def stop(self) -> None:
+        """Stop the worker now. The master runs its requests elsewhere."""
+        self.stopping = self.leaving = True
+        self.bell.ring()
+
+    def run(self) -> None:
+        with closing(Family()) as family:
+            self.serve(family)
+
+    def serve(self, family: Family) -> None:
+        """Serve master after master. Raises if one refuses this replica, or gives it up."""
+        with closing(self.bell), zmq.Context() as context:
+            while not self.leaving:
+                log.info(
+                    "%s: waiting for the master at %s:%d", self.spec.label, self.address, self.port
+                )
+                with ExitStack() as closers:
+                    end = _Stint(self, family, context, closers).run()
+                if end.wrong:
+                    raise ConfigError(end.reason)
+                if end.failed:
+                    raise StartupError(end.reason, self.spec.stage_id)
+                log.info("%s: %s", self.spec.label, end.reason)
+                if not end.again:
+                    return
+
+
+class _Stint:
+    """One connection to one master, from waiting for it until its end."""
+
+    def __init__(
+        self, agent: Agent, family: Family, context: zmq.Context[Any], closers: ExitStack
+    ) -> None:
+        self._agent = agent
+        self._family = family
+        self._closers = closers
+        self._endpoint = curve.endpoint(agent.address, agent.port)
+        name = curve.AGENT + os.urandom(16)
+        self._socket = curve.client_socket(context, self._endpoint, agent.keys, name)
+        closers.callback(self._socket.close)
+        # ZeroMQ's own thread answers these, so a master that is merely busy is not taken for gone.
+        self._socket.setsockopt(zmq.HEARTBEAT_IVL, int(c.BEAT_S * 1000))
+        self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, int(c.SILENCE_S * 1000))
+        self._socket.setsockopt(zmq.CONNECT_TIMEOUT, 2000)
+        self._monitor = self._socket.get_monitor_socket(_EVENTS)
+        closers.callback(self._monitor.close, 0)
+        closers.callback(self._socket.disable_monitor)
+        closers.callback(self._stop_worker)
+        self._connected = self._joined = self._asked_to_leave = False
+        self._refusals = self._beats = 0
+        self._arena = m.NO_ARENA
+        self._worker: WorkerProcess | None = None
+        self._epoch = 0
+        self._ended = deque[c.Ended]()
+
+    def run(self) -> c.Dismiss:
+        agent, next_beat = self._agent, 0.0
+        try:
+            self._socket.connect(self._endpoint)
+        except zmq.ZMQError:
+            raise ConfigError(f"{agent.address!r} is not a host's name or address.") from None
+        watched = [(each, zmq.POLLIN) for each in (self._socket, self._monitor, agent.bell.fd)]
+        while not agent.stopping and (self._joined or not agent.leaving):
+            wait_ms = max(int((next_beat - monotonic()) * 1000), 0) + 1 if self._joined else -1
+            ready: list[object] = [each for each, _ in zmq.zmq_poll(watched, wait_ms)]
+            if agent.bell.fd in ready:
+                agent.bell.hush()
+            # A master's last words come before the news that it has hung up.
+            if self._socket in ready:
+                if end := self._on_message(_DECODE(self._socket.recv())):
+                    return end
+            elif self._monitor in ready and not self._on_event(curve.next_event(self._monitor)):
+                return c.Dismiss("the connection to the master is lost", again=True)
+            self._report()
+            if self._joined and next_beat <= monotonic():
+                next_beat = monotonic() + c.BEAT_S
+                self._beat()
+        return c.Dismiss("stopped")
+
+    def _say(self, message: c.ToMaster) -> None:
+        with suppress(zmq.Again):  # The connection has ended, which the monitor is about to say.
+            self._socket.send(_ENCODE(message))
+
+    def _on_event(self, event: int) -> bool:
+        """False once a connection that had been made has ended."""
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._connected = True
+            self._say(c.Knock(m.PROTOCOL))
+            return True
+        self._refusals += 1
+        if not self._connected and self._refusals % _TRIES_WITH_A_SECRET == 0:
+            _refuse_if_zeromq(self._agent.address, self._agent.port)
+        return not self._connected
+
+    def _on_message(self, message: c.ToAgent) -> c.Dismiss | None:
+        agent = self._agent
+        if isinstance(message, c.Offer):
+            self._arena = sharing.accept(message)
+            if self._arena.fd >= 0:
+                self._closers.callback(os.close, self._arena.fd)
+            self._say(self._application())
+        elif isinstance(message, c.Welcome):
+            self._joined = True
+            log.info("%s: joined the master at %s:%d", agent.spec.label, agent.address, agent.port)
+        elif isinstance(message, c.Launch):
+            self._launch(message)
+        elif isinstance(message, c.Kill) and self._worker and message.epoch == self._epoch:
+            self._worker.kill()
+        return message if isinstance(message, c.Dismiss) else None
+
+    def _application(self) -> c.Join:
+        pipeline, spec, place = self._agent.pipeline, self._agent.spec, self._agent.place
+        followers = tuple(replace(each, env={}) for each in place.followers)
+        return c.Join(
+            host_name(),
+            fingerprint(pipeline),
+            replace(place, env={}, followers=followers),
+            assignment(spec, place, pipeline),
+            spec.engine_args,
+            self._arena,
+            shared_files(pipeline, spec),
+        )
+
+    def _launch(self, launch: c.Launch) -> None:
+        agent = self._agent
+        self._epoch = epoch = launch.epoch
+
+        def on_exit(cause: str) -> None:
+            self._ended.append(c.Ended(epoch, cause))
+            agent.bell.ring()
+
+        keys, token = agent.keys.for_client(), launch.token.hex()
+        link = {"address": self._endpoint, "keys": keys, "token": token}
+        descriptors.make_room(1 + len(agent.place.followers))
+        try:
+            self._worker = WorkerProcess(
+                self._family, agent.spec, agent.place, epoch, link, self._arena.fd, on_exit
+            )
+        except OSError as error:
+            on_exit(f"could not be started: {error}{descriptors.advice(error)}")
+
+    def _report(self) -> None:
+        while self._ended:
+            self._say(ended := self._ended.popleft())
+            log.info("%s: its worker %s", self._agent.spec.label, ended.cause.partition("\n")[0])
+        if self._joined and self._agent.leaving and not self._asked_to_leave:
+            self._asked_to_leave = True
+            log.info("%s: finishing its requests, and then leaving", self._agent.spec.label)
+            self._say(c.Leave())
+
+    def _beat(self) -> None:
+        self._beats += 1
+        memory = None
+        if self._worker is not None and self._beats % _BEATS_A_SAMPLE == 2:
+            ranks = reaper.workers_among(reaper.families([self._worker.pid]))
+            memory = sample([each.pid for each in ranks][: self._agent.spec.runtime.group_size])
+        self._say(c.Beat(memory))
+
+    def _stop_worker(self) -> None:
+        if (worker := self._worker) is not None:
+            worker.terminate()
+            if not worker.join(_CLOSE_S):
+                worker.kill()
+                worker.join(_CLOSE_S)
+
+
+def _refuse_if_zeromq(address: str, port: int) -> None:
+    """A tunnel with no master behind it also hangs up, but it does so without a greeting."""
+    try:
+        with socket.create_connection((address, port), timeout=2) as probe:
+            greeting = probe.recv(1)
+    except OSError:
+        return
+    if greeting == b"\xff":
+        raise ConfigError(
+            f"the master at {address}:{port} does not accept this secret. Give both sides the "
+            "same OMNI_RUN_TOKEN, or the same token file."
+        )

@@ -1,0 +1,1 @@
+"""Placing workers on a Ray cluster."""

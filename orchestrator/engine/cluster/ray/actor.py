@@ -1,0 +1,48 @@
+"""The actor that runs one replica's agent on a node of Ray's.
+
+This module travels by value, and imports omni-run late: a node that lacks it must say so.
+"""
+
+from __future__ import annotations
+
+import pickle
+import socket
+import sys
+import threading
+from typing import Any
+
+
+class OmniRunReplica:
+    def __init__(self) -> None:
+        self._agent: Any = None
+        self._stopped = threading.Event()
+
+    def run(self, protocol: int, errand: bytes, index: int) -> str | None:
+        """Returns what is wrong with this node, unless the master knows it already."""
+        node = f"Ray's node {socket.gethostname()}"
+        cure = f"Install the same omni-run for {sys.executable} there."
+        try:
+            from orchestrator.engine.workers.process import Family
+            from orchestrator.errors import ConfigError, StartupError
+            from orchestrator.wire.messages import PROTOCOL
+        except ImportError as error:
+            return f"{node} cannot import omni-run: {error}. {cure}"
+        if protocol != PROTOCOL:
+            return f"{node} speaks protocol {PROTOCOL}, and the master {protocol}. {cure}"
+        family = Family()
+        try:
+            self._agent = pickle.loads(errand).agent(index, family.folder)
+            if not self._stopped.is_set():
+                self._agent.serve(family)
+        except ConfigError as error:
+            return f"{node}: {error}"
+        except StartupError:
+            pass
+        finally:
+            family.close()
+        return None
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._agent is not None:
+            self._agent.stop()

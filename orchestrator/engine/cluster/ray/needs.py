@@ -1,0 +1,85 @@
+"""What each replica asks of Ray.
+
+A device's number means nothing on a cluster. So the cluster's GPUs are dealt as one host's would
+be, and a replica then asks for as many as it was dealt, or for its share of one.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+from msgspec.structs import replace
+
+from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.config.resources.devices import VISIBLE, Dealer
+from orchestrator.config.resources.placement import WorkerPlace, place
+from orchestrator.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Need:
+    stage_id: int
+    cpus: int
+    gpus: float
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
+
+    def place(self, pipeline: Pipeline) -> WorkerPlace:
+        """For the actor, which sees the GPUs that Ray has given it and no others."""
+        [stage] = (each for each in pipeline.stages if each.stage_id == self.stage_id)
+        runtime = replace(
+            stage.runtime,
+            num_replicas=1,
+            threads=_threads(stage),
+            devices=",".join(map(str, range(ceil(self.gpus)))) or "cpu",
+        )
+        alone = replace(pipeline, stages=(replace(stage, runtime=runtime),), max_gpus=None)
+        return place(alone).workers[0]
+
+
+class _ClusterDealer(Dealer):
+    def __init__(self, stages: Sequence[StageSpec], max_gpus: int | None, gpus: int) -> None:
+        self._visible = tuple(map(str, range(gpus)))
+        super().__init__(stages, max_gpus, flag=False)
+
+
+def needs(pipeline: Pipeline, stages: Sequence[StageSpec], gpus: int) -> list[Need]:
+    """One for each replica of these stages, on a cluster with so many GPUs."""
+    for stage in stages:
+        if VISIBLE in stage.runtime.env or "-" in (stage.runtime.devices or ""):
+            raise ConfigError(
+                f"{pipeline.where(f'{stage.path}.runtime')}: Ray chooses the GPUs of "
+                f"{stage.label}. Give it `devices: auto`, and neither a UUID nor {VISIBLE}."
+            )
+    spread = [
+        replace(each, runtime=replace(each.runtime, devices=each.runtime.devices or "auto"))
+        for each in stages
+    ]
+    seen = _ClusterDealer(spread, pipeline.max_gpus, gpus).seen
+    dealt = [
+        (stage, {gpu for rank in seen[stage.stage_id][at : at + ranks] for gpu in rank or ()})
+        for stage in stages
+        for ranks in [stage.runtime.group_size]
+        for at in range(0, stage.runtime.num_replicas * ranks, ranks)
+    ]
+    users = Counter(gpu for _, own in dealt for gpu in own)
+    return [Need(stage.stage_id, cpus(stage), _gpus(stage, own, users)) for stage, own in dealt]
+
+
+def cpus(stage: StageSpec) -> int:
+    return _threads(stage) * stage.runtime.group_size
+
+
+def _threads(stage: StageSpec) -> int:
+    return stage.runtime.threads or 1
+
+
+def _gpus(stage: StageSpec, own: set[str], users: Counter[str]) -> float:
+    """Ray gives whole GPUs, or a part of one, in steps of 1/10,000."""
+    count = max(len(own), stage.runtime.group_size) if own else 0
+    return count if count != 1 else 10_000 // users[min(own)] / 10_000

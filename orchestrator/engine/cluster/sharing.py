@@ -1,0 +1,57 @@
+"""Whether an agent really shares memory with its master: it does if it can open the very file.
+
+The two must also see the same process ids. A worker that is taken for dead must be beyond writing
+into a slot, so the master has to be able to kill it.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from orchestrator.connectors.pool import portable
+from orchestrator.engine.workers import reaper
+from orchestrator.wire.cluster import Offer
+from orchestrator.wire.messages import NO_ARENA, ArenaSpec
+
+
+def offer(arena: ArenaSpec) -> Offer:
+    if not arena.views:
+        return Offer(None, 0, NO_ARENA, 0)
+    return Offer(_system(), os.getpid(), arena, os.fstat(arena.fd).st_ino)
+
+
+def accept(offered: Offer) -> ArenaSpec:
+    """The master's shared memory, opened; or `NO_ARENA`."""
+    if offered.system is None or offered.system != _system():
+        return NO_ARENA
+    try:
+        fd = os.open(f"/proc/{offered.pid}/fd/{offered.arena.fd}", os.O_RDWR)
+    except OSError:
+        return NO_ARENA
+    if os.fstat(fd).st_ino == offered.inode:
+        return ArenaSpec(fd, offered.arena.size, views=True)
+    os.close(fd)
+    return NO_ARENA
+
+
+def kill_worker(pid: int, token: bytes) -> None:
+    """The id is only the worker's word, and may be another process's by now. The token is proof."""
+    with suppress(psutil.Error, OverflowError, ValueError):
+        if token.hex() in psutil.Process(pid).environ().get("OMNI_RUN_WORKER", ""):
+            reaper.kill_all(reaper.families([pid]))
+
+
+def _system() -> str | None:
+    """Names this boot of this machine, the user, and what this process can see of it."""
+    if portable():
+        return None
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        views = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "mnt")]
+    except OSError:
+        return None
+    return " ".join([boot, *views, str(os.geteuid())])

@@ -1,0 +1,133 @@
+"""The user's files, for a host that lacks them: the pipeline's folder, and code outside it.
+
+They are unpacked under their whole original paths, so relative ones between them still hold.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from orchestrator.config.contents import is_inside, project_files
+from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
+from orchestrator.engine.workers.failures import log
+from orchestrator.errors import ConfigError
+from orchestrator.wire.modules import SHIPPED
+
+LARGEST_FILE = 16 * 2**20
+MOST_BYTES = 128 * 2**20
+MOST_FILES = 10_000
+_MOST_SEEN = 10 * MOST_FILES  # Then it is no project's folder, but someone's home.
+
+
+@dataclass
+class Shipment:
+    files: dict[str, tuple[bytes, int]] = field(default_factory=dict)  # Contents and mode.
+    left: list[str] = field(default_factory=list)  # What was too large.
+
+    def unpack(self, pipeline: Pipeline, folder: str) -> Pipeline:
+        """The pipeline as this host must see it. Where it has the same files, they are used."""
+        if all(_is_here(path, data) for path, (data, _) in self.files.items()):
+            return pipeline
+
+        def moved(path: str) -> str:
+            return str(Path(folder, SHIPPED, *Path(path).parts[1:]))
+
+        for path, (data, mode) in self.files.items():
+            (copy := Path(moved(path))).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(data)
+            copy.chmod(mode & 0o700 | 0o600)
+        stages = tuple(self._moved(stage, moved) for stage in pipeline.stages)
+        return replace(pipeline, stages=stages, folder=pipeline.folder and moved(pipeline.folder))
+
+    def _moved(self, stage: StageSpec, moved: Callable[[str], str]) -> StageSpec:
+        def code(ref: CodeRef | None) -> Any:
+            return replace(ref, file=moved(ref.file)) if ref and ref.file else ref
+
+        paths = {k: moved(v) for k, v in stage.engine_args.items() if self._stands_in_for(v)}
+        return replace(
+            stage,
+            **{name: code(getattr(stage, name)) for name in ("stage_type", *HOOKS)},
+            connector=replace(stage.connector, code=code(stage.connector.code)),
+            engine_args=stage.engine_args | paths,
+        )
+
+    def _stands_in_for(self, value: Any) -> bool:
+        """Half of a model's folder would only give a worse error than none of it."""
+        return (
+            _is_path(value)
+            and not os.path.exists(value)
+            and any(is_inside(path, value) for path in self.files)
+            and not any(is_inside(path, value) for path in self.left)
+        )
+
+
+def pack(pipeline: Pipeline) -> Shipment:
+    refs = [ref for stage in pipeline.stages for ref in _code_of(stage)]
+    sizes: dict[str, int] = {}
+    if (folder := pipeline.folder) is not None and _is_used(folder, pipeline, refs):
+        for path in project_files(folder):  # Not hidden ones, which often hold secrets.
+            sizes[path] = os.path.getsize(path)
+            if len(sizes) > _MOST_SEEN:
+                raise _too_much(folder)
+    for file in filter(None, (ref.file for ref in refs)):
+        neighbours = map(str, Path(file).parent.glob("*.py"))  # It may import them.
+        sizes |= {p: os.path.getsize(p) for p in (file, *neighbours) if os.path.isfile(p)}
+    code = {path for path in sizes if path.endswith(".py")}
+    chosen = code | {path for path, size in sizes.items() if size <= LARGEST_FILE}
+    if not _fits(chosen, sizes):
+        if not _fits(chosen := code, sizes):
+            raise _too_much(folder or pipeline.name)
+        log.warning("%s is too large to ship: other hosts get only its Python files.", folder)
+    shipment = Shipment(left=sorted(sizes.keys() - chosen))
+    for path in sorted(chosen):
+        try:
+            shipment.files[path] = Path(path).read_bytes(), os.stat(path).st_mode
+        except OSError as error:
+            if any(path == ref.file for ref in refs):
+                raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+            shipment.left.append(path)
+    return shipment
+
+
+def _code_of(stage: StageSpec) -> list[CodeRef]:
+    refs = [stage.stage_type, stage.connector.code, *(getattr(stage, name) for name in HOOKS)]
+    return [ref for ref in refs if ref is not None]
+
+
+def _is_used(folder: str, pipeline: Pipeline, refs: list[CodeRef]) -> bool:
+    tops = (ref.module.partition(".")[0] for ref in refs if ref.module)
+    arguments = (value for stage in pipeline.stages for value in stage.engine_args.values())
+    return (
+        any(ref.file for ref in refs)
+        or any(os.path.isdir(os.path.join(folder, top)) for top in tops)
+        or any(_is_path(value) and is_inside(value, folder) for value in arguments)
+    )
+
+
+def _fits(paths: set[str], sizes: dict[str, int]) -> bool:
+    return len(paths) <= MOST_FILES and sum(map(sizes.__getitem__, paths)) <= MOST_BYTES
+
+
+def _too_much(folder: str) -> ConfigError:
+    return ConfigError(
+        f"{folder} holds too much to ship to other hosts (at most {MOST_FILES:,} files and "
+        f"{MOST_BYTES >> 20} MiB). Move the pipeline file and its code to a folder of their own."
+    )
+
+
+def _is_here(path: str, data: bytes) -> bool:
+    """Code must be the same. Other files, such as a run's results, may have changed since."""
+    with suppress(OSError):
+        return Path(path).read_bytes() == data if path.endswith(".py") else os.path.exists(path)
+    return False
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and os.path.isabs(value)

@@ -1,0 +1,75 @@
+"""The scheduler trusts what a worker reports. What has come over TCP is checked here first."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from orchestrator.scheduler.state import Worker
+from orchestrator.transport.fragments import Malformed, parcels
+from orchestrator.wire import messages as m
+
+_LONGEST_S = 1e12
+_MOST = 2**53
+
+
+def vet(report: m.Report, worker: Worker, shares_memory: bool) -> None:
+    _require(0 <= report.busy < _LONGEST_S, "a time is out of range")
+    answers = Counter(each.number for each in report.messages if isinstance(each, m.RpcReply))
+    _require(answers <= Counter(list(worker.calls)), "a call was answered that was not made")
+    for failure in report.running.failures if isinstance(report.running, m.RunningHook) else ():
+        _vet_usage(failure.usage or m.Usage())
+    released = Counter[int]()
+    for message in report.messages:
+        _require(not isinstance(message, m.Handshake), "a handshake came in the middle of work")
+        if isinstance(message, m.SlotRelease):
+            released[message.slot] += 1
+            held = len(worker.pinned.get(message.slot, ()))
+            _require(released[message.slot] <= held, "a slot was released that was not held")
+        elif isinstance(message, m.SlotRequest):
+            _require(shares_memory and message.size > 0, "a useless slot was asked for")
+        elif isinstance(message, m.Parts | m.Skipped):
+            _vet_mode(message, worker)
+        elif isinstance(message, m.CompactDone):
+            _vet_usage(m.Usage(message.compute, message.transfer))
+        if isinstance(message, m.Done | m.End | m.Failed | m.Cancelled) and message.usage:
+            _vet_usage(message.usage)
+        for parcel in parcels([message]):
+            if isinstance(parcel, m.Span):
+                _vet_span(parcel, worker, released[parcel.slot])
+
+
+def _vet_mode(message: m.Parts | m.Skipped, worker: Worker) -> None:
+    if (task := worker.held.get(message.attempt_id)) is None:
+        _require(isinstance(message, m.Skipped) or not worker.batches, "parts came unasked")
+        return
+    if isinstance(message, m.Skipped):
+        _require(task.mode in (m.WHOLE, m.SPLIT, m.EXPAND), "what can't be skipped was")
+    elif task.mode == m.EXPAND:
+        _require(len(message.names) == len(message.parts), "a companion has no name")
+    else:
+        _require(task.mode == m.SPLIT, "parts came that were not asked for")
+
+
+def _vet_span(span: m.Span, worker: Worker, released: int) -> None:
+    _require(0 <= span.length < _MOST, "a buffer's length is out of range")
+    if span.store is not None:
+        _require(worker.node.spec.connector.kind == "own", "a buffer is in no connector of its own")
+        return
+    leases = worker.pinned.get(span.slot, [])
+    _require(len(leases) > released, "a buffer is in a slot that is not held")
+    inside = span.slot <= span.start and span.start + span.length <= span.slot + leases[0].size
+    _require(inside and span.slot >= 0, "a buffer lies outside its slot")
+
+
+def _vet_usage(usage: m.Usage) -> None:
+    detail = usage.detail or m.UsageDetail()
+    times = [usage.compute, usage.transfer, detail.audio_s or 0]
+    times += [abs(moment) for span in detail.spans or () for moment in span[1:]]
+    counts = (detail.calls, detail.batched, detail.tokens_in or 0, detail.tokens_out or 0)
+    _require(all(0 <= each < _LONGEST_S for each in times), "a time is out of range")
+    _require(all(0 <= each < _MOST for each in counts), "a count is out of range")
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise Malformed(otherwise)

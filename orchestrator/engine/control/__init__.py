@@ -1,0 +1,1 @@
+"""Operations on a running pipeline: RPCs, sleep, LoRA adapters and reloads."""

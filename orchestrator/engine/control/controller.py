@@ -1,0 +1,295 @@
+"""The operations that change a running pipeline: calls, sleep and pauses."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Collection, Hashable
+from math import inf
+from pathlib import Path
+from typing import TypeVar
+
+from orchestrator.engine.control.reload import Restarts
+from orchestrator.engine.control.replay_log import (
+    TAGS,
+    Entry,
+    Journal,
+    replay_key,
+    sleep_call,
+    wake_call,
+)
+from orchestrator.engine.control.rpc import Broadcast, Calls, Operation, Outcome, Procedure, failure
+from orchestrator.engine.workers.loader import Loader
+from orchestrator.engine.workers.replicas import Fleet, Replica
+from orchestrator.engine.workers.supervisor import Supervisor
+from orchestrator.errors import OmniError, RpcError
+from orchestrator.scheduler import admission
+from orchestrator.scheduler.scheduler import Scheduler
+from orchestrator.scheduler.state import CallState
+
+T = TypeVar("T")
+
+
+class Controller:
+    def __init__(
+        self, fleet: Fleet, scheduler: Scheduler, loader: Loader, supervisor: Supervisor
+    ) -> None:
+        self.calls = Calls(scheduler)
+        nodes = scheduler.board.nodes
+        self.journal = Journal({n.position for n in nodes if loader.traits[n.spec.stage_id].sleeps})
+        self.restarts = Restarts(
+            fleet, scheduler.board, loader, supervisor, self.calls, self.journal
+        )
+        supervisor.describe_drift = self.journal.describe_drift
+        loader.on_written = self._note_written
+        self.sleeping = False  # From the start of a sleep until all is awake. Any thread may read.
+        self.paused = False
+        self._fleet = fleet
+        self._scheduler = scheduler
+        self._board = scheduler.board
+        self._loader = loader
+        self._supervisor = supervisor
+        self._turns = deque[object]()
+        self._replaying = False
+        # By position, the calls of `collective_rpc` that are under way, oldest first.
+        self._in_flight = [OrderedDict[Entry, None]() for _ in nodes]
+
+    def advance(self, now: float) -> float:
+        fresh = self._supervisor.fresh
+        while fresh:
+            self.calls.operations[self._prime(fresh.pop())] = None
+        return self.calls.advance(now) if self.calls.operations or self._board.answers else inf
+
+    def in_turn(self, operation: Operation[T], deadline: float = inf) -> Operation[T]:
+        """Changes of state happen one at a time, in the order asked."""
+        self._turns.append(operation)
+        try:
+            if not (yield from self.calls.until(lambda: self._turns[0] is operation, deadline)):
+                raise OmniError("the time ran out while an earlier operation was at work")
+            return (yield from operation)
+        finally:
+            self._turns.remove(operation)
+
+    # Calls.
+
+    def replicas(self, positions: Collection[int] | None = None) -> list[Replica]:
+        return [r for r in self._fleet.replicas if positions is None or r.position in positions]
+
+    def need_workers(self, what: str, positions: Collection[int]) -> None:
+        """Nobody can tell what such a stage would have made of a call, or whether it needs it."""
+        for position in positions:
+            if all(each.gone for each in self._fleet.of(position)):
+                label = self._board.nodes[position].spec.label
+                raise RpcError(f"{what} was not called: {label} has no worker")
+
+    def call(
+        self, what: str, entry: Entry, replay: Hashable, deadline: float
+    ) -> Operation[list[Outcome]]:
+        """A `collective_rpc`."""
+        # An older call that waking repeats would otherwise come after this one, and undo it.
+        if not (yield from self.calls.until(lambda: not self._replaying, deadline)):
+            raise RpcError(f"{what} was not called: the time ran out while the weights were waking")
+        self.need_workers(what, entry.positions)
+        for position in entry.positions:
+            self._in_flight[position][entry] = None
+        try:
+            outcomes, error = yield from self._call_in_order(what, entry, replay, deadline)
+        finally:
+            for position in entry.positions:
+                del self._in_flight[position][entry]
+        if error is not None:
+            for each in outcomes:
+                if each.worker is not None and (each.values or each.error):
+                    self.journal.note_unsaved(what, each.replica.position)
+            raise error
+        if not (answers := {each.replica.position: each for each in outcomes if each.values}):
+            labels = (self._board.nodes[position].spec.label for position in entry.positions)
+            raise RpcError(f"there is no method {what} on {' or '.join(labels)}")
+        for outcome in answers.values():
+            self.journal.record(what, entry, replay, outcome)
+        return outcomes
+
+    def _call_in_order(
+        self, what: str, entry: Entry, replay: Hashable, deadline: float
+    ) -> Operation[tuple[list[Outcome], RpcError | None]]:
+        """Calls go to each worker in the order asked, and must enter the journal in it too."""
+
+        def is_saved(outcome: Outcome) -> bool:
+            return replay_key(entry.procedure, replay, outcome) is not None
+
+        def follows_another() -> bool:
+            return any(next(iter(self._in_flight[at])) is not entry for at in entry.positions)
+
+        def is_over() -> bool:
+            answered = broadcast.advance(self.replicas(entry.positions))
+            if entry.abandoned:  # It goes on, so that it is saved if it does succeed.
+                broadcast.abandon()
+            outcomes = broadcast.outcomes
+            saved = any(map(is_saved, outcomes)) and not any(each.error for each in outcomes)
+            return answered and not (saved and follows_another())
+
+        state: CallState = "wanted" if deadline == inf else "timed"
+        broadcast = Broadcast(self.calls, entry.procedure, state, is_saved, retries=0)
+        if (yield from self.calls.until(is_over, deadline)):
+            return broadcast.outcomes, failure(what, broadcast.outcomes)
+        broadcast.abandon()
+        for outcome in broadcast.outcomes:
+            self.calls.time_out(outcome)
+        late = f"{what} has run, but is not replayed: the time ran out on an earlier call"
+        return broadcast.outcomes, failure(what, broadcast.outcomes) or RpcError(late)
+
+    def everywhere(
+        self, procedure: Procedure, positions: Collection[int] | None = None
+    ) -> Operation[list[Outcome]]:
+        """Call a control hook until one fails, or every worker that is there has answered.
+
+        The caller writes the journal before anything else happens, so no worker misses the call.
+        """
+        broadcast = Broadcast(self.calls, procedure, "control", lambda _: True, retries=1)
+        yield from self.calls.until(lambda: broadcast.advance(self.replicas(positions)))
+        return broadcast.outcomes
+
+    def _note_written(self, position: int, files: list[str]) -> None:
+        self.journal.note_written(position, set(map(Path, files)), self._in_flight[position])
+
+    def _prime(self, replica: Replica) -> Operation[None]:
+        worker, stripped = replica.worker, self.restarts.is_stripped(replica)
+        # A reload replaces every worker of the stage, so they agree whatever the files hold.
+        if worker is not None and replica.order is None:
+            under_way = self._in_flight[replica.position]
+            if reason := self.journal.overwritten(replica.position, under_way):
+                self._supervisor.down(replica, f"could not catch up: {reason}", self.calls.now)
+        for procedure in list(self.journal.catching_up(replica.position, replica.order, stripped)):
+            if replica.worker is not worker:
+                return
+            [outcome] = yield from self.calls.ask(procedure, [replica], phase="priming")
+            if outcome.error is not None and replica.worker is worker:
+                cause = f"could not catch up: {procedure.method} {outcome.error}"
+                self._supervisor.down(replica, cause, self.calls.now)
+        if replica.worker is worker and worker is not None:
+            replica.asleep = self.journal.asleep
+            self._supervisor.open(replica, self.calls.now)
+
+    # Sleep and pauses.
+
+    def sleep(self, level: int, abort: bool, deadline: float) -> Operation[list[Outcome]]:
+        self.sleeping = True
+        try:
+            yield from self._drain(abort, deadline)
+            yield from self._until_stopped(deadline)
+            outcomes = yield from self.everywhere(sleep_call(level))
+            if error := failure("sleep", outcomes):
+                yield from self._undo_sleep(level, outcomes)
+                raise error
+            self._note_asleep(level, outcomes)
+            return outcomes
+        finally:
+            self._settle()
+
+    def _until_stopped(self, deadline: float) -> Operation[None]:
+        """A stage may work on at a request that has been aborted."""
+
+        def busy() -> list[Replica]:
+            return [each for each in self._fleet.replicas if each.worker and each.worker.holds]
+
+        self._board.quiescing = True
+        stopped = yield from self.calls.until(lambda: not busy(), deadline)
+        self._board.quiescing = False
+        if not stopped:
+            raise OmniError(
+                f"the time ran out while {busy()[0].label} was still at a request that has been "
+                "aborted, and nothing is asleep. Wait longer, or have it read request.cancelled."
+            )
+
+    def _note_asleep(self, level: int, outcomes: list[Outcome]) -> None:
+        self.journal.fall_asleep(level)
+        for outcome in outcomes:
+            if outcome.worker is outcome.replica.worker:
+                outcome.replica.asleep = TAGS
+
+    def _undo_sleep(self, level: int, outcomes: list[Outcome]) -> Operation[None]:
+        """Nobody knows how far a worker got before its `sleep` raised, so it is replaced."""
+        awake = TAGS - self.journal.asleep
+        failed = [e.replica for e in outcomes if e.error and e.worker is e.replica.worker]
+        yield from self.restarts.replace(failed, "its sleep raised")
+        yield from self.restarts.until_settled()
+        self._note_asleep(level, outcomes)
+        yield from self._wake(awake)
+
+    def wake_up(self, tags: frozenset[str]) -> Operation[None]:
+        try:
+            if tags & self.journal.asleep:
+                yield from self._wake(tags)
+        finally:
+            self._settle()
+
+    def _wake(self, tags: frozenset[str]) -> Operation[None]:
+        self._replaying = "weights" in tags and self.journal.dropped
+        try:
+            yield from self._wake_workers(tags | (TAGS - self.journal.asleep))
+        finally:
+            self._replaying = False
+        self.journal.wake(tags)
+
+    def _wake_workers(self, tags: frozenset[str]) -> Operation[None]:
+        """A worker that fails stays asleep, and only such are asked the next time."""
+        retries = 1
+        while True:
+            yield from self.restarts.until_settled()
+            if not (late := [r for r in self.replicas() if r.asleep & tags and not r.gone]):
+                break
+            waking = late[0].asleep & tags
+            alike = [each for each in late if each.asleep & tags == waking]
+            outcomes = yield from self.calls.ask(wake_call(waking), alike)
+            for outcome in outcomes:
+                yield from self._after_waking(outcome, waking)
+            final = [e for e in outcomes if e.hung or not (e.died and retries)]
+            if error := failure("wake_up", final):
+                raise error
+            retries -= any(each.died for each in outcomes)
+
+    def _after_waking(self, outcome: Outcome, tags: frozenset[str]) -> Operation[None]:
+        replica = outcome.replica
+        again = self.journal.after_reloading_weights(replica.position) if "weights" in tags else []
+        for procedure in again:
+            if outcome.error is None and outcome.worker is replica.worker:
+                [repeated] = yield from self.calls.ask(procedure, [replica])
+                outcome.died, outcome.number = repeated.died, repeated.number
+                outcome.error = repeated.error and (
+                    f"could not repeat a `replay` call: {procedure.method} {repeated.error}. "
+                    "To wake without it, call forget_replay first"
+                )
+                if repeated.error and outcome.worker is replica.worker:
+                    replica.asleep = TAGS  # Its hook has run, and must not run twice.
+                    yield from self.calls.ask(sleep_call(self.journal.level), [replica])
+        if outcome.error is None and outcome.worker is replica.worker:
+            replica.asleep -= tags
+
+    def pause(self, abort: bool, deadline: float) -> Operation[None]:
+        try:
+            yield from self._drain(abort, deadline)
+            self.paused = True
+        finally:
+            self._settle()
+
+    def resume(self) -> Operation[None]:
+        self.paused = False
+        self._settle()
+        yield from ()
+
+    def _drain(self, abort: bool, deadline: float) -> Operation[None]:
+        board = self._board
+        admission.hold(board, True)
+        if abort:
+            self._scheduler.abort_all(admission.admitted(board), self.calls.now)
+        admission.let_streams_run(board, True)
+        drained = yield from self.calls.until(lambda: admission.drained(board), deadline)
+        admission.let_streams_run(board, False)
+        if not drained:
+            raise OmniError(
+                f"the time ran out with requests still running ({len(admission.admitted(board))}), "
+                "and nothing has changed. Wait longer, or pass mode='abort'."
+            )
+
+    def _settle(self) -> None:
+        self.sleeping = bool(self.journal.asleep)
+        admission.hold(self._board, self.sleeping or self.paused)

@@ -1,0 +1,393 @@
+"""The event loop: one thread that waits on the sockets, the callers and the next deadline at once.
+
+Other threads reach it only through `post`. It hands events to the scheduler, and carries out the
+actions that the scheduler leaves.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from functools import partial
+from math import inf
+from queue import SimpleQueue
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from orchestrator.connectors.arena import Lease
+from orchestrator.connectors.pool import Pool, portable
+from orchestrator.engine.busy_polling import SpinPolicy
+from orchestrator.engine.control.controller import Controller
+from orchestrator.engine.control.lora import Adapters
+from orchestrator.engine.control.rpc import Operation
+from orchestrator.engine.setup import Setup
+from orchestrator.engine.workers.failures import Announcer, log
+from orchestrator.engine.workers.handles import Line
+from orchestrator.engine.workers.local import LocalHost
+from orchestrator.engine.workers.process import Family
+from orchestrator.engine.workers.replicas import Exited, Fleet, Replica, store_specs
+from orchestrator.engine.workers.shutdown import stop_workers
+from orchestrator.engine.workers.startup import Startup
+from orchestrator.engine.workers.supervisor import Supervisor
+from orchestrator.errors import EngineDeadError, OmniError, RequestFailed
+from orchestrator.metrics.recorder import Recorder
+from orchestrator.scheduler import recovery
+from orchestrator.scheduler.scheduler import Scheduler
+from orchestrator.scheduler.state import Event, Request
+from orchestrator.transport.poller import Bell, Hub
+from orchestrator.transport.zmq_ipc import IpcChannel, IpcTransport
+from orchestrator.wire.messages import Report
+
+if TYPE_CHECKING:
+    from orchestrator.engine.cluster.gateway import Gateway
+    from orchestrator.engine.store_cleanup import Stored
+
+T = TypeVar("T")
+Command = Request | Report | Exited | Callable[[float], object]  # The last takes the time.
+
+
+class Engine:
+    scheduler: Scheduler
+    controller: Controller
+    startup: Startup
+
+    def __init__(self, setup: Setup) -> None:
+        self.announcer = Announcer()
+        self.ended: str | None = None  # Why it takes no more work.
+        self.fleet = Fleet(setup.pipeline, self.post)
+        self._setup = setup
+        self._pid = os.getpid()
+        self._commands = deque[Command]()
+        self._rung = False
+        self._closing = False
+        self._bell = Bell()
+        self._pool: Pool | None = None
+        self._gateway: Gateway | None = None
+        self._stored: Stored | None = None
+        self._started = SimpleQueue[BaseException | None]()
+        self._thread = threading.Thread(target=self._run, name="omni-loop", daemon=True)
+
+    def start(self) -> None:
+        """Returns once every stage is ready; or, with `check_only`, imported."""
+        try:
+            self._thread.start()
+            if (error := self._started.get()) is not None:
+                raise error
+        except BaseException:
+            self.close()
+            raise
+
+    # For any thread.
+
+    def post(self, command: Command) -> bool:
+        """Have the loop act on this. False if the engine has ended."""
+        self._commands.append(command)
+        self._bell.ring()
+        return self.ended is None
+
+    def submit(self, requests: list[Request]) -> None:
+        """As `post`, with no system call while the loop has yet to wake.
+
+        If Ctrl-C lands between the flag and the ring, the caller's abort rings.
+        """
+        self._commands.extend(requests)
+        if not self._rung:
+            self._rung = True
+            self._bell.ring()
+        if self.ended is not None or self._pid != _process_id:
+            self.check_open()
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run a function on the loop, after all that was posted before, and wait for it."""
+        if threading.current_thread() is self._thread or self._pid != _process_id:
+            return function()
+        answer = SimpleQueue[T]()
+        return answer.get() if self.post(_Call(function, answer)) else function()
+
+    def lend(self, size: int) -> Lease | None:
+        pool = self._pool
+        return self.call(lambda: None if pool is None or self.ended else pool.take(size))
+
+    def check_open(self) -> None:
+        if self._pid != _process_id:
+            raise EngineDeadError("an engine can't be used after a fork: make one in this process")
+        if self.ended is not None:
+            raise EngineDeadError(self.ended)
+
+    def act(self, action: Callable[[], object]) -> bool:
+        """As `call`, for a change. False if the engine has ended, and nothing was done."""
+
+        def attempt() -> bool:
+            if is_open := self.ended is None and self._pid == _process_id:
+                action()
+            return is_open
+
+        return self.call(attempt)
+
+    def operate(self, operation: Operation[T]) -> Future[T]:
+        """Start an operation on the loop."""
+        future = Future[T]()
+        future.set_running_or_notify_cancel()  # It runs to its end, whoever waits.
+        if not self.act(lambda: self.controller.calls.operations.setdefault(operation, future)):
+            self.check_open()
+        return future
+
+    def status(self) -> dict[str, Any]:
+        board = self.scheduler.board
+        stages = [
+            {
+                "stage_id": node.spec.stage_id,
+                "name": node.spec.name,
+                "queued": node.queued,
+                "workers": [rank for r in self.fleet.of(node.position) for rank in r.status()],
+            }
+            for node in board.nodes
+        ]
+        seated = {each for worker in board.nodes[0].workers for each in worker.sessions}
+        return {
+            "in_flight": len(board.requests),
+            "shared_bytes": 0 if (pool := self._pool) is None else pool.leased_bytes,
+            "sessions": {"open": len(seated), "waiting": len(board.lobby)},
+            "paused": self.controller.paused,
+            "stages": stages,
+            **(self._gateway.status() if self._gateway else {}),
+        }
+
+    def close(self) -> None:
+        if self._pid != _process_id:
+            return
+        self._closing = True
+        self._bell.ring()
+        # The collector may get here on a thread of the engine's own, which the loop will wait for.
+        ours = threading.current_thread().name in _OWN_THREADS
+        if not ours and self._thread.ident is not None:
+            self._thread.join()
+
+    # The loop's thread.
+
+    def _run(self) -> None:
+        reason = "the engine has been closed"
+        supervisor = None
+        with ExitStack() as closers:
+            closers.callback(self._let_go)
+            try:
+                self._assemble(closers)
+                self._start()
+                self._family.before_requests = False
+                if self._closing:
+                    raise EngineDeadError("the engine was closed while it was starting")
+                if not self._setup.check_only:
+                    supervisor = self._supervise()
+                self._started.put(None)
+                if supervisor is not None:
+                    self._serve(supervisor)
+            except BaseException as error:
+                self._started.put(error)
+                if supervisor is not None or not isinstance(error, OmniError):
+                    reason = f"the engine has stopped on an error of its own: {error!r}"
+                    log.exception("%s", reason)
+            finally:
+                self.ended = reason
+                if supervisor is not None:
+                    self._abandon(reason)
+
+    def _assemble(self, closers: ExitStack) -> None:
+        """Make the parts, which end in the opposite order."""
+        setup, fleet, cluster = self._setup, self.fleet, self._setup.cluster
+        self.recorder = closers.enter_context(closing(Recorder(setup.pipeline, setup.wishes)))
+        family = self._family = closers.enter_context(closing(Family()))
+        family.before_requests = True
+        self._pool = pool = Pool(setup.pipeline.shm_limit, family.folder)
+        self._hub = closers.enter_context(closing(Hub(self._bell)))
+        if not portable():
+            self._ipc = closers.enter_context(closing(IpcTransport(self._hub, family.folder)))
+        recruits = closers.enter_context(ExitStack())
+        if cluster is not None or portable():
+            from orchestrator.engine.cluster.gateway import Gateway
+
+            self._gateway = closers.enter_context(closing(Gateway(setup, self._hub, pool, fleet)))
+        here = LocalHost(setup.pipeline, family, self._open_line, pool.spec, self.post)
+        for place in setup.placement.workers:
+            fleet.add(place, here, remote=False)
+        for place in cluster.awaited if cluster else ():
+            fleet.add(place, None, remote=True)
+        self.startup = Startup(setup, fleet)
+        if store_specs(setup.pipeline):
+            from orchestrator.engine.store_cleanup import Stored
+
+            stored = Stored(setup.pipeline, self.startup.loader.store_prefix)
+            self._stored = closers.enter_context(closing(stored))
+        closers.callback(stop_workers, fleet.replicas, family)
+        if cluster is not None and self._gateway is not None:
+            recruits.enter_context(cluster.recruiter(self._gateway.port.number, self._fail_start))
+
+    def _open_line(self, replica: Replica) -> Line:
+        if self._gateway is not None and portable():
+            return self._gateway.lines.open(replica, shares_memory=True)
+        return IpcChannel(
+            self._ipc, replica.epoch, lambda: replica.handle.kill() if replica.handle else None
+        )
+
+    def _fail_start(self, error: OmniError) -> None:
+        def fail(now: float) -> None:
+            if not self.startup.done:
+                raise error
+            log.warning("%s", error)
+
+        self.post(fail)
+
+    def _start(self) -> None:
+        startup, due = self.startup, 0.0
+        while not startup.done and not self._closing:
+            reports, now = self._hub.wait(due)
+            self._take(startup, reports, now)
+            due = min(startup.advance(now), self._gateway.write(now) if self._gateway else inf)
+
+    def _let_go(self) -> None:
+        self._commands.clear()
+        self._bell.close()
+        self._pool = None
+        if self._gateway is not None:
+            del self._gateway.lines.pool
+        for replica in self.fleet.replicas:
+            replica.host = None
+
+    def _supervise(self) -> Supervisor:
+        loader = self.startup.loader
+        stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
+        self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lend)
+        supervisor = Supervisor(
+            self.fleet, self.scheduler, loader, self._setup.timeouts, self.announcer
+        )
+        self.controller = Controller(self.fleet, self.scheduler, loader, supervisor)
+        self.adapters = Adapters(self.controller)
+        supervisor.advance(now := monotonic())
+        self.controller.advance(now)
+        return supervisor
+
+    def _serve(self, supervisor: Supervisor) -> None:
+        scheduler, controller, pool, due = self.scheduler, self.controller, self._pool, 0.0
+        assert pool is not None
+        spinning = SpinPolicy(scheduler.board, self._setup.placement)
+        while not self._closing:
+            reports, now = self._hub.wait(due, spinning.should_spin())
+            self._rung = False
+            self._take(supervisor, reports, now)
+            scheduler.expire(now)
+            while scheduler.board.hung:
+                supervisor.on_hang(scheduler.board.hung.pop(), now)
+            due = min(supervisor.advance(now), controller.advance(now))
+            scheduler.pump()
+            if controller.calls.operations and scheduler.board.events:
+                due = now  # A drain may have ended in the pump.
+            self._act(supervisor)
+            due = min(due, scheduler.next_deadline(), pool.trim(now))
+            if self._gateway is not None:
+                due = min(due, self._gateway.write(now))
+
+    def _take(self, keeper: Startup | Supervisor, reports: list[Report], now: float) -> None:
+        by_epoch, on_report = self.fleet.by_epoch, keeper.on_report
+        if self._stored is not None:
+            on_report = partial(self._stored.before, on_report)
+        if self._gateway is not None:
+            self._gateway.read(on_report, now)
+        for report in reports:
+            if (replica := by_epoch.get(report.epoch)) is not None:
+                on_report(replica, report, now)
+        for _ in range(len(self._commands)):
+            command = self._commands.popleft()  # If the loop fails, `_abandon` must find the rest.
+            if isinstance(command, Request):
+                self.scheduler.submit(command, now)
+            elif isinstance(command, Report):
+                if (replica := by_epoch.get(command.epoch)) is not None:
+                    on_report(replica, command, now)
+            elif isinstance(command, Exited):
+                keeper.on_exit(self.fleet.reap(command.epoch), command.cause, now)
+            else:
+                command(now)
+
+    def _act(self, supervisor: Supervisor) -> None:
+        board = self.scheduler.board
+        for worker in board.dirty:
+            replica = supervisor.replica_of.get(worker)
+            if replica is not None and replica.handle is not None:
+                replica.handle.send(worker.inbox, worker.control)
+                worker.inbox, worker.control = [], []
+        board.dirty.clear()
+        if board.usage or board.events or board.legs:
+            self.recorder.take(board.usage, board.events, board.legs)
+        while board.news:
+            session, kind = board.news.pop(0)
+            session.sink(kind, session.place)
+        if board.events:
+            _deliver(board.events)
+
+    def _abandon(self, reason: str) -> None:
+        """End every request. It trusts little of the scheduler, which may be what failed."""
+        board, now = self.scheduler.board, monotonic()
+        self.recorder.take(board.usage, board.events, board.legs)
+        _deliver(board.events)
+        self.controller.calls.abandon(reason)
+        self.controller.journal.forget()
+        left, sessions = recovery.abandon(board)
+        while self._commands:
+            command = self._commands.popleft()
+            if isinstance(command, Request):
+                left.append(command)
+            elif isinstance(command, _Call):
+                command(now)
+        for request in left:
+            request.prompt = request.joins = request.source = None
+            request.tasks.clear()
+        for session in sessions:
+            session.over = reason
+            session.sink("lost", 0)
+        error = RequestFailed("aborted", reason)
+        endings = [Event(each, "error", now, last=True, error=error) for each in left if each.sink]
+        _deliver(list(endings))
+        self.recorder.take([], endings, [])
+
+
+class _Call:
+    def __init__(self, function: Callable[[], T], answer: SimpleQueue[T]) -> None:
+        self._run: Callable[[], None] = lambda: answer.put(function())
+
+    def __call__(self, now: float) -> None:
+        self._run()
+
+
+def _deliver(events: list[Event]) -> None:
+    """Hand the events to their callers, each caller's in one piece, and empty the list."""
+    by_sink: dict[Any, list[Event]] = {}
+    for event in events:
+        sink = event.request.sink
+        if (batch := by_sink.get(sink)) is None:
+            by_sink[sink] = [event]
+        else:
+            batch.append(event)
+        if event.last:
+            event.request.sink = None  # Unread events would otherwise keep themselves alive.
+    events.clear()
+    while by_sink:
+        sink, batch = by_sink.popitem()
+        sink.push(batch)
+
+
+_OWN_THREADS = {
+    f"omni-{name}"
+    for name in ("loop", "waiter", "relay", "inline", "watchdog", "sampler", "writer", "stores")
+}
+_process_id = os.getpid()
+
+
+def _after_fork() -> None:
+    global _process_id
+    _process_id = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

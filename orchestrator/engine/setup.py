@@ -1,0 +1,43 @@
+"""All that an engine is started with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.config.resources.placement import Placement, WorkerPlace
+from orchestrator.engine.workers.loader import OnFiles, Timeouts
+from orchestrator.errors import OmniError
+from orchestrator.metrics.recorder import Wishes
+
+if TYPE_CHECKING:
+    from orchestrator.transport.curve import Keys
+
+# Brings agents to the port that it is given, for as long as its context lasts. Any thread may call
+# the function that it is also given, to end the start with an error.
+Recruiter = Callable[[int, Callable[[OmniError], None]], AbstractContextManager[object]]
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Makes the engine a master, which agents on other hosts join."""
+
+    keys: Keys
+    address: str
+    port: int
+    awaited: tuple[WorkerPlace, ...]  # The replicas that the start waits for.
+    recruiter: Recruiter
+
+
+@dataclass(frozen=True)
+class Setup:
+    pipeline: Pipeline
+    placement: Placement  # Of this machine's workers.
+    timeouts: Timeouts
+    wishes: Wishes = field(default_factory=Wishes)
+    cluster: Cluster | None = None
+    check_only: bool = False
+    on_files: OnFiles | None = None  # Called on the loop.

@@ -1,0 +1,131 @@
+"""A handle on one worker: a process of this machine, or a thread."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from orchestrator.engine.workers.failures import log
+from orchestrator.engine.workers.process import OnExit, WorkerProcess, start_thread
+from orchestrator.wire.messages import Report, Stop, ToWorker
+
+
+class Line(Protocol):
+    """The orchestrator's end of one worker's channels."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What the worker needs to connect."""
+
+    def launched(self) -> None:
+        """The worker's process has started, with whatever it inherits, and can be connected to."""
+
+    def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Handle(Protocol):
+    is_process: bool  # Of this machine.
+
+    @property
+    def pid(self) -> int | None: ...
+
+    def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None: ...
+
+    def terminate(self) -> None:
+        """Interrupt the stage's code, and let it close."""
+
+    def kill(self) -> None: ...
+
+    def join(self, seconds: float | None) -> bool:
+        """Wait for its end, and say whether it came."""
+
+    def close(self) -> None:
+        """Free the channels."""
+
+
+def ask_to_stop(handle: Handle) -> None:
+    handle.send([Stop()], [Stop()])
+
+
+class ProcessHandle:
+    is_process = True
+
+    def __init__(self, line: Line, process: WorkerProcess) -> None:
+        self.pid = process.pid
+        self._line = line
+        self._process = process
+
+    def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None:
+        self._line.send(inbox, control)
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def join(self, seconds: float | None) -> bool:
+        return self._process.join(seconds)
+
+    def close(self) -> None:
+        self._line.close()
+
+
+class ThreadHandle:
+    """An inline stage. A thread can't be killed, only asked."""
+
+    is_process = False
+
+    def __init__(
+        self,
+        epoch: int,
+        on_report: Callable[[Report], object],
+        on_exit: OnExit,
+        turn: threading.Lock,
+    ) -> None:
+        from orchestrator.transport.link import ThreadLink
+
+        self.pid = os.getpid()
+        self._link = ThreadLink(on_report)
+        self._thread = start_thread(lambda: on_exit(self._live(epoch, turn)), "omni-inline")
+
+    def _live(self, epoch: int, turn: threading.Lock) -> str:
+        from orchestrator.worker.accelerator import free_memory
+        from orchestrator.worker.main import Life
+
+        life = Life(self._link, epoch, turn)
+        try:
+            life.run()
+        except BaseException as error:
+            log.warning("an inline stage ended with %r", error)  # Its text may quote a prompt.
+            return f"ended with {type(error).__name__}"
+        finally:
+            ask_to_stop(self)
+            if life.listener is not None:
+                life.listener.join()
+            self._link.close()
+            free_memory()
+        return "stopped"
+
+    def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None:
+        if control:
+            self._link.deliver(control, control=True)
+        if inbox:
+            self._link.deliver(inbox, control=False)
+
+    def terminate(self) -> None:
+        ask_to_stop(self)
+
+    kill = terminate
+
+    def join(self, seconds: float | None) -> bool:
+        if self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,58 @@
+"""This machine, as the host of workers."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from orchestrator.config.graph import Pipeline
+from orchestrator.engine.workers.handles import Handle, Line, ProcessHandle, ThreadHandle
+from orchestrator.engine.workers.process import Family, OnExit, WorkerProcess
+from orchestrator.engine.workers.replicas import Replica, assignment, host_name
+from orchestrator.wire import messages as m
+
+
+class LocalHost:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        family: Family,
+        open_line: Callable[[Replica], Line],
+        arena: m.ArenaSpec,
+        post: Callable[[Any], object],
+    ) -> None:
+        self.name = host_name()
+        self._pipeline = pipeline
+        self._family = family
+        self._open_line = open_line
+        self._arena = arena
+        self._post = post
+        self._inline_turn = threading.Lock()
+
+    def launch(self, replica: Replica, on_exit: OnExit) -> Handle:
+        spec, place, epoch = replica.spec, replica.place, replica.epoch
+        if place.inline:
+            return ThreadHandle(epoch, self._post, on_exit, self._inline_turn)
+        line = self._open_line(replica)
+        try:
+            process = WorkerProcess(
+                self._family, spec, place, epoch, line.settings, self._arena.fd, on_exit
+            )
+        except OSError:
+            line.close()
+            raise
+        line.launched()
+        return ProcessHandle(line, process)
+
+    def assignment(self, replica: Replica) -> m.Assign:
+        return assignment(replica.spec, replica.place, self._pipeline)
+
+    def own_arguments(self) -> dict[str, Any]:
+        return {}
+
+    def arena(self) -> m.ArenaSpec:
+        return self._arena
+
+    def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
+        pass

@@ -1,0 +1,194 @@
+"""Worker processes: starting one, learning why it ended, and leaving none of them behind."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.graph import StageSpec
+from orchestrator.config.resources.placement import WorkerPlace
+from orchestrator.connectors.pool import portable
+from orchestrator.engine.workers import reaper
+from orchestrator.engine.workers.failures import log
+from orchestrator.engine.workers.relay import Relay
+
+_BOOT = str(Path(__file__).parents[2] / "worker" / "boot.py")
+_SIGKILL = 9
+# Ctrl-C is for the orchestrator alone.
+_APART: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
+
+OnExit = Callable[[str], None]  # Takes the cause, and is called on another thread.
+
+
+class Family:
+    """A private folder, and the reaper that outlives this process to clear up its workers."""
+
+    def __init__(self) -> None:
+        self.folder = tempfile.mkdtemp(prefix="omni-run-")
+        self.mark = f"{self.folder}:"  # How the mark of each of its workers begins.
+        self.ending = False  # Then one search for strays serves all the workers.
+        self.before_requests = False  # Until then, what workers print can quote no prompt.
+        # A worker's replacement starts as the first did, whatever the program has changed since.
+        self.environment = dict(os.environ)
+        self.search_path = [os.path.abspath(entry) for entry in sys.path]
+        self.cwd = ""
+        with suppress(FileNotFoundError):
+            self.cwd = os.getcwd()
+        self._reaper: subprocess.Popen[bytes] | None = None
+        self._lifeline = -1
+        _FAMILIES.add(self)
+
+    def lifeline(self) -> int:
+        """The reaper's pipe."""
+        if self._reaper is None:
+            reading, self._lifeline = os.pipe()
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-I", "-S", reaper.__file__, self.folder, *self.search_path],
+                stdin=reading,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                **_APART,
+            )
+            os.close(reading)
+        return self._lifeline
+
+    def tell(self, pid: int) -> None:
+        """A worker has started; or, with its id below zero, ended."""
+        with suppress(OSError):
+            os.write(self._lifeline, b"%+d\n" % pid)
+
+    def cut_lifeline(self) -> None:
+        if self._lifeline >= 0:
+            lifeline, self._lifeline = self._lifeline, -1
+            os.close(lifeline)
+
+    def close(self) -> None:
+        self.cut_lifeline()
+        if self._reaper is not None:
+            self._reaper.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class WorkerProcess:
+    def __init__(
+        self,
+        family: Family,
+        spec: StageSpec,
+        place: WorkerPlace,
+        epoch: int,
+        link: dict[str, Any],
+        arena: int,
+        on_exit: OnExit,
+    ) -> None:
+        """`arena` is a descriptor for it to inherit, or -1."""
+        self._family = family
+        self._label = spec.label
+        self._mark = f"{family.mark}{epoch};"
+        lifeline = family.lifeline()
+        # A worker that names itself to the reaper is safe even if we die while starting it.
+        inherited = {} if portable() else {"reaper": lifeline}
+        inherited |= {"arena": arena} if arena >= 0 else {}
+        own_path = filter(None, place.env.get("PYTHONPATH", "").split(os.pathsep))
+        path = None if spec.runtime.python else [*own_path, *family.search_path]
+        settings = {"epoch": epoch, "label": spec.label, "link": link, "path": path, **inherited}
+        env = {**family.environment, **place.env, "OMNI_RUN_WORKER": json.dumps(settings)}
+        env.pop("OMNI_RUN_TOKEN", None)
+        env[reaper.MARKS] = env.get(reaper.MARKS, "") + self._mark
+        title = ascii(spec.label)[1:-1]  # For `ps`.
+        self._process = subprocess.Popen(
+            [spec.runtime.python or sys.executable, "-uXfaulthandler", _BOOT, title],
+            env=env,
+            cwd=family.cwd if os.path.isdir(family.cwd) else None,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
+            pass_fds=(*inherited.values(), *link.get("fds", ())),
+            **_APART,
+        )
+        self.pid = self._process.pid
+        if "reaper" not in inherited:
+            family.tell(self.pid)
+        assert self._process.stdout is not None
+        self._output = Relay(self._process.stdout)
+        self._oom_kills = _oom_kills()
+        self._relay = start_thread(self._output.run, "omni-relay")
+        self._waiter = start_thread(lambda: self._attend(on_exit), "omni-waiter")
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            reaper.kill_all(reaper.families([self.pid]))
+
+    def join(self, seconds: float | None) -> bool:
+        self._waiter.join(seconds)
+        return not self._waiter.is_alive()
+
+    def _attend(self, on_exit: OnExit) -> None:
+        on_exit(self._await_exit())
+        if not self._family.ending:
+            reaper.kill_all(reaper.marked(self._mark))
+
+    def _await_exit(self) -> str:
+        status = self._process.wait()
+        reaper.signal_group(self.pid, "SIGKILL")
+        self._family.tell(-self.pid)
+        self._relay.join(0.2)  # A child that left the group may still hold the pipe.
+        if status >= 0:
+            cause = f"exited with code {status}"
+        elif -status != _SIGKILL:
+            names = {each.value: each.name for each in signal.Signals}
+            cause = f"was killed by {names.get(-status, f'signal {-status}')}"
+        elif _oom_kills() > self._oom_kills:
+            cause = "was killed by SIGKILL, most likely because the machine ran out of memory"
+        else:
+            cause = "was killed by SIGKILL, sent by a user or for being out of memory"
+        if lines := self._output.last_lines():
+            quoted = "The last lines that it printed:\n" + "\n".join(f"  {x}" for x in lines)
+            if self._family.before_requests:
+                return f"{cause}\n{quoted}"
+            # The cause goes to every caller that waits on this worker, and these may be strangers.
+            if status and not self._family.ending:
+                log.warning("%s: a worker has ended. %s", self._label, quoted)
+        return cause
+
+
+def start_thread(target: Callable[[], None], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def _oom_kills() -> int:
+    with suppress(OSError), open("/proc/vmstat") as counters:
+        for line in counters:
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
+def _after_fork() -> None:
+    """A forked child that held the pipe open would keep the workers alive."""
+    for family in _FAMILIES:
+        family.cut_lifeline()
+
+
+_FAMILIES = weakref.WeakSet[Family]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

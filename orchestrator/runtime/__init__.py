@@ -1,1 +1,0 @@
-"""The event loop, and the workers' start, supervision and end."""

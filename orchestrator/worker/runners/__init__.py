@@ -1,0 +1,1 @@
+"""The loops that run a stage on requests: one for calls, and one for steps."""

@@ -1,0 +1,68 @@
+"""Runs the real command in the current folder, and reads what it leaves."""
+
+import io
+import json
+import subprocess
+import sys
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+
+from orchestrator.cli.main import main
+from support import STAGE_FOLDER
+
+STAGES = STAGE_FOLDER / "cli_stages.py"
+COMMAND = [sys.executable, "-m", "orchestrator"]
+ALWAYS = ["report.html", "results.jsonl", "run.json"]
+
+
+def pipeline(*names, **keys):
+    """Writes a chain of `cli_stages`, all of them final."""
+    stages = [{"stage_type": f"{STAGES}:{name}", "final_output": True} | keys for name in names]
+    Path("my.yaml").write_text(json.dumps({"stage_args": stages}))
+    return "my.yaml"
+
+
+def prompts(*lines, name="prompts.txt"):
+    Path(name).write_text("\n".join(lines))
+    return name
+
+
+def omni_run(*words, status=0, command=COMMAND, **options):
+    done = subprocess.run([*command, *words], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    assert "orchestrator/cli/" not in done.stderr, "a traceback of ours"
+    return done
+
+
+def run_here(*words, status=0):
+    """The same without a new interpreter, where signals and descriptors do not matter."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        returned = main(words)
+    assert returned == status, err.getvalue()
+    return subprocess.CompletedProcess(words, returned, out.getvalue(), err.getvalue())
+
+
+@contextmanager
+def started(*words, command=COMMAND, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    with subprocess.Popen([*command, *words], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def results(folder="out"):
+    return [json.loads(line) for line in Path(folder, "results.jsonl").read_text().splitlines()]
+
+
+def files(folder="out"):
+    return sorted(str(p.relative_to(folder)) for p in Path(folder).rglob("*") if p.is_file())
+
+
+def calls():
+    """What `shout` has been asked since the last look."""
+    log = Path("calls.log")
+    asked = log.read_text().replace("'", "").split() if log.exists() else []
+    log.unlink(missing_ok=True)
+    return asked
