@@ -6,20 +6,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from orchestrator.server import page
-from orchestrator.server.gate import Gate
-from orchestrator.server.live.lobby import Lobby
-from orchestrator.server.routes import (
-    admin,
-    audio,
-    chat,
-    completions,
-    images,
-    operations,
-    pipeline,
-    videos,
-)
-from orchestrator.server.routing import Endpoint, Routes
-from orchestrator.server.service import Service
+from orchestrator.server.http.middleware import Gate
+from orchestrator.server.http.routing import Endpoint, Routes
+from orchestrator.server.openai import audio, chat, completions, images, videos
+from orchestrator.server.routes import admin, operations, pipeline
+from orchestrator.server.sessions.endpoint import Lobby
+from orchestrator.server.state import Service
 
 _ROUTES: dict[str, Endpoint] = {
     "POST /v1/pipeline/generate": pipeline.generate,

@@ -13,7 +13,7 @@ from orchestrator.api.options import Options
 from orchestrator.engine.loop import Engine
 from orchestrator.errors import suggest
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.shape import Shape
+from orchestrator.server.pipeline_info import Shape
 from orchestrator.server.transcripts import Transcripts
 
 _INLINE_TURN = threading.Lock()  # Few libraries can import or load on two threads of a process.

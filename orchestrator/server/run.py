@@ -17,11 +17,11 @@ import uvloop
 from orchestrator.engine.workers import descriptors
 from orchestrator.errors import OmniError
 from orchestrator.server.app import create_app
-from orchestrator.server.connection import HttpConnection, SocketConnection
 from orchestrator.server.errors import log
+from orchestrator.server.http.connection import HttpConnection, SocketConnection
 from orchestrator.server.models import Model
-from orchestrator.server.service import Service
 from orchestrator.server.settings import Settings
+from orchestrator.server.state import Service
 
 _BACKLOG = 4096
 _DESCRIPTORS = 65536  # Under the usual limit, a crowd of connections would leave the engines none.

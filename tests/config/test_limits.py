@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.batch.prompts import base
 from orchestrator.config import limits
-from orchestrator.server import json_limits
+from orchestrator.server.payloads import json_limits
 from orchestrator.wire import codec
 from support import ROOT
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.server import json_limits
-from orchestrator.server.json_limits import MAX_CONTAINERS_AND_KEYS, MAX_VALUES
+from orchestrator.server.payloads import json_limits
+from orchestrator.server.payloads.json_limits import MAX_CONTAINERS_AND_KEYS, MAX_VALUES
 from support.live import opened
 from support.server import pipeline, refusal, serving, stage
 

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from orchestrator import Audio, Video
-from orchestrator.server.responses import encode
+from orchestrator.server.http.responses import encode
+from orchestrator.server.payloads.sources import Sources
+from orchestrator.server.payloads.values import Values, to_json
 from orchestrator.server.settings import Settings
-from orchestrator.server.sources import Sources
-from orchestrator.server.values import Values, to_json
 from support.server import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
 INLINE = {"runtime": {"process": False}}

@@ -8,7 +8,7 @@ import wave
 import openai
 import pytest
 
-from orchestrator.server.routes.texts import finish_reason, usage
+from orchestrator.server.openai.texts import finish_reason, usage
 from support.server import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -7,7 +7,7 @@ from importlib import resources
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.server.routing import no_such_path
+from orchestrator.server.http.routing import no_such_path
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _FILES = {

@@ -1,1 +1,1 @@
-"""The HTTP routes. Each module has a `router`."""
+"""The routes that are not OpenAI's: any pipeline, health and metrics, and the admin routes."""

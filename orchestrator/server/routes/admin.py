@@ -15,11 +15,11 @@ from starlette.responses import Response
 from orchestrator.api.async_omni import AsyncOmni
 from orchestrator.api.params import LoRARequest
 from orchestrator.server.errors import ApiError, invalid, not_found
-from orchestrator.server.fields import Fields, fields_of, query_of
-from orchestrator.server.prompts import adapter_id
-from orchestrator.server.responses import json_response
-from orchestrator.server.service import IS_ADMIN, service_of
-from orchestrator.server.values import to_json
+from orchestrator.server.http.body import Fields, fields_of, query_of
+from orchestrator.server.http.responses import json_response
+from orchestrator.server.payloads.prompts import adapter_id
+from orchestrator.server.payloads.values import to_json
+from orchestrator.server.state import IS_ADMIN, service_of
 
 _Action = Callable[[AsyncOmni, Fields], Awaitable[dict[str, Any]]]
 

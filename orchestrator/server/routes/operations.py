@@ -10,9 +10,9 @@ from starlette.responses import Response
 
 from orchestrator.media.decoding import KINDS
 from orchestrator.server.health import SERVING, health_of, worst
+from orchestrator.server.http.responses import json_response
 from orchestrator.server.models import Model
-from orchestrator.server.responses import json_response
-from orchestrator.server.service import Service, service_of
+from orchestrator.server.state import Service, service_of
 
 
 async def list_models(request: Request) -> Response:

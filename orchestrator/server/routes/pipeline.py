@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.api.outputs import OmniRequestOutput
-from orchestrator.server.fields import json_body
-from orchestrator.server.responses import event_stream, json_response
-from orchestrator.server.service import reader_of, service_of
-from orchestrator.server.values import json_form
+from orchestrator.server.http.body import json_body
+from orchestrator.server.http.responses import event_stream, json_response
+from orchestrator.server.payloads.values import json_form
+from orchestrator.server.state import reader_of, service_of
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):

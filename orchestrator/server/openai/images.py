@@ -16,10 +16,10 @@ from starlette.responses import Response
 
 from orchestrator.media.encoding import IMAGE_FORMATS, encode_image, image_url
 from orchestrator.server.errors import invalid
-from orchestrator.server.fields import Fields, fields_of
-from orchestrator.server.orders import Order
-from orchestrator.server.parts import Part, cannot_serve, collect
-from orchestrator.server.responses import event_stream, json_response
+from orchestrator.server.http.body import Fields, fields_of
+from orchestrator.server.http.responses import event_stream, json_response
+from orchestrator.server.openai.builder import Order
+from orchestrator.server.openai.parts import Part, cannot_serve, collect
 
 _Copies = Annotated[int, msgspec.Meta(ge=1, le=10)]
 _Quality = Annotated[int, msgspec.Meta(ge=0, le=100)]

@@ -16,11 +16,11 @@ from starlette.responses import Response
 from orchestrator.media.admission import is_for_listening
 from orchestrator.media.audio_formats import AUDIO_FORMATS, PCM_RATE, AudioEncoder, encode_audio
 from orchestrator.server.errors import invalid
-from orchestrator.server.fields import Fields, Filled, Upload, fields_of
-from orchestrator.server.orders import Order, find_model
-from orchestrator.server.parts import Part, cannot_serve, collect
-from orchestrator.server.responses import Streamed, event_stream, json_response
-from orchestrator.server.shape import Shape
+from orchestrator.server.http.body import Fields, Filled, Upload, fields_of
+from orchestrator.server.http.responses import Streamed, event_stream, json_response
+from orchestrator.server.openai.builder import Order, find_model
+from orchestrator.server.openai.parts import Part, cannot_serve, collect
+from orchestrator.server.pipeline_info import Shape
 from orchestrator.wire.merge import merge
 from orchestrator.wire.values import Audio
 

@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from orchestrator.server.errors import ApiError
-from orchestrator.server.live.uploads import Budget, Kept, Uploads
+from orchestrator.server.sessions.uploads import Budget, Kept, Uploads
 from support import PATIENCE_S, until
 from support.live import of_type, opened, stage, until_empty
 from support.server import b64, pipeline, png, serving

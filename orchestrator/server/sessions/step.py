@@ -10,13 +10,13 @@ from msgspec import UNSET
 
 from orchestrator.api.async_omni import AsyncSession
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.live import messages
-from orchestrator.server.live.microphone import Microphone
-from orchestrator.server.live.presenter import Presenter
-from orchestrator.server.live.uploads import Uploads
 from orchestrator.server.models import Model
-from orchestrator.server.service import Service
-from orchestrator.server.values import TYPE
+from orchestrator.server.payloads.values import TYPE
+from orchestrator.server.sessions import messages
+from orchestrator.server.sessions.microphone import Microphone
+from orchestrator.server.sessions.serializer import Presenter
+from orchestrator.server.sessions.uploads import Uploads
+from orchestrator.server.state import Service
 from orchestrator.wire.chat import MEDIA
 from orchestrator.wire.values import Audio
 

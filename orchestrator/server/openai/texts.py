@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.server.fields import Fields
-from orchestrator.server.orders import Order
+from orchestrator.server.http.body import Fields
+from orchestrator.server.openai.builder import Order
 
 Meta = dict[str, Any]
 # The last two are vLLM's, for an answer that is not whole.

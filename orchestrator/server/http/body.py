@@ -15,8 +15,8 @@ from starlette.requests import Request
 
 from orchestrator.server.capacity import Ticket
 from orchestrator.server.errors import invalid
-from orchestrator.server.json_limits import parsed_size
-from orchestrator.server.service import BODY, TICKET
+from orchestrator.server.payloads.json_limits import parsed_size
+from orchestrator.server.state import BODY, TICKET
 
 _REQUIRED: Any = object()
 _MOST_FORM_FIELDS = 200

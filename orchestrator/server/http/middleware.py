@@ -16,10 +16,11 @@ from starlette.websockets import WebSocket
 
 from orchestrator.server.capacity import Ticket
 from orchestrator.server.errors import ApiError, explain, too_large
-from orchestrator.server.guards import Guards
-from orchestrator.server.responses import error_response
-from orchestrator.server.routing import Routes
-from orchestrator.server.service import (
+from orchestrator.server.http.auth import Guards
+from orchestrator.server.http.responses import error_response
+from orchestrator.server.http.routing import Routes
+from orchestrator.server.settings import Settings
+from orchestrator.server.state import (
     ARRIVED,
     BODY,
     IS_ADMIN,
@@ -29,7 +30,6 @@ from orchestrator.server.service import (
     TICKET,
     Service,
 )
-from orchestrator.server.settings import Settings
 
 _SLOWEST_UPLOAD = 16 * 2**10  # Bytes a second, after the first `stall_timeout`.
 _CLIENT_LEFT = 499

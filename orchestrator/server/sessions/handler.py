@@ -16,14 +16,14 @@ from starlette.websockets import WebSocket
 
 from orchestrator.api.async_omni import AsyncSession
 from orchestrator.server.errors import ApiError, conflict, draining, explain, overloaded
-from orchestrator.server.json_limits import parsed_size
-from orchestrator.server.live import messages
-from orchestrator.server.live.presenter import Presenter
-from orchestrator.server.live.step import Step
-from orchestrator.server.live.transport import Gone, Socket
-from orchestrator.server.live.uploads import Budget, Uploads, decode_upload
 from orchestrator.server.models import Model
-from orchestrator.server.service import service_of
+from orchestrator.server.payloads.json_limits import parsed_size
+from orchestrator.server.sessions import messages
+from orchestrator.server.sessions.serializer import Presenter
+from orchestrator.server.sessions.socket import Gone, Socket
+from orchestrator.server.sessions.step import Step
+from orchestrator.server.sessions.uploads import Budget, Uploads, decode_upload
+from orchestrator.server.state import service_of
 
 _LOADING_POLL_S = 0.1
 

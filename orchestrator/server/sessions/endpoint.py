@@ -8,9 +8,9 @@ from collections import defaultdict
 from starlette.websockets import WebSocket
 
 from orchestrator.server.errors import overloaded
-from orchestrator.server.live.client import Client
-from orchestrator.server.live.transport import Socket
-from orchestrator.server.live.uploads import Budget
+from orchestrator.server.sessions.handler import Client
+from orchestrator.server.sessions.socket import Socket
+from orchestrator.server.sessions.uploads import Budget
 from orchestrator.server.settings import Settings
 
 _SUBPROTOCOL = "omni-run"

@@ -11,8 +11,8 @@ from typing import Any
 from orchestrator.media.admission import InputMedia, check_media, is_for_listening
 from orchestrator.media.probe import kinds_in
 from orchestrator.server.errors import client_error, conflict, invalid, overloaded, too_large
-from orchestrator.server.live.messages import Upload
-from orchestrator.server.values import Values
+from orchestrator.server.payloads.values import Values
+from orchestrator.server.sessions.messages import Upload
 from orchestrator.wire.values import Audio, Video
 
 _MOST_FILES = 64

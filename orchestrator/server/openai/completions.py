@@ -13,11 +13,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.server.errors import invalid
-from orchestrator.server.fields import Count, Fields, fields_of
-from orchestrator.server.orders import MOST_COPIES, Order
-from orchestrator.server.parts import Part, collect
-from orchestrator.server.responses import event_stream, json_response
-from orchestrator.server.routes import texts
+from orchestrator.server.http.body import Count, Fields, fields_of
+from orchestrator.server.http.responses import event_stream, json_response
+from orchestrator.server.openai import texts
+from orchestrator.server.openai.builder import MOST_COPIES, Order
+from orchestrator.server.openai.parts import Part, collect
 
 
 async def complete(request: Request) -> Response:

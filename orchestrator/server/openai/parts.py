@@ -12,7 +12,7 @@ from typing import Any
 from orchestrator.api.async_omni import OutputStream
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.server.errors import ApiError
-from orchestrator.server.shape import StageShape
+from orchestrator.server.pipeline_info import StageShape
 from orchestrator.wire.merge import merge, type_of
 
 Targets = dict[str, list[StageShape]]

@@ -13,9 +13,9 @@ import numpy as np
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.errors import RequestFailed
 from orchestrator.media.encoding import channels_of, pcm
-from orchestrator.server.live.movie import Movie
-from orchestrator.server.parts import News
-from orchestrator.server.values import json_form
+from orchestrator.server.openai.parts import News
+from orchestrator.server.payloads.values import json_form
+from orchestrator.server.sessions.video_stream import Movie
 from orchestrator.wire.values import Audio, Video
 
 Send = Callable[..., Awaitable[None]]

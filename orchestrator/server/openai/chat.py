@@ -16,14 +16,14 @@ from starlette.responses import Response
 from orchestrator.media.audio_formats import AUDIO_FORMATS, AudioEncoder, encode_audio
 from orchestrator.media.encoding import image_url
 from orchestrator.server.errors import invalid
-from orchestrator.server.fields import Count, Fields, fields_of
+from orchestrator.server.http.body import Count, Fields, fields_of
+from orchestrator.server.http.responses import event_stream, json_response
 from orchestrator.server.models import Model
-from orchestrator.server.orders import Order, find_model
-from orchestrator.server.parts import Part, Whole, collect
-from orchestrator.server.responses import event_stream, json_response
-from orchestrator.server.routes import texts
-from orchestrator.server.routes.audio import give_voice
-from orchestrator.server.shape import Shape
+from orchestrator.server.openai import texts
+from orchestrator.server.openai.audio import give_voice
+from orchestrator.server.openai.builder import Order, find_model
+from orchestrator.server.openai.parts import Part, Whole, collect
+from orchestrator.server.pipeline_info import Shape
 from orchestrator.server.transcripts import LIFETIME_S, Transcripts
 
 _KINDS = ("text", "audio", "image")

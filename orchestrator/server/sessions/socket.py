@@ -10,7 +10,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from websockets import CloseCode
 
 from orchestrator.server.errors import ApiError
-from orchestrator.server.responses import encode
+from orchestrator.server.http.responses import encode
 
 _CLOSE_CODES = {
     None: CloseCode.NORMAL_CLOSURE,

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from starlette.requests import HTTPConnection
 
 from orchestrator.server.capacity import Capacity, Ticket
-from orchestrator.server.exposition import Exposition
 from orchestrator.server.jobs import Jobs
 from orchestrator.server.models import Model, Registry
-from orchestrator.server.prompts import Reader
+from orchestrator.server.payloads.prompts import Reader
+from orchestrator.server.payloads.sources import Sources
+from orchestrator.server.prometheus import Exposition
 from orchestrator.server.settings import Settings
-from orchestrator.server.sources import Sources
 
 SERVICE, TICKET, BODY, IS_ADMIN = "omni.service", "omni.ticket", "omni.body", "omni.is_admin"
 """The keys that the gate adds to a scope. Only a POST has a body, and only work a ticket."""

@@ -16,13 +16,13 @@ from starlette.responses import Response
 
 from orchestrator.media.encoding import mp4
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.fields import Fields, Upload, fields_of, query_of
+from orchestrator.server.http.body import Fields, Upload, fields_of, query_of
+from orchestrator.server.http.responses import Streamed, json_response
 from orchestrator.server.jobs import Job
-from orchestrator.server.orders import Order
-from orchestrator.server.parts import Part, Whole, cannot_serve
-from orchestrator.server.responses import Streamed, json_response
-from orchestrator.server.routes.images import give_size, read_prompt
-from orchestrator.server.service import TICKET, service_of
+from orchestrator.server.openai.builder import Order
+from orchestrator.server.openai.images import give_size, read_prompt
+from orchestrator.server.openai.parts import Part, Whole, cannot_serve
+from orchestrator.server.state import TICKET, service_of
 
 _USUAL_FPS = 16
 _BLOCK = 2**18

@@ -18,7 +18,7 @@ from orchestrator.media.decoding import KINDS, decode_file
 from orchestrator.media.encoding import FORMATS
 from orchestrator.media.files import Budget, Charge
 from orchestrator.server.errors import client_error, invalid
-from orchestrator.server.sources import Sources, from_base64
+from orchestrator.server.payloads.sources import Sources, from_base64
 from orchestrator.wire import records
 from orchestrator.wire.merge import type_of
 

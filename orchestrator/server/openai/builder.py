@@ -13,11 +13,11 @@ from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
 from orchestrator.errors import InvalidRequest, suggest
 from orchestrator.server.capacity import Ticket
 from orchestrator.server.errors import invalid, log
-from orchestrator.server.fields import Fields
+from orchestrator.server.http.body import Fields
 from orchestrator.server.models import Model
-from orchestrator.server.parts import Part, Targets, cannot_serve, interleave, parts_of
-from orchestrator.server.service import TICKET, reader_of, service_of
-from orchestrator.server.shape import Shape, StageShape
+from orchestrator.server.openai.parts import Part, Targets, cannot_serve, interleave, parts_of
+from orchestrator.server.pipeline_info import Shape, StageShape
+from orchestrator.server.state import TICKET, reader_of, service_of
 
 MOST_COPIES = 64
 _ABOUT_THE_CALLER = ("user", "safety_identifier", "metadata", "service_tier")

@@ -5,7 +5,7 @@ import pytest
 from live_stages import segment
 
 from orchestrator import Audio, Video
-from orchestrator.server.live.movie import RATE, Movie
+from orchestrator.server.sessions.video_stream import RATE, Movie
 from support.live import decode
 
 

@@ -17,7 +17,7 @@ from av.video.frame import PictureType
 from numpy.typing import NDArray
 
 from orchestrator.media import encoding
-from orchestrator.server.live.fragments import Sample, fragment, length_prefixed
+from orchestrator.server.sessions.fragments import Sample, fragment, length_prefixed
 from orchestrator.wire.values import Audio, Video
 
 RATE = 48000

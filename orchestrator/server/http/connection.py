@@ -17,7 +17,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from websockets import CloseCode
 
 from orchestrator.server.errors import ApiError
-from orchestrator.server.service import ARRIVED, ON_LEAVE, SERVICE, SHED, Service
+from orchestrator.server.state import ARRIVED, ON_LEAVE, SERVICE, SHED, Service
 
 _LONGEST_HEAD = 64 * 2**10
 _SMALL_BODY = 16 * 2**10

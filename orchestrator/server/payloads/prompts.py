@@ -21,8 +21,8 @@ from orchestrator.media.admission import check_media, media_in
 from orchestrator.media.decoding import KINDS
 from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.shape import Shape
-from orchestrator.server.values import TYPE, Values, is_slight, member
+from orchestrator.server.payloads.values import TYPE, Values, is_slight, member
+from orchestrator.server.pipeline_info import Shape
 from orchestrator.wire.chat import (
     MEDIA,
     is_chat,

@@ -1,0 +1,1 @@
+"""HTTP itself: connections, authentication, admission, request bodies and responses."""
