@@ -14,8 +14,8 @@ from orchestrator.api.params import LoRARequest
 from orchestrator.api.pending import Pending
 from orchestrator.config.arguments import check_stage_arguments
 from orchestrator.config.contents import existing_paths
-from orchestrator.engine.control.replay_log import TAGS, Entry
-from orchestrator.engine.control.rpc import Operation, Outcome, Procedure, failure
+from orchestrator.engine.control.replay_log import TAGS, UserCall
+from orchestrator.engine.control.rpc import Operation, RpcCall, RpcResult, failure
 from orchestrator.engine.control.source_files import SourceFiles
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.metrics.plan import admit
@@ -61,8 +61,8 @@ def collective_rpc(
     except CodecError as error:
         raise InvalidRequest(str(error)) from None
     values = [*args, *kwargs.values()]
-    entry = Entry(
-        Procedure(name, Result(payload, payload.size, leases), callable(method)),
+    entry = UserCall(
+        RpcCall(name, Result(payload, payload.size, leases), callable(method)),
         positions,
         SourceFiles(existing_paths(values), read_only=name == "update_weights"),
         frozenset(kwargs).union(*map(_names_in, values)),
@@ -93,7 +93,7 @@ def forget_replay(self: Front, key: Hashable) -> Pending[bool]:
 
     def forget() -> Operation[bool]:
         yield from ()
-        return self._engine.controller.journal.forget_key(key)
+        return self._engine.controller.replay_log.forget_key(key)
 
     _check_key(key)
     return Pending(self._engine.operate(forget()), bool)
@@ -155,13 +155,13 @@ def list_loras(self: Front) -> Pending[list[int]]:
     """The ids of the adapters that are loaded."""
     controller, added = self._engine.controller, self._engine.adapters.added
 
-    def ask() -> Operation[tuple[list[int], list[Outcome]]]:
-        outcomes = yield from controller.everywhere(Procedure.of("list_loras"))
+    def ask() -> Operation[tuple[list[int], list[RpcResult]]]:
+        outcomes = yield from controller.everywhere(RpcCall.of("list_loras"))
         if error := failure("list_loras", outcomes):
             raise error
         return list(added), outcomes
 
-    def ids(found: tuple[list[int], list[Outcome]]) -> list[int]:
+    def ids(found: tuple[list[int], list[RpcResult]]) -> list[int]:
         listed = (ids for outcome in found[1] for ids in rank_values(outcome))
         return sorted({*found[0], *(each for ids in listed for each in ids or ())})
 
@@ -188,10 +188,10 @@ def reload(self: Front, stage_id: int | str, **engine_args: Any) -> Pending[None
     startup, number = self._engine.startup, self._stages[position].stage_id
     traits = startup.loader.traits[number]
     changes = check_stage_arguments(startup.pipeline, number, traits, engine_args)
-    orders = startup.loader.orders
+    orders = startup.loader.configs
     arguments = {spec.stage_id: orders[at].engine_args for at, spec in enumerate(self._stages)}
     admit(startup.pipeline, self._placement, arguments | {number: arguments[number] | changes})
-    return _in_turn(self, self._engine.controller.restarts.reload(position, changes), _nothing)
+    return _in_turn(self, self._engine.controller.reloader.reload(position, changes), _nothing)
 
 
 def positions_of(front: Front, stages: Stages) -> list[int]:
@@ -207,7 +207,7 @@ def positions_of(front: Front, stages: Stages) -> list[int]:
     return list(dict.fromkeys(known[stage] for stage in named))
 
 
-def by_stage(outcomes: list[Outcome], positions: Sequence[int]) -> list[list[Any]]:
+def by_stage(outcomes: list[RpcResult], positions: Sequence[int]) -> list[list[Any]]:
     ordered = sorted(outcomes, key=lambda each: each.replica.place.replica)
     return [
         [value for each in ordered if each.replica.position == at for value in rank_values(each)]
@@ -215,7 +215,7 @@ def by_stage(outcomes: list[Outcome], positions: Sequence[int]) -> list[list[Any
     ]
 
 
-def rank_values(outcome: Outcome) -> list[Any]:
+def rank_values(outcome: RpcResult) -> list[Any]:
     if outcome.values is None:
         return [None] * outcome.replica.spec.runtime.group_size
     try:

@@ -125,7 +125,7 @@ class Front:
         """Have `callback` called, on another thread, whenever a worker dies or is given up."""
         if not callable(callback):
             raise TypeError(f"on_failure takes a function, not {callback!r}")
-        self._engine.announcer.callbacks.append(callback)
+        self._engine.notifier.callbacks.append(callback)
         return callback
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from orchestrator.config.load import load_pipeline
 from orchestrator.config.resources.placement import Placement, place
 from orchestrator.engine.loop import Engine
 from orchestrator.engine.setup import Setup
-from orchestrator.engine.workers.loader import OnFiles, Timeouts
+from orchestrator.engine.workers.loader import OnFiles, StartTimeouts
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.metrics.recorder import Wishes
 
@@ -30,7 +30,7 @@ _FOR_STAGES = (
 
 class Options(msgspec.Struct, frozen=True):
     pipeline: Pipeline
-    timeouts: Timeouts
+    timeouts: StartTimeouts
     wishes: Wishes
     profile_dir: str
     master: cluster.Master | cluster.OnRay | None
@@ -46,8 +46,8 @@ class Options(msgspec.Struct, frozen=True):
             raise ConfigError(f"there is no worker_backend {backend!r}. {hint}")
         if (ray_address := rest.pop("ray_address", None)) is not None and backend != "ray":
             raise ConfigError("ray_address needs worker_backend 'ray' (--worker-backend ray).")
-        timeouts = Timeouts(
-            _seconds(rest, "init_timeout") or Timeouts.whole,
+        timeouts = StartTimeouts(
+            _seconds(rest, "init_timeout") or StartTimeouts.whole,
             _seconds(rest, "stage_init_timeout") or inf,
         )
         overrides = rest.pop("overrides", None) or ()

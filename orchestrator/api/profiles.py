@@ -13,8 +13,8 @@ from pathlib import Path
 from orchestrator.api.controls import Stages, positions_of, rank_values
 from orchestrator.api.front import Front
 from orchestrator.api.pending import Pending
-from orchestrator.engine.control.replay_log import Entry
-from orchestrator.engine.control.rpc import Outcome, Procedure
+from orchestrator.engine.control.replay_log import UserCall
+from orchestrator.engine.control.rpc import RpcCall, RpcResult
 from orchestrator.errors import InvalidRequest, OmniError
 
 
@@ -34,8 +34,8 @@ def stop_profile(self: Front, stages: Stages = None) -> Pending[dict[str, list[s
     return Pending(_call(self, "stop_profile", positions), lambda found: _save(found, folder))
 
 
-def _call(front: Front, method: str, positions: list[int]) -> Future[list[Outcome]]:
-    entry = Entry(Procedure.of(method, builtin=True), positions)
+def _call(front: Front, method: str, positions: list[int]) -> Future[list[RpcResult]]:
+    entry = UserCall(RpcCall.of(method, builtin=True), positions)
     return front._engine.operate(front._engine.controller.call(method, entry, None, inf))
 
 
@@ -51,7 +51,7 @@ def _folder(front: Front) -> Path:
     return folder
 
 
-def _save(outcomes: list[Outcome], folder: Path) -> dict[str, list[str]]:
+def _save(outcomes: list[RpcResult], folder: Path) -> dict[str, list[str]]:
     saved: dict[str, list[str]] = {"traces": [], "tables": []}
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     for outcome in outcomes:

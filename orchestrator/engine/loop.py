@@ -22,14 +22,14 @@ from orchestrator.connectors.arena import Lease
 from orchestrator.connectors.pool import Pool, portable
 from orchestrator.engine.busy_polling import SpinPolicy
 from orchestrator.engine.control.controller import Controller
-from orchestrator.engine.control.lora import Adapters
+from orchestrator.engine.control.lora import LoraManager
 from orchestrator.engine.control.rpc import Operation
 from orchestrator.engine.setup import Setup
-from orchestrator.engine.workers.failures import Announcer, log
+from orchestrator.engine.workers.failures import FailureNotifier, log
 from orchestrator.engine.workers.handles import Line
 from orchestrator.engine.workers.local import LocalHost
-from orchestrator.engine.workers.process import Family
-from orchestrator.engine.workers.replicas import Exited, Fleet, Replica, store_specs
+from orchestrator.engine.workers.process import ProcessGroup
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet, WorkerExited, store_specs
 from orchestrator.engine.workers.shutdown import stop_workers
 from orchestrator.engine.workers.startup import Startup
 from orchestrator.engine.workers.supervisor import Supervisor
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from orchestrator.engine.store_cleanup import Stored
 
 T = TypeVar("T")
-Command = Request | Report | Exited | Callable[[float], object]  # The last takes the time.
+Command = Request | Report | WorkerExited | Callable[[float], object]  # The last takes the time.
 
 
 class Engine:
@@ -56,9 +56,9 @@ class Engine:
     startup: Startup
 
     def __init__(self, setup: Setup) -> None:
-        self.announcer = Announcer()
+        self.notifier = FailureNotifier()
         self.ended: str | None = None  # Why it takes no more work.
-        self.fleet = Fleet(setup.pipeline, self.post)
+        self.replica_set = ReplicaSet(setup.pipeline, self.post)
         self._setup = setup
         self._pid = os.getpid()
         self._commands = deque[Command]()
@@ -143,7 +143,9 @@ class Engine:
                 "stage_id": node.spec.stage_id,
                 "name": node.spec.name,
                 "queued": node.queued,
-                "workers": [rank for r in self.fleet.of(node.position) for rank in r.status()],
+                "workers": [
+                    rank for r in self.replica_set.of(node.position) for rank in r.status()
+                ],
             }
             for node in board.nodes
         ]
@@ -177,7 +179,7 @@ class Engine:
             try:
                 self._assemble(closers)
                 self._start()
-                self._family.before_requests = False
+                self._process_group.before_requests = False
                 if self._closing:
                     raise EngineDeadError("the engine was closed while it was starting")
                 if not self._setup.check_only:
@@ -197,31 +199,35 @@ class Engine:
 
     def _assemble(self, closers: ExitStack) -> None:
         """Make the parts, which end in the opposite order."""
-        setup, fleet, cluster = self._setup, self.fleet, self._setup.cluster
+        setup, replica_set, cluster = self._setup, self.replica_set, self._setup.cluster
         self.recorder = closers.enter_context(closing(Recorder(setup.pipeline, setup.wishes)))
-        family = self._family = closers.enter_context(closing(Family()))
-        family.before_requests = True
-        self._pool = pool = Pool(setup.pipeline.shm_limit, family.folder)
+        process_group = self._process_group = closers.enter_context(closing(ProcessGroup()))
+        process_group.before_requests = True
+        self._pool = pool = Pool(setup.pipeline.shm_limit, process_group.folder)
         self._hub = closers.enter_context(closing(Hub(self._bell)))
         if not portable():
-            self._ipc = closers.enter_context(closing(IpcTransport(self._hub, family.folder)))
+            self._ipc = closers.enter_context(
+                closing(IpcTransport(self._hub, process_group.folder))
+            )
         recruits = closers.enter_context(ExitStack())
         if cluster is not None or portable():
             from orchestrator.engine.cluster.gateway import Gateway
 
-            self._gateway = closers.enter_context(closing(Gateway(setup, self._hub, pool, fleet)))
-        here = LocalHost(setup.pipeline, family, self._open_line, pool.spec, self.post)
+            self._gateway = closers.enter_context(
+                closing(Gateway(setup, self._hub, pool, replica_set))
+            )
+        here = LocalHost(setup.pipeline, process_group, self._open_line, pool.spec, self.post)
         for place in setup.placement.workers:
-            fleet.add(place, here, remote=False)
+            replica_set.add(place, here, remote=False)
         for place in cluster.awaited if cluster else ():
-            fleet.add(place, None, remote=True)
-        self.startup = Startup(setup, fleet)
+            replica_set.add(place, None, remote=True)
+        self.startup = Startup(setup, replica_set)
         if store_specs(setup.pipeline):
             from orchestrator.engine.store_cleanup import Stored
 
             stored = Stored(setup.pipeline, self.startup.loader.store_prefix)
             self._stored = closers.enter_context(closing(stored))
-        closers.callback(stop_workers, fleet.replicas, family)
+        closers.callback(stop_workers, replica_set.replicas, process_group)
         if cluster is not None and self._gateway is not None:
             recruits.enter_context(cluster.recruiter(self._gateway.port.number, self._fail_start))
 
@@ -229,7 +235,7 @@ class Engine:
         if self._gateway is not None and portable():
             return self._gateway.lines.open(replica, shares_memory=True)
         return IpcChannel(
-            self._ipc, replica.epoch, lambda: replica.handle.kill() if replica.handle else None
+            self._ipc, replica.worker_id, lambda: replica.handle.kill() if replica.handle else None
         )
 
     def _fail_start(self, error: OmniError) -> None:
@@ -253,7 +259,7 @@ class Engine:
         self._pool = None
         if self._gateway is not None:
             del self._gateway.lines.pool
-        for replica in self.fleet.replicas:
+        for replica in self.replica_set.replicas:
             replica.host = None
 
     def _supervise(self) -> Supervisor:
@@ -261,10 +267,10 @@ class Engine:
         stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
         self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lend)
         supervisor = Supervisor(
-            self.fleet, self.scheduler, loader, self._setup.timeouts, self.announcer
+            self.replica_set, self.scheduler, loader, self._setup.timeouts, self.notifier
         )
-        self.controller = Controller(self.fleet, self.scheduler, loader, supervisor)
-        self.adapters = Adapters(self.controller)
+        self.controller = Controller(self.replica_set, self.scheduler, loader, supervisor)
+        self.adapters = LoraManager(self.controller)
         supervisor.advance(now := monotonic())
         self.controller.advance(now)
         return supervisor
@@ -290,23 +296,23 @@ class Engine:
                 due = min(due, self._gateway.write(now))
 
     def _take(self, keeper: Startup | Supervisor, reports: list[Report], now: float) -> None:
-        by_epoch, on_report = self.fleet.by_epoch, keeper.on_report
+        by_worker_id, on_report = self.replica_set.by_worker_id, keeper.on_report
         if self._stored is not None:
             on_report = partial(self._stored.before, on_report)
         if self._gateway is not None:
             self._gateway.read(on_report, now)
         for report in reports:
-            if (replica := by_epoch.get(report.epoch)) is not None:
+            if (replica := by_worker_id.get(report.epoch)) is not None:
                 on_report(replica, report, now)
         for _ in range(len(self._commands)):
             command = self._commands.popleft()  # If the loop fails, `_abandon` must find the rest.
             if isinstance(command, Request):
                 self.scheduler.submit(command, now)
             elif isinstance(command, Report):
-                if (replica := by_epoch.get(command.epoch)) is not None:
+                if (replica := by_worker_id.get(command.epoch)) is not None:
                     on_report(replica, command, now)
-            elif isinstance(command, Exited):
-                keeper.on_exit(self.fleet.reap(command.epoch), command.cause, now)
+            elif isinstance(command, WorkerExited):
+                keeper.on_exit(self.replica_set.reap(command.worker_id), command.cause, now)
             else:
                 command(now)
 
@@ -332,7 +338,7 @@ class Engine:
         self.recorder.take(board.usage, board.events, board.legs)
         _deliver(board.events)
         self.controller.calls.abandon(reason)
-        self.controller.journal.forget()
+        self.controller.replay_log.forget()
         left, sessions = recovery.abandon(board)
         while self._commands:
             command = self._commands.popleft()

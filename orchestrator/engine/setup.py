@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.resources.placement import Placement, WorkerPlace
-from orchestrator.engine.workers.loader import OnFiles, Timeouts
+from orchestrator.engine.workers.loader import OnFiles, StartTimeouts
 from orchestrator.errors import OmniError
 from orchestrator.metrics.recorder import Wishes
 
@@ -36,7 +36,7 @@ class Cluster:
 class Setup:
     pipeline: Pipeline
     placement: Placement  # Of this machine's workers.
-    timeouts: Timeouts
+    timeouts: StartTimeouts
     wishes: Wishes = field(default_factory=Wishes)
     cluster: Cluster | None = None
     check_only: bool = False

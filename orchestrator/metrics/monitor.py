@@ -24,8 +24,8 @@ class Monitor:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pipeline = engine.startup.pipeline
-        self._sampler = sampler = Sampler(engine.fleet.replicas, engine.scheduler.board)
-        live, workers = engine.scheduler.board.requests, engine.fleet.by_epoch
+        self._sampler = sampler = Sampler(engine.replica_set.replicas, engine.scheduler.board)
+        live, workers = engine.scheduler.board.requests, engine.replica_set.by_worker_id
         if not engine.act(lambda: engine.recorder.watch(live, workers, sampler.close)):
             sampler.close()
 
@@ -59,8 +59,8 @@ class Monitor:
         }
 
     def _stage(self, node: Node, active_s: float) -> dict[str, Any]:
-        replicas = self._engine.fleet.of(node.position)
-        present = max(1, sum(1 for each in replicas if each.epoch))
+        replicas = self._engine.replica_set.of(node.position)
+        present = max(1, sum(1 for each in replicas if each.worker_id))
         now, ended = monotonic(), self._engine.ended is not None
         # A call that is still running counts. A StepStage may only be waiting on its descriptor.
         at_work = () if node.stepped or ended else node.workers
@@ -88,14 +88,14 @@ class Monitor:
     @cached_property
     def _needs(self) -> dict[tuple[int, int, int], Need]:
         """Planned anew, as the first run of a model has downloaded it since."""
-        here = [each.place for each in self._engine.fleet.replicas if not each.remote]
+        here = [each.place for each in self._engine.replica_set.replicas if not each.remote]
         planned = needs(self._pipeline, Placement(workers=tuple(here)))
         return {(each.stage.stage_id, each.replica, each.rank): each for each in planned}
 
     def _memory(self) -> Iterator[dict[str, Any]]:
         own = {"stage_id": None, "name": "orchestrator", "replica": 0, "rank": 0, "host": None}
         yield own | _sizes(self._sampler.own, None, None)
-        for replica in sorted(self._engine.fleet.replicas, key=lambda each: each.position):
+        for replica in sorted(self._engine.replica_set.replicas, key=lambda each: each.position):
             spec, number = replica.spec, replica.place.replica
             for rank, track in enumerate(self._sampler.tracks(replica)):
                 planned = spec.runtime.memory, spec.runtime.device_memory
@@ -106,7 +106,7 @@ class Monitor:
                 yield who | where | _sizes(track, *planned)
 
     def _facts(self, position: int, figures: dict[str, Any], active_s: float) -> Facts:
-        spec, replicas = self._pipeline.stages[position], self._engine.fleet.of(position)
+        spec, replicas = self._pipeline.stages[position], self._engine.replica_set.of(position)
         ranks, tracks = self._sampler.tracks(replicas[0]), self._tracks(replicas)
         spent_ms = sum(figures[key]["sum"] for key in ("wait_ms", "compute_ms", "transfer_ms"))
         resident = sum(each.peaks["pss"] or each.peaks["rss"] or 0 for each in ranks)
@@ -136,7 +136,7 @@ class Monitor:
         return list({id(track): track for track in every}.values())
 
     def _spare(self, active_s: float) -> Spare:
-        workers = self._tracks(list(self._engine.fleet.replicas))
+        workers = self._tracks(list(self._engine.replica_set.replicas))
         own = self._sampler.own
         used = sum(each.cpu_s for each in workers if each is not own) / active_s
         # The caller's own work between its calls is in there too.

@@ -99,4 +99,4 @@ def _pids(replica: Replica) -> list[int]:
     pid, followers = replica.pid, replica.followers
     if pid is None or replica.handle is None:
         return []
-    return [pid, *followers] if replica.phase in ("priming", "serving") else [pid]
+    return [pid, *followers] if replica.phase in ("replaying", "serving") else [pid]

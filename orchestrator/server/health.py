@@ -22,7 +22,7 @@ def worst(states: Sequence[str]) -> str:
 def health_of(model: Model) -> dict[str, Any]:
     """Its state and each stage's, and nothing that a stranger should not see."""
     specs, loaded = model.options.pipeline.stages, model.loaded
-    everyone = [] if model.engine is None else list(model.engine.fleet.replicas)
+    everyone = [] if model.engine is None else list(model.engine.replica_set.replicas)
     replicas = [[each for each in everyone if each.position == at] for at in range(len(specs))]
     states = _running(model, replicas) if loaded else list(map(_starting, replicas))
     stages = [

@@ -101,7 +101,7 @@ class TcpLine:
         self.replica = replica
         self.broken = False
         self.lines = lines
-        self._epoch = replica.epoch
+        self._epoch = replica.worker_id
         self._read = None if shares_memory else lines.pool.arena.peek
         self._outlets = {kind: _Outlet(self, kind) for kind in (curve.INBOX, curve.CONTROL)}
         self._assembler = Assembler(self._land)
@@ -138,7 +138,7 @@ class TcpLine:
 
     def give_up(self) -> None:
         self.broken = True
-        if self.replica.epoch == self._epoch and self.replica.handle is not None:
+        if self.replica.worker_id == self._epoch and self.replica.handle is not None:
             (self._on_break or self.replica.handle.kill)()
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.engine.cluster import sharing
 from orchestrator.engine.workers import descriptors, reaper
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.process import Family, WorkerProcess
+from orchestrator.engine.workers.process import ProcessGroup, WorkerProcess
 from orchestrator.engine.workers.replicas import assignment, host_name
 from orchestrator.errors import ConfigError, StartupError
 from orchestrator.metrics.memory import sample
@@ -64,10 +64,10 @@ class Agent:
         self.bell.ring()
 
     def run(self) -> None:
-        with closing(Family()) as family:
-            self.serve(family)
+        with closing(ProcessGroup()) as process_group:
+            self.serve(process_group)
 
-    def serve(self, family: Family) -> None:
+    def serve(self, process_group: ProcessGroup) -> None:
         """Serve master after master. Raises if one refuses this replica, or gives it up."""
         with closing(self.bell), zmq.Context() as context:
             while not self.leaving:
@@ -75,7 +75,7 @@ class Agent:
                     "%s: waiting for the master at %s:%d", self.spec.label, self.address, self.port
                 )
                 with ExitStack() as closers:
-                    end = _Stint(self, family, context, closers).run()
+                    end = _Stint(self, process_group, context, closers).run()
                 if end.wrong:
                     raise ConfigError(end.reason)
                 if end.failed:
@@ -89,10 +89,14 @@ class _Stint:
     """One connection to one master, from waiting for it until its end."""
 
     def __init__(
-        self, agent: Agent, family: Family, context: zmq.Context[Any], closers: ExitStack
+        self,
+        agent: Agent,
+        process_group: ProcessGroup,
+        context: zmq.Context[Any],
+        closers: ExitStack,
     ) -> None:
         self._agent = agent
-        self._family = family
+        self._process_group = process_group
         self._closers = closers
         self._endpoint = curve.endpoint(agent.address, agent.port)
         name = curve.AGENT + os.urandom(16)
@@ -194,7 +198,7 @@ class _Stint:
         descriptors.make_room(1 + len(agent.place.followers))
         try:
             self._worker = WorkerProcess(
-                self._family, agent.spec, agent.place, epoch, link, self._arena.fd, on_exit
+                self._process_group, agent.spec, agent.place, epoch, link, self._arena.fd, on_exit
             )
         except OSError as error:
             on_exit(f"could not be started: {error}{descriptors.advice(error)}")
@@ -212,7 +216,7 @@ class _Stint:
         self._beats += 1
         memory = None
         if self._worker is not None and self._beats % _BEATS_A_SAMPLE == 2:
-            ranks = reaper.workers_among(reaper.families([self._worker.pid]))
+            ranks = reaper.workers_among(reaper.process_trees([self._worker.pid]))
             memory = sample([each.pid for each in ranks][: self._agent.spec.runtime.group_size])
         self._say(c.Beat(memory))
 

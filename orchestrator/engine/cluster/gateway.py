@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.connectors.pool import Pool
 from orchestrator.engine.cluster.master import Master
 from orchestrator.engine.setup import Setup
-from orchestrator.engine.workers.replicas import Fleet
+from orchestrator.engine.workers.replicas import ReplicaSet
 from orchestrator.transport import curve
 from orchestrator.transport.poller import Hub
 from orchestrator.transport.tcp_port import Port
@@ -16,14 +16,14 @@ from orchestrator.transport.zmq_tcp import Lines, OnReport
 
 
 class Gateway:
-    def __init__(self, setup: Setup, hub: Hub, pool: Pool, fleet: Fleet) -> None:
+    def __init__(self, setup: Setup, hub: Hub, pool: Pool, replica_set: ReplicaSet) -> None:
         """Without a cluster it serves this machine's workers alone, on loopback."""
         if (asked := setup.cluster) is None:
             self.port = Port(hub, curve.random_keys(), "127.0.0.1", 0)
         else:
             self.port = Port(hub, asked.keys, asked.address, asked.port)
         self.lines = Lines(self.port, pool)
-        self._master = None if asked is None else Master(setup.pipeline, fleet, self.lines)
+        self._master = None if asked is None else Master(setup.pipeline, replica_set, self.lines)
 
     def read(self, on_report: OnReport, now: float) -> None:
         def on_frame(name: bytes, frame: memoryview) -> None:

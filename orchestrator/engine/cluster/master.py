@@ -14,9 +14,9 @@ from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.connectors.writers import INLINE
 from orchestrator.engine.cluster import sharing
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.handles import Handle
+from orchestrator.engine.workers.handles import WorkerHandle
 from orchestrator.engine.workers.process import OnExit
-from orchestrator.engine.workers.replicas import Fleet, Replica
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.redaction import remember_secrets
 from orchestrator.transport.fragments import FRAGMENT
 from orchestrator.transport.zmq_tcp import UNREADABLE, Lines, TcpLine
@@ -29,8 +29,8 @@ _DECODE = msgspec.msgpack.Decoder(c.ToMaster).decode
 
 
 class Master:
-    def __init__(self, pipeline: Pipeline, fleet: Fleet, lines: Lines) -> None:
-        self.fleet = fleet
+    def __init__(self, pipeline: Pipeline, replica_set: ReplicaSet, lines: Lines) -> None:
+        self.replica_set = replica_set
         self.lines = lines
         self.hosts: dict[bytes, RemoteHost] = {}
         self.vacated = set[Replica]()  # Their hosts have gone.
@@ -90,10 +90,10 @@ class Master:
         """A place beyond the stage's `num_replicas` goes with its host: nobody waits for it."""
         for replica in [each for each in self.vacated if each.handle is None or each.host]:
             self.vacated.remove(replica)
-            peers = self.fleet.of(replica.position)
+            peers = self.replica_set.of(replica.position)
             is_spare = replica in peers and len(peers) > replica.spec.runtime.num_replicas
             if is_spare and replica.host is None and replica.phase == "down":
-                self.fleet.replicas.remove(replica)
+                self.replica_set.replicas.remove(replica)
 
     def _join(self, name: bytes, join: c.Join, now: float) -> None:
         spec = self._stages.get(join.place.stage_id)
@@ -140,13 +140,13 @@ class RemoteHost:
         self._join = join
         self._token = b""
         self._on_exit: dict[int, OnExit] = {}  # For the worker that has yet to end.
-        self.replica = master.fleet.seat(join.place, self)
+        self.replica = master.replica_set.seat(join.place, self)
 
-    def launch(self, replica: Replica, on_exit: OnExit) -> Handle:
+    def launch(self, replica: Replica, on_exit: OnExit) -> WorkerHandle:
         line = self._master.lines.open(replica, self._join.arena.views, self._on_break)
         self._token = line.token
-        self._on_exit[replica.epoch] = on_exit
-        self._say(c.Launch(replica.epoch, line.token))
+        self._on_exit[replica.worker_id] = on_exit
+        self._say(c.Launch(replica.worker_id, line.token))
         return _RemoteHandle(line, self._kill)
 
     def assignment(self, replica: Replica) -> m.Assign:
@@ -168,7 +168,7 @@ class RemoteHost:
         elif isinstance(message, c.Ended) and message.epoch in self._on_exit:
             self._on_exit.pop(message.epoch)(message.cause)
         elif isinstance(message, c.Leave):
-            self.replica.departing = self._master.fleet.unsettled = True
+            self.replica.departing = self._master.replica_set.unsettled = True
 
     def lose(self, cause: str) -> None:
         if self._master.hosts.pop(self._connection, None) is None:
@@ -177,7 +177,7 @@ class RemoteHost:
         self.replica.host, self.replica.departing = None, False
         if self.replica.phase == "down":  # Its launch may have been due.
             self.replica.due = inf
-        self._master.fleet.unsettled = True
+        self._master.replica_set.unsettled = True
         self._master.vacated.add(self.replica)
         while self._on_exit:
             self._on_exit.popitem()[1](cause)

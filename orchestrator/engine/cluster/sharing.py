@@ -42,7 +42,7 @@ def kill_worker(pid: int, token: bytes) -> None:
     """The id is only the worker's word, and may be another process's by now. The token is proof."""
     with suppress(psutil.Error, OverflowError, ValueError):
         if token.hex() in psutil.Process(pid).environ().get("OMNI_RUN_WORKER", ""):
-            reaper.kill_all(reaper.families([pid]))
+            reaper.kill_all(reaper.process_trees([pid]))
 
 
 def _system() -> str | None:

@@ -8,18 +8,18 @@ from math import inf
 from pathlib import Path
 from typing import TypeVar
 
-from orchestrator.engine.control.reload import Restarts
+from orchestrator.engine.control.reload import Reloader
 from orchestrator.engine.control.replay_log import (
     TAGS,
-    Entry,
-    Journal,
+    ReplayLog,
+    UserCall,
     replay_key,
     sleep_call,
     wake_call,
 )
-from orchestrator.engine.control.rpc import Broadcast, Calls, Operation, Outcome, Procedure, failure
+from orchestrator.engine.control.rpc import Broadcast, Calls, Operation, RpcCall, RpcResult, failure
 from orchestrator.engine.workers.loader import Loader
-from orchestrator.engine.workers.replicas import Fleet, Replica
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.engine.workers.supervisor import Supervisor
 from orchestrator.errors import OmniError, RpcError
 from orchestrator.scheduler import admission
@@ -31,19 +31,21 @@ T = TypeVar("T")
 
 class Controller:
     def __init__(
-        self, fleet: Fleet, scheduler: Scheduler, loader: Loader, supervisor: Supervisor
+        self, replica_set: ReplicaSet, scheduler: Scheduler, loader: Loader, supervisor: Supervisor
     ) -> None:
         self.calls = Calls(scheduler)
         nodes = scheduler.board.nodes
-        self.journal = Journal({n.position for n in nodes if loader.traits[n.spec.stage_id].sleeps})
-        self.restarts = Restarts(
-            fleet, scheduler.board, loader, supervisor, self.calls, self.journal
+        self.replay_log = ReplayLog(
+            {n.position for n in nodes if loader.traits[n.spec.stage_id].sleeps}
         )
-        supervisor.describe_drift = self.journal.describe_drift
+        self.reloader = Reloader(
+            replica_set, scheduler.board, loader, supervisor, self.calls, self.replay_log
+        )
+        supervisor.describe_drift = self.replay_log.describe_drift
         loader.on_written = self._note_written
         self.sleeping = False  # From the start of a sleep until all is awake. Any thread may read.
         self.paused = False
-        self._fleet = fleet
+        self._replica_set = replica_set
         self._scheduler = scheduler
         self._board = scheduler.board
         self._loader = loader
@@ -51,7 +53,7 @@ class Controller:
         self._turns = deque[object]()
         self._replaying = False
         # By position, the calls of `collective_rpc` that are under way, oldest first.
-        self._in_flight = [OrderedDict[Entry, None]() for _ in nodes]
+        self._in_flight = [OrderedDict[UserCall, None]() for _ in nodes]
 
     def advance(self, now: float) -> float:
         fresh = self._supervisor.fresh
@@ -72,18 +74,20 @@ class Controller:
     # Calls.
 
     def replicas(self, positions: Collection[int] | None = None) -> list[Replica]:
-        return [r for r in self._fleet.replicas if positions is None or r.position in positions]
+        return [
+            r for r in self._replica_set.replicas if positions is None or r.position in positions
+        ]
 
     def need_workers(self, what: str, positions: Collection[int]) -> None:
         """Nobody can tell what such a stage would have made of a call, or whether it needs it."""
         for position in positions:
-            if all(each.gone for each in self._fleet.of(position)):
+            if all(each.gone for each in self._replica_set.of(position)):
                 label = self._board.nodes[position].spec.label
                 raise RpcError(f"{what} was not called: {label} has no worker")
 
     def call(
-        self, what: str, entry: Entry, replay: Hashable, deadline: float
-    ) -> Operation[list[Outcome]]:
+        self, what: str, entry: UserCall, replay: Hashable, deadline: float
+    ) -> Operation[list[RpcResult]]:
         """A `collective_rpc`."""
         # An older call that waking repeats would otherwise come after this one, and undo it.
         if not (yield from self.calls.until(lambda: not self._replaying, deadline)):
@@ -99,21 +103,21 @@ class Controller:
         if error is not None:
             for each in outcomes:
                 if each.worker is not None and (each.values or each.error):
-                    self.journal.note_unsaved(what, each.replica.position)
+                    self.replay_log.note_unsaved(what, each.replica.position)
             raise error
         if not (answers := {each.replica.position: each for each in outcomes if each.values}):
             labels = (self._board.nodes[position].spec.label for position in entry.positions)
             raise RpcError(f"there is no method {what} on {' or '.join(labels)}")
         for outcome in answers.values():
-            self.journal.record(what, entry, replay, outcome)
+            self.replay_log.record(what, entry, replay, outcome)
         return outcomes
 
     def _call_in_order(
-        self, what: str, entry: Entry, replay: Hashable, deadline: float
-    ) -> Operation[tuple[list[Outcome], RpcError | None]]:
-        """Calls go to each worker in the order asked, and must enter the journal in it too."""
+        self, what: str, entry: UserCall, replay: Hashable, deadline: float
+    ) -> Operation[tuple[list[RpcResult], RpcError | None]]:
+        """Calls go to each worker in the order asked, and must enter the replay_log in it too."""
 
-        def is_saved(outcome: Outcome) -> bool:
+        def is_saved(outcome: RpcResult) -> bool:
             return replay_key(entry.procedure, replay, outcome) is not None
 
         def follows_another() -> bool:
@@ -138,40 +142,42 @@ class Controller:
         return broadcast.outcomes, failure(what, broadcast.outcomes) or RpcError(late)
 
     def everywhere(
-        self, procedure: Procedure, positions: Collection[int] | None = None
-    ) -> Operation[list[Outcome]]:
+        self, procedure: RpcCall, positions: Collection[int] | None = None
+    ) -> Operation[list[RpcResult]]:
         """Call a control hook until one fails, or every worker that is there has answered.
 
-        The caller writes the journal before anything else happens, so no worker misses the call.
+        The caller writes the replay_log before anything else happens, so no worker misses the call.
         """
         broadcast = Broadcast(self.calls, procedure, "control", lambda _: True, retries=1)
         yield from self.calls.until(lambda: broadcast.advance(self.replicas(positions)))
         return broadcast.outcomes
 
     def _note_written(self, position: int, files: list[str]) -> None:
-        self.journal.note_written(position, set(map(Path, files)), self._in_flight[position])
+        self.replay_log.note_written(position, set(map(Path, files)), self._in_flight[position])
 
     def _prime(self, replica: Replica) -> Operation[None]:
-        worker, stripped = replica.worker, self.restarts.is_stripped(replica)
+        worker, stripped = replica.worker, self.reloader.is_stripped(replica)
         # A reload replaces every worker of the stage, so they agree whatever the files hold.
         if worker is not None and replica.order is None:
             under_way = self._in_flight[replica.position]
-            if reason := self.journal.overwritten(replica.position, under_way):
+            if reason := self.replay_log.overwritten(replica.position, under_way):
                 self._supervisor.down(replica, f"could not catch up: {reason}", self.calls.now)
-        for procedure in list(self.journal.catching_up(replica.position, replica.order, stripped)):
+        for procedure in list(
+            self.replay_log.catching_up(replica.position, replica.order, stripped)
+        ):
             if replica.worker is not worker:
                 return
-            [outcome] = yield from self.calls.ask(procedure, [replica], phase="priming")
+            [outcome] = yield from self.calls.ask(procedure, [replica], phase="replaying")
             if outcome.error is not None and replica.worker is worker:
                 cause = f"could not catch up: {procedure.method} {outcome.error}"
                 self._supervisor.down(replica, cause, self.calls.now)
         if replica.worker is worker and worker is not None:
-            replica.asleep = self.journal.asleep
+            replica.asleep = self.replay_log.asleep
             self._supervisor.open(replica, self.calls.now)
 
     # Sleep and pauses.
 
-    def sleep(self, level: int, abort: bool, deadline: float) -> Operation[list[Outcome]]:
+    def sleep(self, level: int, abort: bool, deadline: float) -> Operation[list[RpcResult]]:
         self.sleeping = True
         try:
             yield from self._drain(abort, deadline)
@@ -189,7 +195,9 @@ class Controller:
         """A stage may work on at a request that has been aborted."""
 
         def busy() -> list[Replica]:
-            return [each for each in self._fleet.replicas if each.worker and each.worker.holds]
+            return [
+                each for each in self._replica_set.replicas if each.worker and each.worker.holds
+            ]
 
         self._board.quiescing = True
         stopped = yield from self.calls.until(lambda: not busy(), deadline)
@@ -200,41 +208,41 @@ class Controller:
                 "aborted, and nothing is asleep. Wait longer, or have it read request.cancelled."
             )
 
-    def _note_asleep(self, level: int, outcomes: list[Outcome]) -> None:
-        self.journal.fall_asleep(level)
+    def _note_asleep(self, level: int, outcomes: list[RpcResult]) -> None:
+        self.replay_log.fall_asleep(level)
         for outcome in outcomes:
             if outcome.worker is outcome.replica.worker:
                 outcome.replica.asleep = TAGS
 
-    def _undo_sleep(self, level: int, outcomes: list[Outcome]) -> Operation[None]:
+    def _undo_sleep(self, level: int, outcomes: list[RpcResult]) -> Operation[None]:
         """Nobody knows how far a worker got before its `sleep` raised, so it is replaced."""
-        awake = TAGS - self.journal.asleep
+        awake = TAGS - self.replay_log.asleep
         failed = [e.replica for e in outcomes if e.error and e.worker is e.replica.worker]
-        yield from self.restarts.replace(failed, "its sleep raised")
-        yield from self.restarts.until_settled()
+        yield from self.reloader.replace(failed, "its sleep raised")
+        yield from self.reloader.until_settled()
         self._note_asleep(level, outcomes)
         yield from self._wake(awake)
 
     def wake_up(self, tags: frozenset[str]) -> Operation[None]:
         try:
-            if tags & self.journal.asleep:
+            if tags & self.replay_log.asleep:
                 yield from self._wake(tags)
         finally:
             self._settle()
 
     def _wake(self, tags: frozenset[str]) -> Operation[None]:
-        self._replaying = "weights" in tags and self.journal.dropped
+        self._replaying = "weights" in tags and self.replay_log.dropped
         try:
-            yield from self._wake_workers(tags | (TAGS - self.journal.asleep))
+            yield from self._wake_workers(tags | (TAGS - self.replay_log.asleep))
         finally:
             self._replaying = False
-        self.journal.wake(tags)
+        self.replay_log.wake(tags)
 
     def _wake_workers(self, tags: frozenset[str]) -> Operation[None]:
         """A worker that fails stays asleep, and only such are asked the next time."""
         retries = 1
         while True:
-            yield from self.restarts.until_settled()
+            yield from self.reloader.until_settled()
             if not (late := [r for r in self.replicas() if r.asleep & tags and not r.gone]):
                 break
             waking = late[0].asleep & tags
@@ -247,9 +255,11 @@ class Controller:
                 raise error
             retries -= any(each.died for each in outcomes)
 
-    def _after_waking(self, outcome: Outcome, tags: frozenset[str]) -> Operation[None]:
+    def _after_waking(self, outcome: RpcResult, tags: frozenset[str]) -> Operation[None]:
         replica = outcome.replica
-        again = self.journal.after_reloading_weights(replica.position) if "weights" in tags else []
+        again = (
+            self.replay_log.after_reloading_weights(replica.position) if "weights" in tags else []
+        )
         for procedure in again:
             if outcome.error is None and outcome.worker is replica.worker:
                 [repeated] = yield from self.calls.ask(procedure, [replica])
@@ -260,7 +270,7 @@ class Controller:
                 )
                 if repeated.error and outcome.worker is replica.worker:
                     replica.asleep = TAGS  # Its hook has run, and must not run twice.
-                    yield from self.calls.ask(sleep_call(self.journal.level), [replica])
+                    yield from self.calls.ask(sleep_call(self.replay_log.level), [replica])
         if outcome.error is None and outcome.worker is replica.worker:
             replica.asleep -= tags
 
@@ -291,5 +301,5 @@ class Controller:
             )
 
     def _settle(self) -> None:
-        self.sleeping = bool(self.journal.asleep)
+        self.sleeping = bool(self.replay_log.asleep)
         admission.hold(self._board, self.sleeping or self.paused)

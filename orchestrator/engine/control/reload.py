@@ -1,4 +1,4 @@
-"""Restarts that were asked for: to reload a stage, or to be rid of a worker's unknown state."""
+"""Reloader that were asked for: to reload a stage, or to be rid of a worker's unknown state."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from orchestrator.engine.control.replay_log import Journal
+from orchestrator.engine.control.replay_log import ReplayLog
 from orchestrator.engine.control.rpc import Calls, Operation
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.loader import Loader, reorder
-from orchestrator.engine.workers.replicas import Fleet, Order, Replica
+from orchestrator.engine.workers.replicas import LoadConfig, Replica, ReplicaSet
 from orchestrator.engine.workers.supervisor import Supervisor
 from orchestrator.errors import OmniError, StartupError
 from orchestrator.scheduler import admission, streams
@@ -19,39 +19,39 @@ from orchestrator.scheduler.state import SchedulerState
 from orchestrator.wire.messages import RunningHook
 
 
-class Restarts:
+class Reloader:
     def __init__(
         self,
-        fleet: Fleet,
+        replica_set: ReplicaSet,
         board: SchedulerState,
         loader: Loader,
         supervisor: Supervisor,
         calls: Calls,
-        journal: Journal,
+        replay_log: ReplayLog,
     ) -> None:
-        self._fleet = fleet
+        self._replica_set = replica_set
         self._board = board
         self._loader = loader
         self._supervisor = supervisor
         self._calls = calls
-        self._journal = journal
-        self._stripped = WeakSet[Order]()  # The adapter at their `lora_path` has been removed.
+        self._replay_log = replay_log
+        self._stripped = WeakSet[LoadConfig]()  # The adapter at their `lora_path` has been removed.
 
     def strip(self, positions: Collection[int]) -> None:
-        self._stripped.update(self._loader.orders[position] for position in positions)
+        self._stripped.update(self._loader.configs[position] for position in positions)
 
     def is_stripped(self, replica: Replica) -> bool:
         return self._loader.order_of(replica) in self._stripped
 
     def replace(self, replicas: list[Replica], why: str) -> Operation[None]:
-        """New workers have only what the journal holds, whatever a call did to these."""
+        """New workers have only what the replay_log holds, whatever a call did to these."""
         with self._draining():
             for replica in (each for each in replicas if not each.gone):
                 log.warning("Replacing %s: %s", replica.label, why)
                 yield from self._restart(replica, None)
 
     def reload(self, position: int, changes: dict[str, Any]) -> Operation[None]:
-        node, old = self._board.nodes[position], self._loader.orders[position]
+        node, old = self._board.nodes[position], self._loader.configs[position]
         if sessions := sum(len(worker.sessions) for worker in node.workers):
             raise OmniError(
                 f"a reload would lose the open sessions ({sessions}). Close them first."
@@ -60,13 +60,13 @@ class Restarts:
         self._loader.renew_code(position)
         if old in self._stripped and "lora_path" not in changes:
             self._stripped.add(new)
-        self._journal.begin_reload(position, new, new_model="model" in changes)
+        self._replay_log.begin_reload(position, new, new_model="model" in changes)
         with self._draining():
             cause = yield from self._roll(position, new)
             if cause is None:
-                self._loader.orders[position] = new
-                self._journal.end_reload(position, new)
-            for replica in self._fleet.of(position):
+                self._loader.configs[position] = new
+                self._replay_log.end_reload(position, new)
+            for replica in self._replica_set.of(position):
                 if cause is not None and replica.order is new and not replica.gone:
                     yield from self._restart(replica, None)
                 replica.order = None
@@ -77,7 +77,7 @@ class Restarts:
 
     def until_settled(self) -> Operation[None]:
         """Until no worker is on its way."""
-        yield from self._calls.until(lambda: all(map(_is_settled, self._fleet.replicas)))
+        yield from self._calls.until(lambda: all(map(_is_settled, self._replica_set.replicas)))
 
     @contextmanager
     def _draining(self) -> Iterator[None]:
@@ -88,18 +88,18 @@ class Restarts:
             self._board.lobby_shut = False
             admission.let_streams_run(self._board, False)
 
-    def _roll(self, position: int, new: Order) -> Operation[str | None]:
+    def _roll(self, position: int, new: LoadConfig) -> Operation[str | None]:
         """Restart the replicas one by one. Returns why one failed."""
 
         def is_stale(replica: Replica) -> bool:
             return replica.order is not new and replica.host is not None and not replica.departing
 
-        while replica := next(filter(is_stale, self._fleet.of(position)), None):
+        while replica := next(filter(is_stale, self._replica_set.of(position)), None):
             if cause := (yield from self._restart(replica, new)):
                 return cause
         return None
 
-    def _restart(self, replica: Replica, order: Order | None) -> Operation[str | None]:
+    def _restart(self, replica: Replica, order: LoadConfig | None) -> Operation[str | None]:
         def is_idle() -> bool:
             if (worker := replica.worker) is None:
                 return True

@@ -9,10 +9,10 @@ from itertools import chain, count, filterfalse
 from pathlib import Path
 
 from orchestrator.connectors.reader import read
-from orchestrator.engine.control.rpc import Outcome, Procedure
+from orchestrator.engine.control.rpc import RpcCall, RpcResult
 from orchestrator.engine.control.source_files import SourceFiles
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.replicas import Order
+from orchestrator.engine.workers.replicas import LoadConfig
 from orchestrator.wire.messages import PROFILER_CALLS
 
 TAGS = frozenset({"weights", "kv_cache"})
@@ -21,8 +21,8 @@ _NUMBER_BYTES = 16
 
 
 @dataclass(eq=False)
-class Entry:
-    procedure: Procedure
+class UserCall:
+    procedure: RpcCall
     positions: Collection[int]
     files: SourceFiles = field(default_factory=SourceFiles)
     names: frozenset[str] = frozenset()  # Its keywords, and the keys of its dict arguments.
@@ -35,30 +35,32 @@ class SavedCall:
 
     number: int  # Its place in the order of all calls.
     key: Hashable
-    procedure: Procedure
+    procedure: RpcCall
     files: SourceFiles
     names: frozenset[str]
     parts: frozenset[str] | None  # The parts of the state that it set. None means all of it.
     version: int | None  # That it gave the weights.
     passing: bool  # Kept only until the weights wake.
     omitted: frozenset[str] = frozenset()  # The names that only calls which it replaced had.
-    obsolete_in: Order | None = None  # A reload that replaces the weights which it had changed.
+    obsolete_in: LoadConfig | None = (
+        None  # A reload that replaces the weights which it had changed.
+    )
 
-    def again(self) -> Iterator[Procedure]:
+    def again(self) -> Iterator[RpcCall]:
         yield self.procedure
         if self.version is not None:  # Or the stage would count the same weights as new ones.
-            yield Procedure.of("set_weights_version", self.version)
+            yield RpcCall.of("set_weights_version", self.version)
 
 
-class Journal:
+class ReplayLog:
     def __init__(self, sleepers: Collection[int]) -> None:
         self._sleepers = sleepers  # The positions with a `sleep` hook. The others lose nothing.
         # By position and key, oldest first.
         self._saved = defaultdict[int, dict[Hashable, list[SavedCall]]](dict)
         self._numbers = count()
         self._unsaved = defaultdict[int, dict[str, None]](dict)  # The other calls' names.
-        self.adapters: dict[int, Entry] = {}  # By id.
-        self.stacks: dict[int, Procedure] = {}  # By position.
+        self.adapters: dict[int, UserCall] = {}  # By id.
+        self.stacks: dict[int, RpcCall] = {}  # By position.
         self.level = 0
         self.asleep: frozenset[str] = frozenset()
 
@@ -66,7 +68,7 @@ class Journal:
     def dropped(self) -> bool:
         return self.level == 2 and "weights" in self.asleep
 
-    def record(self, name: str, entry: Entry, replay: Hashable, outcome: Outcome) -> None:
+    def record(self, name: str, entry: UserCall, replay: Hashable, outcome: RpcResult) -> None:
         """Note a call that has succeeded on every worker. `outcome` is one stage's."""
         procedure, position = entry.procedure, outcome.replica.position
         key, saved = replay_key(procedure, replay, outcome), self._saved[position]
@@ -96,8 +98,8 @@ class Journal:
                 call.omitted = given - call.names
             saved[key] = [*_not_overwritten(earlier, call), call]
 
-    def note_written(self, position: int, files: set[Path], under_way: Iterable[Entry]) -> None:
-        calls: list[Entry | SavedCall] = [*under_way, *self._in_order(position)]
+    def note_written(self, position: int, files: set[Path], under_way: Iterable[UserCall]) -> None:
+        calls: list[UserCall | SavedCall] = [*under_way, *self._in_order(position)]
         for call in calls:
             call.files.note_written(position, files)
 
@@ -121,12 +123,12 @@ class Journal:
             )
         return " ".join(sentences)
 
-    def overwritten(self, position: int, under_way: Iterable[Entry]) -> str | None:
+    def overwritten(self, position: int, under_way: Iterable[UserCall]) -> str | None:
         """Why a new worker would get other weights than the stage's other workers have.
 
         Files that every worker is about to read again, on waking or in a call, don't count.
         """
-        calls: list[Entry | SavedCall] = [*self._adapters_at(position)]
+        calls: list[UserCall | SavedCall] = [*self._adapters_at(position)]
         if not (self.dropped and position in self._sleepers):
             calls += self._in_order(position)
         coming = {path for entry in under_way for path in entry.files.paths}
@@ -139,14 +141,14 @@ class Journal:
                 )
         return None
 
-    def _note_read_again(self, position: int, calls: Iterable[Entry | SavedCall]) -> None:
+    def _note_read_again(self, position: int, calls: Iterable[UserCall | SavedCall]) -> None:
         for call in calls:
             for path in call.files.changed(position):
                 method = call.procedure.method
                 log.warning("%s was replayed from %s, which has changed since", method, path)
                 call.files.note_read_again(position, path)
 
-    def _adapters_at(self, position: int) -> list[Entry]:
+    def _adapters_at(self, position: int) -> list[UserCall]:
         return [entry for entry in self.adapters.values() if position in entry.positions]
 
     def forget_key(self, key: Hashable) -> bool:
@@ -157,13 +159,13 @@ class Journal:
                 found = True
         return found
 
-    def begin_reload(self, position: int, order: Order, new_model: bool) -> None:
+    def begin_reload(self, position: int, order: LoadConfig, new_model: bool) -> None:
         """Weights that were pushed to the old model must not overwrite those of a new one."""
         for call in self._in_order(position):
             if new_model and call.key == call.procedure.method == "update_weights":
                 call.obsolete_in = order
 
-    def end_reload(self, position: int, order: Order) -> None:
+    def end_reload(self, position: int, order: LoadConfig) -> None:
         """Every worker of the stage is new, so they all agree."""
         self._drop(position, lambda call: call.obsolete_in is order)
         self._unsaved[position].clear()
@@ -172,11 +174,11 @@ class Journal:
         self._note_read_again(position, [*self._adapters_at(position), *self._in_order(position)])
 
     def catching_up(
-        self, position: int, order: Order | None, stripped: bool
-    ) -> Iterator[Procedure]:
+        self, position: int, order: LoadConfig | None, stripped: bool
+    ) -> Iterator[RpcCall]:
         """`order` is what the worker has loaded, if that is a reload under way."""
         if stripped:
-            yield Procedure.of("remove_lora", STATIC_ID)
+            yield RpcCall.of("remove_lora", STATIC_ID)
         yield from (entry.procedure for entry in self._adapters_at(position))
         if position in self.stacks:
             yield self.stacks[position]
@@ -188,12 +190,14 @@ class Journal:
             if "weights" in awake:
                 yield from self.after_reloading_weights(position, order)
 
-    def after_reloading_weights(self, position: int, order: Order | None = None) -> list[Procedure]:
+    def after_reloading_weights(
+        self, position: int, order: LoadConfig | None = None
+    ) -> list[RpcCall]:
         """Level 2 drops what these calls did to the weights."""
         dropped = self.level == 2 and position in self._sleepers
         return self._calls_at(position, order) if dropped else []
 
-    def _calls_at(self, position: int, order: Order | None) -> list[Procedure]:
+    def _calls_at(self, position: int, order: LoadConfig | None) -> list[RpcCall]:
         saved = [c for c in self._in_order(position) if order is None or c.obsolete_in is not order]
         return [procedure for call in saved for procedure in call.again()]
 
@@ -223,7 +227,7 @@ class Journal:
         self.asleep -= tags
 
 
-def replay_key(procedure: Procedure, replay: Hashable, outcome: Outcome) -> Hashable:
+def replay_key(procedure: RpcCall, replay: Hashable, outcome: RpcResult) -> Hashable:
     """The key that a call is saved under, or None. `replay` is as given to `collective_rpc`."""
     if replay is None:
         return procedure.method if outcome.replayed else None
@@ -245,7 +249,7 @@ def _some_of(names: Collection[str], most: int = 5) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 
 
-def _version(outcome: Outcome) -> int | None:
+def _version(outcome: RpcResult) -> int | None:
     """The answer, if it is a whole number. Anything larger stays unopened on the loop."""
     values, ranks = outcome.values, outcome.replica.spec.runtime.group_size
     if values is None or values.leases or values.size > _NUMBER_BYTES * ranks:
@@ -253,9 +257,9 @@ def _version(outcome: Outcome) -> int | None:
     return version if type(version := read(values.value, {}).value[0]) is int else None
 
 
-def sleep_call(level: int) -> Procedure:
-    return Procedure.of("sleep", level, builtin=True)
+def sleep_call(level: int) -> RpcCall:
+    return RpcCall.of("sleep", level, builtin=True)
 
 
-def wake_call(tags: Collection[str]) -> Procedure:
-    return Procedure.of("wake_up", sorted(tags, reverse=True))  # Weights first.
+def wake_call(tags: Collection[str]) -> RpcCall:
+    return RpcCall.of("wake_up", sorted(tags, reverse=True))  # Weights first.

@@ -33,19 +33,19 @@ _SWEEP_S_EACH = 0.0005
 
 
 @dataclass(frozen=True)
-class Procedure:
+class RpcCall:
     method: str
     arguments: Result  # Holds (args, kwargs).
     builtin: bool = False
 
     @classmethod
-    def of(cls, method: str, *args: Any, builtin: bool = False) -> Procedure:
+    def of(cls, method: str, *args: Any, builtin: bool = False) -> RpcCall:
         payload, _ = INLINE.pack((args, {}), "args")
         return cls(method, Result(payload, payload.size), builtin)
 
 
 @dataclass(eq=False)
-class Outcome:
+class RpcResult:
     """What one replica made of a call. With neither values nor an error, it has no such method."""
 
     replica: Replica
@@ -82,7 +82,7 @@ class Calls:
         self._scheduler = scheduler
         self._next_sweep = 0.0
         self._numbers = count(1)
-        self._awaited: dict[int, Outcome] = {}
+        self._awaited: dict[int, RpcResult] = {}
 
     def advance(self, now: float) -> float:
         """Let each operation go as far as it can, and return the next deadline."""
@@ -125,31 +125,31 @@ class Calls:
         return True
 
     def ask(
-        self, procedure: Procedure, replicas: Sequence[Replica], phase: str = "serving"
-    ) -> Operation[list[Outcome]]:
+        self, procedure: RpcCall, replicas: Sequence[Replica], phase: str = "serving"
+    ) -> Operation[list[RpcResult]]:
         """Call a control hook on each replica's worker, waiting for one that is starting."""
-        outcomes = [Outcome(replica) for replica in replicas]
+        outcomes = [RpcResult(replica) for replica in replicas]
         yield from self.until(lambda: self.send(outcomes, procedure, "control", phase))
         return outcomes
 
     def send(
         self,
-        outcomes: Iterable[Outcome],
-        procedure: Procedure,
+        outcomes: Iterable[RpcResult],
+        procedure: RpcCall,
         state: CallState,
         phase: str = "serving",
     ) -> bool:
         """Send the call to those workers that are ready for it. True once all have an outcome."""
         return all([self._move(each, procedure, state, phase) for each in outcomes])  # noqa: C419
 
-    def time_out(self, outcome: Outcome) -> None:
+    def time_out(self, outcome: RpcResult) -> None:
         if not outcome.done and outcome.worker is None:
             outcome.error = "was still starting when the time ran out"
         elif not outcome.done:
             outcome.error = "did not answer in time; the call may still run"
             del self._awaited[outcome.number]
 
-    def _move(self, outcome: Outcome, procedure: Procedure, state: CallState, phase: str) -> bool:
+    def _move(self, outcome: RpcResult, procedure: RpcCall, state: CallState, phase: str) -> bool:
         replica, worker = outcome.replica, outcome.replica.worker
         if outcome.done:
             return True
@@ -187,9 +187,9 @@ class Broadcast:
     def __init__(
         self,
         calls: Calls,
-        procedure: Procedure,
+        procedure: RpcCall,
         state: CallState,
-        is_lasting: Callable[[Outcome], bool],
+        is_lasting: Callable[[RpcResult], bool],
         retries: int,
     ) -> None:
         """`is_lasting` says whether a worker's successor must get a call that it has answered.
@@ -202,10 +202,10 @@ class Broadcast:
         self._is_lasting = is_lasting
         self._retries = retries
         self._deaths = Counter[Replica]()
-        self._latest: dict[Replica, Outcome] = {}
+        self._latest: dict[Replica, RpcResult] = {}
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[RpcResult]:
         return list(self._latest.values())
 
     def advance(self, replicas: list[Replica]) -> bool:
@@ -215,7 +215,7 @@ class Broadcast:
         for replica in () if failed else filter(self._lacks, replicas):
             if (outcome := self._latest.get(replica)) and outcome.died and not outcome.never_ran:
                 self._deaths[replica] += 1
-            self._latest[replica] = Outcome(replica)
+            self._latest[replica] = RpcResult(replica)
         return self._calls.send(self.outcomes, self._procedure, self._state)
 
     def abandon(self) -> None:
@@ -224,7 +224,7 @@ class Broadcast:
             if outcome.worker is not None and not outcome.done:
                 outcome.worker.calls[outcome.number] = "abandoned"
 
-    def _may_retry(self, outcome: Outcome) -> bool:
+    def _may_retry(self, outcome: RpcResult) -> bool:
         crashed = outcome.died and not outcome.hung
         may = outcome.never_ran or (crashed and self._deaths[outcome.replica] < self._retries)
         return may and not outcome.replica.gone
@@ -237,7 +237,7 @@ class Broadcast:
         return outcome.died or outcome.worker is None or self._is_lasting(outcome)
 
 
-def failure(what: str, outcomes: Sequence[Outcome]) -> RpcError | None:
+def failure(what: str, outcomes: Sequence[RpcResult]) -> RpcError | None:
     """One error that names each worker on which the call failed."""
     if not (failed := [each for each in outcomes if each.error is not None]):
         return None

@@ -28,7 +28,7 @@ class WorkerFailure:
         object.__setattr__(self, "message", redact(self.message))
 
 
-class Announcer:
+class FailureNotifier:
     """Calls back in order and off the loop's thread, so a callback may block or use the engine."""
 
     def __init__(self) -> None:

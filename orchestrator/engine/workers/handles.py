@@ -27,7 +27,7 @@ class Line(Protocol):
     def close(self) -> None: ...
 
 
-class Handle(Protocol):
+class WorkerHandle(Protocol):
     is_process: bool  # Of this machine.
 
     @property
@@ -47,7 +47,7 @@ class Handle(Protocol):
         """Free the channels."""
 
 
-def ask_to_stop(handle: Handle) -> None:
+def ask_to_stop(handle: WorkerHandle) -> None:
     handle.send([Stop()], [Stop()])
 
 
@@ -82,7 +82,7 @@ class ThreadHandle:
 
     def __init__(
         self,
-        epoch: int,
+        worker_id: int,
         on_report: Callable[[Report], object],
         on_exit: OnExit,
         turn: threading.Lock,
@@ -91,13 +91,13 @@ class ThreadHandle:
 
         self.pid = os.getpid()
         self._link = ThreadLink(on_report)
-        self._thread = start_thread(lambda: on_exit(self._live(epoch, turn)), "omni-inline")
+        self._thread = start_thread(lambda: on_exit(self._live(worker_id, turn)), "omni-inline")
 
-    def _live(self, epoch: int, turn: threading.Lock) -> str:
+    def _live(self, worker_id: int, turn: threading.Lock) -> str:
         from orchestrator.worker.accelerator import free_memory
         from orchestrator.worker.main import Life
 
-        life = Life(self._link, epoch, turn)
+        life = Life(self._link, worker_id, turn)
         try:
             life.run()
         except BaseException as error:

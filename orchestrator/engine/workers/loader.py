@@ -18,7 +18,7 @@ from orchestrator.config.contents import counterpart_path, digest_file, project_
 from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.replicas import Fleet, Order, Phase, Replica
+from orchestrator.engine.workers.replicas import LoadConfig, Phase, Replica, ReplicaSet
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.media.admission import InputMedia, stage_input_media
 from orchestrator.redaction import remember_secrets
@@ -31,27 +31,29 @@ OnFiles = Callable[[int, dict[str, str], list[str]], object]
 
 
 @dataclass(frozen=True)
-class Timeouts:
+class StartTimeouts:
     whole: float = 300.0
     stage: float = inf
 
 
 class Loader:
-    def __init__(self, fleet: Fleet, on_files: OnFiles | None = None) -> None:
+    def __init__(self, replica_set: ReplicaSet, on_files: OnFiles | None = None) -> None:
         self.traits: dict[int, StageTraits] = {}  # By stage id, as are the next two.
         self.output_types: dict[int, str | None] = {}
         self.input_media: dict[int, InputMedia] = {}
-        self.orders: dict[int, Order] = {}  # By position, once the arguments have been checked.
+        self.configs: dict[
+            int, LoadConfig
+        ] = {}  # By position, once the arguments have been checked.
         self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
         self.on_written: Callable[[int, list[str]], None] = lambda position, files: None
         self._code: dict[int, dict[str, str]] = {}  # By position: the digest of each user's module.
         self._shipped = set[int]()  # The positions with a worker that runs files which it was sent.
-        self._fleet = fleet
+        self._replica_set = replica_set
         self._on_files = on_files
 
     def launch(self, replica: Replica, limit: float, now: float) -> None:
         replica.due = now + limit
-        self._fleet.launch(replica)
+        self._replica_set.launch(replica)
 
     def on_message(
         self, replica: Replica, message: m.FromWorker, now: float
@@ -70,7 +72,7 @@ class Loader:
             replica.clock = now - message.clock if replica.remote else 0.0
             assign = host.assignment(replica)
             stores = {self.store_prefix + name: spec for name, spec in assign.stores.items()}
-            folder = self._fleet.folder if replica.remote else None
+            folder = self._replica_set.folder if replica.remote else None
             replica.send(replace(assign, stores=stores, masters_folder=folder))
         elif isinstance(message, m.Described) and phase == "importing":
             self.traits.setdefault(replica.spec.stage_id, message.traits)
@@ -96,7 +98,7 @@ class Loader:
         if used.variables:
             remember_secrets({os.fsdecode(k): os.fsdecode(v) for k, v in used.variables.items()})
         theirs, standard = os.fsdecode(used.folder), self._code.setdefault(replica.position, {})
-        ours = self._fleet.folder or theirs
+        ours = self._replica_set.folder or theirs
         if SHIPPED in theirs.split(os.sep):
             self._shipped.add(replica.position)
 
@@ -129,12 +131,12 @@ class Loader:
         if position not in self._shipped:
             self._code.pop(position, None)
 
-    def order_of(self, replica: Replica) -> Order:
-        return replica.order or self.orders[replica.position]
+    def order_of(self, replica: Replica) -> LoadConfig:
+        return replica.order or self.configs[replica.position]
 
     def fetch(self) -> None:
         """Move on those that have imported."""
-        replicas = self._fleet.replicas
+        replicas = self._replica_set.replicas
         for replica in self._waiting("imported"):
             order = self.order_of(replica)
             if not order.fetches:
@@ -150,7 +152,7 @@ class Loader:
 
     def load(self, now: float) -> None:
         """Move on those that have their models."""
-        replicas = self._fleet.replicas
+        replicas = self._replica_set.replicas
         for replica in self._waiting("fetched"):
             if any(each.phase == "loading" and _share_a_device(replica, each) for each in replicas):
                 continue
@@ -165,10 +167,10 @@ class Loader:
 
     def _waiting(self, phase: Phase) -> list[Replica]:
         """A host may have gone since, and the news of its worker's end be still on the way."""
-        return [r for r in self._fleet.replicas if r.phase == phase and r.host is not None]
+        return [r for r in self._replica_set.replicas if r.phase == phase and r.host is not None]
 
 
-def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> Order:
+def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConfig:
     load = m.Load(
         engine_args=packed(spec, spec.engine_args, "engine_args"),
         default_params=packed(spec, spec.default_sampling_params, "default_sampling_params"),
@@ -183,13 +185,13 @@ def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> Order:
         traced=traced,
         label=spec.label,
     )
-    return Order(load, spec.engine_args, traits.fetches)
+    return LoadConfig(load, spec.engine_args, traits.fetches)
 
 
-def reorder(spec: StageSpec, order: Order, changes: dict[str, Any]) -> Order:
+def reorder(spec: StageSpec, order: LoadConfig, changes: dict[str, Any]) -> LoadConfig:
     engine_args = {**order.engine_args, **changes}
     load = replace(order.load, engine_args=packed(spec, engine_args, "engine_args"))
-    return Order(load, engine_args, order.fetches, order.reloaded.union(changes))
+    return LoadConfig(load, engine_args, order.fetches, order.reloaded.union(changes))
 
 
 def packed(spec: StageSpec, value: dict[str, Any], root: str) -> m.Payload:
@@ -210,7 +212,7 @@ def _refuse(replica: Replica, file: str) -> str:
     return reason
 
 
-def _arguments(replica: Replica, order: Order) -> m.Payload:
+def _arguments(replica: Replica, order: LoadConfig) -> m.Payload:
     """Another host has its own paths and environment, so its reading of the file wins."""
     assert replica.host is not None
     theirs = replica.host.own_arguments().items()

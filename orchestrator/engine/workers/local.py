@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.engine.workers.handles import Handle, Line, ProcessHandle, ThreadHandle
-from orchestrator.engine.workers.process import Family, OnExit, WorkerProcess
+from orchestrator.engine.workers.handles import Line, ProcessHandle, ThreadHandle, WorkerHandle
+from orchestrator.engine.workers.process import OnExit, ProcessGroup, WorkerProcess
 from orchestrator.engine.workers.replicas import Replica, assignment, host_name
 from orchestrator.wire import messages as m
 
@@ -17,27 +17,27 @@ class LocalHost:
     def __init__(
         self,
         pipeline: Pipeline,
-        family: Family,
+        process_group: ProcessGroup,
         open_line: Callable[[Replica], Line],
         arena: m.ArenaSpec,
         post: Callable[[Any], object],
     ) -> None:
         self.name = host_name()
         self._pipeline = pipeline
-        self._family = family
+        self._process_group = process_group
         self._open_line = open_line
         self._arena = arena
         self._post = post
         self._inline_turn = threading.Lock()
 
-    def launch(self, replica: Replica, on_exit: OnExit) -> Handle:
-        spec, place, epoch = replica.spec, replica.place, replica.epoch
+    def launch(self, replica: Replica, on_exit: OnExit) -> WorkerHandle:
+        spec, place, worker_id = replica.spec, replica.place, replica.worker_id
         if place.inline:
-            return ThreadHandle(epoch, self._post, on_exit, self._inline_turn)
+            return ThreadHandle(worker_id, self._post, on_exit, self._inline_turn)
         line = self._open_line(replica)
         try:
             process = WorkerProcess(
-                self._family, spec, place, epoch, line.settings, self._arena.fd, on_exit
+                self._process_group, spec, place, worker_id, line.settings, self._arena.fd, on_exit
             )
         except OSError:
             line.close()

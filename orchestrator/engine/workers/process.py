@@ -34,7 +34,7 @@ _APART: dict[str, Any] = {
 OnExit = Callable[[str], None]  # Takes the cause, and is called on another thread.
 
 
-class Family:
+class ProcessGroup:
     """A private folder, and the reaper that outlives this process to clear up its workers."""
 
     def __init__(self) -> None:
@@ -86,33 +86,39 @@ class Family:
 class WorkerProcess:
     def __init__(
         self,
-        family: Family,
+        process_group: ProcessGroup,
         spec: StageSpec,
         place: WorkerPlace,
-        epoch: int,
+        worker_id: int,
         link: dict[str, Any],
         arena: int,
         on_exit: OnExit,
     ) -> None:
         """`arena` is a descriptor for it to inherit, or -1."""
-        self._family = family
+        self._process_group = process_group
         self._label = spec.label
-        self._mark = f"{family.mark}{epoch};"
-        lifeline = family.lifeline()
+        self._mark = f"{process_group.mark}{worker_id};"
+        lifeline = process_group.lifeline()
         # A worker that names itself to the reaper is safe even if we die while starting it.
         inherited = {} if portable() else {"reaper": lifeline}
         inherited |= {"arena": arena} if arena >= 0 else {}
         own_path = filter(None, place.env.get("PYTHONPATH", "").split(os.pathsep))
-        path = None if spec.runtime.python else [*own_path, *family.search_path]
-        settings = {"epoch": epoch, "label": spec.label, "link": link, "path": path, **inherited}
-        env = {**family.environment, **place.env, "OMNI_RUN_WORKER": json.dumps(settings)}
+        path = None if spec.runtime.python else [*own_path, *process_group.search_path]
+        settings = {
+            "epoch": worker_id,
+            "label": spec.label,
+            "link": link,
+            "path": path,
+            **inherited,
+        }
+        env = {**process_group.environment, **place.env, "OMNI_RUN_WORKER": json.dumps(settings)}
         env.pop("OMNI_RUN_TOKEN", None)
         env[reaper.MARKS] = env.get(reaper.MARKS, "") + self._mark
         title = ascii(spec.label)[1:-1]  # For `ps`.
         self._process = subprocess.Popen(
             [spec.runtime.python or sys.executable, "-uXfaulthandler", _BOOT, title],
             env=env,
-            cwd=family.cwd if os.path.isdir(family.cwd) else None,
+            cwd=process_group.cwd if os.path.isdir(process_group.cwd) else None,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -122,7 +128,7 @@ class WorkerProcess:
         )
         self.pid = self._process.pid
         if "reaper" not in inherited:
-            family.tell(self.pid)
+            process_group.tell(self.pid)
         assert self._process.stdout is not None
         self._output = Relay(self._process.stdout)
         self._oom_kills = _oom_kills()
@@ -134,7 +140,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         if self._process.returncode is None:
-            reaper.kill_all(reaper.families([self.pid]))
+            reaper.kill_all(reaper.process_trees([self.pid]))
 
     def join(self, seconds: float | None) -> bool:
         self._waiter.join(seconds)
@@ -142,13 +148,13 @@ class WorkerProcess:
 
     def _attend(self, on_exit: OnExit) -> None:
         on_exit(self._await_exit())
-        if not self._family.ending:
+        if not self._process_group.ending:
             reaper.kill_all(reaper.marked(self._mark))
 
     def _await_exit(self) -> str:
         status = self._process.wait()
         reaper.signal_group(self.pid, "SIGKILL")
-        self._family.tell(-self.pid)
+        self._process_group.tell(-self.pid)
         self._relay.join(0.2)  # A child that left the group may still hold the pipe.
         if status >= 0:
             cause = f"exited with code {status}"
@@ -161,10 +167,10 @@ class WorkerProcess:
             cause = "was killed by SIGKILL, sent by a user or for being out of memory"
         if lines := self._output.last_lines():
             quoted = "The last lines that it printed:\n" + "\n".join(f"  {x}" for x in lines)
-            if self._family.before_requests:
+            if self._process_group.before_requests:
                 return f"{cause}\n{quoted}"
             # The cause goes to every caller that waits on this worker, and these may be strangers.
-            if status and not self._family.ending:
+            if status and not self._process_group.ending:
                 log.warning("%s: a worker has ended. %s", self._label, quoted)
         return cause
 
@@ -185,10 +191,10 @@ def _oom_kills() -> int:
 
 def _after_fork() -> None:
     """A forked child that held the pipe open would keep the workers alive."""
-    for family in _FAMILIES:
-        family.cut_lifeline()
+    for process_group in _FAMILIES:
+        process_group.cut_lifeline()
 
 
-_FAMILIES = weakref.WeakSet[Family]()
+_FAMILIES = weakref.WeakSet[ProcessGroup]()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -23,7 +23,7 @@ MARKS = "OMNI_RUN_FAMILY"  # A worker's mark, after those of any engines that it
 _GRACE_S = 2.0
 
 
-def families(pids: Iterable[int]) -> list[psutil.Process]:
+def process_trees(pids: Iterable[int]) -> list[psutil.Process]:
     """These processes and all below them. Look before they end: orphans can't be traced."""
     import psutil
 
@@ -97,7 +97,7 @@ def _sweep(folder: str) -> None:
     if workers:
         import psutil
 
-        everyone = families(workers)
+        everyone = process_trees(workers)
         for pid in workers:
             _terminate(pid)
         psutil.wait_procs(everyone, timeout=_GRACE_S)

@@ -14,17 +14,17 @@ from msgspec.structs import replace
 from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec
 from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.engine.workers import descriptors
-from orchestrator.engine.workers.handles import Handle
+from orchestrator.engine.workers.handles import WorkerHandle
 from orchestrator.engine.workers.process import OnExit
 from orchestrator.scheduler.state import Worker
 from orchestrator.wire import messages as m
 
 _HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
 
-# A worker's life. "imported" and "fetched" wait for others; "priming" catches up on calls.
+# A worker's life. "imported" and "fetched" wait for others; "replaying" catches up on calls.
 Phase = Literal[
     "down", "importing", "imported", "fetching", "fetched", "loading", "loaded",
-    "priming", "serving", "leaving",
+    "replaying", "serving", "stopping",
 ]  # fmt: skip
 
 
@@ -34,7 +34,7 @@ class Host(Protocol):
     @property
     def name(self) -> str: ...
 
-    def launch(self, replica: Replica, on_exit: OnExit) -> Handle: ...
+    def launch(self, replica: Replica, on_exit: OnExit) -> WorkerHandle: ...
 
     def assignment(self, replica: Replica) -> m.Assign: ...
 
@@ -48,7 +48,7 @@ class Host(Protocol):
 
 
 @dataclass(eq=False)
-class Order:
+class LoadConfig:
     """What a stage's workers are told to load."""
 
     load: m.Load
@@ -66,9 +66,9 @@ class Replica:
     host: Host | None  # None while it waits for a worker to join.
     remote: bool = False
     phase: Phase = "down"
-    order: Order | None = None  # Set while a reload tries another than the stage's.
-    epoch: int = 0
-    handle: Handle | None = None  # From the launch until its end has been seen.
+    order: LoadConfig | None = None  # Set while a reload tries another than the stage's.
+    worker_id: int = 0
+    handle: WorkerHandle | None = None  # From the launch until its end has been seen.
     pid: int | None = None  # The latest worker's; and in a group, the other ranks'.
     followers: tuple[int, ...] = ()
     host_name: str = ""
@@ -118,30 +118,30 @@ class Replica:
             stuck = (worker := self.worker) is not None and worker.stuck
             state = "stuck" if stuck else "sleeping" if self.asleep else "ready"
         else:
-            waits = self.phase == "down" and (self.epoch or self.given_up)
+            waits = self.phase == "down" and (self.worker_id or self.given_up)
             state = "dead" if waits else "starting"
         shared = {"host": self.host_name or None, "state": state, "restarts": self.restarts}
         return [{"pid": pid, **shared} for pid in (self.pid, *self.followers)]
 
 
 @dataclass(frozen=True)
-class Exited:
-    epoch: int
+class WorkerExited:
+    worker_id: int
     cause: str
 
 
-class Fleet:
+class ReplicaSet:
     """Launches workers. Their ends come back through `post`, on the loop."""
 
     def __init__(self, pipeline: Pipeline, post: Callable[[Any], object]) -> None:
         self.replicas: list[Replica] = []
-        self.by_epoch: dict[int, Replica] = {}
+        self.by_worker_id: dict[int, Replica] = {}
         self.unsettled = True  # Some replica is not simply serving.
         self.folder = pipeline.folder and os.path.realpath(pipeline.folder)
         self._positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
         self._stages = pipeline.stages
         self._post = post
-        self._epoch = 0
+        self._last_worker_id = 0
 
     def add(self, place: WorkerPlace, host: Host | None, remote: bool) -> Replica:
         position = self._positions[place.stage_id]
@@ -166,14 +166,14 @@ class Fleet:
 
     def launch(self, replica: Replica) -> None:
         assert replica.host is not None
-        self._epoch = epoch = replica.epoch = self._epoch + 1
-        self.by_epoch[epoch] = replica
+        self._last_worker_id = worker_id = replica.worker_id = self._last_worker_id + 1
+        self.by_worker_id[worker_id] = replica
         replica.phase, replica.host_name = "importing", replica.host.name
 
         def on_exit(cause: str) -> None:
             if replica.place.followers and replica.host is not None:
                 cause = f"lost rank 0 (pid {replica.pid}), which {cause}"
-            self._post(Exited(epoch, cause))
+            self._post(WorkerExited(worker_id, cause))
 
         descriptors.make_room(1 + len(replica.place.followers))
         try:
@@ -182,8 +182,8 @@ class Fleet:
         except OSError as error:
             on_exit(f"could not be started: {error}{descriptors.advice(error)}")
 
-    def reap(self, epoch: int) -> Replica:
-        replica = self.by_epoch.pop(epoch)
+    def reap(self, worker_id: int) -> Replica:
+        replica = self.by_worker_id.pop(worker_id)
         if replica.handle is not None:
             replica.handle.close()
         replica.handle = None

@@ -5,24 +5,24 @@ from __future__ import annotations
 from time import monotonic
 
 from orchestrator.engine.workers import reaper
-from orchestrator.engine.workers.handles import Handle, ask_to_stop
-from orchestrator.engine.workers.process import Family
+from orchestrator.engine.workers.handles import WorkerHandle, ask_to_stop
+from orchestrator.engine.workers.process import ProcessGroup
 from orchestrator.engine.workers.replicas import Replica
 
 _ASK_S = 1.0  # For a call in progress to end.
 _CLOSE_S = 5.0  # For the stage's `close`, which SIGTERM does not interrupt.
 
 
-def stop_workers(replicas: list[Replica], family: Family) -> None:
-    family.ending = True
+def stop_workers(replicas: list[Replica], process_group: ProcessGroup) -> None:
+    process_group.ending = True
     handles = [replica.handle for replica in replicas if replica.handle is not None]
     pids = [handle.pid for handle in handles if handle.is_process and handle.pid]
-    everyone = reaper.families(pids) if pids else []
+    everyone = reaper.process_trees(pids) if pids else []
     awaited = []
     for replica in replicas:
         if (handle := replica.handle) is not None:
             ask_to_stop(handle)
-            loaded = replica.phase in ("loaded", "priming", "serving", "leaving")
+            loaded = replica.phase in ("loaded", "replaying", "serving", "stopping")
             if not loaded:
                 handle.terminate()  # It has nothing to finish.
             if handle.is_process or loaded:
@@ -32,13 +32,13 @@ def stop_workers(replicas: list[Replica], family: Family) -> None:
         handle.terminate()
     _survivors(awaited, _CLOSE_S)
     if pids:
-        reaper.kill_all([*everyone, *reaper.marked(family.mark)])
+        reaper.kill_all([*everyone, *reaper.marked(process_group.mark)])
     for handle in handles:
         if handle.is_process:
             handle.join(_CLOSE_S)
         handle.close()
 
 
-def _survivors(handles: list[Handle], seconds: float) -> list[Handle]:
+def _survivors(handles: list[WorkerHandle], seconds: float) -> list[WorkerHandle]:
     deadline = monotonic() + seconds
     return [handle for handle in handles if not handle.join(max(deadline - monotonic(), 0))]

@@ -16,7 +16,7 @@ from orchestrator.connectors.reader import unpack
 from orchestrator.engine.setup import Setup
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.loader import Loader, make_order
-from orchestrator.engine.workers.replicas import Fleet, Replica
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.errors import ConfigError, OmniError, StartupError
 from orchestrator.metrics.plan import admit
 from orchestrator.wire import messages as m
@@ -25,16 +25,16 @@ _FETCHING = ("imported", "fetching")
 
 
 class Startup:
-    def __init__(self, setup: Setup, fleet: Fleet) -> None:
+    def __init__(self, setup: Setup, replica_set: ReplicaSet) -> None:
         self.pipeline = setup.pipeline
-        self.loader = Loader(fleet, setup.on_files)
+        self.loader = Loader(replica_set, setup.on_files)
         self.warnings: list[str] = []
         self.done = False
-        self._fleet = fleet
+        self._replica_set = replica_set
         self._setup = setup
         self._timeouts = setup.timeouts
         self._check_only = setup.check_only
-        self._wanted = Counter(each.position for each in fleet.replicas if each.remote)
+        self._wanted = Counter(each.position for each in replica_set.replicas if each.remote)
         self._admitted = False
         self._time_left = setup.timeouts.whole
         self._counted: float | None = None  # When it was last wound down; None during a download.
@@ -57,15 +57,15 @@ class Startup:
 
     def advance(self, now: float) -> float:
         """Move all on, raise if a time limit has passed, and return the next."""
-        loader, replicas = self.loader, self._fleet.replicas
+        loader, replicas = self.loader, self._replica_set.replicas
         for replica in replicas:
             if replica.departing and replica.host is not None:
                 replica.host.dismiss("drained", failed=False)
             elif replica.phase == "down" and replica.host is not None:
                 loader.launch(replica, self._timeouts.stage, now)
-        if not loader.orders and not any(map(self._has_yet_to_import, replicas)):
+        if not loader.configs and not any(map(self._has_yet_to_import, replicas)):
             self._bind()
-        if loader.orders:
+        if loader.configs:
             loader.fetch()
             if not any(each.phase in _FETCHING and not each.remote for each in replicas):
                 self._admit()
@@ -77,7 +77,7 @@ class Startup:
         """Only after a first download are the weights' sizes known."""
         if not self._admitted:
             self._admitted = True
-            orders = zip(self.pipeline.stages, self.loader.orders.values(), strict=True)
+            orders = zip(self.pipeline.stages, self.loader.configs.values(), strict=True)
             if fetched := {
                 s.stage_id: unpack(order.fetched) for s, order in orders if order.fetched
             }:
@@ -90,8 +90,8 @@ class Startup:
 
     def _late(self) -> list[Replica]:
         """Those that the start waits for. More may have joined than it wants."""
-        replicas = self._fleet.replicas
-        if not self.loader.orders:
+        replicas = self._replica_set.replicas
+        if not self.loader.configs:
             return list(filter(self._has_yet_to_import, replicas))
         short = self._wanted - Counter(
             r.position for r in replicas if r.remote and r.phase == "loaded"
@@ -111,12 +111,12 @@ class Startup:
             log.warning("%s", notice)
         for position, spec in enumerate(self.pipeline.stages):
             traits = self.loader.traits[spec.stage_id]
-            self.loader.orders[position] = make_order(
+            self.loader.configs[position] = make_order(
                 spec, traits, self._setup.wishes.trace is not None
             )
 
     def _expire(self, now: float) -> float:
-        replicas = self._fleet.replicas
+        replicas = self._replica_set.replicas
         for replica in replicas:
             if replica.due <= now and replica.host is not None:
                 text = (
@@ -163,7 +163,7 @@ class Startup:
         """Tell its host why, and end the start, unless its stage has workers enough without it."""
         if replica.host is not None:
             replica.host.dismiss(str(error), failed=True)
-        peers = self._fleet.of(replica.position)
+        peers = self._replica_set.of(replica.position)
         others = sum(each.remote and each.host is not None for each in peers if each is not replica)
         if not replica.remote or others < self._wanted[replica.position]:
             raise error

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 
-from orchestrator.engine.workers.failures import Announcer, WorkerFailure, log
+from orchestrator.engine.workers.failures import FailureNotifier, WorkerFailure, log
 from orchestrator.engine.workers.handles import ask_to_stop
-from orchestrator.engine.workers.loader import Loader, Timeouts
-from orchestrator.engine.workers.replicas import Fleet, Replica
+from orchestrator.engine.workers.loader import Loader, StartTimeouts
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.scheduler.state import Worker
 from orchestrator.wire import messages as m
@@ -26,26 +26,26 @@ _CLOSE_S = 6.0  # For an idle worker to stop when asked.
 class Supervisor:
     def __init__(
         self,
-        fleet: Fleet,
+        replica_set: ReplicaSet,
         scheduler: Scheduler,
         loader: Loader,
-        timeouts: Timeouts,
-        announcer: Announcer,
+        timeouts: StartTimeouts,
+        notifier: FailureNotifier,
     ) -> None:
         self.replica_of: dict[Worker, Replica] = {}
         self.fresh: list[Replica] = []  # Loaded, and closed until they have caught up on calls.
         # Given a position, says how a new worker will differ from the old ones.
         self.describe_drift: Callable[[int], str] = lambda position: ""
-        self._fleet = fleet
+        self._replica_set = replica_set
         self._scheduler = scheduler
         self._loader = loader
         self._patience = timeouts.whole
         self._start_limit = min(timeouts.whole, timeouts.stage)
-        self._announcer = announcer
+        self._notifier = notifier
         self._vacant_until: dict[int, float] = {}  # By position.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
-        files = report.files if replica.phase not in ("down", "leaving") else None
+        files = report.files if replica.phase not in ("down", "stopping") else None
         if files is not None and (reason := self._loader.on_files(replica, files)):
             self.down(replica, f"has other code: {reason}", now)
             return
@@ -57,18 +57,18 @@ class Supervisor:
                 self.down(replica, poison, now, charged)
             return
         for message in report.messages:
-            if replica.phase in ("down", "leaving"):
+            if replica.phase in ("down", "stopping"):
                 return
             if (failure := self._loader.on_message(replica, message, now)) is not None:
                 cause = f"did not start: {failure.message}\n{failure.traceback}"
                 self.down(replica, cause.rstrip(), now)
 
     def on_exit(self, replica: Replica, cause: str, now: float) -> None:
-        self._fleet.unsettled = True
+        self._replica_set.unsettled = True
         if replica.stranded:
             replica.stranded = replica.given_up = False
             replica.due = now
-        if replica.phase == "leaving":
+        if replica.phase == "stopping":
             replica.phase, replica.due = "down", now
         elif replica.phase != "down":
             self.down(replica, cause, now)
@@ -97,7 +97,7 @@ class Supervisor:
     def retire(self, replica: Replica, now: float) -> None:
         """Stop a worker that has no work. Unless its host is leaving, another takes its place."""
         self._detach(replica, "was stopped", now, charged=True)
-        self._fleet.unsettled = replica.planned = True
+        self._replica_set.unsettled = replica.planned = True
         replica.given_up, replica.strikes = False, 0
         if replica.handle is None:
             replica.phase, replica.due = "down", now
@@ -105,7 +105,7 @@ class Supervisor:
         ask_to_stop(replica.handle)
         if replica.phase != "serving":
             replica.handle.kill()
-        replica.phase, replica.due = "leaving", now + _CLOSE_S
+        replica.phase, replica.due = "stopping", now + _CLOSE_S
 
     def down(self, replica: Replica, cause: str, now: float, charged: bool = False) -> None:
         """A worker has died, or is of no more use. `charged`: a request has failed for that."""
@@ -125,20 +125,20 @@ class Supervisor:
 
     def advance(self, now: float) -> float:
         """Move on the replicas that are not serving, and return the next time limit."""
-        if not self._fleet.unsettled:
+        if not self._replica_set.unsettled:
             return inf
-        for replica in list(self._fleet.replicas):
+        for replica in list(self._replica_set.replicas):
             if replica.departing:
                 self._see_off(replica, now)
             self._advance(replica, now)
         self._loader.fetch()
         self._loader.load(now)
         unwell = [
-            each for each in self._fleet.replicas if each.phase != "serving" or each.departing
+            each for each in self._replica_set.replicas if each.phase != "serving" or each.departing
         ]
-        self._fleet.unsettled = not all(each.absent for each in unwell)
+        self._replica_set.unsettled = not all(each.absent for each in unwell)
         due = self._await_joiners(now)
-        self._fleet.unsettled |= due < inf
+        self._replica_set.unsettled |= due < inf
         # One that is down with a handle may still hold its device, and its exit will wake us.
         return min([due, *(r.due for r in unwell if r.phase != "down" or r.handle is None)])
 
@@ -149,13 +149,13 @@ class Supervisor:
             if replica.absent:
                 replica.due = inf
             elif replica.handle is None and replica.due <= now:
-                after_failure = bool(replica.epoch) and not replica.planned
+                after_failure = bool(replica.worker_id) and not replica.planned
                 if not after_failure and (drift := self.describe_drift(replica.position)):
                     log.warning("%s is starting. %s", replica.label, drift)
                 replica.restarts += after_failure
                 replica.planned = False
                 self._loader.launch(replica, self._start_limit, now)
-        elif replica.due <= now and replica.phase != "leaving":
+        elif replica.due <= now and replica.phase != "stopping":
             self.down(replica, f"did not start within {self._start_limit:g} s", now)
         elif replica.due <= now and replica.handle is not None:
             replica.handle.kill()
@@ -168,18 +168,20 @@ class Supervisor:
                 replica.host.dismiss("drained", failed=False)
             log.info("%s has left", replica.label)
             replica.host, replica.departing = None, False
-            if len(self._fleet.of(replica.position)) > 1:
-                self._fleet.replicas.remove(replica)
+            if len(self._replica_set.of(replica.position)) > 1:
+                self._replica_set.replicas.remove(replica)
         elif replica.worker is not None and (replica.worker.holds or replica.worker.calls):
             replica.worker.closed = True
-        elif replica.phase not in ("down", "leaving"):
+        elif replica.phase not in ("down", "stopping"):
             self.retire(replica, now)
 
     def _await_joiners(self, now: float) -> float:
         """A stage whose last host has gone waits for another, but not for ever."""
         board = self._scheduler.board
         for node in board.nodes:
-            if node in board.given_up or not all(r.absent for r in self._fleet.of(node.position)):
+            if node in board.given_up or not all(
+                r.absent for r in self._replica_set.of(node.position)
+            ):
                 self._vacant_until.pop(node.position, None)
             elif self._vacant_until.setdefault(node.position, now + self._patience) <= now:
                 del self._vacant_until[node.position]
@@ -191,12 +193,12 @@ class Supervisor:
         return min(self._vacant_until.values(), default=inf)
 
     def _attach(self, replica: Replica, now: float) -> None:
-        replica.phase, replica.due, replica.ready_since = "priming", now + self._start_limit, now
+        replica.phase, replica.due, replica.ready_since = "replaying", now + self._start_limit, now
         replica.asleep = frozenset()
         replica.worker = self._scheduler.add_worker(
             replica.position,
             replica.batch,
-            replica.epoch,
+            replica.worker_id,
             load_s=replica.load_s,
             hook_s=self._patience,
             killable=not replica.place.inline,
@@ -215,7 +217,7 @@ class Supervisor:
         spec, limit, host = replica.spec, replica.spec.runtime.max_restarts, replica.host
         if replica.handle is not None:
             replica.handle.kill()
-        self._fleet.unsettled = True
+        self._replica_set.unsettled = True
         replica.phase, replica.cause, replica.given_up = "down", cause, replica.strikes > limit
         pause = _BACK_OFF_S * 2 ** min(replica.strikes - 2, 10) if replica.strikes > 1 else 0
         replica.due = now + min(pause, _LONGEST_BACK_OFF_S)
@@ -238,9 +240,9 @@ class Supervisor:
         text = "\n".join([f"its worker {headline}. {outcome}", *details])
         if replica.given_up and host is not None:
             host.dismiss(f"{spec.label}: {text}", failed=True)
-            if all(each.given_up for each in self._fleet.of(replica.position)):
+            if all(each.given_up for each in self._replica_set.of(replica.position)):
                 self._scheduler.give_up(replica.position, text, now)
-        self._announcer.announce(
+        self._notifier.announce(
             WorkerFailure(
                 spec.stage_id,
                 spec.name,

@@ -22,24 +22,24 @@ class OmniRunReplica:
         node = f"Ray's node {socket.gethostname()}"
         cure = f"Install the same omni-run for {sys.executable} there."
         try:
-            from orchestrator.engine.workers.process import Family
+            from orchestrator.engine.workers.process import ProcessGroup
             from orchestrator.errors import ConfigError, StartupError
             from orchestrator.wire.messages import PROTOCOL
         except ImportError as error:
             return f"{node} cannot import omni-run: {error}. {cure}"
         if protocol != PROTOCOL:
             return f"{node} speaks protocol {PROTOCOL}, and the master {protocol}. {cure}"
-        family = Family()
+        process_group = ProcessGroup()
         try:
-            self._agent = pickle.loads(errand).agent(index, family.folder)
+            self._agent = pickle.loads(errand).agent(index, process_group.folder)
             if not self._stopped.is_set():
-                self._agent.serve(family)
+                self._agent.serve(process_group)
         except ConfigError as error:
             return f"{node}: {error}"
         except StartupError:
             pass
         finally:
-            family.close()
+            process_group.close()
         return None
 
     def stop(self) -> None:
