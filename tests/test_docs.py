@@ -37,7 +37,9 @@ from support import ROOT
 
 pytestmark = pytest.mark.first
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INDEX = ROOT / "docs/README.md"
+MANUAL = sorted(set((ROOT / "docs").rglob("*.md")) - {INDEX})
+PAGES = [ROOT / "README.md", INDEX, *MANUAL]
 MOST_NOT_RUN = 16
 MOST_MODEL_STARTS = 12
 FENCE = re.compile(
@@ -53,6 +55,7 @@ PIPELINE = re.compile(
     r"""Omni\(\s*(?:model=)?["']([^"']+)|^omni-run (?!(?:check|list|new|schema)\b)(\w\S*)""", re.M
 )
 LINK = re.compile(r"\]\(([^)\s]+)")
+PAGE_IN_SOURCE = re.compile(r"(?<![\w/])docs/[\w/-]+\.md(?:#[\w-]+)?")
 
 
 @dataclass
@@ -150,6 +153,10 @@ def execute(command, folder):
         assert process.returncode == 0, f"{command}\n{said.read()}"
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def examples_of(page):
     return Examples.of(page.read_text(encoding="utf-8"))
 
@@ -159,7 +166,7 @@ def pages_with_examples():
         examples = examples_of(page)
         if examples.files or examples.script or examples.commands:
             marks = [pytest.mark.models] if examples.needs_models else []
-            yield pytest.param(examples, id=page.name, marks=marks)
+            yield pytest.param(examples, id=name_of(page), marks=marks)
 
 
 @pytest.mark.parametrize("examples", list(pages_with_examples()))
@@ -181,7 +188,7 @@ def test_a_broken_example_is_noticed(page, tmp_path):
         Examples.of(page).run(tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_example_runs_or_says_why_not(page):
     assert examples_of(page).passed_over == []
 
@@ -203,9 +210,10 @@ def test_few_examples_are_excused_and_few_start_a_model():
     assert len(starts) <= MOST_MODEL_STARTS, starts
 
 
-def test_the_readme_lists_every_page():
-    linked = {ROOT / link for link in LINK.findall(prose(PAGES[0]))}
-    assert [page.name for page in PAGES[1:] if page not in linked] == []
+@pytest.mark.parametrize("listing", [ROOT / "README.md", INDEX], ids=name_of)
+def test_the_readme_and_the_index_list_every_page(listing):
+    linked = {(listing.parent / link).resolve() for link in LINK.findall(prose(listing))}
+    assert [name_of(page) for page in MANUAL if page.resolve() not in linked] == []
 
 
 def prose(page):
@@ -223,7 +231,19 @@ def resolves(page, link):
     return target.exists() and (not anchor or target.suffix != ".md" or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_relative_links_resolve(page):
     links = LINK.findall(re.sub(r"`[^`\n]*`", "", prose(page)))
     assert [x for x in links if not re.match(r"\w+:", x) and not resolves(page, x)] == []
+
+
+def test_pages_named_in_source_files_exist():
+    named = {
+        (name_of(file), link)
+        for folder in ("orchestrator", "stage_configs", "stages", "tests", "tools")
+        for file in (ROOT / folder).rglob("*")
+        if file.is_file() and "__pycache__" not in file.parts
+        for link in PAGE_IN_SOURCE.findall(file.read_text(encoding="utf-8", errors="replace"))
+    }
+    assert named
+    assert [(file, link) for file, link in named if not resolves(ROOT / "README.md", link)] == []

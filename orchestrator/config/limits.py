@@ -1,4 +1,4 @@
-"""The most that a pipeline may hold. Each is far above real use; docs/limits.md lists them."""
+"""The limits on a pipeline, each far above real use. docs/reference/limits.md lists them."""
 
 from __future__ import annotations
 

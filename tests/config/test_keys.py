@@ -197,6 +197,6 @@ def test_code_and_files_are_found_beside_the_file_first(load, tmp_path):
 
 
 def test_the_reference_page_lists_every_key():
-    page = (Path(__file__).parents[2] / "docs" / "pipeline-file.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/pipeline-file.md").read_text()
     keys = (*schema.TOP_KEYS, *schema.TOP_RUNTIME_KEYS, *schema.STAGE_KEYS, *schema.RUNTIME_KEYS)
     assert [key for key in keys if f"`{key}`" not in page] == []

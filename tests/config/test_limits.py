@@ -162,7 +162,7 @@ def test_a_message_nested_beyond_the_decoder_is_a_codec_error():
 
 
 def test_the_manual_states_each_limit():
-    page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/limits.md").read_text(encoding="utf-8")
     stated = [value for name, value in vars(limits).items() if name.isupper()]
     stated += [base.MAX_PROMPT, base.MAX_LINE - 1, base.MAX_DEPTH, base.MAX_VALUES]
     stated += [json_limits.MAX_VALUES, json_limits.MAX_CONTAINERS_AND_KEYS]

@@ -73,8 +73,10 @@ def ray_start(host, flags):
 
 
 def doc_blocks(folder):
-    """The code blocks of docs/cluster.md. Those that are files are written to `folder`."""
-    blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs/cluster.md").read_text(), re.M | re.S)
+    """The code blocks of docs/guides/cluster.md. Those that are files are written to `folder`."""
+    blocks = re.findall(
+        r"^```\w+\n(.*?)^```", (ROOT / "docs/guides/cluster.md").read_text(), re.M | re.S
+    )
     for block in blocks:
         if name := re.match(r"# (\w+\.\w+)\n", block):
             (folder / name[1]).write_text(block)

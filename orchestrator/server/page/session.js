@@ -1,4 +1,4 @@
-// The socket. docs/sessions.md describes its messages.
+// The socket. docs/guides/sessions.md describes its messages.
 
 import { parseExactly, stringifyExactly } from "./dom.js";
 

@@ -1,4 +1,4 @@
-// A stage's output that is not streamed text, sound or video. docs/server.md gives its JSON form.
+// A stage's output that is not streamed text, sound or video. docs/guides/server.md gives its JSON form.
 
 import { fromBase64, make, stringifyExactly, urlOf } from "./dom.js";
 

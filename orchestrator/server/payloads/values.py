@@ -1,4 +1,4 @@
-"""The JSON form of values. What JSON lacks is an object with a `$type`; docs/server.md lists them.
+"""The JSON form of values. Types that JSON lacks get a `$type` key: see docs/guides/server.md.
 
 Both directions may take long, so they run off the event loop, unless the value `is_slight`.
 """

@@ -1,1 +1,1 @@
-"""Sessions over a WebSocket. docs/sessions.md describes the protocol."""
+"""Sessions over a WebSocket. docs/guides/sessions.md describes the protocol."""
