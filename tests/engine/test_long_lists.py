@@ -21,12 +21,12 @@ def omni(start):
 
 
 def test_the_meta_is_not_copied_for_each_item(omni):
-    peaks = []
-    for count in (300, 3000):
-        omni.collective_rpc(growth_stages.trace, stage_ids=1)
-        assert values(run(omni, {"prompt": [count, 0]})) == [list(range(count))]
-        peaks += omni.collective_rpc(growth_stages.peak, stage_ids=1)[0]
-    assert peaks[1] < 12 * peaks[0]
+    count = 3000  # The meta, which lists that many ids, then takes over 8,000 bytes.
+    omni.collective_rpc(growth_stages.count_bytes, stage_ids=1)
+    assert values(run(omni, {"prompt": [count, 0]})) == [list(range(count))]
+    [[(decoded, kept)]] = omni.collective_rpc(growth_stages.bytes_decoded_and_kept, stage_ids=1)
+    assert count < decoded < 100 * count
+    assert count < kept < 4000 * count
 
 
 def test_an_item_does_not_see_what_another_did_to_the_prompt_or_the_meta(omni):

@@ -135,11 +135,30 @@ def count_page_map_reads(stage):
     views._has_private_pages = counted
 
 
-def trace(stage):
+def count_bytes(stage):
+    """For `collective_rpc`: from now on, count the bytes that are decoded, and keep every request.
+
+    With all the requests kept, the memory that they take does not depend on how many of them the
+    worker happened to hold at one time.
+    """
+    from orchestrator.wire import codec
+
+    decode, process_batch = codec.decode, stage.process_batch
+    stage.decoded, stage.kept = 0, []
+
+    def counted(header, buffers):
+        stage.decoded += len(header) + sum(map(len, buffers))
+        return decode(header, buffers)
+
+    def keeping(requests):
+        stage.kept += requests
+        return process_batch(requests)
+
+    codec.decode, stage.process_batch = counted, keeping
     tracemalloc.start()
 
 
-def peak(stage):
-    most = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return most
+def bytes_decoded_and_kept(stage):
+    kept, _peak = tracemalloc.get_traced_memory()
+    stage.kept.clear()
+    return stage.decoded, kept
