@@ -21,7 +21,7 @@ from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.reader import NO_LEASES, read
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import RequestFailed
-from orchestrator.transport.link import wait_readable
+from orchestrator.transport.poller import wait_readable
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
 from orchestrator.worker.blame import Stopped

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.connectors.writers import Connector
+from orchestrator.connectors.writers import PayloadWriter
 from orchestrator.engine.loop import Engine
 from orchestrator.scheduler.state import Event, Request, Result
 from orchestrator.wire.messages import WINDOW, chunk_units
@@ -25,7 +25,7 @@ class Feeder:
     def __init__(
         self,
         engine: Engine,
-        connector: Connector,
+        connector: PayloadWriter,
         request: Request,
         chunks: Iterator[Any] | AsyncIterator[Any],
         loop: asyncio.AbstractEventLoop | None,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.api.options import Options
 from orchestrator.api.sampling import ParamSorter
 from orchestrator.config.graph import ConnectorSpec
-from orchestrator.connectors.writers import connector_for
+from orchestrator.connectors.writers import writer_for
 from orchestrator.engine.loop import Engine
 from orchestrator.engine.workers.failures import WorkerFailure, log
 from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
@@ -80,7 +80,7 @@ class Front:
         self._only_listens = self._first_listens and len(first) == len(self._stages)
         self._first_converses = any(traits.params_type == "SamplingParams" for traits in first)
         spec = ConnectorSpec(threshold=pipeline.shm_threshold_bytes)
-        self._connector = connector_for(spec, engine.lend)
+        self._connector = writer_for(spec, engine.lend)
         self._plans: dict[tuple[frozenset[str] | None, bool], Plan] = {}
         self._call_names = map(f"{os.urandom(4).hex()}-{{}}".format, count())
 

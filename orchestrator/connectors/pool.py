@@ -32,7 +32,7 @@ def portable() -> bool:
     return sys.platform != "linux" or os.environ.get("OMNI_RUN_PORTABLE") == "1"
 
 
-class Pool:
+class SlotPool:
     """For the loop's thread alone, where no Ctrl-C can interrupt it. A lease may end anywhere."""
 
     def __init__(self, limit: int | None, folder: str) -> None:

@@ -18,7 +18,7 @@ _ALIGNMENT = 64
 _MESSAGE_LIMIT = 2**32 - 1  # msgpack's, for one run of bytes.
 
 
-class Connector:
+class PayloadWriter:
     """Sends every payload inside its message. A subclass overrides `put` for the large ones."""
 
     threshold: float = float("inf")
@@ -41,7 +41,7 @@ class Connector:
         return [_inline(buffer) for buffer in buffers], ()
 
 
-class SharedMemoryConnector(Connector):
+class SharedMemoryWriter(PayloadWriter):
     """Copies a large payload into a slot; or not at all, if it is an input that is passed on."""
 
     def __init__(self, threshold: int, borrow: Borrower, arena: Arena | None) -> None:
@@ -89,7 +89,7 @@ class SharedMemoryConnector(Connector):
         return spans, leases
 
 
-class StoreConnector(Connector):
+class StoreWriter(PayloadWriter):
     """Puts the large buffers into a user's own connector."""
 
     def __init__(self, threshold: int, store: str) -> None:
@@ -105,17 +105,17 @@ class StoreConnector(Connector):
         ], ()
 
 
-INLINE = Connector()
+INLINE = PayloadWriter()
 
 
-def connector_for(spec: ConnectorSpec, borrow: Borrower, arena: Arena | None = None) -> Connector:
-    return SharedMemoryConnector(spec.threshold, borrow, arena) if spec.kind == "shm" else INLINE
+def writer_for(spec: ConnectorSpec, borrow: Borrower, arena: Arena | None = None) -> PayloadWriter:
+    return SharedMemoryWriter(spec.threshold, borrow, arena) if spec.kind == "shm" else INLINE
 
 
-def worker_connector(load: Load, borrow: Borrower, arena: Arena) -> Connector:
+def worker_writer(load: Load, borrow: Borrower, arena: Arena) -> PayloadWriter:
     if load.store is not None:
-        return StoreConnector(load.connector.threshold, load.store)
-    return connector_for(load.connector, borrow, arena) if arena.fd >= 0 else INLINE
+        return StoreWriter(load.connector.threshold, load.store)
+    return writer_for(load.connector, borrow, arena) if arena.fd >= 0 else INLINE
 
 
 def _inline(buffer: memoryview) -> bytes:

@@ -7,14 +7,9 @@ while a single request is in flight, every stage is quick, and no worker has all
 
 from __future__ import annotations
 
-import os
-import select
-from time import monotonic
-
 from orchestrator.config.resources.placement import Placement, usable_cores
 from orchestrator.scheduler.state import Node, SchedulerState
 
-_SPIN_S = 0.002
 _QUICK_S = 0.005  # A stage's time for one request.
 
 
@@ -38,11 +33,3 @@ class SpinPolicy:
 def _is_quick(node: Node) -> bool:
     """A lone request goes to the first replica. Its time is zero until it has been measured."""
     return bool(node.workers) and 0 < node.workers[0].seconds_each < _QUICK_S
-
-
-def busy_poll(epoll: select.epoll) -> list[tuple[int, int]]:
-    """The first events to come within a moment, or none."""
-    until = monotonic() + _SPIN_S
-    while not (ready := epoll.poll(0, 64)) and monotonic() < until:
-        os.sched_yield()
-    return ready

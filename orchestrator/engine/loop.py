@@ -19,14 +19,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from orchestrator.connectors.arena import Lease
-from orchestrator.connectors.pool import Pool, portable
+from orchestrator.connectors.pool import SlotPool, portable
 from orchestrator.engine.busy_polling import SpinPolicy
 from orchestrator.engine.control.controller import Controller
 from orchestrator.engine.control.lora import LoraManager
 from orchestrator.engine.control.rpc import Operation
 from orchestrator.engine.setup import Setup
 from orchestrator.engine.workers.failures import FailureNotifier, log
-from orchestrator.engine.workers.handles import Line
 from orchestrator.engine.workers.local import LocalHost
 from orchestrator.engine.workers.process import ProcessGroup
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet, WorkerExited, store_specs
@@ -38,7 +37,8 @@ from orchestrator.metrics.recorder import Recorder
 from orchestrator.scheduler import recovery
 from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.scheduler.state import Event, Request
-from orchestrator.transport.poller import Bell, Hub
+from orchestrator.transport.channel import Channel
+from orchestrator.transport.poller import Poller, Waker
 from orchestrator.transport.zmq_ipc import IpcChannel, IpcTransport
 from orchestrator.wire.messages import Report
 
@@ -64,8 +64,8 @@ class Engine:
         self._commands = deque[Command]()
         self._rung = False
         self._closing = False
-        self._bell = Bell()
-        self._pool: Pool | None = None
+        self._waker = Waker()
+        self._pool: SlotPool | None = None
         self._gateway: Gateway | None = None
         self._stored: Stored | None = None
         self._started = SimpleQueue[BaseException | None]()
@@ -86,7 +86,7 @@ class Engine:
     def post(self, command: Command) -> bool:
         """Have the loop act on this. False if the engine has ended."""
         self._commands.append(command)
-        self._bell.ring()
+        self._waker.wake()
         return self.ended is None
 
     def submit(self, requests: list[Request]) -> None:
@@ -97,7 +97,7 @@ class Engine:
         self._commands.extend(requests)
         if not self._rung:
             self._rung = True
-            self._bell.ring()
+            self._waker.wake()
         if self.ended is not None or self._pid != _process_id:
             self.check_open()
 
@@ -163,7 +163,7 @@ class Engine:
         if self._pid != _process_id:
             return
         self._closing = True
-        self._bell.ring()
+        self._waker.wake()
         # The collector may get here on a thread of the engine's own, which the loop will wait for.
         ours = threading.current_thread().name in _OWN_THREADS
         if not ours and self._thread.ident is not None:
@@ -203,20 +203,20 @@ class Engine:
         self.recorder = closers.enter_context(closing(Recorder(setup.pipeline, setup.wishes)))
         process_group = self._process_group = closers.enter_context(closing(ProcessGroup()))
         process_group.before_requests = True
-        self._pool = pool = Pool(setup.pipeline.shm_limit, process_group.folder)
-        self._hub = closers.enter_context(closing(Hub(self._bell)))
+        self._pool = pool = SlotPool(setup.pipeline.shm_limit, process_group.folder)
+        self._poller = closers.enter_context(closing(Poller(self._waker)))
         if not portable():
             self._ipc = closers.enter_context(
-                closing(IpcTransport(self._hub, process_group.folder))
+                closing(IpcTransport(self._poller, process_group.folder))
             )
         recruits = closers.enter_context(ExitStack())
         if cluster is not None or portable():
             from orchestrator.engine.cluster.gateway import Gateway
 
             self._gateway = closers.enter_context(
-                closing(Gateway(setup, self._hub, pool, replica_set))
+                closing(Gateway(setup, self._poller, pool, replica_set))
             )
-        here = LocalHost(setup.pipeline, process_group, self._open_line, pool.spec, self.post)
+        here = LocalHost(setup.pipeline, process_group, self._open_channel, pool.spec, self.post)
         for place in setup.placement.workers:
             replica_set.add(place, here, remote=False)
         for place in cluster.awaited if cluster else ():
@@ -231,12 +231,14 @@ class Engine:
         if cluster is not None and self._gateway is not None:
             recruits.enter_context(cluster.recruiter(self._gateway.port.number, self._fail_start))
 
-    def _open_line(self, replica: Replica) -> Line:
+    def _open_channel(self, replica: Replica) -> Channel:
+        def kill() -> None:
+            if replica.handle is not None:
+                replica.handle.kill()
+
         if self._gateway is not None and portable():
-            return self._gateway.lines.open(replica, shares_memory=True)
-        return IpcChannel(
-            self._ipc, replica.worker_id, lambda: replica.handle.kill() if replica.handle else None
-        )
+            return self._gateway.open_local_channel(replica.worker_id, kill)
+        return IpcChannel(self._ipc, replica.worker_id, kill)
 
     def _fail_start(self, error: OmniError) -> None:
         def fail(now: float) -> None:
@@ -249,16 +251,14 @@ class Engine:
     def _start(self) -> None:
         startup, due = self.startup, 0.0
         while not startup.done and not self._closing:
-            reports, now = self._hub.wait(due)
+            reports, now = self._poller.wait(due)
             self._take(startup, reports, now)
             due = min(startup.advance(now), self._gateway.write(now) if self._gateway else inf)
 
     def _let_go(self) -> None:
         self._commands.clear()
-        self._bell.close()
+        self._waker.close()
         self._pool = None
-        if self._gateway is not None:
-            del self._gateway.lines.pool
         for replica in self.replica_set.replicas:
             replica.host = None
 
@@ -280,7 +280,7 @@ class Engine:
         assert pool is not None
         spinning = SpinPolicy(scheduler.board, self._setup.placement)
         while not self._closing:
-            reports, now = self._hub.wait(due, spinning.should_spin())
+            reports, now = self._poller.wait(due, spinning.should_spin())
             self._rung = False
             self._take(supervisor, reports, now)
             scheduler.expire(now)

@@ -14,7 +14,7 @@ from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import start_thread
 from orchestrator.engine.workers.replicas import Replica, store_specs
 from orchestrator.scheduler.dispatch import adopt
-from orchestrator.transport.fragments import parcels
+from orchestrator.transport.fragments import payload_buffers
 from orchestrator.wire import messages as m
 
 _CLOSE_S = 10.0
@@ -45,7 +45,7 @@ class Stored:
     ) -> None:
         """Claim what a report has put. Even a cancelled request's must be deleted."""
         claims = []
-        for span in parcels(report.messages):
+        for span in payload_buffers(report.messages):
             if isinstance(span, m.Span) and span.store is not None:
                 span.slot = next(self._slots)
                 claims.append(claim := _Claim(span.slot))

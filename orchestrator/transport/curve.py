@@ -1,20 +1,30 @@
-"""The keys of a TCP connection. Both sides derive both pairs from one secret."""
+"""CURVE encryption for TCP connections: the keys, and sockets that use them.
+
+The master and its clients derive both key pairs from the one secret that they share.
+"""
 
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any
 
 import msgspec
 import zmq
 from zmq.utils import z85
 
-# A connection's name is one of these letters and a random token.
+from orchestrator.transport.sockets import Socket, open_socket
+
+# A connection's routing id is one of these letters, followed by a random token.
 AGENT, INBOX, CONTROL, REPORTS = b"a", b"i", b"c", b"r"
 
-_POLLIN = int(zmq.POLLIN)  # Arithmetic on the enum takes a microsecond.
-_LARGEST_FRAME = 2**22  # Past this ZeroMQ cuts the connection, before it allocates anything.
+_TCP_OPTIONS = {
+    zmq.MAXMSGSIZE: 2**22,  # Past this ZeroMQ cuts the connection, before it allocates anything.
+    zmq.TCP_KEEPALIVE: 1,  # For a connection that a firewall forgets, while others live.
+    zmq.TCP_KEEPALIVE_IDLE: 5,
+    zmq.TCP_KEEPALIVE_INTVL: 2,
+    zmq.TCP_KEEPALIVE_CNT: 3,
+    zmq.TCP_MAXRT: 10_000,
+}
 
 
 class Keys(msgspec.Struct, frozen=True):
@@ -52,43 +62,25 @@ def endpoint(address: str, port: int) -> str:
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
 
 
-def open_socket(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[bytes]:
-    channel: zmq.Socket[bytes] = context.socket(kind)
+def server_socket(context: zmq.Context[Any], address: str, keys: Keys) -> Socket:
+    """A ROUTER to bind to `address`. A send to a connection that has closed raises."""
     options = {
-        zmq.SNDHWM: 0,  # Credits bound the queues.
-        zmq.RCVHWM: 0,
-        zmq.LINGER: 0,
-        zmq.MAXMSGSIZE: _LARGEST_FRAME,
         zmq.IPV6: int("[" in address),
-        zmq.TCP_KEEPALIVE: 1,  # For a connection that a firewall forgets, while others live.
-        zmq.TCP_KEEPALIVE_IDLE: 5,
-        zmq.TCP_KEEPALIVE_INTVL: 2,
-        zmq.TCP_KEEPALIVE_CNT: 3,
-        zmq.TCP_MAXRT: 10_000,
+        zmq.ROUTER_MANDATORY: 1,
+        zmq.CURVE_SERVER: 1,
+        zmq.CURVE_SECRETKEY: keys.server_secret.encode(),
+        zmq.ZAP_DOMAIN: b"omni-run",
     }
-    for option, value in options.items():
-        channel.setsockopt(option, value)
-    return channel
+    return open_socket(context, zmq.ROUTER, _TCP_OPTIONS | options)
 
 
-def client_socket(
-    context: zmq.Context[Any], address: str, keys: Keys, name: bytes
-) -> zmq.Socket[bytes]:
-    """Not yet connected. If ZeroMQ gives its connection up, a send raises `zmq.Again`."""
-    channel = open_socket(context, zmq.DEALER, address)
-    channel.setsockopt(zmq.SNDTIMEO, 0)  # It would block for ever.
-    channel.setsockopt(zmq.ROUTING_ID, name)
-    channel.setsockopt(zmq.CURVE_SERVERKEY, keys.server_public.encode())
-    channel.setsockopt(zmq.CURVE_PUBLICKEY, keys.client_public.encode())
-    channel.setsockopt(zmq.CURVE_SECRETKEY, keys.client_secret.encode())
-    return channel
-
-
-def next_event(monitor: zmq.Socket[bytes]) -> int:
-    """What has happened to a socket. pyzmq's own reader would import asyncio."""
-    return int.from_bytes(monitor.recv_multipart()[0][:2], sys.byteorder)
-
-
-def readable(channel: zmq.Socket[bytes]) -> bool:
-    events: Any = channel.get(zmq.EVENTS)
-    return bool(events & _POLLIN)
+def client_socket(context: zmq.Context[Any], address: str, keys: Keys, routing_id: bytes) -> Socket:
+    """A DEALER to connect to `address`."""
+    options = {
+        zmq.IPV6: int("[" in address),
+        zmq.ROUTING_ID: routing_id,
+        zmq.CURVE_SERVERKEY: keys.server_public.encode(),
+        zmq.CURVE_PUBLICKEY: keys.client_public.encode(),
+        zmq.CURVE_SECRETKEY: keys.client_secret.encode(),
+    }
+    return open_socket(context, zmq.DEALER, _TCP_OPTIONS | options)

@@ -1,9 +1,12 @@
 """Messages over TCP, in fragments.
 
 ZeroMQ encrypts a frame in one go, on the thread that all connections share, and silently drops a
-connection that sends too large a one. So a large message is announced and then sent in pieces,
-and heartbeats and aborts pass between them. Its large buffers follow the message as one *blob*,
-which the receiver may put straight into shared memory.
+connection that sends too large a one. So a large message is sent in fragments, and heartbeats and
+aborts pass between them.
+
+A small message is one frame. A large one is a frame with two sizes, then its *header* (the encoded
+message), and then its *body*: its large buffers, end to end. In the header, a `Span` into the body
+stands for each of these, so the receiver can write the body straight into shared memory.
 """
 
 from __future__ import annotations
@@ -12,23 +15,25 @@ import mmap
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Final, TypeVar
 
 from msgspec.structs import replace
 
+from orchestrator.connectors.arena import Lease
 from orchestrator.wire import messages as m
 
 T = TypeVar("T")
-Parcel = bytes | m.Span
+Buffer = bytes | m.Span
 
 FRAGMENT: Final = 2**18
-IN_BLOB: Final = -(2**62)  # A `Span.slot`.
-_LARGE = 2**16
-_MAPPED = 2**22
+IN_BODY: Final = -(2**62)  # The `slot` of a span that points into the body.
+_MIN_DETACHED_BYTES = 2**16
+_MIN_MAPPED_BYTES = 2**22
 _ALIGNMENT = 64
 _WHOLE, _ANNOUNCED = b"\0", b"\1"
 _SIZES = struct.Struct("<QQ")
-_HOLDERS: dict[type, tuple[str, ...]] = {
+# The fields of each type of message that may hold payloads.
+_PAYLOAD_FIELDS: dict[type, tuple[str, ...]] = {
     m.Run: ("prompt", "inputs", "companions", "meta", "overrides"),
     m.Share: ("run",),
     m.InputChunk: ("chunk",),
@@ -44,160 +49,158 @@ _HOLDERS: dict[type, tuple[str, ...]] = {
 }
 
 
-class Malformed(ValueError):
-    """A peer has sent what no omni-run would."""
+class MalformedMessage(ValueError):
+    """A peer has sent something that no correct worker or master would."""
 
 
-def rewrite(value: T, change: Callable[[Parcel], Parcel]) -> T:
+def map_buffers(value: T, change: Callable[[Buffer], Buffer]) -> T:
     """A copy of messages, in which each buffer of each payload has been through `change`."""
     given: Any = value
-    made, kind = given, type(given)
+    result, kind = given, type(given)
     if kind is m.Payload:
         if given.buffers:
-            made = m.Payload(given.header, tuple(map(change, given.buffers)))
+            result = m.Payload(given.header, tuple(map(change, given.buffers)))
     elif kind is list or kind is tuple:
-        made = kind([rewrite(each, change) for each in given])
+        result = kind([map_buffers(each, change) for each in given])
     elif kind is dict:
-        made = {key: rewrite(each, change) for key, each in given.items()}
-    elif names := _HOLDERS.get(kind):
-        made = replace(given, **{name: rewrite(getattr(given, name), change) for name in names})
-    return made  # type: ignore[no-any-return]
+        result = {key: map_buffers(each, change) for key, each in given.items()}
+    elif names := _PAYLOAD_FIELDS.get(kind):
+        result = replace(
+            given, **{name: map_buffers(getattr(given, name), change) for name in names}
+        )
+    return result  # type: ignore[no-any-return]
 
 
-class Blob:
-    """Gathers the buffers that travel after a message. `take` is a `change` for `rewrite`."""
+def payload_buffers(messages: Iterable[Any]) -> list[Buffer]:
+    """Every buffer of every payload in these messages."""
+    found: list[Buffer] = []
+    map_buffers(list(messages), lambda buffer: found.append(buffer) or buffer)  # type: ignore[func-returns-value]
+    return found
+
+
+class Fragmenter:
+    """Makes the frames of one message: `detach` its buffers, encode it, and call `frames`."""
 
     def __init__(self, read: Callable[[m.Span], memoryview] | None = None) -> None:
-        """With `read`, what is in shared memory travels too: the peer can't see it."""
+        """With `read`, buffers in shared memory are sent too, for a peer that can't see them."""
         self._read = read
-        self._parcels: list[Parcel] = []
+        self._body: list[Buffer] = []
         self._size = 0
 
-    def take(self, parcel: Parcel) -> Parcel:
-        if isinstance(parcel, m.Span):
-            length, travels = parcel.length, self._read is not None and parcel.store is None
+    def detach(self, messages: T) -> T:
+        """A copy of the messages, whose large buffers have been moved to the body."""
+        return map_buffers(messages, self._detach)
+
+    def _detach(self, buffer: Buffer) -> Buffer:
+        if isinstance(buffer, m.Span):
+            length, moves = buffer.length, self._read is not None and buffer.store is None
         else:
-            length, travels = len(parcel), len(parcel) >= _LARGE
-        if not travels:
-            return parcel
+            length, moves = len(buffer), len(buffer) >= _MIN_DETACHED_BYTES
+        if not moves:
+            return buffer
         if padding := -self._size % _ALIGNMENT:
-            self._parcels.append(bytes(padding))
-        self._parcels.append(parcel)
+            self._body.append(bytes(padding))
+        self._body.append(buffer)
         self._size += padding + length
-        return m.Span(IN_BLOB, self._size - length, length)
+        return m.Span(IN_BODY, self._size - length, length)
 
     def frames(self, header: bytes) -> Iterator[bytes | memoryview]:
         if not self._size and len(header) < FRAGMENT:
             yield _WHOLE + header
             return
         yield _ANNOUNCED + _SIZES.pack(len(header), self._size)
-        for parcel in (header, *self._parcels):
-            if not isinstance(parcel, m.Span):
-                view = memoryview(parcel)
+        for buffer in (header, *self._body):
+            if not isinstance(buffer, m.Span):
+                view = memoryview(buffer)
                 yield from (view[at : at + FRAGMENT] for at in range(0, len(view), FRAGMENT))
                 continue
             assert self._read is not None
-            for at in range(0, parcel.length, FRAGMENT):
-                length = min(FRAGMENT, parcel.length - at)
-                yield self._read(m.Span(parcel.slot, parcel.start + at, length))
+            for at in range(0, buffer.length, FRAGMENT):
+                length = min(FRAGMENT, buffer.length - at)
+                yield self._read(m.Span(buffer.slot, buffer.start + at, length))
 
 
-class Landing(Protocol):
-    """Where a blob is put."""
+class IncomingMessage:
+    """A message's header and body. The body is in the slot of `lease`, or else on the heap."""
 
-    def write(self, at: int, data: memoryview) -> None: ...
+    def __init__(self, header: Any, size: int = 0, lease: Lease | None = None) -> None:
+        self.header = header
+        self.lease = lease
+        self.size = size
+        self.written = 0
+        self._heap = _allocate(size if lease is None else 0)
 
-    def parcel(self, start: int, length: int) -> Parcel: ...
+    def append_to_body(self, data: memoryview) -> None:
+        if self.lease is None:
+            self._heap[self.written : self.written + len(data)] = data
+        else:
+            self.lease.arena.write(self.lease.offset + self.written, data)
+        self.written += len(data)
+
+    def attach(self, messages: T) -> T:
+        """A copy of the decoded messages, with their buffers in place of the spans for them."""
+        return map_buffers(messages, self._attach) if self.size else messages
+
+    def _attach(self, span: Buffer) -> Buffer:
+        if not isinstance(span, m.Span) or span.slot != IN_BODY:
+            return span
+        if min(span.start, span.length) < 0 or span.start + span.length > self.size:
+            raise MalformedMessage("a buffer lies outside its message")
+        if self.lease is None:
+            return self._heap[span.start : span.start + span.length]  # type: ignore[return-value]
+        return m.Span(self.lease.offset, self.lease.offset + span.start, span.length)
 
 
-class HeapLanding:
-    def __init__(self, size: int) -> None:
-        self._data = memoryview(bytearray(size) if size <= _MAPPED else _mapping(size))
-
-    def write(self, at: int, data: memoryview) -> None:
-        self._data[at : at + len(data)] = data
-
-    def parcel(self, start: int, length: int) -> Parcel:
-        return self._data[start : start + length]  # type: ignore[return-value]
-
-
-def _mapping(size: int) -> mmap.mmap:
-    """It takes pages as the bytes come, so an announcement alone costs no memory."""
+def _allocate(size: int) -> memoryview:
+    """A large body takes pages only as its bytes come, so a size alone costs no memory."""
+    if size <= _MIN_MAPPED_BYTES:
+        return memoryview(bytearray(size))
     try:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
-        raise Malformed(f"there is no memory for a message of {size:,} bytes") from None
+        raise MalformedMessage(f"there is no memory for a message of {size:,} bytes") from None
     with suppress(AttributeError, OSError):  # Faults on small pages would cost more than the copy.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+    return memoryview(memory)
 
 
-class Arrival:
-    """A whole message, still encoded, and its blob."""
+class Reassembler:
+    """Puts the frames of one connection together into messages."""
 
-    def __init__(self, header: Any, landing: Landing | None = None, size: int = 0) -> None:
-        self.header = header
-        self.landing = landing
-        self.size = size
+    def __init__(self) -> None:
+        self.incoming: IncomingMessage | None = None  # The one that is partly received.
+        self._header_left = 0
 
-    def restore(self, messages: T) -> T:
-        """Point the decoded messages at their buffers."""
-        return messages if self.landing is None else rewrite(messages, self._restored)
-
-    def _restored(self, parcel: Parcel) -> Parcel:
-        if not isinstance(parcel, m.Span) or parcel.slot != IN_BLOB:
-            return parcel
-        if min(parcel.start, parcel.length) < 0 or parcel.start + parcel.length > self.size:
-            raise Malformed("a buffer lies outside its message")
-        assert self.landing is not None
-        return self.landing.parcel(parcel.start, parcel.length)
-
-
-class Assembler:
-    """Puts one connection's frames together."""
-
-    def __init__(self, land: Callable[[int], Landing] = HeapLanding) -> None:
-        self._land = land
-        self._arrival: Arrival | None = None
-        self._header_left = self._written = 0
-
-    @property
-    def midway(self) -> bool:
-        return self._arrival is not None
-
-    def feed(self, frame: memoryview) -> Arrival | None:
+    def feed(
+        self, frame: memoryview, borrow: Callable[[int], Lease | None] | None = None
+    ) -> IncomingMessage | None:
+        """Returns the message that this frame completes. `borrow` may give a slot for its body."""
         if len(frame) > FRAGMENT:
-            raise Malformed("a frame is too large")
-        if (arrival := self._arrival) is None:
-            return self._begin(frame)
-        if len(frame) > (self._header_left or arrival.size - self._written):
-            raise Malformed("a message is longer than announced")
-        if self._header_left:
-            arrival.header += frame
-            self._header_left -= len(frame)
-        elif arrival.landing is not None:
-            arrival.landing.write(self._written, frame)
-            self._written += len(frame)
-        if self._header_left or self._written < arrival.size:
+            raise MalformedMessage("a frame is too large")
+        if (incoming := self.incoming) is None:
+            if frame[:1] == _WHOLE:
+                return IncomingMessage(frame[1:])
+            self._header_left, size = _announced_sizes(frame)
+            lease = borrow(size) if borrow and size else None
+            self.incoming = IncomingMessage(bytearray(), size, lease)
             return None
-        self._arrival = None
-        return arrival
-
-    def _begin(self, frame: memoryview) -> Arrival | None:
-        if frame[:1] == _WHOLE:
-            return Arrival(frame[1:])
-        if frame[:1] != _ANNOUNCED or len(frame) != 1 + _SIZES.size:
-            raise Malformed("a frame is of no known kind")
-        self._header_left, size = _SIZES.unpack(frame[1:])
-        if not self._header_left:
-            raise Malformed("an empty message was announced")
-        self._arrival = Arrival(bytearray(), self._land(size) if size else None, size)
-        self._written = 0
-        return None
+        if len(frame) > (self._header_left or incoming.size - incoming.written):
+            raise MalformedMessage("a message is longer than announced")
+        if self._header_left:
+            incoming.header += frame
+            self._header_left -= len(frame)
+        else:
+            incoming.append_to_body(frame)
+        if self._header_left or incoming.written < incoming.size:
+            return None
+        self.incoming = None
+        return incoming
 
 
-def parcels(messages: Iterable[Any]) -> list[Parcel]:
-    """Every buffer of every payload."""
-    found: list[Parcel] = []
-    rewrite(list(messages), lambda parcel: found.append(parcel) or parcel)  # type: ignore[func-returns-value]
-    return found
+def _announced_sizes(frame: memoryview) -> tuple[int, int]:
+    if frame[:1] != _ANNOUNCED or len(frame) != 1 + _SIZES.size:
+        raise MalformedMessage("a frame is of no known kind")
+    header_size, body_size = _SIZES.unpack(frame[1:])
+    if not header_size:
+        raise MalformedMessage("an empty message was announced")
+    return header_size, body_size

@@ -1,40 +1,68 @@
-"""What both ends of a local worker's ZeroMQ queues agree on.
-
-A worker has three PUSH/PULL queues on `ipc://`: `inbox` and `control` lead to it, and `reports`
-leads back. Each frame is one msgpack value. See `messages.py` for what travels on which.
-"""
+"""Operations on ZeroMQ sockets that the ipc and TCP channels share."""
 
 from __future__ import annotations
 
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from math import ceil
 from typing import Any
 
 import zmq
 
-QUEUES = ("inbox", "control", "reports")
+_POLLIN = int(zmq.POLLIN)  # Arithmetic on the enum takes a microsecond.
+# The queues need no high-water mark, as the scheduler limits what is in flight. A send then fails
+# only when the connection is gone, and must not wait for another.
+_COMMON_OPTIONS = {zmq.SNDHWM: 0, zmq.RCVHWM: 0, zmq.SNDTIMEO: 0, zmq.LINGER: 0}
 
-# Ends every report. If a stage writes to one of ZeroMQ's descriptors by mistake, the orchestrator
-# takes those bytes for the start of a frame, and would wait for ever for up to 255 more. The
-# padding outlasts any such frame, and what is left of it reads as an impossible length. ZeroMQ then
-# closes the connection, and the worker is replaced.
-PADDING = b"\xff" * 272
-_LARGEST_FRAME = 2**40
+Socket = zmq.Socket[bytes]
 
 
-def open_socket(context: zmq.Context[Any], kind: int) -> zmq.Socket[bytes]:
-    """A socket with no limit on its queues, which the scheduler's credits bound.
-
-    It has no limit on its handshake either: a worker's interpreter may take minutes to start.
-    """
-    socket: zmq.Socket[bytes] = context.socket(kind)
-    for option in (zmq.SNDHWM, zmq.RCVHWM, zmq.LINGER, zmq.SNDTIMEO, zmq.HANDSHAKE_IVL):
-        socket.setsockopt(option, 0)
-    socket.setsockopt(zmq.MAXMSGSIZE, _LARGEST_FRAME)
+def open_socket(context: zmq.Context[Any], kind: int, options: Mapping[Any, Any]) -> Socket:
+    socket: Socket = context.socket(kind)
+    for option, value in {**_COMMON_OPTIONS, **options}.items():
+        socket.setsockopt(option, value)
     return socket
 
 
-def send(socket: zmq.Socket[bytes], frame: bytes) -> None:
-    """Never blocks. If the connection has broken, the frame is dropped: the worker is ending."""
+def send(socket: Socket, frame: bytes | memoryview, copy: bool = True) -> None:
+    """Never blocks. If the connection has broken, the frame is dropped: a monitor reports that."""
     try:  # noqa: SIM105 - `suppress` would cost each request a microsecond.
-        socket.send(frame)
+        socket.send(frame, 0, copy)
     except zmq.Again:
         pass
+
+
+def readable(socket: Socket) -> bool:
+    events: Any = socket.get(zmq.EVENTS)
+    return bool(events & _POLLIN)
+
+
+def wait_for_message(socket: Socket, fd: int | None, timeout: float | None) -> None:
+    """Returns when `socket` or `fd` is readable, or after `timeout` seconds."""
+    watched = [(each, zmq.POLLIN) for each in (socket, fd) if each is not None]
+    zmq.zmq_poll(watched, -1 if timeout is None else ceil(timeout * 1000))
+
+
+def next_event(monitor: Socket) -> tuple[int, int]:
+    """A socket monitor's next event, and its value. pyzmq's own reader would import asyncio."""
+    frame = monitor.recv_multipart()[0]
+    return int.from_bytes(frame[:2], sys.byteorder), int.from_bytes(frame[2:], sys.byteorder)
+
+
+def exit_when_disconnected(monitors: list[Socket], explain: Callable[[], None]) -> None:
+    """At the first event on any of these socket monitors, call `explain` and end this process.
+
+    Messages may have been lost with the connection, so the worker's requests must run again.
+    """
+
+    def watch() -> None:
+        zmq.zmq_poll([(each, zmq.POLLIN) for each in monitors], -1)
+        try:
+            explain()
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, name="omni-link", daemon=True).start()

@@ -1,114 +1,102 @@
-"""The orchestrator's end of the workers that connect over TCP."""
+"""Both ends of a worker's channel over TCP: three connections to the orchestrator's one port.
+
+The orchestrator makes up a token for each worker, and the routing id of each connection is a letter
+for its queue followed by that token. The worker sends an empty frame on `inbox` and `control` to
+say that they are connected. Large messages travel in fragments (`fragments.py`), a few for each
+turn of the event loop.
+
+A broken connection is never made again, since ZeroMQ would hide what was lost with it. The worker
+ends instead, and its requests run again.
+"""
 
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
+import zmq
 
 from orchestrator.connectors.arena import Lease
-from orchestrator.connectors.pool import Pool
-from orchestrator.engine.cluster.validation import vet
-from orchestrator.engine.workers.replicas import Replica
-from orchestrator.scheduler.dispatch import adopt
-from orchestrator.transport import curve
-from orchestrator.transport.fragments import (
-    Assembler,
-    Blob,
-    HeapLanding,
-    Landing,
-    Malformed,
-    Parcel,
-    rewrite,
-)
-from orchestrator.transport.tcp_port import Port
+from orchestrator.transport import curve, sockets
+from orchestrator.transport.fragments import Fragmenter, MalformedMessage, Reassembler
 from orchestrator.wire import messages as m
 
+if TYPE_CHECKING:  # A worker need not load them.
+    from orchestrator.connectors.pool import SlotPool
+    from orchestrator.transport.tcp_port import TcpPort
+
+# What decoding a peer's bytes may raise. msgspec raises TypeError for a key that can't be hashed.
+DECODE_ERRORS = (ValueError, msgspec.DecodeError, TypeError, RecursionError)
+
 _FRAGMENTS_AT_ONCE = 8  # Then the loop does other work.
-_ENCODE = msgspec.msgpack.Encoder().encode
-_DECODE = msgspec.msgpack.Decoder(m.Report).decode
-# msgspec raises TypeError for a key that can't be hashed; older ones believe a stated length.
-UNREADABLE = (
-    ValueError,
-    msgspec.DecodeError,
-    TypeError,
-    OverflowError,
-    RecursionError,
-    MemoryError,
-)
-
-OnReport = Callable[[Replica, m.Report, float], None]
+_STOP_GRACE_S = 0.2  # A master that ends sends `Stop`, and disconnects right after it.
+_encode = msgspec.msgpack.Encoder().encode
+_decode_report = msgspec.msgpack.Decoder(m.Report).decode
+_decode_messages = msgspec.msgpack.Decoder(list[m.ToWorker]).decode
 
 
-class Lines:
-    def __init__(self, port: Port, pool: Pool) -> None:
+class TcpTransport:
+    """What the TCP channels of one engine share: the port, and the pool of shared memory."""
+
+    def __init__(self, port: TcpPort, pool: SlotPool) -> None:
         self.port = port
         self.pool = pool
-        self.by_token: dict[bytes, TcpLine] = {}
-        self.behind: dict[_Outlet, None] = {}
-        self.retired = deque[bytes](maxlen=256)  # Their frames may still be on the way.
+        self.channels: dict[bytes, TcpChannel] = {}  # By token.
+        self.closed_tokens = deque[bytes](maxlen=256)  # Their frames may still be on the way.
+        self.backlog: dict[_SendQueue, None] = {}  # The queues that have frames left to send.
 
-    def open(
-        self, replica: Replica, shares_memory: bool, on_break: Callable[[], None] | None = None
-    ) -> TcpLine:
-        """If the line breaks its worker is killed, unless `on_break` sees to that."""
-        line = TcpLine(self, replica, shares_memory, on_break)
-        self.by_token[line.token] = line
-        return line
-
-    def on_frame(self, name: bytes, frame: memoryview, on_report: OnReport, now: float) -> None:
-        if (line := self.by_token.get(name[1:])) is None or line.broken:
-            if line is not None or name[1:] in self.retired:
-                self.port.counts["late"] += 1
-            else:
-                self.port.count("dropped", ": it came from no worker that is at work")
-            return
-        try:
-            report = line.take(name[:1], frame)
-        except UNREADABLE as error:
-            # What it meant is lost, so its requests must run again.
-            self.port.count("dropped", f": {error!s:.200}")
-            line.give_up()
-            return
-        if report is not None:
-            on_report(line.replica, report, now)
+    def channel_for(self, routing_id: bytes) -> TcpChannel | None:
+        """The channel that a frame belongs to. If there is none, the frame is counted as lost."""
+        channel = self.channels.get(token := routing_id[1:])
+        if channel is not None and not channel.broken:
+            return channel
+        if channel is not None or token in self.closed_tokens:
+            self.port.counts["late"] += 1
+        else:
+            self.port.count("dropped", ": it came from no worker that is at work")
+        return None
 
     def flush(self) -> bool:
-        """Send some more of what is large, and say whether any is left."""
-        for outlet in list(self.behind):
-            outlet.flush()
-        return bool(self.behind)
+        """Send some more fragments of large messages, and return whether any are left."""
+        for queue in list(self.backlog):
+            queue.flush()
+        return bool(self.backlog)
 
     def close(self) -> None:
-        for line in list(self.by_token.values()):
-            line.close()
+        for channel in list(self.channels.values()):
+            channel.close()
+        self.port.close()
+        del self.pool  # A closed engine that is still referred to must not keep the memory.
 
 
-class TcpLine:
+class TcpChannel:
+    """The orchestrator's end. It calls `kill` if a connection breaks."""
+
     def __init__(
-        self,
-        lines: Lines,
-        replica: Replica,
-        shares_memory: bool,
-        on_break: Callable[[], None] | None,
+        self, transport: TcpTransport, worker_id: int, kill: Callable[[], None], shares_memory: bool
     ) -> None:
-        self._on_break = on_break
+        """Without `shares_memory`, buffers in shared memory are sent along with their messages."""
         self.token = os.urandom(16)
-        self.replica = replica
+        self.worker_id = worker_id
+        self.shares_memory = shares_memory
         self.broken = False
-        self.lines = lines
-        self._epoch = replica.worker_id
-        self._read = None if shares_memory else lines.pool.arena.peek
-        self._outlets = {kind: _Outlet(self, kind) for kind in (curve.INBOX, curve.CONTROL)}
-        self._assembler = Assembler(self._land)
+        self._transport = transport
+        self._kill = kill
+        self._reassembler = Reassembler()
+        self._queues = {
+            kind: _SendQueue(transport, kind + self.token, self.fail)
+            for kind in (curve.INBOX, curve.CONTROL)
+        }
+        transport.channels[self.token] = self
 
     @property
     def settings(self) -> dict[str, Any]:
-        port = self.lines.port
+        port = self._transport.port
         return {"address": port.endpoint, "keys": port.keys.for_client(), "token": self.token.hex()}
 
     def launched(self) -> None:
@@ -116,90 +104,137 @@ class TcpLine:
 
     def send(self, inbox: list[m.ToWorker], control: list[m.ToWorker]) -> None:
         for kind, messages in ((curve.CONTROL, control), (curve.INBOX, inbox)):
-            if messages and self._outlets:
-                blob = Blob(self._read)
-                self._outlets[kind].put(blob.frames(_ENCODE(rewrite(messages, blob.take))))
+            if messages and self._queues:
+                read = None if self.shares_memory else self._transport.pool.arena.peek
+                fragmenter = Fragmenter(read)
+                self._queues[kind].put(fragmenter.frames(_encode(fragmenter.detach(messages))))
 
-    def take(self, kind: bytes, frame: memoryview) -> m.Report | None:
-        if kind in self._outlets and not frame:
-            self._outlets[kind].open()
+    def feed(
+        self, kind: bytes, frame: memoryview, may_borrow: bool
+    ) -> tuple[m.Report, Lease | None] | None:
+        """Take a frame from one of the connections, and return the report that it completes.
+
+        With `may_borrow`, the report's large buffers are received straight into a slot of shared
+        memory, whose lease is returned too. Raises one of `DECODE_ERRORS` on a malformed frame.
+        """
+        if kind in self._queues and not frame:
+            self._queues[kind].on_connected()
             return None
         if kind != curve.REPORTS:
-            raise Malformed("a frame came on the wrong connection")
-        if (arrival := self._assembler.feed(frame)) is None:
+            raise MalformedMessage("a frame came on the wrong connection")
+        pool = self._transport.pool  # The portable one is on a disk, which may fill halfway.
+        borrow = pool.take if may_borrow and pool.spec.views else None
+        if (incoming := self._reassembler.feed(frame, borrow)) is None:
             return None
-        report: m.Report = _DECODE(arrival.header)
-        report.messages = arrival.restore(report.messages)
-        if (worker := self.replica.worker) is not None:
-            if isinstance(arrival.landing, _SlotLanding):
-                adopt(worker, report, [arrival.landing.lease])
-            vet(report, worker, shares_memory=self._read is None)
-        return report
+        report = _decode_report(incoming.header)
+        report.messages = incoming.attach(report.messages)
+        return report, incoming.lease
 
-    def give_up(self) -> None:
+    def fail(self) -> None:
+        """A message was lost, so the worker must end and its requests must run again."""
         self.broken = True
-        if self.replica.worker_id == self._epoch and self.replica.handle is not None:
-            (self._on_break or self.replica.handle.kill)()
+        self._kill()
 
     def close(self) -> None:
-        if self.lines.by_token.pop(self.token, None) is not None:
-            self.lines.retired.append(self.token)
-        for outlet in self._outlets.values():
-            self.lines.behind.pop(outlet, None)
-        self._outlets.clear()
-        self._read = None
-        self._assembler = Assembler()  # A blob that was on its way holds a slot.
-
-    def _land(self, size: int) -> Landing:
-        """In shared memory, local readers get it with no further copy."""
-        pool = self.lines.pool  # The portable one is on a disk, which may fill halfway.
-        lease = pool.take(size) if pool.spec.views and self.replica.worker is not None else None
-        return HeapLanding(size) if lease is None else _SlotLanding(lease)
+        if self._transport.channels.pop(self.token, None) is not None:
+            self._transport.closed_tokens.append(self.token)
+        for queue in self._queues.values():
+            self._transport.backlog.pop(queue, None)
+        self._queues.clear()
+        self._reassembler = Reassembler()  # A message that was half received holds a slot.
 
 
-class _SlotLanding:
-    def __init__(self, lease: Lease) -> None:
-        self.lease = lease
+class _SendQueue:
+    """The frames for one connection, which wait until it is connected and then for their turn."""
 
-    def write(self, at: int, data: memoryview) -> None:
-        self.lease.arena.write(self.lease.offset + at, data)
+    def __init__(
+        self, transport: TcpTransport, routing_id: bytes, on_closed: Callable[[], None]
+    ) -> None:
+        self._transport = transport
+        self._routing_id = routing_id
+        self._on_closed = on_closed
+        self._connected = False
+        self._messages = deque[Iterator[bytes | memoryview]]()
 
-    def parcel(self, start: int, length: int) -> Parcel:
-        return m.Span(self.lease.offset, self.lease.offset + start, length)
-
-
-class _Outlet:
-    """One connection to a worker. Frames wait here until it has connected, and for their turn."""
-
-    def __init__(self, line: TcpLine, kind: bytes) -> None:
-        self._line = line
-        self._name = kind + line.token
-        self._is_open = False
-        self._waiting = deque[Iterator[bytes | memoryview]]()
-
-    def open(self) -> None:
-        self._is_open = True
+    def on_connected(self) -> None:
+        self._connected = True
         self.flush()
 
     def put(self, frames: Iterator[bytes | memoryview]) -> None:
-        self._waiting.append(frames)
-        if self._is_open:
+        self._messages.append(frames)
+        if self._connected:
             self.flush()
 
     def flush(self) -> None:
-        lines, budget = self._line.lines, _FRAGMENTS_AT_ONCE
-        while self._waiting and budget:
-            for frame in islice(self._waiting[0], budget):
-                budget -= 1
-                if not lines.port.send(self._name, frame):
-                    self._waiting.clear()
-                    self._is_open = False
-                    self._line.give_up()
-                    break
+        transport, sent = self._transport, 0
+        while self._messages and sent < _FRAGMENTS_AT_ONCE:
+            if (frame := next(self._messages[0], None)) is None:
+                self._messages.popleft()
+            elif transport.port.send(self._routing_id, frame):
+                sent += 1
             else:
-                if budget:
-                    self._waiting.popleft()
-        if self._waiting:
-            lines.behind[self] = None
+                self._messages.clear()
+                self._connected = False
+                self._on_closed()
+        if self._messages:
+            transport.backlog[self] = None
         else:
-            lines.behind.pop(self, None)
+            transport.backlog.pop(self, None)
+
+
+class TcpWorkerChannel:
+    """The worker's end. If a connection breaks, it ends the process."""
+
+    def __init__(self, address: str, keys: dict[str, str], token: str) -> None:
+        self._context = zmq.Context()
+        monitors, queues = [], []
+        for kind in (curve.INBOX, curve.CONTROL, curve.REPORTS):
+            routing_id = kind + bytes.fromhex(token)
+            queue = curve.client_socket(self._context, address, curve.Keys(**keys), routing_id)
+            queue.setsockopt(zmq.RECONNECT_IVL, -1)
+            monitors.append(queue.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED))
+            queue.connect(address)
+            queues.append(queue)
+        self._inbox, self._control, self._reports = queues
+        sockets.send(self._inbox, b"")
+        sockets.send(self._control, b"")
+        self._reassemblers = {self._inbox: Reassembler(), self._control: Reassembler()}
+        self._cancels = deque[m.ToWorker]()
+        self._told_to_stop = threading.Event()
+        sockets.exit_when_disconnected(monitors, self._explain_exit)
+
+    def send(self, report: m.Report) -> None:
+        fragmenter = Fragmenter()
+        report.messages = fragmenter.detach(report.messages)
+        for frame in fragmenter.frames(_encode(report)):
+            sockets.send(self._reports, frame, copy=False)
+
+    def receive(self, timeout: float | None = None, fd: int | None = None) -> list[m.ToWorker]:
+        inbox, messages = self._inbox, list[m.ToWorker]()
+        if timeout is None and fd is None:
+            while not messages and not self._cancels:
+                messages = self._read(inbox)
+        elif timeout != 0:
+            sockets.wait_for_message(inbox, fd, timeout)
+        # What has come of a large message is taken in, but the stage does not wait for the rest.
+        while sockets.readable(inbox):
+            messages += self._read(inbox)
+        # The inbox has its own copy of each `Cancel`, but that may be far behind a large message.
+        return messages + [self._cancels.popleft() for _ in range(len(self._cancels))]
+
+    def receive_control(self) -> list[m.ToWorker]:
+        messages = self._read(self._control)
+        self._cancels.extend(each for each in messages if type(each) is m.Cancel)
+        if any(type(each) is m.Stop for each in messages):
+            self._told_to_stop.set()
+        return messages
+
+    def _read(self, queue: sockets.Socket) -> list[m.ToWorker]:
+        reassembler = self._reassemblers[queue]
+        frame = queue.recv(copy=False).buffer if reassembler.incoming else memoryview(queue.recv())
+        incoming = reassembler.feed(frame)
+        return [] if incoming is None else incoming.attach(_decode_messages(incoming.header))
+
+    def _explain_exit(self) -> None:
+        if not self._told_to_stop.wait(_STOP_GRACE_S):
+            print("the worker has lost its connection to the orchestrator", file=sys.stderr)

@@ -15,7 +15,7 @@ from typing import Any
 from orchestrator.config.graph import StageTraits
 from orchestrator.connectors.reader import unpack
 from orchestrator.connectors.writers import INLINE
-from orchestrator.transport.link import Link
+from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire import messages as m
 from orchestrator.worker.blame import Fault, Stopped, fault
 from orchestrator.worker.file_use import FileUse
@@ -32,7 +32,7 @@ from orchestrator.worker.stage import Stage
 class Life:
     def __init__(
         self,
-        link: Link,
+        channel: WorkerChannel,
         epoch: int,
         turn: threading.Lock | None = None,
         settings: dict[str, Any] | None = None,
@@ -42,7 +42,7 @@ class Life:
         A process has `settings`, from which it makes those of a group's other ranks.
         """
         self._turn = turn or threading.Lock()
-        self._link = link
+        self._channel = channel
         self._epoch = epoch
         self._settings = settings or {}
         self._inbox = deque[m.ToWorker]()
@@ -96,7 +96,7 @@ class Life:
         if load.watches_writes:
             files.watch_writes([unpack(load.engine_args), unpack(load.default_params)])
         stage, traits = tenant.load(load), tenant.traits
-        parts = stage, traits, load, tenant.hooks, self._link, self._epoch
+        parts = stage, traits, load, tenant.hooks, self._channel, self._epoch
         if tenant.followers:
             from orchestrator.worker.group.driving import make_group_driver
 
@@ -116,21 +116,26 @@ class Life:
         with self._speaking:  # A group's break is told from another thread.
             if not self._said_all:
                 files = self._files.take() if self._files else None
-                self._link.send(m.Report(self._epoch, [message], files=files))
+                self._channel.send(m.Report(self._epoch, [message], files=files))
             self._said_all |= isinstance(message, m.Ready | m.StartFailed)
 
     def _next(self) -> m.ToWorker:
         while not self._inbox:
-            self._inbox.extend(self._link.receive())
+            self._inbox.extend(self._channel.receive())
         if isinstance(message := self._inbox.popleft(), m.Stop):
             raise Stopped
         return message
 
 
 def make_driver(
-    stage: Stage, traits: StageTraits, load: m.Load, hooks: Hooks, link: Link, epoch: int
+    stage: Stage,
+    traits: StageTraits,
+    load: m.Load,
+    hooks: Hooks,
+    channel: WorkerChannel,
+    epoch: int,
 ) -> Driver:
     if isinstance(stage, FunctionStage) and not hooks and not load.traced:
-        return FunctionDriver(stage, load, hooks, link, epoch, True)
+        return FunctionDriver(stage, load, hooks, channel, epoch, True)
     driver = StepDriver if traits.stepped else CallDriver
-    return driver(stage, load, hooks, link, epoch, traits.takes_whole)
+    return driver(stage, load, hooks, channel, epoch, traits.takes_whole)

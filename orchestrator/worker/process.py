@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.transport.link import Link
+from orchestrator.transport.channel import WorkerChannel
 from orchestrator.worker import logs
 from orchestrator.worker.blame import Stopped
 from orchestrator.worker.main import Life
@@ -60,18 +60,18 @@ def _life(settings: dict[str, Any]) -> Life | Follower:
 
         return Follower(*settings["place"])
     os.environ.pop("OMNI_RUN_GROUP_SIZE", None)  # Of a rank that runs a pipeline of its own.
-    return Life(_open_link(settings["link"]), settings["epoch"], settings=settings)
+    return Life(_open_channel(settings["channel"]), settings["epoch"], settings=settings)
 
 
-def _open_link(settings: dict[str, Any]) -> Link:
+def _open_channel(settings: dict[str, Any]) -> WorkerChannel:
     """Imports late, as a group's other ranks need no ZeroMQ."""
     if "fds" in settings:
-        from orchestrator.transport.ipc_link import IpcLink
+        from orchestrator.transport.zmq_ipc import IpcWorkerChannel
 
-        return IpcLink(**settings)
-    from orchestrator.transport.tcp_link import TcpLink
+        return IpcWorkerChannel(**settings)
+    from orchestrator.transport.zmq_tcp import TcpWorkerChannel
 
-    return TcpLink(**settings)
+    return TcpWorkerChannel(**settings)
 
 
 def _die_of_sigterm() -> None:

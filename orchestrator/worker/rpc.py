@@ -6,7 +6,7 @@ from collections import deque
 from typing import Any
 
 from orchestrator.connectors.reader import Leases
-from orchestrator.connectors.writers import Connector
+from orchestrator.connectors.writers import PayloadWriter
 from orchestrator.errors import RequestFailed
 from orchestrator.wire import messages as m
 from orchestrator.worker.blame import log, summary, trace
@@ -17,7 +17,7 @@ from orchestrator.worker.stage import Stage
 
 class Chores:
     def __init__(
-        self, stage: Stage, procedures: Procedures, outbox: Outbox, connector: Connector
+        self, stage: Stage, procedures: Procedures, outbox: Outbox, connector: PayloadWriter
     ) -> None:
         self.waiting = deque[tuple[m.RpcRequest | m.OpenSession, Leases]]()
         self._procedures = procedures

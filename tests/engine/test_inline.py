@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from orchestrator import ConfigError, StartupError
-from orchestrator.transport.link import ThreadLink
+from orchestrator.transport.inproc import InprocChannel
 from support import run, stage, until, values, workers
 
 INLINE = {"worker_backend": "inline"}
@@ -50,12 +50,12 @@ def test_an_inline_constructor_that_raises_is_a_startup_error(start, tmp_path):
 
 @pytest.mark.parametrize("late_s", [0, 0.3])
 def test_closing_frees_the_model_and_the_threads(start, monkeypatch, late_s):
-    def on_a_busy_machine(link, receive=ThreadLink.receive_control):
+    def on_a_busy_machine(link, receive=InprocChannel.receive_control):
         messages = receive(link)
         time.sleep(late_s)
         return messages
 
-    monkeypatch.setattr(ThreadLink, "receive_control", on_a_busy_machine)
+    monkeypatch.setattr(InprocChannel, "receive_control", on_a_busy_machine)
     threads = set(threading.enumerate())
     omni = start("Heavy", keywords=INLINE)
     alive = sys.modules[run(omni, "x")[0].value].Heavy.alive

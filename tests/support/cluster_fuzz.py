@@ -16,13 +16,13 @@ from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.connectors.writers import INLINE
 from orchestrator.engine.workers.replicas import assignment
 from orchestrator.transport import curve
-from orchestrator.transport.fragments import FRAGMENT, IN_BLOB, Assembler, Blob
+from orchestrator.transport.fragments import FRAGMENT, IN_BODY, Fragmenter, Reassembler
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m
 from support import PATIENCE_S
 
 encode, type_info = msgspec.msgpack.encode, cache(inspect.type_info)
-INTEGERS = [0, 0, 1, 2, 3, -1, 64, 4096, 2**31, 2**63 - 1, 2**64 - 1, -(2**63), IN_BLOB]
+INTEGERS = [0, 0, 1, 2, 3, -1, 64, 4096, 2**31, 2**63 - 1, 2**64 - 1, -(2**63), IN_BODY]
 FLOATS = [0.0] * 8 + [0.5, -1.0, 1e308, inf, nan]
 TEXTS = ["", "x", "aborted", "negative", "\0\x1b[2J", "é" * 300]
 STRANGE = [None, 1, "x", msgspec.msgpack.Ext(5, b""), datetime.fromtimestamp(0, timezone.utc)]
@@ -71,7 +71,7 @@ class Inventor:
             case inspect.LiteralType():
                 return choice(kind.values)
             case inspect.IntType():
-                return choice(self.attempt_ids if name == "ticket" else INTEGERS)
+                return choice(self.attempt_ids if name == "attempt_id" else INTEGERS)
             case inspect.BytesType():
                 return random.randbytes(choice([0, 1, 20]))
         simple = {
@@ -90,7 +90,7 @@ class Impostor(ExitStack):
     def __init__(self, context, port, keys):
         super().__init__()
         self._where = context, curve.endpoint("127.0.0.1", port), keys
-        self._assembler = Assembler()
+        self._reassembler = Reassembler()
         self.agent = self._connect(curve.AGENT + os.urandom(16))
 
     def _connect(self, name):
@@ -121,7 +121,7 @@ class Impostor(ExitStack):
         return True
 
     def frames(self, report, blob=b""):
-        (carried := Blob()).take(blob)
+        (carried := Fragmenter()).detach(m.Payload(b"", (blob,)))
         return [bytes(each) for each in carried.frames(encode(report))]
 
     def report(self, *messages):
@@ -130,8 +130,8 @@ class Impostor(ExitStack):
 
     def until(self, kind):
         while True:
-            if arrival := self._assembler.feed(memoryview(self.inbox.recv())):
-                said = msgspec.msgpack.decode(arrival.header, type=list[m.ToWorker])
+            if incoming := self._reassembler.feed(memoryview(self.inbox.recv())):
+                said = msgspec.msgpack.decode(incoming.header, type=list[m.ToWorker])
                 if found := [each for each in said if type(each) is kind]:
                     return found
 

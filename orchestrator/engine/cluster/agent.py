@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import socket
 from collections import deque
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from time import monotonic
 from typing import Any
 
@@ -28,8 +28,8 @@ from orchestrator.engine.workers.replicas import assignment, host_name
 from orchestrator.errors import ConfigError, StartupError
 from orchestrator.metrics.memory import sample
 from orchestrator.redaction import remember_secrets
-from orchestrator.transport import curve
-from orchestrator.transport.poller import Bell
+from orchestrator.transport import curve, sockets
+from orchestrator.transport.poller import Waker
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m
 
@@ -51,17 +51,17 @@ class Agent:
         remember_secrets(self.spec.engine_args, {"env": self.spec.runtime.env})  # For its relay.
         self.address, self.port, self.keys = address, port, keys
         self.leaving = self.stopping = False
-        self.bell = Bell()
+        self.waker = Waker()
 
     def leave(self) -> None:
         """Have the master drain this replica. `run` returns after that."""
         self.leaving = True
-        self.bell.ring()
+        self.waker.wake()
 
     def stop(self) -> None:
         """Stop the worker now. The master runs its requests elsewhere."""
         self.stopping = self.leaving = True
-        self.bell.ring()
+        self.waker.wake()
 
     def run(self) -> None:
         with closing(ProcessGroup()) as process_group:
@@ -69,7 +69,7 @@ class Agent:
 
     def serve(self, process_group: ProcessGroup) -> None:
         """Serve master after master. Raises if one refuses this replica, or gives it up."""
-        with closing(self.bell), zmq.Context() as context:
+        with closing(self.waker), zmq.Context() as context:
             while not self.leaving:
                 log.info(
                     "%s: waiting for the master at %s:%d", self.spec.label, self.address, self.port
@@ -123,17 +123,19 @@ class _Stint:
             self._socket.connect(self._endpoint)
         except zmq.ZMQError:
             raise ConfigError(f"{agent.address!r} is not a host's name or address.") from None
-        watched = [(each, zmq.POLLIN) for each in (self._socket, self._monitor, agent.bell.fd)]
+        watched = [(each, zmq.POLLIN) for each in (self._socket, self._monitor, agent.waker.fd)]
         while not agent.stopping and (self._joined or not agent.leaving):
             wait_ms = max(int((next_beat - monotonic()) * 1000), 0) + 1 if self._joined else -1
             ready: list[object] = [each for each, _ in zmq.zmq_poll(watched, wait_ms)]
-            if agent.bell.fd in ready:
-                agent.bell.hush()
+            if agent.waker.fd in ready:
+                agent.waker.drain()
             # A master's last words come before the news that it has hung up.
             if self._socket in ready:
                 if end := self._on_message(_DECODE(self._socket.recv())):
                     return end
-            elif self._monitor in ready and not self._on_event(curve.next_event(self._monitor)):
+            elif self._monitor in ready and not self._on_event(
+                sockets.next_event(self._monitor)[0]
+            ):
                 return c.Dismiss("the connection to the master is lost", again=True)
             self._report()
             if self._joined and next_beat <= monotonic():
@@ -142,8 +144,7 @@ class _Stint:
         return c.Dismiss("stopped")
 
     def _say(self, message: c.ToMaster) -> None:
-        with suppress(zmq.Again):  # The connection has ended, which the monitor is about to say.
-            self._socket.send(_ENCODE(message))
+        sockets.send(self._socket, _ENCODE(message))
 
     def _on_event(self, event: int) -> bool:
         """False once a connection that had been made has ended."""
@@ -191,7 +192,7 @@ class _Stint:
 
         def on_exit(cause: str) -> None:
             self._ended.append(c.Ended(epoch, cause))
-            agent.bell.ring()
+            agent.waker.wake()
 
         keys, token = agent.keys.for_client(), launch.token.hex()
         link = {"address": self._endpoint, "keys": keys, "token": token}

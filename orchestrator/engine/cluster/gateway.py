@@ -1,43 +1,68 @@
-"""All that comes and goes by the orchestrator's TCP port, as the loop sees it."""
+"""Routes each frame that comes to the TCP port to the master, or to a worker's channel."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from orchestrator.connectors.pool import Pool
-from orchestrator.engine.cluster.master import Master
+from orchestrator.connectors.pool import SlotPool
+from orchestrator.engine.cluster.master import ClusterMaster
+from orchestrator.engine.cluster.validation import vet
 from orchestrator.engine.setup import Setup
-from orchestrator.engine.workers.replicas import ReplicaSet
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet
+from orchestrator.scheduler.dispatch import adopt
 from orchestrator.transport import curve
-from orchestrator.transport.poller import Hub
-from orchestrator.transport.tcp_port import Port
-from orchestrator.transport.zmq_tcp import Lines, OnReport
+from orchestrator.transport.poller import Poller
+from orchestrator.transport.tcp_port import TcpPort
+from orchestrator.transport.zmq_tcp import DECODE_ERRORS, TcpChannel, TcpTransport
+from orchestrator.wire.messages import Report
+
+OnReport = Callable[[Replica, Report, float], None]
 
 
 class Gateway:
-    def __init__(self, setup: Setup, hub: Hub, pool: Pool, replica_set: ReplicaSet) -> None:
+    def __init__(
+        self, setup: Setup, poller: Poller, pool: SlotPool, replica_set: ReplicaSet
+    ) -> None:
         """Without a cluster it serves this machine's workers alone, on loopback."""
-        if (asked := setup.cluster) is None:
-            self.port = Port(hub, curve.random_keys(), "127.0.0.1", 0)
+        if (cluster := setup.cluster) is None:
+            self.port = TcpPort(poller, curve.random_keys(), "127.0.0.1", 0)
         else:
-            self.port = Port(hub, asked.keys, asked.address, asked.port)
-        self.lines = Lines(self.port, pool)
-        self._master = None if asked is None else Master(setup.pipeline, replica_set, self.lines)
+            self.port = TcpPort(poller, cluster.keys, cluster.address, cluster.port)
+        self._replica_set = replica_set
+        self._tcp = TcpTransport(self.port, pool)
+        self._master = (
+            None if cluster is None else ClusterMaster(setup.pipeline, replica_set, self._tcp)
+        )
+
+    def open_local_channel(self, worker_id: int, kill: Callable[[], None]) -> TcpChannel:
+        """A channel for a worker of this machine, on a system where ipc:// is not used."""
+        return TcpChannel(self._tcp, worker_id, kill, shares_memory=True)
 
     def read(self, on_report: OnReport, now: float) -> None:
-        def on_frame(name: bytes, frame: memoryview) -> None:
-            if self._master is not None and name[:1] == curve.AGENT:
-                self._master.on_frame(name, frame, now)
-            else:
-                self.lines.on_frame(name, frame, on_report, now)
+        """Handle the frames that have arrived, and pass on each complete and valid report."""
+
+        def on_frame(routing_id: bytes, frame: memoryview) -> None:
+            if self._master is not None and routing_id[:1] == curve.AGENT:
+                self._master.on_frame(routing_id, frame, now)
+            elif (channel := self._tcp.channel_for(routing_id)) is not None:
+                replica = self._replica_set.by_worker_id[channel.worker_id]
+                try:
+                    report = _checked_report(channel, replica, routing_id[:1], frame)
+                except DECODE_ERRORS as error:
+                    self.port.count("dropped", f": {error!s:.200}")
+                    channel.fail()
+                    return
+                if report is not None:
+                    on_report(replica, report, now)
 
         self.port.read(on_frame)
 
     def write(self, now: float) -> float:
-        """Returns when there will be more to do."""
+        """Send heartbeats and waiting fragments. Returns when to call this again."""
         due = inf if self._master is None else self._master.beat(now)
-        return now if self.lines.flush() else due
+        return now if self._tcp.flush() else due
 
     def status(self) -> dict[str, Any]:
         return {} if self._master is None else {"master": self.port.status()}
@@ -45,5 +70,18 @@ class Gateway:
     def close(self) -> None:
         if self._master is not None:
             self._master.close()
-        self.lines.close()
-        self.port.close()
+        self._tcp.close()
+
+
+def _checked_report(
+    channel: TcpChannel, replica: Replica, kind: bytes, frame: memoryview
+) -> Report | None:
+    worker = replica.worker  # None until it has loaded, and the scheduler knows it.
+    if (complete := channel.feed(kind, frame, may_borrow=worker is not None)) is None:
+        return None
+    report, lease = complete
+    if worker is not None:
+        if lease is not None:
+            adopt(worker, report, [lease])
+        vet(report, worker, channel.shares_memory)
+    return report

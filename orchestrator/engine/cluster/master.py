@@ -19,7 +19,7 @@ from orchestrator.engine.workers.process import OnExit
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.redaction import remember_secrets
 from orchestrator.transport.fragments import FRAGMENT
-from orchestrator.transport.zmq_tcp import UNREADABLE, Lines, TcpLine
+from orchestrator.transport.zmq_tcp import DECODE_ERRORS, TcpChannel, TcpTransport
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
@@ -28,10 +28,10 @@ _ENCODE = msgspec.msgpack.Encoder().encode
 _DECODE = msgspec.msgpack.Decoder(c.ToMaster).decode
 
 
-class Master:
-    def __init__(self, pipeline: Pipeline, replica_set: ReplicaSet, lines: Lines) -> None:
+class ClusterMaster:
+    def __init__(self, pipeline: Pipeline, replica_set: ReplicaSet, tcp: TcpTransport) -> None:
         self.replica_set = replica_set
-        self.lines = lines
+        self.tcp = tcp
         self.hosts: dict[bytes, RemoteHost] = {}
         self.vacated = set[Replica]()  # Their hosts have gone.
         self._stages = {spec.stage_id: spec for spec in pipeline.stages}
@@ -42,20 +42,20 @@ class Master:
         self._last_beat = 0.0
 
     def say(self, name: bytes, message: c.ToAgent) -> bool:
-        return self.lines.port.send(name, _ENCODE(message))
+        return self.tcp.port.send(name, _ENCODE(message))
 
     def on_frame(self, name: bytes, frame: memoryview, now: float) -> None:
         try:
             message = _DECODE(frame) if len(frame) <= 8 * FRAGMENT else None
-        except UNREADABLE:
+        except DECODE_ERRORS:
             message = None
         if message is None:
-            self.lines.port.count("dropped")
+            self.tcp.port.count("dropped")
         elif (host := self.hosts.get(name)) is not None:
             host.heard = now
             host.on_message(message)
         elif isinstance(message, c.Knock) and message.protocol == m.PROTOCOL:
-            self.say(name, sharing.offer(self.lines.pool.spec))
+            self.say(name, sharing.offer(self.tcp.pool.spec))
         elif isinstance(message, c.Knock):
             versions = f"it speaks protocol {message.protocol}, and the master {m.PROTOCOL}"
             self._refuse(name, f"{versions}. Install the same omni-run on both.")
@@ -131,7 +131,7 @@ class Master:
 class RemoteHost:
     """One agent, and so one replica."""
 
-    def __init__(self, master: Master, name: bytes, join: c.Join, now: float) -> None:
+    def __init__(self, master: ClusterMaster, name: bytes, join: c.Join, now: float) -> None:
         self.name = _printable(join.host, 100)
         self.heard = now
         self._master = master
@@ -143,11 +143,13 @@ class RemoteHost:
         self.replica = master.replica_set.seat(join.place, self)
 
     def launch(self, replica: Replica, on_exit: OnExit) -> WorkerHandle:
-        line = self._master.lines.open(replica, self._join.arena.views, self._on_break)
-        self._token = line.token
+        channel = TcpChannel(
+            self._master.tcp, replica.worker_id, self._on_break, self._join.arena.views
+        )
+        self._token = channel.token
         self._on_exit[replica.worker_id] = on_exit
-        self._say(c.Launch(replica.worker_id, line.token))
-        return _RemoteHandle(line, self._kill)
+        self._say(c.Launch(replica.worker_id, channel.token))
+        return _RemoteHandle(channel, self._kill)
 
     def assignment(self, replica: Replica) -> m.Assign:
         return self._join.assign
@@ -204,12 +206,12 @@ class _RemoteHandle:
     pid = None
     is_process = False
 
-    def __init__(self, line: TcpLine, kill: Callable[[], None]) -> None:
-        self._line = line
+    def __init__(self, channel: TcpChannel, kill: Callable[[], None]) -> None:
+        self._channel = channel
         self._kill = kill
 
     def send(self, inbox: list[m.ToWorker], control: list[m.ToWorker]) -> None:
-        self._line.send(inbox, control)
+        self._channel.send(inbox, control)
 
     def terminate(self) -> None:
         pass
@@ -221,7 +223,7 @@ class _RemoteHandle:
         return True
 
     def close(self) -> None:
-        self._line.close()
+        self._channel.close()
 
 
 def _unsendable(engine_args: dict[str, Any]) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from orchestrator.scheduler.state import Worker
-from orchestrator.transport.fragments import Malformed, parcels
+from orchestrator.transport.fragments import MalformedMessage, payload_buffers
 from orchestrator.wire import messages as m
 
 _LONGEST_S = 1e12
@@ -33,9 +33,9 @@ def vet(report: m.Report, worker: Worker, shares_memory: bool) -> None:
             _vet_usage(m.Usage(message.compute, message.transfer))
         if isinstance(message, m.Done | m.End | m.Failed | m.Cancelled) and message.usage:
             _vet_usage(message.usage)
-        for parcel in parcels([message]):
-            if isinstance(parcel, m.Span):
-                _vet_span(parcel, worker, released[parcel.slot])
+        for buffer in payload_buffers([message]):
+            if isinstance(buffer, m.Span):
+                _vet_span(buffer, worker, released[buffer.slot])
 
 
 def _vet_mode(message: m.Parts | m.Skipped, worker: Worker) -> None:
@@ -72,4 +72,4 @@ def _vet_usage(usage: m.Usage) -> None:
 
 def _require(condition: bool, otherwise: str) -> None:
     if not condition:
-        raise Malformed(otherwise)
+        raise MalformedMessage(otherwise)

@@ -5,26 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import OnExit, WorkerProcess, start_thread
+from orchestrator.transport.channel import Channel
+from orchestrator.transport.inproc import InprocChannel
 from orchestrator.wire.messages import Report, Stop, ToWorker
-
-
-class Line(Protocol):
-    """The orchestrator's end of one worker's channels."""
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What the worker needs to connect."""
-
-    def launched(self) -> None:
-        """The worker's process has started, with whatever it inherits, and can be connected to."""
-
-    def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class WorkerHandle(Protocol):
@@ -54,13 +41,13 @@ def ask_to_stop(handle: WorkerHandle) -> None:
 class ProcessHandle:
     is_process = True
 
-    def __init__(self, line: Line, process: WorkerProcess) -> None:
+    def __init__(self, channel: Channel, process: WorkerProcess) -> None:
         self.pid = process.pid
-        self._line = line
+        self._channel = channel
         self._process = process
 
     def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None:
-        self._line.send(inbox, control)
+        self._channel.send(inbox, control)
 
     def terminate(self) -> None:
         self._process.terminate()
@@ -72,7 +59,7 @@ class ProcessHandle:
         return self._process.join(seconds)
 
     def close(self) -> None:
-        self._line.close()
+        self._channel.close()
 
 
 class ThreadHandle:
@@ -87,17 +74,15 @@ class ThreadHandle:
         on_exit: OnExit,
         turn: threading.Lock,
     ) -> None:
-        from orchestrator.transport.link import ThreadLink
-
         self.pid = os.getpid()
-        self._link = ThreadLink(on_report)
+        self._channel = InprocChannel(on_report)
         self._thread = start_thread(lambda: on_exit(self._live(worker_id, turn)), "omni-inline")
 
     def _live(self, worker_id: int, turn: threading.Lock) -> str:
         from orchestrator.worker.accelerator import free_memory
         from orchestrator.worker.main import Life
 
-        life = Life(self._link, worker_id, turn)
+        life = Life(self._channel, worker_id, turn)
         try:
             life.run()
         except BaseException as error:
@@ -107,15 +92,12 @@ class ThreadHandle:
             ask_to_stop(self)
             if life.listener is not None:
                 life.listener.join()
-            self._link.close()
+            self._channel.close()
             free_memory()
         return "stopped"
 
     def send(self, inbox: list[ToWorker], control: list[ToWorker]) -> None:
-        if control:
-            self._link.deliver(control, control=True)
-        if inbox:
-            self._link.deliver(inbox, control=False)
+        self._channel.deliver(inbox, control)
 
     def terminate(self) -> None:
         ask_to_stop(self)

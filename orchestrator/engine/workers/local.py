@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.engine.workers.handles import Line, ProcessHandle, ThreadHandle, WorkerHandle
+from orchestrator.engine.workers.handles import ProcessHandle, ThreadHandle, WorkerHandle
 from orchestrator.engine.workers.process import OnExit, ProcessGroup, WorkerProcess
 from orchestrator.engine.workers.replicas import Replica, assignment, host_name
+from orchestrator.transport.channel import Channel
 from orchestrator.wire import messages as m
 
 
@@ -18,14 +19,14 @@ class LocalHost:
         self,
         pipeline: Pipeline,
         process_group: ProcessGroup,
-        open_line: Callable[[Replica], Line],
+        open_channel: Callable[[Replica], Channel],
         arena: m.ArenaSpec,
         post: Callable[[Any], object],
     ) -> None:
         self.name = host_name()
         self._pipeline = pipeline
         self._process_group = process_group
-        self._open_line = open_line
+        self._open_channel = open_channel
         self._arena = arena
         self._post = post
         self._inline_turn = threading.Lock()
@@ -34,16 +35,22 @@ class LocalHost:
         spec, place, worker_id = replica.spec, replica.place, replica.worker_id
         if place.inline:
             return ThreadHandle(worker_id, self._post, on_exit, self._inline_turn)
-        line = self._open_line(replica)
+        channel = self._open_channel(replica)
         try:
             process = WorkerProcess(
-                self._process_group, spec, place, worker_id, line.settings, self._arena.fd, on_exit
+                self._process_group,
+                spec,
+                place,
+                worker_id,
+                channel.settings,
+                self._arena.fd,
+                on_exit,
             )
         except OSError:
-            line.close()
+            channel.close()
             raise
-        line.launched()
-        return ProcessHandle(line, process)
+        channel.launched()
+        return ProcessHandle(channel, process)
 
     def assignment(self, replica: Replica) -> m.Assign:
         return assignment(replica.spec, replica.place, self._pipeline)

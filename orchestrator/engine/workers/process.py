@@ -90,7 +90,7 @@ class WorkerProcess:
         spec: StageSpec,
         place: WorkerPlace,
         worker_id: int,
-        link: dict[str, Any],
+        channel: dict[str, Any],
         arena: int,
         on_exit: OnExit,
     ) -> None:
@@ -107,7 +107,7 @@ class WorkerProcess:
         settings = {
             "epoch": worker_id,
             "label": spec.label,
-            "link": link,
+            "channel": channel,
             "path": path,
             **inherited,
         }
@@ -123,7 +123,7 @@ class WorkerProcess:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             bufsize=0,
-            pass_fds=(*inherited.values(), *link.get("fds", ())),
+            pass_fds=(*inherited.values(), *channel.get("fds", ())),
             **_APART,
         )
         self.pid = self._process.pid

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import IO
 
 from orchestrator.redaction import redact
-from orchestrator.transport.link import wait_readable
+from orchestrator.transport.poller import wait_readable
 
 _READ_BYTES = 65536
 _LONGEST_LINE = 1 << 20

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from orchestrator.config.graph import StageTraits
 from orchestrator.connectors.reader import Leases, unpack
-from orchestrator.transport.link import Link
+from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire import messages as m
 from orchestrator.worker.blame import Fault, RankError, fault, log
 from orchestrator.worker.group import talk
@@ -196,12 +196,12 @@ def make_group_driver(
     traits: StageTraits,
     load: m.Load,
     hooks: Hooks,
-    link: Link,
+    channel: WorkerChannel,
     epoch: int,
 ) -> Driver:
     assert isinstance(group, Group)
     kind = GroupStepDriver if traits.stepped else GroupCallDriver
-    driver = kind(stage, load, hooks, link, epoch, traits.takes_whole)
+    driver = kind(stage, load, hooks, channel, epoch, traits.takes_whole)
     driver.lead(group)
     return driver
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.connectors.reader import NO_LEASES, Leases, unpack
-from orchestrator.connectors.writers import Packed, worker_connector
-from orchestrator.transport.link import Link
+from orchestrator.connectors.writers import Packed, worker_writer
+from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire import messages as m
 from orchestrator.wire.values import Audio, Output
 from orchestrator.worker import logs
@@ -33,19 +33,25 @@ class Driver:
     listener: threading.Thread | None = None  # It holds the stage until it reads `Stop`.
 
     def __init__(
-        self, stage: Stage, load: m.Load, hooks: Hooks, link: Link, epoch: int, whole: bool
+        self,
+        stage: Stage,
+        load: m.Load,
+        hooks: Hooks,
+        channel: WorkerChannel,
+        epoch: int,
+        whole: bool,
     ) -> None:
         self.stage = stage
         self.load = load
         self.takes_whole = whole
         self.tasks: dict[int, Task] = {}
         self.ready = deque[Task]()
-        self.outbox = Outbox(link, epoch, load.timed)
+        self.outbox = Outbox(channel, epoch, load.timed)
         self.intake = Intake(load, hooks, stage.params_type, self.outbox.alive)
-        self._link = link
+        self._channel = channel
         self._speaks_text = (load.output_type or stage.output_type) == "text"
         self._arena = Arena(load.arena)
-        self._connector = worker_connector(load, self._borrow, self._arena)
+        self._connector = worker_writer(load, self._borrow, self._arena)
         self.meter = Meter(load)
         self.chores = Chores(stage, Procedures(stage), self.outbox, self._connector)
         self._after_hooks = self.meter.computed if hooks else self.meter.moved
@@ -91,10 +97,10 @@ class Driver:
         if self._held_back:
             messages, self._held_back = self._held_back, []
         elif timeout == 0:
-            messages = self._link.receive(0)
+            messages = self._channel.receive(0)
         else:
             self.outbox.rest()
-            messages = self._link.receive(timeout, fd)
+            messages = self._channel.receive(timeout, fd)
             self.outbox.resume()
         if messages:
             self.take_in(messages)
@@ -167,7 +173,7 @@ class Driver:
         self.outbox.flush()
         grant = None
         while grant is None:
-            for message in self._link.receive():
+            for message in self._channel.receive():
                 if isinstance(message, m.SlotGrant):
                     grant = message
                 elif isinstance(message, m.Stop):
@@ -178,7 +184,7 @@ class Driver:
 
     def _listen(self) -> None:
         while not self._stopping:
-            for message in self._link.receive_control():
+            for message in self._channel.receive_control():
                 self._control(message)
 
     def _control(self, message: m.ToWorker) -> None:
@@ -388,7 +394,7 @@ class Driver:
             self.outbox.put_together([*failures, m.DeviceLost(summary(error))])
             self.outbox.flush()
             # To exit now could overtake the message, so wait to be stopped.
-            while not any(isinstance(each, m.Stop) for each in self._link.receive()):
+            while not any(isinstance(each, m.Stop) for each in self._channel.receive()):
                 pass
             raise Stopped from None
         self.outbox.leave()

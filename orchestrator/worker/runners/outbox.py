@@ -12,7 +12,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter
 
-from orchestrator.transport.link import Link
+from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire.messages import (
     FilesUsed,
     FromWorker,
@@ -28,8 +28,8 @@ _TICK_S = 0.01
 
 
 class Outbox:
-    def __init__(self, link: Link, epoch: int, timed: bool) -> None:
-        self._link = link
+    def __init__(self, channel: WorkerChannel, epoch: int, timed: bool) -> None:
+        self._channel = channel
         self._epoch = epoch
         self._timed = timed
         self._messages: list[FromWorker] = []
@@ -117,7 +117,9 @@ class Outbox:
             self._told_running = running = self.inside
             self._must_tell = self._timed or bool(running)
             files = self.take_files_used()
-            self._link.send(Report(self._epoch, messages, busy, running, self._clock, slow, files))
+            self._channel.send(
+                Report(self._epoch, messages, busy, running, self._clock, slow, files)
+            )
 
     def rest(self) -> None:
         """The computing thread is about to wait."""

@@ -13,7 +13,7 @@ import zmq
 from msgspec.structs import replace
 
 from orchestrator.config.load import load_pipeline
-from orchestrator.transport import curve
+from orchestrator.transport import curve, sockets
 from orchestrator.transport.fragments import FRAGMENT
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m
@@ -81,7 +81,7 @@ def strangers(context, port, inventor):
                 client.connect(where)
                 with suppress(zmq.Again):  # It has been refused already, and has no queue left.
                     client.send(encode(c.Knock(m.PROTOCOL)))
-                assert curve.next_event(events) == zmq.EVENT_DISCONNECTED
+                assert sockets.next_event(events)[0] == zmq.EVENT_DISCONNECTED
                 client.disable_monitor()
             assert not client.poll(0)
     return len(openings) * 5 + 2

@@ -13,7 +13,7 @@ import pytest
 
 from orchestrator import ConfigError, EngineDeadError, Omni, StartupError
 from orchestrator.api.cluster import naming
-from orchestrator.transport.tcp_port import Port
+from orchestrator.transport.tcp_port import TcpPort
 from support import (
     PATIENCE_S,
     STAGE_FOLDER,
@@ -394,8 +394,8 @@ def test_a_prompt_crosses_the_network_once_for_all_its_items(
     pipeline = write_pipeline(*([each, same] if on_the_prompt else [same, each]))
     port, starting = master(pipeline, stage_id=int(on_the_prompt))
     headless(pipeline, int(not on_the_prompt), port, env=APART)
-    omni, sent, send = starting.result(), [], Port.send
-    monkeypatch.setattr(Port, "send", lambda *args: sent.append(len(args[2])) or send(*args))
+    omni, sent, send = starting.result(), [], TcpPort.send
+    monkeypatch.setattr(TcpPort, "send", lambda *args: sent.append(len(args[2])) or send(*args))
     items = list(range(100))
     assert values(run(omni, {"prompt": items, "document": "x" * 10**6})) == [items]
     assert 10**6 < sum(sent) < 3 * 10**6
