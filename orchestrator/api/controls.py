@@ -18,7 +18,7 @@ from orchestrator.engine.control.replay_log import TAGS, UserCall
 from orchestrator.engine.control.rpc import Operation, RpcCall, RpcResult, failure
 from orchestrator.engine.control.source_files import SourceFiles
 from orchestrator.errors import InvalidRequest, RpcError, suggest
-from orchestrator.metrics.plan import admit
+from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.scheduler.state import Result
 from orchestrator.wire.codec import CodecError
 
@@ -190,7 +190,9 @@ def reload(self: Front, stage_id: int | str, **engine_args: Any) -> Pending[None
     changes = check_stage_arguments(startup.pipeline, number, traits, engine_args)
     orders = startup.loader.configs
     arguments = {spec.stage_id: orders[at].engine_args for at, spec in enumerate(self._stages)}
-    admit(startup.pipeline, self._placement, arguments | {number: arguments[number] | changes})
+    check_memory(
+        startup.pipeline, self._placement, arguments | {number: arguments[number] | changes}
+    )
     return _in_turn(self, self._engine.controller.reloader.reload(position, changes), _nothing)
 
 

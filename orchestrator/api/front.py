@@ -18,8 +18,8 @@ from orchestrator.engine.loop import Engine
 from orchestrator.engine.workers.failures import WorkerFailure, log
 from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
 from orchestrator.media.admission import InputMedia, check_media, read_by_any
+from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.metrics.monitor import Monitor
-from orchestrator.metrics.plan import admit
 from orchestrator.scheduler.plans import make_plan
 from orchestrator.scheduler.state import Plan
 
@@ -60,7 +60,7 @@ class Front:
         placement = options.place()
         for warning in placement.warnings:
             log.warning("%s", warning)
-        admit(options.pipeline, placement)
+        check_memory(options.pipeline, placement)
         engine = self._engine = Engine(options.setup(placement))
         if on_engine is not None:
             on_engine(engine)

@@ -15,7 +15,7 @@ from orchestrator.engine.cluster.agent import Agent
 from orchestrator.engine.cluster.secret import read_secret
 from orchestrator.engine.workers.failures import log
 from orchestrator.errors import ConfigError
-from orchestrator.metrics.plan import admit
+from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.transport.curve import derive
 
 # What names the graph. All else is the master's to decide.
@@ -40,7 +40,7 @@ def serve_stages(model: str | None, keywords: Mapping[str, Any], devices: str | 
         )
     for warning in placement.warnings:
         log.warning("%s", warning)
-    admit(pipeline, placement)
+    check_memory(pipeline, placement)
     keys = derive(read_secret(create=master.address in _LOOPBACK))
     _run([Agent(pipeline, each, master.address, master.port, keys) for each in placement.workers])
 

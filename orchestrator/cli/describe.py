@@ -10,7 +10,7 @@ from orchestrator.cli.console import Console, table
 from orchestrator.config import catalog
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.resources.placement import WorkerPlace
-from orchestrator.metrics import plan
+from orchestrator.metrics.memory import plan
 
 
 def bundled() -> str:
@@ -65,7 +65,7 @@ def _stage_row(stage: StageSpec, pipeline: Pipeline) -> list[str]:
     ]
 
 
-def _budget_rows(budget: plan.Budget) -> list[list[str]]:
+def _budget_rows(budget: plan.PoolBudget) -> list[list[str]]:
     pool = budget.pool
     rows = [
         [pool.name, f"{stage.stage_id} {stage.name}", plan.show(size), arithmetic]

@@ -1,7 +1,7 @@
 """Which stage limits a pipeline, and the setting most likely to help.
 
 A stage is the limit if its workers were busy for most of the time in which there were requests.
-What helps then depends on whether requests stood in line for it, and on what the machine has left.
+The remedy then depends on whether requests queued for it, and on the host's spare cores and memory.
 """
 
 from __future__ import annotations
@@ -16,36 +16,36 @@ import msgspec
 from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec, StageTraits
 
 _BUSY = 0.5
-_TRIVIAL_S = 200e-6  # Handing a request over costs about as much.
+_TRIVIAL_S = 200e-6  # About the cost of passing a request between stages.
 _LONG_S = 0.01  # Far more than the runtime's own work for a request.
 _LARGE_BYTES = 256 * 2**10
 _DEFAULT_THRESHOLD = ConnectorSpec().threshold
 _GROWTH = 4  # One step of advice multiplies a setting by at most this.
 
 
-class Facts(msgspec.Struct, frozen=True, kw_only=True):
-    """One stage's. Loads are means over the time in which there were requests."""
+class StageLoad(msgspec.Struct, frozen=True, kw_only=True):
+    """What the advice knows of a stage. Means are over the time with requests in flight."""
 
     spec: StageSpec
     traits: StageTraits
-    figures: dict[str, Any]  # As `metrics()` gives them.
-    present: float  # Requests at the stage, waiting or not.
+    figures: dict[str, Any]  # The stage's entry in `metrics()`.
+    present: float  # The mean number of requests at the stage, queued or running.
     batch_limit: int
     threads: int
-    cores: float  # What one replica asks for while it works.
+    cores: float  # The cores that one replica demands while it is busy.
     size: int  # One replica's memory.
     on_device: bool
     remote: bool
     busy_s: float = 0.0
     restarting: float = 0.0  # The share of the time in which a failed worker was being replaced.
-    failed_share: float = 0.0  # Of its compute time, what gave no result.
+    failed_share: float = 0.0  # The share of its compute time that gave no result.
 
     @property
     def load(self) -> float:
         return min(float(self.figures["utilization"]) + self.restarting, 1.0)
 
     @property
-    def busy_words(self) -> str:
+    def busy_text(self) -> str:
         doing = "busy or restarting" if self.restarting >= 0.01 else "busy"
         return f"{doing} {self.load:.0%} of the time"
 
@@ -58,38 +58,40 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True):
         return int(self.figures["replicas"] * self.spec.runtime.group_size)
 
     @property
-    def crowded(self) -> bool:
-        """Whether requests stood in line."""
+    def has_queue(self) -> bool:
         served = self.figures["replicas"] * self.figures["batch_size"]["mean"]
         return bool(self.present > 1.2 * served)
 
 
-class Spare(msgspec.Struct, frozen=True):
+class SpareResources(msgspec.Struct, frozen=True):
     """What the pipeline leaves unused on this host."""
 
     cores: float
     memory: int
-    of_cores: int  # How many it may use.
+    usable_cores: int
 
 
-Cure = tuple[str, list[str]]  # A sentence with no full stop, and what to pass to --set.
+Remedy = tuple[str, list[str]]  # A sentence with no full stop, and what to pass to --set.
 
 
-def find_bottleneck(pipeline: Pipeline, stages: Sequence[Facts], spare: Spare) -> dict[str, Any]:
+def find_bottleneck(
+    pipeline: Pipeline, stages: Sequence[StageLoad], spare: SpareResources
+) -> dict[str, Any]:
+    """The `bottleneck` entry of `metrics()`."""
     used = [each for each in stages if each.figures["visits"]]
-    if troubled := _trouble(max(stages, key=lambda each: each.load)):
-        return troubled
+    if wasted := _wasted_work(max(stages, key=lambda each: each.load)):
+        return wasted
     if not used:
         return _verdict(None, "No request has finished a stage yet.")
     if copied := _copying(pipeline, used):
         return copied
     working = [each for each in used if each.compute_s >= _TRIVIAL_S]
     slowest = max(working or used, key=lambda each: each.load)
-    share = slowest.busy_words
+    share = slowest.busy_text
     advisor = _Advisor(pipeline, used, spare)
     if working and slowest.load >= _BUSY:
         finding = f"The bottleneck is {slowest.spec.label}, {share}."
-        return _verdict(slowest, finding, advisor.cure(slowest))
+        return _verdict(slowest, finding, advisor.remedy(slowest))
     held = max(used, key=lambda each: each.present)
     if _waits_outside(held, used):
         finding = f"The bottleneck is {held.spec.label}, which waits for something outside it."
@@ -97,14 +99,14 @@ def find_bottleneck(pipeline: Pipeline, stages: Sequence[Facts], spare: Spare) -
     if not working:
         return _verdict(None, "No stage is the limit: each takes less than a hand-over does.")
     finding = f"No stage is the limit: the busiest, {slowest.spec.label}, is {share}."
-    more: Cure = "Send more requests at once", []
-    starved = not any(each.crowded for each in used)
+    more: Remedy = "Send more requests at once", []
+    starved = not any(each.has_queue for each in used)
     return _verdict(None, finding, advisor.streaming() or (more if starved else None))
 
 
-def _trouble(stage: Facts) -> dict[str, Any] | None:
+def _wasted_work(stage: StageLoad) -> dict[str, Any] | None:
     """A busy stage whose time goes to failures, or to a call that has not returned."""
-    finding = f"The bottleneck is {stage.spec.label}, {stage.busy_words}."
+    finding = f"The bottleneck is {stage.spec.label}, {stage.busy_text}."
     if stage.load < _BUSY:
         return None
     if stage.failed_share >= _BUSY:
@@ -118,8 +120,8 @@ def _trouble(stage: Facts) -> dict[str, Any] | None:
     return None
 
 
-def _verdict(stage: Facts | None, finding: str, cure: Cure | None = None) -> dict[str, Any]:
-    words, settings = cure or ("", [])
+def _verdict(stage: StageLoad | None, finding: str, remedy: Remedy | None = None) -> dict[str, Any]:
+    words, settings = remedy or ("", [])
     flags = " ".join(f"--set {shlex.quote(each)}" for each in settings)
     return {
         "stage_id": stage and stage.spec.stage_id,
@@ -131,12 +133,12 @@ def _verdict(stage: Facts | None, finding: str, cure: Cure | None = None) -> dic
     }
 
 
-def _copying(pipeline: Pipeline, used: list[Facts]) -> dict[str, Any] | None:
+def _copying(pipeline: Pipeline, used: list[StageLoad]) -> dict[str, Any] | None:
     """Large outputs that a raised threshold sends through sockets, if that outweighs the work."""
     if "runtime.shm_threshold_bytes" in pipeline.origins:
-        cure = "Use shared memory", [f"runtime.shm_threshold_bytes={_DEFAULT_THRESHOLD}"]
+        remedy = "Use shared memory", [f"runtime.shm_threshold_bytes={_DEFAULT_THRESHOLD}"]
     else:
-        cure = f"Lower shm_threshold_bytes to {_DEFAULT_THRESHOLD}", []
+        remedy = f"Lower shm_threshold_bytes to {_DEFAULT_THRESHOLD}", []
     for stage in sorted(used, key=lambda each: -each.figures["bytes_out"]):
         figures, connector = stage.figures, stage.spec.connector
         size = figures["bytes_out"] / figures["visits"]
@@ -149,11 +151,11 @@ def _copying(pipeline: Pipeline, used: list[Facts]) -> dict[str, Any] | None:
                 f"The bottleneck is copying the outputs of {stage.spec.label}, "
                 f"{size / 2**20:.1f} MiB each, through sockets."
             )
-            return _verdict(stage, finding, cure)
+            return _verdict(stage, finding, remedy)
     return None
 
 
-def _waits_outside(stage: Facts, used: list[Facts]) -> bool:
+def _waits_outside(stage: StageLoad, used: list[StageLoad]) -> bool:
     """A step stage that calls a server holds its requests, and is hardly ever busy."""
     waits = (stage.figures["wait_ms"]["mean"] or 0) / 1000
     own = stage.traits.stepped and not (stage.spec.async_chunk and stage.spec.engine_input_source)
@@ -161,31 +163,33 @@ def _waits_outside(stage: Facts, used: list[Facts]) -> bool:
     return own and most and waits > max(0.02, 2 * stage.compute_s)
 
 
-def _larger_batches(stage: Facts) -> Cure | None:
+def _larger_batches(stage: StageLoad) -> Remedy | None:
     full = stage.figures["batch_size"]["p90"] >= 0.8 * stage.batch_limit
-    if not (stage.traits.batches or stage.traits.stepped) or not (full and stage.crowded):
+    if not (stage.traits.batches or stage.traits.stepped) or not (full and stage.has_queue):
         return None
     size = max(2 * stage.batch_limit, _GROWTH)
     return "Let it take larger batches", [f"{stage.spec.name}.runtime.max_batch_size={size}"]
 
 
 class _Advisor:
-    def __init__(self, pipeline: Pipeline, used: list[Facts], spare: Spare) -> None:
+    """Chooses the remedy for a busy stage. Each method gives None if its remedy cannot help."""
+
+    def __init__(self, pipeline: Pipeline, used: list[StageLoad], spare: SpareResources) -> None:
         self._pipeline, self._used, self._spare = pipeline, used, spare
 
-    def cure(self, stage: Facts) -> Cure:
+    def remedy(self, stage: StageLoad) -> Remedy:
         batches, replicas = _larger_batches(stage), self._replicas(stage)
-        # Nothing says that a batch which is large already gets cheaper by growing.
+        # A stage that batches already may gain nothing from larger batches: try replicas first.
         untried = stage.traits.stepped or stage.batch_limit == 1
         first = (batches or replicas) if untried else (replicas or batches)
-        streaming = None if stage.crowded else self.streaming()
+        streaming = None if stage.has_queue else self.streaming()
         return first or streaming or self._threads(stage) or self._last_resort(stage)
 
-    def _replicas(self, stage: Facts) -> Cure | None:
-        if not stage.crowded or stage.on_device:
+    def _replicas(self, stage: StageLoad) -> Remedy | None:
+        if not stage.has_queue or stage.on_device:
             return None
         spec, now = stage.spec, stage.figures["replicas"]
-        # More than keeps up with the next slowest stage would be idle.
+        # Add only enough to keep up with the next slowest stage.
         others = max([each.load for each in self._used if each is not stage], default=0.0)
         more = max(1, ceil(now * stage.load / max(others, stage.load / _GROWTH)) - now)
         words, settings = "Give it more replicas", []
@@ -201,8 +205,8 @@ class _Advisor:
         settings.append(f"{spec.name}.runtime.num_replicas={now + more}")
         return (words, settings) if more > 0 else None
 
-    def streaming(self) -> Cure | None:
-        """A reader that could work on its source's chunks, and waits for them all."""
+    def streaming(self) -> Remedy | None:
+        """Advise `async_chunk` for a stage that could start on its source's chunks."""
         by_id = {each.spec.stage_id: each for each in self._used}
         for reader in sorted(self._used, key=lambda each: -each.load):
             spec, sources = reader.spec, reader.spec.engine_input_source
@@ -217,7 +221,7 @@ class _Advisor:
                 return words, [f"{spec.name}.async_chunk=true"]
         return None
 
-    def _threads(self, stage: Facts) -> Cure | None:
+    def _threads(self, stage: StageLoad) -> Remedy | None:
         spec = stage.spec
         ours = spec.runtime.process and not stage.remote and not stage.on_device
         threaded = spec.stage_type.extra is not None or stage.cores > 1.3 * spec.runtime.group_size
@@ -227,16 +231,16 @@ class _Advisor:
         rivals = [
             e for e in self._used if e is stage or (overlap and e.load >= 0.1 and not e.remote)
         ]
-        free = self._spare.of_cores - sum(each.threads * each.processes for each in rivals)
+        free = self._spare.usable_cores - sum(each.threads * each.processes for each in rivals)
         more = min(free // stage.processes, (_GROWTH - 1) * stage.threads)
         if not (ours and threaded) or fixed or more < 1 or stage.cores < _BUSY * stage.threads:
             return None
         return "Give it more threads", [f"{spec.name}.runtime.threads={stage.threads + more}"]
 
-    def _last_resort(self, stage: Facts) -> Cure:
+    def _last_resort(self, stage: StageLoad) -> Remedy:
         if stage.on_device:
             return "It needs a smaller model or dtype, or replicas on further GPUs", []
-        if not stage.crowded:
+        if not stage.has_queue:
             return "Requests did not queue for it, so only faster work in it would help", []
         if not stage.spec.runtime.process:
             return "It runs inline: give it worker processes", []

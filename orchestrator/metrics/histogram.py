@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from math import ceil
 from typing import Any, NamedTuple
 
-# Each is about 6% above the last, so the middle of a bucket is within 4% of all that it holds.
+# Bucket bounds, each about 6% above the last, so a bucket's middle is within 4% of its values.
 _DECADE = (
     *(100, 106, 112, 118, 125, 132, 140, 150, 160, 170, 180, 190, 200, 212, 224, 236, 250, 265),
     *(280, 300, 315, 335, 355, 375, 400, 425, 450, 475, 500, 530, 560, 600, 630, 670, 710, 750),
@@ -19,9 +19,9 @@ _PERCENTILES = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
 
 class Scale(NamedTuple):
     bounds: Sequence[float]  # Each bucket's upper end. One more holds all that is larger.
-    typical: Sequence[float]  # What stands for each bucket's values.
-    shown: Sequence[float]  # The few bounds that a reader gets counts for.
-    factor: int  # From the unit of the values to the reader's.
+    typical: Sequence[float]  # The value reported for a percentile that falls in each bucket.
+    shown: Sequence[float]  # The coarser bounds that `describe` reports counts for.
+    factor: int  # Converts a value to the reported unit.
 
 
 def _series(steps: Sequence[int], powers: range) -> list[float]:
@@ -48,7 +48,7 @@ class Histogram:
         self._least, self._most = float("inf"), 0.0
 
     def add(self, values: Sequence[float], stride: int = 1) -> None:
-        """With a `stride`, only one in that many is looked at, but for the count and the sum."""
+        """With a `stride`, only every so many values are bucketed. The count and sum stay exact."""
         self.add_sample(values[::stride], len(values), sum(values))
 
     def add_sample(self, sample: Sequence[float], count: int, total: float) -> None:
@@ -61,7 +61,7 @@ class Histogram:
         self._sort_in(sorted(sample[:heavier]), 1)
 
     def _sort_in(self, values: list[float], weight: int) -> None:
-        """They are in order, so the work in Python is by the bucket and not by the value."""
+        """Count sorted values, with one step in Python for each bucket and not for each value."""
         self._most = max([self._most, *values[-1:]])
         bounds, counts = self._scale.bounds, self._counts
         self._least = min([self._least, *values[:1]])

@@ -8,9 +8,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.resources.placement import Placement, usable_cores
-from orchestrator.metrics.advice import Facts, Spare, find_bottleneck
-from orchestrator.metrics.capacity import host_pools
-from orchestrator.metrics.plan import Need, needs
+from orchestrator.metrics.advice import SpareResources, StageLoad, find_bottleneck
+from orchestrator.metrics.memory.capacity import host_pools
+from orchestrator.metrics.memory.plan import ProcessNeed, needs
 from orchestrator.metrics.sampler import Sampler, Track
 from orchestrator.scheduler.hangs import unreported_seconds
 from orchestrator.scheduler.state import Node
@@ -86,7 +86,7 @@ class Monitor:
     # On the caller's thread.
 
     @cached_property
-    def _needs(self) -> dict[tuple[int, int, int], Need]:
+    def _needs(self) -> dict[tuple[int, int, int], ProcessNeed]:
         """Planned anew, as the first run of a model has downloaded it since."""
         here = [each.place for each in self._engine.replica_set.replicas if not each.remote]
         planned = needs(self._pipeline, Placement(workers=tuple(here)))
@@ -105,12 +105,12 @@ class Monitor:
                 where = {"rank": rank, "host": replica.host_name or None}
                 yield who | where | _sizes(track, *planned)
 
-    def _facts(self, position: int, figures: dict[str, Any], active_s: float) -> Facts:
+    def _facts(self, position: int, figures: dict[str, Any], active_s: float) -> StageLoad:
         spec, replicas = self._pipeline.stages[position], self._engine.replica_set.of(position)
         ranks, tracks = self._sampler.tracks(replicas[0]), self._tracks(replicas)
         spent_ms = sum(figures[key]["sum"] for key in ("wait_ms", "compute_ms", "transfer_ms"))
         resident = sum(each.peaks["pss"] or each.peaks["rss"] or 0 for each in ranks)
-        return Facts(
+        return StageLoad(
             spec=spec,
             traits=self._engine.startup.loader.traits[spec.stage_id],
             figures=figures,
@@ -135,7 +135,7 @@ class Monitor:
         every = (track for replica in replicas for track in self._sampler.tracks(replica))
         return list({id(track): track for track in every}.values())
 
-    def _spare(self, active_s: float) -> Spare:
+    def _spare(self, active_s: float) -> SpareResources:
         workers = self._tracks(list(self._engine.replica_set.replicas))
         own = self._sampler.own
         used = sum(each.cpu_s for each in workers if each is not own) / active_s
@@ -145,7 +145,7 @@ class Monitor:
         reserved = sum(each.host.size for each in self._needs.values() if each.host is not None)
         memory = min(min(pool.free, pool.total - reserved) for pool in pools)
         cores = usable_cores()
-        return Spare(max(0.0, cores - used), max(0, memory), cores)
+        return SpareResources(max(0.0, cores - used), max(0, memory), cores)
 
 
 def _sizes(track: Track, planned: int | None, on_device: int | None) -> dict[str, Any]:

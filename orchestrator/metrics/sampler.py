@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from orchestrator.metrics.memory import KINDS, Sample, cpu_demand, sample
+from orchestrator.metrics.memory.usage import KINDS, MemorySample, cpu_demand, sample
 from orchestrator.scheduler.state import SchedulerState
 
 if TYPE_CHECKING:
@@ -24,11 +24,11 @@ class Track(msgspec.Struct):
     """One rank of one replica, through all its restarts."""
 
     pid: int | None = None
-    peaks: Sample = msgspec.field(default_factory=lambda: dict.fromkeys(KINDS))
+    peaks: MemorySample = msgspec.field(default_factory=lambda: dict.fromkeys(KINDS))
     cpu_s: float = 0.0  # Since it loaded.
     counted: tuple[int, float] | None = None  # A process, and its total when that was last read.
 
-    def note(self, pid: int | None, found: Sample) -> None:
+    def note(self, pid: int | None, found: MemorySample) -> None:
         self.pid = pid
         for kind in KINDS:
             if (size := found.get(kind)) is not None:

@@ -12,7 +12,7 @@ import msgspec
 
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.metrics.figures import Account, of_task
-from orchestrator.metrics.files import Writer
+from orchestrator.metrics.files import BackgroundWriter
 
 
 class StatsLog:
@@ -34,10 +34,10 @@ class StatsLog:
             self._files[position].write(self._encode(some))
 
 
-def _open(folder: str, spec: StageSpec) -> Writer:
+def _open(folder: str, spec: StageSpec) -> BackgroundWriter:
     name = re.sub(r"[^A-Za-z0-9_-]+", "_", spec.name)[:64]
     path = os.path.join(folder, f"stage-{spec.stage_id}-{name}.jsonl")
-    writer = Writer("log_stats", path, os.O_APPEND)
+    writer = BackgroundWriter("log_stats", path, os.O_APPEND)
     if _is_torn(path):
         writer.write(b"\n")
     return writer

@@ -17,7 +17,7 @@ import msgspec
 
 from orchestrator.config.graph import Pipeline
 from orchestrator.metrics.figures import Account, of_task
-from orchestrator.metrics.files import Writer
+from orchestrator.metrics.files import BackgroundWriter
 from orchestrator.scheduler.state import Event
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Timeline:
         self._stops: dict[str, list[_Point]] = {}  # For each request in flight.
         self._slices: list[dict[str, Any]] = []
         self._names: list[dict[str, Any]] = []
-        self._file = Writer("trace", path, os.O_TRUNC)
+        self._file = BackgroundWriter("trace", path, os.O_TRUNC)
         first = {"ph": "M", "name": "process_name", "pid": self._pid, "tid": 0}
         first["args"] = {"name": "requests"}
         self._file.write(b'{"traceEvents":[\n' + msgspec.json.encode(first), vital=True)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from orchestrator import Omni
 from orchestrator.config.graph import StageTraits
 from orchestrator.config.load import load_pipeline
-from orchestrator.metrics.advice import Facts, Spare, find_bottleneck
+from orchestrator.metrics.advice import SpareResources, StageLoad, find_bottleneck
 from support import cli as cli_support
 from support import run
 from support.metrics import stage, write
@@ -45,7 +45,7 @@ def facts(spec, load, present, *, compute_ms=50, wait_ms=0, batch=1, bytes_out=1
     figures["first_chunk_ms"] = {"count": 0}
     usual = {"traits": StageTraits(), "batch_limit": batch, "threads": 1, "cores": 1.0}
     usual |= {"size": GIB, "on_device": False, "remote": False}
-    return replace(Facts(spec=spec, figures=figures, present=present, **usual), **more)
+    return replace(StageLoad(spec=spec, figures=figures, present=present, **usual), **more)
 
 
 BATCHES, STEPS = StageTraits(batches=True), StageTraits(stepped=True)
@@ -80,7 +80,7 @@ def test_the_advice_suits_the_stage_and_the_machine(tmp_path, given, spare, sett
     pipeline = load_pipeline(path)
     stages = [facts(pipeline.stages[0], 0.005, 0.1), facts(pipeline.stages[1], **given)]
     advice = find_bottleneck(
-        pipeline, stages, Spare(spare[0], int(spare[1] * GIB), 2 + int(spare[0]))
+        pipeline, stages, SpareResources(spare[0], int(spare[1] * GIB), 2 + int(spare[0]))
     )
     assert (advice["stage_id"], advice["name"]) == (1, "slow") and words in advice["text"]
     assert advice["set"] == [f"slow.runtime.{each}" for each in settings]
@@ -97,7 +97,9 @@ def test_the_advice_suits_the_stage_and_the_machine(tmp_path, given, spare, sett
 )
 def test_no_stage_is_blamed_if_none_is_the_limit(tmp_path, given, words):
     pipeline = load_pipeline(write(tmp_path, stage("same")))
-    advice = find_bottleneck(pipeline, [facts(pipeline.stages[0], **given)], Spare(8, 64 * GIB, 8))
+    advice = find_bottleneck(
+        pipeline, [facts(pipeline.stages[0], **given)], SpareResources(8, 64 * GIB, 8)
+    )
     assert advice["stage_id"] is None and advice["set"] == []
     assert advice["text"].startswith("No stage is the limit") and words in advice["text"]
 
@@ -107,7 +109,7 @@ def test_threads_are_not_advised_onto_the_core_of_a_stage_that_runs_meanwhile(tm
 
     def advise(present):
         stages = [facts(pipeline.stages[0], 0.7, 0.7), facts(pipeline.stages[1], 0.3, present)]
-        return find_bottleneck(pipeline, stages, Spare(1, 64 * GIB, 2))["set"]
+        return find_bottleneck(pipeline, stages, SpareResources(1, 64 * GIB, 2))["set"]
 
     assert (advise(0.3), advise(1)) == (["llm.runtime.threads=2"], [])
 
@@ -118,7 +120,7 @@ def test_large_outputs_that_miss_shared_memory(tmp_path):
     def advise(overrides):
         pipeline = load_pipeline(path, overrides=overrides)
         blob = facts(pipeline.stages[0], 0.4, 3, compute_ms=1, bytes_out=2**24)
-        return find_bottleneck(pipeline, [blob], Spare(0, 0, 1))["set"]
+        return find_bottleneck(pipeline, [blob], SpareResources(0, 0, 1))["set"]
 
     assert advise([]) == ["runtime.shm_threshold_bytes=65536"]
     assert advise(advise([])) == []

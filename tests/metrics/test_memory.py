@@ -11,7 +11,7 @@ from orchestrator import ConfigError
 from orchestrator.config.catalog import Builtin, read_catalog
 from orchestrator.config.load import load_pipeline
 from orchestrator.config.resources.placement import place
-from orchestrator.metrics import capacity, memory, nvml, plan
+from orchestrator.metrics.memory import capacity, nvml, plan, usage
 from support import cli as cli_support
 from support import kill_worker, run, until, workers
 from support.metrics import safetensors, stage, write
@@ -23,7 +23,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 @pytest.fixture
 def planned(tmp_path, monkeypatch):
-    """A pipeline and its placement, as `admit` takes them, on a host that shows no GPU."""
+    """A pipeline and its placement, as `check_memory` takes them, on a host that shows no GPU."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(nvml, "driver_present", lambda: False)
 
@@ -50,20 +50,24 @@ def test_a_plan_that_cannot_fit_is_refused_before_loading_and_its_cure_fits(
     marker = stage("Marker", engine_args={"path": str(tmp_path / "loaded")}, runtime=runtime)
     with pytest.raises(ConfigError) as refusal:
         start(marker)
-    each, whole, text = plan.show(TOTAL * 2 // 5), plan.show(TOTAL * 6 // 5), str(refusal.value)
+    each, whole, text = (
+        plan.show(TOTAL * 2 // 5),
+        plan.show(TOTAL * 6 // 5),
+        str(refusal.value),
+    )
     assert f"stage 0 (Marker): 3 x {each} (runtime.memory) = {whole}" in text
     assert f"{whole} - {plan.show(TOTAL)} = " in text and not (tmp_path / "loaded").exists()
     cure = shlex.split(re.search(r"fewer replicas \(--set (.*?)\)", text)[1])
     assert cure == ["Marker.runtime.num_replicas=2"]
-    plan.admit(*planned(marker, overrides=cure))
+    plan.check_memory(*planned(marker, overrides=cure))
 
 
 def test_each_rank_counts_and_other_hosts_do_not(planned):
     group = stage("same", runtime={"memory": TOTAL * 3 // 5, "group_size": 2})
     pipeline, placement = planned(group, stage("slow"))
     with pytest.raises(ConfigError, match="2 x "):
-        plan.admit(pipeline, placement)
-    plan.admit(pipeline, place(pipeline, only=[1]))
+        plan.check_memory(pipeline, placement)
+    plan.check_memory(pipeline, place(pipeline, only=[1]))
 
 
 def test_weights_are_counted_as_they_will_be_held(planned, tmp_path):
@@ -99,16 +103,16 @@ def test_a_stage_is_charged_for_its_own_part_of_a_model(planned, tmp_path):
 def test_a_model_is_found_in_the_hubs_cache_or_after_its_download(planned, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     loaded = planned(builtin("llm", "owner/huge"))
-    plan.admit(*loaded)
+    plan.check_memory(*loaded)
     repository = tmp_path / "models--owner--huge"
     folder = safetensors(repository / "snapshots/abc/model.safetensors", {"w": [TOTAL // 3]})
     with pytest.raises(ConfigError, match=r"weights x 4 bytes(.|\n)*dtype=bfloat16"):
-        plan.admit(*loaded, {0: {"model": folder}})
+        plan.check_memory(*loaded, {0: {"model": folder}})
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("abc")
     with pytest.raises(ConfigError, match="too much"):
-        plan.admit(*loaded)
-    plan.admit(*planned(builtin("llm", "owner/huge", dtype="bfloat16")))
+        plan.check_memory(*loaded)
+    plan.check_memory(*planned(builtin("llm", "owner/huge", dtype="bfloat16")))
 
 
 def test_a_reload_that_cannot_fit_is_refused_and_stops_nothing(start, tmp_path, monkeypatch):
@@ -131,9 +135,9 @@ def test_a_reload_that_cannot_fit_is_refused_and_stops_nothing(start, tmp_path, 
 
 def test_what_might_fit_is_not_refused(planned, tmp_path, caplog):
     model = safetensors(tmp_path / "m/model.safetensors", {"w": [TOTAL // 3]})
-    plan.admit(*planned(stage("same", engine_args={"model": model})))
+    plan.check_memory(*planned(stage("same", engine_args={"model": model})))
     assert "The pipeline may need" in caplog.text
-    plan.admit(*planned(builtin("llm", model, {"num_replicas": 4}, dtype="bfloat16")))
+    plan.check_memory(*planned(builtin("llm", model, {"num_replicas": 4}, dtype="bfloat16")))
     for damage in (b"", b"\xff" * 64, b"\2\0\0\0\0\0\0\0[]"):
         (tmp_path / "m/model.safetensors").write_bytes(damage)
         assert sizes(planned(builtin("llm", model))) == [None]
@@ -163,23 +167,23 @@ def test_the_tightest_cgroup_counts(planned, tmp_path, monkeypatch, line, folder
     assert capacity.host_pools(tmp_path)[1][1:] == (64 * MIB, 54 * MIB)
     monkeypatch.setattr(plan, "host_pools", lambda: capacity.host_pools(tmp_path))
     with pytest.raises(ConfigError, match="needs 65 MiB of memory, and this process's cgroup has"):
-        plan.admit(*planned(stage("same", runtime={"memory": "65MiB"})))
+        plan.check_memory(*planned(stage("same", runtime={"memory": "65MiB"})))
 
 
 def test_each_device_is_counted_apart(planned, tmp_path, monkeypatch, caplog):
     def on(devices, size="6GiB", **more):
         return stage("same", runtime={"device_memory": size, "devices": devices, **more})
 
-    plan.admit(*planned(on("cpu")))
+    plan.check_memory(*planned(on("cpu")))
     assert "device_memory of stage 0 (same) is not checked" in caplog.text
     cards = [nvml.Device(number, f"GPU-{number}f", 10 * GIB, 10 * GIB) for number in range(3)]
     monkeypatch.setattr(nvml, "devices", lambda: cards)
     monkeypatch.setattr(plan, "_torch_has_cuda", lambda: True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
-    plan.admit(*planned(on("auto", num_replicas=2)))
+    plan.check_memory(*planned(on("auto", num_replicas=2)))
     for stages in ([on(None, num_replicas=2)], [on("0"), on("GPU-2")]):
         with pytest.raises(ConfigError, match="needs 12 GiB of memory, and GPU 2 has 10 GiB"):
-            plan.admit(*planned(*stages))
+            plan.check_memory(*planned(*stages))
     model = safetensors(tmp_path / "m/model.safetensors", {"w": [4 * GIB]}, "F32")
     (need,) = plan.needs(*planned(builtin("llm", model)))
     assert (need.host, need.device.size) == (None, 8 * GIB)
@@ -207,20 +211,20 @@ def test_each_worker_has_its_own_peak_which_outlasts_it(start):
 
 @linux
 def test_the_sampler_needs_no_asking_and_leaves_an_idle_worker_alone(start, monkeypatch):
-    omni, reads, read = start(stage("same")), [], memory._read
+    omni, reads, read = start(stage("same")), [], usage._read
     pid = workers(omni, 0)[0]["pid"]
-    monkeypatch.setattr(memory, "_read", lambda *what: reads.append(what) or read(*what))
+    monkeypatch.setattr(usage, "_read", lambda *what: reads.append(what) or read(*what))
     until(lambda: (pid, "smaps_rollup") in reads)
 
     def dear_reads():
         reads.clear()
-        (found,) = memory.sample([pid], hurry=True)
+        (found,) = usage.sample([pid], force=True)
         assert 0 < found["pss"] < found["rss"]
         return reads.count((pid, "smaps_rollup"))
 
     until(lambda: not dear_reads())
     omni.close()
-    assert memory.sample([pid]) == [{"rss": None, "pss": None, "device": None}]
+    assert usage.sample([pid]) == [{"rss": None, "pss": None, "device": None}]
 
 
 def test_run_json_records_placement_versions_and_peaks(tmp_path):

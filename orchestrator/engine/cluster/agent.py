@@ -26,7 +26,7 @@ from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import ProcessGroup, WorkerProcess
 from orchestrator.engine.workers.replicas import assignment, host_name
 from orchestrator.errors import ConfigError, StartupError
-from orchestrator.metrics.memory import sample
+from orchestrator.metrics.memory.usage import sample
 from orchestrator.redaction import remember_secrets
 from orchestrator.transport import curve, sockets
 from orchestrator.transport.poller import Waker

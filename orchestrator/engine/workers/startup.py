@@ -18,7 +18,7 @@ from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.loader import Loader, make_order
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.errors import ConfigError, OmniError, StartupError
-from orchestrator.metrics.plan import admit
+from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.wire import messages as m
 
 _FETCHING = ("imported", "fetching")
@@ -81,7 +81,7 @@ class Startup:
             if fetched := {
                 s.stage_id: unpack(order.fetched) for s, order in orders if order.fetched
             }:
-                admit(self.pipeline, self._setup.placement, fetched=fetched)
+                check_memory(self.pipeline, self._setup.placement, fetched)
 
     def _has_yet_to_import(self, replica: Replica) -> bool:
         if replica.remote:

@@ -1,4 +1,9 @@
-"""Reads the memory and the processor time of this host's processes."""
+"""Reads the memory and the CPU time of processes on this host.
+
+Reading PSS walks all of a process's pages, which is slow for a large model. Only peaks matter, so
+PSS is read only when the process has grown, and then no sooner than 200 times the duration of the
+last reading. GPU memory is read only when the process has used some CPU.
+"""
 
 from __future__ import annotations
 
@@ -10,67 +15,66 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from orchestrator.metrics import nvml
+from orchestrator.metrics.memory import nvml
 
 if TYPE_CHECKING:
     from psutil import Process
 
-Sample = dict[str, int | None]  # Bytes of "rss" (the most so far, on Linux), "pss" and "device".
+MemorySample = dict[str, int | None]  # Bytes of "rss" (the peak, on Linux), "pss" and "device".
 KINDS = ("rss", "pss", "device")
-_RESTING = 200  # PSS walks all of a process's pages, so the next is this many times its cost away.
+_PSS_PAUSE_FACTOR = 200
 _ACTIVE_S = 0.05
-_GROWN = 1.01
-_REMEMBERED = 4096
+_PSS_GROWTH = 1.01
+_MAX_REMEMBERED = 4096
 _TICK_S = 0.01  # The unit of /proc's times, whatever the kernel's own clock.
 
 
 class _Reading(msgspec.Struct):
-    resident: int  # When PSS was last read,
-    cpu_s: float  # and the device.
-    again_at: float
-    sample: Sample
+    resident: int  # RSS when PSS was last read.
+    cpu_s: float  # CPU time when GPU memory was last read.
+    next_pss_at: float
+    sample: MemorySample
 
 
 _last: dict[int, _Reading] = {}
 
 
-def sample(pids: Sequence[int], hurry: bool = False) -> list[Sample]:
-    """None stands for what can't be known. Only peaks matter, so PSS is read only when a process
-    has grown; and unless in a `hurry`, the more rarely the longer that takes."""
+def sample(pids: Sequence[int], force: bool = False) -> list[MemorySample]:
+    """Each process's memory, with None for what is unknown. `force` skips the pauses."""
     import psutil
 
-    if len(_last) > _REMEMBERED:
+    if len(_last) > _MAX_REMEMBERED:
         _last.clear()
     samples = []
     for pid in pids:
         try:
-            samples.append(_sample(psutil.Process(pid), hurry))
+            samples.append(_sample(psutil.Process(pid), force))
         except psutil.Error:
             _last.pop(pid, None)
             samples.append(dict.fromkeys(KINDS))
     return samples
 
 
-def _sample(process: Process, hurry: bool) -> Sample:
+def _sample(process: Process, force: bool) -> MemorySample:
     pid, last = process.pid, _last.get(process.pid)
     resident, cpu_s = process.memory_info().rss, sum(process.cpu_times()[:2])
     peak = max(resident, _kib(pid, "status", b"VmHWM") or 0)
-    if last is None or cpu_s < last.cpu_s:  # Or another process has had its id.
+    if last is None or cpu_s < last.cpu_s:  # Less CPU time means that the pid was reused.
         last = _Reading(0, -inf, 0.0, dict.fromkeys(KINDS))
     last.sample["rss"] = peak
-    if cpu_s - last.cpu_s >= _ACTIVE_S or hurry:
+    if cpu_s - last.cpu_s >= _ACTIVE_S or force:
         last.cpu_s, last.sample["device"] = cpu_s, nvml.used_by_process().get(pid)
-    if resident > _GROWN * last.resident and (hurry or monotonic() >= last.again_at):
+    if resident > _PSS_GROWTH * last.resident and (force or monotonic() >= last.next_pss_at):
         began = thread_time()
         last.resident, last.sample["pss"] = resident, _kib(pid, "smaps_rollup", b"Pss")
-        last.again_at = monotonic() + _RESTING * (thread_time() - began)
+        last.next_pss_at = monotonic() + _PSS_PAUSE_FACTOR * (thread_time() - began)
     _last[pid] = last
     return dict(last.sample)
 
 
 def cpu_demand(pid: int, waiting: bool) -> float | None:
-    """Seconds of processor time; with `waiting`, also those in which it was denied a core."""
-    # Every start asks this, and reading it here saves importing psutil.
+    """A process's CPU seconds; with `waiting`, plus those it spent waiting for a core."""
+    # Every pipeline's start calls this, and reading /proc saves importing psutil.
     if fields := _read(pid, "stat").rpartition(b")")[2].split():
         denied = _read(pid, "schedstat").split()[1:2] if waiting else ()
         return sum(map(int, fields[11:15])) * _TICK_S + sum(map(int, denied)) / 1e9

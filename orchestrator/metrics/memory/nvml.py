@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of its devices. Without it, or without nvidia-ml-py, there are none."""
+"""GPU memory, from NVIDIA's driver. Without the driver or nvidia-ml-py, no GPU is reported."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ def devices() -> list[Device]:
     nvml, handles = driver
     found = []
     for number, handle in handles.items():
-        with suppress(nvml.NVMLError):  # One that shares the host's memory tells of none.
+        with suppress(nvml.NVMLError):  # A GPU with unified memory reports no size.
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
             found.append(Device(number, nvml.nvmlDeviceGetUUID(handle), memory.total, memory.free))
     return found
 
 
 def used_by_process() -> dict[int, int]:
-    """By process id, as the driver knows it: in some containers those are the host's."""
+    """Bytes of GPU memory by pid. In some containers the driver gives the host's pids."""
     if (driver := _driver()) is None:
         return {}
     nvml, handles = driver
@@ -44,7 +44,7 @@ def used_by_process() -> dict[int, int]:
 @cache
 def driver_present() -> bool:
     try:
-        ctypes.CDLL("libnvidia-ml.so.1")  # Fails much sooner than the bindings import.
+        ctypes.CDLL("libnvidia-ml.so.1")  # Much quicker than importing pynvml to find out.
     except OSError:
         return False
     return True
@@ -62,6 +62,6 @@ def _driver() -> tuple[Any, dict[int, Any]] | None:
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         for number in range(pynvml.nvmlDeviceGetCount()):
-            with suppress(pynvml.NVMLError):  # One that this user may not open.
+            with suppress(pynvml.NVMLError):  # Skip a GPU that this user may not open.
                 handles[number] = pynvml.nvmlDeviceGetHandleByIndex(number)
     return pynvml, handles

@@ -30,7 +30,7 @@ class Estimate(NamedTuple):
     size: int
     mapped: int  # The part that needs no converting, so that workers may share the file's pages.
     sure: bool  # The stage is known to load these very tensors.
-    how: str
+    how: str  # The arithmetic, as shown to the user.
     key: tuple[str, str | None]  # The same for workers that map the same pages.
 
 
@@ -41,9 +41,10 @@ class _Tensor(msgspec.Struct):
 
 
 def estimate(arguments: Mapping[str, Any], loads: str | None, on_gpu: bool) -> Estimate | None:
-    """None if the model is not on the disk, or its files make no sense.
+    """The size of a stage's weights, or None if its model is not on disk or is unreadable.
 
-    `loads` matches the start of "subfolder/tensor's name" for what the stage loads, if it is known.
+    `loads` is a regular expression for the "subfolder/tensor name" of the tensors that a built-in
+    stage loads. It is None for a user's stage.
     """
     dtype = str(arguments.get("dtype")).removeprefix("torch.")
     served = _DTYPES.get(dtype, "BF16" if on_gpu else "F32")
@@ -77,7 +78,7 @@ def _find(arguments: Mapping[str, Any]) -> Path | None:
 
 
 def _tensors(folder: Path, loads: str) -> Iterator[tuple[_Tensor, bool]]:
-    """Each tensor that matches, and whether its size is exact."""
+    """Each tensor that `loads` matches, and whether its size is exact."""
     wanted, parts = re.compile(loads).match, [""]
     if index := _json(folder / "model_index.json"):
         parts = [f"{k}/" for k, entry in index.items() if isinstance(entry, list) and any(entry)]

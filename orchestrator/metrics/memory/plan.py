@@ -1,7 +1,9 @@
 """The memory that a pipeline will need, checked before anything loads.
 
-A plan is refused only if what is certain exceeds all that there is: reservations, and the least
-that a built-in stage's weights can take. A guess, or memory that is in use now, only warns.
+Each worker process makes a claim on the host's memory, on its GPUs, or on both. A claim is certain
+if it is a reservation from the pipeline file, or the least that a built-in stage's weights can
+take; otherwise it is a guess. A pipeline is refused only if the certain claims exceed a pool's
+total size. Guesses, and memory that other programs are using, only cause a warning.
 """
 
 from __future__ import annotations
@@ -18,36 +20,36 @@ from orchestrator.config.catalog import read_catalog
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.resources.placement import Placement, WorkerPlace
 from orchestrator.errors import ConfigError
-from orchestrator.metrics import nvml
-from orchestrator.metrics.capacity import Pool, gpu_pools, host_pools
-from orchestrator.metrics.weights import Estimate, estimate
+from orchestrator.metrics.memory import nvml
+from orchestrator.metrics.memory.capacity import MemoryPool, gpu_pools, host_pools
+from orchestrator.metrics.memory.weights import Estimate, estimate
 
-Fetched = Mapping[int, Mapping[str, Any]]  # By stage id, the arguments of a download or a reload.
+StageArguments = Mapping[int, Mapping[str, Any]]  # Each stage's `engine_args`, by stage id.
 log = logging.getLogger("omni_run")
 
 
 class Claim(NamedTuple):
     size: int
-    how: str
+    how: str  # Where the figure comes from, as shown to the user.
     weights: Estimate | None = None  # None for a reservation.
 
 
-class Need(NamedTuple):
-    """One process's."""
+class ProcessNeed(NamedTuple):
+    """The memory that one worker process needs."""
 
     stage: StageSpec
     replica: int
     rank: int
     host: Claim | None
     device: Claim | None  # On each of the `gpus`.
-    gpus: list[Pool]
+    gpus: list[MemoryPool]
 
 
-class Budget(msgspec.Struct):
-    """All claims on one pool, and how many processes make each."""
+class PoolBudget(msgspec.Struct):
+    """All claims on one memory pool, and how many processes make each."""
 
-    pool: Pool
-    key: str  # The setting that reserves in it.
+    pool: MemoryPool
+    key: str  # The `runtime` key that reserves memory in this pool.
     stages: dict[int, StageSpec] = {}
     claims: Counter[tuple[int, Claim]] = msgspec.field(default_factory=Counter)
 
@@ -59,6 +61,7 @@ class Budget(msgspec.Struct):
         return sum(size for _, size, _ in self.terms(guesses))
 
     def terms(self, guesses: bool) -> Iterator[tuple[StageSpec, int, str]]:
+        """For each claim: its stage, its total bytes, and the arithmetic in words."""
         seen = set()
         for (stage_id, (size, how, weights)), count in self.claims.items():
             if weights is not None and not weights.sure and not guesses:
@@ -82,7 +85,7 @@ class Budget(msgspec.Struct):
             f"The pipeline needs {show(total)} of memory, and {pool.name} has {show(pool.total)}:",
             *lines,
             f"  {excess}",
-            self._cure(max(terms, key=lambda term: term[1])[0], total - pool.total),
+            self._remedy(max(terms, key=lambda term: term[1])[0], total - pool.total),
         ])  # fmt: skip
 
     def warning(self) -> str | None:
@@ -94,7 +97,7 @@ class Budget(msgspec.Struct):
             f"free, of {show(pool.total)}. If a worker is killed, free some or use smaller models."
         )
 
-    def _cure(self, stage: StageSpec, excess: int) -> str:
+    def _remedy(self, stage: StageSpec, excess: int) -> str:
         (_, claim), count = next(
             each for each in self.claims.items() if each[0][0] == stage.stage_id
         )
@@ -104,31 +107,38 @@ class Budget(msgspec.Struct):
 
         each = claim.size - (claim.weights.mapped if claim.weights else 0)
         fitting = (count * each - excess) // max(each * stage.runtime.group_size, 1)
-        cures = [f"fewer replicas ({setting(f'runtime.num_replicas={fitting}')})"] * (fitting > 0)
+        options = [f"fewer replicas ({setting(f'runtime.num_replicas={fitting}')})"] * (fitting > 0)
         if claim.weights is None:
-            cures.append(f"a lower reservation ({setting(f'runtime.{self.key}=SIZE')})")
+            options.append(f"a lower reservation ({setting(f'runtime.{self.key}=SIZE')})")
         else:
             if claim.how.endswith(("4 bytes", "8 bytes")):
-                cures.append(f"a smaller dtype ({setting('engine_args.dtype=bfloat16')})")
-            cures.append("a smaller or quantized model")
-            cures.append(f"its true need, if that is less ({setting(f'runtime.{self.key}=SIZE')})")
+                options.append(f"a smaller dtype ({setting('engine_args.dtype=bfloat16')})")
+            options.append("a smaller or quantized model")
+            options.append(
+                f"its true need, if that is less ({setting(f'runtime.{self.key}=SIZE')})"
+            )
         if self.key == "device_memory":
-            cures.append(f"other GPUs ({setting('runtime.devices=auto')})")
-        return f"Give {stage.label} {', or '.join(cures)}."
+            options.append(f"other GPUs ({setting('runtime.devices=auto')})")
+        return f"Give {stage.label} {', or '.join(options)}."
 
 
-def admit(pipeline: Pipeline, placement: Placement, fetched: Fetched | None = None) -> None:
-    """Raise `ConfigError` if these workers can't fit on this host. With `fetched`, don't warn."""
-    planned = needs(pipeline, placement, fetched)
+def check_memory(
+    pipeline: Pipeline, placement: Placement, changed: StageArguments | None = None
+) -> None:
+    """Raise `ConfigError` if these workers cannot fit on this host, and warn if they may not.
+
+    `changed` has the arguments after a download or for a reload. Such a second check never warns.
+    """
+    planned = needs(pipeline, placement, changed)
     pools = budgets(planned)
     for budget in pools:
         if refusal := budget.refusal():
             raise ConfigError(refusal)
-    for warning in warnings(planned, pools) if fetched is None else ():
+    for warning in warnings(planned, pools) if changed is None else ():
         log.warning("%s", warning)
 
 
-def warnings(planned: list[Need], pools: list[Budget]) -> list[str]:
+def warnings(planned: list[ProcessNeed], pools: list[PoolBudget]) -> list[str]:
     unchecked = [
         f"The device_memory of {need.stage.label} is not checked: NVML shows no GPU for it."
         for need in planned
@@ -138,25 +148,27 @@ def warnings(planned: list[Need], pools: list[Budget]) -> list[str]:
     return list(dict.fromkeys(filter(None, (*found, *unchecked))))
 
 
-def needs(pipeline: Pipeline, placement: Placement, fetched: Fetched | None = None) -> list[Need]:
+def needs(
+    pipeline: Pipeline, placement: Placement, changed: StageArguments | None = None
+) -> list[ProcessNeed]:
     planned = []
     for stage in pipeline.stages:
-        arguments = (fetched or {}).get(stage.stage_id) or pipeline.keywords | stage.engine_args
-        planner = _Planner(stage, arguments)
+        arguments = (changed or {}).get(stage.stage_id) or pipeline.keywords | stage.engine_args
+        planner = _StagePlanner(stage, arguments)
         for worker in (each for each in placement.workers if each.stage_id == stage.stage_id):
             planned += [planner.need(*each) for each in enumerate((worker, *worker.followers))]
     return planned
 
 
-def budgets(planned: list[Need]) -> list[Budget]:
-    """The host's first, and the tighter of its two before the other."""
+def budgets(planned: list[ProcessNeed]) -> list[PoolBudget]:
+    """A budget for each pool with a claim on it: the cgroup, the host, and then the GPUs."""
     hosts = host_pools()[::-1] if any(need.host for need in planned) else []
     claims = [(pool, "memory", need.stage, need.host) for need in planned for pool in hosts]
     claims += [(pool, "device_memory", n.stage, n.device) for n in planned for pool in n.gpus]
-    found: dict[str, Budget] = {}
+    found: dict[str, PoolBudget] = {}
     for pool, key, stage, claim in claims:
         if claim is not None:
-            found.setdefault(pool.name, Budget(pool, key)).add(stage, claim)
+            found.setdefault(pool.name, PoolBudget(pool, key)).add(stage, claim)
     return list(found.values())
 
 
@@ -168,20 +180,22 @@ def show(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
-class _Planner:
+class _StagePlanner:
+    """Works out the needs of one stage's processes."""
+
     def __init__(self, stage: StageSpec, arguments: Mapping[str, Any]) -> None:
         self._stage = stage
         target = f"{stage.stage_type.module}:{stage.stage_type.name}"
         builtin = next((b for b in read_catalog().stages.values() if b.target == target), None)
         self._loads = builtin.loads if builtin else None
-        # A stage of the user's own is only likely to load the model that it names.
+        # A user's stage with a `model` argument probably loads it, so that counts as a guess.
         self._estimated = self._loads is not None if builtin else "model" in stage.engine_args
         self._arguments = arguments
         self._estimates: dict[bool, Claim | None] = {}
         wanted = self._estimated or stage.runtime.device_memory
         self._devices = nvml.devices() if wanted else []
 
-    def need(self, rank: int, place: WorkerPlace) -> Need:
+    def need(self, rank: int, place: WorkerPlace) -> ProcessNeed:
         runtime, gpus = self._stage.runtime, gpu_pools(place.devices, self._devices)
         host = Claim(runtime.memory, "runtime.memory") if runtime.memory else None
         device = None
@@ -193,7 +207,7 @@ class _Planner:
         unseen = self._estimated and not gpus and place.devices != () and nvml.driver_present()
         if host is None and not (gpus and device) and not unseen:
             host = self._weights(on_gpu=False)
-        return Need(self._stage, place.replica, rank, host, device, gpus)
+        return ProcessNeed(self._stage, place.replica, rank, host, device, gpus)
 
     def _weights(self, on_gpu: bool) -> Claim | None:
         if on_gpu not in self._estimates:

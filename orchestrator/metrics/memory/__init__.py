@@ -1,0 +1,1 @@
+"""How much memory there is, how much a pipeline will need, and how much its processes use."""
