@@ -11,7 +11,7 @@ from orchestrator.server.http.routing import Endpoint, Routes
 from orchestrator.server.openai import audio, chat, completions, images, videos
 from orchestrator.server.routes import admin, operations, pipeline
 from orchestrator.server.sessions.endpoint import Lobby
-from orchestrator.server.state import Service
+from orchestrator.server.state import ServerState
 
 _ROUTES: dict[str, Endpoint] = {
     "POST /v1/pipeline/generate": pipeline.generate,
@@ -37,11 +37,11 @@ _ROUTES: dict[str, Endpoint] = {
 }
 
 
-def create_app(service: Service) -> ASGIApp:
-    table = _ROUTES if service.settings.admin_key is None else _ROUTES | admin.ROUTES
-    sockets = {"/v1/sessions": Lobby(service.settings).receive}
-    gate = Gate(service, Routes(table), sockets).enter
-    if not (origins := service.settings.allowed_origins):
+def create_app(server: ServerState) -> ASGIApp:
+    table = _ROUTES if server.settings.admin_key is None else _ROUTES | admin.ROUTES
+    sockets = {"/v1/sessions": Lobby(server.settings).receive}
+    gate = Gate(server, Routes(table), sockets).enter
+    if not (origins := server.settings.allowed_origins):
         return gate
     # Outside the check of the key, which a browser's preflight does not carry.
     return CORSMiddleware(

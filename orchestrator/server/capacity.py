@@ -24,14 +24,14 @@ class Capacity:
         self._most_bytes = settings.max_body
         self._lock = threading.Lock()  # Media are decoded, and charged, on other threads.
 
-    def admit(self, *, beyond_limit: bool = False) -> Ticket:
+    def admit(self, *, beyond_limit: bool = False) -> Reservation:
         """A place for one request, to hold in a `with` block while it lasts."""
         if self.draining.is_set():
             raise draining()
         if self.requests >= self._most_requests and not beyond_limit:
             raise self.refusal()
         self.requests += 1
-        return Ticket(self)
+        return Reservation(self)
 
     def expect(self) -> bool:
         """Whether there will be room for a request that asks in the loop's next turn."""
@@ -54,7 +54,7 @@ class Capacity:
             self.drained.set()
 
 
-class Ticket:
+class Reservation:
     __slots__ = ("_bytes", "_capacity", "_holders")
 
     def __init__(self, capacity: Capacity) -> None:
@@ -82,7 +82,7 @@ class Ticket:
         """Count all that it holds that many times."""
         self.charge(self._bytes * (copies - 1))
 
-    def share(self) -> Ticket:
+    def share(self) -> Reservation:
         """For work that outlives its request: the place is kept until one more `release`."""
         self._holders += 1
         return self
@@ -98,7 +98,7 @@ class Ticket:
         if not capacity.requests and capacity.draining.is_set():
             capacity.drained.set()
 
-    def __enter__(self) -> Ticket:
+    def __enter__(self) -> Reservation:
         return self
 
     def __exit__(self, *exception: object) -> None:

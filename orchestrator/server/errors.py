@@ -88,7 +88,7 @@ def conflict(message: str) -> ApiError:
     return ApiError(409, "conflict", message)
 
 
-def explain(error: Exception) -> ApiError:
+def to_api_error(error: Exception) -> ApiError:
     """What the client is told of an exception. Tracebacks go to the log alone."""
     if isinstance(error, ApiError):
         return error

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import IO
 
-from orchestrator.server.capacity import Capacity, Ticket
-from orchestrator.server.errors import ApiError, explain, not_found
+from orchestrator.server.capacity import Capacity, Reservation
+from orchestrator.server.errors import ApiError, not_found, to_api_error
 from orchestrator.server.settings import Settings
 
 _LONGEST_PROMPT = 4000  # Of the copy that a job keeps, to show.
@@ -37,17 +37,17 @@ class Job:
     error: ApiError | None = None
     file: IO[bytes] | None = None
     file_size: int = 0
-    ticket: Ticket | None = None
+    reservation: Reservation | None = None
     pending: asyncio.Task[None] | asyncio.TimerHandle | None = None  # Its work, then its expiry.
 
     def release(self) -> None:
         """Give up its place among the requests, which a drain waits for."""
-        if self.ticket is not None:
-            self.ticket.release()
-            self.ticket = None
+        if self.reservation is not None:
+            self.reservation.release()
+            self.reservation = None
 
 
-class Jobs:
+class JobStore:
     def __init__(self, settings: Settings, capacity: Capacity) -> None:
         self.bytes = 0
         self._settings = settings
@@ -66,13 +66,15 @@ class Jobs:
             raise not_found(message)
         return job
 
-    def start(self, job: Job, work: Callable[[], Awaitable[bytes]], ticket: Ticket) -> None:
+    def start(
+        self, job: Job, work: Callable[[], Awaitable[bytes]], reservation: Reservation
+    ) -> None:
         if len(self._jobs) >= self._settings.max_jobs:
             raise self._full(f"{len(self._jobs)} videos (--max-jobs)")
         if self.bytes >= self._settings.max_job_bytes:
             raise self._full(f"{self.bytes:,} bytes of video (--max-job-bytes)")
         self._jobs[job.id] = job
-        job.prompt, job.ticket = job.prompt[:_LONGEST_PROMPT], ticket.share()
+        job.prompt, job.reservation = job.prompt[:_LONGEST_PROMPT], reservation.share()
         job.pending = asyncio.create_task(self._run(job, work))
 
     def delete(self, job: Job) -> None:
@@ -94,7 +96,7 @@ class Jobs:
             await self._keep(job, await work())
             job.status, job.progress = "completed", 100
         except Exception as error:
-            told = explain(error)
+            told = to_api_error(error)
             job.status, job.error = "failed", ApiError(told.status, told.code, told.message)
         ttl = self._settings.job_ttl
         job.completed_at, job.expires_at = int(time.time()), ceil(time.time() + ttl)

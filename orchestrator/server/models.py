@@ -13,7 +13,7 @@ from orchestrator.api.options import Options
 from orchestrator.engine.loop import Engine
 from orchestrator.errors import suggest
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.pipeline_info import Shape
+from orchestrator.server.pipeline_info import PipelineInfo
 from orchestrator.server.transcripts import Transcripts
 
 _INLINE_TURN = threading.Lock()  # Few libraries can import or load on two threads of a process.
@@ -25,9 +25,9 @@ class Model:
         self.names = tuple(names)
         self.options = options
         self.created = int(time.time())
-        self.ignored_hints: set[str] = set()  # Those already logged; see `Order.hint`.
+        self.ignored_hints: set[str] = set()  # Those already logged; see `RequestBuilder.hint`.
         self.transcripts = Transcripts()
-        self._loaded: tuple[AsyncOmni, Shape] | None = None
+        self._loaded: tuple[AsyncOmni, PipelineInfo] | None = None
         self.engine: Engine | None = None  # Also while it starts.
         self._closed = False
 
@@ -36,7 +36,7 @@ class Model:
         is_inline = not all(spec.runtime.process for spec in self.options.pipeline.stages)
         with _INLINE_TURN if is_inline else nullcontext():
             omni = AsyncOmni._from_options(self.options, self._hold)
-        self._loaded = omni, Shape(omni)
+        self._loaded = omni, PipelineInfo(omni)
 
     def close(self) -> None:
         self._closed = True
@@ -54,11 +54,11 @@ class Model:
 
     @property
     def omni(self) -> AsyncOmni:
-        """The engine. While it loads, this and `shape` raise a 503."""
+        """The engine. While it loads, this and `info` raise a 503."""
         return (self._loaded or self._loading())[0]
 
     @property
-    def shape(self) -> Shape:
+    def info(self) -> PipelineInfo:
         return (self._loaded or self._loading())[1]
 
     def awake(self) -> AsyncOmni:
@@ -71,11 +71,11 @@ class Model:
         """Sampling parameters, in any form that `generate` takes, as a dict for each stage."""
         return self.omni._sorter.sort(params)
 
-    def _loading(self) -> tuple[AsyncOmni, Shape]:
+    def _loading(self) -> tuple[AsyncOmni, PipelineInfo]:
         raise ApiError(503, "loading", f"The model {self.name!r} is still loading.")
 
 
-class Registry:
+class ModelRegistry:
     def __init__(self, models: Sequence[Model]) -> None:
         self._models = list(models)
         self._by_name = {name: model for model in models for name in model.names}

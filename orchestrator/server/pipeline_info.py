@@ -12,7 +12,7 @@ from orchestrator.errors import ConfigError
 
 
 @dataclass(frozen=True, eq=False)
-class StageShape:
+class StageInfo:
     position: int
     stage_id: int
     name: str
@@ -25,17 +25,17 @@ class StageShape:
     listens: bool  # Such a stage may take text for the path of a sound file.
 
     @property
-    def converses(self) -> bool:
+    def is_language_model(self) -> bool:
         """Whether it is a language model, which reads `messages` and answers them."""
         return self.params_type == SamplingParams.__name__
 
 
-class Shape:
+class PipelineInfo:
     def __init__(self, omni: Front) -> None:
         traits = omni._engine.startup.loader.traits
         positions = {spec.stage_id: at for at, spec in enumerate(omni._stages)}
         self.stages = [
-            StageShape(
+            StageInfo(
                 at,
                 spec.stage_id,
                 spec.name,
@@ -58,21 +58,23 @@ class Shape:
         later = [stage for stage in self.stages if stage.sources]
         self.takes_typed_chats = bool(later) and not set(later).intersection(listeners)
         # A language model after it reads the text that comes beside the sound.
-        self.takes_typed_steps = self.takes_typed_chats and any(each.converses for each in later)
+        self.takes_typed_steps = self.takes_typed_chats and any(
+            each.is_language_model for each in later
+        )
 
-    def giving(self, kind: str) -> list[StageShape]:
+    def finals_giving(self, kind: str) -> list[StageInfo]:
         """The final stages of this type; or else those whose values will tell. Upstream first."""
         declared = [stage for stage in self.finals if stage.kind == kind]
         return declared or [stage for stage in self.finals if stage.kind is None]
 
-    def upstream(self, stages: Iterable[StageShape]) -> list[StageShape]:
+    def upstream(self, stages: Iterable[StageInfo]) -> list[StageInfo]:
         """These stages and all that they read from, the nearest first."""
         found = list(stages)
         for stage in found:
             found += [self.stages[at] for at in stage.sources if self.stages[at] not in found]
         return found
 
-    def _hears_client(self, stage: StageShape) -> bool:
+    def _hears_client(self, stage: StageInfo) -> bool:
         """Whether a client's text could reach a stage that would open it as a file."""
         if not stage.listens:
             return False

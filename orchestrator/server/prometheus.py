@@ -15,8 +15,8 @@ from prometheus_client.core import (
 
 from orchestrator.server.capacity import Capacity
 from orchestrator.server.health import SERVING, health_of
-from orchestrator.server.jobs import Jobs
-from orchestrator.server.models import Registry
+from orchestrator.server.jobs import JobStore
+from orchestrator.server.models import ModelRegistry
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 # For each stage: the series, its key in `metrics()`, and its help.
@@ -44,8 +44,8 @@ _WORKER_STATES = ("starting", "ready", "stuck", "sleeping", "dead")
 _Figures = dict[str, Any]
 
 
-class Exposition:
-    def __init__(self, models: Registry, capacity: Capacity, jobs: Jobs) -> None:
+class PrometheusMetrics:
+    def __init__(self, models: ModelRegistry, capacity: Capacity, jobs: JobStore) -> None:
         self._models, self._capacity, self._jobs = models, capacity, jobs
         self._registry = registry = CollectorRegistry()
         registry.register(self)

@@ -16,12 +16,12 @@ import uvloop
 
 from orchestrator.engine.workers import descriptors
 from orchestrator.errors import OmniError
-from orchestrator.server.app import create_app
-from orchestrator.server.errors import log
-from orchestrator.server.http.connection import HttpConnection, SocketConnection
-from orchestrator.server.models import Model
-from orchestrator.server.settings import Settings
-from orchestrator.server.state import Service
+from orchestrator.http_server.app import create_app
+from orchestrator.http_server.errors import log
+from orchestrator.http_server.http.connection import HttpConnection, SocketConnection
+from orchestrator.http_server.models import Model
+from orchestrator.http_server.settings import Settings
+from orchestrator.http_server.state import ServerState
 
 _BACKLOG = 4096
 _DESCRIPTORS = 65536  # Under the usual limit, a crowd of connections would leave the engines none.
@@ -32,7 +32,7 @@ def serve(settings: Settings, models: Sequence[Model], announce: Callable[[str],
     """Serve until SIGTERM or SIGINT. `announce` is given the address, once it answers."""
     descriptors.allow(_DESCRIPTORS)
     with closing(_listen(settings)) as listener:
-        uvloop.run(_live(Service(settings, models), listener, announce))
+        uvloop.run(_live(ServerState(settings, models), listener, announce))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -53,17 +53,19 @@ class _Server(uvicorn.Server):
         yield  # They are ours: the port stays open during a drain, for /health and downloads.
 
 
-async def _live(service: Service, listener: socket.socket, announce: Callable[[str], None]) -> None:
-    loop, capacity, hurry = asyncio.get_running_loop(), service.capacity, asyncio.Event()
+async def _live(
+    server: ServerState, listener: socket.socket, announce: Callable[[str], None]
+) -> None:
+    loop, capacity, hurry = asyncio.get_running_loop(), server.capacity, asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(
             number, lambda: hurry.set() if capacity.draining.is_set() else capacity.drain()
         )
     host, port = listener.getsockname()[:2]
     announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-    server = _Server(_config(service))
-    serving = asyncio.create_task(server.serve([listener]))
-    models = list(service.models)
+    http_server = _Server(_config(server))
+    serving = asyncio.create_task(http_server.serve([listener]))
+    models = list(server.models)
     loaders = ThreadPoolExecutor(len(models), "omni-load")
     loading = asyncio.gather(*(loop.run_in_executor(loaders, model.load) for model in models))
     stopping = asyncio.create_task(capacity.draining.wait())
@@ -75,20 +77,20 @@ async def _live(service: Service, listener: socket.socket, announce: Callable[[s
             log.info("Ready: %s", ", ".join(model.name for model in models))
             await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
         if capacity.requests:
-            await _drain(service, hurry)
+            await _drain(server, hurry)
     finally:
         capacity.drain()
-        service.jobs.close()
+        server.jobs.close()
         await asyncio.to_thread(_close, models)
         await asyncio.to_thread(loaders.shutdown)
-        server.should_exit = True
+        http_server.should_exit = True
         await serving
         with suppress(Exception):  # It is on its way already, or we ended the start ourselves.
             await loading
 
 
-async def _drain(service: Service, hurry: asyncio.Event) -> None:
-    limit, capacity = service.settings.drain_timeout, service.capacity
+async def _drain(server: ServerState, hurry: asyncio.Event) -> None:
+    limit, capacity = server.settings.drain_timeout, server.capacity
     log.info("Draining for up to %g s. A second signal stops at once.", limit)
     ends = [asyncio.create_task(event.wait()) for event in (capacity.drained, hurry)]
     await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
@@ -101,16 +103,16 @@ def _close(models: list[Model]) -> None:
         list(threads.map(Model.close, models))
 
 
-def _config(service: Service) -> uvicorn.Config:
-    settings = service.settings
+def _config(server: ServerState) -> uvicorn.Config:
+    settings = server.settings
     # A stream that fails midway is cut short on purpose, and the log has its cause already.
     logging.getLogger("uvicorn.error").addFilter(
         lambda record: "without completing response" not in str(record.msg)
     )
     return uvicorn.Config(
-        create_app(service),
-        http=HttpConnection.of(service),
-        ws=SocketConnection.of(service),
+        create_app(server),
+        http=HttpConnection.of(server),
+        ws=SocketConnection.of(server),
         ws_max_size=settings.max_body,
         ws_per_message_deflate=False,
         interface="asgi3",

@@ -14,8 +14,8 @@ import pytest
 
 from orchestrator import Audio, Video
 from orchestrator.server.http.responses import encode
-from orchestrator.server.payloads.sources import Sources
-from orchestrator.server.payloads.values import Values, to_json
+from orchestrator.server.payloads.sources import SourceLoader
+from orchestrator.server.payloads.values import ValueReader, to_json
 from orchestrator.server.settings import Settings
 from support.server import b64, events, picture, pipeline, png, refusal, serving, stage, wav
 
@@ -107,7 +107,9 @@ def test_values_arrive_as_their_types(server):
 
 
 def there_and_back(given):
-    return Values(Sources(Settings()), [].append).value(json.loads(encode(to_json(given))), "v")
+    return ValueReader(SourceLoader(Settings()), [].append).value(
+        json.loads(encode(to_json(given))), "v"
+    )
 
 
 def test_torch_tensors_keep_their_dtype_and_shape():

@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from orchestrator.server.errors import ApiError
-from orchestrator.server.sessions.uploads import Budget, Kept, Uploads
+from orchestrator.server.sessions.uploads import DecodedUpload, UploadBudget, Uploads
 from support import PATIENCE_S, until
 from support.live import of_type, opened, stage, until_empty
 from support.server import b64, pipeline, png, serving
@@ -64,14 +64,14 @@ def test_uploads_are_evicted_oldest_first_but_not_while_a_step_uses_them(server,
 
 
 def test_all_sessions_uploads_together_are_bounded_in_bytes_and_each_ones_in_number():
-    budget = Budget(each=100)
+    budget = UploadBudget(each=100)
     sessions = [Uploads(budget) for _ in range(9)]
     for uploads in sessions[:8]:
-        uploads.add("a", Kept("image", None, 100))
+        uploads.add("a", DecodedUpload("image", None, 100))
     with pytest.raises(ApiError, match="too many uploads"):
-        sessions[8].add("a", Kept("image", None, 1))
+        sessions[8].add("a", DecodedUpload("image", None, 1))
     sessions[0].clear()
-    evicted = [sessions[8].add(str(at), Kept("image", None, 1)) for at in range(65)]
+    evicted = [sessions[8].add(str(at), DecodedUpload("image", None, 1)) for at in range(65)]
     assert evicted == [[]] * 64 + [["0"]] and budget.used == 764
 
 

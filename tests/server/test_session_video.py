@@ -5,14 +5,14 @@ import pytest
 from live_stages import segment
 
 from orchestrator import Audio, Video
-from orchestrator.server.sessions.video_stream import RATE, Movie
+from orchestrator.server.sessions.video_stream import RATE, VideoStreamEncoder
 from support.live import decode
 
 
 @pytest.mark.parametrize("fps", [16, 30000 / 1001])
 def test_sound_keeps_to_its_frames_over_many_steps_and_through_silent_ones(fps):
     rates = [44100, None, 22050, 48000, 16000]
-    movie, made, beeps = Movie(segment(0, 9, fps)), 0, []
+    movie, made, beeps = VideoStreamEncoder(segment(0, 9, fps)), 0, []
     data = movie.header
     for step in range(100):
         overlap, rate = 5 if step else 0, rates[step % len(rates)]
@@ -32,7 +32,7 @@ def test_sound_keeps_to_its_frames_over_many_steps_and_through_silent_ones(fps):
 
 
 def test_a_steps_frames_do_not_wait_for_the_next_and_the_overlaps_sound_is_cut():
-    movie = Movie(segment(0, 40, 16))
+    movie = VideoStreamEncoder(segment(0, 40, 16))
     data = movie.header + movie.add(segment(0, 40, 16))
     frames, sound = decode(data)
     assert len(frames) == 40 and 2.5 - len(sound) / RATE < 0.07
@@ -44,6 +44,6 @@ def test_a_steps_frames_do_not_wait_for_the_next_and_the_overlaps_sound_is_cut()
 def test_odd_sizes_and_any_sound_fit_the_frames(shape):
     samples = np.full(shape, np.nan, np.float32)
     video = Video(segment(0, 4, 8, size=(17, 33)).frames, 8, Audio(samples, 8000))
-    movie = Movie(video)
+    movie = VideoStreamEncoder(video)
     frames, sound = decode(movie.header + movie.add(video) + movie.add(video) + movie.finish())
     assert len(frames) == 8 and 0 <= len(sound) - RATE < 1024

@@ -13,10 +13,10 @@ from python_multipart import FormParser
 from python_multipart.multipart import Field, File, parse_options_header
 from starlette.requests import Request
 
-from orchestrator.server.capacity import Ticket
+from orchestrator.server.capacity import Reservation
 from orchestrator.server.errors import invalid
 from orchestrator.server.payloads.json_limits import parsed_size
-from orchestrator.server.state import BODY, TICKET
+from orchestrator.server.state import BODY, RESERVATION
 
 _REQUIRED: Any = object()
 _MOST_FORM_FIELDS = 200
@@ -98,7 +98,7 @@ class Fields:
 def json_body(request: Request, decoder: msgspec.json.Decoder[_T]) -> _T:
     body: bytes = request.scope[BODY]
     if size := parsed_size(body):
-        request.scope[TICKET].charge(size)
+        request.scope[RESERVATION].charge(size)
     try:
         return decoder.decode(body or b"{}")
     except msgspec.ValidationError as error:
@@ -112,7 +112,7 @@ def fields_of(request: Request) -> Fields:
     """A POST's fields. Whatever is not a multipart form is JSON, as `curl -d` mislabels it."""
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind == b"multipart/form-data":
-        return _multipart(request.scope[BODY], options.get(b"boundary"), request.scope[TICKET])
+        return _multipart(request.scope[BODY], options.get(b"boundary"), request.scope[RESERVATION])
     values = json_body(request, _OBJECT)
     if isinstance(values.get("extra_body"), dict):  # vLLM-Omni's examples send it as it stands.
         values |= values.pop("extra_body")
@@ -125,7 +125,7 @@ def query_of(request: Request) -> Fields:
     return Fields({name: each if each[1:] else each[0] for name, each in lists.items()}, True)
 
 
-def _multipart(body: bytes, boundary: bytes | None, ticket: Ticket) -> Fields:
+def _multipart(body: bytes, boundary: bytes | None, reservation: Reservation) -> Fields:
     parts: list[Field | File] = []
     ended: list[bool] = []
 
@@ -143,7 +143,7 @@ def _multipart(body: bytes, boundary: bytes | None, ticket: Ticket) -> Fields:
         parser.write(body)
         parser.finalize()
         texts = (part.value or b"" for part in parts if isinstance(part, Field))
-        ticket.charge(parsed_size(*filter(_JSON_CONTAINER.match, texts)))
+        reservation.charge(parsed_size(*filter(_JSON_CONTAINER.match, texts)))
         for part in parts:
             _add(values, (part.field_name or b"").decode(), _content(part))
     except ValueError as error:

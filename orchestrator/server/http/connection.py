@@ -17,7 +17,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from websockets import CloseCode
 
 from orchestrator.server.errors import ApiError
-from orchestrator.server.state import ARRIVED, ON_LEAVE, SERVICE, SHED, Service
+from orchestrator.server.state import ARRIVED, ON_LEAVE, SERVICE, SHED, ServerState
 
 _LONGEST_HEAD = 64 * 2**10
 _SMALL_BODY = 16 * 2**10
@@ -28,14 +28,14 @@ _SMALL_MESSAGE = 2**20  # One this small may always come in.
 class _Watched(asyncio.Protocol):
     """Drops a client that stops reading."""
 
-    service: Service
+    server: ServerState
     transport: asyncio.Transport
     _write_timer: asyncio.TimerHandle | None = None
 
     @classmethod
-    def of(cls, service: Service) -> type[asyncio.Protocol]:
+    def of(cls, server: ServerState) -> type[asyncio.Protocol]:
         """uvicorn takes a class, and makes its instances itself."""
-        return type(cls.__name__, (cls,), {"service": service})
+        return type(cls.__name__, (cls,), {"service": server})
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._write_timer)
@@ -57,7 +57,7 @@ class _Watched(asyncio.Protocol):
             self._write_timer = self._after_a_stall(self._check_reader, unsent)
 
     def _after_a_stall(self, act: Callable[..., None], *arguments: Any) -> asyncio.TimerHandle:
-        patience = self.service.settings.stall_timeout
+        patience = self.server.settings.stall_timeout
         return asyncio.get_running_loop().call_later(patience, act, *arguments)
 
 
@@ -105,7 +105,7 @@ class HttpConnection(_Watched, HttpToolsProtocol):
         """A crowd's uploads are all read before the gate has its turn to refuse any."""
         scope: Any = self.scope
         if len(body) > _SMALL_BODY and SERVICE not in scope and SHED not in scope:
-            scope[SHED] = not self.service.capacity.expect()
+            scope[SHED] = not self.server.capacity.expect()
         if not scope.get(SHED):
             super().on_body(body)
 
@@ -180,7 +180,7 @@ class SocketConnection(_Watched, WebSocketsSansIOProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._count(len(data))
-        crowded = self._all_unfinished > _UNFINISHED * self.service.settings.max_body
+        crowded = self._all_unfinished > _UNFINISHED * self.server.settings.max_body
         if crowded and self._unfinished > _SMALL_MESSAGE:
             self.conn.fail(CloseCode.TRY_AGAIN_LATER, "too many large messages are coming in")
             self.transport.write(b"".join(self.conn.data_to_send()))

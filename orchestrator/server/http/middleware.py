@@ -14,8 +14,8 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from orchestrator.server.capacity import Ticket
-from orchestrator.server.errors import ApiError, explain, too_large
+from orchestrator.server.capacity import Reservation
+from orchestrator.server.errors import ApiError, to_api_error, too_large
 from orchestrator.server.http.auth import Guards
 from orchestrator.server.http.responses import error_response
 from orchestrator.server.http.routing import Routes
@@ -25,10 +25,10 @@ from orchestrator.server.state import (
     BODY,
     IS_ADMIN,
     ON_LEAVE,
+    RESERVATION,
     SERVICE,
     SHED,
-    TICKET,
-    Service,
+    ServerState,
 )
 
 _SLOWEST_UPLOAD = 16 * 2**10  # Bytes a second, after the first `stall_timeout`.
@@ -38,17 +38,17 @@ _CLIENT_LEFT = 499
 class Gate:
     def __init__(
         self,
-        service: Service,
+        server: ServerState,
         routes: Routes,
         sockets: Mapping[str, Callable[[WebSocket], Awaitable[None]]],
     ) -> None:
-        self._service = service
+        self._server = server
         self._routes = routes
         self._sockets = sockets
-        self._guards = Guards(service.settings)
+        self._guards = Guards(server.settings)
 
     async def enter(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope[SERVICE] = self._service
+        scope[SERVICE] = self._server
         headers = dict(scope["headers"])
         if scope["type"] == "websocket":
             await self._websocket(WebSocket(scope, receive, send), headers)
@@ -58,11 +58,11 @@ class Gate:
         scope[ON_LEAVE] = exchange.leave
         try:
             scope[IS_ADMIN] = self._guards.check(scope, headers)
-            with self._admit(scope, headers) as ticket:
+            with self._admit(scope, headers) as reservation:
                 endpoint = route.endpoint(scope)
-                if ticket is not None:
-                    scope[TICKET] = ticket
-                    scope[BODY] = await exchange.read(ticket, self._service.settings)
+                if reservation is not None:
+                    scope[RESERVATION] = reservation
+                    scope[BODY] = await exchange.read(reservation, self._server.settings)
                 response = await endpoint(Request(scope))
                 await response(scope, receive, exchange.send)
         except asyncio.CancelledError:
@@ -70,7 +70,7 @@ class Gate:
                 raise
         except Exception as error:
             del scope[ON_LEAVE]
-            told = explain(error)
+            told = to_api_error(error)
             # Once an answer has begun, all that can say it failed is that it is cut short.
             if exchange.status is None:
                 await error_response(told)(scope, receive, exchange.send)
@@ -79,7 +79,7 @@ class Gate:
             scope.pop(ON_LEAVE, None)
             scope.pop(BODY, None)
             status = _CLIENT_LEFT if exchange.left else exchange.status or 500
-            self._service.exposition.count(route.pattern, status, monotonic() - began)
+            self._server.prometheus.count(route.pattern, status, monotonic() - began)
 
     async def _websocket(self, socket: WebSocket, headers: dict[bytes, bytes]) -> None:
         try:
@@ -89,11 +89,11 @@ class Gate:
         else:
             await self._sockets.get(socket.scope["path"], WebSocket.close)(socket)
 
-    def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> Ticket | nullcontext[None]:
+    def _admit(self, scope: Scope, headers: dict[bytes, bytes]) -> Reservation | nullcontext[None]:
         """Only a POST is work."""
         if scope["method"] != "POST":
             return nullcontext()
-        capacity, most = self._service.capacity, self._service.settings.max_body
+        capacity, most = self._server.capacity, self._server.settings.max_body
         if int(headers.get(b"content-length", 0)) > most:
             raise _over(most)
         if scope.get(SHED):
@@ -113,7 +113,7 @@ class _Exchange:
         self.left = self._stalled = False
         self._scope, self._receive, self._send, self._task = scope, receive, send, task
 
-    async def read(self, ticket: Ticket, settings: Settings) -> bytes:
+    async def read(self, reservation: Reservation, settings: Settings) -> bytes:
         parts, size, began = [], 0, monotonic()
         while True:
             if ARRIVED in self._scope:
@@ -127,7 +127,7 @@ class _Exchange:
             size += len(part := message["body"])
             if size > settings.max_body:
                 raise _over(settings.max_body)
-            ticket.charge(len(part))
+            reservation.charge(len(part))
             parts.append(part)
             if not message["more_body"]:
                 return b"".join(parts)

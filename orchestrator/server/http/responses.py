@@ -10,7 +10,7 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from orchestrator.server.errors import ApiError, explain
+from orchestrator.server.errors import ApiError, to_api_error
 
 encode = msgspec.json.Encoder().encode  # It writes bytes as base64.
 _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -52,7 +52,7 @@ class Streamed(Response):
                 try:
                     part = await anext(parts, None)
                 except Exception as error:
-                    explain(error)
+                    to_api_error(error)
                     return
         await send({"type": "http.response.body"})
 
@@ -72,6 +72,6 @@ async def _framed(events: AsyncGenerator[Any, None], done: bool) -> AsyncGenerat
     except Exception as error:
         if not begun:
             raise
-        yield b"data: %b\n\n" % encode(explain(error).body())
+        yield b"data: %b\n\n" % encode(to_api_error(error).body())
     if done:
         yield b"data: [DONE]\n\n"

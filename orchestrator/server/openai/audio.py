@@ -18,9 +18,9 @@ from orchestrator.media.audio_formats import AUDIO_FORMATS, PCM_RATE, AudioEncod
 from orchestrator.server.errors import invalid
 from orchestrator.server.http.body import Fields, Filled, Upload, fields_of
 from orchestrator.server.http.responses import Streamed, event_stream, json_response
-from orchestrator.server.openai.builder import Order, find_model
+from orchestrator.server.openai.builder import RequestBuilder, find_model
 from orchestrator.server.openai.parts import Part, cannot_serve, collect
-from orchestrator.server.pipeline_info import Shape
+from orchestrator.server.pipeline_info import PipelineInfo
 from orchestrator.wire.merge import merge
 from orchestrator.wire.values import Audio
 
@@ -35,7 +35,7 @@ _STOCK_VOICES = (
 
 async def speak(request: Request) -> Response:
     fields = fields_of(request)
-    order = Order.of(request, fields, "audio")
+    order = RequestBuilder.of(request, fields, "audio")
     text, name = fields.take("input", Filled), fields.choice("response_format", AUDIO_FORMATS)
     framing = fields.choice("stream_format", ("audio", "sse"))
     streams = fields.take("stream", bool, True)
@@ -55,21 +55,23 @@ async def speak(request: Request) -> Response:
     return Response(data, media_type=media_type)
 
 
-def give_voice(order: Order, voice: Any) -> None:
+def give_voice(order: RequestBuilder, voice: Any) -> None:
     voice = voice.get("id", voice) if isinstance(voice, dict) else voice
     if not isinstance(voice, str | None):
         raise invalid("voice must be a name.", "voice")
     if not order.declares("speaker"):
-        if voice not in _STOCK_VOICES or (order.takers("voice") and not order.declares("voice")):
+        if voice not in _STOCK_VOICES or (
+            order.stages_for("voice") and not order.declares("voice")
+        ):
             order.give("voice", voice)
     elif voice is not None and voice not in _STOCK_VOICES:
         order.give("speaker", voice)
 
 
-def _give_speed(order: Order, speed: float | None) -> None:
+def _give_speed(order: RequestBuilder, speed: float | None) -> None:
     if speed is not None and order.declares("length_scale"):
         order.give("length_scale", (order.value_of("length_scale") or 1) / speed)
-    elif speed != 1 or order.takers("speed"):
+    elif speed != 1 or order.stages_for("speed"):
         order.give("speed", speed)
 
 
@@ -101,10 +103,10 @@ async def translate(request: Request) -> Response:
 async def transcribe(request: Request, task: str | None = None) -> Response:
     fields = fields_of(request)
     model = find_model(request, fields, _transcribes)
-    order = Order(request, model, ["text"])
-    if not _transcribes(model.shape):
+    order = RequestBuilder(request, model, ["text"])
+    if not _transcribes(model.info):
         raise cannot_serve(model.name, "it takes no speech to write down")
-    if heard := [stage for stage in model.shape.giving("text") if stage.listens]:
+    if heard := [stage for stage in model.info.finals_giving("text") if stage.listens]:
         order.targets["text"] = heard[:1]  # What was said, and not a later stage's answer to it.
     upload, streams = fields.take("file", Upload), fields.take("stream", bool, False)
     form = fields.choice("response_format", ("json", "text", "verbose_json"))
@@ -112,7 +114,7 @@ async def transcribe(request: Request, task: str | None = None) -> Response:
     order.give("task", task, "translation")
     _give_guidance(order, fields)
     await order.give_rest(fields)
-    mono = is_for_listening(model.shape.input_media)
+    mono = is_for_listening(model.info.input_media)
     audio = await asyncio.to_thread(order.reader.media, "audio", upload.data, "file", mono=mono)
     parts, seconds = order.run([{"prompt": audio}]), len(audio.samples) / audio.sample_rate
     if streams:
@@ -127,12 +129,12 @@ async def transcribe(request: Request, task: str | None = None) -> Response:
     return json_response(found)
 
 
-def _give_guidance(order: Order, fields: Fields) -> None:
+def _give_guidance(order: RequestBuilder, fields: Fields) -> None:
     """The fields that help a recogniser along. A transcript is valid without them."""
     temperature = fields.take("temperature", _Temperature, None)
     if order.declares("decoding_temperature"):
         order.give("decoding_temperature", temperature, "temperature")
-    elif temperature or order.takers("temperature"):
+    elif temperature or order.stages_for("temperature"):
         order.hint("temperature", temperature)
 
     language = fields.take("language", str, None) or None
@@ -156,10 +158,10 @@ def _give_guidance(order: Order, fields: Fields) -> None:
         order.hint(name, fields.take(name, list[str], None) or None)
 
 
-def _transcribes(shape: Shape) -> bool:
+def _transcribes(info: PipelineInfo) -> bool:
     """A language model would answer what was said, where it could hear at all."""
-    first = [stage for stage in shape.upstream(shape.giving("text")) if not stage.sources]
-    return any(not stage.converses for stage in first)
+    first = [stage for stage in info.upstream(info.finals_giving("text")) if not stage.sources]
+    return any(not stage.is_language_model for stage in first)
 
 
 async def _transcript_events(parts: AsyncGenerator[Part, None]) -> AsyncGenerator[Any, None]:

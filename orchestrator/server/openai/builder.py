@@ -11,13 +11,13 @@ from starlette.requests import Request
 
 from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
 from orchestrator.errors import InvalidRequest, suggest
-from orchestrator.server.capacity import Ticket
+from orchestrator.server.capacity import Reservation
 from orchestrator.server.errors import invalid, log
 from orchestrator.server.http.body import Fields
 from orchestrator.server.models import Model
 from orchestrator.server.openai.parts import Part, Targets, cannot_serve, interleave, parts_of
-from orchestrator.server.pipeline_info import Shape, StageShape
-from orchestrator.server.state import TICKET, reader_of, service_of
+from orchestrator.server.pipeline_info import PipelineInfo, StageInfo
+from orchestrator.server.state import RESERVATION, reader_of, state_of
 
 MOST_COPIES = 64
 _ABOUT_THE_CALLER = ("user", "safety_identifier", "metadata", "service_tier")
@@ -30,40 +30,42 @@ _CHECKED_BY: dict[str, type] = {
 }
 
 
-def find_model(request: Request, fields: Fields, suits: Callable[[Shape], object]) -> Model:
+def find_model(request: Request, fields: Fields, suits: Callable[[PipelineInfo], object]) -> Model:
     name = fields.take("model", str, None)
-    return service_of(request).models.find(name, lambda model: suits(model.shape))
+    return state_of(request).models.find(name, lambda model: suits(model.info))
 
 
-class Order:
+class RequestBuilder:
     def __init__(self, request: Request, model: Model, kinds: Sequence[str]) -> None:
         """For outputs of these types. The first type's stages get the first pick of the fields."""
         self.model = model
         self.reader = reader_of(request)
         self.targets: Targets = {}
-        self._ticket: Ticket = request.scope[TICKET]
-        self._timeout = service_of(request).settings.timeout
-        self._params: list[dict[str, Any]] = [{} for _ in model.shape.stages]
+        self._reservation: Reservation = request.scope[RESERVATION]
+        self._timeout = state_of(request).settings.timeout
+        self._params: list[dict[str, Any]] = [{} for _ in model.info.stages]
         for kind in kinds:
-            if not (stages := model.shape.giving(kind)):
-                gives = " and ".join(dict.fromkeys(str(each.kind) for each in model.shape.finals))
+            if not (stages := model.info.finals_giving(kind)):
+                gives = " and ".join(dict.fromkeys(str(each.kind) for each in model.info.finals))
                 raise cannot_serve(model.name, f"it gives {gives}, not {kind}")
             self.targets[kind] = stages[-1:] if stages[-1].kind else stages
 
     @classmethod
-    def of(cls, request: Request, fields: Fields, kind: str) -> Order:
+    def of(cls, request: Request, fields: Fields, kind: str) -> RequestBuilder:
         """For outputs of one type, from the model that the fields name or that gives it."""
-        return cls(request, find_model(request, fields, lambda shape: shape.giving(kind)), [kind])
+        return cls(
+            request, find_model(request, fields, lambda info: info.finals_giving(kind)), [kind]
+        )
 
-    def takers(self, name: str) -> list[StageShape]:
+    def stages_for(self, name: str) -> list[StageInfo]:
         """The stages that a field is for.
 
         They are the nearest to the answer that declares it, those before it of the same type, and
         any that take all. So `guidance_scale` for a picture passes by the writer of its prompt.
         """
-        shape = self.model.shape
-        paths = [shape.upstream(stages) for stages in self.targets.values()]
-        everyone = shape.upstream(stage for stages in self.targets.values() for stage in stages)
+        info = self.model.info
+        paths = [info.upstream(stages) for stages in self.targets.values()]
+        everyone = info.upstream(stage for stages in self.targets.values() for stage in stages)
         found = [stage for stage in everyone if stage.params_type is None]
         for path in [everyone] if name == "seed" else paths:
             if declared := [stage for stage in path if name in stage.param_names]:
@@ -72,12 +74,12 @@ class Order:
         return found
 
     def declares(self, name: str) -> bool:
-        return any(stage.params_type for stage in self.takers(name))
+        return any(stage.params_type for stage in self.stages_for(name))
 
     def value_of(self, name: str) -> Any:
         """What the nearest stage will have for this parameter, if we can know."""
-        takers = sorted(self.takers(name), key=lambda stage: stage.params_type is None)
-        values = ((stage.defaults | self._params[stage.position]).get(name) for stage in takers)
+        stages_for = sorted(self.stages_for(name), key=lambda stage: stage.params_type is None)
+        values = ((stage.defaults | self._params[stage.position]).get(name) for stage in stages_for)
         value = next((value for value in values if value is not None), None)
         if not isinstance(value, str | int | float | None):
             raise invalid(f"{name} may not be a {type(value).__name__}.", name)
@@ -87,8 +89,8 @@ class Order:
         """Set a sampling parameter, unless the value is None. `field` is the client's word."""
         if value is None:
             return
-        if not (takers := self.takers(name)):
-            known = {name for stage in self.model.shape.stages for name in stage.param_names}
+        if not (stages_for := self.stages_for(name)):
+            known = {name for stage in self.model.info.stages for name in stage.param_names}
             hint = "Leave it out." if field or name in known else suggest(name[:80], known)
             field = (field or name)[:80]
             raise invalid(f"The model {self.model.name!r} takes no {field!r} here. {hint}", field)
@@ -97,7 +99,7 @@ class Order:
                 _CHECKED_BY[name](**{name: value})
             except InvalidRequest as error:
                 raise invalid(str(error), field or name) from None
-        for stage in takers:
+        for stage in stages_for:
             self._params[stage.position][name] = value
 
     def hint(self, name: str, value: Any) -> None:
@@ -106,7 +108,7 @@ class Order:
         The answer is valid without it. So if no stage takes it, the request still runs, and the
         server logs that once for each model and parameter.
         """
-        if value is None or self.takers(name):
+        if value is None or self.stages_for(name):
             self.give(name, value)
         elif name not in self.model.ignored_hints:
             self.model.ignored_hints.add(name)
@@ -134,14 +136,14 @@ class Order:
 
     async def prompt(self, given: dict[str, Any]) -> Any:
         present = {key: value for key, value in given.items() if value is not None}
-        return await self.reader.prompt(present, self.model.shape, "")
+        return await self.reader.prompt(present, self.model.info, "")
 
     def run(self, prompts: Sequence[Any], copies: int = 1) -> AsyncGenerator[Part, None]:
         """The outputs as they come, for `copies` of each prompt, numbered in that order."""
         if len(prompts) * copies > MOST_COPIES:
             raise invalid(f"One request may ask for {MOST_COPIES} results, counting n.", "n")
-        self._ticket.multiply(copies)
-        if copies > 1 and self.takers("seed") and self.value_of("seed") is None:
+        self._reservation.multiply(copies)
+        if copies > 1 and self.stages_for("seed") and self.value_of("seed") is None:
             self.give("seed", secrets.randbits(31))
         streams = [
             self._stream(prompt, at * copies + copy, copy)
@@ -154,7 +156,7 @@ class Order:
         typed = all(stages[0].kind for stages in self.targets.values())
         outputs = self.model.awake().generate(
             prompt,
-            sampling_params_list=[self._of_copy(stage, copy) for stage in self.model.shape.stages],
+            sampling_params_list=[self._of_copy(stage, copy) for stage in self.model.info.stages],
             output_modalities=list(self.targets) if typed else None,
             timeout=self._timeout,
         )
@@ -165,7 +167,7 @@ class Order:
             async for part in parts:
                 yield part
 
-    def _of_copy(self, stage: StageShape, copy: int) -> dict[str, Any]:
+    def _of_copy(self, stage: StageInfo, copy: int) -> dict[str, Any]:
         """Copy i has `seed + i`, wherever the seed was set, or all would be alike."""
         params = self._params[stage.position]
         seed = params.get("seed", stage.defaults.get("seed"))

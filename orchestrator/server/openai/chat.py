@@ -21,9 +21,9 @@ from orchestrator.server.http.responses import event_stream, json_response
 from orchestrator.server.models import Model
 from orchestrator.server.openai import texts
 from orchestrator.server.openai.audio import give_voice
-from orchestrator.server.openai.builder import Order, find_model
+from orchestrator.server.openai.builder import RequestBuilder, find_model
 from orchestrator.server.openai.parts import Part, Whole, collect
-from orchestrator.server.pipeline_info import Shape
+from orchestrator.server.pipeline_info import PipelineInfo
 from orchestrator.server.transcripts import LIFETIME_S, Transcripts
 
 _KINDS = ("text", "audio", "image")
@@ -39,10 +39,10 @@ class _Speech(msgspec.Struct, forbid_unknown_fields=True):
 
 async def chat(request: Request) -> Response:
     fields = fields_of(request)
-    model = find_model(request, fields, lambda shape: shape.giving("text"))
-    asked = fields.take("modalities", _Modalities, None) or _usual_kind(model.shape)
-    kinds = {*asked, "text"} if _has_transcript(asked, model.shape) else {*asked}
-    order = Order(request, model, [kind for kind in _KINDS if kind in kinds])
+    model = find_model(request, fields, lambda info: info.finals_giving("text"))
+    asked = fields.take("modalities", _Modalities, None) or _usual_kind(model.info)
+    kinds = {*asked, "text"} if _has_transcript(asked, model.info) else {*asked}
+    order = RequestBuilder(request, model, [kind for kind in _KINDS if kind in kinds])
     copies, (streams, with_usage) = fields.take("n", Count, 1), texts.read_streaming(fields)
     form = "chat.completion.chunk" if streams else "chat.completion"
     answer = _Answer(
@@ -64,15 +64,15 @@ async def chat(request: Request) -> Response:
     return json_response(await answer.whole(parts))
 
 
-def _usual_kind(shape: Shape) -> list[str]:
-    return [next((kind for kind in _KINDS if shape.giving(kind)), "text")]
+def _usual_kind(info: PipelineInfo) -> list[str]:
+    return [next((kind for kind in _KINDS if info.finals_giving(kind)), "text")]
 
 
-def _has_transcript(asked: list[str], shape: Shape) -> bool:
-    return "audio" in asked and any(stage.kind == "text" for stage in shape.finals)
+def _has_transcript(asked: list[str], info: PipelineInfo) -> bool:
+    return "audio" in asked and any(stage.kind == "text" for stage in info.finals)
 
 
-def _read_logprobs(order: Order, fields: Fields) -> int | None:
+def _read_logprobs(order: RequestBuilder, fields: Fields) -> int | None:
     wanted, top = fields.take("logprobs", bool, False), fields.take("top_logprobs", int, 0)
     if top and not wanted:
         raise invalid("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -80,7 +80,7 @@ def _read_logprobs(order: Order, fields: Fields) -> int | None:
     return top if wanted else None
 
 
-def _read_speech(order: Order, fields: Fields, usual: str) -> str:
+def _read_speech(order: RequestBuilder, fields: Fields, usual: str) -> str:
     speech = fields.take("audio", _Speech, None)
     if speech is None:
         return usual
@@ -111,8 +111,10 @@ def _read_messages(fields: Fields, model: Model) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = fields.take("messages", _Messages)
     for at, message in enumerate(messages):
         _check_message(message, f"messages[{at}]", model.transcripts)
-    converses = any(stage.converses for stage in model.shape.stages if not stage.sources)
-    if not converses and all(message["role"] != "user" for message in messages):
+    is_language_model = any(
+        stage.is_language_model for stage in model.info.stages if not stage.sources
+    )
+    if not is_language_model and all(message["role"] != "user" for message in messages):
         raise invalid("This model needs a message whose role is user.", "messages")
     return messages
 

@@ -16,13 +16,13 @@ from orchestrator.server.errors import invalid
 from orchestrator.server.http.body import Count, Fields, fields_of
 from orchestrator.server.http.responses import event_stream, json_response
 from orchestrator.server.openai import texts
-from orchestrator.server.openai.builder import MOST_COPIES, Order
+from orchestrator.server.openai.builder import MOST_COPIES, RequestBuilder
 from orchestrator.server.openai.parts import Part, collect
 
 
 async def complete(request: Request) -> Response:
     fields = fields_of(request)
-    order, given = Order.of(request, fields, "text"), _prompts(fields.take("prompt", Any))
+    order, given = RequestBuilder.of(request, fields, "text"), _prompts(fields.take("prompt", Any))
     copies, top = fields.take("n", Count, 1), fields.take("logprobs", int, None)
     (streams, with_usage), echoes = texts.read_streaming(fields), fields.take("echo", bool, False)
     candidates = _read_best_of(fields, copies, streams)

@@ -18,7 +18,7 @@ from orchestrator.media.encoding import IMAGE_FORMATS, encode_image, image_url
 from orchestrator.server.errors import invalid
 from orchestrator.server.http.body import Fields, fields_of
 from orchestrator.server.http.responses import event_stream, json_response
-from orchestrator.server.openai.builder import Order
+from orchestrator.server.openai.builder import RequestBuilder
 from orchestrator.server.openai.parts import Part, cannot_serve, collect
 
 _Copies = Annotated[int, msgspec.Meta(ge=1, le=10)]
@@ -42,7 +42,7 @@ class _Form:
 
 async def paint(request: Request) -> Response:
     fields = fields_of(request)
-    order = Order.of(request, fields, "image")
+    order = RequestBuilder.of(request, fields, "image")
     given = read_prompt(fields)
     copies, streams = fields.take("n", _Copies, 1), fields.take("stream", bool, False)
     form = _Form(
@@ -73,7 +73,7 @@ def read_prompt(fields: Fields) -> dict[str, Any]:
     return {"prompt": fields.take("prompt", str), "negative_prompt": negative}
 
 
-def give_size(order: Order, fields: Fields) -> None:
+def give_size(order: RequestBuilder, fields: Fields) -> None:
     if (size := fields.take("size", str, "auto")) == "auto":
         return
     if not (sides := re.fullmatch(r"([1-9][0-9]{0,4})x([1-9][0-9]{0,4})", size)):

@@ -12,10 +12,10 @@ from typing import Any
 from orchestrator.api.async_omni import OutputStream
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.server.errors import ApiError
-from orchestrator.server.pipeline_info import StageShape
+from orchestrator.server.pipeline_info import StageInfo
 from orchestrator.wire.merge import merge, type_of
 
-Targets = dict[str, list[StageShape]]
+Targets = dict[str, list[StageInfo]]
 """For each type, the stage that gives it; or the stages that declare none, and may."""
 
 
@@ -102,7 +102,7 @@ async def parts_of(
             raise cannot_serve(model, f"it gave {' and '.join(sorted(untyped))}, not {kind}")
 
 
-def _checked(value: Any, stage: StageShape, kind: str) -> str:
+def _checked(value: Any, stage: StageInfo, kind: str) -> str:
     if type_of(value) != kind:
         message = f"{stage.name} is declared to give {kind}, and gave a {type(value).__name__}."
         raise ApiError(500, "stage_error", message)

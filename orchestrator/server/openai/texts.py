@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.server.http.body import Fields
-from orchestrator.server.openai.builder import Order
+from orchestrator.server.openai.builder import RequestBuilder
 
 Meta = dict[str, Any]
 # The last two are vLLM's, for an answer that is not whole.
@@ -30,7 +30,7 @@ def read_streaming(fields: Fields) -> tuple[bool, bool]:
     return fields.take("stream", bool, False), bool(options.include_usage)
 
 
-def give_sampling(order: Order, fields: Fields) -> None:
+def give_sampling(order: RequestBuilder, fields: Fields) -> None:
     """Clients send many fields at values that ask for nothing, which no stage need take."""
     for name in ("frequency_penalty", "presence_penalty"):
         # A 0 still reaches a stage that declares the field, since its default may be another.
@@ -45,7 +45,7 @@ def give_sampling(order: Order, fields: Fields) -> None:
     fields.drop("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction")
 
 
-def envelope(prefix: str, kind: str, order: Order) -> dict[str, Any]:
+def envelope(prefix: str, kind: str, order: RequestBuilder) -> dict[str, Any]:
     name = f"{prefix}-{secrets.token_hex(12)}"
     return {"id": name, "object": kind, "created": int(time.time()), "model": order.model.name}
 

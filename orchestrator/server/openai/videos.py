@@ -19,10 +19,10 @@ from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.http.body import Fields, Upload, fields_of, query_of
 from orchestrator.server.http.responses import Streamed, json_response
 from orchestrator.server.jobs import Job
-from orchestrator.server.openai.builder import Order
+from orchestrator.server.openai.builder import RequestBuilder
 from orchestrator.server.openai.images import give_size, read_prompt
 from orchestrator.server.openai.parts import Part, Whole, cannot_serve
-from orchestrator.server.state import TICKET, service_of
+from orchestrator.server.state import RESERVATION, state_of
 
 _USUAL_FPS = 16
 _BLOCK = 2**18
@@ -32,7 +32,7 @@ _Page = Annotated[int, msgspec.Meta(ge=1, le=100)]
 
 async def create(request: Request) -> Response:
     job, parts = await _begin(request)
-    service_of(request).jobs.start(job, partial(_make, job, parts), request.scope[TICKET])
+    state_of(request).jobs.start(job, partial(_make, job, parts), request.scope[RESERVATION])
     return json_response(_describe(job))
 
 
@@ -41,7 +41,7 @@ async def create_and_wait(request: Request) -> Response:
 
 
 async def list_videos(request: Request) -> Response:
-    query, store = query_of(request), service_of(request).jobs
+    query, store = query_of(request), state_of(request).jobs
     jobs = list(store)[:: -1 if query.choice("order", ("desc", "asc")) == "desc" else 1]
     if (after := query.take("after", str, None)) is not None:
         jobs = jobs[jobs.index(store.find(after)) + 1 :]
@@ -58,7 +58,7 @@ async def retrieve(request: Request) -> Response:
 
 
 async def delete(request: Request) -> Response:
-    service_of(request).jobs.delete(job := _job(request))
+    state_of(request).jobs.delete(job := _job(request))
     return json_response({"id": job.id, "object": "video.deleted", "deleted": True})
 
 
@@ -77,12 +77,12 @@ async def download(request: Request) -> Response:
 
 
 def _job(request: Request) -> Job:
-    return service_of(request).jobs.find(request.path_params["job_id"])
+    return state_of(request).jobs.find(request.path_params["job_id"])
 
 
 async def _begin(request: Request) -> tuple[Job, AsyncGenerator[Part, None]]:
     fields = fields_of(request)
-    order = Order.of(request, fields, "video")
+    order = RequestBuilder.of(request, fields, "video")
     order.model.awake()
     given = read_prompt(fields)
     if (reference := _reference(fields)) is not None:
@@ -119,7 +119,7 @@ def _seconds(fields: Fields) -> float | None:
     return length
 
 
-def _give_length(order: Order, seconds: float) -> None:
+def _give_length(order: RequestBuilder, seconds: float) -> None:
     """A frame at each end: video models want one more than a multiple of 4 or 8."""
     fps = order.value_of("fps") or _USUAL_FPS
     if type(fps) not in (int, float) or not 0 < fps <= 1000:

@@ -1,8 +1,8 @@
-"""A client's JSON as a prompt and parameters that are safe to hand to a stage.
+"""Turns a client's JSON into a prompt and sampling parameters that are safe to give a stage.
 
-Built-in stages open text as a path wherever they expect media or an adapter. So all that a client
-sends comes through `Reader`, which leaves no text in such a place: it puts there what the text
-points at, if the operator allows, and refuses the request if not.
+Built-in stages treat a string as a path wherever they expect media or an adapter. So everything
+that a client sends passes through `PromptReader`, which leaves no string in such a place: it loads
+what the string points at if the operator allows that, and refuses the request otherwise.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from orchestrator.media.admission import check_media, media_in
 from orchestrator.media.decoding import KINDS
 from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.payloads.values import TYPE, Values, is_slight, member
-from orchestrator.server.pipeline_info import Shape
+from orchestrator.server.payloads.values import TYPE, ValueReader, is_cheap, member
+from orchestrator.server.pipeline_info import PipelineInfo
 from orchestrator.wire.chat import (
     MEDIA,
     is_chat,
@@ -51,13 +51,13 @@ class _Lora(msgspec.Struct, forbid_unknown_fields=True):
     int_id: int | None = None
 
 
-class Reader(Values):
-    async def prompt(self, given: Any, shape: Shape, where: str = "prompt") -> Any:
+class PromptReader(ValueReader):
+    async def prompt(self, given: Any, info: PipelineInfo, where: str = "prompt") -> Any:
         """A prompt, as `generate` takes it, from its JSON form."""
-        prompt = await _read(partial(self._prompt, shape), given, where)
+        prompt = await _read(partial(self._prompt, info), given, where)
         normalized = normalize_chat(prompt) if isinstance(prompt, dict) else prompt
-        check_media(media_in(normalized), shape.input_media)
-        if shape.needs_sound and not _suits_listener(normalized, shape):
+        check_media(media_in(normalized), info.input_media)
+        if info.needs_sound and not _suits_listener(normalized, info):
             raise invalid("This model listens, so its prompt must hold audio.")
         return prompt
 
@@ -69,21 +69,23 @@ class Reader(Values):
         """The sampling parameters that choose an adapter: a loaded one, or one at a path."""
         return await asyncio.to_thread(self._lora, given, "lora")
 
-    def _prompt(self, shape: Shape, given: Any, where: str) -> Any:
+    def _prompt(self, info: PipelineInfo, given: Any, where: str) -> Any:
         prompt = self.value(given, where)
         self._secure(prompt, where)
         if isinstance(prompt, dict) and prompt.get("sampling_params") is not None:
             own = prompt["sampling_params"]
             prompt["sampling_params"] = self._params(own, f"{where}.sampling_params")
-        return self._with_top_level(prompt, shape, where) if isinstance(prompt, dict) else prompt
+        return self._with_top_level(prompt, info, where) if isinstance(prompt, dict) else prompt
 
-    def _with_top_level(self, prompt: dict[str, Any], shape: Shape, where: str) -> dict[str, Any]:
+    def _with_top_level(
+        self, prompt: dict[str, Any], info: PipelineInfo, where: str
+    ) -> dict[str, Any]:
         media = top_level_media(prompt)
         for kind, items in media.items():
             try:
                 media[kind] = self._loaded(kind, items, member(where, kind))
             except ApiError as error:
-                if shape.input_media is not None or error.status not in (400, 403):
+                if info.input_media is not None or error.status not in (400, 403):
                     raise
                 # A user's stage may mean something else by this key. If it does ask for the
                 # media, the request fails then, as for an empty file.
@@ -175,16 +177,16 @@ class Reader(Values):
 async def _read(read: Callable[[Any, str], Any], given: Any, where: str) -> Any:
     if not isinstance(given, list | dict):
         return given
-    if is_slight(given, _WEIGHTY):
+    if is_cheap(given, _WEIGHTY):
         return read(given, where)
     return await asyncio.to_thread(read, given, where)
 
 
-def _suits_listener(prompt: Any, shape: Shape) -> bool:
+def _suits_listener(prompt: Any, info: PipelineInfo) -> bool:
     """Whether a stage that listens gets sound from this normalized prompt, or at least no text."""
     if not isinstance(prompt, dict):
         return isinstance(prompt, Audio)
-    if shape.takes_typed_chats and is_chat(prompt.get("messages")) and "prompt" not in prompt:
+    if info.takes_typed_chats and is_chat(prompt.get("messages")) and "prompt" not in prompt:
         return True
     media = prompt.get(MEDIA)
     attached = media.get("audio") if isinstance(media, dict) else None

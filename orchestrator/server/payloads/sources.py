@@ -17,7 +17,7 @@ from orchestrator.server.settings import Settings
 _BLOCK = 2**16
 
 
-class Sources:
+class SourceLoader:
     """Its methods block."""
 
     def __init__(self, settings: Settings) -> None:

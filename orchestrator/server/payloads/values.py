@@ -1,6 +1,6 @@
 """The JSON form of values. Types that JSON lacks get a `$type` key: see docs/guides/server.md.
 
-Both directions may take long, so they run off the event loop, unless the value `is_slight`.
+Both directions may take long, so they run off the event loop, unless the value `is_cheap`.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from orchestrator.media.decoding import KINDS, decode_file
 from orchestrator.media.encoding import FORMATS
 from orchestrator.media.files import Budget, Charge
 from orchestrator.server.errors import client_error, invalid
-from orchestrator.server.payloads.sources import Sources, from_base64
+from orchestrator.server.payloads.sources import SourceLoader, from_base64
 from orchestrator.wire import records
 from orchestrator.wire.merge import type_of
 
@@ -36,7 +36,7 @@ _MEMBERS = {
 }
 
 
-def is_slight(value: Any, weighty: Set[str] = frozenset()) -> bool:
+def is_cheap(value: Any, weighty: Set[str] = frozenset()) -> bool:
     """Whether it is only a few texts and numbers, with none of these keys at any depth."""
     found = [value]
     for each in found:
@@ -49,10 +49,10 @@ def is_slight(value: Any, weighty: Set[str] = frozenset()) -> bool:
     return True
 
 
-async def json_form(value: Any) -> Any:
+async def to_json_async(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
-    return to_json(value) if is_slight(value) else await asyncio.to_thread(to_json, value)
+    return to_json(value) if is_cheap(value) else await asyncio.to_thread(to_json, value)
 
 
 def to_json(value: Any) -> Any:
@@ -103,10 +103,10 @@ def member(where: str, key: object) -> str:
     return f"{where}.{key!s:.40}".lstrip(".")
 
 
-class Values:
+class ValueReader:
     """Reads one request's values."""
 
-    def __init__(self, sources: Sources, charge: Charge) -> None:
+    def __init__(self, sources: SourceLoader, charge: Charge) -> None:
         self._sources = sources
         self._charge = charge
 

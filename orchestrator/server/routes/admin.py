@@ -19,7 +19,7 @@ from orchestrator.server.http.body import Fields, fields_of, query_of
 from orchestrator.server.http.responses import json_response
 from orchestrator.server.payloads.prompts import adapter_id
 from orchestrator.server.payloads.values import to_json
-from orchestrator.server.state import IS_ADMIN, service_of
+from orchestrator.server.state import IS_ADMIN, state_of
 
 _Action = Callable[[AsyncOmni, Fields], Awaitable[dict[str, Any]]]
 
@@ -31,7 +31,7 @@ async def _perform(action: _Action, request: Request) -> Response:
     fields = query_of(request)
     if request.method == "POST":
         fields = fields_of(request).over(fields)
-    model = service_of(request).models.find(fields.take("model", str, None))
+    model = state_of(request).models.find(fields.take("model", str, None))
     return json_response(to_json(await action(model.omni, fields)))
 
 

@@ -12,62 +12,62 @@ from orchestrator.media.decoding import KINDS
 from orchestrator.server.health import SERVING, health_of, worst
 from orchestrator.server.http.responses import json_response
 from orchestrator.server.models import Model
-from orchestrator.server.state import Service, service_of
+from orchestrator.server.state import ServerState, state_of
 
 
 async def list_models(request: Request) -> Response:
-    cards = [_card(model, name) for model in service_of(request).models for name in model.names]
+    cards = [_card(model, name) for model in state_of(request).models for name in model.names]
     return json_response({"object": "list", "data": cards})
 
 
 async def get_model(request: Request) -> Response:
     name = request.path_params["name"]
-    return json_response(_card(service_of(request).models.find(name), name))
+    return json_response(_card(state_of(request).models.find(name), name))
 
 
 async def health(request: Request) -> Response:
-    service, model = service_of(request), request.query_params.get("model")
-    models = service.models if model is None else [service.models.find(model)]
+    server, model = state_of(request), request.query_params.get("model")
+    models = server.models if model is None else [server.models.find(model)]
     found = {each.name: health_of(each) for each in models}
-    state = _overall(service, found)
+    state = _overall(server, found)
     return json_response({"status": state, "models": found}, 200 if state in SERVING else 503)
 
 
 async def status(request: Request) -> Response:
-    service = service_of(request)
-    found = {model.name: _status(model) for model in service.models}
+    server = state_of(request)
+    found = {model.name: _status(model) for model in server.models}
     return json_response(
         {
-            "status": _overall(service, found),
-            "requests": service.capacity.requests,
-            "max_requests": service.settings.max_requests,
-            "max_body": service.settings.max_body,
-            "held_bytes": service.capacity.bytes,
-            "jobs": len(service.jobs),
-            "job_bytes": service.jobs.bytes,
+            "status": _overall(server, found),
+            "requests": server.capacity.requests,
+            "max_requests": server.settings.max_requests,
+            "max_body": server.settings.max_body,
+            "held_bytes": server.capacity.bytes,
+            "jobs": len(server.jobs),
+            "job_bytes": server.jobs.bytes,
             "models": found,
         }
     )
 
 
 async def metrics(request: Request) -> Response:
-    return Response(service_of(request).exposition.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(state_of(request).prometheus.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _card(model: Model, name: str) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": model.created, "owned_by": "omni-run"}
-    kinds = [stage.kind for stage in model.shape.finals] if model.loaded else []
+    kinds = [stage.kind for stage in model.info.finals] if model.loaded else []
     card["output_modalities"] = list(dict.fromkeys(filter(None, kinds)))
     return {**card, "input_media": _input_media(model) if model.loaded else []}
 
 
 def _input_media(model: Model) -> list[str]:
-    read = model.shape.input_media
+    read = model.info.input_media
     return sorted(KINDS if read is None else read)
 
 
-def _overall(service: Service, models: dict[str, dict[str, Any]]) -> str:
-    if service.capacity.draining.is_set():
+def _overall(server: ServerState, models: dict[str, dict[str, Any]]) -> str:
+    if server.capacity.draining.is_set():
         return "draining"
     return worst([model["status"] for model in models.values()])
 
@@ -78,7 +78,7 @@ def _status(model: Model) -> dict[str, Any]:
     if not model.loaded:
         return health
     status, figures = model.omni.status(), model.omni.metrics()
-    for stage, spec in zip(model.shape.stages, model.options.pipeline.stages, strict=True):
+    for stage, spec in zip(model.info.stages, model.options.pipeline.stages, strict=True):
         status["stages"][stage.position] |= {
             "status": health["stages"][stage.position]["status"],
             "sources": spec.engine_input_source,
@@ -87,7 +87,7 @@ def _status(model: Model) -> dict[str, Any]:
             "metrics": _brief(figures["stages"][stage.position]),
         }
     status["requests"] = _brief(figures["requests"])
-    status["needs_sound"] = model.shape.needs_sound and not model.shape.takes_typed_steps
+    status["needs_sound"] = model.info.needs_sound and not model.info.takes_typed_steps
     status["input_media"] = _input_media(model)
     return {**status, "status": health["status"]}
 

@@ -14,8 +14,8 @@ from starlette.responses import Response
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.server.http.body import json_body
 from orchestrator.server.http.responses import event_stream, json_response
-from orchestrator.server.payloads.values import json_form
-from orchestrator.server.state import reader_of, service_of
+from orchestrator.server.payloads.values import to_json_async
+from orchestrator.server.state import reader_of, state_of
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,11 +32,11 @@ _BODY = msgspec.json.Decoder(_Body)
 
 
 async def generate(request: Request) -> Response:
-    service, body = service_of(request), json_body(request, _BODY)
-    model, reader = service.models.find(body.model), reader_of(request)
-    prompt = await reader.prompt(body.prompt, model.shape)
+    server, body = state_of(request), json_body(request, _BODY)
+    model, reader = server.models.find(body.model), reader_of(request)
+    prompt = await reader.prompt(body.prompt, model.info)
     params = body.sampling_params_list and await reader.params(body.sampling_params_list)
-    timeout = min(filter(None, (body.timeout, service.settings.timeout)), default=None)
+    timeout = min(filter(None, (body.timeout, server.settings.timeout)), default=None)
     outputs = model.awake().generate(
         prompt, None, params, output_modalities=body.modalities, timeout=timeout
     )
@@ -63,8 +63,8 @@ async def _entry(output: OmniRequestOutput, key: str | None, metrics: bool) -> d
     """`key` is `value` or `delta`; or None, for the end of what came in chunks."""
     entry: dict[str, Any] = {"stage_id": output.stage_id, "type": output.final_output_type}
     if key is not None:
-        entry[key] = await json_form(output.value if output.finished else output.delta)
-    entry["meta"] = output.meta and await json_form(output.meta)
+        entry[key] = await to_json_async(output.value if output.finished else output.delta)
+    entry["meta"] = output.meta and await to_json_async(output.meta)
     if metrics and output.finished:
         entry["metrics"] = output.metrics
     return entry

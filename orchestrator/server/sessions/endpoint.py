@@ -10,7 +10,7 @@ from starlette.websockets import WebSocket
 from orchestrator.server.errors import overloaded
 from orchestrator.server.sessions.handler import Client
 from orchestrator.server.sessions.socket import Socket
-from orchestrator.server.sessions.uploads import Budget
+from orchestrator.server.sessions.uploads import UploadBudget
 from orchestrator.server.settings import Settings
 
 _SUBPROTOCOL = "omni-run"
@@ -19,7 +19,7 @@ _SUBPROTOCOL = "omni-run"
 class Lobby:
     def __init__(self, settings: Settings) -> None:
         self._sockets, self._most = 0, settings.max_sockets
-        self._budget = Budget(settings.max_upload_bytes)
+        self._budget = UploadBudget(settings.max_upload_bytes)
         self._doors = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def receive(self, websocket: WebSocket) -> None:

@@ -15,28 +15,28 @@ from typing import Any
 from starlette.websockets import WebSocket
 
 from orchestrator.api.async_omni import AsyncSession
-from orchestrator.server.errors import ApiError, conflict, draining, explain, overloaded
+from orchestrator.server.errors import ApiError, conflict, draining, overloaded, to_api_error
 from orchestrator.server.models import Model
 from orchestrator.server.payloads.json_limits import parsed_size
 from orchestrator.server.sessions import messages
-from orchestrator.server.sessions.serializer import Presenter
-from orchestrator.server.sessions.socket import Gone, Socket
+from orchestrator.server.sessions.serializer import OutputSerializer
+from orchestrator.server.sessions.socket import ClientDisconnected, Socket
 from orchestrator.server.sessions.step import Step
-from orchestrator.server.sessions.uploads import Budget, Uploads, decode_upload
-from orchestrator.server.state import service_of
+from orchestrator.server.sessions.uploads import UploadBudget, Uploads, decode_upload
+from orchestrator.server.state import state_of
 
 _LOADING_POLL_S = 0.1
 
 
 class Client:
     def __init__(
-        self, websocket: WebSocket, budget: Budget, doors: Mapping[str, asyncio.Lock]
+        self, websocket: WebSocket, budget: UploadBudget, doors: Mapping[str, asyncio.Lock]
     ) -> None:
         self._doors = doors  # Where callers wait for a model to load.
-        self._service = service_of(websocket)
+        self._server = state_of(websocket)
         self._socket = Socket(websocket)
         self._send = self._socket.send
-        self._presenter = Presenter(self._send)
+        self._serializer = OutputSerializer(self._send)
         self._uploads = Uploads(budget)
         self._tasks: set[asyncio.Task[None]] = set()
         self._over = asyncio.Future[Exception | None]()
@@ -63,10 +63,10 @@ class Client:
                 self._step.close()
             self._uploads.clear()
             self._watch_idleness()
-        if not isinstance(cause, Gone):
-            with suppress(Gone):
-                await self._presenter.end_videos()
-            await self._socket.close(None if cause is None else explain(cause))
+        if not isinstance(cause, ClientDisconnected):
+            with suppress(ClientDisconnected):
+                await self._serializer.end_videos()
+            await self._socket.close(None if cause is None else to_api_error(cause))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def reap(task: asyncio.Task[None]) -> None:
@@ -88,12 +88,12 @@ class Client:
             self._idle_timer.cancel()
         in_queue = self._model is not None and self._session is None
         if self._step is None and not in_queue and not self._over.done():
-            limit = self._service.settings.idle_timeout
+            limit = self._server.settings.idle_timeout
             error = ApiError(408, "idle", f"The session was idle for {limit:g} s (--idle-timeout).")
             self._idle_timer = asyncio.get_running_loop().call_later(limit, self._end, error)
 
     async def _drain(self) -> None:
-        await self._service.capacity.draining.wait()
+        await self._server.capacity.draining.wait()
         await self._resting.wait()
         raise draining()
 
@@ -145,10 +145,10 @@ class Client:
             microphone.end()
 
     async def _upload(self, upload: messages.Upload) -> None:
-        read = self._seated()[0].shape.input_media
-        with self._service.capacity.admit() as ticket:
+        read = self._seated()[0].info.input_media
+        with self._server.capacity.admit() as reservation:
             kept = await asyncio.to_thread(
-                decode_upload, upload, read, self._service.reader(ticket)
+                decode_upload, upload, read, self._server.reader(reservation)
             )
         evicted = self._uploads.add(upload.name, kept)
         await self._send(
@@ -166,7 +166,7 @@ class Client:
     async def _reset(self) -> None:
         await self._interrupt()
         self._seated()[1].reset()
-        await self._presenter.end_videos()
+        await self._serializer.end_videos()
         await self._send("reset")
 
     # The seat.
@@ -174,7 +174,7 @@ class Client:
     def _join(self, name: str | None) -> None:
         if self._model is not None:
             raise conflict("This socket has joined already. Open another for another session.")
-        self._model = self._service.models.find(name)
+        self._model = self._server.models.find(name)
         self._spawn(self._sit(self._model))
 
     async def _announce(self, places: asyncio.Queue[int]) -> None:
@@ -182,7 +182,7 @@ class Client:
             await self._send("queued", position=await places.get())
 
     async def _sit(self, model: Model) -> None:
-        places, most = asyncio.Queue[int](), self._service.settings.max_waiting
+        places, most = asyncio.Queue[int](), self._server.settings.max_waiting
 
         def on_position(place: int) -> None:
             if place > most:
@@ -197,7 +197,7 @@ class Client:
             announcer.cancel()
             self._session = session
             self._watch_idleness()
-            idle_timeout = self._service.settings.idle_timeout
+            idle_timeout = self._server.settings.idle_timeout
             await self._send("joined", model=model.name, idle_timeout=idle_timeout)
             reason = await session.wait_lost()
             await self._resting.wait()
@@ -210,21 +210,21 @@ class Client:
         model, session = self._seated()
         if self._step is not None:
             raise conflict("A step is running. Wait for done, or send interrupt.")
-        self._step = Step(order, size, self._service, model, self._uploads)
+        self._step = Step(order, size, self._server, model, self._uploads)
         self._steps += 1
         self._resting.clear()
         self._spawn(self._run(self._step, session))
 
     async def _run(self, step: Step, session: AsyncSession) -> None:
         outcome: dict[str, Any] = {"error": None}
-        self._presenter.begin(self._steps)
+        self._serializer.begin(self._steps)
         await self._send("started", step=self._steps)
         try:
-            await step.run(session, self._presenter)
-        except Gone:
+            await step.run(session, self._serializer)
+        except ClientDisconnected:
             raise
         except Exception as error:
-            outcome = explain(error).body()
+            outcome = to_api_error(error).body()
         await self._send("done", step=self._steps, **outcome)
         step.close()
         self._step = None

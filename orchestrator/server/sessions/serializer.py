@@ -14,8 +14,8 @@ from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.errors import RequestFailed
 from orchestrator.media.encoding import channels_of, pcm
 from orchestrator.server.openai.parts import News
-from orchestrator.server.payloads.values import json_form
-from orchestrator.server.sessions.video_stream import Movie
+from orchestrator.server.payloads.values import to_json_async
+from orchestrator.server.sessions.video_stream import VideoStreamEncoder
 from orchestrator.wire.values import Audio, Video
 
 Send = Callable[..., Awaitable[None]]
@@ -27,10 +27,10 @@ _ENCODERS = ThreadPoolExecutor(4, "omni-video")
 _T = TypeVar("_T")
 
 
-class Presenter:
+class OutputSerializer:
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._movies: dict[int | None, Movie] = {}  # By stage, as is the next.
+        self._movies: dict[int | None, VideoStreamEncoder] = {}  # By stage, as is the next.
         self._frames = Counter[int | None]()
         self._news = News()
         self._step = 0
@@ -46,7 +46,7 @@ class Presenter:
         elif not output.finished and "progress" in output.meta:
             await self._tell("progress", output.stage_id, **output.meta["progress"])
         if output.finished:
-            await self._tell("finished", output.stage_id, meta=await json_form(output.meta))
+            await self._tell("finished", output.stage_id, meta=await to_json_async(output.meta))
 
     async def end_videos(self) -> None:
         for stage in list(self._movies):
@@ -63,7 +63,7 @@ class Presenter:
         elif isinstance(value, Video):
             await self._video(value, output.stage_id, _overlap(output))
         else:
-            await self._tell("value", output.stage_id, value=await json_form(value))
+            await self._tell("value", output.stage_id, value=await to_json_async(value))
 
     async def _audio(self, audio: Audio, stage: int | None) -> None:
         channels = channels_of(audio)
@@ -83,7 +83,7 @@ class Presenter:
             await self._end_video(stage)
         # Out of the dict meanwhile: after a failure its encoders are in no state to go on.
         if (movie := self._movies.pop(stage, None)) is None:
-            movie = await _encode(Movie, video)
+            movie = await _encode(VideoStreamEncoder, video)
             await self._tell("video_start", stage, media_type=movie.media_type)
             await self._fragments(movie.header, movie, stage)
         await self._fragments(await _encode(movie.add, video, overlap), movie, stage)
@@ -94,7 +94,7 @@ class Presenter:
         await self._fragments(await _encode(movie.finish), movie, stage)
         await self._tell("video_end", stage, seconds=movie.seconds)
 
-    async def _fragments(self, data: bytes, movie: Movie, stage: int | None) -> None:
+    async def _fragments(self, data: bytes, movie: VideoStreamEncoder, stage: int | None) -> None:
         for at in range(0, len(data), _PIECE):
             await self._tell("video", stage, data=data[at : at + _PIECE], seconds=movie.seconds)
 

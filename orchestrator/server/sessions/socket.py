@@ -21,7 +21,7 @@ _CLOSE_CODES = {
 }
 
 
-class Gone(Exception):
+class ClientDisconnected(Exception):
     """The client has disconnected."""
 
 
@@ -33,7 +33,7 @@ class Socket:
         await asyncio.sleep(0)  # Messages that have all arrived must not starve the others.
         event = await self._websocket.receive()
         if event["type"] == "websocket.disconnect":
-            raise Gone
+            raise ClientDisconnected
         text: str | None = event.get("text")
         return event["bytes"] if text is None else text
 
@@ -43,11 +43,11 @@ class Socket:
         try:
             await self._websocket.send_text(text)
         except (WebSocketDisconnect, RuntimeError):  # The latter, once the socket is closing.
-            raise Gone from None
+            raise ClientDisconnected from None
         await asyncio.sleep(0)
 
     async def close(self, error: ApiError | None) -> None:
         code = _CLOSE_CODES.get(error.code if error else None, CloseCode.INTERNAL_ERROR)
-        with suppress(Gone, WebSocketDisconnect, RuntimeError):
+        with suppress(ClientDisconnected, WebSocketDisconnect, RuntimeError):
             await self.send("closed", **(error.body() if error else {"error": None}))
             await self._websocket.close(code)

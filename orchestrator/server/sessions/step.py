@@ -14,9 +14,9 @@ from orchestrator.server.models import Model
 from orchestrator.server.payloads.values import TYPE
 from orchestrator.server.sessions import messages
 from orchestrator.server.sessions.microphone import Microphone
-from orchestrator.server.sessions.serializer import Presenter
+from orchestrator.server.sessions.serializer import OutputSerializer
 from orchestrator.server.sessions.uploads import Uploads
-from orchestrator.server.state import Service
+from orchestrator.server.state import ServerState
 from orchestrator.wire.chat import MEDIA
 from orchestrator.wire.values import Audio
 
@@ -25,25 +25,27 @@ class Step:
     """From its making until `close`, it holds a place among the requests and pins its uploads."""
 
     def __init__(
-        self, order: messages.Step, size: int, service: Service, model: Model, uploads: Uploads
+        self, order: messages.Step, size: int, server: ServerState, model: Model, uploads: Uploads
     ) -> None:
         if order.prompt is UNSET and order.microphone is None and not order.uploads:
             raise invalid("A step needs a prompt, uploads or a microphone.", "prompt")
         self.microphone: Microphone | None = None
         self._order = order
         self._model = model
-        self._timeout = service.settings.timeout
+        self._timeout = server.settings.timeout
         self._interruption: ApiError | None = None
         with ExitStack() as held:
-            ticket = held.enter_context(service.capacity.admit())
+            reservation = held.enter_context(server.capacity.admit())
             kept = held.enter_context(uploads.pinned(order.uploads))
-            ticket.charge(size + sum(each.size for each in kept))  # The prompt copies them.
+            reservation.charge(size + sum(each.size for each in kept))  # The prompt copies them.
             if order.microphone is not None:
-                patience = service.settings.stall_timeout
-                self.microphone = Microphone(order.microphone.sample_rate, ticket.charge, patience)
+                patience = server.settings.stall_timeout
+                self.microphone = Microphone(
+                    order.microphone.sample_rate, reservation.charge, patience
+                )
                 held.callback(self.microphone.discard)
             self._attached = [(each.kind, each.value) for each in kept]
-            self._reader = service.reader(ticket)
+            self._reader = server.reader(reservation)
             self.close = held.pop_all().close
 
     def interrupt(self) -> None:
@@ -52,7 +54,7 @@ class Step:
         if self.microphone is not None:
             self.microphone.end(self._interruption)
 
-    async def run(self, session: AsyncSession, presenter: Presenter) -> None:
+    async def run(self, session: AsyncSession, serializer: OutputSerializer) -> None:
         prompt = await self._prompt()
         params = await self._reader.params(self._order.sampling_params_list)
         if self._interruption is not None:
@@ -65,13 +67,13 @@ class Step:
             async for output in outputs:
                 if output.error is not None and self.microphone and self.microphone.failure:
                     raise self.microphone.failure
-                await presenter.show(output)
+                await serializer.show(output)
 
     async def _prompt(self) -> Any:
         """Sound streams in as the prompt itself. Beside another it is gathered, and attached."""
-        given, microphone, shape = self._order.prompt, self.microphone, self._model.shape
+        given, microphone, info = self._order.prompt, self.microphone, self._model.info
         is_typed = isinstance(given, str) and not microphone and "audio" not in dict(self._attached)
-        if is_typed and shape.needs_sound and shape.takes_typed_steps:
+        if is_typed and info.needs_sound and info.takes_typed_steps:
             # With an empty recording beside it, the text is never taken for a path. Unlike
             # `messages`, which would replace the session's conversation, it continues that.
             self._attached.append(("audio", Audio(np.zeros(0, np.float32), 16000)))
@@ -88,7 +90,7 @@ class Step:
         return {**rest, "prompt": microphone.chunks()}
 
     async def _read(self, given: Any) -> Any:
-        return await self._reader.prompt(given, self._model.shape)
+        return await self._reader.prompt(given, self._model.info)
 
 
 def _attach(prompt: dict[str, Any], attached: list[tuple[str, Any]]) -> dict[str, Any]:

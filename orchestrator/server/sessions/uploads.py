@@ -11,7 +11,7 @@ from typing import Any
 from orchestrator.media.admission import InputMedia, check_media, is_for_listening
 from orchestrator.media.probe import kinds_in
 from orchestrator.server.errors import client_error, conflict, invalid, overloaded, too_large
-from orchestrator.server.payloads.values import Values
+from orchestrator.server.payloads.values import ValueReader
 from orchestrator.server.sessions.messages import Upload
 from orchestrator.wire.values import Audio, Video
 
@@ -20,7 +20,7 @@ _FULL_SESSIONS = 8  # All sessions together may hold as much as this many full o
 
 
 @dataclass
-class Budget:
+class UploadBudget:
     """What all of a server's sessions hold."""
 
     each: int
@@ -28,7 +28,7 @@ class Budget:
 
 
 @dataclass(eq=False)
-class Kept:
+class DecodedUpload:
     kind: str
     value: Any
     size: int
@@ -38,11 +38,11 @@ class Kept:
 class Uploads:
     """To make room, those that were used longest ago go first, but never one that is pinned."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: UploadBudget) -> None:
         self._budget = budget
-        self._kept: dict[str, Kept] = {}
+        self._kept: dict[str, DecodedUpload] = {}
 
-    def add(self, name: str, new: Kept) -> list[str]:
+    def add(self, name: str, new: DecodedUpload) -> list[str]:
         """Keep it, and return the names of those evicted. A refusal changes nothing."""
         most = self._budget.each
         if new.size > most:
@@ -65,7 +65,7 @@ class Uploads:
         return evicted
 
     @contextmanager
-    def pinned(self, names: Sequence[str]) -> Iterator[list[Kept]]:
+    def pinned(self, names: Sequence[str]) -> Iterator[list[DecodedUpload]]:
         for name in names:
             if name not in self._kept:
                 raise invalid(f"There is no upload {name!r}. Upload it again.", "uploads")
@@ -83,7 +83,7 @@ class Uploads:
         self._kept = {}
 
 
-def decode_upload(upload: Upload, read: InputMedia, values: Values) -> Kept:
+def decode_upload(upload: Upload, read: InputMedia, values: ValueReader) -> DecodedUpload:
     """Decodes an upload for a pipeline that reads these kinds of media. It blocks.
 
     A browser takes a file's kind from its suffix, so the client's word only chooses among those
@@ -98,7 +98,7 @@ def decode_upload(upload: Upload, read: InputMedia, values: Values) -> Kept:
     with client_error("data"):
         check_media([kind], read)
     value = values.media(kind, upload.data, "data")
-    return Kept(kind, value, _bytes_held(value))
+    return DecodedUpload(kind, value, _bytes_held(value))
 
 
 def _bytes_held(value: Any) -> int:
@@ -109,5 +109,5 @@ def _bytes_held(value: Any) -> int:
     return int(value.width * value.height * 4)  # Pillow pads RGB.
 
 
-def _size(kept: dict[str, Kept]) -> int:
+def _size(kept: dict[str, DecodedUpload]) -> int:
     return sum(each.size for each in kept.values())

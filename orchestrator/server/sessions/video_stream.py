@@ -29,7 +29,7 @@ _H264["x264-params"] = "colormatrix=smpte170m"  # What the conversion from RGB u
 _SECONDS_IN_FRAGMENT = 1
 
 
-class Movie:
+class VideoStreamEncoder:
     """It always has a sound track, since a player can't be given one midway."""
 
     def __init__(self, first: Video) -> None:
