@@ -1,4 +1,4 @@
-"""From the command line to a `Call`."""
+"""Parses the arguments of every command but `serve`, and checks that they fit together."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from orchestrator.batch.output.files import STATS
 from orchestrator.cli import flags
 from orchestrator.errors import ConfigError, suggest
 
-STATS = "stats"  # Inside the output folder.
 _USAGE = """\
 omni-run PIPELINE [FILE ...] [-p TEXT]... [-o DIR] [--set KEY=VALUE]...
        omni-run PIPELINE --headless --stage-id N -oma HOST -omp PORT
@@ -25,17 +25,19 @@ _PROMPT_SUFFIXES = (".txt", ".jsonl", ".csv", ".tsv", ".xlsx", ".wav", ".mp3", "
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
-    command: str
-    model: str | None = None  # These two are `Omni`'s arguments.
+class CommandLine:
+    """The parsed arguments. Most fields are named after their flags."""
+
+    command: str  # One of `_COMMANDS`, "run" or "headless".
+    model: str | None = None  # This and `keywords` are the arguments of `Omni`.
     keywords: dict[str, Any] = field(default_factory=dict)
-    files: Sequence[str] = ()
+    files: Sequence[str] = ()  # Prompt files, or the folder of `new`.
     texts: Sequence[str] = ()
     txt_prompts: Sequence[str] = ()
-    hints: flags.Hints = field(default_factory=flags.Hints)
+    read_options: dict[str, Any] = field(default_factory=dict)
     skip_invalid: bool = False
     limit: int | None = None
-    output: str | None = None  # Also the folder of `new`.
+    output: str | None = None
     overwrite: bool = False
     keep_results: bool = False
     timeout: float | None = None
@@ -45,7 +47,7 @@ class Call:
 
 
 class Parser(argparse.ArgumentParser):
-    """Raises `ConfigError` for a wrong call, and suggests the flag that was meant."""
+    """Raises `ConfigError` for wrong arguments, and suggests the flag that was meant."""
 
     def __init__(self, **texts: Any) -> None:
         super().__init__(
@@ -56,6 +58,7 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See {self.prog} --help.")
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
+        """The values of the arguments that were given, and of no others."""
         namespace, unknown = self.parse_known_intermixed_args(words)
         if unknown and not vars(namespace).get("help"):
             flag = unknown[0].partition("=")[0]
@@ -87,8 +90,8 @@ def take_pipeline(words: list[str], given: dict[str, Any]) -> tuple[str | None, 
     return words.pop(0), keywords
 
 
-def parse(argv: Sequence[str]) -> Call | str:
-    """The call, or the text that answers it."""
+def parse(argv: Sequence[str]) -> CommandLine | str:
+    """The parsed arguments; or, for `--help` and `--version`, the text to print."""
     command = argv[0] if argv and argv[0] in _COMMANDS else "run"
     words = list(argv if command == "run" else argv[1:])
     parser = _parser()
@@ -102,15 +105,15 @@ def parse(argv: Sequence[str]) -> Call | str:
     if command in ("list", "schema"):
         if words:
             raise ConfigError(f"{command} takes no arguments, and got {words[0]!r}.")
-        return Call(command=command)
+        return CommandLine(command=command)
     if command == "new":
         if list(given) != ["words"] or len(given["words"]) != 1:
             raise ConfigError("new takes one folder and no flags, as in: omni-run new my_pipeline")
-        return Call(command=command, output=given["words"][0])
-    return _call(command, given)
+        return CommandLine(command=command, files=given["words"])
+    return _pipeline_command(command, given)
 
 
-def _call(command: str, given: dict[str, Any]) -> Call:
+def _pipeline_command(command: str, given: dict[str, Any]) -> CommandLine:
     files = list(given.pop("words", ()))
     model, keywords = take_pipeline(files, given)
     if command == "run" and given.pop("headless", False):
@@ -119,15 +122,15 @@ def _call(command: str, given: dict[str, Any]) -> Call:
         _check_run(files, given)
         if keywords.get("log_stats") and "output" in given:
             keywords["log_stats"] = os.path.join(os.path.expanduser(given["output"]), STATS)
-        given["hints"] = flags.Hints(**_take(flags.Hints.__dataclass_fields__, given))
-        return Call(command=command, model=model, keywords=keywords, files=files, **given)
+        given["read_options"] = _take(flags.spellings({"": flags.READING}), given)
+        return CommandLine(command=command, model=model, keywords=keywords, files=files, **given)
     own, name = ("mermaid", "check") if command == "check" else ("devices", "--headless")
     spellings = flags.spellings(flags.RUN)
     if extra := [*files, *(spellings[key] for key in given if key != own)]:
         raise ConfigError(f"{name} runs no prompts, so it takes no {extra[0]!r}.")
     if command == "headless" and not {"stage_id", "omni_master_port"} <= keywords.keys():
         raise ConfigError("--headless needs --stage-id N and --omni-master-port PORT.")
-    return Call(command=command, model=model, keywords=keywords, **given)
+    return CommandLine(command=command, model=model, keywords=keywords, **given)
 
 
 def _check_run(files: list[str], given: dict[str, Any]) -> None:
@@ -138,11 +141,11 @@ def _check_run(files: list[str], given: dict[str, Any]) -> None:
     has_files = bool(files) or "txt_prompts" in given
     if not has_files and "texts" not in given:
         raise ConfigError("There are no prompts. Give a FILE, -p TEXT, or - for standard input.")
-    choices = [flags.spelled(name) for name in ("overwrite", "keep_results") if name in given]
-    if len(choices) > 1:
+    if "overwrite" in given and "keep_results" in given:
         raise ConfigError("--overwrite replaces the results that --keep-results keeps. Give one.")
-    if choices and "output" not in given:
-        raise ConfigError(f"{choices[0]} needs a folder. Name one with -o DIR.")
+    if ("overwrite" in given or "keep_results" in given) and "output" not in given:
+        flag = "--overwrite" if "overwrite" in given else "--keep-results"
+        raise ConfigError(f"{flag} needs a folder. Name one with -o DIR.")
     if (count := given.pop("num_prompts", None)) is not None:
         if "limit" in given:
             raise ConfigError("--num-prompts and --limit say the same. Give one of them.")

@@ -4,51 +4,44 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from orchestrator.batch.control_characters import escape_controls
 from orchestrator.errors import OmniError
 from orchestrator.redaction import redact
 
-# What a terminal would obey rather than show. Tabs and line ends are harmless.
-_COMMANDS = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
-_CONTROLS = re.compile(f"\r(?!\n)|{_COMMANDS.pattern}")
 _LOGGED_BAR_INTERVAL_S = 30
 
 
-def inert(text: str) -> str:
-    return text if text.isprintable() else _CONTROLS.sub(_spelled, text)
-
-
 def table(rows: Sequence[Sequence[str]]) -> str:
+    """The rows as indented lines, with their columns aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)) for row in rows)
     return "\n".join(f"  {line}".rstrip() for line in lines)
 
 
-def _spelled(found: re.Match[str]) -> str:
-    return f"\\x{ord(found[0]):02x}"
-
-
 class Console:
+    """Writes to the terminal from any thread, without tearing the progress bar."""
+
     def __init__(self, out: TextIO, err: TextIO) -> None:
         self._out, self._err = out, err
         self._out_is_terminal = out.isatty()
         self._lock = threading.RLock()  # Workers' lines and logs come from other threads.
         self._bar: Any = None
-        self._unfinished = ""  # A line of others' output, which waits while the bar is shown.
+        self._unfinished = ""  # A relayed line that has not ended. It waits while the bar is shown.
         self.listening = True  # False once the reader of standard output has gone.
 
     def result(self, text: str) -> None:
+        """Print a line on standard output."""
         if not self.listening:
             return
         try:
             if self._out_is_terminal:
-                self._write_around_bar(self._out, inert(text) + "\n")
+                self._write_around_bar(self._out, escape_controls(text) + "\n")
             else:
                 self._out.write(text + "\n")
                 self._out.flush()
@@ -58,13 +51,14 @@ class Console:
                 raise OmniError(f"Standard output cannot be written: {error.strerror}.") from None
 
     def say(self, text: str) -> None:
-        with suppress(OSError):  # A run outlives whoever was watching it.
-            self._write_around_bar(self._err, inert(redact(text)) + "\n")
+        """Print a line on standard error, with secrets hidden."""
+        with suppress(OSError):  # A closed terminal must not stop the run.
+            self._write_around_bar(self._err, escape_controls(redact(text)) + "\n")
 
     def relay(self, text: str) -> None:
-        """What stages and libraries print, which may quote a prompt. Their bars need a bare \\r."""
+        """Print what a stage or a library has printed. Their progress bars need a bare \\r."""
         with self._lock:
-            text, self._unfinished = self._unfinished + _COMMANDS.sub(_spelled, text), ""
+            text, self._unfinished = self._unfinished + escape_controls(text, keep="\r"), ""
             if self._bar is not None:
                 lines, end, self._unfinished = text.rpartition("\n")
                 text = lines + end
@@ -92,7 +86,7 @@ class Console:
             initial=done,
             unit="prompt",
             postfix={"failed": 0},
-            file=self._err if live else _Log(self),
+            file=self._err if live else _LineWriter(self),
             miniters=1,
             mininterval=0.1 if live else _LOGGED_BAR_INTERVAL_S,
             dynamic_ncols=live,
@@ -108,8 +102,8 @@ class Console:
                         self._bar = None
 
 
-class _Log:
-    """Gives each state of the bar a line of its own, as a log file has no way to redraw one."""
+class _LineWriter:
+    """A stream that prints each write as a line: a log record, or a progress bar in a log file."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -123,7 +117,7 @@ class _Log:
 
 
 class _Relay:
-    """Stands in for both `sys.stdout` and `sys.stderr`."""
+    """Replaces both `sys.stdout` and `sys.stderr`, and writes through `Console.relay`."""
 
     def __init__(self, console: Console, stream: TextIO) -> None:
         self._console, self._stream = console, stream
@@ -136,20 +130,11 @@ class _Relay:
         self._console.relay("".join(lines))
 
     def isatty(self) -> bool:
-        """As in a worker, so that libraries leave out their colours."""
+        """False, as in a worker process, so that libraries print no colour codes."""
         return False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-
-class _Notices(logging.Handler):
-    def __init__(self, console: Console) -> None:
-        super().__init__()
-        self._console = console
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._console.say(self.format(record))
 
 
 @contextmanager
@@ -164,7 +149,7 @@ def open_console() -> Iterator[Console]:
         relay: Any = _Relay(console, err)
         stack.enter_context(redirect_stdout(relay))
         stack.enter_context(redirect_stderr(relay))
-        logger, notices = logging.getLogger("omni_run"), _Notices(console)
+        logger, notices = logging.getLogger("omni_run"), logging.StreamHandler(_LineWriter(console))
         logger.addHandler(notices)
         stack.callback(logger.removeHandler, notices)
         stack.callback(logger.setLevel, logger.level)
@@ -174,7 +159,10 @@ def open_console() -> Iterator[Console]:
 
 @contextmanager
 def _take_descriptor(out: TextIO, err: TextIO) -> Iterator[TextIO]:
-    """An inline stage's C code and child processes write to the descriptor, not to sys.stdout."""
+    """Point descriptor 1 at standard error, and yield a stream to the real standard output.
+
+    An inline stage's C code and child processes write to the descriptor, not to `sys.stdout`.
+    """
     out.flush()
     kept = os.fdopen(os.dup(out.fileno()), "w", encoding=out.encoding, errors="backslashreplace")
     os.dup2(err.fileno(), out.fileno())
@@ -184,5 +172,5 @@ def _take_descriptor(out: TextIO, err: TextIO) -> Iterator[TextIO]:
         with suppress(OSError):
             out.flush()
         os.dup2(kept.fileno(), out.fileno())
-        with suppress(OSError):  # It still holds what a closed pipe refused.
+        with suppress(OSError):  # Closing flushes, which fails if the pipe has no reader.
             kept.close()

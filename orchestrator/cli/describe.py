@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from orchestrator.cli import mermaid
-from orchestrator.cli.arguments import Call
+from orchestrator.cli.arguments import CommandLine
 from orchestrator.cli.console import Console, table
 from orchestrator.config import catalog
 from orchestrator.config.graph import Pipeline, StageSpec
@@ -24,17 +24,17 @@ def schema() -> str:
     return json.dumps(json_schema(), indent=2)
 
 
-def check(call: Call, console: Console) -> str:
+def check(args: CommandLine, console: Console) -> str:
     from orchestrator.api.options import Options
     from orchestrator.api.options import check as check_options
 
-    checked = check_options(Options.parse(call.model, call.keywords))
+    checked = check_options(Options.parse(args.model, args.keywords))
     pipeline = checked.pipeline
     needs = plan.needs(pipeline, checked.placement)
     budgets = plan.budgets(needs)
     for warning in (*checked.warnings, *plan.warnings(needs, budgets)):
         console.say(f"warning: {warning}")
-    if call.mermaid:
+    if args.mermaid:
         return mermaid.flowchart(pipeline)
     graph = [["stage", "type", "model", "reads", "final output"]]
     graph += [_stage_row(stage, pipeline) for stage in pipeline.stages]
@@ -58,9 +58,9 @@ def _stage_row(stage: StageSpec, pipeline: Pipeline) -> list[str]:
     reads = " + ".join(_name(pipeline, source) for source in stage.engine_input_source)
     return [
         f"{stage.stage_id} {stage.name}",
-        mermaid.kind(stage),
+        mermaid.stage_type_label(stage),
         str(stage.engine_args.get("model") or "-"),
-        ", ".join([reads or "the prompt", *mermaid.manners(stage)]),
+        ", ".join([reads or "the prompt", *mermaid.input_modes(stage)]),
         (stage.final_output_type or "by its value") if stage.final_output else "-",
     ]
 

@@ -5,27 +5,18 @@ from __future__ import annotations
 import argparse
 import json
 import math
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-Flag = tuple[str, str | None, str, dict[str, Any]]  # Its names, value's name, help and the rest.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hints:
-    """What the caller has said of the prompt files. Each field is named after its flag."""
-
-    prompt_column: str | None = None
-    no_header: bool = False
-    separator: str | None = None
-    no_quoting: bool = False
-    sheet: str | None = None
-    encoding: str | None = None
+# A flag's spellings, its metavar (None for a switch), its help, and more for `add_argument`.
+Flag = tuple[str, str | None, str, dict[str, Any]]
 
 
 def add_flags(parser: argparse.ArgumentParser, groups: dict[str, list[Flag]]) -> None:
-    """Only the flags that are given set anything."""
+    """Add flags by the title of their group. A flag that is not given sets no attribute."""
     for title, flags in groups.items():
         group = parser.add_argument_group(title)
         for names, metavar, text, more in flags:
@@ -34,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser, groups: dict[str, list[Flag]]) ->
 
 
 def spellings(groups: dict[str, list[Flag]]) -> dict[str, str]:
-    """From each name that these flags set to its flag."""
+    """Maps the attribute that each flag sets to its long spelling, as `texts` to `--prompt`."""
     found = {}
     for names, _, _, more in chain.from_iterable(groups.values()):
         flag = next(name for name in names.split() if name.startswith("--"))
@@ -46,91 +37,52 @@ def spelled(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _float(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+def _typed(
+    expected: str, convert: Callable[[str], Any], is_valid: Callable[[Any], object]
+) -> dict[str, Any]:
+    """The `type` of a flag whose value must convert, and then be valid."""
 
+    def parse(text: str) -> Any:
+        with suppress(ValueError, LookupError, RecursionError):
+            if is_valid(value := convert(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
 
-def _number(text: str) -> float:
-    if not math.isfinite(number := _float(text)):
-        raise argparse.ArgumentTypeError(f"expected a number, not {text!r}")
-    return number
-
-
-def _seconds(text: str, *, zero: bool = False) -> float:
-    if not (0 < (seconds := _float(text)) < math.inf or (zero and seconds == 0)):
-        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, not {text!r}")
-    return seconds
+    return {"type": parse}
 
 
 def whole(least: int, most: float = math.inf) -> dict[str, Any]:
-    def convert(text: str) -> int:
-        if not (text.isdecimal() and len(text) < 20 and least <= int(text) <= most):
-            span = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-            raise argparse.ArgumentTypeError(f"expected a whole number, {span}, not {text!r}")
-        return int(text)
-
-    return {"type": convert}
+    span = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+    return _typed(f"a whole number, {span}", int, lambda n: least <= n <= min(most, 2**63 - 1))
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
-        found = None
-    if not isinstance(found, dict):
-        raise argparse.ArgumentTypeError(f"expected JSON such as '{{\"key\": 1}}', not {text!r}")
-    return found
-
-
-def _name_or_object(text: str) -> str | dict[str, Any]:
-    return _json_object(text) if text.lstrip().startswith("{") else text
-
-
-def _filled(text: str) -> str:
-    if not text.strip():
-        raise argparse.ArgumentTypeError("it is empty")
-    return text
-
-
-def _names(text: str) -> list[str]:
-    return _filled(text.replace(",", " ")).split()
-
-
-def _separator(text: str) -> str:
-    if text not in ("tab", "\\t", "none") and (len(text) != 1 or text in '"\r\n'):
-        raise argparse.ArgumentTypeError(f"expected one character, tab or none, not {text!r}")
-    return text
-
-
-def _encoding(text: str) -> str:
-    try:
-        "".encode(text)
-    except (LookupError, ValueError):
-        raise argparse.ArgumentTypeError(f"expected a name such as cp1251, not {text!r}") from None
-    return text
-
-
-_SEPARATOR: dict[str, Any] = {"type": _separator}
-_ENCODING: dict[str, Any] = {"type": _encoding}
-FILLED: dict[str, Any] = {"type": _filled}
-_REPEATED: dict[str, Any] = {"action": "append"}
-SECONDS: dict[str, Any] = {"type": _seconds}
-_OBJECT: dict[str, Any] = {"type": _json_object}
-_MODALITIES: dict[str, Any] = {"action": "extend", "type": _names}
-_WAIT: dict[str, Any] = {"type": lambda text: _seconds(text, zero=True)}
+FILLED = _typed("some text", str, str.strip)
+SECONDS = _typed("a positive number of seconds", float, lambda seconds: 0 < seconds < math.inf)
+_WAIT = _typed("a number of seconds, 0 or more", float, lambda seconds: 0 <= seconds < math.inf)
+_NUMBER = _typed("a number", float, math.isfinite)
+_OBJECT = _typed("""JSON such as '{"key": 1}'""", json.loads, lambda value: type(value) is dict)
+_NAME_OR_OBJECT = {"type": lambda text: _OBJECT["type"](text) if text.strip()[:1] == "{" else text}
+_NAMES = _typed("names such as text,audio", lambda text: text.replace(",", " ").split(), bool)
+_IS_SEPARATOR = re.compile(r'tab|\\t|none|[^"\r\n]').fullmatch
+_SEPARATOR = _typed("one character, tab or none", str, _IS_SEPARATOR)
+_ENCODING = _typed("a name such as cp1251", str, "a".encode)
+_REPEATED = {"action": "append"}
+_MODALITIES = _NAMES | {"action": "extend"}
 
 _PROMPTS: list[Flag] = [
     ("-p --prompt", "TEXT", "a prompt; may be repeated", FILLED | _REPEATED | {"dest": "texts"}),
     ("--txt-prompts", "FILE", "a file with a prompt on each line, whatever its name", _REPEATED),
+]
+# Each of these sets the field of `ReadOptions` that has its name.
+READING: list[Flag] = [
     ("--prompt-column", "NAME", "the column or key that holds the prompt, or its number", FILLED),
     ("--no-header", None, "a table's first row is a prompt, and not the columns' names", {}),
     ("--separator", "CHAR", "between a table's cells, such as ';', or tab, or none", _SEPARATOR),
     ("--no-quoting", None, "a table's quotation marks are all part of its text", {}),
     ("--sheet", "NAME", "the sheet of an .xlsx file", FILLED),
     ("--encoding", "NAME", "of the text files, such as cp1251, if it cannot be told", _ENCODING),
+]
+_SELECTING: list[Flag] = [
     ("--skip-invalid", None, "report the bad lines, and go on without them", {}),
     ("--limit", "N", "run only the first N prompts", whole(1)),
     ("--num-prompts", "N", "as --limit; a lone -p is repeated N times", whole(1, 10**7)),
@@ -149,11 +101,11 @@ PIPELINE: dict[str, list[Flag]] = {
         ("--model", "MODEL", "the model of the stages that name none", {}),
         ("--stage-configs-path", "YAML", "the pipeline file; PIPELINE is then a model", {}),
         ("--dtype", "DTYPE", "such as bfloat16", {}),
-        ("--quantization-config", "CONFIG", "such as int8, or JSON", {"type": _name_or_object}),
+        ("--quantization-config", "CONFIG", "such as int8, or JSON", _NAME_OR_OBJECT),
         ("--cache-backend", "NAME", "for diffusion: cache_dit or tea_cache", {}),
         ("--cache-config", "JSON", "that cache's settings", _OBJECT),
         ("--lora-path", "DIR", "a LoRA adapter that applies from the start", FILLED),
-        ("--lora-scale --static-lora-scale", "X", "its weight (1)", {"type": _number}),
+        ("--lora-scale --static-lora-scale", "X", "its weight (1)", _NUMBER),
         ("--init-timeout", "S", "for the whole start, downloads aside (300)", SECONDS),
         ("--stage-init-timeout", "S", "for one stage's loading", SECONDS),
         ("--batch-timeout", "S", "caps each stage's batch_wait_ms", _WAIT),
@@ -181,4 +133,4 @@ _OTHER: list[Flag] = [
     ("-h --help", None, "show this text", {}),
     ("--version", None, "show the version", {}),
 ]
-RUN = {"prompts": _PROMPTS, "results": _RESULTS, **PIPELINE, "other": _OTHER}
+RUN = {"prompts": _PROMPTS + READING + _SELECTING, "results": _RESULTS, **PIPELINE, "other": _OTHER}

@@ -1,10 +1,10 @@
-"""The `omni-run` command: its one boundary between errors and exit statuses."""
+"""The `omni-run` command: picks the subcommand, and turns errors into exit statuses."""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from orchestrator.cli import arguments
 from orchestrator.cli.console import Console, open_console
@@ -12,12 +12,12 @@ from orchestrator.cli.interrupts import INTERRUPTED, Interrupts
 from orchestrator.errors import ConfigError, InvalidRequest, OmniError
 from orchestrator.redaction import redact, remember_secrets
 
-OK, FAILED, WRONG_CALL = 0, 1, 2
+OK, FAILED, USAGE_ERROR = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     remember_secrets()
-    if argv is None:  # The words are taken away, or an inline stage's argparse would read them.
+    if argv is None:  # Clear sys.argv, or an inline stage's own argparse would read our flags.
         argv, sys.argv[1:] = sys.argv[1:], []
     with open_console() as console:
         try:
@@ -25,46 +25,36 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             console.say("omni-run: interrupted")
             return INTERRUPTED
-        except OmniError as error:
+        except (OmniError, OSError) as error:
             console.say(f"omni-run: {error}")
-            return WRONG_CALL if isinstance(error, ConfigError | InvalidRequest) else FAILED
-        except OSError as error:
-            console.say(f"omni-run: {error}")
-            return FAILED
+            return USAGE_ERROR if isinstance(error, ConfigError | InvalidRequest) else FAILED
 
 
 def _dispatch(argv: Sequence[str], console: Console) -> int:
     """Each command imports what it needs, so that `--help` and a typo answer at once."""
-    if argv and argv[0] == "serve":  # This and a headless stage have their own answer to SIGTERM.
+    if argv and argv[0] == "serve":  # The server and headless stages handle SIGTERM themselves.
         from orchestrator.cli import serve
 
         return serve.main(argv[1:], console)
-    if isinstance(call := arguments.parse(argv), str):
-        console.result(call)
+    if isinstance(args := arguments.parse(argv), str):
+        console.result(args)
         return OK
-    if call.command == "headless":
+    if args.command == "headless":
         from orchestrator.api.headless import serve_stages
 
-        serve_stages(call.model, call.keywords, call.devices)
+        serve_stages(args.model, args.keywords, args.devices)
         return OK
     with Interrupts() as interrupts:
-        if call.command == "run":
+        if args.command == "run":
             from orchestrator.cli.run import run
 
-            return OK if run(call, console, interrupts) else FAILED
-        answer = _answer(call, console)
-        console.result(redact(answer) if call.command == "check" else answer)
+            return OK if run(args, console, interrupts) else FAILED
+        from orchestrator.cli import describe, new
+
+        if args.command == "new":
+            console.result(new.new(os.path.expanduser(args.files[0])))
+        elif args.command == "check":
+            console.result(redact(describe.check(args, console)))
+        else:
+            console.result(describe.schema() if args.command == "schema" else describe.bundled())
         return OK
-
-
-def _answer(call: arguments.Call, console: Console) -> str:
-    if call.command == "new":
-        from orchestrator.cli.new import new
-
-        assert call.output is not None
-        return new(Path(call.output).expanduser())
-    from orchestrator.cli import describe
-
-    if call.command == "check":
-        return describe.check(call, console)
-    return describe.schema() if call.command == "schema" else describe.bundled()

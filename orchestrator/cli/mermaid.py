@@ -10,20 +10,20 @@ from orchestrator.config.graph import Pipeline, StageSpec
 def flowchart(pipeline: Pipeline) -> str:
     lines = ['prompt(["prompt"])']
     for stage in pipeline.stages:
-        lines.append(f's{stage.stage_id}["{"<br>".join(map(_text, _caption(stage)))}"]')
+        lines.append(f's{stage.stage_id}["{"<br>".join(map(_escape, _caption(stage)))}"]')
     for stage in pipeline.stages:
-        label = _text(", ".join(manners(stage)))
+        label = _escape(", ".join(input_modes(stage)))
         arrow = ("-.->" if stage.when else "-->") + (f'|"{label}"|' if label else "")
         sources = [f"s{source}" for source in stage.engine_input_source] or ["prompt"]
         lines += [f"{source} {arrow} s{stage.stage_id}" for source in sources]
         if stage.final_output:
-            output = _text(stage.final_output_type or "output")
+            output = _escape(stage.final_output_type or "output")
             lines.append(f's{stage.stage_id} --> out{stage.stage_id}(["{output}"])')
     return "\n  ".join(["flowchart LR", *lines])
 
 
-def manners(stage: StageSpec) -> list[str]:
-    """How the stage takes its input, where that is not simply whole and once."""
+def input_modes(stage: StageSpec) -> list[str]:
+    """Labels for how the stage takes its input, unless it takes it whole and once."""
     applies = {
         "streamed": stage.async_chunk,
         "for each item": stage.for_each,
@@ -33,17 +33,17 @@ def manners(stage: StageSpec) -> list[str]:
     return list(filter(applies.get, applies))
 
 
-def kind(stage: StageSpec) -> str:
+def stage_type_label(stage: StageSpec) -> str:
     return "no engine" if stage.no_engine else stage.stage_type.text
 
 
 def _caption(stage: StageSpec) -> list[str]:
     counts = {"replicas": stage.runtime.num_replicas, "ranks": stage.runtime.group_size}
     sizes = ", ".join(f"{count} {unit}" for unit, count in counts.items() if count > 1)
-    return [f"{stage.stage_id} {stage.name}", kind(stage), *filter(None, [sizes])]
+    return [f"{stage.stage_id} {stage.name}", stage_type_label(stage), *filter(None, [sizes])]
 
 
-def _text(text: str) -> str:
+def _escape(text: str) -> str:
     """A label is HTML and Markdown to Mermaid, so all but the plainest signs become entities."""
     return re.sub(
         r"[^\w .,:/-]|:(?=fa-)|\b_+|_+\b", lambda m: "".join(f"#{ord(c)};" for c in m[0]), text

@@ -1,4 +1,4 @@
-"""`omni-run new`: a small pipeline that works, with its stages and their tests, to change."""
+"""`omni-run new`: writes a small working pipeline, with its stages and tests, to start from."""
 
 from __future__ import annotations
 
@@ -92,7 +92,7 @@ def new(folder: str | os.PathLike[str]) -> str:
 
 
 def _write(folder: Path, texts: dict[str, str]) -> None:
-    """All or none, so that the same command can be given again."""
+    """Write all the files or none, so that the same command can be given again."""
     written = []
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What a run says of itself on the screen when it ends."""
+"""The table of stages and the counts of prompts that are printed at the end of a run."""
 
 from __future__ import annotations
 

@@ -247,7 +247,7 @@ def test_a_json_list_is_cut_rightly_wherever_a_block_ends(tmp_path, monkeypatch)
     rows = [{"prompt": 'a\\"]}', "k": [1, {"b": "\\"}]}, "é\n", {"prompt": 12345}]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     for size in range(1, 8):
-        monkeypatch.setattr("orchestrator.batch.prompts.json_scanner.BLOCK", size)
+        monkeypatch.setattr("orchestrator.batch.prompts.json_scanner.BLOCK_SIZE", size)
         assert shown(tmp_path / "a.json") == ['a\\"]}', "é\n", 12345]
 
 

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from orchestrator.batch.report import write_report
-from orchestrator.batch.report.survey import Limits
+from orchestrator.batch.report.scan import ReportLimits
 from support.report import failure, line, make_folder
 
 
@@ -24,7 +24,7 @@ def read(page):
 def test_past_the_first_rows_a_flood_of_failures_does_not_hide_a_rare_one(tmp_path):
     errors = {n: failure("worker_died") for n in range(5, 900)} | {950: failure("timeout", 1)}
     folder = make_folder(tmp_path, (line(n, error=errors.get(n)) for n in range(1000)))
-    rows, run = read(write_report(folder, Limits(rows=10, failures=30)))
+    rows, run = read(write_report(folder, ReportLimits(rows=10, failures=30)))
     assert [row["index"] for row in rows] == [*range(35), 950]
     assert (run["ok"], run["failed"], run["first"]) == (104, 896, 10)
     assert run["failures"] == [
@@ -35,7 +35,7 @@ def test_past_the_first_rows_a_flood_of_failures_does_not_hide_a_rare_one(tmp_pa
 
 def test_long_texts_are_cut_before_rows_are_dropped_and_short_ones_stay_whole(tmp_path):
     folder = make_folder(tmp_path, (line(n, "short", "x" * 5000) for n in range(100)))
-    rows, _ = read(write_report(folder, Limits(text_bytes=100 * 1005)))
+    rows, _ = read(write_report(folder, ReportLimits(text_bytes=100 * 1005)))
     assert len(rows) == 100
     assert rows[-1]["prompt"] == [{"text": "short"}]
     assert rows[-1]["outputs"] == [{"text": "x" * 1000, "cut": 4000, "stage": 0}]
@@ -44,7 +44,7 @@ def test_long_texts_are_cut_before_rows_are_dropped_and_short_ones_stay_whole(tm
 def test_the_page_has_a_size_limit_and_still_lists_some_of_each_failure(tmp_path):
     errors = {n: failure("stage_error") for n in range(200, 399)} | {399: failure("timeout")}
     folder = make_folder(tmp_path, (line(n, "<" * 999, error=errors.get(n)) for n in range(400)))
-    page = write_report(folder, Limits(page_bytes=400_000, rare=2))
+    page = write_report(folder, ReportLimits(page_bytes=400_000, rare=2))
     rows, run = read(page)
     assert page.stat().st_size < 450_000
     assert run["first"] == 50  # Of 6 kB each once escaped, in three quarters of the page.
@@ -64,7 +64,7 @@ def test_the_charts_sample_the_whole_run_and_leave_failures_out(tmp_path):
     latency = read(write_report(folder))[1]["latency"]
     assert (latency["p50"], latency["p95"], latency["high"]) == (1999.5, 3799, 3999)
     assert latency["counts"] == [125] * 32
-    run = read(write_report(folder, Limits(rows=10, timed=500)))[1]
+    run = read(write_report(folder, ReportLimits(rows=10, timed=500)))[1]
     assert 400 < run["timed"] < 600
     assert run["latency"]["p50"] == pytest.approx(2000, rel=0.15)
 
@@ -75,7 +75,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path):
         lines = (line(n, error=failure("timeout") if n % 2 else None) for n in range(count))
         folder = make_folder(tmp_path / str(count), lines)
         tracemalloc.start()
-        write_report(folder, Limits(rows=100, failures=100, timed=100))
+        write_report(folder, ReportLimits(rows=100, failures=100, timed=100))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 30_000

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from orchestrator.batch.report import write_report
-from orchestrator.batch.report.survey import Limits
+from orchestrator.batch.report.scan import ReportLimits
 from support import report as report_support
 from support import stage
 from support.browser import browser, expect, page  # noqa: F401
@@ -251,7 +251,7 @@ def test_the_page_says_what_it_leaves_out(page, tmp_path):
         line(n, error=failure("aborted", None)) for n in (2, 3, 4)
     ]
     folder = make_folder(tmp_path, lines, summary={"prompts": 10, "skipped_lines": 1})
-    page.goto(write_report(folder, Limits(rows=1, failures=2, row_characters=511)).as_uri())
+    page.goto(write_report(folder, ReportLimits(rows=1, failures=2, row_characters=511)).as_uri())
     assert tiles(page) == {"Prompts": "10", "Succeeded": "1", "Failed": "3", "Not run": "6"}
     notices = ["stopped early", "2 of the 3 failures", "left out 1 line of"]
     expect(page.locator(".notice")).to_contain_text(notices)

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from orchestrator.api.options import Options
-from orchestrator.batch.output.files import write_whole
+from orchestrator.batch.output.files import write_atomically
 from orchestrator.batch.output.inputs import digest_inputs
 from orchestrator.batch.output.manifest import Manifest
 from orchestrator.batch.prompts import Prompt, read_prompts
@@ -310,14 +310,14 @@ def test_results_follow_their_media_files_when_others_come_and_go(pictures):
 @pytest.mark.parametrize("writes", [3, 6, 9, 12])
 def test_no_result_is_lost_or_mixed_up_if_renumbering_is_cut_off(pictures, monkeypatch, writes):
     def write_some(*arguments, left=iter(range(writes, 0, -1))):  # noqa: B008
-        write_whole(*arguments)
+        write_atomically(*arguments)
         if next(left) == 1:
             raise OSError(28, "No space left on device")
 
     os.remove("in/9.png")
     Image.new("RGB", (1, 1)).save("in/1.png")
     with monkeypatch.context() as patch:
-        patch.setattr("orchestrator.batch.output.renumbering.write_whole", write_some)
+        patch.setattr("orchestrator.batch.output.renumbering.write_atomically", write_some)
         assert "No space left" in run_here(*pictures, status=1).stderr
     calls()
     run_here(*pictures)

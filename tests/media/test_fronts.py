@@ -13,8 +13,7 @@ from PIL import Image
 
 from orchestrator import Audio, InvalidRequest, Omni, decode_media
 from orchestrator.api.options import Options
-from orchestrator.batch.prompts import read_prompts
-from orchestrator.cli.flags import Hints
+from orchestrator.batch.prompts import ReadOptions, read_prompts
 from orchestrator.media.admission import read_by_any, stage_input_media
 from support import STAGE_FOLDER
 from support.cli import results, run_here
@@ -170,7 +169,7 @@ def test_an_upload_is_read_for_what_it_holds(server):
 
 
 def read(*paths, **hints):
-    with read_prompts(list(map(str, paths)), hints=Hints(**hints)) as prompts:
+    with read_prompts(list(map(str, paths)), options=ReadOptions(**hints)) as prompts:
         return [prompt.value for _, prompt in prompts.first(prompts.count)]
 
 

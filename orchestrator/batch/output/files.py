@@ -16,11 +16,11 @@ from orchestrator.errors import ConfigError
 
 T = TypeVar("T")
 
-RESULTS, MANIFEST, REPORT = "results.jsonl", "run.json", "report.html"
+RESULTS, MANIFEST, REPORT, STATS = "results.jsonl", "run.json", "report.html", "stats"
 PARTIAL, _LOCK = ".omni-run.partial", ".omni-run.lock"
 
 
-def write_whole(
+def write_atomically(
     target: Path, blocks: Iterable[bytes], before_rename: Callable[[], None] = lambda: None
 ) -> None:
     partial = target.with_name(PARTIAL)
@@ -36,7 +36,7 @@ def write_whole(
         raise
 
 
-def parse(text: bytes, shape: type[T]) -> T | None:
+def parse_or_none(text: bytes, shape: type[T]) -> T | None:
     """None if the JSON is torn, or is not of that shape."""
     try:
         try:

@@ -17,14 +17,21 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.batch.output import version1
-from orchestrator.batch.output.files import MANIFEST, PARTIAL, REPORT, RESULTS, locked, write_whole
+from orchestrator.batch.output.files import (
+    MANIFEST,
+    PARTIAL,
+    REPORT,
+    RESULTS,
+    STATS,
+    locked,
+    write_atomically,
+)
 from orchestrator.batch.output.inputs import digest_inputs
-from orchestrator.batch.output.journal import Journal, finished_index
 from orchestrator.batch.output.manifest import Manifest, read_stored
 from orchestrator.batch.output.renumbering import Renumbering
-from orchestrator.batch.output.results import MEDIA_PATH, Result
-from orchestrator.batch.prompts import Prompt, Prompts
-from orchestrator.cli.arguments import STATS
+from orchestrator.batch.output.results import MEDIA_PATH, PromptResult
+from orchestrator.batch.output.results_file import ResultsFile, finished_index
+from orchestrator.batch.prompts import Prompt, PromptSpool
 from orchestrator.config.fingerprint import listed
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.media.encoding import FORMATS
@@ -35,11 +42,11 @@ _CURE = "Name another folder, or replace them with --overwrite."
 class OutputFolder:
     """`claim` checks and locks the folder; nothing in it changes before `begin`."""
 
-    def __init__(self, manifest: Manifest, prompts: Prompts, *, keep_results: bool) -> None:
+    def __init__(self, manifest: Manifest, prompts: PromptSpool, *, keep_results: bool) -> None:
         self.path: Path | None = None
         self.kept = 0  # Finished prompts of an earlier run.
         self.manifest = manifest
-        self.journal = Journal(manifest.count)
+        self.results_file = ResultsFile(manifest.count)
         self._prompts = prompts
         self._keep_results = keep_results
         self._figures: tuple[dict[str, Any], ...] = ()  # Of `run.json`, once the run has ended.
@@ -83,7 +90,7 @@ class OutputFolder:
         if self._renumbering is not None:
             self._renumbering.move([*_media_in(path)])
         if self.kept:
-            self.journal.put_in_order(path / RESULTS)
+            self.results_file.sort_into(path / RESULTS)
         else:
             (path / RESULTS).unlink(missing_ok=True)
         for file in filter(self._is_stale, _media_in(path)):
@@ -95,37 +102,37 @@ class OutputFolder:
                     (path / kind).rmdir()
         if self._overwriting:
             _clear_stats(path / STATS, in_use=logging_stats)
-        write_whole(path / MANIFEST, [self.manifest.encode()])
-        self.journal.put_in_order(path / RESULTS)
+        write_atomically(path / MANIFEST, [self.manifest.encode()])
+        self.results_file.sort_into(path / RESULTS)
 
-    def add(self, results: Sequence[Result]) -> None:
+    def add(self, results: Sequence[PromptResult]) -> None:
         # Before any result that depends on it.
         if self.path is not None and results and (self._catch_up() | self.manifest.add_edits()):
-            write_whole(self.path / MANIFEST, [self.manifest.encode()])
+            write_atomically(self.path / MANIFEST, [self.manifest.encode()])
         for name, data in (each for result in results for each in result.files.items()):
             if (path := self.path) is None:
                 self._take(path := _new_folder())
                 self.begin()
             (path / name).parent.mkdir(exist_ok=True)
-            write_whole(path / name, [data])
-        self.journal.append(results)
+            write_atomically(path / name, [data])
+        self.results_file.append(results)
 
     def finish(self, summary: dict[str, Any], machine: dict[str, Any]) -> None:
         if self.path is not None:
-            self.journal.put_in_order(self.path / RESULTS)
+            self.results_file.sort_into(self.path / RESULTS)
             self._figures = summary, machine
             self.manifest.add_edits(at_end=True)
-            write_whole(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
+            write_atomically(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
 
     def note_last_writes(self) -> None:
         """Once the stages have closed: what they have written must not block a resume."""
         if self.path is not None and self._figures:
             self.manifest.catch_up(accept=False)
             self.manifest.add_unreported_writes()
-            write_whole(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
+            write_atomically(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
 
     def close(self) -> None:
-        self.journal.close()
+        self.results_file.close()
         self._lock.close()
         if self._made and self.path is not None:
             with suppress(OSError):  # It is empty only if the pipeline never started.
@@ -140,7 +147,7 @@ class OutputFolder:
         if self.manifest.needs_renumbering:
             self._renumber(path)
         elif (path / RESULTS).exists():
-            self.kept = self.journal.adopt(path / RESULTS)
+            self.kept = self.results_file.adopt(path / RESULTS)
         if self.manifest.resumed_from_version1:
             self._upgrade_results(path)
         elif self.manifest.prompts_name_files:
@@ -156,16 +163,18 @@ class OutputFolder:
                 f"{path} holds results for {listed(found.removed)}, no longer among the prompts. "
                 "Drop those and keep the others with --keep-results, or name another folder."
             )
-        self.journal.append(results := found.results())
+        self.results_file.append(results := found.results())
         self.kept = len(results)
 
-    def _finished(self, journal: Journal) -> Iterator[tuple[int, Prompt]]:
-        return self._prompts.first(self.manifest.count, skip=lambda index: not journal.has(index))
+    def _finished(self, results_file: ResultsFile) -> Iterator[tuple[int, Prompt]]:
+        return self._prompts.first(
+            self.manifest.count, skip=lambda index: not results_file.has(index)
+        )
 
     def _upgrade_results(self, path: Path) -> None:
         """The new lines wait in a temporary file, until `begin` puts them in place."""
-        with closing(self.journal) as old:
-            self.journal, self.kept = Journal(self.manifest.count), 0
+        with closing(self.results_file) as old:
+            self.results_file, self.kept = ResultsFile(self.manifest.count), 0
             for index, prompt in self._finished(old):
                 if name := version1.other_media_file(old.line(index), prompt):
                     if self._keep_results:
@@ -177,13 +186,13 @@ class OutputFolder:
                     )
                 line = version1.upgrade_line(old.line(index), prompt)
                 if finished_index(line, path) == index:
-                    self.journal.append([Result(index, line)])
+                    self.results_file.append([PromptResult(index, line)])
                     self.kept += 1
 
     def _forget_changed_inputs(self) -> None:
-        for index, prompt in self._finished(self.journal):
-            if (inputs := digest_inputs(prompt)) and inputs != self.journal.inputs(index):
-                self.journal.forget(index)
+        for index, prompt in self._finished(self.results_file):
+            if (inputs := digest_inputs(prompt)) and inputs != self.results_file.inputs(index):
+                self.results_file.forget(index)
                 self.kept -= 1
 
     @property
@@ -208,15 +217,15 @@ class OutputFolder:
             logging.getLogger("omni_run").warning(notice, listed(changed))
 
     def _renew_journal(self) -> None:
-        self.journal.close()
-        self.journal = Journal(self.manifest.count)
+        self.results_file.close()
+        self.results_file = ResultsFile(self.manifest.count)
 
     def _is_stale(self, file: Path) -> bool:
         """Media that no kept line names. In a folder that was not ours, there is none."""
         index = int(file.stem.partition("-")[0])
         if self._overwriting or not self.manifest.resumed:
             return self._overwriting
-        return index < self.manifest.count and not self.journal.has(index)
+        return index < self.manifest.count and not self.results_file.has(index)
 
 
 def _media_in(folder: Path) -> Iterator[Path]:

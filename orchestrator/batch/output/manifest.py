@@ -14,11 +14,10 @@ from typing import Any
 import msgspec
 
 from orchestrator.batch.output import version1
-from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS, parse
+from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS, STATS, parse_or_none
 from orchestrator.batch.output.inputs import lone_media_file, without_folders
 from orchestrator.batch.output.results import MEDIA_PATH
-from orchestrator.batch.prompts import Prompts
-from orchestrator.cli.arguments import STATS
+from orchestrator.batch.prompts import PromptSpool
 from orchestrator.config.contents import is_inside, project_name
 from orchestrator.config.fingerprint import Dependencies, StageFingerprint, listed, project_folder
 from orchestrator.config.graph import Pipeline
@@ -53,7 +52,7 @@ class _Stored(msgspec.Struct, frozen=True):
 
 class Manifest:
     def __init__(
-        self, pipeline: Pipeline, modalities: list[str] | None, prompts: Prompts, count: int
+        self, pipeline: Pipeline, modalities: list[str] | None, prompts: PromptSpool, count: int
     ) -> None:
         self.count = count  # The folder is for this many of the prompts, from the first on.
         self.output: Path | None = None
@@ -87,7 +86,7 @@ class Manifest:
     def resume(self, stored: bytes) -> str | None:
         """Go on from a folder's `run.json`, or say why its results are another run's.
 
-        Prompts added at the end are no difference, and nor is a lower `--limit`, or any change
+        PromptSpool added at the end are no difference, and nor is a lower `--limit`, or any change
         to a list of media files. Whether results can be kept in spite of `changed_sources` is the
         caller's to decide.
         """
@@ -253,5 +252,5 @@ class Manifest:
 
 
 def read_stored(stored: bytes) -> _Stored | None:
-    found = parse(stored, _Stored)
+    found = parse_or_none(stored, _Stored)
     return found if found and found.format_version in (1, FORMAT_VERSION) else None

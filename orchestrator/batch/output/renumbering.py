@@ -12,17 +12,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.batch.output.files import RESULTS, write_whole
+from orchestrator.batch.output.files import RESULTS, write_atomically
 from orchestrator.batch.output.inputs import digest_inputs, lone_media_file
-from orchestrator.batch.output.journal import finished_index
-from orchestrator.batch.output.results import MEDIA_PATH, Result, encode_line
-from orchestrator.batch.prompts import Prompt, Prompts
+from orchestrator.batch.output.results import MEDIA_PATH, PromptResult, encode_line
+from orchestrator.batch.output.results_file import finished_index
+from orchestrator.batch.prompts import Prompt, PromptSpool
 
 
 class Renumbering:
     """Pairs a folder's finished results with the prompts, and changes nothing before `move`."""
 
-    def __init__(self, folder: Path, prompts: Prompts) -> None:
+    def __init__(self, folder: Path, prompts: PromptSpool) -> None:
         self.removed: list[str] = []  # The files that have a result and are no longer prompts.
         self._folder = folder
         self._rows: dict[int, dict[str, Any]] = {}  # As they are on disk, by their new index.
@@ -37,9 +37,9 @@ class Renumbering:
             elif name not in names:
                 self.removed.append(str(name))
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[PromptResult]:
         """The lines as they will be after `move`."""
-        return [Result(n, encode_line(_renumbered(row, n))) for n, row in self._rows.items()]
+        return [PromptResult(n, encode_line(_renumbered(row, n))) for n, row in self._rows.items()]
 
     def move(self, media: list[Path]) -> None:
         """Rewrite the lines, and leave only their files of all the folder's `media`.
@@ -54,8 +54,8 @@ class Renumbering:
                 for old, new in zip(
                     row.get("files", ()), moved[index].get("files", ()), strict=True
                 ):
-                    write_whole(self._folder / new, [(self._folder / old).read_bytes()])
-            write_whole(self._folder / RESULTS, map(encode_line, moved.values()))
+                    write_atomically(self._folder / new, [(self._folder / old).read_bytes()])
+            write_atomically(self._folder / RESULTS, map(encode_line, moved.values()))
             for file in media:
                 file.unlink()
             media = [self._folder / name for row in moved.values() for name in row.get("files", ())]

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.api.outputs import OmniRequestOutput, metrics_of
-from orchestrator.batch.output.files import parse
+from orchestrator.batch.output.files import parse_or_none
 from orchestrator.batch.prompts import Prompt
 from orchestrator.media.encoding import FORMATS
 from orchestrator.redaction import redact, redact_result
@@ -29,7 +29,7 @@ _dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", "
 _dump_fast = msgspec.json.Encoder().encode
 
 
-class Result(msgspec.Struct):
+class PromptResult(msgspec.Struct):
     index: int
     line: bytes = b""
     entries: list[dict[str, Any]] = []
@@ -43,14 +43,14 @@ class _Outputs(msgspec.Struct):
 
 
 def read_entries(line: bytes) -> list[dict[str, Any]]:
-    return (parse(line, _Outputs) or _Outputs([])).outputs
+    return (parse_or_none(line, _Outputs) or _Outputs([])).outputs
 
 
 def build_result(
     index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput], inputs: str | None = None
-) -> Result:
+) -> PromptResult:
     """`inputs` is the digest of the files that the prompt names."""
-    result, saver = Result(index), _Saver(index)
+    result, saver = PromptResult(index), _Saver(index)
     for out in outputs:
         if out.error is not None:
             result.error = _error(out.error.code, out.error.message, out.error.stage_id)

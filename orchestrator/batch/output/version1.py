@@ -15,7 +15,7 @@ from typing import Any
 
 from orchestrator.batch.output.inputs import digest_inputs, lone_media_file
 from orchestrator.batch.output.results import MEDIA_PATH, encode_line
-from orchestrator.batch.prompts import Prompt, Prompts
+from orchestrator.batch.prompts import Prompt, PromptSpool
 from orchestrator.batch.prompts.datasets import instruction_input
 from orchestrator.batch.prompts.rows import canonical
 from orchestrator.config.fingerprint import PLACEMENT_ARGUMENTS
@@ -64,11 +64,11 @@ def changes(
     return ["an interpolated value, or where a file lies"], variables
 
 
-def has_same_prompts(digest: str, prompts: Prompts, count: int) -> bool:
+def has_same_prompts(digest: str, prompts: PromptSpool, count: int) -> bool:
     return any(prompts.digest(count, rewrite) == digest for rewrite in (bytes, _without_input))
 
 
-def may_read_differently(prompts: Prompts, count: int) -> bool:
+def may_read_differently(prompts: PromptSpool, count: int) -> bool:
     """Whether any prompt is a chat or has media. Then an edit can't be told from a new reading."""
     return any(
         prompt.follow_ups or not {"messages", "multi_modal_data"}.isdisjoint(prompt.value)

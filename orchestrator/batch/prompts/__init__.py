@@ -5,8 +5,8 @@
 say what a row means, and `spool` keeps the prompts that passed.
 """
 
-from orchestrator.batch.prompts.base import Prompt
-from orchestrator.batch.prompts.spool import Prompts, read_prompts
+from orchestrator.batch.prompts.base import Prompt, ReadOptions
+from orchestrator.batch.prompts.spool import PromptSpool, read_prompts
 from orchestrator.batch.prompts.values import check_modalities
 
-__all__ = ["Prompt", "Prompts", "check_modalities", "read_prompts"]
+__all__ = ["Prompt", "PromptSpool", "ReadOptions", "check_modalities", "read_prompts"]

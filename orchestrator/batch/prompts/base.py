@@ -8,13 +8,22 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.cli.flags import Hints
-
 MAX_PROMPT = 16 * 2**20  # Characters, as is the next.
 MAX_LINE = 64 * 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 4_000_000
-CONTENT = ("prompt", "messages", "prompt_token_ids", "multi_modal_data")
+INPUT_KEYS = ("prompt", "messages", "prompt_token_ids", "multi_modal_data")
+
+
+class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How to read the prompt files. Each field is named after its flag, such as `--no-header`."""
+
+    prompt_column: str | None = None
+    no_header: bool = False
+    separator: str | None = None
+    no_quoting: bool = False
+    sheet: str | None = None
+    encoding: str | None = None
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -33,37 +42,37 @@ class Prompt(msgspec.Struct, frozen=True):
             return [self.value["prompt"], *self.follow_ups]
         if "prompt" in self.value:
             return self.value["prompt"]
-        return {key: self.value[key] for key in CONTENT if key in self.value}
+        return {key: self.value[key] for key in INPUT_KEYS if key in self.value}
 
 
 class BadRow(Exception):
     """One row is wrong. Its reader knows where it is."""
 
 
-class Fault(msgspec.Struct, frozen=True):
+class BadLine(msgspec.Struct, frozen=True):
     line: int
     reason: str
 
 
-Found = Iterator[Prompt | Fault]
+ReadItems = Iterator[Prompt | BadLine]
 
 
-class Source(msgspec.Struct):
+class PromptSource(msgspec.Struct):
     name: str
     folder: str  # Where its media paths start from.
-    hints: Hints
-    heeded: set[str] = set()  # The hints that apply to its format.
+    options: ReadOptions
+    options_used: set[str] = set()  # The options that apply to its format.
 
     def notice(self, text: str) -> None:
         logging.getLogger("omni_run").warning("%s: %s", self.name, text)
 
 
-def plain(key: str) -> str:
+def normalize_name(key: str) -> str:
     """A column's name in our spelling: "Negative prompt:" is `negative_prompt`."""
     return "_".join(key.strip("\ufeff\u200b:* \t").lower().replace("-", " ").split())
 
 
-def listed(names: list[str]) -> str:
+def quoted_list(names: list[str]) -> str:
     shown = ", ".join(repr(name[:40]) for name in names[:12])
     return f"{shown}, ..." if len(names) > 12 else shown or "none"
 

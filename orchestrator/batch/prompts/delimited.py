@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
-from orchestrator.batch.prompts.base import MAX_PROMPT, BadRow, Found
+from orchestrator.batch.prompts.base import MAX_PROMPT, BadRow, ReadItems
 from orchestrator.batch.prompts.rows import USUAL_COLUMNS, canonical
-from orchestrator.batch.prompts.tables import HEAD, Row, find_header, read_table
+from orchestrator.batch.prompts.tables import HEADER_ROWS, TableRow, find_header, read_table
 from orchestrator.batch.prompts.text import Lines, TextFile, check_decoded
 from orchestrator.errors import ConfigError
 
@@ -47,11 +47,11 @@ def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
 
     Excel saves a table as .txt too, but only with tabs.
     """
-    hints = file.source.hints
-    if hints.separator is not None:
+    options = file.source.options
+    if options.separator is not None:
         return True
-    doubtful = called_text and hints.prompt_column is None
-    wanted = canonical(hints.prompt_column or "prompt")
+    doubtful = called_text and options.prompt_column is None
+    wanted = canonical(options.prompt_column or "prompt")
     for position, line in enumerate(file.head(5)):
         for separator in "\t" if doubtful else _SEPARATORS:
             names = {canonical(cell.strip(' "')) for cell in line[:4096].split(separator)}
@@ -63,29 +63,29 @@ def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
     return False
 
 
-def read_delimited(file: TextFile, *, tabs_first: bool = False) -> Found:
-    file.source.heeded |= {"separator", "no_quoting"}
+def read_delimited(file: TextFile, *, tabs_first: bool = False) -> ReadItems:
+    file.source.options_used |= {"separator", "no_quoting"}
     dialect = _dialect(file, tabs_first)
-    head = list(islice(_Splitter(file, dialect), HEAD))
+    head = list(islice(_Splitter(file, dialect), HEADER_ROWS))
     return read_table(head, _Splitter(file, dialect), file.source)
 
 
 def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
-    hints = file.source.hints
-    dialect = _Dialect(_NONE, quoting=not hints.no_quoting)
+    options = file.source.options
+    dialect = _Dialect(_NONE, quoting=not options.no_quoting)
     separators = sorted(_SEPARATORS, key=lambda each: tabs_first and each != "\t")
-    if hints.separator is None and _is_markdown(file):
+    if options.separator is None and _is_markdown(file):
         return _Dialect("|", markdown=True)
     if declared := _DECLARED.fullmatch("".join(file.head(1))):
         dialect, separators = replace(dialect, first_line=2), [declared[1]]
-    if hints.separator is not None:
-        separators = [_WORDS.get(hints.separator, hints.separator)]
+    if options.separator is not None:
+        separators = [_WORDS.get(options.separator, options.separator)]
     heads = {
-        each: list(islice(_Splitter(file, replace(dialect, separator=each)), HEAD))
+        each: list(islice(_Splitter(file, replace(dialect, separator=each)), HEADER_ROWS))
         for each in separators
     }
-    separator, top = _choose(heads, hints.prompt_column, hints.no_header)
-    if hints.separator is not None:
+    separator, top = _choose(heads, options.prompt_column, options.no_header)
+    if options.separator is not None:
         separator = separators[0]
     elif len(top) < 2:
         separator = _NONE  # With one column, a comma in a line is part of its prompt.
@@ -98,7 +98,7 @@ def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
 
 
 def _choose(
-    heads: dict[str, list[Row]], column: str | None, no_header: bool
+    heads: dict[str, list[TableRow]], column: str | None, no_header: bool
 ) -> tuple[str, list[str]]:
     """The separator that gives the best header, or else the most regular rows; and such a row."""
     found = {} if no_header else {each: find_header(heads[each], column) for each in heads}
@@ -128,7 +128,7 @@ class _Splitter:
         blanks = "" if dialect.separator in "\t " else " *"
         self._closing = re.compile(f"{blanks}(?={re.escape(dialect.separator)}|$)")
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[TableRow]:
         """The rows that are not blank."""
         while (numbered := self._next_line()) is not None:
             number, line = numbered
@@ -140,10 +140,12 @@ class _Splitter:
                 for _, each in (numbered, *self._ahead):
                     check_decoded(each)
             except BadRow as problem:
-                yield Row(number, line.split(self._dialect.separator, HEAD), str(problem))
+                yield TableRow(
+                    number, line.split(self._dialect.separator, HEADER_ROWS), str(problem)
+                )
             else:
                 if any(map(str.strip, cells)):
-                    yield Row(number, cells)
+                    yield TableRow(number, cells)
 
     def writer_quotes(self) -> bool:
         """Many TSV files know no quoting. Those that do quote every cell that has a mark."""
@@ -180,7 +182,7 @@ class _Splitter:
             return needed + needless > bare
         return needed > bare
 
-    def _as_whole_rows(self, row: Row) -> list[list[str]]:
+    def _as_whole_rows(self, row: TableRow) -> list[list[str]]:
         """The cells of each line of a row, if it has several that would each do as a row."""
         lines = [line.split("\t") for line in "\t".join(row.cells).split("\n")]
         is_regular = {len(cells) for cells in lines} == {len(row.cells)}

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.batch.prompts.base import CONTENT, BadRow, Fault, Found, Source
+from orchestrator.batch.prompts.base import INPUT_KEYS, BadLine, BadRow, PromptSource, ReadItems
 from orchestrator.batch.prompts.json_scanner import Scanner
-from orchestrator.batch.prompts.rows import KNOWN, USUAL_COLUMNS, RowReader, canonical
+from orchestrator.batch.prompts.rows import KNOWN_KEYS, USUAL_COLUMNS, RowReader, canonical
 from orchestrator.batch.prompts.text import TextFile, check_decoded
 from orchestrator.batch.prompts.values import json_reason, parse_json
 from orchestrator.errors import ConfigError
@@ -24,13 +24,13 @@ def looks_like_json(file: TextFile) -> bool:
     return any(_LIKE_JSON.match(line[:4096] + line[4096:][-1:]) for line in file.head(5))
 
 
-def read_json(file: TextFile) -> Found:
-    rows = RowReader(file.source, file.source.hints.prompt_column)
+def read_json(file: TextFile) -> ReadItems:
+    rows = RowReader(file.source, file.source.options.prompt_column)
     for number, row in _document(file) if _is_document(file) else _lines(file):
         try:
-            yield Fault(number, str(row)) if isinstance(row, BadRow) else rows.read(row)
+            yield BadLine(number, str(row)) if isinstance(row, BadRow) else rows.read(row)
         except BadRow as problem:
-            yield Fault(number, str(problem))
+            yield BadLine(number, str(problem))
 
 
 def _is_document(file: TextFile) -> bool:
@@ -91,7 +91,7 @@ def _items(scanner: Scanner) -> _Rows:
             scanner.fail("a comma or ]")
 
 
-def _members(scanner: Scanner, source: Source) -> _Rows:
+def _members(scanner: Scanner, source: PromptSource) -> _Rows:
     """An object at the top: a list of prompts with details around it, or prompts itself."""
     line, wrapped = scanner.line, False
     members: dict[str, Any] = {}
@@ -118,19 +118,19 @@ def _members(scanner: Scanner, source: Source) -> _Rows:
         source.notice(f"only its list is read, and not {', '.join(members):.200}.")
 
 
-def _is_row(members: dict[str, Any], source: Source) -> bool:
-    wanted = canonical(source.hints.prompt_column or "prompt")
-    return not {*CONTENT, *USUAL_COLUMNS, wanted, "body"}.isdisjoint(map(canonical, members))
+def _is_row(members: dict[str, Any], source: PromptSource) -> bool:
+    wanted = canonical(source.options.prompt_column or "prompt")
+    return not {*INPUT_KEYS, *USUAL_COLUMNS, wanted, "body"}.isdisjoint(map(canonical, members))
 
 
-def _unfolded(members: dict[str, Any], source: Source) -> list[Any]:
+def _unfolded(members: dict[str, Any], source: PromptSource) -> list[Any]:
     """Rows from an object of columns, as pandas writes; of rows by id; or around one list."""
     if "turns" in members:  # One conversation, and not a column of prompts.
         return [members]
     values = list(members.values())
     if not _is_row(members, source):
         lists = [value for value in values if isinstance(value, list)]
-        if len(lists) == 1 and KNOWN.isdisjoint(map(canonical, members)):
+        if len(lists) == 1 and KNOWN_KEYS.isdisjoint(map(canonical, members)):
             return lists[0]
         if values and all(isinstance(row, dict) and _is_row(row, source) for row in values):
             return [{"id": key} | row for key, row in members.items()]

@@ -9,7 +9,7 @@ import re
 from typing import NoReturn, TextIO
 
 from orchestrator.batch.prompts.base import MAX_LINE
-from orchestrator.batch.prompts.text import BLOCK
+from orchestrator.batch.prompts.text import BLOCK_SIZE
 from orchestrator.errors import ConfigError
 
 _FILLED = re.compile(r"\S")
@@ -86,7 +86,7 @@ class Scanner:
         return found[0]
 
     def _next_block(self) -> bool:
-        self._block, self._at, self._start = self._text.read(BLOCK), 0, 0
+        self._block, self._at, self._start = self._text.read(BLOCK_SIZE), 0, 0
         return bool(self._block)
 
     def _refuse(self, reason: str) -> NoReturn:

@@ -14,13 +14,13 @@ import msgspec
 
 from orchestrator.batch.prompts import datasets
 from orchestrator.batch.prompts.base import (
-    CONTENT,
+    INPUT_KEYS,
     BadRow,
     Prompt,
-    Source,
+    PromptSource,
     check_length,
-    listed,
-    plain,
+    normalize_name,
+    quoted_list,
 )
 from orchestrator.batch.prompts.values import PARAMS, check_modalities, parameter, structured
 from orchestrator.media.files import split_time_range
@@ -48,7 +48,7 @@ _ALIASES = {
     **dict.fromkeys(("lora_path", "lora_request"), "lora"),
     "negativeprompt": "negative_prompt",
 }
-KNOWN = frozenset([*_SHAPES, *PARAMS, *MEDIA])
+KNOWN_KEYS = frozenset([*_SHAPES, *PARAMS, *MEDIA])
 _RECORDING_COLUMNS = frozenset(datasets.RECORDING_COLUMNS)
 _SAID = ("content", "tool_calls", "audio", "refusal")  # A message needs one of these.
 _ENVELOPE = ("custom_id", "method", "url", "body")
@@ -56,7 +56,7 @@ _ENVELOPE = ("custom_id", "method", "url", "body")
 
 @lru_cache(4096)
 def canonical(key: str) -> str:
-    name = plain(key)
+    name = normalize_name(key)
     return _ALIASES.get(name, name)
 
 
@@ -71,8 +71,8 @@ def usual_columns(names: Collection[str]) -> list[str]:
 class RowReader:
     """Reads the rows of one file. The first row that has a prompt settles which key holds it."""
 
-    def __init__(self, source: Source, column: str | None) -> None:
-        source.heeded.add("prompt_column")
+    def __init__(self, source: PromptSource, column: str | None) -> None:
+        source.options_used.add("prompt_column")
         self._source, self._column = source, column
         self._settled = column is not None
         self._mentioned = {"model", "stream", "user", "metadata"}
@@ -113,7 +113,7 @@ class RowReader:
                 known[key] = _shaped(key, value)
         if media:
             known["multi_modal_data"] = _joined(known.get("multi_modal_data", {}), media)
-        if not any(_filled(known.get(key)) for key in CONTENT):
+        if not any(_filled(known.get(key)) for key in INPUT_KEYS):
             raise BadRow(f"the prompt is empty. Fill in {self._column or 'prompt'!r}")
         if "lora" in known:
             params = self._adapter(known.pop("lora")) | params
@@ -128,7 +128,7 @@ class RowReader:
         for key, value in row.items():
             name = "prompt" if key == column else canonical(key)
             foreign = name in MEDIA and not isinstance(value, str | list | None)
-            if key != column and (name not in KNOWN or name == "prompt" or foreign):
+            if key != column and (name not in KNOWN_KEYS or name == "prompt" or foreign):
                 extra[key] = value
             elif name in known:
                 raise BadRow(f"{name!r} is given twice. Remove one")
@@ -141,7 +141,7 @@ class RowReader:
         if _RECORDING_COLUMNS.isdisjoint(map(canonical, row)):
             return None
         named = {canonical(key): value for key, value in row.items()}
-        wanted = self._source.hints.prompt_column and canonical(self._column or "")
+        wanted = self._source.options.prompt_column and canonical(self._column or "")
         if wanted and (wanted in _RECORDING_COLUMNS or datasets.is_transcript(wanted)):
             return None
         has_media = named.get("audio") or named.get("multi_modal_data")
@@ -149,7 +149,7 @@ class RowReader:
 
     def _question_key(self, row: dict[str, Any]) -> str | None:
         """The prompt's key beside a recording. Its transcript is the answer, and so no prompt."""
-        if self._source.hints.prompt_column is not None:
+        if self._source.options.prompt_column is not None:
             return self._prompt_key(row)
         keys = {canonical(key): key for key in row}
         names = [
@@ -164,7 +164,7 @@ class RowReader:
             self._settled = True
             return wanted
         keys = {canonical(key): key for key in row}
-        has_content = not keys.keys().isdisjoint(CONTENT)
+        has_content = not keys.keys().isdisjoint(INPUT_KEYS)
         usual = usual_columns(keys)
         if not self._settled and not has_content and len(usual) == 1:
             self._column = wanted = usual[0]
@@ -172,7 +172,7 @@ class RowReader:
         key = keys.get(canonical(wanted))
         if key is None and (self._column or not has_content):
             raise BadRow(
-                f"there is no {wanted!r} among its keys ({listed(list(row))}). "
+                f"there is no {wanted!r} among its keys ({quoted_list(list(row))}). "
                 "Add it, or name the right key with --prompt-column"
             )
         self._settled = True
@@ -265,7 +265,7 @@ class RowReader:
             }:
                 body["prompt"] = text
                 del body["messages"]
-        if idle := sorted(body.keys() - KNOWN - self._mentioned):
+        if idle := sorted(body.keys() - KNOWN_KEYS - self._mentioned):
             self._mentioned.update(idle)
             self._source.notice(f"no built-in stage reads {', '.join(idle)}; kept under extra.")
         rest = {key: value for key, value in line.items() if key not in _ENVELOPE}

@@ -11,12 +11,11 @@ import tempfile
 from contextlib import ExitStack
 from typing import BinaryIO
 
-from orchestrator.batch.prompts.base import Found, Prompt, Source
+from orchestrator.batch.prompts.base import Prompt, PromptSource, ReadItems, ReadOptions
 from orchestrator.batch.prompts.delimited import looks_like_table, read_delimited
 from orchestrator.batch.prompts.json_files import looks_like_json, read_json
 from orchestrator.batch.prompts.text import TextFile, read_text
 from orchestrator.batch.prompts.workbooks import read_workbook
-from orchestrator.cli.flags import Hints
 from orchestrator.config.document.reader import BYTE_ORDER_MARKS
 from orchestrator.errors import ConfigError
 
@@ -42,15 +41,17 @@ _FOREIGN = {
 }
 
 
-def open_source(name: str, hints: Hints, *, as_text: bool) -> tuple[Source, Found]:
+def open_source(
+    name: str, options: ReadOptions, *, as_text: bool
+) -> tuple[PromptSource, ReadItems]:
     if name == "-":
-        source = Source("standard input", os.getcwd(), hints)
+        source = PromptSource("standard input", os.getcwd(), options)
     else:
-        source = Source(name, os.path.dirname(os.path.abspath(name)), hints)
+        source = PromptSource(name, os.path.dirname(os.path.abspath(name)), options)
     return source, _read(name, source, as_text)
 
 
-def _read(name: str, source: Source, as_text: bool) -> Found:
+def _read(name: str, source: PromptSource, as_text: bool) -> ReadItems:
     suffix = os.path.splitext(name)[1].lower()
     try:
         if name != "-" and os.path.isdir(name) and not as_text:
@@ -82,19 +83,19 @@ def _stdin() -> BinaryIO:
     return sys.stdin.buffer
 
 
-def _rows(file: BinaryIO, source: Source, suffix: str) -> Found:
+def _rows(file: BinaryIO, source: PromptSource, suffix: str) -> ReadItems:
     start = file.read(32)
     for mark, problem in _FOREIGN.items():
         if start.startswith(mark):
             raise ConfigError(f"{source.name} is {problem}.")
     if start.startswith(_ZIP):
         return read_workbook(file, source)
-    hints = source.hints
-    if hints.separator is not None:
+    options = source.options
+    if options.separator is not None:
         suffix = ".csv"
     elif suffix in _WORKBOOKS:
         return read_workbook(file, source)
-    elif suffix in _SOURCE_CODE and hints.prompt_column is None:
+    elif suffix in _SOURCE_CODE and options.prompt_column is None:
         raise ConfigError(
             f"{source.name}: {suffix} files are not prompt files. Give text, JSON, a table or "
             "media; or --txt-prompts FILE to read each line as a prompt."
@@ -109,7 +110,7 @@ def _rows(file: BinaryIO, source: Source, suffix: str) -> Found:
     return read_text(text)
 
 
-def _read_folder(source: Source) -> Found:
+def _read_folder(source: PromptSource) -> ReadItems:
     names = sorted(name for name in os.listdir(source.name) if not name.startswith("."))
     skipped = []
     for name in names:

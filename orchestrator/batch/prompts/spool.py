@@ -13,14 +13,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from itertools import islice
 from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from orchestrator.batch.prompts.base import Fault, Prompt
-from orchestrator.cli.flags import Hints, spelled
+from orchestrator.batch.prompts.base import BadLine, Prompt, ReadOptions
 from orchestrator.errors import ConfigError, OmniError
 
 _FILES_SHOWN = 2
@@ -37,7 +35,7 @@ _NEEDS = {
 _encode = json.JSONEncoder().encode  # A folder's identity is a digest of exactly this spelling.
 
 
-class Prompts:
+class PromptSpool:
     def __init__(self, spool: BinaryIO) -> None:
         self._spool = spool
         self.count = 0
@@ -58,7 +56,7 @@ class Prompts:
     def first(
         self, count: int, skip: Callable[[int], bool] = lambda index: False
     ) -> Iterator[tuple[int, Prompt]]:
-        """Prompts with their indices. Those that are skipped are not even decoded."""
+        """PromptSpool with their indices. Those that are skipped are not even decoded."""
         self._spool.seek(0)
         for index, line in enumerate(islice(self._spool, count)):
             if not skip(index):
@@ -81,21 +79,21 @@ class Prompts:
 def read_prompts(
     files: Sequence[str],
     texts: Sequence[str] = (),
-    hints: Hints | None = None,
+    options: ReadOptions | None = None,
     *,
     text_files: Sequence[str] = (),
     skip_invalid: bool = False,
-) -> Iterator[Prompts]:
+) -> Iterator[PromptSpool]:
     """The files' prompts and then the texts. Raises `ConfigError` with the bad lines."""
-    hints = hints or Hints()
+    options = options or ReadOptions()
     if [*files, *text_files].count("-") > 1:
         raise ConfigError("Standard input can be read only once. Give - once.")
     spool = tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        prompts = Prompts(spool)
+        prompts = PromptSpool(spool)
         try:
             named = [(name, False) for name in files] + [(name, True) for name in text_files]
-            _add_files(prompts, named, hints, skip_invalid)
+            _add_files(prompts, named, options, skip_invalid)
             for text in texts:
                 prompts.add(Prompt(text))
             spool.flush()
@@ -110,13 +108,15 @@ def read_prompts(
             spool.close()
 
 
-def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, skip: bool) -> None:
-    heeded: set[str] = set()
+def _add_files(
+    prompts: PromptSpool, files: list[tuple[str, bool]], options: ReadOptions, skip: bool
+) -> None:
+    options_used: set[str] = set()
     reports: list[_Report] = []
     for name, as_text in files:
         from orchestrator.batch.prompts.sources import open_source  # `-p` needs no reader.
 
-        source, found = open_source(name, hints, as_text=as_text)
+        source, found = open_source(name, options, as_text=as_text)
         before, faults = prompts.count, _Faults(source.name)
         refusal = []
         try:
@@ -132,16 +132,16 @@ def _add_files(prompts: Prompts, files: list[tuple[str, bool]], hints: Hints, sk
         if lines := faults.lines() + refusal:
             reports.append(_Report(not refusal and prompts.count > before, source.name, lines))
         prompts.skipped += faults.count
-        heeded |= source.heeded
+        options_used |= source.options_used
     count = "bad line" if prompts.skipped == 1 else f"{prompts.skipped} bad lines"
     problems = _summary(reports)
     if not all(report.skippable for report in reports):
         raise ConfigError("\n".join(problems))
     if problems and not skip:
         raise ConfigError("\n".join([*problems, f"Mend the {count}, or give --skip-invalid."]))
-    for name, value in asdict(hints).items():
-        if value and name not in heeded:
-            raise ConfigError(f"{spelled(name)} needs {_NEEDS[name]}.")
+    for name, value in msgspec.structs.asdict(options).items():
+        if value and name not in options_used:
+            raise ConfigError(f"--{name.replace('_', '-')} needs {_NEEDS[name]}.")
     if problems:
         logging.getLogger("omni_run").warning("%s\nSkipped the %s.", "\n".join(problems), count)
 
@@ -170,7 +170,7 @@ class _Faults:
         self._unnamed = Counter[str | None]()
         self.count = 0
 
-    def add(self, fault: Fault) -> None:
+    def add(self, fault: BadLine) -> None:
         self.count += 1
         shown = fault.reason in self._runs or len(self._runs) < _REASONS_SHOWN
         reason = fault.reason if shown else None

@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
-from orchestrator.batch.prompts.base import CONTENT, BadRow, Fault, Found, Source, listed
+from orchestrator.batch.prompts.base import (
+    INPUT_KEYS,
+    BadLine,
+    BadRow,
+    PromptSource,
+    ReadItems,
+    quoted_list,
+)
 from orchestrator.batch.prompts.datasets import RECORDING_COLUMNS
 from orchestrator.batch.prompts.rows import (
-    KNOWN,
+    KNOWN_KEYS,
     MEDIA,
     USUAL_COLUMNS,
     RowReader,
@@ -21,13 +28,13 @@ from orchestrator.batch.prompts.rows import (
 from orchestrator.batch.prompts.values import PARAMS
 from orchestrator.errors import ConfigError
 
-HEAD = 50  # The header is among this many rows that are not blank.
+HEADER_ROWS = 50  # The header is among this many rows that are not blank.
 _CERTAIN, _LIKELY = 2, 1
 _MOST_TITLES = 5  # Rows such as "Author,Ann" that are as full as the header and touch it.
 _TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-\d., ]+)+")
 
 
-class Row(NamedTuple):
+class TableRow(NamedTuple):
     line: int
     cells: list[str]
     problem: str | None = None
@@ -42,8 +49,8 @@ class BrokenCell(str):
 
 
 @dataclass(frozen=True)
-class Header:
-    row: Row
+class HeaderCandidate:
+    row: TableRow
     rank: int  # How surely it is one: a column is called "prompt", or only "text" or the like.
     known: int
 
@@ -52,21 +59,21 @@ class Header:
         return self.rank, self.row.filled, -self.row.line
 
 
-def find_header(head: Sequence[Row], column: str | None) -> Header | None:
+def find_header(head: Sequence[TableRow], column: str | None) -> HeaderCandidate | None:
     """The first row that names the prompt's column, unless it is the title above a better one."""
-    best: Header | None = None
+    best: HeaderCandidate | None = None
     for position, row in enumerate(head):
         names = {canonical(cell) for cell in row.cells if len(cell) < 200}
-        known = len(names & KNOWN.union(USUAL_COLUMNS))
+        known = len(names & KNOWN_KEYS.union(USUAL_COLUMNS))
         apart = position in (1, 2) and _set_apart(head[position - 1], row, known)
         # A prompt may well be the word "text", so such a name counts only below a mere title.
         on_top = apart or all(above.filled < row.filled for above in head[:position])
         if column is None and known == 1 and _is_among_data(head, position):
             continue
         if canonical(column or "prompt") in names:
-            found = Header(row, _CERTAIN, known)
-        elif column is None and on_top and not names.isdisjoint(CONTENT + USUAL_COLUMNS + MEDIA):
-            found = Header(row, _LIKELY, known)
+            found = HeaderCandidate(row, _CERTAIN, known)
+        elif column is None and on_top and not names.isdisjoint(INPUT_KEYS + USUAL_COLUMNS + MEDIA):
+            found = HeaderCandidate(row, _LIKELY, known)
         else:
             continue
         if (
@@ -78,14 +85,14 @@ def find_header(head: Sequence[Row], column: str | None) -> Header | None:
     return best
 
 
-def _set_apart(above: Row, row: Row, known: int) -> bool:
-    """Whether a row of several cells, such as "Prompts, 2024", is a title to the next one."""
+def _set_apart(above: TableRow, row: TableRow, known: int) -> bool:
+    """Whether a row of several cells, such as "PromptSpool, 2024", is a title to the next one."""
     spaced = [any(cell.startswith(" ") for cell in each.cells[1:]) for each in (above, row)]
     sentence = spaced == [True, False] and row.filled > 1 and _names_prompt(row)
     return sentence or (known > 1 and row.line - above.line > 1)
 
 
-def _is_among_data(head: Sequence[Row], position: int) -> bool:
+def _is_among_data(head: Sequence[TableRow], position: int) -> bool:
     """Whether a row's "prompt" is a cell like those around it, as in a column of labels."""
     row, above = head[position], head[:position]
     if not above or row.filled < 2 or row.line - above[-1].line > 1:
@@ -96,11 +103,11 @@ def _is_among_data(head: Sequence[Row], position: int) -> bool:
     return position > _MOST_TITLES or any(map(_names_prompt, chain(above, others)))
 
 
-def _names_prompt(row: Row) -> bool:
+def _names_prompt(row: TableRow) -> bool:
     return any(canonical(cell[:200]) == "prompt" for cell in row.cells)
 
 
-def _supersedes(later: Header, first: Header, below: Sequence[Row]) -> bool:
+def _supersedes(later: HeaderCandidate, first: HeaderCandidate, below: Sequence[TableRow]) -> bool:
     fuller = (later.row.filled, later.known) > (first.row.filled, first.known)
     if later.rank == _CERTAIN:
         return fuller and (first.rank == _LIKELY or first.row.filled == 1)
@@ -109,13 +116,17 @@ def _supersedes(later: Header, first: Header, below: Sequence[Row]) -> bool:
 
 
 def read_table(
-    head: Sequence[Row], rows: Iterable[Row], source: Source, *, separated: bool = True
-) -> Found:
+    head: Sequence[TableRow],
+    rows: Iterable[TableRow],
+    source: PromptSource,
+    *,
+    separated: bool = True,
+) -> ReadItems:
     """`rows` are all those that are not blank, and `head` the first of them.
 
     Where cells are `separated` by a character, one beyond the header is part of another.
     """
-    source.heeded |= {"no_header", "prompt_column"}
+    source.options_used |= {"no_header", "prompt_column"}
     if not head:
         return
     header, names, column = _layout(head, source)
@@ -123,7 +134,7 @@ def read_table(
         rows_above = "the row above is" if above == 1 else f"the {above} rows above are"
         source.notice(f"the header is on line {header.line}, and {rows_above} left out.")
     if params := [name for name in names if name != column and canonical(name) in PARAMS]:
-        source.notice(f"these columns are sampling parameters: {listed(params)}.")
+        source.notice(f"these columns are sampling parameters: {quoted_list(params)}.")
     reader = RowReader(source, column)
     for row, following in pairwise(chain(rows, [None])):
         assert row is not None
@@ -135,18 +146,20 @@ def read_table(
                 raise BadRow("this looks like a row of totals. Remove it, or move it up")
             yield reader.read(_by_name(row, names, column, separated))
         except BadRow as problem:
-            yield Fault(row.line, str(problem))
+            yield BadLine(row.line, str(problem))
 
 
-def _is_total(row: Row) -> bool:
+def _is_total(row: TableRow) -> bool:
     return bool(_TOTALS.fullmatch("\t".join(filter(None, map(str.strip, row.cells)))))
 
 
-def _layout(head: Sequence[Row], source: Source) -> tuple[Row, list[str], str | None]:
+def _layout(
+    head: Sequence[TableRow], source: PromptSource
+) -> tuple[TableRow, list[str], str | None]:
     """The header, the columns' names, and the name of the prompt's column if there is one."""
-    wanted = source.hints.prompt_column
+    wanted = source.options.prompt_column
     number = int(wanted) if wanted and wanted.isdecimal() and len(wanted) < 6 else None
-    if source.hints.no_header:
+    if source.options.no_header:
         used = {n for row in head for n, cell in enumerate(row.cells, 1) if cell.strip()}
         if number is None and (wanted is not None or len(used) > 1):
             raise ConfigError(
@@ -154,7 +167,7 @@ def _layout(head: Sequence[Row], source: Source) -> tuple[Row, list[str], str | 
                 "as in --prompt-column 1, or --separator none if each line is one prompt."
             )
         width = max(len(row.cells) for row in head)
-        header, number = Row(0, [""] * width), min(used) if number is None else number
+        header, number = TableRow(0, [""] * width), min(used) if number is None else number
     elif number is None and (found := find_header(head, wanted)):
         header = found.row
     else:
@@ -167,9 +180,9 @@ def _layout(head: Sequence[Row], source: Source) -> tuple[Row, list[str], str | 
     return header, names, _prompt_column(header, names, source)
 
 
-def _names(header: Row, source: Source) -> list[str]:
+def _names(header: TableRow, source: PromptSource) -> list[str]:
     names: list[str] = []
-    effective = KNOWN | {canonical(source.hints.prompt_column or "prompt")}
+    effective = KNOWN_KEYS | {canonical(source.options.prompt_column or "prompt")}
     seen: set[str] = set()
     for position, name in enumerate(map(str.strip, header.cells), 1):
         if name and canonical(name) in seen:
@@ -183,13 +196,13 @@ def _names(header: Row, source: Source) -> list[str]:
     return names
 
 
-def _prompt_column(header: Row, names: list[str], source: Source) -> str | None:
-    wanted = source.hints.prompt_column
+def _prompt_column(header: TableRow, names: list[str], source: PromptSource) -> str | None:
+    wanted = source.options.prompt_column
     keys = {canonical(name): name for name in names if name}
     if (column := keys.get(canonical(wanted or "prompt"))) is not None:
         return column
     usual = [keys[name] for name in usual_columns(keys)]
-    if wanted is None and not keys.keys().isdisjoint(CONTENT if usual else CONTENT + MEDIA):
+    if wanted is None and not keys.keys().isdisjoint(INPUT_KEYS if usual else INPUT_KEYS + MEDIA):
         return None
     if wanted is None and len(usual) == 1:
         return usual[0]
@@ -197,16 +210,18 @@ def _prompt_column(header: Row, names: list[str], source: Source) -> str | None:
         return None  # Its rows will show whether it is a speech manifest.
     if header.problem:
         raise ConfigError(f"{source.name}:{header.line}: {header.problem}.")
-    if source.hints.no_header:
+    if source.options.no_header:
         raise ConfigError(f"{source.name} has no column {wanted}: it has {len(names)}.")
     raise ConfigError(
         f"{source.name}:{header.line}: no column is called {wanted or 'prompt'!r}; they are "
-        f"{listed([*filter(None, names)])}. Name the prompt's column with --prompt-column, or "
+        f"{quoted_list([*filter(None, names)])}. Name the prompt's column with --prompt-column, or "
         "give --no-header if this row is a prompt itself."
     )
 
 
-def _by_name(row: Row, names: list[str], column: str | None, separated: bool) -> dict[str, str]:
+def _by_name(
+    row: TableRow, names: list[str], column: str | None, separated: bool
+) -> dict[str, str]:
     if row.problem:
         raise BadRow(row.problem)
     if separated and any(map(str.strip, row.cells[len(names) :])):
@@ -217,7 +232,7 @@ def _by_name(row: Row, names: list[str], column: str | None, separated: bool) ->
     found = {}
     for position, (name, cell) in enumerate(zip_longest(names, row.cells, fillvalue=""), 1):
         if type(cell) is BrokenCell:
-            if name == column or canonical(name) in KNOWN:
+            if name == column or canonical(name) in KNOWN_KEYS:
                 raise BadRow(
                     f"{name} is {cell[:60]}, with no value. Mend the formula or save the file "
                     "from a spreadsheet, or format the cell as text"

@@ -12,11 +12,11 @@ from typing import BinaryIO, TextIO
 
 from orchestrator.batch.prompts.base import (
     MAX_LINE,
+    BadLine,
     BadRow,
-    Fault,
-    Found,
     Prompt,
-    Source,
+    PromptSource,
+    ReadItems,
     check_length,
 )
 from orchestrator.config.document.reader import BYTE_ORDER_MARKS
@@ -24,7 +24,7 @@ from orchestrator.errors import ConfigError
 
 Lines = Iterator[tuple[int, str]]
 
-BLOCK = 2**20
+BLOCK_SIZE = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_WESTERN = re.compile(
     rb"[\x80-\xff]{4}"  # Cyrillic and Asian code pages have whole words of high bytes.
@@ -43,9 +43,9 @@ _FENCE = re.compile(r"\s*```\w*\s*")
 class TextFile:
     """A seekable file that can be read from its start any number of times, one after another."""
 
-    def __init__(self, file: BinaryIO, source: Source) -> None:
+    def __init__(self, file: BinaryIO, source: PromptSource) -> None:
         self._file, self.source = file, source
-        source.heeded.add("encoding")
+        source.options_used.add("encoding")
         self._encoding = _encoding(file, source)
         with self.opened() as text:
             head = text.read(4096)
@@ -81,37 +81,37 @@ class TextFile:
     def head(self, count: int) -> list[str]:
         """The starts of the first lines that are not blank, however long the lines are."""
         with self.opened() as text:
-            lines = filter(str.strip, text.read(BLOCK).split("\n"))
+            lines = filter(str.strip, text.read(BLOCK_SIZE).split("\n"))
         return list(islice(lines, self._fenced, count + self._fenced))
 
     def _lines(self) -> Lines:
         with self.opened() as text:
-            for number, line in enumerate(iter(lambda: text.readline(BLOCK), ""), 1):
-                if len(line) == BLOCK:
+            for number, line in enumerate(iter(lambda: text.readline(BLOCK_SIZE), ""), 1):
+                if len(line) == BLOCK_SIZE:
                     line = self._long_line(number, line, text)
                 # Joined files have marks in the middle, and DOS ends a file with Ctrl-Z.
                 yield number, line.removesuffix("\n").lstrip("\ufeff").removesuffix("\x1a")
 
     def _long_line(self, number: int, start: str, text: TextIO) -> str:
         pieces = [start]
-        while len(pieces[-1]) == BLOCK and not pieces[-1].endswith("\n"):
-            if len(pieces) * BLOCK >= MAX_LINE:
+        while len(pieces[-1]) == BLOCK_SIZE and not pieces[-1].endswith("\n"):
+            if len(pieces) * BLOCK_SIZE >= MAX_LINE:
                 raise ConfigError(
                     f"{self.source.name}:{number}: the line is over {MAX_LINE - 1:,} characters "
                     "long. Put each prompt on a line of its own."
                 )
-            pieces.append(text.readline(BLOCK))
+            pieces.append(text.readline(BLOCK_SIZE))
         return "".join(pieces)
 
 
-def read_text(file: TextFile) -> Found:
+def read_text(file: TextFile) -> ReadItems:
     for number, line in file.filled_lines():
         try:
             check_decoded(line)
             check_length(line)
             yield Prompt(line)
         except BadRow as problem:
-            yield Fault(number, str(problem))
+            yield BadLine(number, str(problem))
 
 
 def check_decoded(text: str) -> None:
@@ -140,15 +140,15 @@ def _unfenced(lines: Lines) -> Lines:
             yield number, line
 
 
-def _encoding(file: BinaryIO, source: Source) -> str:
+def _encoding(file: BinaryIO, source: PromptSource) -> str:
     file.seek(0)
     head = file.read(4096)
     for mark, encoding in (*BYTE_ORDER_MARKS, (codecs.BOM_UTF8, "utf-8-sig")):
         if head.startswith(mark):
             return encoding
     wide = _wide_encoding(head) if b"\0" in head else None
-    if source.hints.encoding is not None:
-        named = codecs.lookup(source.hints.encoding).name
+    if source.options.encoding is not None:
+        named = codecs.lookup(source.options.encoding).name
         if named in ("utf-16", "utf-32"):  # These need a mark, to tell the order of the bytes.
             return wide if wide and wide.startswith(named) else f"{named}-le"
         return named
@@ -171,8 +171,8 @@ def _wide_encoding(head: bytes) -> str | None:
     if max(even, odd) > max(len(head) // 8, 8 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
     narrow = head.decode(errors="replace")[:-1]
-    plain = "\ufffd" not in narrow and len(_BINARY.findall(narrow)) < 2
-    if plain or len(re.findall(rb"[a-z ]", head)) > 0.6 * len(head):
+    normalize_name = "\ufffd" not in narrow and len(_BINARY.findall(narrow)) < 2
+    if normalize_name or len(re.findall(rb"[a-z ]", head)) > 0.6 * len(head):
         return None  # Text of single bytes, with a stray NUL.
     for encoding in _WIDE:  # In other scripts, only the line ends may be ASCII.
         with suppress(UnicodeError):
@@ -185,7 +185,7 @@ def _wide_encoding(head: bytes) -> str | None:
 
 def _blocks(file: BinaryIO) -> Iterator[bytes]:
     file.seek(0)
-    return iter(lambda: file.read(BLOCK), b"")
+    return iter(lambda: file.read(BLOCK_SIZE), b"")
 
 
 def _decodes(file: BinaryIO, encoding: str) -> bool:

@@ -11,8 +11,14 @@ from contextlib import ExitStack, closing
 from itertools import islice
 from typing import Any, BinaryIO
 
-from orchestrator.batch.prompts.base import MAX_LINE, Found, Source, listed
-from orchestrator.batch.prompts.tables import HEAD, BrokenCell, Row, find_header, read_table
+from orchestrator.batch.prompts.base import MAX_LINE, PromptSource, ReadItems, quoted_list
+from orchestrator.batch.prompts.tables import (
+    HEADER_ROWS,
+    BrokenCell,
+    TableRow,
+    find_header,
+    read_table,
+)
 from orchestrator.errors import ConfigError
 
 _MAX_TEXTS = 2**30  # Unpacked bytes. A workbook keeps its texts in one table, which is read whole.
@@ -21,8 +27,8 @@ _CONTROL = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")
 _NEVER_COMPUTED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
 
 
-def read_workbook(file: BinaryIO, source: Source) -> Found:
-    source.heeded.add("sheet")
+def read_workbook(file: BinaryIO, source: PromptSource) -> ReadItems:
+    source.options_used.add("sheet")
     try:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
@@ -32,7 +38,7 @@ def read_workbook(file: BinaryIO, source: Source) -> Found:
                 placeholders = _has_placeholders(archive)
             book = _Book(file, stack, placeholders)
             name = _choose_sheet(book, source)
-            head = list(islice(book.rows(name), HEAD))
+            head = list(islice(book.rows(name), HEADER_ROWS))
             yield from read_table(head, book.rows(name), source, separated=False)
     except (ConfigError, OSError, ImportError):
         raise
@@ -43,7 +49,7 @@ def read_workbook(file: BinaryIO, source: Source) -> Found:
         ) from None
 
 
-def _check_size(archive: zipfile.ZipFile, source: Source) -> None:
+def _check_size(archive: zipfile.ZipFile, source: PromptSource) -> None:
     for part in archive.infolist():
         inflated = part.file_size > max(MAX_LINE // 4, _MAX_PACKING * part.compress_size)
         if inflated or ("worksheets/" not in part.filename and part.file_size > _MAX_TEXTS):
@@ -59,19 +65,19 @@ def _has_placeholders(archive: zipfile.ZipFile) -> bool:
     return main in archive.namelist() and bool(_NEVER_COMPUTED.search(archive.read(main)))
 
 
-def _choose_sheet(book: _Book, source: Source) -> str:
-    if (wanted := source.hints.sheet) is not None:
+def _choose_sheet(book: _Book, source: PromptSource) -> str:
+    if (wanted := source.options.sheet) is not None:
         for name in sorted(book.names, key=lambda name: name != wanted):
             if name.strip().lower() == wanted.strip().lower():
                 return name
-        raise ConfigError(f"{source.name} has no sheet {wanted!r}, only {listed(book.names)}.")
-    heads = {name: list(islice(book.rows(name), HEAD)) for name in book.visible}
+        raise ConfigError(f"{source.name} has no sheet {wanted!r}, only {quoted_list(book.names)}.")
+    heads = {name: list(islice(book.rows(name), HEADER_ROWS)) for name in book.visible}
     filled = [name for name in heads if heads[name]] or book.names[:1]
-    column = source.hints.prompt_column
+    column = source.options.prompt_column
     names = [name for name in filled if find_header(heads.get(name, []), column)] or filled
     if len(names) > 1:
         raise ConfigError(
-            f"{source.name} has several sheets that may hold the prompts: {listed(names)}. "
+            f"{source.name} has several sheets that may hold the prompts: {quoted_list(names)}. "
             "Name one with --sheet."
         )
     if len(filled) > 1:
@@ -88,7 +94,7 @@ class _Book:
         self.names: list[str] = [sheet.title for sheet in sheets]
         self.visible: list[str] = [each.title for each in sheets if each.sheet_state == "visible"]
 
-    def rows(self, name: str) -> Iterator[Row]:
+    def rows(self, name: str) -> Iterator[TableRow]:
         """The rows that are not blank. Formulas' results take a second pass, beside the first."""
         results: Iterator[tuple[int, Any]] | None = None
         for number, cells in self._cells(self._typed, name):
@@ -100,7 +106,7 @@ class _Book:
             else:
                 texts = list(map(_text, cells))
             if any(map(str.strip, texts)):
-                yield Row(number, texts)
+                yield TableRow(number, texts)
 
     def _result(self, typed: Any, computed: Any) -> str:
         """Only a spreadsheet stores a formula's result; a script that wrote the file has not."""

@@ -15,29 +15,35 @@ from pathlib import Path
 
 import msgspec
 
-from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS, parse, write_whole
-from orchestrator.batch.report.lines import Run, Summary
+from orchestrator.batch.control_characters import escape_controls
+from orchestrator.batch.output.files import (
+    MANIFEST,
+    REPORT,
+    RESULTS,
+    parse_or_none,
+    write_atomically,
+)
 from orchestrator.batch.report.rows import label
-from orchestrator.batch.report.survey import Limits, Survey, script_json
-from orchestrator.cli.console import inert
+from orchestrator.batch.report.scan import ReportLimits, ResultScan, script_json
+from orchestrator.batch.report.schema import StoredRun, StoredSummary
 from orchestrator.config.fingerprint import listed
 
 _BLOCK_BYTES = 2**20
-_LIMITS = Limits()
+_LIMITS = ReportLimits()
 
 
-def write_report(folder: Path, limits: Limits = _LIMITS) -> Path:
+def write_report(folder: Path, limits: ReportLimits = _LIMITS) -> Path:
     """Write the page for a folder's `run.json` and `results.jsonl`, whole or not at all."""
-    run = parse((folder / MANIFEST).read_bytes(), Run) or Run()
+    run = parse_or_none((folder / MANIFEST).read_bytes(), StoredRun) or StoredRun()
     with open(folder / RESULTS, "rb") as lines:
         expected = sum(1 for _ in lines)
-        survey = Survey(expected, lines.tell(), limits)
+        scan = ResultScan(expected, lines.tell(), limits)
         lines.seek(0)
-        write_whole(folder / REPORT, _page(run, survey, lines))
+        write_atomically(folder / REPORT, _page(run, scan, lines))
     return folder / REPORT
 
 
-def _page(run: Run, survey: Survey, lines: Iterable[bytes]) -> Iterator[bytes]:
+def _page(run: StoredRun, scan: ResultScan, lines: Iterable[bytes]) -> Iterator[bytes]:
     style = _asset("page.css")
     script = b"\n".join(map(_asset, ("text.js", "charts.js", "rows.js", "page.js")))
     policy = (
@@ -46,24 +52,24 @@ def _page(run: Run, survey: Survey, lines: Iterable[bytes]) -> Iterator[bytes]:
     )
     head, tail = _asset("page.html").split(b"<!-- data -->")
     yield head.replace(b"/* policy */", policy).replace(b"/* style */", style)
-    for block in _blocks(survey.rows(lines)):
+    for block in _blocks(scan.rows(lines)):
         yield b'<script type="application/json" class="rows">[%s]</script>\n' % b",\n".join(block)
-    about = script_json(_about(run) | survey.totals())
+    about = script_json(_about(run) | scan.totals())
     yield b'<script type="application/json" id="run">%s</script>\n' % about
     yield tail.replace(b"/* script */", script)
 
 
-def _about(run: Run) -> dict[str, object]:
-    summary = run.summary or Summary()
+def _about(run: StoredRun) -> dict[str, object]:
+    summary = run.summary or StoredSummary()
     for stage in summary.stages:
         stage.name = label(stage.name)
     document = {"pipeline": run.pipeline, "settings": run.settings}
     return msgspec.structs.asdict(summary) | {
         "name": label(run.name),
-        "bottleneck": summary.bottleneck and inert(summary.bottleneck.text),
+        "bottleneck": summary.bottleneck and escape_controls(summary.bottleneck.text),
         "kept_despite": listed(run.kept_despite),
         "ended": run.summary is not None,
-        "document": inert(json.dumps(document, ensure_ascii=False, indent=2)),
+        "document": escape_controls(json.dumps(document, ensure_ascii=False, indent=2)),
     }
 
 

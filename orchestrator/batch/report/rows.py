@@ -9,16 +9,16 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.batch.control_characters import escape_controls
 from orchestrator.batch.output.results import MEDIA_PATH
-from orchestrator.batch.report.lines import Entry, Line
-from orchestrator.cli.console import inert
+from orchestrator.batch.report.schema import OutputEntry, ResultLine
 
 _MOST_OUTPUTS = 64
 _MOST_EXTRAS = 32
 _LABEL_CHARS = 200
 
 
-class Part(msgspec.Struct, omit_defaults=True):
+class RowPart(msgspec.Struct, omit_defaults=True):
     text: str = ""
     cut: int = 0  # Characters left out of `text`.
     code: bool = False  # The text is JSON.
@@ -27,27 +27,29 @@ class Part(msgspec.Struct, omit_defaults=True):
     stage: int | None = None
 
 
-class Row(msgspec.Struct, omit_defaults=True):
+class ReportRow(msgspec.Struct, omit_defaults=True):
     index: int
     id: str
-    prompt: list[Part]
-    outputs: list[Part] = []
-    extra: list[Part] = []
-    error: Part | None = None  # Its label is the error's code.
+    prompt: list[RowPart]
+    outputs: list[RowPart] = []
+    extra: list[RowPart] = []
+    error: RowPart | None = None  # Its label is the error's code.
     more: int = 0  # Outputs and extra columns left out.
     ms: float | None = None
     times: list[tuple[int, float, float, float]] = []  # Stage, wait, compute, transfer.
 
 
-def make_row(line: Line, characters: int) -> Row:
+def make_row(line: ResultLine, characters: int) -> ReportRow:
     """The row for a line, with its texts cut to about that many characters in all."""
     outputs = [part for entry in line.outputs for part in _output(entry, line.index)]
     extra = [_part(value, key) for key, value in islice(line.extra.items(), _MOST_EXTRAS)]
-    row = Row(line.index, label(line.id), _prompt(line.prompt), outputs[:_MOST_OUTPUTS], extra)
+    row = ReportRow(
+        line.index, label(line.id), _prompt(line.prompt), outputs[:_MOST_OUTPUTS], extra
+    )
     row.more = len(outputs) - len(row.outputs) + len(line.extra) - len(extra)
     parts = [*row.prompt, *row.outputs, *extra]
     if (error := line.error) is not None:
-        row.error = Part(error.message, label=label(error.code), stage=error.stage_id)
+        row.error = RowPart(error.message, label=label(error.code), stage=error.stage_id)
         parts.append(row.error)
     _share(characters, parts)
     row.ms = line.metrics.latency_ms
@@ -59,7 +61,7 @@ def make_row(line: Line, characters: int) -> Row:
 
 
 def label(text: str) -> str:
-    return inert(text if len(text) <= _LABEL_CHARS else f"{text[:_LABEL_CHARS]}…")
+    return escape_controls(text if len(text) <= _LABEL_CHARS else f"{text[:_LABEL_CHARS]}…")
 
 
 def as_json(value: Any) -> str:
@@ -68,34 +70,34 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, indent=2) if 60 < len(text) < 2000 else text
 
 
-def _part(value: Any, name: str = "", stage: int | None = None) -> Part:
+def _part(value: Any, name: str = "", stage: int | None = None) -> RowPart:
     text = isinstance(value, str)
-    return Part(value if text else as_json(value), code=not text, label=label(name), stage=stage)
+    return RowPart(value if text else as_json(value), code=not text, label=label(name), stage=stage)
 
 
-def _prompt(prompt: Any) -> list[Part]:
+def _prompt(prompt: Any) -> list[RowPart]:
     match prompt:
         case {"messages": [*messages], **rest} if not rest and 0 < len(messages) <= _MOST_OUTPUTS:
             return [_message(message) for message in messages]
     return [_part(prompt)]
 
 
-def _message(message: Any) -> Part:
+def _message(message: Any) -> RowPart:
     match message:
         case {"role": str(role), "content": content, **rest} if not rest:
             return _part(content, role)
     return _part(message)
 
 
-def _output(entry: Entry, index: int) -> Iterator[Part]:
+def _output(entry: OutputEntry, index: int) -> Iterator[RowPart]:
     if entry.path is not None:
         ours = MEDIA_PATH.fullmatch(entry.path)
-        yield Part(file=entry.path, stage=entry.stage_id) if ours else _part(entry.path)
+        yield RowPart(file=entry.path, stage=entry.stage_id) if ours else _part(entry.path)
         return
     yield _part(entry.value, stage=entry.stage_id)
     if not isinstance(entry.value, str):
         for path in _files_in(entry.value, f"/{index:06d}"):
-            yield Part(file=path, stage=entry.stage_id)
+            yield RowPart(file=path, stage=entry.stage_id)
 
 
 def _files_in(value: Any, stem: str) -> Iterator[str]:
@@ -109,7 +111,7 @@ def _files_in(value: Any, stem: str) -> Iterator[str]:
             yield value
 
 
-def _share(characters: int, parts: list[Part]) -> None:
+def _share(characters: int, parts: list[RowPart]) -> None:
     """Short texts stay whole, and the long ones share what is left."""
     whole = "".join([part.text for part in parts])
     if len(whole) <= characters and whole.isprintable():
@@ -117,4 +119,4 @@ def _share(characters: int, parts: list[Part]) -> None:
     for done, part in enumerate(sorted(parts, key=lambda part: len(part.text))):
         kept = part.text[: characters // (len(parts) - done)]
         characters -= len(kept)
-        part.text, part.cut = inert(kept), len(part.text) - len(kept)
+        part.text, part.cut = escape_controls(kept), len(part.text) - len(kept)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 
-class StageTotals(msgspec.Struct):
+class StoredStageTotals(msgspec.Struct):
     stage_id: int
     name: str = ""
     replicas: int = 1
@@ -20,63 +20,63 @@ class StageTotals(msgspec.Struct):
     real_time_factor: float | None = None
 
 
-class Bottleneck(msgspec.Struct):
+class StoredBottleneck(msgspec.Struct):
     text: str = ""
 
 
-class Summary(msgspec.Struct):
+class StoredSummary(msgspec.Struct):
     prompts: int = 0
     resumed: int = 0
     skipped_lines: int = 0
     elapsed_s: float = 0.0
-    stages: list[StageTotals] = []
-    bottleneck: Bottleneck | None = None
+    stages: list[StoredStageTotals] = []
+    bottleneck: StoredBottleneck | None = None
 
 
-class Run(msgspec.Struct):
+class StoredRun(msgspec.Struct):
     name: str = "omni-run"
     pipeline: Any = None
     settings: Any = None
     kept_despite: list[str] = []
-    summary: Summary | None = None
+    summary: StoredSummary | None = None
 
 
-class Error(msgspec.Struct, gc=False):
+class ResultError(msgspec.Struct, gc=False):
     code: str
     message: str = ""
     stage_id: int | None = None
 
 
-class Verdict(msgspec.Struct, gc=False):
+class ResultStatus(msgspec.Struct, gc=False):
     """All that is needed of a line that is only counted."""
 
     index: int
-    error: Error | None = None
+    error: ResultError | None = None
 
 
-class Entry(msgspec.Struct):
+class OutputEntry(msgspec.Struct):
     stage_id: int | None = None
     value: Any = None
     path: str | None = None
 
 
-class StageTimes(msgspec.Struct, gc=False):
+class ResultStageTimes(msgspec.Struct, gc=False):
     stage_id: int
     wait_ms: float | None = None
     compute_ms: float | None = None
     transfer_ms: float | None = None
 
 
-class Metrics(msgspec.Struct):
+class ResultMetrics(msgspec.Struct):
     latency_ms: float | None = None
-    stages: list[StageTimes] = []
+    stages: list[ResultStageTimes] = []
 
 
-class Line(msgspec.Struct):
+class ResultLine(msgspec.Struct):
     index: int
     id: str = ""
     prompt: Any = None
-    error: Error | None = None
-    outputs: list[Entry] = []
+    error: ResultError | None = None
+    outputs: list[OutputEntry] = []
     extra: dict[str, Any] = {}
-    metrics: Metrics = msgspec.field(default_factory=Metrics)
+    metrics: ResultMetrics = msgspec.field(default_factory=ResultMetrics)

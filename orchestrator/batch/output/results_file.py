@@ -16,8 +16,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from orchestrator.batch.output.files import parse, write_whole
-from orchestrator.batch.output.results import Result
+from orchestrator.batch.output.files import parse_or_none, write_atomically
+from orchestrator.batch.output.results import PromptResult
 
 _SYNC_INTERVAL_S = 1.0  # What a power cut can cost. A killed process loses nothing.
 
@@ -35,7 +35,7 @@ class _Line(msgspec.Struct, gc=False):
     inputs: str | None = None
 
 
-class Journal:
+class ResultsFile:
     """It starts as a temporary file, for a run that may never need a folder."""
 
     def __init__(self, count: int) -> None:
@@ -70,14 +70,14 @@ class Journal:
 
     def inputs(self, index: int) -> str | None:
         """The digest of the files that this result's prompt named."""
-        row = parse(self.line(index), _Line)
+        row = parse_or_none(self.line(index), _Line)
         return row.inputs if row else None
 
     def forget(self, index: int) -> None:
         """The line goes when the file is next put in order."""
         self._offsets[index], self._in_order = -1, False
 
-    def append(self, results: Sequence[Result]) -> None:
+    def append(self, results: Sequence[PromptResult]) -> None:
         """In one write, since each lets the engine's thread take over the interpreter."""
         data, written = b"".join(result.line for result in results), 0
         self._file.seek(self._end)
@@ -91,7 +91,7 @@ class Journal:
         if self._path is not None and monotonic() - self._synced_at > _SYNC_INTERVAL_S:
             self._sync()
 
-    def put_in_order(self, path: Path) -> None:
+    def sort_into(self, path: Path) -> None:
         """Make `path` hold the lines by index. That needs no room if they ended in order."""
         if self._path is not None:
             self._file.truncate(self._end)
@@ -100,7 +100,7 @@ class Journal:
                 return
         try:
             # Windows cannot replace a file that is open.
-            write_whole(path, map(self.line, self._indices()), before_rename=self._file.close)
+            write_atomically(path, map(self.line, self._indices()), before_rename=self._file.close)
         finally:
             if self._file.closed:
                 self._open(path)
@@ -132,7 +132,7 @@ class Journal:
 
 def finished_index(line: bytes, folder: Path) -> int:
     """The index of a whole, successful result whose files are all whole; otherwise -1."""
-    row = parse(line, _Line)
+    row = parse_or_none(line, _Line)
     if row is None or row.status != "ok" or not line.endswith(b"\n"):
         return -1
     # Format version 1 has no sizes. Of its files, only saved `bytes` can rightly be empty.

@@ -1,4 +1,8 @@
-"""Fits a row to the pipeline: its sampling columns, such as `seed`, and a data set's chat."""
+"""Adapts each prompt to the loaded pipeline, which the readers of prompt files know nothing of.
+
+Columns such as `seed` go to the stages that take them. If the first stage is a language model, a
+data set's chat loses the reference answer at its end.
+"""
 
 from __future__ import annotations
 
@@ -16,14 +20,14 @@ from orchestrator.errors import InvalidRequest
 from orchestrator.wire.chat import is_chat, last_user_text
 
 
-class Tailor:
+class PromptAdapter:
     def __init__(self, omni: BatchOmni) -> None:
         self._sort = omni.parameters_by_stage
         self._taken = omni.parameter_names()  # A stage that declares none is given all.
         self._converses = omni.converses
-        self._mentioned: set[str] = set()
+        self._reported: set[str] = set()
 
-    def fit(self, prompt: Prompt) -> Prompt:
+    def adapt(self, prompt: Prompt) -> Prompt:
         if self._converses and isinstance(prompt.value, dict):
             prompt = _as_question(prompt)
         return self._with_params(prompt) if prompt.params else prompt
@@ -35,24 +39,24 @@ class Tailor:
             # Far above the ids that people choose, and the same in every run.
             number = 2**32 + zlib.crc32(adapter["path"].encode(errors="replace"))
             params["lora_request"] = LoRARequest(adapter["path"], number, adapter["path"])
-        dealt = [
+        by_stage = [
             {key: value for key, value in params.items() if names is None or key in names}
             for names in self._taken
         ]
-        idle = {key: prompt.params[key] for key in params if not any(key in own for own in dealt)}
-        if news := sorted(idle.keys() - self._mentioned):
-            self._mentioned.update(news)
+        unused = {key: prompt.params[key] for key in params if all(key not in s for s in by_stage)}
+        if unreported := sorted(unused.keys() - self._reported):
+            self._reported.update(unreported)
             notice = "No stage takes the sampling parameter %s; it is kept under extra."
-            logging.getLogger("omni_run").warning(notice, ", ".join(news))
-        value = idle | prompt.value | {"sampling_params": self._merged(dealt, prompt.value)}
-        return msgspec.structs.replace(prompt, value=value, extra=prompt.extra | idle)
+            logging.getLogger("omni_run").warning(notice, ", ".join(unreported))
+        value = unused | prompt.value | {"sampling_params": self._merged(by_stage, prompt.value)}
+        return msgspec.structs.replace(prompt, value=value, extra=prompt.extra | unused)
 
-    def _merged(self, dealt: list[dict[str, Any]], value: dict[str, Any]) -> Any:
-        """What the row's `sampling_params` says goes over its columns."""
+    def _merged(self, by_stage: list[dict[str, Any]], value: dict[str, Any]) -> Any:
+        """Each stage's parameters. The row's `sampling_params` override its columns."""
         if (stated := value.get("sampling_params")) is None:
-            return dealt
+            return by_stage
         try:
-            return [a | b for a, b in zip(dealt, self._sort(stated), strict=True)]
+            return [a | b for a, b in zip(by_stage, self._sort(stated), strict=True)]
         except InvalidRequest:
             return stated  # The engine fails this prompt for the same reason.
 

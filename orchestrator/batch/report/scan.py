@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.batch.output.files import parse
-from orchestrator.batch.report.lines import Error, Line, Metrics, Verdict
+from orchestrator.batch.output.files import parse_or_none
 from orchestrator.batch.report.rows import label, make_row
+from orchestrator.batch.report.schema import ResultError, ResultLine, ResultMetrics, ResultStatus
 
 _BUCKETS = 32
 _MOST_KINDS = 200  # Of failure, and of stage. Only a file that we did not write has more.
@@ -22,7 +22,7 @@ _Kind = tuple[str, int | None]  # An error's code and stage.
 
 
 @dataclass(frozen=True)
-class Limits:
+class ReportLimits:
     rows: int = 50_000
     """So many of the first results are listed. After them, only failures are."""
     failures: int = 20_000
@@ -37,8 +37,8 @@ class Limits:
     """The charts are drawn from a random sample of about this many results."""
 
 
-class Survey:
-    def __init__(self, expected: int, file_bytes: int, limits: Limits) -> None:
+class ResultScan:
+    def __init__(self, expected: int, file_bytes: int, limits: ReportLimits) -> None:
         self._limits = limits
         listed = max(1, min(expected, limits.rows))
         roomy = file_bytes * listed / max(expected, 1) <= limits.text_bytes
@@ -57,7 +57,11 @@ class Survey:
             # Three quarters of the page, so that later failures have room.
             first = self._lines < limits.rows and self._size < 0.75 * limits.page_bytes
             timed = draw() < self._chance and len(self._latencies) < 2 * limits.timed
-            line = parse(text, Line) if first or timed else parse(text, Verdict)
+            line = (
+                parse_or_none(text, ResultLine)
+                if first or timed
+                else parse_or_none(text, ResultStatus)
+            )
             if line is None:
                 self._unreadable += bool(text.strip())
                 continue
@@ -65,9 +69,11 @@ class Survey:
             self._first += first
             if line.error is not None:
                 first |= self._count_failure(line.error, first)
-            elif timed and isinstance(line, Line):
+            elif timed and isinstance(line, ResultLine):
                 self._time(line.metrics)
-            if first and (whole := line if isinstance(line, Line) else parse(text, Line)):
+            if first and (
+                whole := line if isinstance(line, ResultLine) else parse_or_none(text, ResultLine)
+            ):
                 row = script_json(make_row(whole, self._characters))
                 self._size += len(row)
                 yield row
@@ -90,7 +96,7 @@ class Survey:
             ],
         }
 
-    def _count_failure(self, error: Error, first: bool) -> bool:
+    def _count_failure(self, error: ResultError, first: bool) -> bool:
         """Returns whether to list it."""
         kind, limits = (label(error.code), error.stage_id), self._limits
         if kind not in self._failed and len(self._failed) >= _MOST_KINDS:
@@ -101,7 +107,7 @@ class Survey:
         self._listed[kind] += listed
         return listed
 
-    def _time(self, metrics: Metrics) -> None:
+    def _time(self, metrics: ResultMetrics) -> None:
         if metrics.latency_ms is not None:
             self._latencies.append(metrics.latency_ms)
         for each in metrics.stages:
