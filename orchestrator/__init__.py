@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from orchestrator.api.outputs import OmniRequestOutput
     from orchestrator.api.params import LoRARequest, OmniDiffusionSamplingParams, SamplingParams
     from orchestrator.config.resources.cgroups import host_memory
+    from orchestrator.config.values import parse_size
     from orchestrator.connectors.stores import Connector
     from orchestrator.engine.workers.failures import WorkerFailure
     from orchestrator.errors import (
@@ -59,6 +60,7 @@ __all__ = [
     "host_memory",
     "media_items",
     "normalize_chat",
+    "parse_size",
     "replayed",
 ]
 
@@ -68,6 +70,7 @@ _HOMES = {
     "api.outputs": ("OmniRequestOutput",),
     "api.params": ("LoRARequest", "OmniDiffusionSamplingParams", "SamplingParams"),
     "config.resources.cgroups": ("host_memory",),
+    "config.values": ("parse_size",),
     "connectors.stores": ("Connector",),
     "media.decoding": ("decode_media", "media_items"),
     "media.encoding": ("encode_media",),

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.cli import flags
 from orchestrator.cli.arguments import Parser, holds_prompts, take_pipeline
 from orchestrator.cli.console import Console
-from orchestrator.config.section import as_size
+from orchestrator.config.values import parse_size
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.redaction import remember_secrets
 from orchestrator.server.settings import Settings
@@ -30,8 +30,7 @@ _FOR_ONE_PIPELINE = ("served_model_name", "stage_id", "omni_master_port", "trace
 
 
 def _size(text: str) -> int:
-    whole_bytes = re.sub(r"(?i)\.\d+(?= ?b?$)", "", text)  # A script may have computed it.
-    if (size := as_size(whole_bytes)) is None or size < 1:
+    if (size := parse_size(text)) is None or size < 1:
         raise argparse.ArgumentTypeError(f"expected a size such as 64MiB, not {text!r}")
     return size
 

@@ -1,4 +1,4 @@
-"""The checks that need the stages' code: arguments, sampling keys and streaming."""
+"""Checks a pipeline against the `StageTraits` that workers report once they import their stages."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.config import groups, references, vllm_omni
+from orchestrator.config import vllm_omni
+from orchestrator.config.builder import groups, references
 from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
 from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError, nearest, suggest
@@ -21,14 +22,14 @@ _OMNI_KEYWORDS = (
 
 
 def bind(pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> Pipeline:
-    """Fit the pipeline to what its stages take. A stage with no traits is left as it is."""
+    """Give each stage in `traits` the arguments that it takes, and refuse the rest."""
     binder = _Binder(pipeline, traits)
     binder.check_keywords()
     stages = tuple(
         binder.bind(stage, traits[stage.stage_id]) if stage.stage_id in traits else stage
         for stage in pipeline.stages
     )
-    binder.note_idle_streaming()
+    binder.note_ignored_streaming()
     binder.note_missing_engines()
     notices = tuple(dict.fromkeys((*pipeline.notices, *binder.notices())))
     return replace(pipeline, stages=stages, notices=notices)
@@ -60,7 +61,7 @@ def _takes(traits: StageTraits, name: str) -> bool:
 
 
 def _renamed(arguments: Mapping[str, Any], traits: StageTraits) -> dict[str, Any]:
-    """Of two names for one argument the later wins, as a file does over a keyword, unless None."""
+    """Replace vLLM-Omni's aliases. If both names are given, the later wins unless it is None."""
     renamed: dict[str, Any] = {}
     for name, value in arguments.items():
         ours = vllm_omni.our_name(name, traits.arguments)
@@ -73,8 +74,8 @@ class _Binder:
     def __init__(self, pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> None:
         self._pipeline = pipeline
         self._traits = traits
-        self._idle_arguments: set[str] = set()
-        self._idle_params: set[str] = set()
+        self._ignored_arguments: set[str] = set()
+        self._ignored_params: set[str] = set()
         self._notices: list[str] = []
         self._keywords = {
             name: value
@@ -84,8 +85,8 @@ class _Binder:
 
     def notices(self) -> tuple[str, ...]:
         return (
-            *vllm_omni.no_effect("arguments", self._idle_arguments),
-            *vllm_omni.no_effect("sampling parameters", self._idle_params),
+            *vllm_omni.no_effect("arguments", self._ignored_arguments),
+            *vllm_omni.no_effect("sampling parameters", self._ignored_params),
             *self._notices,
         )
 
@@ -95,13 +96,13 @@ class _Binder:
             return  # The stage that could not be imported may take any of them.
         for name, value in self._keywords.items():
             takers = [stage for stage in stages if self._gets(stage, name)]
-            if not takers and name in groups.asking(self._keywords):
+            if not takers and name in groups.asking_for_group(self._keywords):
                 raise ConfigError(
                     f"No stage of {self._pipeline.name} can be split by {name}. Leave it out. A "
                     "stage of your own must take it, and have a runtime.group_size to match."
                 )
             if not takers and name in vllm_omni.KEYWORDS:
-                self._idle_arguments.add(name)
+                self._ignored_arguments.add(name)
             elif not takers:
                 valid = {each for traits in self._traits.values() for each in traits.arguments}
                 valid.update(filter(None, [nearest(name, _OMNI_KEYWORDS)]))
@@ -115,16 +116,16 @@ class _Binder:
 
     def _gets(self, stage: StageSpec, keyword: str) -> bool:
         traits = self._traits[stage.stage_id]
-        if keyword in groups.asking(self._keywords) and stage.runtime.group_size == 1:
+        if keyword in groups.asking_for_group(self._keywords) and stage.runtime.group_size == 1:
             return keyword in traits.arguments  # A bare **kwargs does not say that it can be split.
         return _takes(traits, keyword)
 
     def note_missing_engines(self) -> None:
         for stage in self._pipeline.stages:
             if stage.no_engine:
-                self._idle_arguments |= vllm_omni.ENGINE_ARGS & stage.engine_args.keys()
+                self._ignored_arguments |= vllm_omni.ENGINE_ARGS & stage.engine_args.keys()
 
-    def note_idle_streaming(self) -> None:
+    def note_ignored_streaming(self) -> None:
         # Only the top-level key leaves the choice open for a stage that reads from another.
         readers = [stage for stage in self._pipeline.stages if stage.engine_input_source]
         offered = [self._traits.get(s.stage_id) for s in readers if s.async_chunk is None]
@@ -137,7 +138,7 @@ class _Binder:
             method = "feed" if traits.stepped else "process_chunk"
             message = f"cannot take chunks: it has no {method}. Remove its async_chunk."
             raise self._error(stage, "async_chunk", message)
-        self._note_idle_batching(stage, traits)
+        self._note_ignored_batching(stage, traits)
         return replace(
             stage,
             engine_args=self._engine_args(stage, traits),
@@ -151,11 +152,11 @@ class _Binder:
         for name, value in stage.engine_args.items():
             if _takes(traits, name):
                 bound[name] = value
-            elif name in groups.asking(stage.engine_args):
+            elif name in groups.asking_for_group(stage.engine_args):
                 message = f"cannot be split by {name}: its constructor does not take it. Remove it."
                 raise self._error(stage, f"engine_args.{name}", message)
             elif name in vllm_omni.ENGINE_ARGS:
-                self._idle_arguments.add(name)
+                self._ignored_arguments.add(name)
             elif value is None and name in vllm_omni.OPTIONAL_KEYWORDS:
                 continue
             elif name not in vllm_omni.TRANSLATED_ENGINE_ARGS:
@@ -168,7 +169,8 @@ class _Binder:
                 raise self._error(stage, "engine_args", f"needs {name!r} in engine_args. {cure}")
         if (wanted := groups.size(bound)) not in (1, stage.runtime.group_size):
             cure = f"Use --set {stage.name}.runtime.group_size={wanted}."
-            message = f"takes {groups.asking(bound)[0]}, which asks for {wanted} processes. {cure}"
+            name = groups.asking_for_group(bound)[0]
+            message = f"takes {name}, which asks for {wanted} processes. {cure}"
             raise self._error(stage, "runtime.group_size", message)
         return bound
 
@@ -178,13 +180,13 @@ class _Binder:
             if traits.params_type is None or name in traits.param_names:
                 kept[name] = value
             elif self._pipeline.from_vllm_omni and name in vllm_omni.SAMPLING_KEYS:
-                self._idle_params.add(f"{stage.name}.{name}")
+                self._ignored_params.add(f"{stage.name}.{name}")
             else:
                 message = f"has no sampling parameter {name!r}. {suggest(name, traits.param_names)}"
                 raise self._error(stage, f"default_sampling_params.{name}", message)
         return kept
 
-    def _note_idle_batching(self, stage: StageSpec, traits: StageTraits) -> None:
+    def _note_ignored_batching(self, stage: StageSpec, traits: StageTraits) -> None:
         if traits.batches or traits.stepped:
             return
         asked = {

@@ -1,13 +1,17 @@
-"""A pipeline as frozen data: what the loader produces and everything else reads."""
+"""A pipeline as frozen data: what the loader produces and everything else reads.
 
-from __future__ import annotations
+These structs also declare the keys of a pipeline file. A field written `Annotated[TYPE, "text"]`,
+with a type from `values`, is a key with that description: the loader checks it and `omni-run
+schema` publishes it, with no other change. The loader works out the other fields.
+"""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-OUTPUT_TYPES = ("text", "audio", "image", "video", "tensor", "data")
-HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
+from orchestrator.config import values as v
+
+OUTPUT_TYPES = v.OUTPUT_TYPES
 
 
 class CodeRef(msgspec.Struct, frozen=True, kw_only=True):
@@ -20,50 +24,83 @@ class CodeRef(msgspec.Struct, frozen=True, kw_only=True):
     extra: str | None = None  # The extra that a built-in stage needs.
 
 
+# `builder.pipeline` resolves the keys of these types, which need the file's folder or other stages.
+Hook = Annotated[CodeRef, v.Format("", written_as=(Annotated[str, msgspec.Meta(pattern=v.CODE)],))]
+Sources = Annotated[tuple[int, ...], v.Format("", written_as=(list[int | str] | int | str,))]
+Environment = Annotated[
+    dict[str, str], v.Format("", written_as=(dict[str, str | float | bool | None],))
+]
+
+
 class ConnectorSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """How a stage's outputs of `threshold` bytes or more travel."""
+    """How a stage's outputs of `threshold` bytes or more travel. "own" is a user's class."""
 
     kind: Literal["shm", "tcp", "own"] = "shm"
     threshold: int = 65536
-    code: CodeRef | None = None  # The user's own class, and the arguments of its constructor.
+    code: CodeRef | None = None  # The user's class, and the arguments of its constructor.
     args: dict[str, Any] = {}
 
 
 class StageRuntime(msgspec.Struct, frozen=True, kw_only=True):
-    process: bool = True
-    num_replicas: int = 1
-    group_size: int = 1
-    devices: str | None = None
-    threads: int | None = None
-    env: dict[str, str] = {}
-    max_batch_size: int | None = None
-    batch_wait_ms: float = 0.0
-    timeout_s: float | None = None
-    max_retries: int = 1
-    max_restarts: int = 5
-    max_sessions: int | None = None
-    memory: int | None = None
-    device_memory: int | None = None
-    python: str | None = None
+    process: Annotated[v.Flag, "False runs the stage inside the orchestrator's process."] = True
+    num_replicas: Annotated[v.Count, "Independent copies; work goes to the least loaded."] = 1
+    group_size: Annotated[v.Count, "Processes in one replica, joined by torch.distributed."] = 1
+    devices: Annotated[
+        v.Devices | None, 'Visible GPUs by index ("0,1") or UUID; auto; or cpu. Default: all.'
+    ] = None
+    threads: Annotated[v.Count | None, "Compute threads per process. Default: a fair share."] = None
+    env: Annotated[Environment, "Extra environment variables."] = {}
+    max_batch_size: Annotated[
+        v.Count | None, "The most requests at once. Default: the stage's own, or 1."
+    ] = None
+    batch_wait_ms: Annotated[v.Milliseconds, "How long a batch waits to fill."] = 0.0
+    timeout_s: Annotated[
+        v.Seconds | None, "The longest time inside the stage's code with no result or chunk."
+    ] = None
+    max_retries: Annotated[v.Whole, "Reruns of a request that was alone in a worker that died."] = 1
+    max_restarts: Annotated[
+        v.Whole, "Failed starts or unexplained deaths in a row before a replica is given up."
+    ] = 5
+    max_sessions: Annotated[v.Count | None, "Open sessions on one replica."] = None
+    memory: Annotated[v.Size | None, "The memory that the stage reserves, such as 2GiB."] = None
+    device_memory: Annotated[v.Size | None, "The GPU memory that the stage reserves."] = None
+    python: Annotated[v.Text | None, "Another interpreter, as a path or a name on PATH."] = None
 
 
 class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
-    stage_id: int
-    name: str
-    stage_type: CodeRef
-    engine_args: dict[str, Any] = {}
-    default_sampling_params: dict[str, Any] = {}
-    engine_input_source: tuple[int, ...] = ()  # Stage ids. Empty means the prompt.
-    final_output: bool = False
-    final_output_type: str | None = None
-    async_chunk: bool | None = False  # None means "if the stage can take chunks".
-    for_each: bool = False
-    when: CodeRef | None = None
-    custom_process_input_func: CodeRef | None = None
-    prompt_expand_func: CodeRef | None = None
-    cfg_kv_collect_func: CodeRef | None = None
+    """An entry of `stage_args`."""
+
+    stage_id: Annotated[v.Whole, "A number, unique in the file. Default: the stage's position."]
+    name: Annotated[
+        v.Text, "For messages, sources and --set. Default: engine_args.model_stage, or the type."
+    ]
+    stage_type: Annotated[CodeRef, "A built-in, file.py:Name or package.module:Name. Default: llm."]
+    engine_args: Annotated[v.Arguments, "The arguments of the stage's constructor."] = {}
+    default_sampling_params: Annotated[v.Arguments, "For requests that do not set them."] = {}
+    engine_input_source: Annotated[
+        Sources, "Ids or names of the stages to read; [] is the prompt. Default: the stage before."
+    ] = ()
+    final_output: Annotated[
+        v.Flag, "Give the output to the caller. Default: the stages that nothing reads."
+    ] = False
+    final_output_type: Annotated[
+        v.OutputType | None, "Default: the stage's own, or else the value decides."
+    ] = None
+    # None means "if the stage can take chunks", until `arguments.bind` has found that out.
+    async_chunk: Annotated[v.Flag | None, "Take the source's chunks as they come."] = False
+    for_each: Annotated[v.Flag, "Run once per item of the input list; gather in order."] = False
+    when: Annotated[Hook | None, "A hook (value, prompt). False skips the stage."] = None
+    custom_process_input_func: Annotated[
+        Hook | None, "A hook (value, prompt) that reshapes the input."
+    ] = None
+    prompt_expand_func: Annotated[
+        Hook | None, "A hook (prompt, params) that returns companions. First stage only."
+    ] = None
+    cfg_kv_collect_func: Annotated[
+        Hook | None, "A hook (request) that turns its companions into parameters."
+    ] = None
     connector: ConnectorSpec = ConnectorSpec()
-    runtime: StageRuntime = StageRuntime()
+    runtime: Annotated[StageRuntime, "How the stage is run."] = StageRuntime()
     no_engine: str | None = None  # Why only vLLM-Omni can run it, such as "of SomeModel".
     path: str = ""  # Its place in the document, such as "stage_args.1": a key of `origins`.
 
@@ -72,25 +109,33 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
         return f"stage {self.stage_id} ({self.name})"
 
 
+HOOKS = tuple(name for name, key in v.file_keys(StageSpec).items() if key.type == Hook)
+
+
 class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
-    """A checked graph. `stages` are in the order of their ids, which need not be the flow's."""
+    """A checked graph. Its keys are those under the file's top-level `runtime`."""
 
     name: str
-    stages: tuple[StageSpec, ...]
-    folder: str | None = None  # Where the file lies; searched first for code.
-    keywords: dict[str, Any] = {}  # For the constructors that take them.
-    shm_threshold_bytes: int = 65536
-    shm_limit: int | None = None
-    merge_limit: int = 2 * 2**30
-    max_queued: int | None = None
-    max_gpus: int | None = None
-    companion_timeout_s: float = 120.0
-    notices: tuple[str, ...] = ()  # What was accepted and has no effect.
+    stages: tuple[StageSpec, ...]  # In the order of their ids, which need not be the data's order.
+    folder: str | None = None  # The pipeline file's folder, which is searched first for code.
+    keywords: dict[str, Any] = {}  # `Omni`'s extra keywords, for the constructors that take them.
+    shm_threshold_bytes: Annotated[
+        v.SizeOrZero, "Outputs of this size or more cross in shared memory."
+    ] = 65536
+    shm_limit: Annotated[v.Size | None, "The most shared memory to use, such as 4GiB."] = None
+    merge_limit: Annotated[v.Size, "The most bytes of chunks held to merge one output."] = 2 * 2**30
+    max_queued: Annotated[
+        v.Whole | None, "Requests that a server or AsyncOmni lets wait before it is overloaded."
+    ] = None
+    max_gpus: Annotated[v.Whole | None, "The most GPUs to use on a host."] = None
+    companion_timeout_s: Annotated[v.Seconds, "How long a request waits for companions."] = 120.0
+    notices: tuple[str, ...] = ()  # Sentences about settings that have no effect.
     document: dict[str, Any] = {}  # The file after overrides, its interpolations unresolved.
     origins: dict[str, str] = {}  # From a key's path to "file:line" or "--set ...", for messages.
     from_vllm_omni: bool = False  # The file was written for vLLM-Omni's engine.
 
     def where(self, path: str = "") -> str:
+        """Where the key at a dotted `path` was written, to start an error message with."""
         return origin(self.origins, path) or self.name
 
 

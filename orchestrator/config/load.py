@@ -1,4 +1,4 @@
-"""From what a user names (a bundled pipeline, a file or a model) to a checked `Pipeline`."""
+"""Finds the document for a bundled pipeline, a file or a model, and builds it."""
 
 from __future__ import annotations
 
@@ -10,18 +10,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.config import schema
+from orchestrator.config.builder.pipeline import build_pipeline
 from orchestrator.config.catalog import bundled_files, read_catalog
-from orchestrator.config.document.interpolation import resolve
-from orchestrator.config.document.overrides import apply_overrides
 from orchestrator.config.document.reader import read_file
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.section import Section
+from orchestrator.config.values import SecondsOrZero, SizeOrZero
 from orchestrator.errors import ConfigError, nearest
-from orchestrator.redaction import remember_secrets
 
 _SUFFIXES = (".yaml", ".yml")
-_ALIKE = 0.75  # Any less, and a model's name would be taken for a slip.
+_ALIKE = 0.75  # With a lower cutoff, a model's name would be taken for a mistyped pipeline.
 
 
 def load_pipeline(
@@ -37,15 +35,11 @@ def load_pipeline(
     """Read and check a pipeline without importing its stages. Raises `ConfigError`."""
     given = {"shm_threshold_bytes": shm_threshold_bytes, "batch_timeout": batch_timeout}
     arguments = Section.of_call(given)
-    threshold = arguments.size("shm_threshold_bytes", None, least=0)
-    longest_wait_s = arguments.duration("batch_timeout", None, zero=True)
+    threshold = arguments.get("shm_threshold_bytes", SizeOrZero)
+    longest_wait_s = arguments.get("batch_timeout", SecondsOrZero)
 
-    base = _open(model, stage_configs_path, dict(keywords or {}))
-    root = Section(base.document, "", base.origins)
-    apply_overrides(root, overrides)
-    resolved = resolve(root)
-    remember_secrets(resolved.data, base.keywords)
-    pipeline = schema.build(resolved, base, inline=inline, threshold=threshold)
+    source = _open(model, stage_configs_path, dict(keywords or {}))
+    pipeline = build_pipeline(source, overrides, inline=inline, shm_threshold_bytes=threshold)
     if longest_wait_s is None:
         return pipeline
     return replace(pipeline, stages=tuple(_cap_wait(s, longest_wait_s) for s in pipeline.stages))
@@ -72,12 +66,17 @@ def _open(model: object, stage_configs_path: object, keywords: dict[str, Any]) -
         return _from_file(name, bundled=False, keywords=keywords)
     if not isinstance(model, str) or _looks_like_a_path(name):
         raise ConfigError(f"There is no file or folder {name!r}.{_near_miss(name)}")
-    for file in (f"{name}{suffix}" for suffix in _SUFFIXES):
-        if os.path.isfile(file):
-            return _from_model_or_hint(name, file, keywords)
-    if hint := _near_miss(name):
+    files = [name + suffix for suffix in _SUFFIXES if os.path.isfile(name + suffix)]
+    if not files and (hint := _near_miss(name)):
         raise ConfigError(f"There is no pipeline {name!r}.{hint}")
-    return _from_model(name, keywords)
+    try:
+        return _from_model(name, keywords)
+    except ConfigError as error:
+        if not files:
+            raise
+        # `gpt2` stays a model beside a `gpt2.yaml`. If there is no such model, the file was meant.
+        message = f"Did you mean {files[0]!r}? As a model, {name!r} fails: {error}"
+        raise ConfigError(message) from None
 
 
 def _text(value: object, argument: str) -> str:
@@ -128,16 +127,8 @@ def _from_model(model: str, keywords: dict[str, Any]) -> Pipeline:
     return Pipeline(name=model, stages=(), keywords=keywords, document=document, origins=origins)
 
 
-def _from_model_or_hint(model: str, file: str, keywords: dict[str, Any]) -> Pipeline:
-    """`gpt2` stays a model beside a `gpt2.yaml`; if there is no such model, the file was meant."""
-    try:
-        return _from_model(model, keywords)
-    except ConfigError as error:
-        raise ConfigError(f"Did you mean {file!r}? As a model, {model!r} fails: {error}") from None
-
-
 def _near_miss(name: str) -> str:
-    """A sentence that offers the pipeline that `name` nearly is, or nothing."""
+    """A "Did you mean" sentence with the file or bundled pipeline most like `name`, or ""."""
     path = Path(os.path.expanduser(name))
     is_yaml = path.suffix.lower() in _SUFFIXES
     stem = path.stem if is_yaml else path.name
@@ -159,7 +150,7 @@ def _pipeline_files(folder: Path) -> dict[str, Path]:
 
 
 def _looks_like_a_path(name: str) -> bool:
-    """A hub's names hold one slash at most."""
+    """A model's name on a hub holds one slash at most."""
     return name.startswith((".", "~", os.sep)) or name.count(os.sep) > 1
 
 

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from orchestrator.config import limits
-from orchestrator.config.section import Section, as_whole
+from orchestrator.config.section import Section
+from orchestrator.config.values import Text, Whole, as_whole
 from orchestrator.errors import suggest
 
 DEFAULT_TYPE = "llm"
@@ -20,7 +21,7 @@ def name_stages(stages: Sequence[Section]) -> dict[int, str]:
     by_id: dict[int, Section] = {}
     given: dict[str, Section] = {}
     for position, stage in enumerate(stages):
-        stage_id = stage.whole("stage_id", position, least=0)
+        stage_id = stage.get("stage_id", Whole, position)
         if (first := by_id.setdefault(stage_id, stage)) is not stage:
             taken = f"stage_id {stage_id} is taken by the stage at {first.where()}"
             raise stage.error("stage_id", f"{taken}. Give each stage its own.")
@@ -55,7 +56,7 @@ def no_such_stage(reference: object, names: Mapping[int, str]) -> str:
 
 
 def _given_name(stage: Section) -> str | None:
-    name = stage.text("name")
+    name: str | None = stage.get("name", Text)
     if name is not None and not _is_usable(name):
         raise stage.wrong("name", "printable text that is not a number, `*` or `runtime`")
     return name
@@ -66,7 +67,7 @@ def _default_name(stage: Section) -> str:
     model_stage = engine_args.get("model_stage") if isinstance(engine_args, dict) else None
     if isinstance(model_stage, str) and _is_usable(model_stage):
         return model_stage
-    return (stage.text("stage_type") or DEFAULT_TYPE).rpartition(":")[2].strip()
+    return str(stage.get("stage_type", Text, DEFAULT_TYPE)).rpartition(":")[2].strip()
 
 
 def _is_usable(name: str) -> bool:

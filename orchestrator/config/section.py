@@ -1,56 +1,53 @@
-"""Typed access to one mapping of a pipeline document, with errors that say where it was written.
+"""Reads one mapping of a pipeline document, with errors that name the file, the line and the key.
 
-Null means the default everywhere. Numbers and flags may be text, as `${oc.env:NAME}` always is.
+Values go through `msgspec.convert` one key at a time, so the key at fault is always known.
 """
 
 from __future__ import annotations
 
-import math
-import re
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, get_args, get_origin
 
 import msgspec
 
-from orchestrator.config import limits
 from orchestrator.config.graph import origin
+from orchestrator.config.values import file_keys, format_of
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.redaction import redact_settings
-
-_T = TypeVar("_T")
-_SIZE = r"(?i)([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(i?)b|b)?"
-SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-def as_whole(value: object) -> int | None:
-    """The value as an integer, if it is one in any spelling."""
-    if isinstance(value, str):
-        return int(value) if re.fullmatch(r"\s*[-+]?[0-9]{1,30}\s*", value) else None
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if isinstance(value, int) and not isinstance(value, bool) else None
-
-
-def as_size(value: object) -> int | None:
-    """The value as a number of bytes, if it is one, with or without a unit."""
-    size = as_whole(value)
-    found = re.fullmatch(_SIZE, str(value).strip()) if size is None else None
-    if found and (found[2] or "." not in found[1]):
-        power = " kmgt".index((found[2] or " ").lower())
-        return round(min(float(found[1]) * (1024 if found[3] else 1000) ** power, 2**63))
-    return size
 
 
 class Section(msgspec.Struct, frozen=True):
     data: dict[Any, Any]
-    path: str
-    origins: dict[str, str]
+    path: str  # Dotted, from the top of the document: "stage_args.0.runtime".
+    origins: dict[str, str]  # As `Pipeline.origins`.
 
     @classmethod
     def of_call(cls, keywords: dict[str, Any]) -> Section:
         """A caller's arguments, which were written in no file."""
         return cls(keywords, "", {"": "Wrong argument"})
+
+    def get(self, key: str, value_type: Any, default: Any = None) -> Any:
+        """The key's value as one of the types in `values`, or `default` if it is absent or null."""
+        if not self.has(key):
+            return default
+        written = format_of(value_type)
+        try:
+            return msgspec.convert(written.parse(self.data[key]), value_type)
+        except ConfigError as error:
+            raise self.error(key, str(error)) from None
+        except msgspec.ValidationError:
+            if get_origin(get_args(value_type)[0]) is dict:  # YAML reads the key `on` as True.
+                name = next(name for name in self.section(key).data if not isinstance(name, str))
+                message = f"the key {name!r} in {key} must be text. Quote it."
+                raise self.section(key).error(name, message) from None
+            raise self.wrong(key, written.expected) from None
+
+    def read(self, struct: type[msgspec.Struct], **resolved: Any) -> dict[str, Any]:
+        """Keywords for `struct`: each of its keys that is set here, unless it is in `resolved`."""
+        keys = file_keys(struct)
+        present = (name for name in keys if self.has(name) and name not in resolved)
+        return {name: self.get(name, keys[name].type) for name in present} | resolved
 
     def has(self, key: str) -> bool:
         return self.data.get(key) is not None
@@ -96,58 +93,6 @@ class Section(msgspec.Struct, frozen=True):
                 message = f"each entry of {key} must hold `key: value` pairs"
                 raise listed.error(index, f"{message}, not {reprlib.repr(item)}.")
         return [listed.section(index) for index in listed.data]
-
-    def arguments(self, key: str) -> dict[str, Any]:
-        """A mapping whose keys are free, but must be names."""
-        section = self.section(key)
-        for name in section.data:
-            if not isinstance(name, str):
-                raise section.error(name, f"the key {name!r} in {key} must be text. Quote it.")
-        return dict(section.data)
-
-    def text(self, key: str) -> str | None:
-        value = self.data.get(key)
-        if value is not None and not (isinstance(value, str) and value.strip()):
-            raise self.wrong(key, "text")
-        if value is not None and len(value) > limits.NAME:
-            raise self.wrong(key, f"at most {limits.NAME:,} characters")
-        return value
-
-    def flag(self, key: str, default: _T) -> bool | _T:
-        if not self.has(key):
-            return default
-        value = SWITCHES.get(str(self.data[key]).lower())
-        if value is None:
-            raise self.wrong(key, "true or false")
-        return value
-
-    def whole(self, key: str, default: _T, *, least: int) -> int | _T:
-        if not self.has(key):
-            return default
-        value = as_whole(self.data[key])
-        if value is None or not least <= value < 2**63:
-            raise self.wrong(key, f"a whole number of at least {least}")
-        return value
-
-    def duration(self, key: str, default: _T, *, zero: bool = False) -> float | _T:
-        if not self.has(key):
-            return default
-        try:
-            value = float(str(self.data[key]))
-        except ValueError:
-            value = math.nan
-        if not (0 < value < math.inf or (zero and value == 0)):
-            unit = "milliseconds" if key.endswith("_ms") else "seconds"
-            raise self.wrong(key, f"a number of {unit}, {'0 or more' if zero else 'above 0'}")
-        return value
-
-    def size(self, key: str, default: _T, *, least: int = 1) -> int | _T:
-        if not self.has(key):
-            return default
-        value = as_size(self.data[key])
-        if value is None or not least <= value < 2**63:
-            raise self.wrong(key, "a size such as 65536, 64MB or 2GiB")
-        return value
 
     def _path_of(self, key: object) -> str:
         return f"{self.path}.{key}" if self.path else str(key)

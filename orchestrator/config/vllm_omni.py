@@ -1,6 +1,6 @@
-"""All that is tolerated for the sake of vLLM-Omni's files and scripts (releases 0.16 to 0.18).
+"""Compatibility with the pipeline files and scripts of vLLM-Omni 0.16 to 0.18 ("their", below).
 
-A key of theirs is translated into ours, or is listed once as having no effect.
+Each of their keys is translated into one of ours, or is listed in a notice as having no effect.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from orchestrator.config.catalog import read_catalog
 from orchestrator.config.graph import HOOKS, Pipeline, StageSpec
 from orchestrator.config.section import Section
+from orchestrator.config.values import Count, Flag, Text
 from orchestrator.errors import InvalidRequest, suggest
 
 
@@ -20,11 +21,11 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_IDLE_TOP_KEYS = ("modes", "model_type")
-_IDLE_STAGE_KEYS = ("is_comprehension", "tts_args", "custom_process_next_stage_input_func")
-TOP_KEYS = ("connectors", "edges", *_IDLE_TOP_KEYS)
+_IGNORED_TOP_KEYS = ("modes", "model_type")
+_IGNORED_STAGE_KEYS = ("is_comprehension", "tts_args", "custom_process_next_stage_input_func")
+TOP_KEYS = ("connectors", "edges", *_IGNORED_TOP_KEYS)
 TOP_RUNTIME_KEYS = ("connectors", "edges", "enabled", "defaults")
-STAGE_KEYS = ("input_connectors", "output_connectors", *_IDLE_STAGE_KEYS)
+STAGE_KEYS = ("input_connectors", "output_connectors", *_IGNORED_STAGE_KEYS)
 RUNTIME_KEYS = ("requires_multimodal_data",)
 EDGE_KEYS = ("window_size",)
 
@@ -87,7 +88,7 @@ _NEUTRAL_PARAMS = {
 _DIFFUSERS_ARGUMENTS = _names("guidance_scale_2 max_sequence_length strength eta")
 _THEIR_PARAMS = _DIFFUSERS_ARGUMENTS | {"generator", "frame_rate"}
 
-_TELLTALES = _names("model_arch worker_cls worker_type scheduler_cls engine_output_type")
+_VLLM_OMNI_ONLY_ARGS = _names("model_arch worker_cls worker_type scheduler_cls engine_output_type")
 OUTPUT_TYPES = ("latent", "latents", "token_ids")
 _THEIR_STAGE_TYPES = (None, "llm", "diffusion")
 NETWORK_CONNECTORS = (
@@ -110,7 +111,7 @@ def our_name(name: str, taken: Collection[str]) -> str:
 
 
 def our_params(given: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
-    """The keywords of a parameters class with these fields. What has no translation stays."""
+    """Translate vLLM-Omni's sampling parameters for a class with `fields`. Others are kept."""
     ours = dict(given)
     for name in given.keys() - fields:
         if "extra_args" in fields and name in _THEIR_PARAMS:
@@ -138,7 +139,7 @@ def _translate_param(name: str, value: Any, params: dict[str, Any]) -> None:
 
 
 def missing_engines(pipeline: Pipeline) -> str | None:
-    """The words with which `check` warns of stages that only vLLM-Omni runs, and a start fails."""
+    """The message about stages that only vLLM-Omni can run: `check` warns, and a start fails."""
     stages = [stage for stage in pipeline.stages if stage.no_engine]
     if not stages:
         return None
@@ -153,46 +154,47 @@ def missing_engines(pipeline: Pipeline) -> str | None:
     )
 
 
-class Adapter:
-    """Rewrites one resolved document into our keys, and remembers what it set aside."""
+class Translator:
+    """Rewrites one resolved document into our keys, and collects notices of what it ignores."""
 
     def __init__(self, root: Section, stages: Mapping[int, Section]) -> None:
         self._root = root
         self._runtime = root.section("runtime")
         self._stages = stages
-        self._idle: set[str] = set()
-        self._notices: list[str] = []
+        self.ignored: set[str] = set()  # Keys that have no effect, for one notice that lists them.
+        self.remarks: list[str] = []
         self._no_engine: dict[int, str] = {}
         self.recognised = any(
-            stage.has("is_comprehension") or _TELLTALES & stage.section("engine_args").data.keys()
+            stage.has("is_comprehension")
+            or _VLLM_OMNI_ONLY_ARGS & stage.section("engine_args").data.keys()
             for stage in stages.values()
         )
 
     def notices(self) -> tuple[str, ...]:
-        return (*no_effect("keys", self._idle), *dict.fromkeys(self._notices))
+        return (*no_effect("keys", self.ignored), *dict.fromkeys(self.remarks))
 
     def translate(self) -> None:
         defaults = self._runtime.section("defaults")
         defaults.allow(("window_size", "max_inflight"))
-        self.set_aside(defaults, defaults.data, "runtime.defaults.")
-        self.set_aside(self._runtime, ["enabled"], "runtime.")
-        self.set_aside(self._root, _IDLE_TOP_KEYS)
+        self.ignore(defaults, defaults.data, "runtime.defaults.")
+        self.ignore(self._runtime, ["enabled"], "runtime.")
+        self.ignore(self._root, _IGNORED_TOP_KEYS)
         first = self._stages[min(self._stages)].section("engine_args")
-        if first.flag("async_chunk", False) and not self._root.has("async_chunk"):
+        if first.get("async_chunk", Flag) and not self._root.has("async_chunk"):
             self._root.data["async_chunk"] = True
         first.data.pop("async_chunk", None)
         for stage_id, stage in self._stages.items():
-            self.set_aside(stage, _IDLE_STAGE_KEYS)
-            self.set_aside(stage.section("runtime"), RUNTIME_KEYS, "runtime.")
-            if stage.text("stage_type") in _THEIR_STAGE_TYPES:
+            self.ignore(stage, _IGNORED_STAGE_KEYS)
+            self.ignore(stage.section("runtime"), RUNTIME_KEYS, "runtime.")
+            if stage.get("stage_type", Text) in _THEIR_STAGE_TYPES:
                 reason = self._choose_engine(stage) or _their_hook(stage)
                 self._no_engine |= {stage_id: reason} if reason else {}
             if self.recognised and stage.data.get("final_output_type") in OUTPUT_TYPES:
-                self.idle(f"final_output_type {stage.data.pop('final_output_type')}")
+                self.ignored.add(f"final_output_type {stage.data.pop('final_output_type')}")
             self._translate_batch_size(stage)
 
     def mark_missing_engines(self, stages: Sequence[StageSpec]) -> list[StageSpec]:
-        """A part of a model that reads a part we cannot run is one too, whatever its type."""
+        """Set `no_engine` on the model parts that we cannot run, and on the parts after them."""
         parts = [
             stage
             for stage in stages
@@ -205,45 +207,39 @@ class Adapter:
                     reasons[stage.stage_id] = reasons[source]
         return [replace(stage, no_engine=reasons.get(stage.stage_id)) for stage in stages]
 
-    def set_aside(self, section: Section, keys: Iterable[str], prefix: str = "") -> None:
-        self._idle.update(f"{prefix}{key}" for key in keys if key in section.data)
-
-    def idle(self, name: str) -> None:
-        self._idle.add(name)
-
-    def notice(self, text: str) -> None:
-        self._notices.append(text)
+    def ignore(self, section: Section, keys: Iterable[str], prefix: str = "") -> None:
+        self.ignored.update(f"{prefix}{key}" for key in keys if key in section.data)
 
     def _choose_engine(self, stage: Section) -> str | None:
         """Give a part of a model its built-in stage, or return why there is none."""
         engine_args, catalog = stage.section("engine_args"), read_catalog()
-        architecture, part = engine_args.text("model_arch"), engine_args.text("model_stage")
+        architecture, part = (engine_args.get(key, Text) for key in ("model_arch", "model_stage"))
         if architecture is None:
             return None
         if (parts := catalog.architectures.get(architecture)) is None:
-            if part is not None and stage.text("stage_type") != "diffusion":
+            if part is not None and stage.get("stage_type", Text) != "diffusion":
                 return f"of {architecture}"
-            self.idle("engine_args.model_arch")  # A whole model says what it is itself.
+            self.ignored.add("engine_args.model_arch")  # A whole model says what it is itself.
             return None
         if part is None or part not in parts:
             message = f"{architecture} has no model_stage {part!r}. {suggest(str(part), parts)}"
             raise engine_args.error("model_stage", message)
         stage.data["stage_type"] = parts[part]
         for key in HOOKS:
-            if stage.text(key) in catalog.absorbed_hooks:
+            if stage.get(key, Text) in catalog.absorbed_hooks:
                 del stage.data[key]
         return None
 
     def _translate_batch_size(self, stage: Section) -> None:
-        theirs = stage.section("engine_args").whole("max_num_seqs", None, least=1)
+        theirs = stage.section("engine_args").get("max_num_seqs", Count)
         runtime = stage.section("runtime")
-        ours = runtime.whole("max_batch_size", theirs, least=1)
+        ours = runtime.get("max_batch_size", Count, theirs)
         stage.data["runtime"] = {**runtime.data, "max_batch_size": ours}
         if theirs not in (None, ours):
-            self._idle.add("engine_args.max_num_seqs (runtime.max_batch_size wins)")
+            self.ignored.add("engine_args.max_num_seqs (runtime.max_batch_size wins)")
 
 
 def _their_hook(stage: Section) -> str | None:
-    """The hooks inside their package read their engine's own objects."""
-    hooks = (stage.text(key) or "" for key in HOOKS)
+    """A hook from the `vllm_omni` package cannot run here: it reads that engine's objects."""
+    hooks = (stage.get(key, Text, "") for key in HOOKS)
     return next((f"with the hook {hook}" for hook in hooks if hook.startswith("vllm_omni.")), None)

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 
 import torch
 
-from orchestrator import ConfigError, host_memory
+from orchestrator import ConfigError, host_memory, parse_size
 
 from .packed import KVLayout
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", re.IGNORECASE)
 
-
-def parse_size(name: str, value: object) -> int | None:
-    """Bytes from a number or from text such as `2GiB`. None stays None."""
-    if value is None:
-        return None
-    if not (match := _SIZE.fullmatch(str(value))):
-        raise ConfigError(f"{name} must be a size such as 2GiB, not {value!r}")
-    number, prefix, binary = match.groups()
-    power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+def kv_cache_bytes(size: object) -> int | None:
+    """The `kv_cache_memory_bytes` argument, such as `2GiB`, as a number. None stays None."""
+    if (parsed := parse_size(size)) is None and size is not None:
+        raise ConfigError(f"kv_cache_memory_bytes must be a size such as 2GiB, not {size!r}")
+    return parsed
 
 
 def tokens_within(kv_bytes: int | None, layout: KVLayout) -> int:

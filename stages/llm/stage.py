@@ -18,7 +18,7 @@ from ..lora import read_peft
 from ..weights import Updatable
 from .answer import is_guided
 from .batcher import Batcher, Prefix
-from .budget import parse_size, tokens_within
+from .budget import kv_cache_bytes, tokens_within
 from .conversation import Conversation, Turn
 from .fallback import GenerateLoop
 from .loop import StepLoop
@@ -56,7 +56,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         static_lora_scale: float | None = None,
     ) -> None:
         check_count("max_num_batched_tokens", max_num_batched_tokens, least=1)
-        kv_bytes = parse_size("kv_cache_memory_bytes", kv_cache_memory_bytes)
+        kv_bytes = kv_cache_bytes(kv_cache_memory_bytes)
         self._model = load_model(
             fetch_model(model, revision=revision, source=model_source),
             dtype=dtype,

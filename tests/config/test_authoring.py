@@ -14,8 +14,8 @@ from orchestrator import ConfigError
 from orchestrator.cli.describe import schema
 from orchestrator.cli.mermaid import flowchart
 from orchestrator.cli.new import new
+from orchestrator.config.builder.pipeline import RUNTIME_KEYS, STAGE_KEYS, TOP_RUNTIME_KEYS
 from orchestrator.config.catalog import bundled_files
-from orchestrator.config.schema import RUNTIME_KEYS, STAGE_KEYS, TOP_RUNTIME_KEYS
 from support import ROOT
 
 
@@ -92,7 +92,7 @@ def named(name):
 
 def test_the_schema_accepts_the_bundled_pipelines_and_those_of_the_manual(validator):
     texts = [path.read_text(encoding="utf-8") for path in bundled_files().values()]
-    for page in (ROOT / "docs").glob("*.md"):
+    for page in (ROOT / "docs").rglob("*.md"):
         blocks = re.findall(r"```yaml\n(# \S+\.yaml\n.*?)```", page.read_text("utf-8"), re.DOTALL)
         texts += blocks
     assert len(texts) > len(bundled_files())

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from orchestrator.config import schema
+from orchestrator.config.builder import pipeline as builder
 from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime
 from orchestrator.config.load import load_pipeline
 
@@ -198,5 +198,10 @@ def test_code_and_files_are_found_beside_the_file_first(load, tmp_path):
 
 def test_the_reference_page_lists_every_key():
     page = (Path(__file__).parents[2] / "docs/reference/pipeline-file.md").read_text()
-    keys = (*schema.TOP_KEYS, *schema.TOP_RUNTIME_KEYS, *schema.STAGE_KEYS, *schema.RUNTIME_KEYS)
+    keys = (
+        *builder.TOP_KEYS,
+        *builder.TOP_RUNTIME_KEYS,
+        *builder.STAGE_KEYS,
+        *builder.RUNTIME_KEYS,
+    )
     assert [key for key in keys if f"`{key}`" not in page] == []

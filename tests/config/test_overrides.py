@@ -3,7 +3,8 @@ import contextlib
 import pytest
 
 from orchestrator import ConfigError, Omni
-from orchestrator.config import schema, vllm_omni
+from orchestrator.config import vllm_omni
+from orchestrator.config.builder import pipeline as builder
 
 TEXT = """
     stage_args:
@@ -109,10 +110,10 @@ def test_one_text_is_not_taken_for_a_list_of_letters():
 
 
 PATHS = [
-    *schema.TOP_KEYS,
-    *(f"runtime.{key}" for key in (*schema.TOP_RUNTIME_KEYS, *vllm_omni.TOP_RUNTIME_KEYS)),
-    *(f"writer.{key}" for key in (*schema.STAGE_KEYS, *vllm_omni.STAGE_KEYS)),
-    *(f"writer.runtime.{key}" for key in schema.RUNTIME_KEYS),
+    *builder.TOP_KEYS,
+    *(f"runtime.{key}" for key in (*builder.TOP_RUNTIME_KEYS, *vllm_omni.TOP_RUNTIME_KEYS)),
+    *(f"writer.{key}" for key in (*builder.STAGE_KEYS, *vllm_omni.STAGE_KEYS)),
+    *(f"writer.runtime.{key}" for key in builder.RUNTIME_KEYS),
     *(
         f"tts.engine_args.{key}"
         for key in ("async_chunk", *sorted(vllm_omni.TRANSLATED_ENGINE_ARGS))

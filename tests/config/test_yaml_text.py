@@ -19,6 +19,7 @@ TEXT = "stage_args:\n  - name: écrivain\n    engine_args:\n      prompt: |\n   
     "data",
     [
         codecs.BOM_UTF8 + TEXT.encode(),
+        codecs.BOM_UTF8 * 2 + TEXT.encode(),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("\n", "\r\n").encode("utf-16"),
@@ -26,7 +27,7 @@ TEXT = "stage_args:\n  - name: écrivain\n    engine_args:\n      prompt: |\n   
         TEXT.encode("utf-32"),
         f"---\n{TEXT}...\n".encode(),
     ],
-    ids=["bom", "crlf", "cr", "utf-16", "utf-16-be", "utf-32", "markers"],
+    ids=["bom", "two-boms", "crlf", "cr", "utf-16", "utf-16-be", "utf-32", "markers"],
 )
 def test_encodings_and_line_ends_read_alike(load, data):
     (stage,) = load(data).stages
@@ -42,6 +43,8 @@ def test_encodings_and_line_ends_read_alike(load, data):
         (b"- stage_type: llm\n", "p.yaml is not a pipeline file"),
         (TEXT.encode("cp1252"), "p.yaml:2: not UTF-8 text"),
         (b"a: 1\nb: \x1b[0m\n", "p.yaml:2: holds the control character '\\x1b'"),
+        ("a: éééééééé\nb: 1\nc: \x07".encode(), "p.yaml:3: holds the control character"),
+        (TEXT.encode("utf-32")[:-1], "p.yaml is damaged UTF-32 text"),
         (b"stage_args:\n\t- name: a\n", "p.yaml:2: indented with a tab"),
         (b"stage_args:\n  - name: a\n\tfor_each: true\n", "p.yaml:3: indented with a tab"),
         (b"stage_args:\n-\tname: a\n", "p.yaml:2: a tab where YAML takes none"),
@@ -140,7 +143,8 @@ def test_a_missing_value_is_filled_by_the_override_that_its_message_gives(load):
 
 def test_a_plain_file_loads_without_heavy_imports():
     script = (
-        "import sys; from orchestrator.config import arguments, load, placement;"
+        "import sys; from orchestrator.config import arguments, load;"
+        "from orchestrator.config.resources import placement;"
         "placement.place(load.load_pipeline('voice', overrides=['writer.runtime.threads=1']));"
         "print(*sys.modules)"
     )

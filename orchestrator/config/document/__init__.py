@@ -1,1 +1,1 @@
-"""From a pipeline file's bytes to plain data, with overrides and interpolations applied."""
+"""Reads YAML into a document of plain dicts and lists, and resolves its interpolations."""

@@ -1,8 +1,8 @@
-"""OmegaConf's `${...}` and `???`. A document with neither never pays for importing it.
+"""Resolves OmegaConf's `${...}` and refuses `???`. OmegaConf is imported only if there is a `${`.
 
 OmegaConf sets no limit on what interpolations expand to, and ten lines can ask for gigabytes. So
-the document that it sees has a stand-in for each interpolated value. The stand-in calls back here,
-where the value is worked out once, loops are noticed, and each use is counted.
+in the document that OmegaConf sees, each interpolated value is replaced by a stand-in: a call of
+our own resolver. That resolver evaluates the value once, detects loops, and counts every use.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class _Resolver:
         self._texts = texts
         self._paths = list(texts)
         self._stand_ins = {path: f"${{{_STAND_IN}:{number}}}" for number, path in enumerate(texts)}
-        self._open: list[_Path] = []
+        self._evaluating: list[_Path] = []
         self._done: dict[_Path, Any] = {}
         self._failure: ConfigError | None = None
         self._uses = self._values = self._characters = 0
@@ -59,8 +59,8 @@ class _Resolver:
             message = f"over {limits.INTERPOLATED:,} characters in values with an interpolation."
             longest = max(texts, key=lambda path: len(texts[path]))
             self._fail(longest, f"{message} Keep long text in a file, and give the stage its path.")
-        _register()
-        with self._blaming(()):  # It has no type for some keys, such as null.
+        OmegaConf.register_resolver(_STAND_IN, _use_stand_in, replace=True)
+        with self._errors_at(()):  # It has no type for some keys, such as null.
             document = _copy(root.data, (), self._stand_ins)
             self._config = OmegaConf.create(document, flags={"allow_objects": True})
 
@@ -68,7 +68,7 @@ class _Resolver:
         token = _current.set(self)
         try:
             numbered = enumerate(self._paths)
-            return {path: self._whole(self.use(at), path, len(path)) for at, path in numbered}
+            return {path: self._to_plain(self.use(at), path, len(path)) for at, path in numbered}
         finally:
             _current.reset(token)
 
@@ -83,24 +83,24 @@ class _Resolver:
         self._count(path, _unresolved(self._done[path]))
         return self._done[path]
 
-    def _whole(self, value: Any, path: _Path, depth: int) -> Any:
-        """Not `to_container`, whose cache would pass over the stand-ins, and so over the count."""
+    def _to_plain(self, value: Any, path: _Path, depth: int) -> Any:
+        """As `to_container`, whose cache would bypass the stand-ins and so the counting of uses."""
         from omegaconf import DictConfig, ListConfig
 
         if depth > limits.DEPTH:
             self._fail(path, _TOO_DEEP)
-        with self._blaming(path):
+        with self._errors_at(path):
             if isinstance(value, DictConfig):
-                return {key: self._whole(value[key], path, depth + 1) for key in value}
+                return {key: self._to_plain(value[key], path, depth + 1) for key in value}
             if isinstance(value, ListConfig):
-                return [self._whole(value[at], path, depth + 1) for at in range(len(value))]
+                return [self._to_plain(value[at], path, depth + 1) for at in range(len(value))]
         return value
 
     def _evaluate(self, path: _Path) -> Any:
         text = self._texts[path]
-        if path in self._open:
+        if path in self._evaluating:
             self._fail(path, _LOOP)
-        if len(self._open) >= limits.CHAIN:
+        if len(self._evaluating) >= limits.CHAIN:
             self._fail(path, f"over {limits.CHAIN} interpolations in a chain. Refer to its end.")
         if _nesting(text) > limits.CHAIN:  # OmegaConf's parser would take minutes.
             self._fail(path, f"over {limits.CHAIN} brackets inside each other. Simplify it.")
@@ -110,12 +110,12 @@ class _Resolver:
         holder: Any = self._config
         for key in path[:-1]:
             holder = holder[key]
-        self._open.append(path)
-        with self._blaming(path):
+        self._evaluating.append(path)
+        with self._errors_at(path):
             holder[path[-1]] = text  # In its own place, which relative keys start from.
             value = holder[path[-1]]
             holder[path[-1]] = self._stand_ins[path]
-        self._open.pop()
+        self._evaluating.pop()
         return value
 
     def _count(self, path: _Path, value: Any) -> None:
@@ -127,7 +127,7 @@ class _Resolver:
             self._fail(path, f"interpolations expand the file to over {most}. Use fewer.")
 
     @contextmanager
-    def _blaming(self, path: _Path) -> Iterator[None]:
+    def _errors_at(self, path: _Path) -> Iterator[None]:
         from omegaconf.errors import OmegaConfBaseException
 
         try:
@@ -145,14 +145,8 @@ class _Resolver:
         raise self._failure from None
 
 
-def _register() -> None:
-    from omegaconf import OmegaConf, __version__
-
-    # 2.4 gave the newer function the older one's name.
-    old = __version__.startswith("2.3.")
-    register: Any = OmegaConf.register_new_resolver if old else OmegaConf.register_resolver
-    if not OmegaConf.has_resolver(_STAND_IN):
-        register(_STAND_IN, lambda number: _current.get().use(number), replace=True)
+def _use_stand_in(number: int) -> Any:
+    return _current.get().use(number)
 
 
 def _nesting(text: str) -> int:

@@ -18,7 +18,6 @@ from orchestrator.errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+")
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _INDENT = re.compile(r"[\s\u200b]*")
 _ODD_SPACE = re.compile(r"[:-]([^\S \t])")
 BYTE_ORDER_MARKS = (
@@ -43,7 +42,7 @@ def read_file(path: Path, label: str) -> tuple[dict[str, Any], dict[str, str]]:
         node = _compose(text, label)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, label) from None
-    builder = _Builder(label, numbered=True)
+    builder = _DataBuilder(label, numbered=True)
     document = None if node is None else builder.build(node, "")
     if not document:
         raise ConfigError(
@@ -72,11 +71,11 @@ def read_value(text: str, label: str) -> Any:
         raise ConfigError(
             f"{label}: not valid YAML. Close its brackets and quotes, or quote the value whole."
         ) from None
-    return _Builder(label, numbered=False).build(node, "")
+    return _DataBuilder(label, numbered=False).build(node, "")
 
 
 def _compose(text: str, label: str, *, numbered: bool = True) -> Any:
-    """libyaml's composer recurses in C, and deep nesting would crash it. Its events come singly."""
+    """The tree of YAML nodes. Depth is checked first: libyaml's composer could crash on it."""
     depth = 0
     for count, event in enumerate(yaml.parse(text, _Loader)):
         depth += isinstance(event, yaml.CollectionStartEvent)
@@ -96,24 +95,23 @@ def _read_text(path: Path, label: str) -> str:
         raise ConfigError(f"Cannot read {label}: {error.strerror}.") from None
     if len(data) > limits.FILE_BYTES:
         raise ConfigError(f"{label} is over 1 MiB, too large to be a pipeline file.")
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
     try:
-        text = data.decode(encoding).lstrip("\ufeff")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{label}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if found := _CONTROL.search(text):
-        line = text.count("\n", 0, found.start()) + 1
-        raise ConfigError(
-            f"{label}:{line}: holds the control character {found[0]!r}. "
-            "Remove it, or save the file as plain UTF-8 text."
-        )
-    return text
+        if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # PyYAML lacks only UTF-32.
+            data = data.decode("utf-32").encode()
+        return str(yaml.reader.Reader(data).buffer).strip("\ufeff\0")  # It appends a NUL.
+    except UnicodeDecodeError:
+        raise ConfigError(f"{label} is damaged UTF-32 text. Save the file as UTF-8.") from None
+    except yaml.reader.ReaderError as error:
+        offset, problem = error.position, "not UTF-8 text. Save the file as UTF-8."
+        if error.encoding == "unicode":  # It was decoded, and `position` counts characters.
+            offset = data.find((character := chr(error.character)).encode())
+            problem = f"holds the control character {character!r}. Remove it, or save as UTF-8."
+        line = 1 + (data.count(b"\n", 0, offset) or data.count(b"\r", 0, offset))
+        raise ConfigError(f"{label}:{line}: {problem}") from None
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigError:
-    lines = text.split("\n")
+    lines = re.split(r"\r\n?|\n", text)
     marks = [mark.line for mark in (error.context_mark, error.problem_mark) if mark is not None]
     start, end = (min(line, len(lines) - 1) for line in (marks[0], marks[-1]))
     for number in (end, start, max(end - 1, 0)):
@@ -142,8 +140,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigE
     return ConfigError(f"{label}:{end + 1}: not valid YAML: {error.problem}{context}. {cure}")
 
 
-class _Builder:
-    """Builds an alias anew at each use, so that an override changes only the place it names."""
+class _DataBuilder:
+    """Turns nodes into data. Each alias becomes a copy, so an override changes only one place."""
 
     def __init__(self, label: str, *, numbered: bool) -> None:
         self.origins: dict[str, str] = {}
@@ -153,7 +151,7 @@ class _Builder:
         self._count = self._characters = 0
 
     def build(self, node: yaml.Node, prefix: str, depth: int = 0) -> Any:
-        self._spend(node, depth)
+        self._count_against_limits(node, depth)
         if isinstance(node, yaml.ScalarNode):
             return self._scalar(node)
         if node.tag == _TAG + "seq" and isinstance(node, yaml.SequenceNode):
@@ -176,7 +174,7 @@ class _Builder:
         return built
 
     def _entries(self, node: yaml.Node, depth: int) -> dict[Any, tuple[yaml.Node, yaml.Node]]:
-        self._spend(node, depth)
+        self._count_against_limits(node, depth)
         if not isinstance(node, yaml.MappingNode):
             raise self._error(node, "`<<` takes a mapping or a list of mappings.")
         merged: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
@@ -185,7 +183,7 @@ class _Builder:
             if key_node.tag == _TAG + "merge":
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._entries(source, depth + 1) | merged
-                    self._spend(node, depth, len(merged))
+                    self._count_against_limits(node, depth, len(merged))
                 continue
             if not isinstance(key_node, yaml.ScalarNode):
                 raise self._error(key_node, "a key must be a name. Quote text that starts with {.")
@@ -215,9 +213,9 @@ class _Builder:
                 node, f"{node.value!r} is no {kind}. Quote it if it is text."
             ) from None
 
-    def _spend(self, node: yaml.Node, depth: int, values: int = 1) -> None:
+    def _count_against_limits(self, node: yaml.Node, depth: int, values: int = 1) -> None:
         self._count += values
-        if depth > limits.DEPTH:  # The text itself is not, or it would not have been composed.
+        if depth > limits.DEPTH:  # `_compose` checked the text, so aliases caused this.
             raise self._error(node, f"{_TOO_DEEP} Does an alias refer to itself?")
         if self._count > limits.VALUES or self._characters > limits.CHARACTERS:
             raise self._error(node, _TOO_MANY)

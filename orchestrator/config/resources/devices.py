@@ -3,35 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 import subprocess
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
 from orchestrator.config.graph import StageSpec
-from orchestrator.config.section import Section
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-DEVICE = r"[0-9]{1,6}|(GPU|MIG)-[A-Za-z0-9_/-]+"
 _PROBE_TIMEOUT_S = 30
 _ON_CPU = "--set '*.runtime.devices=cpu'"
 
 Seen = tuple[str, ...] | None  # None is every visible device; empty is the CPU.
-
-
-def read_devices(section: Section, key: str = "devices") -> str | None:
-    """None for all, "cpu", "auto", or indices and UUIDs joined by commas."""
-    written = section.data.get(key)
-    if written is None or written == "all":
-        return None
-    if written in ("cpu", "auto"):
-        return str(written)
-    listed = written if isinstance(written, list) else str(written).split(",")
-    devices = [str(device).strip() for device in listed]
-    if not devices or not all(re.fullmatch(DEVICE, device) for device in devices):
-        raise section.wrong(key, 'auto, cpu, or indices such as "0,1"')
-    return ",".join(devices)
 
 
 def visible_devices() -> tuple[str, ...]:

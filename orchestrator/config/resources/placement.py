@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.naming import no_such_stage
 from orchestrator.config.resources import cgroups
-from orchestrator.config.resources.devices import VISIBLE, Dealer, Seen, read_devices
+from orchestrator.config.resources.devices import VISIBLE, Dealer, Seen
 from orchestrator.config.section import Section
+from orchestrator.config.values import Devices
 from orchestrator.config.vllm_omni import missing_engines
 from orchestrator.errors import ConfigError
 
@@ -103,7 +104,8 @@ def _chosen(
     stages = [stage for stage in pipeline.stages if only is None or stage.stage_id in only]
     if devices is None:
         return stages
-    given = read_devices(Section.of_call({"--devices": devices}), "--devices")
+    given = Section.of_call({"--devices": devices}).get("--devices", Devices)
+    given = None if given == "all" else given
     for stage in stages:
         if not stage.runtime.process:
             raise ConfigError(

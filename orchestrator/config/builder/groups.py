@@ -1,6 +1,6 @@
 """The size of a stage's group: `runtime.group_size`, or what its parallel arguments multiply to.
 
-Workers are placed before any stage is imported. So the size is settled here, from the catalog, and
+Workers are placed before any stage is imported. So the size is decided here, from the catalog, and
 `arguments.bind` checks afterwards that each constructor takes what was asked of it.
 """
 
@@ -19,6 +19,7 @@ from orchestrator.config import limits
 from orchestrator.config.catalog import read_catalog
 from orchestrator.config.graph import StageSpec
 from orchestrator.config.section import Section
+from orchestrator.config.values import Count
 from orchestrator.config.vllm_omni import PARALLEL_DEFAULTS
 
 _CONFIG = "parallel_config"
@@ -41,38 +42,38 @@ def normalise(arguments: Section) -> dict[str, Any]:
 
 
 def size(arguments: Mapping[str, Any]) -> int:
-    """The processes that normalised arguments ask for."""
+    """The number of processes that normalised arguments ask for."""
     degrees = dict(arguments.get(_CONFIG) or {})
     degrees |= {name: arguments[name] for name in _PLAIN if (arguments.get(name) or 1) > 1}
     sequence = degrees.get("sequence_parallel_size") or _product(degrees, _SEQUENCE)
     return sequence * _product(degrees, (*_PLAIN, "cfg_parallel_size"))
 
 
-def asking(arguments: Mapping[str, Any]) -> list[str]:
+def asking_for_group(arguments: Mapping[str, Any]) -> list[str]:
     """The names of the arguments that ask for more than one process."""
     return [name for name in ARGUMENTS if size({name: arguments.get(name)}) > 1]
 
 
-def settle(
+def set_group_sizes(
     stages: Sequence[StageSpec], sections: Mapping[int, Section], keywords: Mapping[str, Any]
 ) -> list[StageSpec]:
-    """Give each stage its group's size, and refuse a group that cannot be."""
-    takers = [stage for stage in stages if _parallel(stage)]
-    own = [stage for stage in stages if _parallel(stage) is None]
-    if not takers and len(own) == 1:  # With several, each says so with its own `group_size`.
-        takers = own
+    """Set each stage's `group_size`. `Omni`'s keywords count for the stages that can be split."""
+    splittable = [stage for stage in stages if _is_splittable(stage)]
+    own = [stage for stage in stages if _is_splittable(stage) is None]
+    if not splittable and len(own) == 1:  # With several, each says so with its own `group_size`.
+        splittable = own
     return [
-        _sized(stage, sections[stage.stage_id], keywords if stage in takers else {})
+        _with_group_size(stage, sections[stage.stage_id], keywords if stage in splittable else {})
         for stage in stages
     ]
 
 
-def _sized(stage: StageSpec, section: Section, keywords: Mapping[str, Any]) -> StageSpec:
+def _with_group_size(stage: StageSpec, section: Section, keywords: Mapping[str, Any]) -> StageSpec:
     arguments = {**keywords, **stage.engine_args}
     runtime, wanted = section.section("runtime"), size(arguments)
     holder, key = runtime, "group_size"
     if wanted > 1:
-        holder, key = section.section("engine_args"), asking(arguments)[0]
+        holder, key = section.section("engine_args"), asking_for_group(arguments)[0]
         if runtime.has("group_size") and stage.runtime.group_size != wanted:
             raise runtime.error(
                 "group_size",
@@ -80,14 +81,14 @@ def _sized(stage: StageSpec, section: Section, keywords: Mapping[str, Any]) -> S
                 f"for {wanted} processes. Remove group_size, or make them agree.",
             )
     ranks = max(wanted, stage.runtime.group_size)
-    if ranks > 1 and (obstacle := _obstacle(stage, ranks)):
+    if ranks > 1 and (obstacle := _why_no_group(stage, ranks)):
         asked = f"{key} asks for a group of {ranks} processes"
         raise holder.error(key, f"{asked}, but {stage.label} {obstacle}")
     return replace(stage, runtime=replace(stage.runtime, group_size=ranks))
 
 
-def _obstacle(stage: StageSpec, ranks: int) -> str | None:
-    if _parallel(stage) is False:
+def _why_no_group(stage: StageSpec, ranks: int) -> str | None:
+    if _is_splittable(stage) is False:
         return (
             f"cannot be split: {stage.stage_type.text!r} runs in one. Set it to 1. "
             "For independent copies, use runtime.num_replicas."
@@ -97,10 +98,10 @@ def _obstacle(stage: StageSpec, ranks: int) -> str | None:
     return f"may have {limits.RANKS} at most." if ranks > limits.RANKS else None
 
 
-def _parallel(stage: StageSpec) -> bool | None:
-    """Whether a built-in stage can run as a group. None for a user's own."""
+def _is_splittable(stage: StageSpec) -> bool | None:
+    """Whether a built-in stage can run as a group. None for a user's stage: it is not known."""
     if stage.no_engine:
-        return True  # It is refused for that, and not for its size.
+        return True  # So that the error is about its missing engine, and not about its size.
     builtin = read_catalog().stages.get(stage.stage_type.text)
     return builtin.parallel if builtin else None
 
@@ -116,7 +117,7 @@ def _as_dict(arguments: Section) -> dict[str, Any]:
             ) from None
     if isinstance(value, Mapping):
         return dict(value)
-    # An object has every field, whether or not its maker set it: keep those that were changed.
+    # An object has every field, whether or not the caller set it: keep those that were changed.
     defaults = dict(PARALLEL_DEFAULTS)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
@@ -130,7 +131,7 @@ def _as_dict(arguments: Section) -> dict[str, Any]:
 
 
 def _read_degrees(section: Section, names: Sequence[str]) -> dict[str, int]:
-    return {name: section.whole(name, 1, least=1) for name in names if section.has(name)}
+    return {name: section.get(name, Count) for name in names if section.has(name)}
 
 
 def _check_agreement(arguments: Mapping[str, Any], config: Section) -> None:

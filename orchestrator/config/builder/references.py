@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+from shutil import which
 from typing import Any
 
 from orchestrator.config.catalog import read_catalog
 from orchestrator.config.graph import CodeRef
 from orchestrator.config.naming import DEFAULT_TYPE
 from orchestrator.config.section import Section
+from orchestrator.config.values import Text
 from orchestrator.errors import suggest
 
 
 def stage_type(stage: Section, folder: str | None) -> CodeRef:
-    text = stage.text("stage_type") or DEFAULT_TYPE
+    text = stage.get("stage_type", Text, DEFAULT_TYPE)
     builtins = read_catalog().stages
     if builtin := builtins.get(text):
         module, _, name = builtin.target.partition(":")
@@ -26,7 +28,7 @@ def stage_type(stage: Section, folder: str | None) -> CodeRef:
 
 
 def hook(stage: Section, key: str, folder: str | None) -> CodeRef | None:
-    text = stage.text(key)
+    text = stage.get(key, Text)
     if text is None:
         return None
     source, _, name = text.rpartition(":" if ":" in text or text.endswith(".py") else ".")
@@ -34,12 +36,10 @@ def hook(stage: Section, key: str, folder: str | None) -> CodeRef | None:
 
 
 def interpreter(runtime: Section, folder: str | None) -> str | None:
-    """Symbolic links stay as they are: a virtual environment's `python` is one."""
-    text = runtime.text("python")
+    """The path of `runtime.python`. A symlink is not resolved, since a venv's `python` is one."""
+    text = runtime.get("python", Text)
     if text is None:
         return None
-    from shutil import which
-
     path = _find_file(text, folder) or which(text)
     if path is None:
         raise runtime.error("python", f"there is no interpreter {text!r}{_searched(text, folder)}.")
@@ -71,11 +71,8 @@ def _code(stage: Section, key: str, source: str, name: str, folder: str | None) 
         if file is None:
             raise stage.error(key, f"there is no file {source!r}{_searched(source, folder)}.")
         return CodeRef(text=text, name=name, file=file)
-    if (
-        folder
-        and "." not in source
-        and os.path.isfile(file := os.path.join(folder, f"{source}.py"))
-    ):
+    file = os.path.join(folder or "", f"{source}.py")
+    if folder and "." not in source and os.path.isfile(file):
         return CodeRef(text=text, name=name, file=file)
     return CodeRef(text=text, name=name, module=source)
 
@@ -86,7 +83,7 @@ def _find_file(text: str, folder: str | None) -> str | None:
 
 
 def _absolute(path: str) -> str:
-    """`abspath` alone would drop a `..` that follows a link, and so name another place."""
+    """As `abspath`, which alone would drop a `..` after a symlink, and so name another place."""
     parent, name = os.path.split(path)
     if os.pardir in path.split(os.sep):
         path = os.path.join(os.path.realpath(parent), name)

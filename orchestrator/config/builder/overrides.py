@@ -11,15 +11,15 @@ from typing import Any
 from orchestrator.config import limits
 from orchestrator.config.document.reader import read_value
 from orchestrator.config.naming import find_stage, name_stages, no_such_stage
-from orchestrator.config.schema import TOP_KEYS
-from orchestrator.config.section import Section, as_whole
+from orchestrator.config.section import Section
+from orchestrator.config.values import as_whole
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.redaction import redact_override, redact_settings
 
 _EXAMPLE = "such as writer.engine_args.dtype=bfloat16"
 
 
-def apply_overrides(root: Section, overrides: Sequence[str]) -> None:
+def apply_overrides(root: Section, overrides: Sequence[str], top_keys: Sequence[str]) -> None:
     """Change `root` and its origins in place. Stages go by the names that the file gives them."""
     if not overrides:
         return
@@ -34,16 +34,19 @@ def apply_overrides(root: Section, overrides: Sequence[str]) -> None:
         if path.count(".") > limits.DEPTH:
             raise ConfigError(f"{label[:100]}...: nested over {limits.DEPTH} levels deep.")
         value = read_value(text, label)
-        for keys in _targets(path, names, label):
+        for keys in _targets(path, names, top_keys, label):
             _assign(root, keys, copy.deepcopy(value), label)
 
 
-def _targets(path: str, names: dict[int, str], label: str) -> list[list[str]]:
-    # A name may itself hold dots.
+def _targets(
+    path: str, names: dict[int, str], top_keys: Sequence[str], label: str
+) -> list[list[str]]:
+    """The keys from the top of the document to each place that `path` names: `*` gives several."""
+    # A stage's name may itself hold dots.
     heads = [name for name in names.values() if path.startswith(f"{name}.")]
     head = max(heads, key=len, default=path.partition(".")[0])
     rest = path[len(head) :].split(".")[1:]
-    if head in TOP_KEYS and not heads:
+    if head in top_keys and not heads:
         return [[head, *rest]]
     chosen = find_stage(head, names)
     if chosen is None and head != "*":
@@ -82,7 +85,7 @@ def _assign(root: Section, keys: list[str], value: Any, label: str) -> None:
 def _key_in(parent: object, keys: list[str], label: str) -> Any:
     key, index = keys[-1], as_whole(keys[-1])
     if isinstance(parent, dict):
-        # Numbers are keys in a `logit_bias`, for one.
+        # A key may be a number, as in a `logit_bias`.
         return key if index is None or key in parent else index
     if not isinstance(parent, list):
         shown = reprlib.repr(redact_settings({keys[-2]: parent})[keys[-2]])

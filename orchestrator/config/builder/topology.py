@@ -12,11 +12,11 @@ from orchestrator.config.graph import StageSpec
 from orchestrator.config.section import Section
 
 
-def settle(
+def check_graph(
     stages: Sequence[StageSpec], sections: Mapping[int, Section], *, stream: bool | None
 ) -> list[StageSpec]:
     """Check the graph, and fill in `final_output` and `async_chunk` where the file is silent."""
-    order = _flow_order(stages, sections)
+    order = _topological_order(stages, sections)
     finals = _final_stages(order, sections)
     expander = _expanding_stage(stages, sections)
     return [
@@ -29,7 +29,7 @@ def settle(
     ]
 
 
-def check_size(stages: Sequence[StageSpec], sections: Mapping[int, Section]) -> None:
+def check_worker_count(stages: Sequence[StageSpec], sections: Mapping[int, Section]) -> None:
     counts = {s.stage_id: s.runtime.num_replicas * s.runtime.group_size for s in stages}
     if (total := sum(counts.values())) > limits.WORKERS:
         largest = sections[max(counts, key=counts.__getitem__)].section("runtime")
@@ -37,14 +37,16 @@ def check_size(stages: Sequence[StageSpec], sections: Mapping[int, Section]) -> 
         raise largest.error("num_replicas", f"{most}. Lower num_replicas.")
 
 
-def _flow_order(stages: Sequence[StageSpec], sections: Mapping[int, Section]) -> list[StageSpec]:
+def _topological_order(
+    stages: Sequence[StageSpec], sections: Mapping[int, Section]
+) -> list[StageSpec]:
     by_id = {stage.stage_id: stage for stage in stages}
     sorter = TopologicalSorter({stage.stage_id: stage.engine_input_source for stage in stages})
     try:
         return [by_id[stage_id] for stage_id in sorter.static_order()]
     except CycleError as error:
         cycle: list[int] = error.args[1]
-    # Defaults only point backwards, so one of these stages names its sources.
+    # A default source is an earlier stage, so some stage in a cycle has the key written out.
     culprit = next(sections[key] for key in cycle if sections[key].has("engine_input_source"))
     names = " -> ".join(by_id[stage_id].name for stage_id in cycle)
     message = f"the stages form a cycle: {names}. Change an engine_input_source; [] is the prompt."
@@ -57,7 +59,7 @@ def _final_stages(order: Sequence[StageSpec], sections: Mapping[int, Section]) -
     unread = [stage for stage in order if stage.stage_id not in read]
     if not finals:
         finals = {s.stage_id for s in unread if not sections[s.stage_id].has("final_output")}
-    # Without cycles, every stage leads to an unread one, so these are all that need looking at.
+    # Without cycles, every stage leads to one that nothing reads, so only those need a check.
     for stage in unread:
         if stage.stage_id not in finals:
             raise sections[stage.stage_id].error(

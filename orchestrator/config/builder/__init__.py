@@ -1,0 +1,1 @@
+"""Turns a pipeline document (plain dicts and lists) into a checked `Pipeline`. See `pipeline`."""
