@@ -11,7 +11,7 @@ import pytest
 from support import PATIENCE_S
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
-# Without these it calls home, and waits for answers.
+# Without these, Chromium contacts online services and waits for their answers.
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",

@@ -35,7 +35,7 @@ def omni_run(*words, status=0, command=COMMAND, **options):
 
 
 def run_here(*words, status=0):
-    """The same without a new interpreter, where signals and descriptors do not matter."""
+    """Run the command in this process, for tests in which signals and descriptors don't matter."""
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
         returned = main(words)
     assert returned == status, err.getvalue()
@@ -61,7 +61,7 @@ def files(folder="out"):
 
 
 def calls():
-    """What `shout` has been asked since the last look."""
+    """The inputs that the `shout` stage has logged since this was last called."""
     log = Path("calls.log")
     asked = log.read_text().replace("'", "").split() if log.exists() else []
     log.unlink(missing_ok=True)

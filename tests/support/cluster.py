@@ -49,7 +49,7 @@ class Headless:
 
 
 def impatient():
-    """While this holds, a master of this process takes a silent host for gone sooner."""
+    """A context in which a master in this process declares a silent host lost sooner."""
     return mock.patch("orchestrator.wire.cluster.SILENCE_S", 1.5)
 
 
@@ -66,7 +66,7 @@ def make_host(name, address, *programs):
 
 
 def ray_start(host, flags):
-    """Only ever on a host of our own, which has no route out, and whose end is Ray's too."""
+    """Start Ray in a test host's namespaces, which have no route out and kill Ray as they close."""
     ray = Path(sys.executable).with_name("ray")
     common = f"--node-ip-address {host.address} --disable-usage-stats --object-store-memory {2**27}"
     host.run(f"{ray} start {common} {flags} >&2")

@@ -1,4 +1,4 @@
-"""A peer that holds a master's secret, and says whatever a seeded generator gives it."""
+"""A peer that holds a master's secret, and sends it random messages from a seed."""
 
 import os
 from contextlib import ExitStack
@@ -36,7 +36,7 @@ class Inventor:
         self.attempt_ids = [0]
 
     def message(self, kinds):
-        """Well typed, and senseless."""
+        """A random message of one of these types, with valid field types and meaningless values."""
         return self._value(type_info(self.random.choice(kinds)))
 
     def mutated(self, data):
@@ -85,7 +85,7 @@ class Inventor:
 
 
 class Impostor(ExitStack):
-    """An agent and its worker."""
+    """Poses as a remote host's agent and its worker."""
 
     def __init__(self, context, port, keys):
         super().__init__()
@@ -136,7 +136,7 @@ class Impostor(ExitStack):
                     return found
 
     def start(self, steps, batch=8):
-        """Go honestly through so many steps of a worker's start."""
+        """Perform the first `steps` steps of a worker's handshake correctly."""
         for message, answer in [
             (m.Hello(m.PROTOCOL, os.getpid()), m.Assign),
             (m.Described(StageTraits()), m.Load),
@@ -147,7 +147,7 @@ class Impostor(ExitStack):
                 self.until(answer)
 
     def end(self):
-        """The last frame is one that no master takes, so its answer shows that all were read."""
+        """Send an invalid frame, and await the master's answer: it has then read all the rest."""
         self.reports.send(bytes(FRAGMENT + 1))
         while type(self.hear(c.Kill, c.Dismiss)) is c.Kill:
             self.say(c.Leave())

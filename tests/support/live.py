@@ -30,7 +30,7 @@ class Client:
         return json.loads(self.socket.recv(PATIENCE_S))
 
     def until(self, kind):
-        """The messages up to and with the first of this type."""
+        """The messages up to and including the first of this type."""
         found = [self.next()]
         while found[-1]["type"] != kind:
             assert found[-1]["type"] not in ("error", "closed", "done"), found[-1]
@@ -51,7 +51,7 @@ class Client:
         return value
 
     def farewell(self):
-        """The code of the error that the server closes with, and the socket's own."""
+        """Wait for the close. Returns the `closed` message's error code and the socket's code."""
         error = self.until("closed")[-1]["error"]
         with pytest.raises(ConnectionClosed):
             self.next()

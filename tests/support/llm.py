@@ -207,7 +207,7 @@ def counting_passes():
 
 @contextmanager
 def writing(tokens):
-    """Has every greedy completion write these tokens and then end, whatever the model's scores."""
+    """Force each greedy completion to write these tokens and end, whatever the model's scores."""
     script = [*tokens, EOS]
 
     def pick(self, scores):

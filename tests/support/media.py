@@ -26,7 +26,7 @@ def quarters(height=32, width=64):
 
 
 def assert_looks_like(found, expected, within=6):
-    """Passes over the worst fifth of the pixels, since lossy codecs blur edges."""
+    """Compare images, ignoring the worst fifth of the pixels, since lossy codecs blur edges."""
     found, expected = np.asarray(found, int), np.asarray(expected, int)
     assert found.shape == expected.shape
     assert np.percentile(np.abs(found - expected).max(-1), 80) <= within

@@ -22,7 +22,7 @@ def write(folder, *stages, **top_level):
 
 
 def safetensors(path, tensors, dtype="BF16"):
-    """Only the header, so that a model of any size takes no room. `tensors` gives the shapes."""
+    """Write only a file's header, so that any model takes no room. `tensors` gives the shapes."""
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for name, shape in tensors.items():
         start, end = end, end + prod(shape) * {"F32": 4, "BF16": 2, "F16": 2, "I8": 1}[dtype]

@@ -41,7 +41,7 @@ def ask(page, prompt, wait=True):
 
 
 def play_to_the_end(player, speed=1):
-    """Its length, once it has played from its start to its end."""
+    """Play a media element from start to end, and return its duration."""
     script = """(player, speed) => new Promise((resolve, reject) => {
         const check = () => player.error && reject(new Error(player.error.message));
         player.addEventListener("error", check);
@@ -56,7 +56,7 @@ def play_to_the_end(player, speed=1):
 
 
 def until_length(page, seconds):
-    """Read by polling, since the page's policy lets no text run as a script."""
+    """Wait for the last video to be this long. Polls, as the page's CSP forbids `eval`."""
     length = lambda: page.locator("video").last.evaluate("video => video.duration")  # noqa: E731
     until(lambda: abs(length() - seconds) < 0.001, f"a video of {seconds} s")
 

@@ -23,7 +23,7 @@ COMMAND = [sys.executable, "-m", "orchestrator", "serve"]
 
 
 def until(condition, what="the condition"):
-    """As `support.until`, and more slowly, since each look costs a request."""
+    """Like `support.until`, but polls less often, since each check is an HTTP request."""
     return support.until(lambda: condition() or time.sleep(0.03), what)
 
 
@@ -40,7 +40,7 @@ def pipeline(folder, name, *stages, **top_level):
 
 
 class Server:
-    """`http` is an httpx client that sends the key."""
+    """A running server. `http` is an httpx client that sends the API key."""
 
     def __init__(self, process, url, key, log, stack):
         self.process, self.url, self.key = process, url, key

@@ -169,7 +169,7 @@ def tiny_weights(config):
         for tower in ("audio_tower", "visual"):
             name = name.replace(f"thinker.model.{tower}.", f"thinker.{tower}.")
         weights[name] = weight if name.startswith("token2wav.") else weight.bfloat16()
-    # Like trained models, this one has no liking for tokens that mean nothing where they stand.
+    # Like a trained model, this one should not favour special tokens in its text.
     weights["thinker.lm_head.weight"][256:] = 0
     weights["talker.codec_head.weight"][8193:] = 0
     # The published files hold this, though transformers has no place for it.

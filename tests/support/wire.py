@@ -1,4 +1,4 @@
-"""Sending a value through the codec, and a strict idea of arriving unchanged."""
+"""Sending a value through the codec, and a strict check that it arrived unchanged."""
 
 import dataclasses
 import math

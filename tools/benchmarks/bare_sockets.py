@@ -19,10 +19,10 @@ _PATIENCE_S = 120
 
 
 class Curve:
-    """A message may go in several frames, so that both ends work at once."""
+    """An encrypted socket. A message may go in several frames, so both ends work at once."""
 
     def __init__(self, stack: ExitStack, address: str, port: int = 0) -> None:
-        """Without a port it listens."""
+        """Connects to `port`, or listens if there is none."""
         context = stack.enter_context(zmq.Context())
         self._socket = own = stack.enter_context(context.socket(zmq.DEALER))
         own.linger = own.sndhwm = own.rcvhwm = 0

@@ -1,4 +1,4 @@
-"""The command on a large file: ten times the prompts take ten times as long, in flat memory.
+"""Whether `omni-run` takes linear time and constant memory as the prompt file grows.
 
 Each size is one `omni-run` from a .jsonl file through three pass-through stages into a folder,
 report included. For resuming, the second half of `results.jsonl` is cut off in the middle of a

@@ -43,7 +43,7 @@ def load(line: Line, requests: int) -> float:
 
 
 def flood(line: Line, requests: int) -> float:
-    """The time from one result to the next, so the filling of the pipeline does not count.
+    """Seconds between results under load. The time to fill the pipeline does not count.
 
     It keeps nothing for each request, so that any growth in memory is the pipeline's.
     """
@@ -104,9 +104,9 @@ def check(value: Any, expected: Any) -> None:
 def serve(*trials: Callable[..., float]) -> None:
     by_name = {trial.__name__: trial for trial in trials} | {"ready": lambda _: 0.0}
     side, folder, *stages = sys.argv[1:]
-    module, _, name = side.partition(":")  # No side pays for another's imports.
+    module, _, name = side.partition(":")  # Import only the side that is measured.
     with open(os.dup(1), "w") as answers, ExitStack() as stack:
-        os.dup2(2, 1)  # What a side prints is no answer.
+        os.dup2(2, 1)  # Keep what a side prints out of our answers on standard output.
         line = vars(import_module(f".{module}", __package__))[name](stages, folder, stack)
         for command in sys.stdin:
             trial, *numbers = command.split()

@@ -64,7 +64,7 @@ class Chain(Line):
     def lazily(self, prompts: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         unread, in_flight = enumerate(prompts), 0
         while True:
-            # Sending in bursts wakes the first worker less often than one for one would.
+            # Sending in bursts wakes the first worker less often than one send per result.
             for index, prompt in islice(unread, _WINDOW - in_flight):
                 self._push.send(_encode(Message(index, prompt)))
                 in_flight += 1

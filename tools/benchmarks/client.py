@@ -31,7 +31,7 @@ class Client:
         return _read(self._lines[0])
 
     def post_all(self, bodies: Iterable[bytes]) -> Iterator[tuple[int, int, bytes]]:
-        """Position, status and body. A connection sends its next request when it has an answer."""
+        """Yields (index, status, body). Each connection has one request in flight at a time."""
         unsent = enumerate(bodies)
         busy: dict[int, tuple[socket.socket, int]] = {}
 

@@ -18,7 +18,7 @@ RATE = 16000
 _VOICES = ("en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high")
 _PEAKS_DB = (-1, -20, -40, -50)
 _PAUSES_S = (0.2, 0.5, 1.0, 2.5)
-# None has a number or another word that can be written in two ways.
+# No sentence has a number, or another word that can be written in two ways.
 _SENTENCES = """\
 Good morning.
 Help!
@@ -71,7 +71,7 @@ class Clip:
 
 
 def speech(count: int) -> Iterator[Clip]:
-    """Clips of one to five sentences. Each 60 have every length in every voice at every level."""
+    """Clips of one to five sentences. Every 60 cover all lengths, voices and levels."""
     random = np.random.default_rng(0)
     voices = [load_piper(name) for name in _VOICES[:count]]
     steady = SynthesisConfig(noise_scale=0, noise_w_scale=0)

@@ -14,7 +14,7 @@ _TENSOR_STAGES = [toy("make_tensor"), toy("same"), toy("add_up")]
 
 @dataclass(frozen=True)
 class Targets:
-    """Bounds on omni-run's figure divided by the other side's. Only `load` is a least."""
+    """Upper bounds on omni-run's figure divided by the other side's; `load` is a lower bound."""
 
     latency: float | None
     load: float

@@ -30,7 +30,7 @@ class Crowd:
 
 
 def waiting(crowd: Crowd, requests: int, waves: int) -> float:
-    """The engine is paused until it holds all of a wave's requests."""
+    """Time waves of requests. The engine is paused until a whole wave has been submitted."""
 
     async def wave() -> None:
         prompts = [f"prompt {n}" for n in range(requests)]

@@ -1,4 +1,4 @@
-"""What the runtime takes when it has nothing to do, and when it has had very much to do."""
+"""The runtime's CPU use while idle, and its memory after very many prompts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from .program import MIB, OURS, start
 from .report import Row
 
-# The allocator, and how the threads interleave, move the peak a little between like runs.
+# The allocator, and how the threads interleave, move the peak a little between identical runs.
 _ALLOCATOR_NOISE = 0.03
 
 

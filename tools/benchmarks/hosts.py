@@ -80,7 +80,7 @@ def _measure(far: _Far, trips: dict[str, Trip], quick: bool) -> Iterator[Row]:
 def _race(
     trips: dict[str, Trip], value: Any, rounds: int, count: int
 ) -> tuple[Median, dict[str, Median]]:
-    """The seconds of a trip: ours, and each peer's."""
+    """The median seconds of a round trip: omni-run's, and each peer's by name."""
     if not np.array_equal(trips["ours"](value), value):
         raise RuntimeError("what came back is not what was sent")
 
@@ -119,7 +119,7 @@ def _ours(far: _Far) -> Trip:
     where = {"omni_master_address": far.address, "omni_master_port": free_port(far.address)}
     flags = ["-oma", far.address, "-omp", str(where["omni_master_port"])]
     far.start("orchestrator", str(path), "--headless", "--stage-id", "0", *flags)
-    with patch("orchestrator.api.cluster.log"):  # It would ask the reader to start the worker.
+    with patch("orchestrator.api.cluster.log"):  # Hide the "start a worker" notice.
         omni = far.stack.enter_context(Omni(path, stage_id=[], init_timeout=60, **where))
 
     def trip(value: Any) -> Any:

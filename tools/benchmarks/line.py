@@ -1,4 +1,4 @@
-"""What the trials ask of a side: stages in a row, behind whatever runs them."""
+"""The interface that each measured system implements: a linear pipeline of toy stages."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ PIPELINE = "pipeline.yaml"
 
 
 class Line:
-    """Made from the toys' names, a folder of its own that holds `PIPELINE`, and an `ExitStack`."""
+    """A subclass is built from the stages' names, a folder with `PIPELINE`, and an `ExitStack`."""
 
     def one(self, prompt: Any) -> Any:
         raise NotImplementedError

@@ -26,14 +26,14 @@ def find_program() -> str | None:
 
 
 def widest_vectors(program: str) -> str:
-    """The best x86 instructions that it was built to use. Its speed depends much on them."""
-    command = [program, "--model", os.devnull, *_ON_LOOPBACK]  # It tells them, and then fails.
+    """The widest x86 vector instructions in this llama.cpp build, which decide its speed."""
+    command = [program, "--model", os.devnull, *_ON_LOOPBACK]  # Prints them, and then fails.
     log = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
     return next((name for name in ("AVX512", "AVX2", "AVX") if f"{name} = 1" in log), "no AVX")
 
 
 def write_gguf(path: Path, dtype: str) -> None:
-    """The model, with its matrices in `dtype`."""
+    """Write SmolLM2 as a GGUF file, with its matrices in `dtype`."""
     import gguf
     from safetensors.torch import load_file
 

@@ -53,7 +53,7 @@ def run(quick: bool = False) -> Iterator[Row]:
 
 
 def _prompts(count: int, turn: int) -> list[str]:
-    """Questions with long answers. Their numbers keep a cache from knowing them from before."""
+    """Questions with long answers. Each has its own number, so that no prompt cache has it."""
     first = count * (turn + 1)
     return [f"{n}. {QUESTIONS[n % 16]} Explain in detail." for n in range(first, first + count)]
 

@@ -1,4 +1,4 @@
-"""The `llm` stage beside transformers' three ways, on prompts and answers of many lengths."""
+"""The `llm` stage beside three ways to generate in transformers, on prompts of mixed lengths."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def run(quick: bool = False) -> Iterator[Row]:
         expected, our_rate = timed(ours, prompts)
     peer = Transformers(MODEL, max_tokens)
     for name, write, asked, bound in (
-        # A loop's rate is the same however many wait, and the first eight have every length.
+        # A loop's rate is the same for any number of prompts; the first 8 have every length.
         ("a generate loop", peer.loop, 8, 4.0),
         ("a padded batch", peer.padded, count, 1.0),
         ("generate_batch", peer.continuous, count, 1.0),
@@ -45,7 +45,7 @@ def run(quick: bool = False) -> Iterator[Row]:
 
 
 def _prompts(count: int) -> list[str]:
-    """Questions after none to seven sentences, in orders that differ so that little is shared."""
+    """Questions after 0 to 7 sentences, in varied orders so that few share a prefix."""
     prompts = []
     for index in range(count):
         sentences = [BACKGROUND[(index + n * (1 + index // 8)) % 7] for n in range(index % 8)]

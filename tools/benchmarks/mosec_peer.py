@@ -23,7 +23,7 @@ class Mosec(Line):
 
     def __init__(self, stages: Sequence[str], folder: str, stack: ExitStack) -> None:
         port = free_port()
-        # It warns of every large tensor.
+        # Without -Wignore, mosec warns about every large tensor.
         command = [sys.executable, "-Wignore", "-m", f"{__package__}.mosec_server", "msgpack"]
         command += [str(self.batch), ",".join(stages), "--address", "127.0.0.1"]
         command += ["--port", str(port), "--log-level", "error", "--timeout", "60000"]

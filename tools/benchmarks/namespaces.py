@@ -31,7 +31,7 @@ def obstacle(*programs: str) -> str | None:
 
 @cache
 def offline() -> tuple[str, ...] | None:
-    """What to put before a command to give it loopback and no other network, if this user may."""
+    """A command prefix that leaves only loopback networking, or None if this user can't do that."""
     # The shell stays, as the first process: when that ends, the kernel kills the rest.
     # Its own /dev/shm goes with it, since a peer that is killed leaves files there.
     line = 'ip link set lo up && mount -t tmpfs tmpfs /dev/shm && "$@"; exit'
@@ -72,7 +72,7 @@ class Host:
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
     def link(self, other: Host) -> None:
-        """Each side's device has the other's name."""
+        """Connect two hosts by veth. Each host's device is named after the other host."""
         ends = [other.name, "netns", str(self.pid), "type", "veth", "peer", "name"]
         ends += [self.name, "netns", str(other.pid)]
         subprocess.run(["ip", "link", "add", "name", *ends], check=True)
@@ -91,7 +91,7 @@ class Host:
                 _enter(home.fileno())
 
     def close(self) -> None:
-        """Like pulling its plug: the kernel kills all that runs there."""
+        """End the host abruptly: the kernel kills every process in it."""
         self._holder.kill()
         if self._holder.returncode is None:
             self._holder.communicate()

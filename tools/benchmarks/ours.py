@@ -15,7 +15,7 @@ from .line import PIPELINE, Line
 
 class Ours(Line):
     def __init__(self, stages: Sequence[str], folder: str, stack: ExitStack) -> None:
-        if "hold" in stages:  # Its deaths are no news.
+        if "hold" in stages:  # That stage is killed on purpose, so hide the warnings.
             logging.getLogger("omni_run").setLevel(logging.ERROR)
         self._omni = stack.enter_context(Omni(os.path.join(folder, PIPELINE)))
 

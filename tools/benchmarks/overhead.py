@@ -24,7 +24,7 @@ def run(quick: bool = False) -> Iterator[Row]:
 
 
 def _classes(pace: Pace) -> Iterator[Row]:
-    """A `Stage` is handed a `Request`, which a function does without."""
+    """Throughput with `Stage` classes, which unlike functions need a `Request` for each call."""
     lines = {OURS: (OURS, [toy("Same", "streaming.py")] * 3), CHAIN: (CHAIN, PASS_THROUGH)}
     with running(lines) as programs:
         rates = {side: each.inverse() for side, each in pace.race(programs, "load").items()}

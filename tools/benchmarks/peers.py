@@ -50,7 +50,7 @@ def run(quick: bool = False) -> Iterator[Row]:
     )
     yield from contest.tensors(peers, Pace(1, 0) if quick else Pace(5, 0.4), _TARGETS)
     yield from contest.starts(peers, 1 if quick else 3, _TARGETS)
-    # A Compiled Graph ends with any of its actors. In dora-rs and mosec, the request is lost.
+    # Only Ray actors retry. A Compiled Graph fails; dora-rs and mosec lose the request.
     yield from _recovery(actors, 1 if quick else 7)
 
 
@@ -66,7 +66,7 @@ def _recovery(actors: Side, rounds: int) -> Iterator[Row]:
 
 
 def _environment(folder: Path) -> Path:
-    """Its interpreter. Nothing is installed when it is current."""
+    """Make the peers' virtual environment unless it is current, and return its interpreter."""
     python, stamp, pins = folder / "bin/python", folder / "stamp", ROOT / "tools/requirements.txt"
     wanted = f"{folder} {_PACKAGES}\n{pins.read_text()}"
     if not stamp.exists() or stamp.read_text() != wanted:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Transformers:
-    """`loop`, `padded` and `continuous` are three ways to each prompt's answer, as tokens."""
+    """`loop`, `padded` and `continuous` are three ways to generate each prompt's tokens."""
 
     def __init__(self, name: str, max_tokens: int, system_prompt: str | None = None) -> None:
         # Imported late, so that the other benchmarks' processes stay free of torch.

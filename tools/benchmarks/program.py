@@ -78,7 +78,7 @@ class Family:
         return sum(sum(each.cpu_times()[:4]) for each in self.members())
 
     def peak_bytes(self) -> int:
-        """The most that the first process alone has had resident."""
+        """The peak resident memory of the root process, without its descendants."""
         status = Path(f"/proc/{self._head.pid}/status").read_text()
         return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
 
@@ -112,9 +112,8 @@ class Program(Family):
     def turn(self) -> Iterator[None]:
         if self._stopped:
             self.send(signal.SIGCONT)
-            time.sleep(
-                _CATCHING_UP_S
-            )  # The timers that fell due meanwhile are not held against it.
+            # Let the timers that expired while it was stopped run before timing starts.
+            time.sleep(_CATCHING_UP_S)
         yield
         if self._restless:
             self.send(signal.SIGSTOP)
@@ -154,5 +153,5 @@ def start(side: Side, stages: Stages = PASS_THROUGH) -> Iterator[Program]:
 
 
 def _die_with_parent() -> None:
-    """A stopped process would not see its input end."""
+    """Have the kernel kill this child with its parent: while stopped, it can't see EOF."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""What the benchmarks of real models ask."""
+"""The prompts for the benchmarks of real models."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ class _Stage:
 
 
 class Actors(Line):
-    """Each actor gets the reference to the result of the one before, so no value visits us."""
+    """Each actor gets a reference to the previous one's result, so values bypass the caller."""
 
     window = 1024
 
@@ -61,7 +61,7 @@ class CompiledGraph(Line):
         with InputNode() as node:
             for actor in self._actors:
                 node = actor.run.bind(node)
-        # Each edge has a ring of buffers, one for each execution in flight. One alone stays warm.
+        # Each edge has a buffer for each execution in flight. With only one, it stays warm.
         tensors = "make_tensor" in stages
         self._graph = node.experimental_compile(
             _max_inflight_executions=1 if tensors else self.window,

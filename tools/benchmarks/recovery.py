@@ -1,6 +1,6 @@
 """From `kill -9` of a worker that holds a request, to that request's result.
 
-The stage has one replica, so the time includes starting a new worker. It stands beside the start of
+The stage has one replica, so the time includes starting a new worker. The floor is the start of
 an interpreter that imports msgspec and pyzmq, as a worker must.
 """
 
@@ -36,4 +36,4 @@ def _bare_start() -> float:
         assert process.stdout is not None
         if not process.stdout.readline():
             raise RuntimeError("a bare interpreter could not import msgspec and pyzmq")
-        return perf_counter() - began  # Its exit is no part of a start.
+        return perf_counter() - began  # Don't count the time that it takes to exit.

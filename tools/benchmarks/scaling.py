@@ -15,7 +15,7 @@ from .program import CHAIN, OURS, Side, Stages, start, toy
 from .report import Median, Row
 from .turns import Pace, cold_starts, in_turns, medians, running
 
-# Ten times the work fits the processor's caches less well, and like runs differ by a tenth.
+# Ten times the work fits the processor's caches less well, and identical runs vary by 10%.
 _FLAT = 1.3
 _LINEAR = 1.5  # For short runs. A cost that is quadratic gives several times as much.
 _REPEATER = Side("omni-run", "operations:Caller", main="operations")
@@ -76,7 +76,7 @@ def waiting(quick: bool = False) -> Iterator[Row]:
     few, many = (300, 600) if quick else (1_000, 100_000)
 
     def measure(count: int) -> tuple[float, float]:
-        with start(_CROWD) as program:  # A new one, since a peak never falls.
+        with start(_CROWD) as program:  # A new process, to reset the memory peak.
             program.ask("waiting", 10, 1)
             before = program.peak_bytes()
             seconds = program.ask("waiting", count, 1)
@@ -121,7 +121,7 @@ def repetitions(quick: bool = False) -> Iterator[Row]:
 
 
 def slow_stages(quick: bool = False) -> Iterator[Row]:
-    """Stages wait, as for a GPU: three that computed would only compete for the cores."""
+    """Throughput with slow stages. They sleep, as for a GPU, so as not to compete for cores."""
     cases = {"stages that wait 1, 10 and 100 ms": ("waits", 100, [1, 10, 100])}
     cases |= {f"three stages that wait {ms} ms": ("waits", ms, [ms] * 3) for ms in (1, 10, 100)}
     cases |= {"one of three stages computes for 1 ms": ("computes", 1, [0, 1, 0])}

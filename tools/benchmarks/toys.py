@@ -63,7 +63,7 @@ def _counting(size: int) -> Any:
 
 
 def hold(fifo: str) -> list[Any]:
-    """Says who it is: through the FIFO while that exists, and then it waits to be killed."""
+    """Report this process's id. If the FIFO exists, write it there and wait to be killed."""
     if os.path.exists(fifo):
         with open(fifo, "w") as file:
             file.write(str(os.getpid()))

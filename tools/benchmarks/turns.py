@@ -1,4 +1,4 @@
-"""Sides take turns, so that a busy moment falls on all. A figure is a median of rounds."""
+"""Measures systems in alternating rounds, so that background load affects all of them alike."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def in_turns(rounds: int, sides: Iterable[K], measure: Callable[[K], T]) -> dict[K, list[T]]:
-    """Each round begins with the next side."""
+    """Measure each side once in every round, rotating which goes first."""
     results: dict[K, list[T]] = {side: [] for side in sides}
     order = list(results)
     for _ in range(rounds):
@@ -47,7 +47,7 @@ class Pace:
     turn_s: float
 
     def race(self, programs: Mapping[K, Program], trial: str, *numbers: int) -> dict[K, Median]:
-        """The seconds of a request. Sides differ a hundredfold, so each fills its turn's time."""
+        """Seconds per request. Speeds differ a hundredfold, so each side runs for `turn_s`."""
         counts = {key: self._warm_up(each, trial, *numbers) for key, each in programs.items()}
 
         def measure(key: K) -> float:
@@ -57,7 +57,7 @@ class Pace:
         return medians(self.rounds, programs, measure)
 
     def _warm_up(self, program: Program, trial: str, *numbers: int) -> int:
-        """How many requests fill a turn."""
+        """Warm the program up, and return how many requests take about `turn_s`."""
         with program.turn():
             program.ask(trial, count := 3, *numbers)
             while count * (seconds := program.ask(trial, count, *numbers)) < self.turn_s / 3:

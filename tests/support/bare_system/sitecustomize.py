@@ -10,7 +10,7 @@ import zmq
 
 
 class _Without:
-    """Raises only for omni-run's own code: on Linux, the libraries below it need these."""
+    """A missing feature. Only omni-run's code is refused, as libraries need it on Linux."""
 
     def __init__(self, module, names):
         hidden = {name: vars(module).pop(name) for name in names if name in vars(module)}

@@ -64,7 +64,7 @@ def each(items):
 
 
 def in_a_pool(method):
-    """Leaving a pool sends SIGTERM to its processes, and one of them is still at work."""
+    """Leave a process pool while one of its processes is busy, so that the pool sends SIGTERM."""
     import multiprocessing
 
     with multiprocessing.get_context(method).Pool(2) as pool:
@@ -111,7 +111,7 @@ class Awkward(Exception):
 
 
 class Actor(Stage):
-    """Takes its input through the steps, `(method, *arguments)`, that are under its `tag`."""
+    """Applies to its input each `(method, *arguments)` that the prompt lists under `tag`."""
 
     def __init__(self, tag):
         self.tag = tag
@@ -205,7 +205,7 @@ class Actor(Stage):
         return value
 
     def peak(self, value):
-        """Adds the most that was allocated at once since `trace`."""
+        """Appends the peak of allocated memory since `trace`."""
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return [*value, peak]
@@ -243,7 +243,7 @@ class Listener(Stage):
 
 
 class Batcher(Stage):
-    """Answers with its input and its batch's size. Some inputs spoil their place or the call."""
+    """Answers with its input and its batch's size. Some inputs fail, or fail the batch."""
 
     max_batch_size = 4
 
@@ -319,7 +319,7 @@ class Painter(Stage):
 
 
 class Hummer(Stage):
-    """Hums ten samples for each chunk, and logs the request if its prompt has a `log`."""
+    """Yields ten samples for each chunk, and logs the request if its prompt has a `log`."""
 
     output_type = "audio"
 
@@ -335,7 +335,7 @@ class Hummer(Stage):
 
 
 def misbehave(how, folder):
-    """Say `busy` in the folder, and never come back."""
+    """Signal `busy` in the folder, and then hang in the way that `how` names."""
     if how == "children":
         for new_session in (False, True):
             stubborn = "trap '' TERM; sleep 3600 & echo; wait"

@@ -131,7 +131,7 @@ class Model(Stage):
 
 
 class Collector(Model):
-    """It takes adapters, and can't give them up."""
+    """Takes adapters, but has no `remove_lora`."""
 
     remove_lora = None
 

@@ -54,7 +54,7 @@ def _scribble(data):
 
 
 def misprint_and_linger(text, folder):
-    """Breaks its worker's connections, and is slow to end when the worker stops it for that."""
+    """Writes garbage to its worker's sockets, and then delays the worker's resulting shutdown."""
     if text == "misprint":
         try:
             _scribble(b"begins as a frame of impossible length does")
@@ -79,7 +79,7 @@ def always(value, prompt):
 
 
 class Fours(Stage):
-    """Takes arrays in batches. One that starts with 1 ruins its device."""
+    """Takes arrays in batches. An array that starts with 1 makes `probe_device` fail."""
 
     max_batch_size = 4
     ruined = False

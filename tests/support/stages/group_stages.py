@@ -83,13 +83,13 @@ class Calls(Noted):
         return total(request.session["sum"])
 
     def do_raise(self, request):
-        """On the ranks named, after the collective."""
+        """Raises on the ranks that the input names, after the collective."""
         total(0)
         if RANK in request.input:
             raise (InvalidRequest if request.prompt.get("invalid") else ValueError)("no good")
 
     def do_desert(self, request):
-        """On the rank named, before the collective."""
+        """Raises on the rank that the input names, before the collective."""
         if request.input == RANK:
             raise ValueError("deserted")
         total(0)

@@ -101,7 +101,7 @@ class Item(Stage):
         return request.input
 
     def spoil(self, request):
-        """What it was given; and then it changes all that it can."""
+        """Returns what it was given, after overwriting the request's meta and prompt."""
         seen = [len(request.meta["ids"]), request.params["scale"], int(request.prompt["array"][0])]
         request.meta["ids"].clear()
         request.prompt["array"][:] = 255

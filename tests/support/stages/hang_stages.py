@@ -97,7 +97,7 @@ class SlowToFailInStep(StepStage):
 
 
 def shorten_the_limit(value):
-    """Run inline, this reaches the scheduler of a server in another process."""
+    """Shortens the limit on abandoned work. As an inline stage, it runs in the server's process."""
     from orchestrator.scheduler import hangs
 
     hangs.ABANDONED_S = 0.3

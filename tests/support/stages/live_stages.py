@@ -47,7 +47,7 @@ class Words(Stage):
 
 
 class Beeps(Stage):
-    """A tenth of a second for each chunk."""
+    """Yields a tenth of a second of audio for each chunk."""
 
     output_type = "audio"
 

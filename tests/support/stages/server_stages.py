@@ -112,7 +112,7 @@ class Translator(Stage):
 
 
 class Painter(Stage):
-    """Its pictures are red by their seed, and green by their steps."""
+    """Returns a plain image whose red value is the seed, and green value the number of steps."""
 
     output_type = "image"
     params_type = OmniDiffusionSamplingParams
@@ -127,7 +127,7 @@ class Painter(Stage):
 
 
 class Filmer(Stage):
-    """Reports that it is half done, and then obeys its words. An image is its first frame."""
+    """Makes a video, after reporting progress and running `obey` on each word of the prompt."""
 
     output_type = "video"
     params_type = OmniDiffusionSamplingParams

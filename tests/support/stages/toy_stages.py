@@ -125,7 +125,7 @@ class ScriptedBatch(Scripted):
 
 
 class Counter(Scripted):
-    """Yields `count` chunks, and acts before the one at `at`."""
+    """Yields `count` chunks, and performs the prompt's scripted action before chunk `at`."""
 
     def process(self, request):
         prompt = request.prompt
@@ -142,7 +142,7 @@ class Counter(Scripted):
 
 
 class Echo(Scripted):
-    """Passes each chunk on, and acts on the one at `echo_at`."""
+    """Passes each chunk on, and performs the scripted action at chunk `echo_at`."""
 
     def process_chunk(self, request, chunk):
         seen = request.state["seen"] = request.state.get("seen", -1) + 1
@@ -216,7 +216,7 @@ class Steps(StepStage):
 
 
 class Ponderer(Steps):
-    """Takes two steps with no events over each letter."""
+    """Like `Steps`, but takes two steps with no events before each letter."""
 
     steps = 0
 
