@@ -56,7 +56,13 @@ def test_usual_encodings_and_line_ends_give_the_same_prompts(tmp_path, mark, enc
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
 @pytest.mark.parametrize(
-    "text", ["こんにちは世界\n猫の絵\n", "你好世界\r\n上面画一只猫", "Как дела \n мир"]
+    "text",
+    [
+        *("こんにちは世界\n猫の絵\n", "你好世界\r\n上面画一只猫", "Как дела \n мир"),
+        "最一言 开\n 😀\n" * 400,  # With its bytes swapped, it begins with Latin letters.
+        "привет 😀\n" * 400,  # The sample for detection ends inside an emoji.
+    ],
+    ids=lambda text: ascii(text[:3]),
 )
 def test_other_scripts_with_no_mark(tmp_path, text, encoding):
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
@@ -243,6 +249,12 @@ def test_the_shapes_of_a_json_file(tmp_path, document, indent):
     assert shown(tmp_path / "a.json") == ["a", "b"]
 
 
+def test_a_json_list_keeps_what_python_writes_and_loses_only_its_bad_items(tmp_path):
+    text = '[{"prompt": "a", "score": NaN},\n{"prompt": },\n"half \\ud83d"]'
+    (tmp_path / "a.json").write_text(text)
+    assert shown(tmp_path / "a.json", skip_invalid=True) == ["a", "half \ud83d"]
+
+
 def test_a_json_list_is_cut_rightly_wherever_a_block_ends(tmp_path, monkeypatch):
     rows = [{"prompt": 'a\\"]}', "k": [1, {"b": "\\"}]}, "é\n", {"prompt": 12345}]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
@@ -256,15 +268,25 @@ def test_an_encoding_that_cannot_be_told_can_be_named(tmp_path):
     assert shown(tmp_path / "a.txt", encoding="cp1251") == ["привет"]
 
 
-@pytest.mark.parametrize("text", ["猫", "夕日", "a 山 photo"])
-def test_a_few_characters_of_shift_jis_are_not_taken_for_windows_1252(tmp_path, text):
-    (tmp_path / "a.txt").write_bytes(text.encode("shift_jis"))
-    with pytest.raises(ConfigError, match="shift_jis"):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, "shift_jis") for text in ("猫", "夕日", "a 山 photo")),
+        *((text, "cp1251") for text in ("да", "кот", "a photo of кот")),
+        *(("你好世界", encoding) for encoding in ("gbk", "big5")),
+        *(("고양이", "euc_kr"), ("mały kot", "cp1250"), ("Größe", "cp850")),
+    ],
+)
+def test_a_few_characters_of_another_encoding_are_not_taken_for_windows_1252(
+    tmp_path, text, encoding
+):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    with pytest.raises(ConfigError, match=r"a\.txt:1: .*--encoding cp1251, shift_jis"):
         read(tmp_path / "a.txt")
-    assert shown(tmp_path / "a.txt", encoding="shift_jis") == [text]
+    assert shown(tmp_path / "a.txt", encoding=encoding) == [text]
 
 
-@pytest.mark.parametrize("text", ["Öl", "ÖL", "ça", "20°C", '"år"'])
+@pytest.mark.parametrize("text", ["Öl", "ÖL", "ça", "20°C", '"år"', "ação", "5 € or £3", "½ cup"])
 def test_one_short_word_of_windows_1252_is_read(tmp_path, text):
     (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
     assert shown(tmp_path / "a.txt") == [text]

@@ -92,6 +92,8 @@ def test_a_table_is_told_from_text_with_no_suffix_to_go_by():
         ('"prompt"\t"n"\n"a"\t1\n"b"\t2', ["a", "b"]),
         ('prompt\tn\n"a, b"\t1\nc\t2\nd\t3', ["a, b", "c", "d"]),
         ('prompt\tn\n"a, b"\t1\nc, d\t2', ['"a, b"', "c, d"]),
+        ('note,prompt\n"Go" she said,"a,\nb"\n"c\nd","Go" on', ["a,\nb", '"Go" on']),
+        ('note, prompt\n"a\nb" , "c, d"\ne,  f', ["c, d", " f"]),
         ("| prompt |\n| --- |\n| a \\| b |", ["a | b"]),
         ('prompt\n"| a |\n|---|\n| 1 |"', ["| a |\n|---|\n| 1 |"]),
         ("prompt,kind\na,x\nb,x\n\nimage,text", ["a", "b", "image"]),

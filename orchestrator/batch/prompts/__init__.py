@@ -1,8 +1,8 @@
-"""Prompt files as people save them.
+"""Reads prompt files as people save them.
 
-`sources` picks a reader for each file. The readers (`text`, `json_files`, `delimited`,
-`workbooks`) find its rows, `tables` finds the header above them, `rows`, `values` and `datasets`
-say what a row means, and `spool` keeps the prompts that passed.
+`sources` picks a reader for each file: `text`, `json_files`, `delimited` or `workbooks`. The reader
+finds the rows, and `tables` the header above them. `rows`, `values` and `datasets` turn each row
+into a `Prompt`, and `spool` keeps the prompts and reports the bad lines.
 """
 
 from orchestrator.batch.prompts.base import Prompt, ReadOptions

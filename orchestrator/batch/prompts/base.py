@@ -1,15 +1,16 @@
-"""What the readers share: a prompt, a fault, a file being read, and the limits."""
+"""The types and limits that all readers of prompt files share."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
-MAX_PROMPT = 16 * 2**20  # Characters, as is the next.
-MAX_LINE = 64 * 2**20
+BLOCK_SIZE = 2**20  # How much of a file is read at a time.
+MAX_PROMPT = 16 * 2**20  # Characters.
+MAX_LINE = 64 * 2**20  # Characters.
 MAX_DEPTH = 64
 MAX_VALUES = 4_000_000
 INPUT_KEYS = ("prompt", "messages", "prompt_token_ids", "multi_modal_data")
@@ -27,7 +28,7 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Prompt(msgspec.Struct, frozen=True):
-    value: Any  # For the engine: text or a dict.
+    value: Any  # What is sent to the pipeline: text or a dict.
     id: str | None = None
     extra: dict[str, Any] = {}
     params: dict[str, Any] = {}  # From columns such as `seed`, for the stages that take them.
@@ -35,7 +36,7 @@ class Prompt(msgspec.Struct, frozen=True):
 
     @property
     def shown(self) -> Any:
-        """Its text, or else what stands in for text."""
+        """The prompt as `results.jsonl` gives it: its text, or else its other inputs."""
         if not isinstance(self.value, dict):
             return self.value
         if self.follow_ups:
@@ -46,29 +47,35 @@ class Prompt(msgspec.Struct, frozen=True):
 
 
 class BadRow(Exception):
-    """One row is wrong. Its reader knows where it is."""
+    """One row is wrong, and the rest of its file can still be read."""
 
 
-class BadLine(msgspec.Struct, frozen=True):
-    line: int
-    reason: str
+# What a reader yields for each row: its line number, and its prompt or what is wrong with it.
+ReadItems = Iterator[tuple[int, Prompt | BadRow]]
 
 
-ReadItems = Iterator[Prompt | BadLine]
+def catch_bad_row(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, or the `BadRow` that it raises."""
+    try:
+        return function(*arguments)
+    except BadRow as problem:
+        return problem
 
 
 class PromptSource(msgspec.Struct):
+    """A file or folder of prompts that is being read."""
+
     name: str
     folder: str  # Where its media paths start from.
     options: ReadOptions
-    options_used: set[str] = set()  # The options that apply to its format.
+    options_used: set[str] = set()  # The fields of `options` that apply to its format.
 
     def notice(self, text: str) -> None:
         logging.getLogger("omni_run").warning("%s: %s", self.name, text)
 
 
 def normalize_name(key: str) -> str:
-    """A column's name in our spelling: "Negative prompt:" is `negative_prompt`."""
+    """A column's name in snake case: "Negative prompt:" is `negative_prompt`."""
     return "_".join(key.strip("\ufeff\u200b:* \t").lower().replace("-", " ").split())
 
 

@@ -29,7 +29,7 @@ _IMAGE_TAG = re.compile(r"\n?<image>\n?")  # LLaVA's placeholder.
 
 
 def interpret(column: str, known: dict[str, Any], others: Mapping[str, Any]) -> list[str]:
-    """Complete `known`, a row's effective keys, where its prompt's column has a known meaning.
+    """Rewrite `known`, the row's known keys, if its prompt's column shows a data set's layout.
 
     `others` are the row's remaining keys. Returns the user's follow-up turns, if there are any.
     """
@@ -152,14 +152,14 @@ def _seconds(row: Mapping[str, Any], column: str) -> float | None:
     raise BadRow(f"{column} must be a number of seconds, 0 or more, not {cell[:40]!r}")
 
 
-class Recordings:
+class RecordingFinder:
     """Finds the sound file that each row of a speech manifest names."""
 
     def __init__(self, locate: Callable[[str], str | None]) -> None:
         self._locate = locate
         self._found_any = False
 
-    def of(self, row: Mapping[str, Any]) -> str | None:
+    def find(self, row: Mapping[str, Any]) -> str | None:
         """The file's path, or its name if it is missing. None if the row is not a manifest's.
 
         A column such as `path` may as well name a file that is to be written, so it counts only

@@ -1,31 +1,33 @@
-"""CSV and TSV files: which separator they use, whether they quote, and their cells.
+"""CSV and TSV files: works out the separator and whether cells are quoted, and reads the rows.
 
-The `csv` module would drop the marks of `"Go" she said`, and lose every line after a quotation
-mark that nothing closes. Here a cell is quoted only if it also ends as one, and a fault costs one
-row.
+The separator is the one that gives the best header. The `csv` module splits the rows, with two
+guards. Alone, it would drop the marks of `"Go" she said`, so such a cell is first quoted properly.
+And it would lose every line after a quotation mark that nothing closes, so those are read again.
 """
 
 from __future__ import annotations
 
+import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
-from orchestrator.batch.prompts.base import MAX_PROMPT, BadRow, ReadItems
+from orchestrator.batch.prompts.base import MAX_LINE, MAX_PROMPT, BadRow, ReadItems
+from orchestrator.batch.prompts.encoding import check_decoded
 from orchestrator.batch.prompts.rows import USUAL_COLUMNS, canonical
 from orchestrator.batch.prompts.tables import HEADER_ROWS, TableRow, find_header, read_table
-from orchestrator.batch.prompts.text import Lines, TextFile, check_decoded
+from orchestrator.batch.prompts.text import TextFile
 from orchestrator.errors import ConfigError
 
 _SEPARATORS = (",", ";", "\t", "|")
-_NONE = "\n"  # As a separator, since no line holds it.
-_WORDS = {"tab": "\t", "\\t": "\t", "none": _NONE}
+_NONE = "\ud800"  # The separator of a table with one column: no decoded text holds it.
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "none": _NONE}
 _MAX_CELL_LINES = 100_000
 _MAX_CELLS = 1_000_000
-_MAX_WORDS = 5  # In a column's name, where only that tells a header from a prompt.
-_DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)  # A first line that Excel obeys.
+_MAX_NAME_WORDS = 5  # With this many words, a cell is a prompt and not a column's name.
+_DECLARED = re.compile(r'"?sep=([^"])"?[,;\t]*', re.IGNORECASE)  # A first line that Excel obeys.
 _RULE = re.compile(r"\s*\|( *:?-+:? *\|)+\s*")  # Below the header of a Markdown table.
 _UNCLOSED = (
     "a quotation mark opens a cell, and none ends it. Double each one inside a quoted cell, or "
@@ -43,9 +45,9 @@ class _Dialect:
 
 
 def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
-    """For a file whose name does not say so: whether it begins with a header.
+    """Whether a file that is not named as a table begins with a header.
 
-    Excel saves a table as .txt too, but only with tabs.
+    In one that is `called_text` (.txt), only tabs count, as that is how Excel saves text.
     """
     options = file.source.options
     if options.separator is not None:
@@ -58,13 +60,14 @@ def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
             if len(names) == 1 and (doubtful or position):
                 continue
             named = wanted in names or ("id" in names and not names.isdisjoint(USUAL_COLUMNS))
-            if named and all(name.count("_") < _MAX_WORDS for name in names):
+            if named and all(name.count("_") < _MAX_NAME_WORDS for name in names):
                 return True
     return False
 
 
 def read_delimited(file: TextFile, *, tabs_first: bool = False) -> ReadItems:
     file.source.options_used |= {"separator", "no_quoting"}
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     dialect = _dialect(file, tabs_first)
     head = list(islice(_Splitter(file, dialect), HEADER_ROWS))
     return read_table(head, _Splitter(file, dialect), file.source)
@@ -79,12 +82,12 @@ def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
     if declared := _DECLARED.fullmatch("".join(file.head(1))):
         dialect, separators = replace(dialect, first_line=2), [declared[1]]
     if options.separator is not None:
-        separators = [_WORDS.get(options.separator, options.separator)]
+        separators = [_SEPARATOR_NAMES.get(options.separator, options.separator)]
     heads = {
         each: list(islice(_Splitter(file, replace(dialect, separator=each)), HEADER_ROWS))
         for each in separators
     }
-    separator, top = _choose(heads, options.prompt_column, options.no_header)
+    separator, top = _choose_separator(heads, options.prompt_column, options.no_header)
     if options.separator is not None:
         separator = separators[0]
     elif len(top) < 2:
@@ -93,11 +96,11 @@ def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
     padded = separator != "\t" and bool(after) and all(cell[0] == " " for cell in after)
     dialect = replace(dialect, separator=separator, padded=padded)
     if dialect.quoting and (separator == "\t" or (tabs_first and separator == _NONE)):
-        dialect = replace(dialect, quoting=_Splitter(file, dialect).writer_quotes())
+        dialect = replace(dialect, quoting=_writer_quotes(file, dialect))
     return dialect
 
 
-def _choose(
+def _choose_separator(
     heads: dict[str, list[TableRow]], column: str | None, no_header: bool
 ) -> tuple[str, list[str]]:
     """The separator that gives the best header, or else the most regular rows; and such a row."""
@@ -116,80 +119,80 @@ def _choose(
     return choice
 
 
+def _writer_quotes(file: TextFile, dialect: _Dialect) -> bool:
+    """Whether a TSV file uses quoting, which many do not.
+
+    The file is read as if it did. Cells that needed their quotes are evidence for that, and cells
+    that hold a quotation mark without being quoted are evidence against.
+    """
+    rows = bare = needed = needless = commas = bare_commas = 0
+    doubtful: list[int] = []  # Lines that begin one quoted cell, or else several rows.
+    for rows, row in enumerate(splitter := _Splitter(file, dialect), 1):
+        raw = "\t" + "\n".join(line for _, line in splitter.row_lines) + "\t"
+        quoted = [] if row.problem else [c for c in row.cells if f"\t{_quote(c)}\t" in raw]
+        if rows == 1 and quoted == row.cells:
+            return True  # Even its header is quoted.
+        lines = [line.split("\t") for line in "\t".join(row.cells).split("\n")]
+        could_be_rows = len(lines) > 1 and {*map(len, lines)} == {len(row.cells)} != {1}
+        columns = zip(*lines, strict=True) if could_be_rows else ()
+        if row.problem == _UNCLOSED or any(all(map(str.isdecimal, cells)) for cells in columns):
+            bare += 1
+        elif could_be_rows:
+            doubtful.append(row.line)
+        else:
+            inside = sum('"' in cell for cell in quoted)
+            bare += sum('"' in cell for cell in row.cells) - inside
+            others = [cell for cell in quoted if not re.search('["\t\n]', cell)]
+            needed += len(quoted) - len(others) + inside  # Doubled marks count twice.
+            needless += len(others)
+            commas += sum("," in cell for cell in others)
+            bare_commas += sum("," in cell for cell in row.cells if cell not in quoted)
+    if doubtful and not (bare or needed or needless):
+        raise ConfigError(
+            f"{file.source.name}:{doubtful[0]}: the lines between two quotation marks could be one "
+            "cell or several rows. Give --no-quoting if they are rows; if they are a cell, put "
+            "each name of the header in quotation marks."
+        )
+    if not bare_commas:  # Excel also quotes for a comma, but then for every one.
+        needed, needless = needed + commas, needless - commas
+    quotes_all_text = needless * 2 >= rows
+    return needed + (needless if quotes_all_text else 0) > bare
+
+
 class _Splitter:
+    """Iterates over the rows that are not blank."""
+
     def __init__(self, file: TextFile, dialect: _Dialect) -> None:
-        self._lines: Lines = file.lines()
-        self._name = file.source.name
-        self._dialect = dialect
-        self._again: deque[tuple[int, str]] = deque()  # Read ahead for a cell that never ended.
-        self._ahead: list[tuple[int, str]] = []
-        self._quoted: list[str] = []  # The last row's quoted cells.
-        self._opening = re.compile('"' if dialect.separator in "\t \n" else ' *"')
+        self.row_lines: list[tuple[int, str]] = []  # The numbered lines of the latest row.
+        self._lines, self._dialect = file.lines(), dialect
+        self._unread: deque[tuple[int, str]] = deque()  # Taken for a cell that never closed.
+        separator, pad = re.escape(dialect.separator), " ?" * dialect.padded
         blanks = "" if dialect.separator in "\t " else " *"
-        self._closing = re.compile(f"{blanks}(?={re.escape(dialect.separator)}|$)")
+        lead = "" if dialect.separator == _NONE else blanks
+        self._cell_start = re.compile(
+            f"(?:^|(?<={separator}){pad})"
+            f'(?:{lead}(?P<quoted>"[^"]*(?:""[^"]*)*(?:$|"(?={blanks}(?:{separator}|$)))){blanks}'
+            rf'|{lead}(?P<backslash>"[^"]*(?:""[^"]*)*\\"(?!"))'
+            f'|(?P<stray>{lead}"[^{separator}]*))?'
+        )
 
     def __iter__(self) -> Iterator[TableRow]:
-        """The rows that are not blank."""
-        while (numbered := self._next_line()) is not None:
-            number, line = numbered
+        for number, line in iter(self._next_line, None):
             if number < self._dialect.first_line or not line:
                 continue
-            self._ahead, self._quoted = [], []
+            self.row_lines = [(number, line)]
             try:
                 cells = self._split(line)
-                for _, each in (numbered, *self._ahead):
+                for _, each in self.row_lines:
                     check_decoded(each)
             except BadRow as problem:
-                yield TableRow(
-                    number, line.split(self._dialect.separator, HEADER_ROWS), str(problem)
-                )
+                yield TableRow(number, line.split(self._dialect.separator, 99), str(problem))
             else:
                 if any(map(str.strip, cells)):
                     yield TableRow(number, cells)
 
-    def writer_quotes(self) -> bool:
-        """Many TSV files know no quoting. Those that do quote every cell that has a mark."""
-        rows = bare = needed = needless = commas = bare_commas = 0
-        doubtful: list[int] = []  # Lines that begin one quoted cell, or else several rows.
-        for row in self:
-            rows += 1
-            if rows == 1 and len(self._quoted) == len(row.cells):
-                return True  # Even its header is quoted.
-            lines = self._as_whole_rows(row)
-            has_numbers = any(all(map(str.isdecimal, cells)) for cells in zip(*lines, strict=True))
-            if row.problem == _UNCLOSED or has_numbers:
-                bare += 1
-            elif lines:
-                doubtful.append(row.line)
-            else:
-                inside = sum('"' in cell for cell in self._quoted)
-                bare += sum('"' in cell for cell in row.cells) - inside
-                others = [cell for cell in self._quoted if not re.search('["\t\n]', cell)]
-                # Doubled marks are hardly ever an accident.
-                needed += len(self._quoted) - len(others) + inside
-                needless += len(others)
-                commas += sum("," in cell for cell in others)
-                bare_commas += sum("," in cell for cell in row.cells if cell not in self._quoted)
-        if doubtful and not (bare or needed or needless):
-            raise ConfigError(
-                f"{self._name}:{doubtful[0]}: the lines between two quotation marks could be one "
-                "cell or several rows. Give --no-quoting if they are rows; if they are a cell, put "
-                "each name of the header in quotation marks."
-            )
-        if not bare_commas:  # Excel quotes for a comma too, but then for every one.
-            needed, needless = needed + commas, needless - commas
-        if needless * 2 >= rows:  # It quotes all text.
-            return needed + needless > bare
-        return needed > bare
-
-    def _as_whole_rows(self, row: TableRow) -> list[list[str]]:
-        """The cells of each line of a row, if it has several that would each do as a row."""
-        lines = [line.split("\t") for line in "\t".join(row.cells).split("\n")]
-        is_regular = {len(cells) for cells in lines} == {len(row.cells)}
-        return lines if len(row.cells) > 1 and self._ahead and is_regular else []
-
     def _next_line(self) -> tuple[int, str] | None:
-        return self._again.popleft() if self._again else next(self._lines, None)
+        return self._unread.popleft() if self._unread else next(self._lines, None)
 
     def _split(self, line: str) -> list[str]:
         separator, padded = self._dialect.separator, self._dialect.padded
@@ -199,42 +202,39 @@ class _Splitter:
             return _markdown_cells(line)
         if not self._dialect.quoting or '"' not in line:
             return (line.replace(f"{separator} ", separator) if padded else line).split(separator)
-        cells, at = [], 0
-        while at <= len(line):
-            opening = self._opening.match(line, at)
-            if opening and (quoted := self._quoted_cell(line, opening.end())):
-                cell, line, at = quoted
-                self._quoted.append(cell)
-            else:
-                end = line.find(separator, at) % (len(line) + 1)
-                cell = line[at:end].removeprefix(" ") if padded and at else line[at:end]
-                at = end
-            cells.append(cell)
-            at += 1
-        return cells
+        try:
+            return next(csv.reader(self._strict_lines(line), delimiter=separator, strict=True))
+        except csv.Error:
+            self._unread.extendleft(reversed(self.row_lines[1:]))
+            raise BadRow(_UNCLOSED) from None
 
-    def _quoted_cell(self, line: str, start: int) -> tuple[str, str, int] | None:
-        """Its text, and the line and place where it ends. None if it only begins with a quote."""
-        pieces: list[str] = []
-        mark, size = len(self._ahead), 0
-        while (end := _closing_quote(line, start)) < 0:
-            pieces.append(line[start:])
-            size += len(line)
-            too_long = size > MAX_PROMPT or len(pieces) > _MAX_CELL_LINES
-            if too_long or (numbered := self._next_line()) is None:
-                break
-            self._ahead.append(numbered)
-            line, start = numbered[1], 0
-        if end >= 0 and (closed := self._closing.match(line, end + 1)):
-            return "\n".join([*pieces, line[start:end]]).replace('""', '"'), line, closed.end()
-        if pieces or line[end - 1] == "\\":
-            self._again.extendleft(reversed(self._ahead[mark:]))
-            raise BadRow(_UNCLOSED)
-        return None
+    def _strict_lines(self, line: str) -> Iterator[str]:
+        """A row's first line as strict CSV, and more lines while `csv` is inside a quoted cell."""
+        yield self._cell_start.sub(_strict_cell, line) + "\n"
+        size = len(line)
+        while size <= MAX_PROMPT and len(self.row_lines) <= _MAX_CELL_LINES:
+            if (numbered := self._next_line()) is None:
+                return
+            self.row_lines.append(numbered)
+            size += len(line := f'"{numbered[1]}')  # The mark stands in for the cell's start.
+            if not (start := self._cell_start.match(line)) or not start["quoted"]:
+                return
+            yield self._cell_start.sub(_strict_cell, line)[1:] + "\n"
+
+
+def _strict_cell(start: re.Match[str]) -> str:
+    """A quoted cell without the spaces around it; or, in quotes, one that only starts with one."""
+    if start["backslash"]:
+        raise csv.Error  # Some writers escape a mark as \", and its row would be misread.
+    return _quote(start["stray"]) if start["stray"] else start["quoted"] or ""
+
+
+def _quote(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
 
 
 def _is_markdown(file: TextFile) -> bool:
-    """After a quotation mark, such a table may be inside a prompt."""
+    """Looks only above the first quotation mark, since a quoted prompt may hold such a table."""
     return any(map(_RULE.fullmatch, takewhile(lambda line: '"' not in line, file.head(5))))
 
 

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON documents of any size, whichever of the two a file's name promises."""
+"""Reads JSON Lines and JSON documents. The content says which a file is, not its suffix."""
 
 from __future__ import annotations
 
@@ -7,15 +7,22 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.batch.prompts.base import INPUT_KEYS, BadLine, BadRow, PromptSource, ReadItems
-from orchestrator.batch.prompts.json_scanner import Scanner
+from orchestrator.batch.prompts.base import (
+    INPUT_KEYS,
+    BadRow,
+    PromptSource,
+    ReadItems,
+    catch_bad_row,
+)
+from orchestrator.batch.prompts.encoding import check_decoded
+from orchestrator.batch.prompts.json_scanner import JsonScanner
 from orchestrator.batch.prompts.rows import KNOWN_KEYS, USUAL_COLUMNS, RowReader, canonical
-from orchestrator.batch.prompts.text import TextFile, check_decoded
+from orchestrator.batch.prompts.text import TextFile
 from orchestrator.batch.prompts.values import json_reason, parse_json
 from orchestrator.errors import ConfigError
 
 _LIKE_JSON = re.compile(r'\s*(\[?\s*\{\s*"|\[\s*".*["\],]\s*$|[\[{]\s*$)')
-_LISTS = ("prompts", "data", "items", "rows", "records", "examples", "instances", "requests")
+_LIST_KEYS = ("prompts", "data", "items", "rows", "records", "examples", "instances", "requests")
 
 _Rows = Iterator[tuple[int, Any]]  # A line's number, and its value or a `BadRow`.
 
@@ -26,33 +33,25 @@ def looks_like_json(file: TextFile) -> bool:
 
 def read_json(file: TextFile) -> ReadItems:
     rows = RowReader(file.source, file.source.options.prompt_column)
-    for number, row in _document(file) if _is_document(file) else _lines(file):
-        try:
-            yield BadLine(number, str(row)) if isinstance(row, BadRow) else rows.read(row)
-        except BadRow as problem:
-            yield BadLine(number, str(problem))
+    lines = ((number, _parsed(line)) for number, line in file.filled_lines())
+    for number, row in _document(file) if _is_document(file) else lines:
+        yield number, row if isinstance(row, BadRow) else catch_bad_row(rows.read, row)
 
 
 def _is_document(file: TextFile) -> bool:
     starts = (line.strip() for line in file.head(9))
     lines = [line for line in starts if not line.startswith(("```", "//", "#"))]
+    opens_list = bool(lines) and lines[0].startswith("[")
     if len(lines) < 2:
-        return _opens_list(lines) or not file.source.name.lower().endswith((".jsonl", ".ndjson"))
+        return opens_list or not file.source.name.lower().endswith((".jsonl", ".ndjson"))
     if not lines[0].startswith(("[", "{")) or not isinstance(_parsed(lines[0]), BadRow):
         return False
     # A broken first line among whole ones is still JSON Lines.
-    return _opens_list(lines) or not all(line.startswith('{"') for line in lines[:2])
-
-
-def _opens_list(lines: list[str]) -> bool:
-    return bool(lines) and lines[0].startswith("[")
-
-
-def _lines(file: TextFile) -> _Rows:
-    return ((number, _parsed(line)) for number, line in file.filled_lines())
+    return opens_list or not all(line.startswith('{"') for line in lines[:2])
 
 
 def _parsed(text: str, *, alone: bool = True) -> Any:
+    """The value, or a `BadRow`. `alone` says that the text is one line of JSON Lines."""
     try:
         check_decoded(text)
         return parse_json(text)
@@ -67,7 +66,7 @@ def _parsed(text: str, *, alone: bool = True) -> Any:
 
 def _document(file: TextFile) -> _Rows:
     with file.opened() as text:
-        scanner = Scanner(text, file.source.name)
+        scanner = JsonScanner(text, file.source.name)
         while start := scanner.peek():
             if start == "[":
                 yield from _items(scanner)
@@ -79,11 +78,11 @@ def _document(file: TextFile) -> _Rows:
                 yield scanner.line, _value(scanner)
 
 
-def _value(scanner: Scanner) -> Any:
+def _value(scanner: JsonScanner) -> Any:
     return _parsed(scanner.value(), alone=False)
 
 
-def _items(scanner: Scanner) -> _Rows:
+def _items(scanner: JsonScanner) -> _Rows:
     scanner.take("[")
     while not scanner.take("]"):
         yield scanner.line, _value(scanner)
@@ -91,8 +90,8 @@ def _items(scanner: Scanner) -> _Rows:
             scanner.fail("a comma or ]")
 
 
-def _members(scanner: Scanner, source: PromptSource) -> _Rows:
-    """An object at the top: a list of prompts with details around it, or prompts itself."""
+def _members(scanner: JsonScanner, source: PromptSource) -> _Rows:
+    """The rows of a top-level object. A list under a key such as "prompts" is streamed."""
     line, wrapped = scanner.line, False
     members: dict[str, Any] = {}
     scanner.take("{")
@@ -101,7 +100,7 @@ def _members(scanner: Scanner, source: PromptSource) -> _Rows:
             scanner.fail('a key between two "')
         if not scanner.take(":"):
             scanner.fail("a colon")
-        if scanner.peek() == "[" and canonical(key) in _LISTS and not _is_row(members, source):
+        if scanner.peek() == "[" and canonical(key) in _LIST_KEYS and not _is_row(members, source):
             wrapped = True
             yield from _items(scanner)
         elif key in members:
@@ -113,7 +112,7 @@ def _members(scanner: Scanner, source: PromptSource) -> _Rows:
     if problem := next((each for each in members.values() if isinstance(each, BadRow)), None):
         yield line, problem
     elif not wrapped:
-        yield from ((line, row) for row in _unfolded(members, source))
+        yield from ((line, row) for row in _object_rows(members, source))
     elif members:
         source.notice(f"only its list is read, and not {', '.join(members):.200}.")
 
@@ -123,8 +122,8 @@ def _is_row(members: dict[str, Any], source: PromptSource) -> bool:
     return not {*INPUT_KEYS, *USUAL_COLUMNS, wanted, "body"}.isdisjoint(map(canonical, members))
 
 
-def _unfolded(members: dict[str, Any], source: PromptSource) -> list[Any]:
-    """Rows from an object of columns, as pandas writes; of rows by id; or around one list."""
+def _object_rows(members: dict[str, Any], source: PromptSource) -> list[Any]:
+    """An object may hold one list of rows, rows by id, or pandas' columns; or else be one row."""
     if "turns" in members:  # One conversation, and not a column of prompts.
         return [members]
     values = list(members.values())

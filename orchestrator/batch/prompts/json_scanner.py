@@ -1,6 +1,7 @@
-"""Cuts a JSON document into values by its brackets and quotation marks, holding one at a time.
+"""Cuts a JSON document into values by its brackets and quotation marks, for `json` to parse.
 
-So a file of any size is read in little memory, and a value with a fault inside costs only itself.
+So a file of any size is read in little memory, each value has a line number, and a malformed value
+can be skipped. A streaming parser such as ijson cannot go on after one, and rejects Python's NaN.
 """
 
 from __future__ import annotations
@@ -8,8 +9,7 @@ from __future__ import annotations
 import re
 from typing import NoReturn, TextIO
 
-from orchestrator.batch.prompts.base import MAX_LINE
-from orchestrator.batch.prompts.text import BLOCK_SIZE
+from orchestrator.batch.prompts.base import BLOCK_SIZE, MAX_LINE
 from orchestrator.errors import ConfigError
 
 _FILLED = re.compile(r"\S")
@@ -19,12 +19,12 @@ _STRING_MARK = re.compile(r'["\\]')
 _ANY = re.compile(".", re.DOTALL)
 
 
-class Scanner:
+class JsonScanner:
     def __init__(self, text: TextIO, name: str) -> None:
         self._text, self._name = text, name
         self._block, self._at = "", 0
-        self._start = 0  # Of the current value in this block. The earlier blocks' parts follow.
-        self._parts: list[str] = []
+        self._start = 0  # Where the current value starts in this block.
+        self._parts: list[str] = []  # Its parts in earlier blocks.
         self.line = 1
 
     def peek(self) -> str:
@@ -50,9 +50,9 @@ class Scanner:
             self.fail('a value; JSON has no comments, and only " for text')
         self._start = self._at
         if first in '"[{':
-            self._pass_nested()
+            self._skip_nested()
         else:
-            self._pass(_AFTER_SCALAR)
+            self._skip_past(_AFTER_SCALAR)
         text, self._parts = "".join([*self._parts, self._block[self._start : self._at]]), []
         self.line += text.count("\n")
         return text
@@ -61,11 +61,11 @@ class Scanner:
         found = repr(self._block[self._at : self._at + 20]) if self.peek() else "the end"
         self._refuse(f"not JSON: found {found} in the place of {wanted}")
 
-    def _pass_nested(self) -> None:
+    def _skip_nested(self) -> None:
         depth, in_string = 0, False
-        while mark := self._pass(_STRING_MARK if in_string else _MARK):
+        while mark := self._skip_past(_STRING_MARK if in_string else _MARK):
             if mark == "\\":
-                self._pass(_ANY)
+                self._skip_past(_ANY)
             elif mark == '"':
                 in_string = not in_string
             else:
@@ -74,7 +74,7 @@ class Scanner:
                 return
         self._refuse('not JSON: the file ends inside what begins here. Add the missing ", ] or }')
 
-    def _pass(self, pattern: re.Pattern[str]) -> str:
+    def _skip_past(self, pattern: re.Pattern[str]) -> str:
         """Moves past the next match, and returns it; or "" at the end of the file."""
         while (found := pattern.search(self._block, self._at)) is None:
             self._parts.append(self._block[self._start :])

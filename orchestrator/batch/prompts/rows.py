@@ -1,4 +1,4 @@
-"""What a row of a prompt file means: the keys that take effect, and those that come along."""
+"""Turns a row into a `Prompt`. Known keys are checked and take effect; others go to `extra`."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ USUAL_COLUMNS = (
     *("prompts", "prompt_text", "user_prompt", "text", "question", "instruction", "input"),
     *("query", "caption", "sentence"),
 )
+# The type of each known key, and how an error describes it.
 _SHAPES: dict[str, tuple[Any, str]] = {
     "id": (str | int | float, "text or a number"),
     "prompt": (Any, ""),
@@ -50,12 +51,13 @@ _ALIASES = {
 }
 KNOWN_KEYS = frozenset([*_SHAPES, *PARAMS, *MEDIA])
 _RECORDING_COLUMNS = frozenset(datasets.RECORDING_COLUMNS)
-_SAID = ("content", "tool_calls", "audio", "refusal")  # A message needs one of these.
-_ENVELOPE = ("custom_id", "method", "url", "body")
+_MESSAGE_BODY_KEYS = ("content", "tool_calls", "audio", "refusal")  # A message needs one of these.
+_OPENAI_ENVELOPE = ("custom_id", "method", "url", "body")
 
 
 @lru_cache(4096)
 def canonical(key: str) -> str:
+    """Our name for a column: "Image Path" is `image`."""
     name = normalize_name(key)
     return _ALIASES.get(name, name)
 
@@ -75,8 +77,8 @@ class RowReader:
         source.options_used.add("prompt_column")
         self._source, self._column = source, column
         self._settled = column is not None
-        self._mentioned = {"model", "stream", "user", "metadata"}
-        self._recordings = datasets.Recordings(self._locate)
+        self._reported_keys = {"model", "stream", "user", "metadata"}
+        self._recordings = datasets.RecordingFinder(self._locate)
 
     def read(self, row: Any) -> Prompt:
         if isinstance(row, str):
@@ -100,24 +102,26 @@ class RowReader:
             check_length(text)
         # Most rows are a text and an id, which need no closer look.
         if type(text) is not str or len(known) > 1 + (type(known.get("id")) in (str, int)):
-            params = self._interpret(known)
+            params = self._take_params(known)
         own = {key: value for key, value in extra.items() if key not in _SHAPES} if extra else {}
         return Prompt(own | known, _identifier(known.get("id")), extra, params, follow_ups)
 
-    def _interpret(self, known: dict[str, Any]) -> dict[str, Any]:
+    def _take_params(self, known: dict[str, Any]) -> dict[str, Any]:
         """Checks and converts the values in place, and takes the sampling parameters out."""
         params = {key: parameter(key, known.pop(key)) for key in list(known) if key in PARAMS}
         media = {kind: known.pop(kind) for kind in MEDIA if kind in known}
         for key, value in known.items():
             if type(value) is not str or key not in _ANY_TEXT:
-                known[key] = _shaped(key, value)
+                known[key] = _check_type(key, value)
+        if twice := media.keys() & known.get("multi_modal_data", {}).keys():
+            raise BadRow(f"{twice.pop()!r} is also in multi_modal_data. Remove one")
         if media:
-            known["multi_modal_data"] = _joined(known.get("multi_modal_data", {}), media)
-        if not any(_filled(known.get(key)) for key in INPUT_KEYS):
+            known["multi_modal_data"] = known.get("multi_modal_data", {}) | media
+        if all(known.get(key) in (None, [], {}) for key in INPUT_KEYS):
             raise BadRow(f"the prompt is empty. Fill in {self._column or 'prompt'!r}")
         if "lora" in known:
             params = self._adapter(known.pop("lora")) | params
-        self._prepare(known)
+        self._check_inputs(known)
         return params
 
     def _split(
@@ -132,7 +136,7 @@ class RowReader:
                 extra[key] = value
             elif name in known:
                 raise BadRow(f"{name!r} is given twice. Remove one")
-            elif value is not None and (type(value) is not str or _says_something(name, value)):
+            elif value not in (None, "") and (name == "stop" or not _is_spaces(value)):
                 known[name] = value
         return known, extra
 
@@ -145,10 +149,10 @@ class RowReader:
         if wanted and (wanted in _RECORDING_COLUMNS or datasets.is_transcript(wanted)):
             return None
         has_media = named.get("audio") or named.get("multi_modal_data")
-        return None if has_media else self._recordings.of(named)
+        return None if has_media else self._recordings.find(named)
 
     def _question_key(self, row: dict[str, Any]) -> str | None:
-        """The prompt's key beside a recording. Its transcript is the answer, and so no prompt."""
+        """The prompt's key beside a recording. Its transcript is the answer, and not the prompt."""
         if self._source.options.prompt_column is not None:
             return self._prompt_key(row)
         keys = {canonical(key): key for key in row}
@@ -178,7 +182,7 @@ class RowReader:
         self._settled = True
         return key
 
-    def _prepare(self, known: dict[str, Any]) -> None:
+    def _check_inputs(self, known: dict[str, Any]) -> None:
         if (names := known.get("modalities")) is not None:
             names = re.findall(r"[^\s,;+|/]+", names) if isinstance(names, str) else names
             known["modalities"] = [name.strip().lower() for name in names]
@@ -188,7 +192,7 @@ class RowReader:
         for kind in media.keys() & MEDIA:
             media[kind] = self._media(structured(kind, media[kind]))
         for position, message in enumerate(known.get("messages", ())):
-            if "role" not in message or all(message.get(key) is None for key in _SAID):
+            if "role" not in message or all(message.get(key) is None for key in _MESSAGE_BODY_KEYS):
                 raise BadRow(f"messages[{position}] needs a role and content")
             if isinstance(parts := message.get("content"), list):
                 parts[:] = map(self._part, parts)
@@ -265,19 +269,15 @@ class RowReader:
             }:
                 body["prompt"] = text
                 del body["messages"]
-        if idle := sorted(body.keys() - KNOWN_KEYS - self._mentioned):
-            self._mentioned.update(idle)
-            self._source.notice(f"no built-in stage reads {', '.join(idle)}; kept under extra.")
-        rest = {key: value for key, value in line.items() if key not in _ENVELOPE}
+        if unused := sorted(body.keys() - KNOWN_KEYS - self._reported_keys):
+            self._reported_keys.update(unused)
+            self._source.notice(f"no built-in stage reads {', '.join(unused)}; kept under extra.")
+        rest = {key: value for key, value in line.items() if key not in _OPENAI_ENVELOPE}
         return {"id": line.get("custom_id")} | rest | body
 
 
-def _filled(value: Any) -> bool:
-    return value not in (None, [], {})
-
-
-def _says_something(name: str, text: str) -> bool:
-    return bool(text) and (name == "stop" or not text.isspace())
+def _is_spaces(value: Any) -> bool:
+    return type(value) is str and value.isspace()
 
 
 def _identifier(value: Any) -> str | None:
@@ -286,13 +286,7 @@ def _identifier(value: Any) -> str | None:
     return None if value is None else str(value).strip()
 
 
-def _joined(given: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
-    if twice := given.keys() & columns.keys():
-        raise BadRow(f"{twice.pop()!r} is also in multi_modal_data. Remove one")
-    return given | columns
-
-
-def _shaped(key: str, value: Any) -> Any:
+def _check_type(key: str, value: Any) -> Any:
     shape, wanted = _SHAPES[key]
     value = structured(key, value)
     try:

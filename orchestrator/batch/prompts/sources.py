@@ -11,28 +11,34 @@ import tempfile
 from contextlib import ExitStack
 from typing import BinaryIO
 
-from orchestrator.batch.prompts.base import Prompt, PromptSource, ReadItems, ReadOptions
+from orchestrator.batch.prompts.base import (
+    Prompt,
+    PromptSource,
+    ReadItems,
+    catch_bad_row,
+    check_length,
+)
 from orchestrator.batch.prompts.delimited import looks_like_table, read_delimited
+from orchestrator.batch.prompts.encoding import BYTE_ORDER_MARKS, check_decoded
 from orchestrator.batch.prompts.json_files import looks_like_json, read_json
-from orchestrator.batch.prompts.text import TextFile, read_text
+from orchestrator.batch.prompts.text import TextFile
 from orchestrator.batch.prompts.workbooks import read_workbook
-from orchestrator.config.document.reader import BYTE_ORDER_MARKS
 from orchestrator.errors import ConfigError
 
-# For a file whose content says nothing. It is still a prompt, for the stage to read or refuse.
+# For a file whose content is not recognized. It is still a prompt, which a stage may refuse.
 _MEDIA = {
     **dict.fromkeys((".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aiff"), "audio"),
     **dict.fromkeys((".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"), "image"),
     **dict.fromkeys((".mp4", ".mov", ".mkv", ".webm", ".avi"), "video"),
 }
-# Text, but its lines are no prompts. Most likely it was named by mistake.
+# A file like these was most likely given by mistake.
 _SOURCE_CODE = (".yaml", ".yml", ".toml", ".py", ".md", ".html", ".xml")
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08]")
 _JSON, _TABLES, _WORKBOOKS = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".xlsx", ".xlsm")
 _ZIP = b"PK\x03\x04"
 # FFmpeg would take the byte-order mark of UTF-16 for the start of an MP3 frame.
-_NOT_MEDIA = (_ZIP, *(mark for mark, _ in BYTE_ORDER_MARKS))
-_FOREIGN = {
+_NOT_MEDIA = (_ZIP, *BYTE_ORDER_MARKS)
+_UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old Excel file, or one with a password. Save it as a plain .xlsx",
     b"{\\rtf": "rich text. Save it as plain text",
     b"%PDF-": "a PDF. Save the prompts as plain text",
@@ -41,35 +47,30 @@ _FOREIGN = {
 }
 
 
-def open_source(
-    name: str, options: ReadOptions, *, as_text: bool
-) -> tuple[PromptSource, ReadItems]:
-    if name == "-":
-        source = PromptSource("standard input", os.getcwd(), options)
-    else:
-        source = PromptSource(name, os.path.dirname(os.path.abspath(name)), options)
-    return source, _read(name, source, as_text)
-
-
-def _read(name: str, source: PromptSource, as_text: bool) -> ReadItems:
+def read_source(name: str, source: PromptSource, *, as_text: bool) -> ReadItems:
+    """With `as_text`, each line is a prompt, whatever the file looks like."""
     suffix = os.path.splitext(name)[1].lower()
+    if name == "-" and sys.stdin is None:
+        raise ConfigError("Standard input is closed. Give a FILE or -p TEXT.")
     try:
         if name != "-" and os.path.isdir(name) and not as_text:
             yield from _read_folder(source)
             return
         with ExitStack() as stack:
-            file = _stdin() if name == "-" else stack.enter_context(open(name, "rb"))
+            file = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
             is_pipe = name == "-" or not file.seekable()
-            if is_pipe:  # Telling the encoding takes a pass of its own.
+            if is_pipe:  # Readers go through a file more than once.
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
                 file.seek(0)
             if not as_text and (kind := _media_kind(file, name)):
                 if is_pipe:
                     raise ConfigError(f"{source.name} holds {kind}. Save it, and name the file.")
-                yield _media_prompt(kind, name)
+                yield 1, _media_prompt(kind, name)
                 return
-            yield from read_text(TextFile(file, source)) if as_text else _rows(file, source, suffix)
+            yield from (
+                _read_text(TextFile(file, source)) if as_text else _read_file(file, source, suffix)
+            )
     except FileNotFoundError:
         hint = " To give a prompt as text, put -p before it." if " " in name or not suffix else ""
         raise ConfigError(f"There is no prompt file {name!r}.{hint}") from None
@@ -77,15 +78,9 @@ def _read(name: str, source: PromptSource, as_text: bool) -> ReadItems:
         raise ConfigError(f"{source.name} cannot be read: {error.strerror or error}.") from None
 
 
-def _stdin() -> BinaryIO:
-    if sys.stdin is None:
-        raise ConfigError("Standard input is closed. Give a FILE or -p TEXT.")
-    return sys.stdin.buffer
-
-
-def _rows(file: BinaryIO, source: PromptSource, suffix: str) -> ReadItems:
+def _read_file(file: BinaryIO, source: PromptSource, suffix: str) -> ReadItems:
     start = file.read(32)
-    for mark, problem in _FOREIGN.items():
+    for mark, problem in _UNSUPPORTED.items():
         if start.startswith(mark):
             raise ConfigError(f"{source.name} is {problem}.")
     if start.startswith(_ZIP):
@@ -107,7 +102,16 @@ def _rows(file: BinaryIO, source: PromptSource, suffix: str) -> ReadItems:
         return read_json(text)
     if suffix in _TABLES or looks_like_table(text, called_text=bool(suffix)):
         return read_delimited(text, tabs_first=suffix in (".tsv", ".txt"))
-    return read_text(text)
+    return _read_text(text)
+
+
+def _read_text(file: TextFile) -> ReadItems:
+    def read_line(line: str) -> Prompt:
+        check_decoded(line)
+        check_length(line)
+        return Prompt(line)
+
+    return ((number, catch_bad_row(read_line, line)) for number, line in file.filled_lines())
 
 
 def _read_folder(source: PromptSource) -> ReadItems:
@@ -120,7 +124,7 @@ def _read_folder(source: PromptSource) -> ReadItems:
             with open(path, "rb") if os.access(path, os.R_OK) else io.BytesIO() as file:
                 kind = _media_kind(file, name)
         if kind:
-            yield _media_prompt(kind, path)
+            yield 1, _media_prompt(kind, path)
         else:
             skipped.append(name)
     if len(skipped) == len(names):

@@ -1,4 +1,4 @@
-"""All the prompts of a call: checked whole, and then read back one at a time.
+"""Checks all the prompts of a run, and keeps them on disk to be read back one at a time.
 
 Checked prompts wait in a nameless temporary file. That keeps them out of memory, lets a pipe be
 checked like a file, and makes the run immune to a prompt file that is edited meanwhile.
@@ -9,22 +9,23 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import msgspec
 
-from orchestrator.batch.prompts.base import BadLine, Prompt, ReadOptions
+from orchestrator.batch.prompts.base import Prompt, PromptSource, ReadOptions
 from orchestrator.errors import ConfigError, OmniError
 
 _FILES_SHOWN = 2
 _REASONS_SHOWN = 3  # For each file.
-_RUNS_SHOWN = 3  # For each reason.
-_NEEDS = {
+_RANGES_SHOWN = 3  # For each reason.
+_OPTION_NEEDS = {
     "prompt_column": "a table or JSON: nothing else given has columns",
     "no_header": "a table, such as a .csv file",
     "separator": "a .csv or .tsv file",
@@ -32,10 +33,12 @@ _NEEDS = {
     "sheet": "an .xlsx file",
     "encoding": "a text file",
 }
-_encode = json.JSONEncoder().encode  # A folder's identity is a digest of exactly this spelling.
+_encode = json.JSONEncoder().encode  # `run.json` has a digest of exactly this output.
 
 
 class PromptSpool:
+    """A temporary file with a line of JSON for each prompt."""
+
     def __init__(self, spool: BinaryIO) -> None:
         self._spool = spool
         self.count = 0
@@ -67,7 +70,7 @@ class PromptSpool:
                 yield index, Prompt(stored) if type(stored) is str else Prompt(*stored)
 
     def digest(self, count: int, rewrite: Callable[[bytes], bytes] = bytes) -> str:
-        """Stands for the first `count` prompts, however their files were encoded."""
+        """A digest of the first `count` lines, each of which goes through `rewrite`."""
         self._spool.seek(0)
         digest = hashlib.sha256()
         for line in islice(self._spool, count):
@@ -112,80 +115,68 @@ def _add_files(
     prompts: PromptSpool, files: list[tuple[str, bool]], options: ReadOptions, skip: bool
 ) -> None:
     options_used: set[str] = set()
-    reports: list[_Report] = []
-    for name, as_text in files:
-        from orchestrator.batch.prompts.sources import open_source  # `-p` needs no reader.
+    # The name and the messages of each file that cannot run at all, and of each with bad lines.
+    refused: list[tuple[str, list[str]]] = []
+    skippable: list[tuple[str, list[str]]] = []
+    for path, as_text in files:
+        from orchestrator.batch.prompts.sources import read_source  # `-p` needs no reader.
 
-        source, found = open_source(name, options, as_text=as_text)
-        before, faults = prompts.count, _Faults(source.name)
-        refusal = []
+        name = "standard input" if path == "-" else path
+        source = PromptSource(name, os.path.dirname(os.path.abspath(path)), options, options_used)
+        before, bad = prompts.count, _BadLines(name)
         try:
-            for item in found:
+            for line, item in read_source(path, source, as_text=as_text):
                 if isinstance(item, Prompt):
                     prompts.add(item)
                 else:
-                    faults.add(item)
-            if prompts.count == before and not faults.count:
-                refusal = [f"{source.name} holds no prompts."]
+                    bad.add(line, str(item))
+                    prompts.skipped += 1
         except ConfigError as error:
-            refusal = [str(error)]
-        if lines := faults.lines() + refusal:
-            reports.append(_Report(not refusal and prompts.count > before, source.name, lines))
-        prompts.skipped += faults.count
-        options_used |= source.options_used
+            refused.append((name, [*bad.messages(), str(error)]))
+            continue
+        if prompts.count == before:
+            refused.append((name, bad.messages() or [f"{name} holds no prompts."]))
+        elif messages := bad.messages():
+            skippable.append((name, messages))
+    problems = refused + skippable
+    report = "\n".join(line for _, lines in problems[:_FILES_SHOWN] for line in lines)
+    if rest := problems[_FILES_SHOWN:]:
+        report += f"\n... and {len(rest):,} more with problems, such as {rest[0][0]}."
     count = "bad line" if prompts.skipped == 1 else f"{prompts.skipped} bad lines"
-    problems = _summary(reports)
-    if not all(report.skippable for report in reports):
-        raise ConfigError("\n".join(problems))
-    if problems and not skip:
-        raise ConfigError("\n".join([*problems, f"Mend the {count}, or give --skip-invalid."]))
-    for name, value in msgspec.structs.asdict(options).items():
-        if value and name not in options_used:
-            raise ConfigError(f"--{name.replace('_', '-')} needs {_NEEDS[name]}.")
-    if problems:
-        logging.getLogger("omni_run").warning("%s\nSkipped the %s.", "\n".join(problems), count)
+    if refused:
+        raise ConfigError(report)
+    if report and not skip:
+        raise ConfigError(f"{report}\nMend the {count}, or give --skip-invalid.")
+    for name, needs in _OPTION_NEEDS.items():
+        if getattr(options, name) and name not in options_used:
+            raise ConfigError(f"--{name.replace('_', '-')} needs {needs}.")
+    if report:
+        logging.getLogger("omni_run").warning("%s\nSkipped the %s.", report, count)
 
 
-class _Report(NamedTuple):
-    skippable: bool  # Whether --skip-invalid lets the rest of the file run.
-    name: str
-    lines: list[str]
-
-
-def _summary(reports: list[_Report]) -> list[str]:
-    """The problems of a few files, starting with those that cannot be skipped."""
-    reports = sorted(reports, key=lambda report: report.skippable)
-    lines = [line for report in reports[:_FILES_SHOWN] for line in report.lines]
-    if rest := reports[_FILES_SHOWN:]:
-        lines.append(f"... and {len(rest):,} more with problems, such as {rest[0].name}.")
-    return lines
-
-
-class _Faults:
+class _BadLines:
     """A file's bad lines, by reason. The first few of each are named, and the rest are counted."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._runs: dict[str | None, list[list[int]]] = {}  # Each run's first and last line.
+        self._ranges: dict[str | None, list[list[int]]] = {}  # By reason: first and last lines.
         self._unnamed = Counter[str | None]()
-        self.count = 0
 
-    def add(self, fault: BadLine) -> None:
-        self.count += 1
-        shown = fault.reason in self._runs or len(self._runs) < _REASONS_SHOWN
-        reason = fault.reason if shown else None
-        runs = self._runs.setdefault(reason, [])
-        if runs and fault.line - runs[-1][1] <= 1:
-            runs[-1][1] = fault.line
-        elif len(runs) < _RUNS_SHOWN:
-            runs.append([fault.line, fault.line])
+    def add(self, line: int, cause: str) -> None:
+        shown = cause in self._ranges or len(self._ranges) < _REASONS_SHOWN
+        reason = cause if shown else None
+        ranges = self._ranges.setdefault(reason, [])
+        if ranges and line - ranges[-1][1] <= 1:
+            ranges[-1][1] = line
+        elif len(ranges) < _RANGES_SHOWN:
+            ranges.append([line, line])
         else:
             self._unnamed[reason] += 1
 
-    def lines(self) -> list[str]:
+    def messages(self) -> list[str]:
         found = []
-        for reason, runs in self._runs.items():
-            spans = [f"{first}-{last}" if last > first else str(first) for first, last in runs]
+        for reason, ranges in self._ranges.items():
+            spans = [f"{first}-{last}" if last > first else str(first) for first, last in ranges]
             if more := self._unnamed[reason]:
                 spans.append(f"and {more:,} more")
             if reason is None:

@@ -1,4 +1,9 @@
-"""Rows of cells, from any spreadsheet: which of them is the header, and the prompts below it."""
+"""Finds the header among the rows of a CSV file or a workbook, and reads the prompts below it.
+
+People put titles and notes above a header, and a cell of data may be the word "prompt". So each of
+the first rows that names a prompt column is a candidate, and the first candidate wins unless it
+looks like a title above a fuller one.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +15,11 @@ from typing import NamedTuple
 
 from orchestrator.batch.prompts.base import (
     INPUT_KEYS,
-    BadLine,
     BadRow,
+    Prompt,
     PromptSource,
     ReadItems,
+    catch_bad_row,
     quoted_list,
 )
 from orchestrator.batch.prompts.datasets import RECORDING_COLUMNS
@@ -30,7 +36,7 @@ from orchestrator.errors import ConfigError
 
 HEADER_ROWS = 50  # The header is among this many rows that are not blank.
 _CERTAIN, _LIKELY = 2, 1
-_MOST_TITLES = 5  # Rows such as "Author,Ann" that are as full as the header and touch it.
+_MAX_TITLES = 5  # Rows like "Author,Ann", as full as the header, that may be directly above it.
 _TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-\d., ]+)+")
 
 
@@ -51,8 +57,8 @@ class BrokenCell(str):
 @dataclass(frozen=True)
 class HeaderCandidate:
     row: TableRow
-    rank: int  # How surely it is one: a column is called "prompt", or only "text" or the like.
-    known: int
+    rank: int  # _CERTAIN if a column is called "prompt", _LIKELY for "text" or the like.
+    known: int  # How many of its cells are column names that we know.
 
     @property
     def weight(self) -> tuple[int, int, int]:
@@ -65,7 +71,7 @@ def find_header(head: Sequence[TableRow], column: str | None) -> HeaderCandidate
     for position, row in enumerate(head):
         names = {canonical(cell) for cell in row.cells if len(cell) < 200}
         known = len(names & KNOWN_KEYS.union(USUAL_COLUMNS))
-        apart = position in (1, 2) and _set_apart(head[position - 1], row, known)
+        apart = position in (1, 2) and _is_title_above(head[position - 1], row, known)
         # A prompt may well be the word "text", so such a name counts only below a mere title.
         on_top = apart or all(above.filled < row.filled for above in head[:position])
         if column is None and known == 1 and _is_among_data(head, position):
@@ -85,7 +91,7 @@ def find_header(head: Sequence[TableRow], column: str | None) -> HeaderCandidate
     return best
 
 
-def _set_apart(above: TableRow, row: TableRow, known: int) -> bool:
+def _is_title_above(above: TableRow, row: TableRow, known: int) -> bool:
     """Whether a row of several cells, such as "PromptSpool, 2024", is a title to the next one."""
     spaced = [any(cell.startswith(" ") for cell in each.cells[1:]) for each in (above, row)]
     sentence = spaced == [True, False] and row.filled > 1 and _names_prompt(row)
@@ -100,7 +106,7 @@ def _is_among_data(head: Sequence[TableRow], position: int) -> bool:
     if any(len(each.cells) != len(row.cells) or each.filled < row.filled for each in above):
         return False
     others = (each for each in head[position + 1 :] if each.cells != row.cells)
-    return position > _MOST_TITLES or any(map(_names_prompt, chain(above, others)))
+    return position > _MAX_TITLES or any(map(_names_prompt, chain(above, others)))
 
 
 def _names_prompt(row: TableRow) -> bool:
@@ -122,9 +128,9 @@ def read_table(
     *,
     separated: bool = True,
 ) -> ReadItems:
-    """`rows` are all those that are not blank, and `head` the first of them.
+    """`rows` are all the rows that are not blank, and `head` the first `HEADER_ROWS` of them.
 
-    Where cells are `separated` by a character, one beyond the header is part of another.
+    If a character `separated` the cells, one too many means that a cell was split: a bad row.
     """
     source.options_used |= {"no_header", "prompt_column"}
     if not head:
@@ -136,21 +142,18 @@ def read_table(
     if params := [name for name in names if name != column and canonical(name) in PARAMS]:
         source.notice(f"these columns are sampling parameters: {quoted_list(params)}.")
     reader = RowReader(source, column)
+
+    def read_row(row: TableRow, is_last: bool) -> Prompt:
+        if is_last and _TOTALS.fullmatch("\t".join(filter(None, map(str.strip, row.cells)))):
+            raise BadRow("this looks like a row of totals. Remove it, or move it up")
+        return reader.read(_by_name(row, names, column, separated))
+
     for row, following in pairwise(chain(rows, [None])):
         assert row is not None
         # Joined files repeat their header.
         if row.line <= header.line or (row.cells == header.cells and header.filled > 1):
             continue
-        try:
-            if following is None and _is_total(row):
-                raise BadRow("this looks like a row of totals. Remove it, or move it up")
-            yield reader.read(_by_name(row, names, column, separated))
-        except BadRow as problem:
-            yield BadLine(row.line, str(problem))
-
-
-def _is_total(row: TableRow) -> bool:
-    return bool(_TOTALS.fullmatch("\t".join(filter(None, map(str.strip, row.cells)))))
+        yield row.line, catch_bad_row(read_row, row, following is None)
 
 
 def _layout(

@@ -1,4 +1,4 @@
-"""Cells as the values that their columns call for: numbers, switches, lists and JSON."""
+"""Converts the text of a cell to the type of its column: a number, a boolean, a list or JSON."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ast
 import json
 import re
 import unicodedata
+from collections import Counter
 from contextlib import suppress
 from dataclasses import fields
 from decimal import Decimal
@@ -96,11 +97,8 @@ def check_modalities(names: list[str]) -> str | None:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise BadRow(f"{key[:40]!r} is given twice. Remove one")
-            seen.add(key)
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise BadRow(f"{key[:40]!r} is given twice. Remove one")
     return found
 
 
@@ -123,6 +121,7 @@ def parse_json(text: str) -> Any:
 
 
 def json_reason(error: json.JSONDecodeError) -> str:
+    """The error in plain words, for the mistakes that people make when they type JSON."""
     rest = error.doc[error.pos : error.pos + 2]
     if rest[:1] in ("'", "\u201c", "\u201d", "\u201e"):
         return f'{rest[0]} where JSON needs ", at column {error.colno}'

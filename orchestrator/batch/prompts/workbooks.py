@@ -1,4 +1,4 @@
-"""Excel workbooks, as the text that their cells show."""
+"""Reads an Excel workbook as the text that its cells show."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def read_workbook(file: BinaryIO, source: PromptSource) -> ReadItems:
             with zipfile.ZipFile(file) as archive:
                 _check_size(archive, source)
                 placeholders = _has_placeholders(archive)
-            book = _Book(file, stack, placeholders)
+            book = _Workbook(file, stack, placeholders)
             name = _choose_sheet(book, source)
             head = list(islice(book.rows(name), HEADER_ROWS))
             yield from read_table(head, book.rows(name), source, separated=False)
@@ -65,7 +65,7 @@ def _has_placeholders(archive: zipfile.ZipFile) -> bool:
     return main in archive.namelist() and bool(_NEVER_COMPUTED.search(archive.read(main)))
 
 
-def _choose_sheet(book: _Book, source: PromptSource) -> str:
+def _choose_sheet(book: _Workbook, source: PromptSource) -> str:
     if (wanted := source.options.sheet) is not None:
         for name in sorted(book.names, key=lambda name: name != wanted):
             if name.strip().lower() == wanted.strip().lower():
@@ -85,7 +85,9 @@ def _choose_sheet(book: _Book, source: PromptSource) -> str:
     return names[0]
 
 
-class _Book:
+class _Workbook:
+    """openpyxl gives either formulas or their results, so a file with formulas is opened twice."""
+
     def __init__(self, file: BinaryIO, stack: ExitStack, placeholders: bool) -> None:
         self._file, self._stack, self._placeholders = file, stack, placeholders
         self._typed = self._load(computed=False)
