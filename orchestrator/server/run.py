@@ -16,12 +16,12 @@ import uvloop
 
 from orchestrator.engine.workers import descriptors
 from orchestrator.errors import OmniError
-from orchestrator.http_server.app import create_app
-from orchestrator.http_server.errors import log
-from orchestrator.http_server.http.connection import HttpConnection, SocketConnection
-from orchestrator.http_server.models import Model
-from orchestrator.http_server.settings import Settings
-from orchestrator.http_server.state import ServerState
+from orchestrator.server.app import create_app
+from orchestrator.server.errors import log
+from orchestrator.server.http.connection import HttpConnection, SocketConnection
+from orchestrator.server.models import Model
+from orchestrator.server.settings import Settings
+from orchestrator.server.state import ServerState
 
 _BACKLOG = 4096
 _DESCRIPTORS = 65536  # Under the usual limit, a crowd of connections would leave the engines none.

@@ -28,14 +28,14 @@ _SMALL_MESSAGE = 2**20  # One this small may always come in.
 class _Watched(asyncio.Protocol):
     """Drops a client that stops reading."""
 
-    server: ServerState
+    omni_server: ServerState  # uvicorn uses the name `server` for the local address.
     transport: asyncio.Transport
     _write_timer: asyncio.TimerHandle | None = None
 
     @classmethod
     def of(cls, server: ServerState) -> type[asyncio.Protocol]:
         """uvicorn takes a class, and makes its instances itself."""
-        return type(cls.__name__, (cls,), {"service": server})
+        return type(cls.__name__, (cls,), {"omni_server": server})
 
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._write_timer)
@@ -57,7 +57,7 @@ class _Watched(asyncio.Protocol):
             self._write_timer = self._after_a_stall(self._check_reader, unsent)
 
     def _after_a_stall(self, act: Callable[..., None], *arguments: Any) -> asyncio.TimerHandle:
-        patience = self.server.settings.stall_timeout
+        patience = self.omni_server.settings.stall_timeout
         return asyncio.get_running_loop().call_later(patience, act, *arguments)
 
 
@@ -105,7 +105,7 @@ class HttpConnection(_Watched, HttpToolsProtocol):
         """A crowd's uploads are all read before the gate has its turn to refuse any."""
         scope: Any = self.scope
         if len(body) > _SMALL_BODY and SERVICE not in scope and SHED not in scope:
-            scope[SHED] = not self.server.capacity.expect()
+            scope[SHED] = not self.omni_server.capacity.expect()
         if not scope.get(SHED):
             super().on_body(body)
 
@@ -180,7 +180,7 @@ class SocketConnection(_Watched, WebSocketsSansIOProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._count(len(data))
-        crowded = self._all_unfinished > _UNFINISHED * self.server.settings.max_body
+        crowded = self._all_unfinished > _UNFINISHED * self.omni_server.settings.max_body
         if crowded and self._unfinished > _SMALL_MESSAGE:
             self.conn.fail(CloseCode.TRY_AGAIN_LATER, "too many large messages are coming in")
             self.transport.write(b"".join(self.conn.data_to_send()))
