@@ -16,8 +16,10 @@ from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.api.pending import awaitable
 from orchestrator.api.sessions import OnPosition, SessionBase
 from orchestrator.errors import InvalidRequest
-from orchestrator.scheduler import state
-from orchestrator.scheduler.state import Event
+from orchestrator.scheduler.interface import (
+    RequestEvent,
+    SessionHandle,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -28,7 +30,7 @@ _TURN_S = 0.002  # For which a stream's reader may keep the event loop from othe
 class _Generates:
     """The call that an `AsyncOmni` and its sessions both offer."""
 
-    def _target(self) -> tuple[Front, state.Session | None]:
+    def _target(self) -> tuple[Front, SessionHandle | None]:
         raise NotImplementedError
 
     def generate(
@@ -60,13 +62,14 @@ class AsyncSession(SessionBase, _Generates):
     """Requests that share state: they run in order, on the same replica of each stage."""
 
     async def __aenter__(self) -> Self:
-        news, loop = asyncio.Queue[tuple[str, int]](), asyncio.get_running_loop()
+        news, loop = asyncio.Queue[tuple[str, int, str]](), asyncio.get_running_loop()
         self._lost = lost = asyncio.Event()
 
-        def tell(kind: str, place: int) -> None:
+        def tell(kind: str, place: int, reason: str) -> None:
             with suppress(RuntimeError):  # The caller's event loop has closed.
-                loop.call_soon_threadsafe(news.put_nowait, (kind, place))
+                loop.call_soon_threadsafe(news.put_nowait, (kind, place, reason))
                 if kind == "lost":
+                    self._reason = reason
                     loop.call_soon_threadsafe(lost.set)
 
         deadline = self._ask(tell)
@@ -85,9 +88,9 @@ class AsyncSession(SessionBase, _Generates):
 
     async def wait_lost(self) -> str:
         """Wait until one of the session's workers dies, and return what happened."""
-        session = self._target()[1]
+        self._target()
         await self._lost.wait()
-        return session.over or ""
+        return self._reason
 
 
 class AsyncOmni(Front, _Generates):
@@ -140,14 +143,14 @@ class AsyncOmni(Front, _Generates):
 
 class _Inbox:
     def __init__(self) -> None:
-        self.events = deque[Event]()
+        self.events = deque[RequestEvent]()
         self._waiter: asyncio.Future[None] | None = None
 
     def discard(self) -> None:
         """Drop what has come and will come, since it may hold shared memory."""
         self.events = deque(maxlen=0)
 
-    def push(self, events: list[Event]) -> None:
+    def push(self, events: list[RequestEvent]) -> None:
         self.events.extend(events)
         if (waiter := self._waiter) is not None:
             with suppress(RuntimeError):  # The caller's event loop has closed.
@@ -191,7 +194,7 @@ class OutputStream:
     @property
     def over_merge_limit(self) -> bool:
         """Whether the chunks so far are too many bytes to be held for merging."""
-        return self._call.chunk_bytes > self._call.engine.scheduler.board.merge_limit
+        return self._call.chunk_bytes > self._call.engine.startup.pipeline.merge_limit
 
     def __aiter__(self) -> Self:
         return self

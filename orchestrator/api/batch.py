@@ -13,7 +13,9 @@ from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.api.pacing import IN_ORDER, Inbox, top_up
 from orchestrator.errors import RequestFailed
 from orchestrator.metrics.record import run_record
-from orchestrator.scheduler.state import Event
+from orchestrator.scheduler.interface import (
+    RequestEvent,
+)
 from orchestrator.wire.chat import normalize_chat
 
 if TYPE_CHECKING:
@@ -104,7 +106,7 @@ def _first_turns(
 
 def _ended(
     call: Call,
-    events: list[Event],
+    events: list[RequestEvent],
     partial: dict[int, list[OmniRequestOutput]],
     dialogues: dict[int, Dialogue],
 ) -> Burst:

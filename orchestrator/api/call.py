@@ -6,7 +6,6 @@ All of it runs on the caller's thread, so encoding and copying never hold up the
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from functools import partial
 from numbers import Real
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -19,7 +18,13 @@ from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import InvalidRequest, RequestFailed
 from orchestrator.media.admission import media_in
 from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media, with_paths_as_text
-from orchestrator.scheduler.state import Event, Request, Result, Session, TrackedRequest
+from orchestrator.scheduler.interface import (
+    EncodedValue,
+    RequestEvent,
+    SessionHandle,
+    StreamSubmission,
+    Submission,
+)
 from orchestrator.wire.chat import MEDIA, is_chat, last_user_text, normalize_chat
 from orchestrator.wire.codec import CodecError, decode
 from orchestrator.wire.merge import check_joinable, type_of
@@ -35,7 +40,7 @@ _STREAMS = (Iterator, AsyncIterator)
 
 
 class Sink(Protocol):
-    def push(self, events: list[Event]) -> None:
+    def push(self, events: list[RequestEvent]) -> None:
         """Called on the engine's thread. It must not block."""
 
 
@@ -49,9 +54,11 @@ class Call:
         timeout: float | None,
         priority: float,
         wants_chunks: bool = False,
-        session: Session | None = None,
+        session: SessionHandle | None = None,
     ) -> None:
-        self.live: dict[Request, int] = {}  # Submitted and not seen to end, with its prompt's size.
+        self.live: dict[
+            Submission, int
+        ] = {}  # Submitted and not seen to end, with its prompt's size.
         self.live_bytes = 0
         self.front = front
         self.engine = front._engine
@@ -66,7 +73,7 @@ class Call:
         if params is not None:
             self._packed = self._with_params(params)
         self._modalities = modalities
-        self._plan = front._plan(modalities)
+        self._plan = front._finals_for(modalities)
         self._timeout = None if timeout is None or timeout > _FOREVER_S else float(timeout)
         self._priority = priority
         self.wants_chunks = wants_chunks
@@ -84,9 +91,9 @@ class Call:
         index: int,
         request_id: str | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
-    ) -> Request | None:
+    ) -> Submission | None:
         """The request to submit for a prompt; or None for a bad one, which has had its error."""
-        request = (TrackedRequest if self.wants_chunks or self._session else Request)(
+        request = (StreamSubmission if self.wants_chunks else Submission)(
             request_id or f"{index}_{self._name}",
             index,
             None,
@@ -106,19 +113,23 @@ class Call:
             if request.text is None:
                 prompt = self._tailor(request, prompt, loop)
                 if kinds := media_in(prompt):
-                    self.front._check_media(kinds, request.plan)
+                    self.front._check_media(kinds, request.finals)
             payload, leases = self._pack(prompt, "prompt")
         except Exception as error:  # Reading a user's object may run its code.
             request.sink, failure = None, RequestFailed("invalid_request", _refusal(error))
-            self._sink.push([Event(request, "error", request.born, last=True, error=failure)])
-            self.engine.post(self.engine.recorder.count_invalid)
+            self._sink.push(
+                [RequestEvent(request, "error", request.born, last=True, error=failure)]
+            )
+            self.engine.post(lambda now: self.engine.recorder.count_invalid())
             return None
         size = self.live[request] = payload.size if payload.buffers else len(payload.header)
         self.live_bytes += size
-        request.prompt = Result(payload, size, leases)
+        request.prompt = EncodedValue(payload, size, leases)
         return request
 
-    def _tailor(self, request: Request, prompt: Any, loop: asyncio.AbstractEventLoop | None) -> Any:
+    def _tailor(
+        self, request: Submission, prompt: Any, loop: asyncio.AbstractEventLoop | None
+    ) -> Any:
         """Apply what the prompt says of itself, and return what is to be sent of it."""
         if not isinstance(prompt, dict):
             if not isinstance(prompt, _STREAMS):
@@ -138,7 +149,7 @@ class Call:
         streamed = request.text is None and isinstance(given, _STREAMS)
         if streamed or modalities is not None:
             modalities = self._modalities if modalities is None else modalities
-            request.plan = self.front._plan(modalities, streamed)
+            request.finals, request.streamed = self.front._finals_for(modalities), streamed
         if streamed:
             Feeder(self.engine, self.front._connector, request, cast(Any, given), loop)
             return {key: value for key, value in prompt.items() if key != "prompt"}
@@ -169,19 +180,19 @@ class Call:
     def abort(self) -> None:
         """Abort whatever has not ended."""
         if self.live:
-            requests, self.live = list(self.live), {}
-            self.engine.post(partial(self.engine.scheduler.abort_all, requests))
+            requests, self.live, scheduler = list(self.live), {}, self.engine.scheduler
+            self.engine.post(lambda now: [*map(scheduler.abort, requests)])
 
     # Outputs out.
 
-    def output(self, event: Event) -> OmniRequestOutput | None:
+    def output(self, event: RequestEvent) -> OmniRequestOutput | None:
         request = event.request
         if request not in self.live:
             return None
         if event.kind == "refused":
             del self.live[request]
             raise InvalidRequest(f"the request id {request.id!r} is in use. Choose another.")
-        if request.silenced and event.last and event.error is None:  # Its stages had finished.
+        if request.aborted and event.last and event.error is None:  # Its stages had finished.
             event.kind, event.error = "error", RequestFailed("aborted", "the request was aborted")
         try:
             output = self._output(event)
@@ -189,14 +200,14 @@ class Call:
             spec = self.front._stages[event.position]
             message = f"{spec.label}: its output can't be read: {error}"
             output = self._failure(event, RequestFailed("stage_error", message, spec.stage_id))
-            self.engine.post(partial(self.engine.scheduler.abort_all, [request]))
+            self.engine.post(lambda now: self.engine.scheduler.abort(request))
             event.last = True
         event.result = None  # Its slots go back now.
         if event.last:
             self.live_bytes -= self.live.pop(request)
         return output
 
-    def _output(self, event: Event) -> OmniRequestOutput | None:
+    def _output(self, event: RequestEvent) -> OmniRequestOutput | None:
         kind, result = event.kind, event.result
         if kind == "output":
             if result is None:
@@ -209,22 +220,22 @@ class Call:
                 return self._new(event, value.value, _public(value.meta))
             return self._new(event, value, None)
         if kind in ("chunk", "progress"):
-            return None if event.request.silenced else self._partial(event)
+            return None if event.request.aborted else self._partial(event)
         return None if event.error is None else self._failure(event, event.error)
 
-    def _from_parts(self, event: Event, result: Result) -> OmniRequestOutput | None:
+    def _from_parts(self, event: RequestEvent, result: EncodedValue) -> OmniRequestOutput | None:
         """An output that has buffers or items, or that may end a stream."""
-        if event.request.silenced and isinstance(result.value, Chunks) and self.wants_chunks:
+        if event.request.aborted and isinstance(result.value, Chunks) and self.wants_chunks:
             return None  # Some of its chunks may have been dropped.
         if self._streams.get(event.position, ((),))[0]:
             return self._end_of_stream(event, result)
         whole = read_result(result)
         return self._new(event, whole.value, _public(whole.meta))
 
-    def _partial(self, event: Event) -> OmniRequestOutput:
+    def _partial(self, event: RequestEvent) -> OmniRequestOutput:
         chunks, meta = self._streams.setdefault(event.position, ([], {}))
         if event.result is None:
-            done, total = event.numbers
+            done, total = event.done, event.total
             output = self._new(event, None, {**meta, "progress": {"done": done, "total": total}})
             output.final_output_type = self.front._types[event.position]
             self._unacknowledged += 1
@@ -244,31 +255,34 @@ class Call:
             output._chunks, output._count = chunks, len(chunks)
         if self._unacknowledged >= ACK_STEP:
             units, self._unacknowledged = self._unacknowledged, 0
-            self.engine.post(partial(self.engine.scheduler.read, event.request, units))
+            self.engine.post(lambda now: self.engine.scheduler.on_chunks_read(event.request, units))
         return output
 
-    def _end_of_stream(self, event: Event, result: Result) -> OmniRequestOutput:
+    def _end_of_stream(self, event: RequestEvent, result: EncodedValue) -> OmniRequestOutput:
         chunks, meta = self._streams.pop(event.position)
         if isinstance(result.value, Chunks) and result.value.notes is not None:
-            meta.update(_public(read_result(Result(result.value.notes, 0, result.leases)).meta))
+            meta.update(
+                _public(read_result(EncodedValue(result.value.notes, 0, result.leases)).meta)
+            )
         output = self._new(event, chunks[0], meta)
         output._chunks, output._count = chunks, len(chunks)
         return output
 
-    def _new(self, event: Event, value: Any, meta: dict[str, Any] | None) -> OmniRequestOutput:
-        request, position = event.request, event.position
+    def _new(
+        self, event: RequestEvent, value: Any, meta: dict[str, Any] | None
+    ) -> OmniRequestOutput:
+        position = event.position
         return OmniRequestOutput(
-            request,
+            event,
             self.front._stages,
             position,
             self.front._types[position] or ("text" if type(value) is str else type_of(value)),
             value,
             meta,
-            event.at,
         )
 
-    def _failure(self, event: Event, error: RequestFailed) -> OmniRequestOutput:
-        output = OmniRequestOutput(event.request, self.front._stages, -1, None, None, {}, event.at)
+    def _failure(self, event: RequestEvent, error: RequestFailed) -> OmniRequestOutput:
+        output = OmniRequestOutput(event, self.front._stages, -1, None, None, {})
         output.stage_id, output._position, output.error = error.stage_id, _LAST, error
         return output
 
@@ -284,7 +298,7 @@ def check_timeout(timeout: Any) -> None:
         raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
 
 
-def read_result(result: Result) -> Output:
+def read_result(result: EncodedValue) -> Output:
     leases = {lease.offset: lease for lease in result.leases} if result.leases else NO_LEASES
     return read(result.value, leases, copy=True)
 

@@ -19,7 +19,9 @@ from orchestrator.engine.control.rpc import Operation, RpcCall, RpcResult, failu
 from orchestrator.engine.control.source_files import SourceFiles
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.metrics.memory.plan import check_memory
-from orchestrator.scheduler.state import Result
+from orchestrator.scheduler.interface import (
+    EncodedValue,
+)
 from orchestrator.wire.codec import CodecError
 
 Mode = Literal["wait", "abort"]
@@ -62,7 +64,7 @@ def collective_rpc(
         raise InvalidRequest(str(error)) from None
     values = [*args, *kwargs.values()]
     entry = UserCall(
-        RpcCall(name, Result(payload, payload.size, leases), callable(method)),
+        RpcCall(name, EncodedValue(payload, payload.size, leases), callable(method)),
         positions,
         SourceFiles(existing_paths(values), read_only=name == "update_weights"),
         frozenset(kwargs).union(*map(_names_in, values)),

@@ -14,7 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.connectors.writers import PayloadWriter
 from orchestrator.engine.loop import Engine
-from orchestrator.scheduler.state import Event, Request, Result
+from orchestrator.scheduler.interface import (
+    EncodedValue,
+    RequestEvent,
+    Submission,
+)
 from orchestrator.wire.messages import WINDOW, chunk_units
 
 if TYPE_CHECKING:
@@ -26,7 +30,7 @@ class Feeder:
         self,
         engine: Engine,
         connector: PayloadWriter,
-        request: Request,
+        request: Submission,
         chunks: Iterator[Any] | AsyncIterator[Any],
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
@@ -42,10 +46,10 @@ class Feeder:
         self._wake: Callable[[], object] = lambda: None
         request.sink = self
 
-    def push(self, events: list[Event]) -> None:
+    def push(self, events: list[RequestEvent]) -> None:
         for event in events:
             if event.kind == "window":
-                first, self._acked = self._acked is None, event.numbers[0]
+                first, self._acked = self._acked is None, event.done
                 if first:
                     self._begin()
             self._over |= event.last
@@ -117,12 +121,12 @@ class Feeder:
     def _send(self, chunk: Any) -> None:
         payload, leases = self._connector.pack(chunk, "chunk")
         self._sent += chunk_units(size := payload.size)
-        self._post(Result(payload, size, leases))
+        self._post(EncodedValue(payload, size, leases))
 
-    def _post(self, chunk: Result | None) -> None:
-        self._engine.post(partial(self._engine.scheduler.prompt_chunk, self._request, chunk))
+    def _post(self, chunk: EncodedValue | None) -> None:
+        self._engine.post(lambda now: self._engine.scheduler.on_prompt_chunk(self._request, chunk))
 
     def _fail(self, error: BaseException) -> None:
         message = f"reading the streamed prompt raised {type(error).__name__}: {error}"
         abort = self._engine.scheduler.abort
-        self._engine.post(partial(abort, self._request, "invalid_request", message))
+        self._engine.post(lambda now: abort(self._request, "invalid_request", message))

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import count
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.options import Options
@@ -20,8 +19,6 @@ from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
 from orchestrator.media.admission import InputMedia, check_media, read_by_any
 from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.metrics.monitor import Monitor
-from orchestrator.scheduler.plans import make_plan
-from orchestrator.scheduler.state import Plan
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -81,7 +78,7 @@ class Front:
         self._first_converses = any(traits.params_type == "SamplingParams" for traits in first)
         spec = ConnectorSpec(threshold=pipeline.shm_threshold_bytes)
         self._connector = writer_for(spec, engine.lend)
-        self._plans: dict[tuple[frozenset[str] | None, bool], Plan] = {}
+        self._plans: dict[frozenset[str] | None, tuple[int, ...]] = {}
         self._call_names = map(f"{os.urandom(4).hex()}-{{}}".format, count())
 
     @property
@@ -149,7 +146,7 @@ class Front:
         if not all(isinstance(each, str) for each in ids):
             raise InvalidRequest(f"abort takes a request's id or a list of ids, not {request_id!r}")
         scheduler = self._engine.scheduler
-        self._engine.act(lambda: scheduler.abort_ids(ids, monotonic()))  # type: ignore[arg-type]
+        self._engine.act(lambda: [*map(scheduler.abort_id, ids)])  # type: ignore[arg-type]
 
     def _check_awake(self) -> None:
         self._engine.check_open()
@@ -158,33 +155,35 @@ class Front:
 
     def _check_health(self) -> None:
         self._engine.check_open()
-        given_up = dict(self._engine.scheduler.board.given_up)
-        if reasons := [f"{node.spec.label}: {reason}" for node, reason in given_up.items()]:
+        stages = zip(
+            self._stages, self._engine.call(self._engine.scheduler.snapshot).stages, strict=True
+        )
+        if reasons := [f"{s.label}: {each.unavailable}" for s, each in stages if each.unavailable]:
             raise EngineDeadError("\n".join(reasons))
 
     def _input_media(self) -> InputMedia:
         return read_by_any(self._engine.startup.loader.input_media.values())
 
-    def _check_media(self, kinds: list[str], plan: Plan) -> None:
+    def _check_media(self, kinds: list[str], finals: tuple[int, ...]) -> None:
         """Refuse a prompt's media unless a stage that runs for it reads them."""
         check_media(kinds, self._input_media())
         by_stage = self._engine.startup.loader.input_media
-        running = [
-            by_stage[node.spec.stage_id] for node in plan.nodes if node.spec.stage_id in by_stage
-        ]
+        needed = [self._stages[position].stage_id for position in finals]
+        sources = {spec.stage_id: spec.engine_input_source for spec in self._stages}
+        for stage_id in needed:
+            needed += [each for each in sources[stage_id] if each not in needed]
+        running = [by_stage[stage_id] for stage_id in needed if stage_id in by_stage]
         check_media(kinds, read_by_any(running), "the part of this pipeline that modalities chose")
 
-    def _plan(self, modalities: Any, streamed: bool = False) -> Plan:
+    def _finals_for(self, modalities: Any) -> tuple[int, ...]:
         wanted = None
         if modalities is not None:
             names = [modalities] if isinstance(modalities, str) else modalities
             if not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
                 raise InvalidRequest(f"modalities must be a list such as ['text'], not {names!r}")
             wanted = frozenset(names)
-        if (plan := self._plans.get((wanted, streamed))) is None:
-            finals = self._finals(wanted)
-            plan = make_plan(self._engine.scheduler.board, finals, streamed)
-            self._plans[wanted, streamed] = plan
+        if (plan := self._plans.get(wanted)) is None:
+            plan = self._plans[wanted] = tuple(self._finals(wanted))
         return plan
 
     def _finals(self, wanted: frozenset[str] | None) -> list[int]:

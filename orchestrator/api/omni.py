@@ -14,7 +14,9 @@ from orchestrator.api.front import Front
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.api.pending import blocking
 from orchestrator.api.sessions import OnPosition, SessionBase
-from orchestrator.scheduler import state
+from orchestrator.scheduler.interface import (
+    SessionHandle,
+)
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 class _Generates:
     """The calls that an `Omni` and its sessions both offer."""
 
-    def _target(self) -> tuple[Front, state.Session | None]:
+    def _target(self) -> tuple[Front, SessionHandle | None]:
         raise NotImplementedError
 
     @overload
@@ -96,8 +98,8 @@ class Session(SessionBase, _Generates):
     """Requests that share state: they run in order, on the same replica of each stage."""
 
     def __enter__(self) -> Self:
-        news = SimpleQueue[tuple[str, int]]()
-        deadline = self._ask(lambda kind, place: news.put((kind, place)))
+        news = SimpleQueue[tuple[str, int, str]]()
+        deadline = self._ask(lambda *said: news.put(said))
         try:
             while not self._hear(*news.get(timeout=deadline and max(deadline - monotonic(), 0))):
                 pass

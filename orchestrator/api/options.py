@@ -18,7 +18,7 @@ from orchestrator.engine.loop import Engine
 from orchestrator.engine.setup import Setup
 from orchestrator.engine.workers.loader import OnFiles, StartTimeouts
 from orchestrator.errors import ConfigError, suggest
-from orchestrator.metrics.recorder import Wishes
+from orchestrator.metrics.recorder import MetricsFiles
 
 _BACKENDS = ("multi_process", "inline", "ray")
 # These go to the stages that take them, and None is the same as leaving them out.
@@ -31,7 +31,7 @@ _FOR_STAGES = (
 class Options(msgspec.Struct, frozen=True):
     pipeline: Pipeline
     timeouts: StartTimeouts
-    wishes: Wishes
+    wishes: MetricsFiles
     profile_dir: str
     master: cluster.Master | cluster.OnRay | None
     on_files: OnFiles | None = None
@@ -55,7 +55,7 @@ class Options(msgspec.Struct, frozen=True):
             raise ConfigError("overrides must be a list such as ['writer.runtime.threads=2']")
         if isinstance(rest.get("log_stats"), bool):
             rest["log_stats"] = "omni-stats" if rest["log_stats"] else None
-        wishes = Wishes(_path(rest, "log_stats"), _path(rest, "trace"))
+        wishes = MetricsFiles(_path(rest, "log_stats"), _path(rest, "trace"))
         profile_dir = _path(rest, "profile_dir") or os.environ.get("VLLM_TORCH_PROFILER_DIR")
         joining = {name: rest.pop(name, None) for name in cluster.KEYWORDS}
         file = rest.pop("stage_configs_path", None)

@@ -8,7 +8,9 @@ from typing import Any, SupportsIndex
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
 from orchestrator.metrics.figures import request_metrics
-from orchestrator.scheduler.state import BatchStats, Request
+from orchestrator.scheduler.interface import (
+    RequestEvent,
+)
 from orchestrator.wire.completion import Completion, completions
 from orchestrator.wire.merge import merge, type_of
 from orchestrator.wire.values import Video
@@ -18,21 +20,21 @@ class OmniRequestOutput:
     """One final stage's result for one prompt; or, in a stream, its progress so far."""
 
     __slots__ = (
-        *("_at", "_born", "_chunks", "_count", "_position", "_stages", "_usage", "_value"),
+        *("_at", "_born", "_chunks", "_count", "_position", "_stages", "_stats", "_value"),
         *("_meta", "_order", "delta", "error", "final_output_type", "finished", "index"),
         *("prompt", "request_id", "stage_id"),
     )
 
     def __init__(
         self,
-        request: Request,
+        event: RequestEvent,
         stages: Sequence[StageSpec],
         position: int,
         final_output_type: str | None,
         value: Any,
         meta: dict[str, Any] | None,
-        at: float,
     ) -> None:
+        request = event.request
         self.request_id = request.id
         self.index = request.index
         self.prompt = request.text
@@ -44,9 +46,9 @@ class OmniRequestOutput:
         self.error: RequestFailed | None = None
         self._value = value
         self._born = request.born
-        self._at = at
-        self._usage = request.leg or request.usage
-        self._order = request.order
+        self._at = event.at
+        self._stats = event.stats
+        self._order = event.order
         self._stages = stages
         self._position = position
         self._chunks: list[Any] | None = None  # The stream's, of which `_count` are this one's.
@@ -75,15 +77,11 @@ class OmniRequestOutput:
     @property
     def metrics(self) -> dict[str, Any]:
         """The latency, and what each stage that had ended by then took."""
-        usage = self._own_usage()
-        return request_metrics(self._born, self._at, self._position, usage, self._stages)
-
-    def _own_usage(self) -> list[Any]:
-        usage = self._usage
-        return usage.usage_of(self._order) if isinstance(usage, BatchStats) else usage
+        tasks = [stats.row(self._order) for stats in self._stats]
+        return request_metrics(self._born, self._at, self._position, tasks, self._stages)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        self._usage = self._own_usage()  # A leg holds the figures of a whole batch.
+        self._stats = [stats.only(self._order) for stats in self._stats]  # Not others' figures.
         return super().__reduce_ex__(protocol)
 
     # vLLM-Omni's views.

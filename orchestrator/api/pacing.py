@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.call import Call
 from orchestrator.api.outputs import OmniRequestOutput
-from orchestrator.scheduler.state import Event
+from orchestrator.scheduler.interface import (
+    RequestEvent,
+)
 
 if TYPE_CHECKING:
     from orchestrator.api.progress import Bar
@@ -18,8 +20,8 @@ _PROMPT_BYTES = 128 * 2**20  # Of one call in flight, once every stage has somet
 IN_ORDER = attrgetter("index", "_position")
 
 
-class Inbox(SimpleQueue[list[Event]]):
-    push: Callable[[list[Event]], None] = SimpleQueue.put  # type: ignore[assignment]
+class Inbox(SimpleQueue[list[RequestEvent]]):
+    push: Callable[[list[RequestEvent]], None] = SimpleQueue.put  # type: ignore[assignment]
 
 
 def run(
@@ -62,7 +64,7 @@ def top_up(call: Call, inbox: Inbox, unread: Iterator[tuple[int, Any]], at_hand:
     An iterator may block, so each of its prompts goes at once, and results come before the next.
     """
     live, engine = call.live, call.engine
-    least, wanted = engine.scheduler.appetite()
+    least, wanted = engine.scheduler.max_in_flight()
     if len(live) >= least and (len(live) >= wanted or call.live_bytes >= _PROMPT_BYTES):
         return True
     requests, more = [], False

@@ -8,28 +8,26 @@ while a single request is in flight, every stage is quick, and no worker has all
 from __future__ import annotations
 
 from orchestrator.config.resources.placement import Placement, usable_cores
-from orchestrator.scheduler.state import Node, SchedulerState
+from orchestrator.scheduler.scheduler import Scheduler
 
 _QUICK_S = 0.005  # A stage's time for one request.
 
 
 class SpinPolicy:
-    def __init__(self, board: SchedulerState, placement: Placement) -> None:
-        self._board = board
+    def __init__(self, scheduler: Scheduler, placement: Placement) -> None:
+        self._scheduler = scheduler
         busiest = max((place.threads for place in placement.workers), default=1)
         self._has_spare_core = busiest < usable_cores()
         self._judged_at = 0  # The stages' speed is looked at once for each request.
         self._all_quick = False
 
     def should_spin(self) -> bool:
-        board = self._board
-        if len(board.requests) != 1 or not self._has_spare_core:
+        scheduler = self._scheduler
+        if scheduler.in_flight != 1 or not self._has_spare_core:
             return False
-        if self._judged_at != board.submitted:
-            self._judged_at, self._all_quick = board.submitted, all(map(_is_quick, board.nodes))
+        if self._judged_at != scheduler.submitted:
+            self._judged_at, self._all_quick = (
+                scheduler.submitted,
+                scheduler.slowest_task_s() < _QUICK_S,
+            )
         return self._all_quick
-
-
-def _is_quick(node: Node) -> bool:
-    """A lone request goes to the first replica. Its time is zero until it has been measured."""
-    return bool(node.workers) and 0 < node.workers[0].seconds_each < _QUICK_S

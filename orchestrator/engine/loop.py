@@ -32,11 +32,14 @@ from orchestrator.engine.workers.replicas import Replica, ReplicaSet, WorkerExit
 from orchestrator.engine.workers.shutdown import stop_workers
 from orchestrator.engine.workers.startup import Startup
 from orchestrator.engine.workers.supervisor import Supervisor
-from orchestrator.errors import EngineDeadError, OmniError, RequestFailed
+from orchestrator.errors import EngineDeadError, OmniError
 from orchestrator.metrics.recorder import Recorder
-from orchestrator.scheduler import recovery
+from orchestrator.scheduler import actions
+from orchestrator.scheduler.interface import (
+    RequestEvent,
+    Submission,
+)
 from orchestrator.scheduler.scheduler import Scheduler
-from orchestrator.scheduler.state import Event, Request
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.poller import Poller, Waker
 from orchestrator.transport.zmq_ipc import IpcChannel, IpcTransport
@@ -47,7 +50,7 @@ if TYPE_CHECKING:
     from orchestrator.engine.store_cleanup import Stored
 
 T = TypeVar("T")
-Command = Request | Report | WorkerExited | Callable[[float], object]  # The last takes the time.
+Command = Submission | Report | WorkerExited | Callable[[float], object]  # The last takes the time.
 
 
 class Engine:
@@ -89,7 +92,7 @@ class Engine:
         self._waker.wake()
         return self.ended is None
 
-    def submit(self, requests: list[Request]) -> None:
+    def submit(self, requests: list[Submission]) -> None:
         """As `post`, with no system call while the loop has yet to wake.
 
         If Ctrl-C lands between the flag and the ring, the caller's abort rings.
@@ -137,23 +140,20 @@ class Engine:
         return future
 
     def status(self) -> dict[str, Any]:
-        board = self.scheduler.board
+        snapshot = self.scheduler.snapshot()
         stages = [
             {
-                "stage_id": node.spec.stage_id,
-                "name": node.spec.name,
-                "queued": node.queued,
-                "workers": [
-                    rank for r in self.replica_set.of(node.position) for rank in r.status()
-                ],
+                "stage_id": spec.stage_id,
+                "name": spec.name,
+                "queued": snapshot.stages[position].queued,
+                "workers": [rank for r in self.replica_set.of(position) for rank in r.status()],
             }
-            for node in board.nodes
+            for position, spec in enumerate(self._setup.pipeline.stages)
         ]
-        seated = {each for worker in board.nodes[0].workers for each in worker.sessions}
         return {
-            "in_flight": len(board.requests),
+            "in_flight": snapshot.in_flight,
             "shared_bytes": 0 if (pool := self._pool) is None else pool.leased_bytes,
-            "sessions": {"open": len(seated), "waiting": len(board.lobby)},
+            "sessions": {"open": snapshot.stages[0].sessions, "waiting": snapshot.waiting_sessions},
             "paused": self.controller.paused,
             "stages": stages,
             **(self._gateway.status() if self._gateway else {}),
@@ -200,7 +200,9 @@ class Engine:
     def _assemble(self, closers: ExitStack) -> None:
         """Make the parts, which end in the opposite order."""
         setup, replica_set, cluster = self._setup, self.replica_set, self._setup.cluster
-        self.recorder = closers.enter_context(closing(Recorder(setup.pipeline, setup.wishes)))
+        self.recorder = closers.enter_context(
+            closing(Recorder(setup.pipeline, setup.wishes, self._describe_worker))
+        )
         process_group = self._process_group = closers.enter_context(closing(ProcessGroup()))
         process_group.before_requests = True
         self._pool = pool = SlotPool(setup.pipeline.shm_limit, process_group.folder)
@@ -266,7 +268,7 @@ class Engine:
         loader = self.startup.loader
         stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
         self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lend)
-        supervisor = Supervisor(
+        supervisor = self._supervisor = Supervisor(
             self.replica_set, self.scheduler, loader, self._setup.timeouts, self.notifier
         )
         self.controller = Controller(self.replica_set, self.scheduler, loader, supervisor)
@@ -278,19 +280,18 @@ class Engine:
     def _serve(self, supervisor: Supervisor) -> None:
         scheduler, controller, pool, due = self.scheduler, self.controller, self._pool, 0.0
         assert pool is not None
-        spinning = SpinPolicy(scheduler.board, self._setup.placement)
+        spinning = SpinPolicy(scheduler, self._setup.placement)
         while not self._closing:
             reports, now = self._poller.wait(due, spinning.should_spin())
             self._rung = False
+            scheduler.set_time(now)
             self._take(supervisor, reports, now)
-            scheduler.expire(now)
-            while scheduler.board.hung:
-                supervisor.on_hang(scheduler.board.hung.pop(), now)
+            self._perform(scheduler.expire(), now)
             due = min(supervisor.advance(now), controller.advance(now))
-            scheduler.pump()
-            if controller.calls.operations and scheduler.board.events:
-                due = now  # A drain may have ended in the pump.
-            self._act(supervisor)
+            admitted = scheduler.admitted
+            self._perform(scheduler.dispatch(), now)
+            if scheduler.admitted < admitted:
+                due = now  # An operation may be waiting for the request that dispatch has ended.
             due = min(due, scheduler.next_deadline(), pool.trim(now))
             if self._gateway is not None:
                 due = min(due, self._gateway.write(now))
@@ -302,60 +303,56 @@ class Engine:
         if self._gateway is not None:
             self._gateway.read(on_report, now)
         for report in reports:
-            if (replica := by_worker_id.get(report.epoch)) is not None:
+            if (replica := by_worker_id.get(report.worker_id)) is not None:
                 on_report(replica, report, now)
         for _ in range(len(self._commands)):
             command = self._commands.popleft()  # If the loop fails, `_abandon` must find the rest.
-            if isinstance(command, Request):
-                self.scheduler.submit(command, now)
+            if isinstance(command, Submission):
+                self.scheduler.submit(command)
             elif isinstance(command, Report):
-                if (replica := by_worker_id.get(command.epoch)) is not None:
+                if (replica := by_worker_id.get(command.worker_id)) is not None:
                     on_report(replica, command, now)
             elif isinstance(command, WorkerExited):
                 keeper.on_exit(self.replica_set.reap(command.worker_id), command.cause, now)
             else:
                 command(now)
 
-    def _act(self, supervisor: Supervisor) -> None:
-        board = self.scheduler.board
-        for worker in board.dirty:
-            replica = supervisor.replica_of.get(worker)
-            if replica is not None and replica.handle is not None:
-                replica.handle.send(worker.inbox, worker.control)
-                worker.inbox, worker.control = [], []
-        board.dirty.clear()
-        if board.usage or board.events or board.legs:
-            self.recorder.take(board.usage, board.events, board.legs)
-        while board.news:
-            session, kind = board.news.pop(0)
-            session.sink(kind, session.place)
-        if board.events:
-            _deliver(board.events)
+    def _perform(self, todo: list[actions.Action], now: float) -> None:
+        for action in todo:
+            if type(action) is actions.SendToWorker:
+                replica = self.replica_set.by_worker_id.get(action.worker_id)
+                if replica is not None and replica.handle is not None:
+                    replica.handle.send(action.inbox, action.control)
+            elif type(action) is actions.RecordStats:
+                self.recorder.add_stats(action.stats)
+            elif type(action) is actions.DeliverEvents:
+                self.recorder.add_events(action.events)
+                _deliver(action.events)
+            elif type(action) is actions.NotifySession:
+                action.session.sink(action.kind, action.place, action.reason)
+            elif type(action) is actions.CompleteRpc:
+                self.controller.calls.on_reply(action.reply, action.values)
+            elif type(action) is actions.ReplaceWorker:
+                self._supervisor.on_hang(action.worker, now)
+
+    def _describe_worker(self, worker_id: int) -> tuple[str, int | None] | None:
+        if (replica := self.replica_set.by_worker_id.get(worker_id)) is None:
+            return None
+        return replica.label, None if replica.remote or replica.place.inline else replica.pid
 
     def _abandon(self, reason: str) -> None:
-        """End every request. It trusts little of the scheduler, which may be what failed."""
-        board, now = self.scheduler.board, monotonic()
-        self.recorder.take(board.usage, board.events, board.legs)
-        _deliver(board.events)
+        """End every request, those that the scheduler has not seen included."""
+        self.scheduler.set_time(now := monotonic())
         self.controller.calls.abandon(reason)
         self.controller.replay_log.forget()
-        left, sessions = recovery.abandon(board)
+        unsubmitted = []
         while self._commands:
             command = self._commands.popleft()
-            if isinstance(command, Request):
-                left.append(command)
+            if isinstance(command, Submission):
+                unsubmitted.append(command)
             elif isinstance(command, _Call):
                 command(now)
-        for request in left:
-            request.prompt = request.joins = request.source = None
-            request.tasks.clear()
-        for session in sessions:
-            session.over = reason
-            session.sink("lost", 0)
-        error = RequestFailed("aborted", reason)
-        endings = [Event(each, "error", now, last=True, error=error) for each in left if each.sink]
-        _deliver(list(endings))
-        self.recorder.take([], endings, [])
+        self._perform(self.scheduler.shut_down(reason, unsubmitted), now)
 
 
 class _Call:
@@ -366,11 +363,12 @@ class _Call:
         self._run()
 
 
-def _deliver(events: list[Event]) -> None:
+def _deliver(events: list[RequestEvent]) -> None:
     """Hand the events to their callers, each caller's in one piece, and empty the list."""
-    by_sink: dict[Any, list[Event]] = {}
+    by_sink: dict[Any, list[RequestEvent]] = {}
     for event in events:
-        sink = event.request.sink
+        if (sink := event.request.sink) is None:
+            continue
         if (batch := by_sink.get(sink)) is None:
             by_sink[sink] = [event]
         else:

@@ -11,7 +11,7 @@ from orchestrator.config.graph import Pipeline
 from orchestrator.config.resources.placement import Placement, WorkerPlace
 from orchestrator.engine.workers.loader import OnFiles, StartTimeouts
 from orchestrator.errors import OmniError
-from orchestrator.metrics.recorder import Wishes
+from orchestrator.metrics.recorder import MetricsFiles
 
 if TYPE_CHECKING:
     from orchestrator.transport.curve import Keys
@@ -37,7 +37,7 @@ class Setup:
     pipeline: Pipeline
     placement: Placement  # Of this machine's workers.
     timeouts: StartTimeouts
-    wishes: Wishes = field(default_factory=Wishes)
+    wishes: MetricsFiles = field(default_factory=MetricsFiles)
     cluster: Cluster | None = None
     check_only: bool = False
     on_files: OnFiles | None = None  # Called on the loop.

@@ -13,7 +13,6 @@ from orchestrator.connectors import stores
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import start_thread
 from orchestrator.engine.workers.replicas import Replica, store_specs
-from orchestrator.scheduler.dispatch import adopt
 from orchestrator.transport.fragments import payload_buffers
 from orchestrator.wire import messages as m
 
@@ -51,7 +50,7 @@ class Stored:
                 claims.append(claim := _Claim(span.slot))
                 self._kept[weakref.ref(claim, self._unwanted.put)] = span
         if claims and replica.worker is not None:
-            adopt(replica.worker, report, claims)
+            replica.worker.adopt(report, claims)
         on_report(replica, report, now)
 
     def close(self) -> None:

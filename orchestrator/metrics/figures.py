@@ -2,58 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import msgspec
-
 from orchestrator.config.graph import StageSpec
+from orchestrator.scheduler.stats import TaskStats
 from orchestrator.wire.messages import UsageDetail
 
 _PLAIN = UsageDetail()
 
 
-class Account(msgspec.Struct, gc=False):
-    """What a task took. Times are seconds, on the orchestrator's clock.
-
-    The scheduler keeps these fields as a tuple, which costs a third as much to make and to add up.
-    """
-
-    position: int = 0
-    compute: float = 0.0
-    transfer: float = 0.0
-    queued: float = 0.0
-    ended: float = 0.0
-    bytes_in: int = 0
-    bytes_out: int = 0
-    first_chunk: float | None = None
-    detail: UsageDetail | None = None
-    request_id: str = ""
-    worker: int = 0  # Its epoch.
-
-
-WIDTH = len(Account.__struct_fields__)
-
-
 def request_metrics(
-    born: float, at: float, position: int, usage: Sequence[Any], stages: Sequence[StageSpec]
+    born: float, at: float, position: int, tasks: Iterable[TaskStats], stages: Sequence[StageSpec]
 ) -> dict[str, Any]:
-    """As they stood when the stage at `position` gave an output, `at` that time."""
+    """A request's figures as of time `at`, when the stage at `position` gave an output."""
     figures: dict[str, Any] = {"latency_ms": _ms(at - born)}
-    by_stage: dict[int, list[Account]] = {}
-    for start in range(0, len(usage), WIDTH):
-        if (task := Account(*usage[start : start + WIDTH])).ended <= at:
+    by_stage: dict[int, list[TaskStats]] = {}
+    for task in tasks:
+        if task.ended <= at:
             by_stage.setdefault(task.position, []).append(task)
     if firsts := [each.first_chunk for each in by_stage.get(position, ()) if each.first_chunk]:
         figures["first_chunk_ms"] = _ms(min(firsts) - born)
     figures["stages"] = [
-        _together(tasks, stages[place]) if len(tasks) > 1 else of_task(tasks[0], stages[place])
-        for place, tasks in sorted(by_stage.items())
+        _of_tasks(own, stages[place]) if len(own) > 1 else of_task(own[0], stages[place])
+        for place, own in sorted(by_stage.items())
     ]
     return figures
 
 
-def of_task(task: Account, spec: StageSpec) -> dict[str, Any]:
+def of_task(task: TaskStats, spec: StageSpec) -> dict[str, Any]:
     detail = task.detail or _PLAIN
     figures: dict[str, Any] = {
         "stage_id": spec.stage_id,
@@ -77,13 +54,13 @@ def of_task(task: Account, spec: StageSpec) -> dict[str, Any]:
     return figures
 
 
-def waited(task: Account) -> float:
+def waited(task: TaskStats) -> float:
     """All of a task's time in which no worker did anything for it."""
     return max(0.0, task.ended - task.queued - task.compute - task.transfer)
 
 
-def decoded(task: Account) -> tuple[int, float]:
-    """Tokens, and the seconds that they took. In a stream the first, with the prefill, is out."""
+def decoded(task: TaskStats) -> tuple[int, float]:
+    """Tokens, and the seconds that they took. A stream's first, with the prefill, is left out."""
     tokens, first = (task.detail or _PLAIN).tokens_out or 0, task.first_chunk
     if tokens > 1 and first is not None and task.ended > first:
         return tokens - 1, task.ended - first
@@ -94,10 +71,10 @@ def ratio(amount: float, per: float) -> float | None:
     return round(amount / per, 4) if per > 0 else None
 
 
-def _together(tasks: list[Account], spec: StageSpec) -> dict[str, Any]:
-    """Items or companions. Their work adds up, and their waits, which overlap, do not."""
+def _of_tasks(tasks: list[TaskStats], spec: StageSpec) -> dict[str, Any]:
+    """One stage's items, companions or attempts. Their work adds up, but their waits overlap."""
     details, summed = [each.detail or _PLAIN for each in tasks], UsageDetail()
-    whole = Account(queued=min(each.queued for each in tasks), detail=summed)
+    whole = TaskStats(queued=min(each.queued for each in tasks), detail=summed)
     for name in ("compute", "transfer", "bytes_in", "bytes_out"):
         setattr(whole, name, sum(getattr(each, name) for each in tasks))
     for name in ("tokens_in", "tokens_out", "audio_s"):

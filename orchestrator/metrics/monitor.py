@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.resources.placement import Placement, usable_cores
@@ -12,8 +11,7 @@ from orchestrator.metrics.advice import SpareResources, StageLoad, find_bottlene
 from orchestrator.metrics.memory.capacity import host_pools
 from orchestrator.metrics.memory.plan import ProcessNeed, needs
 from orchestrator.metrics.sampler import Sampler, Track
-from orchestrator.scheduler.hangs import unreported_seconds
-from orchestrator.scheduler.state import Node
+from orchestrator.scheduler.snapshot import StageCounts
 
 if TYPE_CHECKING:
     from orchestrator.engine.loop import Engine
@@ -24,10 +22,7 @@ class Monitor:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pipeline = engine.startup.pipeline
-        self._sampler = sampler = Sampler(engine.replica_set.replicas, engine.scheduler.board)
-        live, workers = engine.scheduler.board.requests, engine.replica_set.by_worker_id
-        if not engine.act(lambda: engine.recorder.watch(live, workers, sampler.close)):
-            sampler.close()
+        self._sampler = Sampler(engine.replica_set.replicas, engine.scheduler)
 
     def snapshot(self, hurry: bool = False) -> dict[str, Any]:
         """With `hurry`, memory is read now, whatever that costs."""
@@ -41,35 +36,30 @@ class Monitor:
 
     def take_last_look(self) -> None:
         self._sampler.refresh()
+        self._sampler.close()
 
     # On the loop.
 
     def _counts(self) -> dict[str, Any]:
         engine = self._engine
-        board, status = engine.scheduler.board, engine.status()
-        engine.recorder.take(board.usage, [], board.legs)
+        counts, status = engine.scheduler.snapshot(), engine.status()
         requests, totals = engine.recorder.describe()
-        active_s = engine.recorder.active_s(monotonic())
-        stages = zip(board.nodes, totals, strict=True)
+        active_s = counts.active_s
+        stages = enumerate(zip(counts.stages, totals, strict=True))
         return {
             "active_s": round(active_s, 6),
             "shared_bytes": status["shared_bytes"],
-            "requests": {"in_flight": len(board.requests), "waiting": board.waiting, **requests},
-            "stages": [self._stage(node, active_s) | own for node, own in stages],
+            "requests": {"in_flight": counts.in_flight, "waiting": counts.waiting, **requests},
+            "stages": [self._stage(at, node, active_s) | own for at, (node, own) in stages],
         }
 
-    def _stage(self, node: Node, active_s: float) -> dict[str, Any]:
-        replicas = self._engine.replica_set.of(node.position)
+    def _stage(self, position: int, node: StageCounts, active_s: float) -> dict[str, Any]:
+        replicas = self._engine.replica_set.of(position)
         present = max(1, sum(1 for each in replicas if each.worker_id))
-        now, ended = monotonic(), self._engine.ended is not None
-        # A call that is still running counts. A StepStage may only be waiting on its descriptor.
-        at_work = () if node.stepped or ended else node.workers
-        running_s = sum(unreported_seconds(worker, now) for worker in at_work)
-        busy_s = node.busy_s + running_s
-        pinned = {slot: held[0].size for w in node.workers for slot, held in w.pinned.items()}
+        busy_s = node.busy_s
         return {
-            "stage_id": node.spec.stage_id,
-            "name": node.spec.name,
+            "stage_id": self._pipeline.stages[position].stage_id,
+            "name": self._pipeline.stages[position].name,
             "replicas": len(replicas),
             "completed": node.completed,
             "failed": node.failed,
@@ -78,8 +68,8 @@ class Monitor:
             "restarting_s": sum(each.restarting_s for each in replicas),
             "restarts": sum(each.restarts for each in replicas),
             "queued": node.queued,
-            "running": sum(worker.holds for worker in node.workers),
-            "shared_bytes": sum(pinned.values()),
+            "running": node.running,
+            "shared_bytes": node.shared_bytes,
             "utilization": round(min(1, busy_s / present / active_s), 4) if active_s else 0.0,
         }
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from orchestrator.metrics.memory.usage import KINDS, MemorySample, cpu_demand, sample
-from orchestrator.scheduler.state import SchedulerState
+from orchestrator.scheduler.scheduler import Scheduler
 
 if TYPE_CHECKING:
     from orchestrator.engine.workers.replicas import Replica
@@ -42,11 +42,11 @@ class Track(msgspec.Struct):
 
 
 class Sampler:
-    def __init__(self, replicas: Sequence[Replica], board: SchedulerState) -> None:
+    def __init__(self, replicas: Sequence[Replica], scheduler: Scheduler) -> None:
         self.own = Track()
         self._tracks: dict[tuple[int, int, int], Track] = {}  # By position, replica and rank.
         self._replicas = replicas
-        self._board = board
+        self._scheduler = scheduler
         self._pid = os.getpid()
         self._lock = threading.RLock()  # A signal's handler may close the engine.
         self._closing = threading.Event()
@@ -86,11 +86,11 @@ class Sampler:
                     track.count(pid)
 
     def _run(self) -> None:
-        board, seen, skipped = self._board, None, 0
+        scheduler, seen, skipped = self._scheduler, None, 0
         while not self._closing.wait(_PERIOD_S):
             skipped += 1
-            if board.requests or board.serial != seen or skipped >= _IDLE_PERIODS:
-                seen, skipped = board.serial, 0
+            if scheduler.in_flight or scheduler.submitted != seen or skipped >= _IDLE_PERIODS:
+                seen, skipped = scheduler.submitted, 0
                 self.refresh()
 
 

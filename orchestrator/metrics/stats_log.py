@@ -11,8 +11,9 @@ from contextlib import ExitStack, closing
 import msgspec
 
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.metrics.figures import Account, of_task
+from orchestrator.metrics.figures import of_task
 from orchestrator.metrics.files import BackgroundWriter
+from orchestrator.scheduler.stats import TaskStats
 
 
 class StatsLog:
@@ -23,7 +24,7 @@ class StatsLog:
             self._files = [closers.enter_context(closing(_open(folder, s))) for s in self._stages]
             self.close = closers.pop_all().close
 
-    def add(self, tasks: Iterable[Account]) -> None:
+    def add(self, tasks: Iterable[TaskStats]) -> None:
         to_wall_clock = time.time() - time.monotonic()
         lines: dict[int, list[object]] = {}
         for task in tasks:

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right, insort
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable
 from itertools import count
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from orchestrator.config.graph import Pipeline
-from orchestrator.metrics.figures import Account, of_task
+from orchestrator.metrics.figures import of_task
 from orchestrator.metrics.files import BackgroundWriter
-from orchestrator.scheduler.state import Event
+from orchestrator.scheduler.interface import RequestEvent
+from orchestrator.scheduler.stats import BatchStats
 
-if TYPE_CHECKING:
-    from orchestrator.engine.workers.replicas import Replica
+# From a worker's id to its label, and its pid if it is a process of this host. None if it is gone.
+DescribeWorker = Callable[[int], tuple[str, int | None] | None]
 
 _NO_PID = 2**22  # Above any real one: for a worker that is a thread, or on another host.
 _FIRST_LANE = {"request": 10**7, "work": 10**7, "waiting": 2 * 10**7}  # Viewers sort by this.
@@ -29,9 +30,9 @@ _Point = tuple[int, int, int]  # Time, process and lane.
 
 
 class Timeline:
-    def __init__(self, pipeline: Pipeline, path: str) -> None:
-        self.workers: Mapping[int, Replica] = {}  # By epoch, as is the next.
-        self._pids: dict[int, int] = {}
+    def __init__(self, pipeline: Pipeline, path: str, describe_worker: DescribeWorker) -> None:
+        self._describe_worker = describe_worker
+        self._pids: dict[int, int] = {}  # By worker id.
         self._stages = pipeline.stages
         self._pid = os.getpid()
         self._zero = monotonic()
@@ -47,14 +48,18 @@ class Timeline:
         self._file.write(b'{"traceEvents":[\n' + msgspec.json.encode(first), vital=True)
         self._name(self._pid, 0, "process_sort_index", sort_index=-1)
 
-    def add(self, tasks: Iterable[Account], events: list[Event], live: Container[str]) -> None:
-        """`live` has the ids of the requests that are in flight after these events."""
-        ending = {event.request.id for event in events}
-        for task in tasks:
-            self._visit(task, task.request_id in live or task.request_id in ending)
+    def add_stats(self, stats: list[BatchStats]) -> None:
+        for each in stats:
+            self._task(each)
+        self._flush()
+
+    def add_events(self, events: list[RequestEvent]) -> None:
         for event in events:
             if event.last and event.kind != "refused":
                 self._request(event)
+        self._flush()
+
+    def _flush(self) -> None:
         for entries in (self._names, self._slices):
             if entries:
                 piece = b",\n" + msgspec.json.encode(entries)[1:-1]
@@ -65,10 +70,11 @@ class Timeline:
         self._file.write(b"\n]}\n", vital=True)
         self._file.close()
 
-    def _visit(self, task: Account, in_flight: bool) -> None:
-        if (detail := task.detail) is None or not detail.spans:
+    def _task(self, stats: BatchStats) -> None:
+        if (detail := stats.detail) is None or not detail.spans:
             return
-        pid, own = self._process(task), {"request_id": task.request_id}
+        (task,) = stats.rows()  # A task with spans is never batched.
+        pid, own = self._process(stats), {"request_id": task.request_id}
         spans = [(kind, self._us(start), self._us(end)) for kind, start, end in detail.spans]
         detail.spans = None  # The caller's outputs would keep them.
         start, end = spans[0][1], spans[-1][2]
@@ -79,10 +85,10 @@ class Timeline:
         self._slice(spec.name, pid, lane, start, end, own | of_task(task, spec), "visit")
         for kind, begun, ended in spans:
             self._slice(kind, pid, lane, begun, ended, own)
-        if in_flight:  # An aborted request ends before its work does.
+        if not stats.late:
             self._stops.setdefault(task.request_id, []).append((start, pid, lane))
 
-    def _request(self, event: Event) -> None:
+    def _request(self, event: RequestEvent) -> None:
         request, pid = event.request, self._pid
         start, end = self._us(request.born), self._us(event.at)
         lane = self._lane(pid, "request", start, end)
@@ -112,14 +118,13 @@ class Timeline:
         insort(lanes, (end, lane))
         return lane
 
-    def _process(self, task: Account) -> int:
-        if (pid := self._pids.get(task.worker)) is None:
-            pid, name = _NO_PID + task.worker, self._stages[task.position].label
-            if (replica := self.workers.get(task.worker)) is not None:
-                name = replica.label
-                if replica.pid and not replica.remote and not replica.place.inline:
-                    pid = replica.pid
-            self._pids[task.worker] = pid
+    def _process(self, task: BatchStats) -> int:
+        if (pid := self._pids.get(task.worker_id)) is None:
+            name, pid = self._describe_worker(task.worker_id) or (
+                self._stages[task.position].label,
+                0,
+            )
+            pid = self._pids[task.worker_id] = pid or _NO_PID + task.worker_id
             self._name(pid, 0, "process_name", name=name)
             self._name(pid, 0, "process_sort_index", sort_index=task.position)
         return pid

@@ -1,15 +1,14 @@
-"""What all tasks and requests add up to. They come in bulk, which is what makes this cheap."""
+"""What all tasks and requests add up to. They are added in bulk, which keeps this cheap."""
 
 from __future__ import annotations
 
 from collections import Counter
-from itertools import compress
 from operator import add, sub
 from typing import Any
 
-from orchestrator.metrics.figures import WIDTH, Account, decoded, ratio
+from orchestrator.metrics.figures import decoded, ratio
 from orchestrator.metrics.histogram import COUNTS, Histogram
-from orchestrator.scheduler.state import BatchStats
+from orchestrator.scheduler.stats import BatchStats, TaskStats
 
 
 class StageTotals:
@@ -19,32 +18,29 @@ class StageTotals:
         self._sums = Counter[str]()
         self._decode_s = self._audio_s = self._audio_compute_s = 0.0
 
-    def add(self, flat: list[Any], stride: int) -> None:
-        """`flat` has entries end to end. Slices make columns of it, with no Python for a task."""
-        compute, transfer, queued, ended, bytes_in, bytes_out, firsts, details = (
-            flat[column::WIDTH] for column in range(1, 9)
-        )
-        count = len(compute)
-        self._add_times(compute, transfer, list(map(sub, ended, queued)), stride)
-        self._sums.update(bytes_in=sum(bytes_in), bytes_out=sum(bytes_out))
-        if any(firsts):
-            self._first_chunk.add([*map(sub, filter(None, firsts), compress(queued, firsts))])
-        batches = [each.batched / each.calls for each in filter(None, details) if each.calls]
-        self._batch.add(batches)
-        self._batch.add_sample([1], count - len(batches), count - len(batches))
-        for start in compress(range(0, len(flat), WIDTH), details) if any(details) else ():
-            self._count(Account(*flat[start : start + WIDTH]))
-
-    def add_legs(self, legs: list[BatchStats], stride: int) -> None:
+    def add(self, stats: list[BatchStats], stride: int) -> None:
+        """The histograms of times look at one task in `stride`."""
         compute, transfer, spent = list[float](), list[float](), list[float]()
-        for leg in legs:
-            compute += leg.compute
-            transfer += leg.transfer
-            spent += [leg.ended - leg.queued] * len(leg.compute)
-            self._sums["bytes_in"] += sum(leg.bytes_in)
-            self._sums["bytes_out"] += sum(leg.bytes_out)
+        first_chunks, batch_sizes = list[float](), list[float]()
+        bytes_in, bytes_out = list[int](), list[int]()
+        for each in stats:
+            compute += each.compute
+            transfer += each.transfer
+            bytes_in += each.bytes_in
+            bytes_out += each.bytes_out
+            spent += [each.ended - each.queued] * len(each.compute)
+            if each.first_chunk:
+                first_chunks.append(each.first_chunk - each.queued)
+            if each.detail is not None:
+                self._add_detail(each.row(each.first_order))
+                if each.detail.calls:
+                    batch_sizes.append(each.detail.batched / each.detail.calls)
+        self._sums.update(bytes_in=sum(bytes_in), bytes_out=sum(bytes_out))
         self._add_times(compute, transfer, spent, stride)
-        self._batch.add_sample([1], len(compute), len(compute))
+        self._first_chunk.add(first_chunks)
+        self._batch.add(batch_sizes)
+        alone = len(compute) - len(batch_sizes)
+        self._batch.add_sample([1], alone, alone)
 
     def _add_times(
         self, compute: list[float], transfer: list[float], spent: list[float], stride: int
@@ -55,7 +51,7 @@ class StageTotals:
         waits = map(sub, spent[::stride], map(add, compute[::stride], transfer[::stride]))
         self._wait.add_sample(list(waits), count, sum(spent) - computed - moved)
 
-    def _count(self, task: Account) -> None:
+    def _add_detail(self, task: TaskStats) -> None:
         assert task.detail is not None
         self._sums["tokens_in"] += task.detail.tokens_in or 0
         if task.detail.tokens_out:

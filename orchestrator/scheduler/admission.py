@@ -1,68 +1,62 @@
-"""When a request may enter the graph: not while the engine holds, nor before its session's turn."""
+"""When a request may enter the graph: not during a pause, nor before its turn in its session."""
 
 from __future__ import annotations
 
-from orchestrator.scheduler import streams
-from orchestrator.scheduler.state import Request, SchedulerState, StreamGroup
-from orchestrator.scheduler.tasks import enter, fail, form
+from orchestrator.scheduler import routing
+from orchestrator.scheduler.state import RUNNING, RequestState, SchedulerState
+from orchestrator.scheduler.tasks import fail
 
 
-def admit(board: SchedulerState, request: Request) -> None:
+def admit(state: SchedulerState, request: RequestState) -> None:
     session = request.session
-    if session is not None and session.over is not None:
-        fail(board, request, "session_lost", session.over)
-    elif board.holding:
-        board.deferred[request] = None
+    if session is None and request.submission.session is not None:
+        fail(state, request, "session_lost", "the session has been closed")
+    elif session is not None and session.end_reason is not None:
+        fail(state, request, "session_lost", session.end_reason)
+    elif state.paused:
+        state.deferred[request] = None
         if session is not None:
             session.deferred[request] = None
     elif session is None:
-        _enter(board, request)
+        routing.start(state, request)
     else:
         session.requests[request] = None
-        board.turns[session] = None
+        state.ready_sessions[session] = None
 
 
-def take_turns(board: SchedulerState) -> None:
-    while board.turns:
-        session, _ = board.turns.popitem()
+def start_session_requests(state: SchedulerState) -> None:
+    """Start the next request of each session that has none running."""
+    while state.ready_sessions:
+        session, _ = state.ready_sessions.popitem()
         if (request := next(iter(session.requests), None)) is not None and not request.tasks:
-            _enter(board, request)
+            routing.start(state, request)
 
 
-def hold(board: SchedulerState, holding: bool) -> None:
-    board.holding = holding
-    if not holding:
-        deferred, board.deferred = board.deferred, {}
+def set_paused(state: SchedulerState, paused: bool) -> None:
+    state.paused = paused
+    if not paused:
+        deferred, state.deferred = state.deferred, {}
         for request in deferred:
             if request.session is not None:
                 request.session.deferred.pop(request, None)
-            admit(board, request)
+            admit(state, request)
 
 
-def admitted(board: SchedulerState) -> list[Request]:
-    return [request for request in board.requests.values() if request not in board.deferred]
+def admitted(state: SchedulerState) -> list[RequestState]:
+    return [request for request in state.requests.values() if request not in state.deferred]
 
 
-def drained(board: SchedulerState) -> bool:
-    return len(board.requests) == len(board.deferred)
+def count_waiting(state: SchedulerState) -> int:
+    """How many requests no stage is working on. One that was sent ahead to a worker waits too."""
+    computing, unnamed = set[RequestState](), 0
+    for worker in state.workers.values():
+        tasks, more = worker.at_work()
+        computing.update(task.request for task in tasks if task.status == RUNNING)
+        unnamed += more
+    return len(state.requests) - len(computing) - unnamed
 
 
-def let_streams_run(board: SchedulerState, draining: bool) -> None:
-    """Begin or end a wait for all the requests in the graph; see `streams.drain`."""
-    for request in admitted(board):
-        streams.drain(board, request, draining)
-
-
-def _enter(board: SchedulerState, request: Request) -> None:
-    plan, prompt = request.plan, request.prompt
-    assert prompt is not None
-    if board.given_up and (lost := next(filter(plan.nodes.__contains__, board.given_up), None)):
-        fail(board, request, "worker_died", board.given_up[lost], lost)
-    elif plan.streamed:
-        team = StreamGroup(plan.prompt, (), prompt.size)
-        form(board, request, team)
-        request.source = team.members[0] if team.members else None
-    else:
-        for root, _ in plan.prompt.readers:
-            if request.prompt is not None:
-                enter(board, request, root, (), prompt.size)
+def on_timeout(state: SchedulerState, request: RequestState) -> None:
+    stage = next((task.route.stage for task in request.tasks), None)
+    reason = f"the request did not finish within its timeout of {request.submission.timeout:g} s"
+    fail(state, request, "timeout", reason, stage)

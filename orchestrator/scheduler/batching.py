@@ -1,190 +1,226 @@
-"""Small requests that arrive together travel together, at a fraction of the cost for each.
+"""Moves small requests that arrived together as one record, which doubles their throughput.
 
-A batch stands for the tasks of its requests, which have none of their own meanwhile. It can only
-be queued, sent and answered with small values, along a part of the graph that neither forks nor
-joins. Before anything else happens to one of its requests, it is *dissolved* into ordinary tasks.
-So the rest of the scheduler knows nothing of batches, and no failure is handled here.
+This is bookkeeping inside the scheduler, and has nothing to do with a stage's `max_batch_size`.
+
+A `TaskBatch` is a compact form of its requests' tasks at one stage. It handles only the plain case:
+it is queued, sent, answered with small values and queued at the next stage, for as long as the
+graph is a chain. For anything else, such as an abort, a failure or a worker's death, the other
+rules ask for `request.tasks`, `worker.tasks` or `worker.task(id)` as they always do. Those call
+`unbatch` on just the batches in question, which turns each into ordinary tasks. So no rule can see
+a batch, or forget to undo one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from heapq import heappop, heappush
+from dataclasses import dataclass, field
 from itertools import count, repeat
 from typing import Any
 
 from orchestrator.scheduler import routing
-from orchestrator.scheduler import tasks as tasks
+from orchestrator.scheduler.interface import EncodedValue, RequestEvent
 from orchestrator.scheduler.state import (
-    OVER,
+    ENDED,
     QUEUED,
     RUNNING,
-    BatchStats,
-    Event,
-    Request,
-    Result,
+    RequestState,
+    Route,
     SchedulerState,
     StageTask,
-    TaskBatch,
-    Worker,
+    WorkerState,
 )
+from orchestrator.scheduler.stats import BatchStats
 from orchestrator.wire.messages import WHOLE, CompactDone, CompactRun, Payload
 
-MOST = 512  # Requests in one: taking a few off its head copies the rest.
+MAX_BATCH = 512  # Bounds the work that one abort causes.
 
 
-def admit(board: SchedulerState, request: Request) -> bool:
-    """Queue a new request in a batch, if it may travel in one."""
-    root, prompt, batch = request.plan.prompt.onward, request.prompt, board.boarding
-    if root is None or prompt is None or request.session or board.holding or board.given_up:
-        return False
+@dataclass(eq=False, slots=True, repr=False)
+class TaskBatch:
+    """Requests of one priority and consecutive `order`. The lists have an entry for each."""
+
+    route: Route
+    queued_at: float
+    requests: list[RequestState] = field(default_factory=list)
+    request_ids: list[str] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    inputs: list[bytes] = field(default_factory=list)  # Empty at the first stage.
+    stats: list[BatchStats] = field(default_factory=list)  # One for each stage so far.
+    status: int = QUEUED
+    worker: WorkerState | None = None
+    attempt_id: int = 0  # The first request's. The others' follow from it.
+
+    def __contains__(self, attempt_id: int) -> bool:
+        return 0 <= attempt_id - self.attempt_id < len(self.requests)
+
+    def split_off(self, size: int) -> TaskBatch:
+        """Move the first `size` requests to a new batch. This one keeps its place in its queue."""
+        columns: list[list[Any]] = [self.requests, self.request_ids, self.sizes, self.inputs]
+        requests, request_ids, sizes, inputs = [column[:size] for column in columns]
+        head = TaskBatch(
+            self.route, self.queued_at, requests, request_ids, sizes, inputs, self.stats
+        )
+        for column in columns:
+            del column[:size]
+        for request in requests:
+            request.batch = head
+        self.attempt_id += size
+        return head
+
+    def enqueue(self) -> None:
+        stage, first = self.route.stage, self.requests[0]
+        stage.push(self, first.submission.priority, first.order)
+        self.count_queued(+1)
+
+    def count_queued(self, sign: int) -> None:
+        self.route.stage.queued += sign * len(self.requests)
+        self.route.stage.queued_bytes += sign * sum(self.sizes)
+
+    def unbatch(self) -> None:
+        """Give each request the task that it would have had without batching."""
+        if (worker := self.worker) is not None:
+            worker.batches.remove(self)
+            worker.batched -= len(self.requests)
+            worker.load -= len(self.requests)
+        for at, (request, size) in enumerate(zip(self.requests, self.sizes, strict=True)):
+            inputs = (EncodedValue(Payload(self.inputs[at]), size),) if self.inputs else ()
+            task = StageTask(request, self.route, inputs, size, WHOLE, self.queued_at)
+            request.batch, request.stats = None, list(self.stats)
+            request.tasks[task] = None
+            if worker is None:
+                self.route.stage.push(task, request.submission.priority, request.order)
+            else:
+                worker.add(task, self.attempt_id + at)
+        self.status, self.requests, self.inputs = ENDED, [], []  # Its entry may stay in the queue.
+
+
+def add(state: SchedulerState, request: RequestState, latest: TaskBatch | None) -> TaskBatch | None:
+    """Queue a new request in the `latest` batch or a new one. None if it can't be batched."""
+    route, prompt, submission = request.plan.prompt.next_in_line, request.prompt, request.submission
+    if route is None or prompt is None or submission.session or state.paused or state.unavailable:
+        return None
     payload: Any = prompt.value
     if payload.buffers or prompt.leases:
-        return False
+        return None
     if (
-        batch is not None
-        and batch.route is root
-        and (last := batch.requests[-1]).order + 1 == request.order
-        and last.priority == request.priority
-        and len(batch.requests) < MOST
+        (batch := latest) is None
+        or batch.queued_at != state.now
+        or batch.status != QUEUED
+        or batch.route is not route
+        or (last := batch.requests[-1]).order + 1 != request.order
+        or last.submission.priority != submission.priority
+        or len(batch.requests) >= MAX_BATCH
     ):
-        batch.requests.append(request)
-        batch.sizes.append(prompt.size)
-        root.node.queued += 1
-        root.node.queued_bytes += prompt.size
-    else:
-        board.boarding = TaskBatch(root, [request], [prompt.size], [], None, board.now)
-        _enqueue(board, board.boarding)
-    return True
+        batch = TaskBatch(route, state.now)
+        route.stage.push(batch, submission.priority, request.order)
+    request.batch = batch
+    batch.requests.append(request)
+    batch.request_ids.append(submission.id)
+    batch.sizes.append(prompt.size)
+    route.stage.queued += 1
+    route.stage.queued_bytes += prompt.size
+    return batch
 
 
-def _enqueue(board: SchedulerState, batch: TaskBatch) -> None:
-    node, first = batch.route.node, batch.requests[0]
-    board.batches[batch] = None
-    board.serial += 1
-    heappush(node.queue, (first.priority, first.order, board.serial, batch))
-    node.queued += len(batch.requests)
-    node.queued_bytes += sum(batch.sizes)
-
-
-def _dequeue(batch: TaskBatch) -> None:
-    batch.route.node.queued -= len(batch.requests)
-    batch.route.node.queued_bytes -= sum(batch.sizes)
-
-
-def send(board: SchedulerState, batch: TaskBatch, worker: Worker, most: int) -> None:
-    """Send the batch at the head of the worker's queue, or as much of it as there is room for."""
-    heappop(worker.node.queue)
-    _dequeue(batch)
-    board.boarding = None
+def send(state: SchedulerState, batch: TaskBatch, worker: WorkerState, most: int) -> None:
+    """Send a queued batch to a worker, or its first `most` requests."""
     if len(batch.requests) > most:
-        _enqueue(board, batch.split(most))
+        batch = batch.split_off(most)
+    batch.count_queued(-1)
+    batch.status, batch.worker, batch.attempt_id = RUNNING, worker, state.serial + 1
     requests: list[Any] = batch.requests
-    position, first = worker.node.position, board.serial + 1
+    position = worker.stage.position
+    rows = zip(count(batch.attempt_id), batch.request_ids, requests, batch.inputs or repeat(None))
     worker.inbox += [
         CompactRun(
-            attempt_id, request.id, request.prompt.value.header, given, request.params[position]
+            attempt_id, name, each.prompt.value.header, given, each.submission.params[position]
         )
-        for attempt_id, request, given in zip(count(first), requests, batch.inputs or repeat(None))
+        for attempt_id, name, each, given in rows
     ]
-    batch.state, batch.worker, batch.attempt_id = RUNNING, worker, first
-    board.serial += len(requests)
-    board.dirty[worker] = None
+    state.serial += len(requests)
+    state.out.workers[worker] = None
     if not worker.load:
-        worker.heard_at = board.now
+        worker.reported_at = state.now
     worker.batches.append(batch)
+    worker.batched += len(requests)
     worker.load += len(requests)
-    worker.moved += sum(batch.sizes)
+    worker.recent_bytes += sum(batch.sizes)
 
 
-def take(board: SchedulerState, worker: Worker, answers: list[CompactDone]) -> list[CompactDone]:
-    """Move on the batches that these answer. Returns the rest, which are for ordinary tasks."""
+def complete(
+    state: SchedulerState, worker: WorkerState, answers: list[CompactDone]
+) -> list[CompactDone]:
+    """Take the answers that match the worker's oldest batches, in order. Returns the others."""
     while answers and worker.batches:
-        batch = worker.batches[0]
+        batch: Any = worker.batches[0]
         own = answers[: len(batch.requests)]
-        attempt_ids = [each.attempt_id for each in own]
-        if attempt_ids != list(range(batch.attempt_id, batch.attempt_id + len(own))):
-            dissolve(board, worker.batches)
+        expected = range(batch.attempt_id, batch.attempt_id + len(own))
+        if [each.attempt_id for each in own] != list(expected):
             break
         if len(own) < len(batch.requests):
-            worker.batches[0] = rest = batch.split(len(own))
-            board.batches[rest] = None
+            batch = batch.split_off(len(own))
         else:
             worker.batches.popleft()
-        _arrive(board, worker, batch, own)
+        _advance(state, worker, batch, own)
         del answers[: len(own)]
     return answers
 
 
-def _arrive(
-    board: SchedulerState, worker: Worker, batch: TaskBatch, answers: list[CompactDone]
+def _advance(
+    state: SchedulerState, worker: WorkerState, batch: TaskBatch, answers: list[CompactDone]
 ) -> None:
-    node, route, requests, now = worker.node, batch.route, batch.requests, board.now
+    """Pass an answered batch on: to the next stage, to its callers, or to the ordinary routing."""
+    route, requests, now = batch.route, batch.requests, state.now
     outputs = [each.output for each in answers]
     sizes = list(map(len, outputs))
+    worker.batched -= len(requests)
     worker.load -= len(requests)
-    worker.moved += sum(sizes)
-    worker.served = True
-    node.completed += len(requests)
-    leg = _account(board, worker, batch, answers, sizes)
-    if route.onward is not None:
-        batch.route, batch.inputs, batch.sizes, batch.leg = route.onward, outputs, sizes, leg
-        batch.state, batch.worker, batch.queued_at = QUEUED, None, now
-        _enqueue(board, batch)
+    worker.recent_bytes += sum(sizes)
+    worker.has_served = True
+    worker.stage.completed += len(requests)
+    stats = _record(state, worker, batch, answers, sizes)
+    if route.next_in_line is not None:
+        # The stats keep the batch's old lists, and a split would change them.
+        batch.request_ids, batch.sizes = list(batch.request_ids), list(sizes)
+        batch.route, batch.inputs, batch.stats = route.next_in_line, outputs, stats
+        batch.status, batch.worker, batch.queued_at = QUEUED, None, now
+        batch.enqueue()
         return
-    del board.batches[batch]
+    batch.status, batch.requests = ENDED, []
+    position, events = route.position, state.out.events
     for request, output, size in zip(requests, outputs, sizes, strict=True):
-        result = Result(Payload(output), size)
+        result, request.batch = EncodedValue(Payload(output), size), None
         if route.readers:
-            request.usage = leg.usage_of(request.order)
-            routing.forward(board, request, route, result)
+            request.stats = list(stats)
+            routing.forward(state, request, route, result)
         else:
-            request.leg, request.prompt = leg, None
-            del board.requests[request.id]
-            board.events.append(Event(request, "output", now, node.position, result, True))
+            submission, request.prompt = request.submission, None
+            del state.requests[submission.id]
+            events.append(
+                RequestEvent(
+                    submission, "output", now, position, result, True, stats, request.order
+                )
+            )
 
 
-def _account(
-    board: SchedulerState,
-    worker: Worker,
+def _record(
+    state: SchedulerState,
+    worker: WorkerState,
     batch: TaskBatch,
     answers: list[CompactDone],
     sizes: list[int],
-) -> BatchStats:
-    compute, transfer = [each.compute for each in answers], [each.transfer for each in answers]
-    leg = BatchStats(
-        batch.leg, batch.requests[0].order, worker.node.position, worker.epoch,
-        batch.queued_at, board.now, compute, transfer, batch.sizes, sizes,
-    )  # fmt: skip
-    board.legs.append((leg, batch.requests))
-    return leg
-
-
-def dissolve(board: SchedulerState, batches: Iterable[TaskBatch]) -> None:
-    """Give their requests the tasks that they would have had."""
-    workers = set()
-    for batch in list(batches):
-        del board.batches[batch]
-        route, worker = batch.route, batch.worker
-        for at, (request, size) in enumerate(zip(batch.requests, batch.sizes, strict=True)):
-            inputs = (Result(Payload(batch.inputs[at]), size),) if batch.inputs else ()
-            task = StageTask(request, route, inputs, size, WHOLE, batch.queued_at)
-            request.tasks[task] = None
-            if batch.leg is not None:
-                request.usage = batch.leg.usage_of(request.order)
-            if worker is None:
-                tasks.push(board, task, request.priority)
-            else:
-                task.state, task.worker, task.attempt_id = RUNNING, worker, batch.attempt_id + at
-                worker.held[task.attempt_id] = task
-        if worker is None:
-            _dequeue(batch)
-        else:
-            worker.batches.remove(batch)
-            workers.add(worker)
-        batch.state, batch.requests, batch.inputs = OVER, [], []  # Its entry may stay queued.
-    board.boarding = None
-    for worker in workers:  # In the order in which it starts them.
-        by_ticket = sorted(worker.held.items())
-        worker.held.clear()
-        worker.held.update(by_ticket)
+) -> list[BatchStats]:
+    """Record what the batch took at this stage. Returns the stats of all its stages so far."""
+    stats = BatchStats(
+        position=worker.stage.position,
+        worker_id=worker.worker_id,
+        queued=batch.queued_at,
+        ended=state.now,
+        first_order=batch.requests[0].order,
+        request_ids=batch.request_ids,
+        compute=[each.compute for each in answers],
+        transfer=[each.transfer for each in answers],
+        bytes_in=batch.sizes,
+        bytes_out=sizes,
+    )
+    state.out.stats.append(stats)
+    return [*batch.stats, stats]

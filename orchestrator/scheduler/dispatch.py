@@ -1,8 +1,8 @@
 """Which queued task goes to which worker, and when.
 
-Credits bound what a worker holds, and gates bound the queues: a stage is not fed while its readers
-are behind. Queues alone can't deadlock, since the graph has no cycle. Results that wait at a join
-could, so the oldest request may always pass the gates.
+Credits bound what a worker holds, and back-pressure bounds the queues: a stage gets no work while
+the stages after it are behind. Queues alone can't deadlock, since the graph has no cycle. Results
+that wait at a join could, so the oldest request is exempt from back-pressure.
 """
 
 from __future__ import annotations
@@ -14,117 +14,69 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.scheduler import batching
+from orchestrator.scheduler import batching, credits
+from orchestrator.scheduler.credits import capacity
 from orchestrator.scheduler.state import (
     QUEUED,
     RUNNING,
-    Event,
     Gather,
-    Node,
     QueueEntry,
+    RequestState,
     SchedulerState,
+    StageState,
     StageTask,
-    TaskBatch,
-    Worker,
+    WorkerState,
 )
-from orchestrator.scheduler.tasks import dequeue, weigh
+from orchestrator.scheduler.tasks import dequeue, fail, fail_overloaded
 from orchestrator.wire import messages as m
 
-HORIZON_S = 0.015  # A worker is sent about this much work ahead,
-AHEAD_BYTES = 32 * 2**20  # and this many bytes,
-AHEAD_VISITS = 512  # and never more tasks than this.
-BACKLOG_BYTES = 64 * 2**20
-WAKE_S = 0.002  # Less work than this is not worth sharing between replicas.
+BACKLOG_BYTES = 64 * 2**20  # A queue or a join that holds this much is behind.
+_WORTH_WAKING_S = 0.002  # Less work than this is not worth sharing between replicas.
 _NO_PROMPT = m.Payload(b"")
 
 
-def base_credit(node: Node, batch: int) -> int:
-    """A stage that batches needs the next batch to have gathered when this one ends."""
-    return batch if batch == 1 or node.exact else 2 * batch
+def dispatch_all(state: SchedulerState, stages: Iterable[StageState]) -> None:
+    """Send all that can be sent. `stages` are downstream first, so that room opens upstream."""
+    join_is_behind = False
+    for stage in stages:
+        if stage.queue or stage.session_queues:
+            while (blocked := _dispatch_stage(state, stage)) and _evict_for(state, blocked):
+                pass
+        if stage.at_joins and _join_is_behind(stage):
+            join_is_behind = True
+    if join_is_behind:
+        _let_oldest_pass(state)
 
 
-def adjust_credit(board: SchedulerState, worker: Worker, ended: int, slow: bool) -> None:
-    """Follow the stage's speed, and take back what a stage that turned slow has not started."""
-    if worker.node.exact:
-        return
-    if ended:
-        worker.seconds_each += (worker.busy / ended - worker.seconds_each) / 2
-        ahead = min(
-            HORIZON_S / (worker.seconds_each + 1e-9),
-            AHEAD_BYTES * ended / (worker.moved + 1),
-            AHEAD_VISITS,
-            2 * worker.credit,
-        )
-        worker.credit = worker.base + int(ahead)
-        worker.busy, worker.moved = 0.0, 0
-    if slow or worker.busy > HORIZON_S:
-        worker.credit = worker.base
-    if worker.credit == worker.base < worker.load:
-        _recall(board, worker)
-
-
-def _recall(board: SchedulerState, worker: Worker) -> None:
-    batching.dissolve(board, worker.batches)
-    working = [each for each in worker.held.values() if each.source is None and not each.parked]
-    attempt_ids = []
-    for task in working[worker.base :]:
-        if task.state == RUNNING and not task.recalled and _may_recall(task):
-            task.recalled = True
-            attempt_ids.append(task.attempt_id)
-    if attempt_ids:
-        worker.control.append(m.Recall(attempt_ids))
-        board.dirty[worker] = None
-
-
-def _may_recall(task: StageTask) -> bool:
-    if task.request.session is not None:
-        return False
-    if task.team is None:
-        return True
-    # A reader may have begun: a StepStage can speak before it has any input.
-    return task.mode != m.STREAM and not any(each.route.node.exact for each in task.team.members)
-
-
-def capacity(node: Node) -> int:
-    total = 0
-    for worker in node.workers:
-        total += worker.credit
-    return total
-
-
-def feed(board: SchedulerState, node: Node) -> StageTask | None:
-    """Dispatch from the node's queue while there is room. Returns the task that found none."""
-    if _gated(node):
+def _dispatch_stage(state: SchedulerState, stage: StageState) -> StageTask | None:
+    """Send from the stage's queue while there is room. Returns the first task that found none."""
+    if _has_back_pressure(stage):
         return None
     blocked = None
-    # Each session queue is tried until its first task finds no room, however long it is.
-    untried = dict(node.session_queues) if node.session_queues else None
-    share = node.queued // (len(node.workers) or 1) or 1  # The most for one replica at a time.
-    while queue := _most_urgent(node.queue, *untried.values()) if untried else node.queue:
-        task = queue[0][3]
-        if isinstance(task, TaskBatch):
-            if task.state == QUEUED:
-                if (worker := _least_loaded(node.workers, False, 0)) is None:
-                    break
-                room = worker.credit - worker.load - (worker.open if node.exact else 0)
-                batching.send(board, task, worker, min(room, _worth_waking(worker, share)))
-                continue
-        elif task.state == QUEUED and not _place(board, task):
+    # Each session queue is tried until its first task finds no room, however long the queue is.
+    untried = dict(stage.session_queues) if stage.session_queues else None
+    share = stage.queued // (len(stage.workers) or 1) or 1  # The most for one replica at a time.
+    while queue := _most_urgent(stage.queue, *untried.values()) if untried else stage.queue:
+        task: Any = queue[0][3]
+        if task.status != QUEUED:
+            heappop(queue)
+        elif type(task) is not StageTask:
+            if (worker := _least_loaded(stage.workers)) is None:
+                break
+            batching.send(state, task, worker, _room_for(worker, share))
+        elif not _place(state, task):
             blocked = blocked or task
             if (session := task.request.session) is None:
                 break
-            # It waits for its own workers, and others may have room.
-            members = task.team.members if task.team else (task,)
-            nodes = (each.route.node for each in members if each.route.node is not board.caller)
-            awaited = tuple(session.workers[each] for each in nodes)
+            # It waits for its session's workers. Set it aside, since others may have room.
+            stages = (each.route.stage for each in task.members)
+            awaited = tuple(session.workers[each] for each in stages if each is not state.caller)
             entry = heappop(queue)
-            heappush(node.session_queues.setdefault(awaited, []), entry)
+            heappush(stage.session_queues.setdefault(awaited, []), entry)
             if untried:
                 untried.pop(awaited, None)
-            continue
-        heappop(queue)
-    if node.session_queues:
-        node.session_queues = {key: each for key, each in node.session_queues.items() if each}
+    if stage.session_queues:
+        stage.session_queues = {key: each for key, each in stage.session_queues.items() if each}
     return blocked
 
 
@@ -132,83 +84,100 @@ def _most_urgent(*queues: list[QueueEntry]) -> list[QueueEntry]:
     return min(filter(None, queues), key=itemgetter(0), default=[])
 
 
-def _worth_waking(worker: Worker, share: int) -> int:
-    """A crowd of quick requests goes to few replicas. A handful is spread, in case it is slow."""
-    if share == 1 or not worker.seconds_each:
-        return share
-    return max(share, int(WAKE_S / worker.seconds_each))
+def _room_for(worker: WorkerState, share: int) -> int:
+    """Many quick tasks go to few replicas. A handful is spread evenly, in case they are slow."""
+    if share > 1 and worker.task_s:
+        share = max(share, int(_WORTH_WAKING_S / worker.task_s))
+    held = worker.load + (worker.open_streams if worker.stage.fixed_credit else 0)
+    return min(share, worker.credit - held)
 
 
-def let_oldest_pass(board: SchedulerState) -> None:
-    """Ignore the gates for one request, so that the joins that closed them complete."""
-    batching.dissolve(board, board.batches)
-    for request in board.requests.values():
+def _has_back_pressure(stage: StageState) -> bool:
+    if stage.at_joins and _join_is_behind(stage):
+        return True
+    for later in stage.downstream:
+        if later.queued and (
+            later.queued_bytes >= BACKLOG_BYTES
+            or later.queued >= 2 + capacity(later) + capacity(stage)
+        ):
+            return True
+    return any(map(_join_is_behind, stage.followers)) if stage.followers else False
+
+
+def _join_is_behind(stage: StageState) -> bool:
+    return stage.join_bytes >= BACKLOG_BYTES or stage.at_joins >= 2 * credits.AHEAD_TASKS
+
+
+def _let_oldest_pass(state: SchedulerState) -> None:
+    """Ignore back-pressure for one request, so that the joins which caused it can complete."""
+    for request in state.requests.values():
         queued = False
         for task in request.tasks:
-            if task.leads_queue():
+            if task.is_in_queue():
                 queued = True
-                if not _place(board, task) and task.gather is not None:
+                if not _place(state, task) and task.gather is not None:
                     break  # The rest of a long `for_each` waits until its first items make room.
-        # A stream may last for ever, and must not keep the privilege from the next in line.
+        # A stream may last for ever, so it must not keep the exemption from the next request.
         if queued or (request.tasks and not any(task.stream for task in request.tasks)):
             return
 
 
-def join_is_behind(node: Node) -> bool:
-    return node.join_bytes >= BACKLOG_BYTES or node.at_joins >= 2 * AHEAD_VISITS
+def _evict_for(state: SchedulerState, blocked: StageTask) -> bool:
+    """Fail a stalled request that is in the way of `blocked`, and say whether there was one.
+
+    A StepStage can't set a request aside, so stalled ones may keep only half of its places.
+    """
+    for member in blocked.members:
+        if member.route.stage.stepped and _pick_worker(member) is None:
+            for worker in member.route.stage.workers:
+                parked = [each for each in worker.tasks if each.parked and each.status == RUNNING]
+                if parked and (member.isolated or 2 * len(parked) > worker.base_credit):
+                    fail_overloaded(state, parked[0].request)
+                    return True
+    return False
 
 
-def _gated(node: Node) -> bool:
-    if node.at_joins and join_is_behind(node):
-        return True
-    for gate in node.gates:
-        if gate.queued and (
-            gate.queued_bytes >= BACKLOG_BYTES or gate.queued >= 2 + capacity(gate) + capacity(node)
-        ):
-            return True
-    return any(join_is_behind(each) for each in node.followers) if node.followers else False
-
-
-def _place(board: SchedulerState, task: StageTask) -> bool:
-    if task.team is None and task.route.node is not board.caller:
-        if (worker := pick(task, 0)) is None:
+def _place(state: SchedulerState, task: StageTask) -> bool:
+    """Send a task, with all of its stream group, if each has a worker with room."""
+    if task.group is None and task.route.stage is not state.caller:
+        if (worker := _pick_worker(task)) is None:
             return False
         dequeue(task)
-        _send(board, task, worker)
+        _send(state, task, worker)
         return True
-    members = task.team.members if task.team else [task]
-    # A reader may be as far behind as its source has streams at once.
-    slack = capacity(task.route.node)
-    remote = [each for each in members if each.route.node is not board.caller]
-    workers = [pick(each, 0 if each is task else slack) for each in remote]
+    # A reader may exceed its credit by as many streams as its source runs at once.
+    slack = capacity(task.route.stage)
+    members = [each for each in task.members if each.route.stage is not state.caller]
+    workers = [_pick_worker(each, 0 if each is task else slack) for each in members]
     if None in workers:
         return False
     dequeue(task)
-    for member, worker in zip(remote, workers, strict=True):
+    for member, worker in zip(members, workers, strict=True):
         assert worker is not None
-        _send(board, member, worker)
-    if task.route.node is board.caller:
-        task.state = RUNNING
-        board.events.append(Event(task.request, "window", board.now, numbers=(0,)))
+        _send(state, member, worker)
+    if task.route.stage is state.caller:
+        task.status = RUNNING
+        state.emit(task.request, "window")
     return True
 
 
-def pick(task: StageTask, slack: int) -> Worker | None:
-    """The replica for a task, if any has room."""
-    node, session = task.route.node, task.request.session
-    workers = node.workers if session is None else (session.workers[node],)
-    return _least_loaded(workers, task.solo, slack)
+def _pick_worker(task: StageTask, slack: int = 0) -> WorkerState | None:
+    stage, session = task.route.stage, task.request.session
+    workers = stage.workers if session is None else (session.workers[stage],)
+    return _least_loaded(workers, task.isolated, slack)
 
 
-def _least_loaded(workers: Iterable[Worker], solo: bool, slack: int) -> Worker | None:
+def _least_loaded(
+    workers: Iterable[WorkerState], isolated: bool = False, slack: int = 0
+) -> WorkerState | None:
     best, least = None, 0
     for worker in workers:
-        held = worker.load + worker.open
-        if worker.solo is not None or worker.closed or worker.avoided:
+        held = worker.load + worker.open_streams
+        if worker.isolated is not None or worker.unresponsive or not worker.accepting:
             continue
-        if solo:
+        if isolated:
             fits = not held
-        elif worker.node.exact:
+        elif worker.stage.fixed_credit:
             fits = held < worker.credit
         else:
             fits = worker.load < worker.credit + slack
@@ -219,29 +188,27 @@ def _least_loaded(workers: Iterable[Worker], solo: bool, slack: int) -> Worker |
     return best
 
 
-def _send(board: SchedulerState, task: StageTask, worker: Worker) -> None:
+def _send(state: SchedulerState, task: StageTask, worker: WorkerState) -> None:
     request, prompt = task.request, task.request.prompt
     assert prompt is not None
-    board.serial = task.attempt_id = attempt_id = board.serial + 1
-    task.state, task.worker = RUNNING, worker
     if not worker.load:
-        worker.heard_at = board.now
-    worker.held[attempt_id] = task
-    worker.moved += task.size
-    weigh(task, worker, +1)
-    if task.solo:
-        worker.solo = task
-    request_id, companions, session = request.id, None, request.session
+        worker.reported_at = state.now
+    state.serial += 1
+    worker.add(task, state.serial)
+    worker.recent_bytes += task.size
+    if task.isolated:
+        worker.isolated = task
+    request_id, companions, session = request.submission.id, None, request.session
     if (gather := task.gather) is not None:
         if task.mode == m.ITEM:
-            _send_item(board, task, gather, worker)
+            _send_item(state, task, gather, worker)
             return
-        if task.item:
+        if task.item:  # It is a companion, with a prompt of its own.
             request_id += gather.names[task.item - 1][1]
             prompt, session = gather.prompts[task.item - 1], None
-        if gather.names and not gather.timed:
-            gather.timed = True
-            board.set_timer(board.companion_timeout, request, task.route.node)
+        if gather.names and not gather.timer_set:
+            gather.timer_set = True
+            state.set_timer(state.companion_timeout_s, request, _on_companion_timeout)
     leases, values = prompt.leases, []
     for each in task.inputs:
         values.append(each.value if each else None)
@@ -249,48 +216,46 @@ def _send(board: SchedulerState, task: StageTask, worker: Worker) -> None:
             leases += each.leases
             companions = each.companions or companions
     run = m.Run(
-        attempt_id,
+        task.attempt_id,
         request_id,
         prompt.value,  # type: ignore[arg-type]
         tuple(values),
-        request.params[task.route.position],
-        pin(worker, leases) if leases else (),
+        request.submission.params[task.route.position],
+        worker.pin(leases) if leases else (),
         task.mode,
         task.item,
         companions,
         session.number if session else 0,
     )
-    worker.inbox.append(run)
-    board.dirty[worker] = None
+    state.send(worker, run)
 
 
-def _send_item(board: SchedulerState, task: StageTask, gather: Gather, worker: Worker) -> None:
+def _send_item(state: SchedulerState, task: StageTask, gather: Gather, worker: WorkerState) -> None:
+    """Send an item of a `for_each`; and before a worker's first, what the items have in common."""
     common, (item,) = gather.common, task.inputs
     assert common is not None and item is not None
     if worker not in gather.sharers:
         gather.sharers[worker] = None
-        board.tell(worker, m.Share(replace(common, slots=pin(worker, gather.common_leases))))
+        state.send(worker, m.Share(replace(common, slots=worker.pin(gather.common_leases))))
     run = m.Run(
         task.attempt_id,
-        f"{task.request.id}#{task.item}",
+        f"{common.request_id}#{task.item}",
         _NO_PROMPT,
         (item.value,),
-        slots=pin(worker, item.leases) if item.leases else (),
+        slots=worker.pin(item.leases) if item.leases else (),
         mode=m.ITEM,
         item=task.item,
         shared=common.shared,
     )
-    board.tell(worker, run)
+    state.send(worker, run)
 
 
-def pin(worker: Worker, leases: Iterable[Any]) -> tuple[m.Slot, ...]:
-    """Hold slots for a worker, until it releases them or dies."""
-    distinct = {lease.offset: lease for lease in leases}
-    for offset, lease in distinct.items():
-        worker.pinned.setdefault(offset, []).append(lease)
-    return tuple((offset, lease.size) for offset, lease in distinct.items())
-
-
-def adopt(worker: Worker, report: m.Report, leases: Iterable[Any]) -> None:
-    """Make it seem that the worker had borrowed these, for as long as its report is being read."""
-    report.messages += [m.SlotRelease(slot) for slot, _ in pin(worker, leases)]
+def _on_companion_timeout(state: SchedulerState, request: RequestState) -> None:
+    for task in request.tasks:
+        if task.mode == m.MEMBER and task.item and task.gather is not None:
+            reason = (
+                f"its companion {task.gather.names[task.item - 1][0]!r} did not finish "
+                f"within runtime.companion_timeout_s ({state.companion_timeout_s:g} s)"
+            )
+            fail(state, request, "timeout", reason, task.route.stage)
+            return

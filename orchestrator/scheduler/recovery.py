@@ -1,7 +1,7 @@
 """What becomes of the tasks that a worker held when it died or hung.
 
-With several in the worker, nobody knows which one was at fault: all become suspects, and run
-again one at a time. Only a death with one alone counts against it.
+If it held several, nobody knows which one caused the crash. All of them become *suspects*, and run
+again one at a time. Only a crash with one task alone counts toward that request's `max_retries`.
 """
 
 from __future__ import annotations
@@ -9,91 +9,70 @@ from __future__ import annotations
 from typing import Literal
 
 from orchestrator.scheduler import sessions
-from orchestrator.scheduler.state import (
-    RUNNING,
-    Node,
-    Request,
-    SchedulerState,
-    Session,
-    StageTask,
-    Worker,
+from orchestrator.scheduler.state import RUNNING, SchedulerState, StageState, StageTask, WorkerState
+from orchestrator.scheduler.tasks import (
+    cancel_group,
+    end_task,
+    enqueue,
+    enqueue_group,
+    fail,
+    fail_task,
 )
-from orchestrator.scheduler.tasks import close, disband, enqueue, fail, fail_at, form
 from orchestrator.wire.messages import RunningHook
 
 Blame = Literal["innocent", "suspect", "guilty"]
 
 
-def on_death(board: SchedulerState, worker: Worker, cause: str, charged: bool) -> None:
-    """`charged` says that a request has failed for this death already."""
-    alone = worker.load + worker.open == 1 and not charged
-    sessions.lose_all(board, worker, f"its worker {cause}")
-    for task in _empty(board, worker):
+def on_death(state: SchedulerState, worker: WorkerState, cause: str, explained: bool) -> None:
+    """`explained` says that a request has already failed for this death."""
+    message = f"its worker {cause}"
+    alone = worker.load + worker.open_streams == 1 and not explained
+    sessions.lose_all(state, worker, message)
+    for task in _remove_worker(state, worker):
         guilty = alone and not task.parked
-        retry(board, task, "guilty" if guilty else "suspect", "worker_died", f"its worker {cause}")
+        retry(state, task, "guilty" if guilty else "suspect", "worker_died", message)
 
 
-def on_hang(board: SchedulerState, worker: Worker) -> None:
-    """Give up a worker that is `stuck`."""
-    message, hook = f"its worker {worker.stuck}", worker.running
-    running = () if isinstance(hook, RunningHook) or worker.deadline > board.now else hook
-    # A batch that raised has not said whose fault that was, and would only raise and hang again.
-    # A silent worker may have been in a wanted request. Run alone, that is safe from this rule.
-    in_doubt = hook.name == "probe_device" if isinstance(hook, RunningHook) else not hook
-    others: Blame = "suspect" if in_doubt else "innocent"
-    if len(running) == 1 and (task := worker.held.get(running[0])) and task.state == RUNNING:
-        fail_at(board, task, "timeout", message)
-    sessions.lose_all(board, worker, message)
-    for task in _empty(board, worker):
-        if task.attempt_id in running:
-            retry(board, task, "suspect", "timeout", message)
+def on_hang(state: SchedulerState, worker: WorkerState) -> None:
+    """Give up on a worker that is `stuck`."""
+    message, work = f"its worker {worker.stuck}", worker.running
+    timed_out = () if isinstance(work, RunningHook) or worker.deadline > state.now else work
+    # The device is probed after a batch has raised, and that batch would raise and hang again.
+    # A silent worker may have been in a wanted task. Run alone, that task is safe from this rule.
+    in_doubt = work.name == "probe_device" if isinstance(work, RunningHook) else not work
+    if len(timed_out) == 1 and (task := worker.task(timed_out[0])) and task.status == RUNNING:
+        fail_task(state, task, "timeout", message)
+    sessions.lose_all(state, worker, message)
+    for task in _remove_worker(state, worker):
+        if task.attempt_id in timed_out:
+            retry(state, task, "suspect", "timeout", message)
         else:
-            retry(board, task, others, "worker_died", message)
-    board.hung.append(worker)
+            retry(state, task, "suspect" if in_doubt else "innocent", "worker_died", message)
 
 
-def give_up(board: SchedulerState, node: Node, reason: str) -> None:
+def mark_unavailable(state: SchedulerState, stage: StageState, reason: str) -> None:
     """The stage has no replica left: fail the requests that wait for it."""
-    board.given_up[node] = reason
-    for request in list(board.requests.values()):
-        if any(task.route.node is node for task in request.tasks):
-            fail(board, request, "worker_died", reason, node)
+    state.unavailable[stage] = reason
+    for request in list(state.requests.values()):
+        if any(task.route.stage is stage for task in request.tasks):
+            fail(state, request, "worker_died", reason, stage)
 
 
-def abandon(board: SchedulerState) -> tuple[list[Request], set[Session]]:
-    """The engine is ending: let go of everything, and return what was open. It trusts no count."""
-    left = list(board.requests.values())
-    seated = (each for worker in board.nodes[0].workers for each in worker.sessions)
-    open_sessions = {*board.lobby, *seated}
-    for held in (board.requests, board.lobby, board.batches, board.watched):
-        held.clear()
-    for node in (*board.nodes, board.caller):
-        node.queue.clear()
-        node.session_queues.clear()
-        node.queued = 0
-        for worker in node.workers:
-            for things in (worker.held, worker.batches, worker.pinned, worker.sessions):
-                things.clear()
-            worker.solo = None
-    return left, open_sessions
-
-
-def _empty(board: SchedulerState, worker: Worker) -> list[StageTask]:
-    held = list(worker.held.values())
-    for task in held:
-        task.worker = None
-    worker.node.workers.remove(worker)
-    worker.held.clear()
+def _remove_worker(state: SchedulerState, worker: WorkerState) -> list[StageTask]:
+    """Forget a worker, with the shared memory that it held. Returns its tasks."""
+    tasks = worker.tasks
+    for task in tasks:
+        worker.remove(task)
+    worker.stage.workers.remove(worker)
     worker.pinned.clear()
-    worker.inbox.clear()
-    worker.control.clear()
-    worker.solo = None
-    board.watched.pop(worker, None)
-    return held
+    del state.workers[worker.worker_id]
+    state.watched.pop(worker, None)
+    state.out.workers.pop(worker, None)
+    return tasks
 
 
 def retry(
-    board: SchedulerState,
+    state: SchedulerState,
     task: StageTask,
     blame: Blame,
     code: str,
@@ -101,45 +80,40 @@ def retry(
     traceback: str = "",
 ) -> None:
     """Queue another attempt at a task that no worker holds any more, or else fail its request."""
-    if task.state != RUNNING:
+    if task.status != RUNNING:
         return
-    request, node, team = task.request, task.route.node, task.team
-    deaths = 0
+    request, group, crashes = task.request, task.group, 0
     if blame != "innocent":
-        request.deaths = request.deaths or {}
-        key = (node, task.item)
-        deaths = request.deaths[key] = request.deaths.get(key, 0) + (blame == "guilty")
-    if (obstacle := _obstacle(board, task, deaths)) is not None:
+        request.crashes = request.crashes or {}
+        key = (task.route.stage, task.item)
+        crashes = request.crashes[key] = request.crashes.get(key, 0) + (blame == "guilty")
+    if (reason := why_not_rerun(state, task, crashes)) is not None:
         headline, *details = message.split("\n", 1)
-        fail_at(board, task, code, "\n".join([f"{headline} ({obstacle})", *details]), traceback)
-    elif team is not None:
-        disband(board, team)
-        form(board, request, team)
+        fail_task(state, task, code, "\n".join([f"{headline} ({reason})", *details]), traceback)
+    elif group is not None:
+        cancel_group(state, group)
+        enqueue_group(state, request, group)
     else:
         again = StageTask(request, task.route, task.inputs, task.size, task.mode)
         again.gather, again.item = task.gather, task.item
-        close(task)
-        enqueue(board, again)
+        end_task(task)
+        enqueue(state, again)
 
 
-def can_rerun(board: SchedulerState, task: StageTask) -> bool:
-    return _obstacle(board, task, 0) is None
-
-
-def _obstacle(board: SchedulerState, task: StageTask, deaths: int) -> str | None:
-    """Why the task can't run again."""
-    team, limit = task.team, task.route.node.spec.runtime.max_retries
-    if limit and deaths > limit:
-        return f"this request was alone in a dying worker {deaths} times; max_retries is {limit}"
-    if team.heard if team else task.stream and task.stream.heard:
+def why_not_rerun(state: SchedulerState, task: StageTask, crashes: int = 0) -> str | None:
+    """None if the task may run again."""
+    group, limit = task.group, task.route.stage.spec.runtime.max_retries
+    if limit and crashes > limit:
+        return f"this request was alone in a dying worker {crashes} times; max_retries is {limit}"
+    if group.reached_caller if group else task.stream and task.stream.reached_caller:
         return "not rerun, because part of its output has reached the caller"
     if task.request.session is not None:
         return "not rerun, because it may have changed its session"
-    if team is not None and team.head.node is board.caller:
+    if group is not None and group.head.stage is state.caller:
         return "not rerun, because its prompt was streamed"
-    for member in team.members if team else (task,):
-        spec = member.route.node.spec
-        kept = team is not None and team.done.get(member.route) is not None
+    for member in task.members:
+        spec = member.route.stage.spec
+        kept = group is not None and group.done.get(member.route) is not None
         if not spec.runtime.max_retries and not kept:
             return f"not rerun, because {spec.label} has max_retries: 0"
     return None

@@ -1,398 +1,380 @@
-"""The scheduler's face: events and the time go in, and actions come out.
+"""The scheduler's public face: events go in, and actions come out. Only the loop's thread uses it.
 
-After any calls, `pump` dispatches what can run. The loop then takes the actions off `board`:
-frames for the `dirty` workers, `events` for callers, and `hung` workers to kill.
+In each turn, the loop:
+
+1. calls `set_time`, and then a method for each thing that has happened;
+2. calls `expire`, and performs the actions, which concern hung workers and RPC replies;
+3. calls `dispatch`, and performs the actions, which send work and deliver outputs.
+
+Sending only at the end of a turn is what puts all of a worker's messages into one frame.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from collections.abc import Collection, Iterable
 from heapq import heappop
-from itertools import groupby
 from math import inf
-from typing import Any, get_args
+from typing import Any
 
 from orchestrator.config.graph import Pipeline
+from orchestrator.errors import RequestFailed
 from orchestrator.scheduler import (
     admission,
     batching,
-    dispatch,
+    credits,
     hangs,
+    invariants,
     recovery,
-    routing,
+    reports,
     sessions,
     streams,
-    tasks,
 )
-from orchestrator.scheduler.plans import downstream_first, make_board
+from orchestrator.scheduler.actions import (
+    Action,
+    DeliverEvents,
+    NotifySession,
+    RecordStats,
+    ReplaceWorker,
+    SendToWorker,
+)
+from orchestrator.scheduler.dispatch import dispatch_all
+from orchestrator.scheduler.interface import (
+    EncodedValue,
+    RequestEvent,
+    RpcState,
+    SessionHandle,
+    Submission,
+    WorkerLimits,
+    WorkerView,
+)
+from orchestrator.scheduler.plans import downstream_first, initial_state, make_plan
+from orchestrator.scheduler.snapshot import SchedulerSnapshot, StageCounts
 from orchestrator.scheduler.state import (
     RUNNING,
-    Event,
-    Node,
-    Request,
-    Result,
-    StageTask,
-    Worker,
-    WorkerLimits,
+    Plan,
+    RequestState,
+    SessionState,
+    StageState,
+    WorkerState,
 )
+from orchestrator.scheduler.tasks import fail
 from orchestrator.wire import messages as m
-
-_TICKETED = frozenset(get_args(m.Ending | m.Chunk | m.Consumed | m.Progress))
 
 
 class Scheduler:
-    def __init__(
-        self, pipeline: Pipeline, stepped: Collection[int], lend: Callable[[int], Any]
-    ) -> None:
-        """`lend` gives a lease on shared memory of at least a size, or None."""
-        self.board = make_board(pipeline, stepped)
+    def __init__(self, pipeline: Pipeline, stepped: Collection[int], lend: reports.Lend) -> None:
+        """`stepped` holds the ids of the `StepStage`s, and `lend` leases shared memory."""
+        self._state = initial_state(pipeline, stepped)
         self._lend = lend
         self._max_queued = pipeline.max_queued
-        self._order = [*downstream_first(self.board.nodes), self.board.caller]
+        self._dispatch_order = [*downstream_first(self._state.stages), self._state.caller]
+        self._plans: dict[tuple[tuple[int, ...], bool], Plan] = {}
+        self._open_batch: batching.TaskBatch | None = None
+        self._submitted = 0
+        self._active_s = 0.0
+        self._active_since: float | None = None  # None while no request is in flight.
+        self._idle_since = 0.0
 
-    # From callers.
+    def set_time(self, now: float) -> None:
+        self._state.now = now
 
-    def submit(self, request: Request, now: float) -> None:
-        board = self.board
-        board.now = now
-        if request.id in board.requests:
-            request.prompt = None
-            board.events.append(Event(request, "refused", now, last=True))
+    # Requests.
+
+    def submit(self, submission: Submission) -> None:
+        state = self._state
+        prompt, submission.prompt = submission.prompt, None
+        if submission.id in state.requests:
+            state.out.events.append(RequestEvent(submission, "refused", state.now, last=True))
             return
-        board.submitted = request.order = board.submitted + 1
-        request.finals_left = request.plan.finals
-        if request.bounded and (most := self._max_queued) is not None:
-            self._admit_within(request, most)
+        if (plan := self._plans.get(kind := (submission.finals, submission.streamed))) is None:
+            plan = self._plans[kind] = make_plan(state, *kind)
+        if self._active_since is None:
+            self._active_since = max(submission.born, self._idle_since)
+        self._submitted += 1
+        request = RequestState(submission, prompt, plan, self._submitted, len(submission.finals))
+        if submission.session is not None:
+            request.session = state.sessions.get(submission.session)
+        if submission.bounded and self._max_queued is not None:
+            self._admit_bounded(request, self._max_queued)
         else:
-            board.requests[request.id] = request
-            if not batching.admit(board, request):
-                admission.admit(board, request)
-        if request.timeout is not None and request.prompt is not None:
-            board.set_timer(request.born + request.timeout - now, request, None)
+            state.requests[submission.id] = request
+            self._open_batch = batching.add(state, request, self._open_batch)
+            if self._open_batch is None:
+                admission.admit(state, request)
+        if submission.timeout is not None and not request.ended:
+            seconds = submission.born + submission.timeout - state.now
+            state.set_timer(seconds, request, admission.on_timeout)
 
-    def _admit_within(self, request: Request, most: int) -> None:
+    def _admit_bounded(self, request: RequestState, max_queued: int) -> None:
         """A quick first stage has room for any request, so those that wait at later ones count."""
-        board, full = self.board, False
-        if len(board.requests) >= max(most, 1):
-            self.pump()
-            full = board.waiting >= max(most, 1)
-        board.requests[request.id] = request
+        state, full = self._state, False
+        if len(state.requests) >= max(max_queued, 1):
+            self._place_tasks()
+            full = admission.count_waiting(state) >= max(max_queued, 1)
+        state.requests[request.submission.id] = request
         if not full:
-            admission.admit(board, request)
-            if not most:  # It must start at once.
-                self.pump()
-                full = not any(task.state == RUNNING for task in request.tasks)
+            admission.admit(state, request)
+            if not max_queued:  # It must start at once.
+                self._place_tasks()
+                full = not any(task.status == RUNNING for task in request.tasks)
         if full:
-            reason = f"the queue is full (runtime.max_queued is {most})"
-            tasks.fail(board, request, "overloaded", reason)
+            reason = f"the queue is full (runtime.max_queued is {max_queued})"
+            fail(state, request, "overloaded", reason)
 
-    def abort(self, request: Request, code: str, message: str, now: float) -> None:
-        self.board.now = now
-        self._find(request)
-        tasks.fail(self.board, request, code, message)
+    def abort(
+        self, submission: Submission, code: str = "aborted", reason: str = "the request was aborted"
+    ) -> None:
+        if (request := self._find(submission)) is not None:
+            fail(self._state, request, code, reason)
 
-    def _find(self, request: Request) -> None:
-        """If it is in a batch, nothing says which. Dissolving all costs each request only once."""
-        if not request.tasks and request.prompt is not None:
-            batching.dissolve(self.board, self.board.batches)
+    def abort_id(self, request_id: str) -> None:
+        if (request := self._state.requests.get(request_id)) is not None:
+            self.abort(request.submission)
+        elif (submission := self._state.unread.get(request_id)) is not None:
+            submission.aborted = True
 
-    def abort_all(self, requests: Iterable[Request], now: float) -> None:
-        for request in requests:
-            if self.board.requests.get(request.id) is request:
-                self.abort(request, "aborted", "the request was aborted", now)
-
-    def abort_ids(self, request_ids: Iterable[str], now: float) -> None:
-        for request_id in request_ids:
-            if (request := self.board.requests.get(request_id)) is not None:
-                self.abort_all([request], now)
-            elif (request := self.board.unread.get(request_id)) is not None:
-                request.silenced = True
-
-    def prompt_chunk(self, request: Request, chunk: Result | None, now: float) -> None:
+    def on_prompt_chunk(self, submission: Submission, chunk: EncodedValue | None) -> None:
         """The next chunk of a streamed prompt; or, with None, its end."""
-        self.board.now = now
-        if (source := request.source) is None:
+        if (request := self._find(submission)) is None or (task := request.prompt_task) is None:
             return
         if chunk is None:
-            request.source = None
-            streams.on_end(self.board, source, None)
+            request.prompt_task = None
+            streams.on_end(self._state, task, None)
         else:
-            streams.on_chunk(self.board, source, chunk)
+            streams.on_chunk(self._state, task, chunk)
 
-    def read(self, request: Request, units: int, now: float) -> None:
-        self.board.now = now
-        streams.on_read(self.board, request, units)
+    def on_chunks_read(self, submission: Submission, units: int) -> None:
+        if (request := self._find(submission)) is not None:
+            streams.on_read(self._state, request, units)
 
-    # From the supervisor.
+    def _find(self, submission: Submission) -> RequestState | None:
+        """None if the request has ended, even if a later one has taken its id."""
+        request = self._state.requests.get(submission.id)
+        return request if request is not None and request.submission is submission else None
 
-    def add_worker(self, position: int, batch: int, epoch: int = 0, **limits: Any) -> Worker:
-        """`limits` are the other fields of `WorkerLimits`."""
-        node = self.board.nodes[position]
-        base = dispatch.base_credit(node, batch)
-        worker = Worker(node, base, base, epoch, WorkerLimits(batch, **limits))
-        node.workers.append(worker)
-        self.board.given_up.pop(node, None)
+    # Sessions.
+
+    def open_session(self, handle: SessionHandle) -> None:
+        """Queue for a slot in each stage. The answer is a `NotifySession`."""
+        session = self._state.sessions[handle] = SessionState(handle)
+        self._state.waiting_sessions[session] = None
+
+    def interrupt_session(self, handle: SessionHandle) -> None:
+        if (session := self._state.sessions.get(handle)) is not None:
+            sessions.interrupt(self._state, session)
+
+    def reset_session(self, handle: SessionHandle) -> None:
+        if (session := self._state.sessions.get(handle)) is not None:
+            sessions.reset(self._state, session)
+
+    def close_session(self, handle: SessionHandle) -> None:
+        if (session := self._state.sessions.pop(handle, None)) is not None:
+            sessions.close(self._state, session)
+
+    # Workers, each named by its worker id.
+
+    def add_worker(self, position: int, worker_id: int, limits: WorkerLimits) -> WorkerView:
+        """A worker has loaded its stage. It takes RPCs at once, and tasks after `set_accepting`."""
+        stage = self._state.stages[position]
+        credit = credits.base_credit(stage, limits.batch)
+        worker = self._state.workers[worker_id] = WorkerState(
+            stage, worker_id, limits, credit, credit
+        )
+        stage.workers.append(worker)
+        self._state.unavailable.pop(stage, None)
         return worker
 
-    def worker_died(self, worker: Worker, cause: str, now: float, charged: bool = False) -> None:
-        self.board.now = now
-        charged |= self._write_off(worker)
-        recovery.on_death(self.board, worker, cause, charged)
+    def set_accepting(self, worker_id: int, accepting: bool) -> None:
+        self._state.workers[worker_id].accepting = accepting
 
-    def _write_off(self, worker: Worker) -> bool:
-        """Count the work that is lost with a worker. True if a failure came before its end."""
-        board = self.board
-        batching.dissolve(board, worker.batches)
-        worker.node.busy_s += hangs.unreported_seconds(worker, board.now)
-        interrupted, seconds = hangs.interrupted_visits(worker, board.now)
-        for task in interrupted:
-            self._account_failed(worker, task, m.Usage(seconds))
-        failures = worker.running.failures if isinstance(worker.running, m.RunningHook) else []
-        for failure in failures:
-            self._other(worker, failure)
-        return bool(failures)
+    def drain_for_restart(self, worker_id: int) -> None:
+        """Give the worker no more tasks, and let those that it has run to their end."""
+        worker = self._state.workers[worker_id]
+        worker.accepting, worker.restarting = False, True
+        for task in worker.tasks:
+            streams.set_draining(self._state, task.request, True)
 
-    def give_up(self, position: int, reason: str, now: float) -> None:
-        self.board.now = now
-        batching.dissolve(self.board, self.board.batches)
-        recovery.give_up(self.board, self.board.nodes[position], reason)
+    def on_report(self, report: m.Report) -> str | None:
+        """Returns why the worker must be replaced, if it says that it must."""
+        return reports.on_report(
+            self._state, self._state.workers[report.worker_id], report, self._lend
+        )
 
-    # From workers.
+    def on_worker_died(self, worker_id: int, cause: str, explained: bool = False) -> None:
+        """`explained` says that no task that the worker still holds is to blame."""
+        worker = self._state.workers[worker_id]
+        explained |= reports.record_lost_work(self._state, worker)
+        recovery.on_death(self._state, worker, cause, explained)
 
-    def report(self, worker: Worker, report: m.Report, now: float) -> str | None:
-        """Returns why the worker must be replaced, if it says so."""
-        board, held = self.board, worker.held
-        board.now = now
-        ended, poisoned = 0, None
-        for kind, group in groupby(report.messages, type):
-            messages: list[Any] = list(group)
-            if kind is m.CompactDone:
-                ended += len(messages)
-                for answer in batching.take(board, worker, messages):
-                    self._done(worker, answer.in_full())
-                continue
-            if (
-                worker.batches
-                and kind in _TICKETED
-                and any(x.attempt_id not in held for x in messages)
-            ):
-                batching.dissolve(board, worker.batches)
-            before = len(held)
-            if kind is m.DeviceLost:
-                poisoned = f"lost its device ({messages[0].message})"
-            elif kind is m.GroupFailed:
-                poisoned = messages[0].cause
-            else:
-                take = _TAKERS.get(kind, Scheduler._other)
-                for message in messages:
-                    take(self, worker, message)
-            if kind is not m.Cancelled:  # That says nothing of the stage's speed.
-                ended += before - len(held)
-        worker.busy += report.busy
-        worker.node.busy_s += report.busy
-        dispatch.adjust_credit(board, worker, ended, report.slow)
-        worker.heard_at = now
-        if report.running or worker.running:
-            hangs.on_report(board, worker, report)
-        return poisoned
+    def mark_unavailable(self, position: int, reason: str) -> None:
+        """A stage has no replica left. Its requests fail, until a worker is added."""
+        recovery.mark_unavailable(self._state, self._state.stages[position], reason)
 
-    def _done(self, worker: Worker, message: m.Done) -> None:
-        if (task := self._answered(worker, message.attempt_id, message.usage)) is None:
-            return
-        worker.served = True
-        result = _result(worker, message.output)
-        self._account(worker, task, message.usage, result.size)
-        if task.team is None:
-            routing.complete(self.board, task, result)
-        else:
-            streams.on_whole(self.board, task, result)
+    def is_unavailable(self, position: int) -> bool:
+        return self._state.stages[position] in self._state.unavailable
 
-    def _chunk(self, worker: Worker, message: m.Chunk) -> None:
-        if (task := worker.held.get(message.attempt_id)) is not None and task.state == RUNNING:
-            streams.on_chunk(self.board, task, _result(worker, message.chunk))
+    def send_rpc(
+        self, worker_id: int, rpc: m.RpcRequest, leases: Iterable[Any], kind: RpcState
+    ) -> None:
+        """`leases` are on the shared memory of its arguments. The answer is a `CompleteRpc`."""
+        worker = self._state.workers[worker_id]
+        worker.rpcs[rpc.number], rpc.slots = kind, worker.pin(leases)
+        self._state.send(worker, rpc)
 
-    def _other(self, worker: Worker, message: m.FromWorker) -> None:
-        board = self.board
-        if isinstance(message, m.Consumed | m.Progress):
-            task = worker.held.get(message.attempt_id)
-            if task is None or task.state != RUNNING:
-                return
-            if isinstance(message, m.Progress):
-                streams.on_progress(board, task, message.done, message.total)
-            elif task.source is not None:
-                task.consumed = message.units
-                streams.acknowledge(board, task.source)
-        elif isinstance(message, m.SlotRelease):
-            worker.pinned[message.slot].pop()
-            if not worker.pinned[message.slot]:
-                del worker.pinned[message.slot]
-        elif isinstance(message, m.RpcReply):
-            del worker.calls[message.number]
-            values = message.values and _result(worker, message.values)
-            board.answers.append((message, values or None))
-        elif isinstance(message, m.SlotRequest):
-            lease = self._lend(message.size)
-            board.tell(worker, m.SlotGrant(lease and dispatch.pin(worker, (lease,))[0]))
-        else:
-            assert isinstance(message, m.End | m.Parts | m.Skipped | m.Failed | m.Cancelled), (
-                message
-            )
-            usage = None if isinstance(message, m.Parts | m.Skipped) else message.usage
-            if (task := self._answered(worker, message.attempt_id, usage)) is not None:
-                self._ended(worker, task, message)
+    def abandon_rpc(self, worker_id: int, number: int) -> None:
+        """Nobody waits for the reply, so a worker that stays in the call may be replaced."""
+        if (worker := self._state.workers.get(worker_id)) is not None and number in worker.rpcs:
+            worker.rpcs[number] = "abandoned"
 
-    def _ended(self, worker: Worker, task: StageTask, message: m.Ending) -> None:
-        board = self.board
-        if isinstance(message, m.End):
-            worker.served = True
-            notes = _result(worker, message.notes) if message.notes else None
-            self._account(worker, task, message.usage, notes.size if notes else 0)
-            streams.on_end(board, task, notes)
-        elif isinstance(message, m.Parts):
-            routing.scatter(board, task, message, partial(_result, worker))
-        elif isinstance(message, m.Skipped):
-            routing.skip(board, task)
-        elif isinstance(message, m.Cancelled):
-            recovery.retry(board, task, "innocent", "worker_died", "its worker was stopped")
-        elif isinstance(message, m.Failed):
-            code, text, trace = message.code, message.message, message.traceback
-            self._account_failed(worker, task, message.usage)
-            if message.shared and not task.solo:
-                recovery.retry(board, task, "suspect", code, text, trace)
-            else:
-                tasks.fail_at(board, task, code, text, trace)
+    # Pauses, sleep and reloads.
 
-    def _account(self, worker: Worker, task: StageTask, usage: m.Usage | None, size: int) -> None:
-        if usage is None:
-            return
-        request, board = task.request, self.board
-        first_chunk = None
-        if (stream := task.stream) is not None:
-            first_chunk = stream.first_at
-            size += stream.bytes
-        entry = (
-            worker.node.position, usage.compute, usage.transfer, task.queued_at, board.now,
-            task.size, size, first_chunk, usage.detail, request.id, worker.epoch,
-        )  # fmt: skip
-        request.usage.extend(entry)
-        board.usage.append(entry)
+    def set_paused(self, paused: bool) -> None:
+        """While paused, new requests and sessions wait, and those already admitted run on."""
+        admission.set_paused(self._state, paused)
 
-    def _account_failed(self, worker: Worker, task: StageTask, usage: m.Usage | None) -> None:
-        """Count the work on a task that gave no result."""
-        if usage is not None:
-            worker.node.failed_s += usage.compute
-            self._account(worker, task, usage, 0)
+    def set_draining(self, draining: bool) -> None:
+        """Begin or end a wait for the admitted requests: streams run on although unread."""
+        for request in admission.admitted(self._state):
+            streams.set_draining(self._state, request, draining)
 
-    def _answered(self, worker: Worker, attempt_id: int, usage: m.Usage | None) -> StageTask | None:
-        """Take an attempt off its worker. Returns its task, unless that was cancelled."""
-        if (task := worker.held.pop(attempt_id, None)) is None:
-            return None
-        tasks.weigh(task, worker, -1)
-        task.worker = None
-        if worker.solo is task:
-            worker.solo = None
-        if (source := task.source) is not None:  # It has ended before its input did.
-            tasks.unlink(task)
-            streams.acknowledge(self.board, source)
-        if task.state == RUNNING:
-            return task
-        worker.cancelled.pop(attempt_id, None)
-        self._account_failed(worker, task, usage)
-        return None
+    def abort_admitted(self) -> None:
+        for request in admission.admitted(self._state):
+            self.abort(request.submission)
 
-    # Time, and the work that follows from all of the above.
+    def set_quiescing(self, quiescing: bool) -> None:
+        """Begin or end a wait for every worker to be idle, which aborted work must not prolong."""
+        self._state.quiescing = quiescing
 
-    def expire(self, now: float) -> None:
-        """Act on the deadlines that have passed."""
-        board = self.board
-        board.now = now
-        while board.timers and (board.timers[0][0] <= now or board.timers[0][2].prompt is None):
-            _, _, request, node = heappop(board.timers)
-            self._time_out(request, node)
-        for worker in hangs.overdue(board) if board.watched else ():
-            self._write_off(worker)
-            recovery.on_hang(board, worker)
+    def set_reloading(self, reloading: bool) -> None:
+        """No session opens during a reload, which would lose it."""
+        self._state.reloading = reloading
+
+    # The end of a turn.
+
+    def expire(self) -> list[Action]:
+        """Act on the deadlines that have passed. Returns the actions that can't await dispatch."""
+        state = self._state
+        while state.timers and (state.timers[0][0] <= state.now or state.timers[0][2].ended):
+            _, _, request, on_timer = heappop(state.timers)
+            if not request.ended:
+                on_timer(state, request)
+        for worker in hangs.overdue(state) if state.watched else ():
+            reports.record_lost_work(state, worker)
+            recovery.on_hang(state, worker)
+            state.out.others.append(ReplaceWorker(worker))
+        actions, state.out.others = state.out.others, []
+        return actions
+
+    def dispatch(self) -> list[Action]:
+        """Place the tasks that can run, and return all the actions of this turn."""
+        state = self._state
+        self._place_tasks()
+        if self._active_since is not None and not state.requests:
+            self._active_s += max(state.now - self._active_since, 0.0)
+            self._active_since, self._idle_since = None, state.now
+        actions: list[Action] = []
+        for worker in state.out.workers:
+            actions.append(SendToWorker(worker.worker_id, worker.inbox, worker.control))
+            worker.inbox, worker.control = [], []
+        state.out.workers.clear()
+        return actions + self._take_results()
+
+    def _place_tasks(self) -> None:
+        state = self._state
+        if state.waiting_sessions:
+            sessions.open_waiting(state)
+        admission.start_session_requests(state)
+        dispatch_all(state, self._dispatch_order)
+        if state.ready_sessions:  # An eviction has ended a session's request.
+            self._place_tasks()
+        elif state.watched:
+            hangs.review(state)
+
+    def _take_results(self) -> list[Action]:
+        out = self._state.out
+        actions, out.others = out.others, []
+        if out.stats:
+            actions.append(RecordStats(out.stats))
+            out.stats = []
+        if out.events:
+            actions.append(DeliverEvents(out.events))
+            out.events = []
+        return actions
 
     def next_deadline(self) -> float:
-        board = self.board
-        due = board.timers[0][0] if board.timers else inf
-        return min(due, hangs.next_deadline(board)) if board.watched else due
+        state = self._state
+        due = state.timers[0][0] if state.timers else inf
+        return min(due, hangs.next_deadline(state)) if state.watched else due
 
-    def _time_out(self, request: Request, node: Node | None) -> None:
-        board = self.board
-        if node is board.caller:
-            streams.end_if_abandoned(board, request)
-            return
-        self._find(request)
-        if node is None:
-            where = next((task.route.node for task in request.tasks), None)
-            reason = f"the request did not finish within its timeout of {request.timeout:g} s"
-            tasks.fail(board, request, "timeout", reason, where)
-            return
-        for task in request.tasks:
-            if task.mode == m.MEMBER and task.item and task.gather is not None:
-                reason = (
-                    f"its companion {task.gather.names[task.item - 1][0]!r} did not finish "
-                    f"within runtime.companion_timeout_s ({board.companion_timeout:g} s)"
-                )
-                tasks.fail(board, request, "timeout", reason, node)
-                return
+    def shut_down(self, reason: str, unsubmitted: Iterable[Submission]) -> list[Action]:
+        """End every request and session. It trusts no count, as a bug here may be the reason."""
+        state, error = self._state, RequestFailed("aborted", reason)
+        for request in state.requests.values():
+            state.emit(request, "error", last=True, error=error)
+            request.release()
+        for each in unsubmitted:
+            each.prompt = None
+            state.out.events.append(RequestEvent(each, "error", state.now, last=True, error=error))
+        state.out.others += [NotifySession(each, "lost", reason=reason) for each in state.sessions]
+        for worker in state.workers.values():
+            worker.release()
+        for stage in self._dispatch_order:
+            stage.queue, stage.session_queues, stage.queued = [], {}, 0
+        for held in (state.requests, state.sessions, state.waiting_sessions, state.watched):
+            held.clear()
+        return self._take_results()
 
-    def pump(self) -> None:
-        board = self.board
-        if board.lobby:
-            sessions.seat(board)
-        board.boarding, at_joins = None, False
-        admission.take_turns(board)
-        for node in self._order:
-            if node.queue or node.session_queues:
-                while (blocked := dispatch.feed(board, node)) and self._evict_for(blocked):
-                    pass
-            if node.at_joins and dispatch.join_is_behind(node):
-                at_joins = True
-        if at_joins:
-            dispatch.let_oldest_pass(board)
-        if board.turns:  # An eviction has ended a session's request.
-            self.pump()
-        elif board.watched:
-            hangs.review(board)
+    # Questions.
 
-    def _evict_for(self, blocked: StageTask) -> bool:
-        """A StepStage can't set a request aside, so stalled ones may keep only half its places."""
-        for member in blocked.team.members if blocked.team else (blocked,):
-            node = member.route.node
-            if node.stepped and dispatch.pick(member, 0) is None:
-                for worker in node.workers:
-                    parked = [v for v in worker.held.values() if v.parked and v.state == RUNNING]
-                    if parked and (member.solo or 2 * len(parked) > worker.base):
-                        streams.overloaded(self.board, parked[0].request)
-                        return True
-        return False
+    @property
+    def in_flight(self) -> int:
+        return len(self._state.requests)
 
-    def appetite(self) -> tuple[int, int]:
+    @property
+    def admitted(self) -> int:
+        """The requests in flight, without those that wait for a pause to end."""
+        return len(self._state.requests) - len(self._state.deferred)
+
+    @property
+    def submitted(self) -> int:
+        return self._submitted
+
+    def max_in_flight(self) -> tuple[int, int]:
         """How many requests a caller should keep in flight: the least, and what speed calls for."""
-        least, ahead = 2, dispatch.AHEAD_VISITS * 64
-        for node in self.board.nodes:
-            base = sum(worker.base for worker in node.workers) or 1
-            least += 2 * base
-            if node.busy_s:
-                ahead = min(ahead, max(dispatch.capacity(node) - base, 0))
-        used = sum(1 for node in self.board.nodes if node.busy_s)
-        return least, least + 2 * used * ahead
+        return credits.max_in_flight(self._state)
 
+    def slowest_task_s(self) -> float:
+        """A lone request's time at its slowest stage; infinite until each stage has been timed."""
+        firsts = (each.workers[0].task_s if each.workers else 0 for each in self._state.stages)
+        return max(seconds or inf for seconds in firsts)
 
-_TAKERS: dict[type, Callable[[Scheduler, Worker, Any], None]] = {
-    m.Done: Scheduler._done,
-    m.Chunk: Scheduler._chunk,
-}
+    def snapshot(self) -> SchedulerSnapshot:
+        state, since = self._state, self._active_since
+        return SchedulerSnapshot(
+            in_flight=len(state.requests),
+            waiting=admission.count_waiting(state),
+            active_s=self._active_s + (0.0 if since is None else max(state.now - since, 0.0)),
+            waiting_sessions=len(state.waiting_sessions),
+            paused=state.paused,
+            stages=tuple(map(self._count, state.stages)),
+        )
 
+    def _count(self, stage: StageState) -> StageCounts:
+        workers, now = stage.workers, self._state.now
+        # A StepStage's worker may only be waiting for a descriptor.
+        running_s = 0 if stage.stepped else sum(hangs.unreported_seconds(w, now) for w in workers)
+        pinned = {slot: held[0].size for worker in workers for slot, held in worker.pinned.items()}
+        return StageCounts(
+            queued=stage.queued,
+            running=sum(worker.task_count for worker in workers),
+            completed=stage.completed,
+            failed=stage.failed,
+            busy_s=stage.busy_s + running_s,
+            failed_s=stage.failed_s,
+            shared_bytes=sum(pinned.values()),
+            sessions=sum(len(worker.sessions) for worker in workers),
+            unavailable=self._state.unavailable.get(stage),
+        )
 
-def _result(worker: Worker, payload: m.Payload) -> Result:
-    if not payload.buffers:
-        size = len(payload.header)
-        worker.moved += size
-        return Result(payload, size)
-    slots = {each.slot for each in payload.buffers if isinstance(each, m.Span)}
-    worker.moved += (size := payload.size)
-    return Result(payload, size, tuple(worker.pinned[slot][0] for slot in slots))
+    def check_invariants(self) -> None:
+        invariants.check(self._state)

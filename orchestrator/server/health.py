@@ -42,7 +42,7 @@ def _running(model: Model, replicas: list[list[Replica]]) -> list[str]:
     if (engine := model.engine) is None or engine.ended is not None:
         return ["dead"] * len(replicas)
     status = model.omni.status()
-    given_up = {node.position for node in list(engine.scheduler.board.given_up)}
+    given_up = set(filter(engine.scheduler.is_unavailable, range(len(replicas))))
     held = "sleeping" if engine.controller.sleeping else "paused" if status["paused"] else "ready"
     states = []
     for position, stage in enumerate(status["stages"]):
@@ -55,8 +55,8 @@ def _running(model: Model, replicas: list[list[Replica]]) -> list[str]:
 
 def _is_held_up(replica: Replica) -> bool:
     """Whether it has been in unwanted work, such as a request that timed out, for seconds."""
-    abandoned = worker.abandoned if (worker := replica.worker) else None
-    return abandoned is not None and monotonic() - abandoned.since >= _HELD_UP_S
+    since = worker.abandoned_since if (worker := replica.worker) else None
+    return since is not None and monotonic() - since >= _HELD_UP_S
 
 
 def _is_missing(replicas: list[Replica]) -> bool:

@@ -60,16 +60,16 @@ class Dismiss(_Message):
 
 
 class Launch(_Message):
-    epoch: int
+    worker_id: int
     token: bytes
 
 
 class Kill(_Message):
-    epoch: int
+    worker_id: int
 
 
 class Ended(_Message):
-    epoch: int
+    worker_id: int
     cause: str
 
 

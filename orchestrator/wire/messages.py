@@ -476,7 +476,7 @@ class FilesUsed(msgspec.Struct, array_like=True):
 
 
 class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    epoch: int  # Names one start of one worker.
+    worker_id: int  # Names one start of one worker.
     messages: list[FromWorker]
     busy: float = 0.0  # Seconds of work since the last report.
     running: Running = ()

@@ -33,7 +33,7 @@ class Life:
     def __init__(
         self,
         channel: WorkerChannel,
-        epoch: int,
+        worker_id: int,
         turn: threading.Lock | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
@@ -43,7 +43,7 @@ class Life:
         """
         self._turn = turn or threading.Lock()
         self._channel = channel
-        self._epoch = epoch
+        self._worker_id = worker_id
         self._settings = settings or {}
         self._inbox = deque[m.ToWorker]()
         self._tenant = Tenant(inline=settings is None)
@@ -96,7 +96,7 @@ class Life:
         if load.watches_writes:
             files.watch_writes([unpack(load.engine_args), unpack(load.default_params)])
         stage, traits = tenant.load(load), tenant.traits
-        parts = stage, traits, load, tenant.hooks, self._channel, self._epoch
+        parts = stage, traits, load, tenant.hooks, self._channel, self._worker_id
         if tenant.followers:
             from orchestrator.worker.group.driving import make_group_driver
 
@@ -116,7 +116,7 @@ class Life:
         with self._speaking:  # A group's break is told from another thread.
             if not self._said_all:
                 files = self._files.take() if self._files else None
-                self._channel.send(m.Report(self._epoch, [message], files=files))
+                self._channel.send(m.Report(self._worker_id, [message], files=files))
             self._said_all |= isinstance(message, m.Ready | m.StartFailed)
 
     def _next(self) -> m.ToWorker:
@@ -133,9 +133,9 @@ def make_driver(
     load: m.Load,
     hooks: Hooks,
     channel: WorkerChannel,
-    epoch: int,
+    worker_id: int,
 ) -> Driver:
     if isinstance(stage, FunctionStage) and not hooks and not load.traced:
-        return FunctionDriver(stage, load, hooks, channel, epoch, True)
+        return FunctionDriver(stage, load, hooks, channel, worker_id, True)
     driver = StepDriver if traits.stepped else CallDriver
-    return driver(stage, load, hooks, channel, epoch, traits.takes_whole)
+    return driver(stage, load, hooks, channel, worker_id, traits.takes_whole)

@@ -60,7 +60,7 @@ def _life(settings: dict[str, Any]) -> Life | Follower:
 
         return Follower(*settings["place"])
     os.environ.pop("OMNI_RUN_GROUP_SIZE", None)  # Of a rank that runs a pipeline of its own.
-    return Life(_open_channel(settings["channel"]), settings["epoch"], settings=settings)
+    return Life(_open_channel(settings["channel"]), settings["worker_id"], settings=settings)
 
 
 def _open_channel(settings: dict[str, Any]) -> WorkerChannel:

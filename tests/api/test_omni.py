@@ -147,7 +147,7 @@ def test_a_fault_of_the_engines_own_ends_every_call_that_was_on_its_way(write_pi
 def test_chunks_that_are_unread_at_an_abort_are_dropped(omni, tmp_path):
     stream = omni.stream({"prompt": "a b", "gate": str(tmp_path / "never")})
     first = next(stream)
-    until(lambda: omni._engine.scheduler.board.requests[first.request_id].unread > 1)
+    until(lambda: omni._engine.scheduler._state.requests[first.request_id].unread > 1)
     omni.abort(first.request_id)
     assert values(stream) == ["aborted"]
 

@@ -3,13 +3,13 @@ import tracemalloc
 from math import ceil
 
 import pytest
-from msgspec.structs import astuple
 
 from orchestrator.config.load import load_pipeline
-from orchestrator.metrics.figures import Account, of_task
+from orchestrator.metrics.figures import of_task
 from orchestrator.metrics.histogram import COUNTS, Histogram
-from orchestrator.metrics.recorder import Recorder
-from orchestrator.scheduler.state import Event, Request
+from orchestrator.metrics.recorder import MetricsFiles, Recorder
+from orchestrator.scheduler.interface import RequestEvent, Submission
+from orchestrator.scheduler.stats import BatchStats, TaskStats
 from orchestrator.wire.messages import UsageDetail
 from support.metrics import stage, write
 
@@ -20,7 +20,7 @@ def pipeline(tmp_path):
 
 
 def request(born):
-    return Request("id", 0, None, None, (), None, born)
+    return Submission("id", 0, None, (), (), None, born)
 
 
 def test_percentiles_are_within_four_percent_and_buckets_are_exact():
@@ -46,14 +46,13 @@ def test_batch_sizes_are_whole():
 
 def test_a_flood_keeps_exact_totals_in_flat_memory(pipeline, monkeypatch):
     monkeypatch.setattr("orchestrator.metrics.recorder._FLOOD_S", 600)
-    recorder, draw = Recorder(pipeline), random.Random(2).random
+    recorder, draw = Recorder(pipeline, MetricsFiles(), None), random.Random(2).random
 
     def flood(turns):
         for _ in range(turns):
-            visits = [
-                astuple(Account(0, draw() / 1000, 0, 1, 1.01, bytes_in=3)) for _ in range(100)
-            ]
-            recorder.take(visits, [Event(request(1), "output", 1.01, last=True)] * 100, [])
+            tasks = [(["id"], [draw() / 1000], [0], [3], [0]) for _ in range(100)]
+            recorder.add_stats([BatchStats(0, 1, 1, 1.01, 1, *columns) for columns in tasks])
+            recorder.add_events([RequestEvent(request(1), "output", 1.01, last=True)] * 100)
 
     tracemalloc.start()
     try:
@@ -70,21 +69,10 @@ def test_a_flood_keeps_exact_totals_in_flat_memory(pipeline, monkeypatch):
     assert totals["compute_ms"]["p90"] == pytest.approx(0.9, rel=0.06)
 
 
-def test_idle_time_is_not_active_time(pipeline):
-    recorder, live = Recorder(pipeline), {}
-    recorder.watch(live, {}, lambda: None)
-    recorder.take([], [Event(request(10), "output", 12, last=True)], [])
-    live["long"] = request(20)
-    assert recorder.active_s(21) == 3
-    recorder.take([], [Event(request(22), "output", 23, last=True)], [])
-    recorder.take([], [Event(live.pop("long"), "output", 25, last=True)], [])
-    assert recorder.active_s(99) == 7
-
-
 def test_the_decode_rate_leaves_out_the_first_token(pipeline):
-    streamed = Account(
+    streamed = TaskStats(
         compute=9, detail=UsageDetail(tokens_out=11), queued=1, first_chunk=8, ended=10
     )
     assert of_task(streamed, pipeline.stages[0])["tokens_per_s"] == 5
-    whole = Account(compute=2, detail=UsageDetail(tokens_out=11), queued=1, ended=10)
+    whole = TaskStats(compute=2, detail=UsageDetail(tokens_out=11), queued=1, ended=10)
     assert of_task(whole, pipeline.stages[0])["tokens_per_s"] == 5.5

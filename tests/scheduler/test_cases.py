@@ -2,23 +2,22 @@
 
 import pytest
 
-from orchestrator.scheduler.state import CALLER_BUFFER, Request, Result
+from orchestrator.scheduler.state import CALLER_BUFFER
 from orchestrator.wire import messages as m
 from support.scheduler import SMALL, Bench, reads
 
 
 def test_a_stream_that_resumes_beside_a_suspect_keeps_it_from_being_blamed():
     bench = Bench(reads(final_output=True))
-    first, second = bench.workers[0], bench.scheduler.add_worker(0, 1)
+    first, second = bench.workers[0], bench.add_worker(0)
     stalled = bench.submit("stalled")
     bench.submit("suspect")
     bench.stream(0, "stalled", CALLER_BUFFER)
-    bench.scheduler.worker_died(second, "died", 0.0)
+    bench.kill(second)
+    assert first.isolated.request.submission.id == "suspect"
+    bench.scheduler.on_chunks_read(stalled, CALLER_BUFFER)
     bench.settle()
-    assert first.solo.request.id == "suspect"
-    bench.scheduler.read(stalled, CALLER_BUFFER, 0.0)
-    bench.settle()
-    bench.scheduler.worker_died(first, "died", 0.0)
+    bench.kill(first)
     assert bench.errors() == {"stalled": "worker_died"}
 
 
@@ -40,7 +39,7 @@ def test_no_request_is_recalled_whose_reader_may_have_spoken():
     bench.submit("greeted")
     bench.stream(1, "greeted", 1)
     bench.say(0, slow=True)
-    assert bench.attempt_id(0, "greeted") and not bench.workers[0].control
+    assert bench.attempt_id(0, "greeted") and not bench.control
 
 
 def test_max_queued_counts_what_was_sent_ahead_to_a_worker():
@@ -61,13 +60,51 @@ def test_with_max_queued_0_a_request_starts_at_once_or_not_at_all():
 
 
 @pytest.mark.parametrize(("count", "loads"), [(4, [1, 1, 1, 1]), (80, [80, 0, 0, 0])])
-def test_quick_replicas_share_a_handful_of_requests_and_not_a_crowd(count, loads):
+def test_quick_replicas_share_a_handful_of_requests_and_not_many(count, loads):
     bench = Bench(reads(final_output=True))
-    replicas = [*bench.workers, *(bench.scheduler.add_worker(0, 1) for _ in range(3))]
+    replicas = [*bench.workers, *(bench.add_worker(0) for _ in range(3))]
     for worker in replicas:
-        worker.credit, worker.seconds_each = 100, 1e-6
+        worker.credit, worker.task_s = 100, 1e-6
     for name in map(str, range(count)):
-        request = Request(name, 0, Result(SMALL, 1), bench.plan, (None,), None, 0.0)
-        bench.scheduler.submit(request, 0.0)
+        bench.post(name)
     bench.settle()
     assert [worker.load for worker in replicas] == loads
+
+
+def test_an_abort_undoes_only_the_batch_of_its_own_request():
+    bench = Bench(reads(), reads(0, final_output=True))
+    for priority in range(3):  # Each priority starts a batch.
+        for number in range(4):
+            bench.post(f"{priority}.{number}", priority=priority)
+    bench.settle()
+    bench.scheduler.abort_id("1.2")
+    bench.settle()
+    alone = [name for name, request in bench.state.requests.items() if request.batch is None]
+    assert alone == ["1.0", "1.1", "1.3"] and bench.errors() == {"1.2": "aborted"}
+
+
+def test_a_snapshot_changes_nothing_and_stays_as_it_was():
+    bench = Bench(reads(final_output=True))
+    for name in "abc":
+        bench.post(name)
+    bench.settle()
+    snapshot = bench.scheduler.snapshot()
+    assert all(request.batch for request in bench.state.requests.values())
+    bench.say(0, m.Done(bench.attempt_id(0, "a"), SMALL))
+    assert (snapshot.in_flight, snapshot.waiting, snapshot.stages[0].queued) == (3, 2, 2)
+
+
+def test_idle_time_is_not_active_time():
+    bench = Bench(reads(final_output=True))
+    bench.workers[0].credit = 2
+
+    def at(now, submit=None, finish=None):
+        bench.scheduler.set_time(now)
+        if submit:
+            bench.submit(submit)
+        if finish:
+            bench.say(0, m.Done(bench.attempt_id(0, finish), SMALL))
+        return bench.scheduler.snapshot().active_s
+
+    assert [at(10, "a"), at(12, finish="a"), at(20, "long"), at(21)] == [0, 2, 2, 3]
+    assert [at(22, "b"), at(23, finish="b"), at(25, finish="long"), at(99)] == [4, 5, 7, 7]

@@ -7,8 +7,9 @@ import pytest
 
 from orchestrator.config.graph import StageRuntime
 from orchestrator.engine.control.rpc import Calls
-from orchestrator.scheduler import admission, dispatch, sessions, streams
-from orchestrator.scheduler.state import CALLER_BUFFER, Request, Result, Session
+from orchestrator.scheduler import dispatch, streams
+from orchestrator.scheduler.interface import SessionHandle
+from orchestrator.scheduler.state import CALLER_BUFFER
 from orchestrator.wire import messages as m
 from support.scheduler import SMALL, Bench, reads
 
@@ -32,57 +33,54 @@ def lines_run(work, count):
 
 
 def join_queue(bench, count, **keys):
-    queue = [Session(None, **keys) for _ in range(count)]
-    for session in queue:
-        sessions.request_slots(bench.board, session)
-        bench.scheduler.pump()
-    return queue
+    handles = [SessionHandle(None, **keys) for _ in range(count)]
+    for handle in handles:
+        bench.scheduler.open_session(handle)
+        bench.turn()
+    return [bench.state.sessions[handle] for handle in handles]
 
 
 def step(bench, session):
-    request = Request(str(id(session)), 0, Result(SMALL, 1), bench.plan, (None,), None, 0.0)
-    request.session = session
-    bench.scheduler.submit(request, 0.0)
+    bench.post(str(id(session)), session=session.handle)
 
 
 def answer_one_by_one(bench, worker):
-    bench.scheduler.pump()
-    while worker.held:
-        done = m.Done(next(iter(worker.held)), SMALL)
-        bench.scheduler.report(worker, m.Report(0, [done], busy=1.0), 0.0)
-        bench.scheduler.pump()
+    bench.turn()
+    while worker.tasks:
+        bench.report(worker, m.Done(worker.tasks[0].attempt_id, SMALL), busy=1.0)
+        bench.turn()
 
 
-def one_seat():
+def one_slot():
     return Bench(reads(final_output=True, runtime=StageRuntime(max_sessions=1)))
 
 
 def waiting_sessions(count):
-    bench = one_seat()
+    bench = one_slot()
     for session in join_queue(bench, count):
         assert session.workers
-        sessions.close(bench.board, session)
-        bench.scheduler.pump()
+        bench.scheduler.close_session(session.handle)
+        bench.turn()
 
 
 def steps_that_wait_for_one_of_two_replicas(count):
     bench = Bench(reads(final_output=True))
-    bench.scheduler.add_worker(0, 1)
+    bench.add_worker(0)
     for session in join_queue(bench, 2 * count)[::2]:
         step(bench, session)
     answer_one_by_one(bench, bench.workers[0])
-    assert not bench.board.requests
+    assert not bench.scheduler.in_flight
 
 
 def sessions_closed_during_a_pause(count):
     bench = Bench(reads(final_output=True))
     opened = join_queue(bench, count)
-    admission.hold(bench.board, True)
+    bench.scheduler.set_paused(True)
     for session in opened:
         step(bench, session)
     for session in opened:
-        sessions.close(bench.board, session)
-    assert not bench.board.requests
+        bench.scheduler.close_session(session.handle)
+    assert not bench.scheduler.in_flight
 
 
 def items_that_a_join_waits_for(count):
@@ -118,12 +116,13 @@ def test_ten_times_the_work_takes_about_ten_times_the_steps(work):
 
 
 def test_a_place_in_the_queue_is_exact_near_the_head_and_close_further_back():
-    bench = one_seat()
+    bench = one_slot()
     queue = join_queue(bench, 700)
     assert [session.place for session in queue] == list(range(700))
     while queue:
-        sessions.close(bench.board, queue.pop(len(queue) // 3 if len(queue) % 5 == 0 else 0))
-        bench.scheduler.pump()
+        leaves = queue.pop(len(queue) // 3 if len(queue) % 5 == 0 else 0)
+        bench.scheduler.close_session(leaves.handle)
+        bench.turn()
         for place, session in enumerate(queue):
             assert place <= session.place <= place * (1 if place <= 64 else 1.25)
 
@@ -132,8 +131,8 @@ def draining_stream(chunk_bytes):
     """An unread stream that has run as far ahead as a drain lets it."""
     bench = Bench(reads(final_output=True), merge_limit=256 * MIB)
     request, chunk = bench.submit("unread"), m.Payload(bytes(chunk_bytes))
-    admission.let_streams_run(bench.board, True)
-    while not request.stalled:
+    bench.scheduler.set_draining(True)
+    while not bench.state.requests["unread"].stalled:
         bench.say(0, m.Chunk(bench.attempt_id(0, "unread"), chunk))
     return bench, request
 
@@ -141,16 +140,19 @@ def draining_stream(chunk_bytes):
 @pytest.mark.parametrize("chunk_bytes", [MIB, 16 * MIB])
 def test_a_drain_lets_a_stream_run_ahead_by_merge_limit(chunk_bytes):
     bench, _ = draining_stream(chunk_bytes)
-    assert 256 * MIB <= len(bench.board.events) * chunk_bytes <= 257 * MIB
+    assert 256 * MIB <= len(bench.events) * chunk_bytes <= 257 * MIB
 
 
 def test_a_drain_ends_a_stream_only_once_nobody_reads_it():
     bench, request = draining_stream(MIB)
     patience = streams.DRAIN_PATIENCE_S
-    bench.scheduler.read(request, CALLER_BUFFER, patience - 1)
-    bench.scheduler.expire(patience + 1)
+    bench.scheduler.set_time(patience - 1)
+    bench.scheduler.on_chunks_read(request, CALLER_BUFFER)
+    bench.scheduler.set_time(patience + 1)
+    bench.settle()
     assert not bench.errors()
-    bench.scheduler.expire(2 * patience)
+    bench.scheduler.set_time(2 * patience)
+    bench.settle()
     assert bench.errors() == {"unread": "overloaded"}
 
 

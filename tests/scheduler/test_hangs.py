@@ -4,19 +4,14 @@ from math import inf
 
 import pytest
 
-from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
-from orchestrator.scheduler import sessions
-from orchestrator.scheduler.invariants import check_invariants
-from orchestrator.scheduler.plans import make_plan
-from orchestrator.scheduler.scheduler import Scheduler
-from orchestrator.scheduler.state import Request, Result, Session
+from orchestrator.config.graph import StageRuntime
+from orchestrator.scheduler.interface import SessionHandle
 from orchestrator.wire import messages as m
+from support.scheduler import SMALL, Bench, attempts_of
 
-SMALL = m.Payload(b"x")
 
-
-class Rig:
-    """A pipeline whose last stage has the worker under test, and a clock."""
+class Rig(Bench):
+    """A pipeline whose last stage has the worker under test."""
 
     def __init__(
         self, *, timeout_s=None, retries=1, stepped=False, batch=1, streamed=False, **limits
@@ -26,66 +21,47 @@ class Rig:
         stages = (
             [{}, last | {"engine_input_source": (0,), "async_chunk": True}] if streamed else [last]
         )
-        specs = [
-            StageSpec(stage_id=at, name=f"s{at}", stage_type=CodeRef(text="c", name="c"), **keys)
-            for at, keys in enumerate(stages)
-        ]
-        self.scheduler = Scheduler(Pipeline(name="rig", stages=tuple(specs)), [0] * stepped, None)
-        self.board, self.now = self.scheduler.board, 0.0
-        self.source = self.scheduler.add_worker(0, 1) if streamed else None
-        self.worker = self.scheduler.add_worker(int(streamed), batch, **limits)
-        self.plan = make_plan(self.board, [int(streamed)], False)
-
-    def turn(self):
-        self.scheduler.expire(self.now)
-        self.scheduler.pump()
-        check_invariants(self.board)
+        super().__init__(*stages, stepped=[0] * stepped, workers=False)
+        self.source = self.add_worker(0) if streamed else None
+        self.worker = self.add_worker(int(streamed), batch, **limits)
 
     def wait(self, seconds):
         """As the loop does, wake only when the scheduler has asked for it."""
-        end = self.now + seconds
+        end = self.state.now + seconds
         for _ in range(10):
             if (due := self.scheduler.next_deadline()) > end:
-                self.now = end
+                self.scheduler.set_time(end)
                 return
-            self.now = max(self.now, due)
-            self.turn()
+            self.scheduler.set_time(max(self.state.now, due))
+            self.settle()
         raise AssertionError("the loop would spin")
 
     def submit(self, *names):
         for name in names:
-            params = (None,) * len(self.board.nodes)
-            request = Request(name, 0, Result(SMALL, 1), self.plan, params, None, self.now)
-            self.scheduler.submit(request, self.now)
-        self.turn()
+            self.post(name)
+        self.settle()
 
     def abort(self, name):
-        self.scheduler.abort_ids([name], self.now)
-        self.turn()
+        self.scheduler.abort_id(name)
+        self.settle()
 
     def attempt_ids(self, *names):
-        held = {task.request.id: attempt_id for attempt_id, task in self.worker.held.items()}
-        for batch in self.worker.batches:
-            held |= {each.id: batch.attempt_id + at for at, each in enumerate(batch.requests)}
-        return tuple(held[name] for name in names)
+        return tuple(attempts_of(self.worker)[name] for name in names)
 
     def say(self, *messages, **fields):
-        self.scheduler.report(self.worker, m.Report(0, list(messages), **fields), self.now)
-        self.turn()
+        self.report(self.worker, *messages, **fields)
+        self.settle()
 
     def replaced_after(self, seconds):
         """Whether it lasts for just that long."""
         self.wait(seconds - 0.25)
-        early = bool(self.board.hung)
+        early = bool(self.replaced)
         self.wait(0.25)
-        return not early and self.board.hung == [self.worker]
+        return not early and self.replaced == [self.worker]
 
     def survives(self):
         self.wait(1e6)
-        return not self.board.hung
-
-    def errors(self):
-        return {each.request.id: each.error.code for each in self.board.events if each.error}
+        return not self.replaced
 
 
 @pytest.mark.parametrize(("load_s", "limit"), [(2, 30), (100, 100)])
@@ -100,7 +76,7 @@ def test_an_aborted_request_may_block_others_for_30_s_or_the_load_time(kind, sil
     rig.abort("hangs")
     rig.submit("waits")
     assert rig.replaced_after(limit)
-    assert rig.errors() == {"hangs": "aborted"} and rig.board.nodes[0].queued == 1
+    assert rig.errors() == {"hangs": "aborted"} and rig.state.stages[0].queued == 1
 
 
 def test_a_stuck_worker_is_left_until_something_waits_for_it():
@@ -110,7 +86,7 @@ def test_a_stuck_worker_is_left_until_something_waits_for_it():
     assert rig.survives() and rig.worker.stuck
     rig.submit("waits")
     rig.wait(0)
-    assert rig.board.hung == [rig.worker]
+    assert rig.replaced == [rig.worker]
 
 
 def test_a_stuck_worker_that_returns_serves_again():
@@ -157,16 +133,18 @@ def test_a_silent_worker_that_may_be_in_an_aborted_request_is_replaced(kind, han
     rig.submit("a", "b", "c")
     rig.abort(hangs)
     assert rig.replaced_after(30) and rig.errors() == {hangs: "aborted"}
-    rig.worker, rig.board.hung = rig.scheduler.add_worker(0, 4), []
+    rig.worker, rig.replaced = rig.add_worker(0, 4), []
     rig.submit("impatient")
     rig.abort("impatient")
-    assert rig.worker.holds == 1 and rig.survives(), "the others run alone, for as long as it takes"
+    assert rig.worker.task_count == 1 and rig.survives(), (
+        "the others run alone, for as long as it takes"
+    )
 
 
 def test_a_session_is_not_lost_on_the_chance_that_a_silent_worker_is_in_an_aborted_request():
     rig = Rig()
     rig.worker.credit = 2
-    sessions.request_slots(rig.board, Session(None))
+    rig.scheduler.open_session(SessionHandle(None))
     rig.submit("slow", "aborted")
     rig.abort("aborted")
     assert rig.survives()
@@ -177,7 +155,7 @@ def test_a_reload_hurries_a_worker_only_if_its_other_requests_can_run_again(retr
     rig = Rig(retries=retries, batch=2)
     rig.submit("aborted", "wanted")
     rig.say(running=rig.attempt_ids("aborted"))
-    rig.worker.closed = rig.worker.restarting = True
+    rig.scheduler.drain_for_restart(rig.worker.worker_id)
     rig.abort("aborted")
     assert rig.replaced_after(limit)
 
@@ -195,12 +173,12 @@ def test_a_worker_that_is_heard_from_is_not_silent():
 
 def test_timeout_s_does_not_cut_a_call_short_of_its_own_timeout():
     rig = Rig(timeout_s=5)
-    rig.worker.calls[1] = "timed"
+    rig.worker.rpcs[1] = "timed"
     rig.say(running=m.RunningHook("save", call=1), call=1)
     assert rig.survives()
-    rig.worker.calls[1] = "abandoned"
+    rig.worker.rpcs[1] = "abandoned"
     rig.wait(0)
-    assert rig.board.hung == [rig.worker]
+    assert rig.replaced == [rig.worker]
 
 
 def test_progress_does_not_excuse_staying_in_an_aborted_request():
@@ -218,20 +196,20 @@ def test_new_work_goes_to_another_replica_and_so_does_not_wait():
     rig = Rig(batch=4, stepped=True)
     rig.submit("hangs")
     rig.abort("hangs")
-    other = rig.scheduler.add_worker(0, 4)
+    other = rig.add_worker(0, 4)
     rig.wait(2)
     rig.submit("a", "b", "c")
-    sessions.request_slots(rig.board, Session(None))
-    rig.turn()
-    assert (other.holds, len(other.sessions)) == (3, 1) and rig.survives()
+    rig.scheduler.open_session(SessionHandle(None))
+    rig.settle()
+    assert (other.task_count, len(other.sessions)) == (3, 1) and rig.survives()
 
 
 def test_a_request_that_waits_at_the_source_of_a_stream_waits_for_its_reader():
     rig = Rig(streamed=True)
     rig.submit("hangs")
-    [attempt_id] = rig.source.held
+    [attempt_id] = attempts_of(rig.source).values()
     rig.abort("hangs")
-    rig.scheduler.report(rig.source, m.Report(0, [m.Cancelled(attempt_id)]), rig.now)
+    rig.report(rig.source, m.Cancelled(attempt_id))
     rig.wait(2)
     rig.submit("waits")
     assert rig.replaced_after(28)
@@ -242,8 +220,8 @@ def test_a_session_that_waits_for_a_slot_frees_a_stuck_worker():
     rig.submit("hangs")
     rig.abort("hangs")
     rig.wait(2)
-    sessions.request_slots(rig.board, Session(None))
-    rig.turn()
+    rig.scheduler.open_session(SessionHandle(None))
+    rig.settle()
     assert rig.replaced_after(28)
 
 
@@ -263,7 +241,7 @@ def test_a_session_that_waits_for_a_slot_frees_a_stuck_worker():
 def test_the_limit_of_each_kind_of_hook(timeout_s, name, state, limit):
     rig = Rig(timeout_s=timeout_s, load_s=8, hook_s=300)
     if state:
-        rig.worker.calls[1] = state
+        rig.worker.rpcs[1] = state
     rig.say(running=m.RunningHook(name, call=1 if state else 0), call=1)
     rig.submit("waits")
     assert rig.survives() if limit == inf else rig.replaced_after(limit)
@@ -283,9 +261,9 @@ def test_a_batch_whose_probe_hangs_is_not_sent_as_a_batch_again():
     rig.submit("a", "b")
     rig.say(running=m.RunningHook("probe_device"))
     assert rig.replaced_after(30)
-    successor = rig.scheduler.add_worker(0, 2)
-    rig.turn()
-    assert successor.holds == 1
+    successor = rig.add_worker(0, 2)
+    rig.settle()
+    assert successor.task_count == 1
 
 
 @pytest.mark.parametrize("end", ["timeout", "death", "silent death"])
@@ -297,6 +275,6 @@ def test_the_time_that_is_lost_with_a_worker_is_counted(end):
         rig.say(running=rig.attempt_ids("lost"))
     rig.wait(8)
     if end != "timeout":
-        rig.scheduler.worker_died(rig.worker, "died", rig.now)
-    [node], [(_, compute, *_)] = rig.board.nodes, rig.board.usage
-    assert (node.busy_s, node.failed_s, compute) == (8, 8, 8)
+        rig.kill(rig.worker)
+    [stage], [stats] = rig.state.stages, rig.stats
+    assert (stage.busy_s, stage.failed_s, *stats.compute) == (8, 8, 8)

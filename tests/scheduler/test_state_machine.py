@@ -1,4 +1,8 @@
-"""The scheduler on random graphs with tiny limits, through deaths, hangs, aborts and timeouts."""
+"""The scheduler on random graphs with tiny limits, through deaths, hangs, aborts and timeouts.
+
+In CI the examples are always the same ones, so that it has no flakes. Elsewhere each run draws new
+ones; a failure prints its `--hypothesis-seed`. OMNI_RUN_EXAMPLES sets how many there are.
+"""
 
 import gc
 import os
@@ -15,11 +19,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
-from orchestrator.scheduler import admission, batching, dispatch, hangs, sessions, streams
-from orchestrator.scheduler.invariants import check_invariants
-from orchestrator.scheduler.plans import make_plan
+from orchestrator.scheduler import actions, credits, dispatch, hangs, streams
+from orchestrator.scheduler.interface import (
+    EncodedValue,
+    SessionHandle,
+    StreamSubmission,
+    WorkerLimits,
+)
 from orchestrator.scheduler.scheduler import Scheduler
-from orchestrator.scheduler.state import RUNNING, Request, Result, Session, TrackedRequest
+from orchestrator.scheduler.state import RUNNING
 from orchestrator.wire import messages as m
 from support.simulated_worker import BIG, Behaviour, SimulatedWorker, payload, pieces, text_of
 
@@ -114,7 +122,7 @@ class Lease:
 
 @dataclass
 class Caller:
-    request: Request
+    request: StreamSubmission
     expected: dict
     reads: bool
     unsent: list | None
@@ -135,8 +143,9 @@ class Simulation(RuleBasedStateMachine):
         stepped = [position for position, each in enumerate(self.behaviours) if each.stepped]
         self.leases, self.offsets = weakref.WeakSet(), count()
         self.scheduler = Scheduler(self.pipeline, stepped, self.lend)
-        self.board = self.scheduler.board
+        self.state, self.worker_ids = self.scheduler._state, count(1)
         self.now = 1.0
+        self.scheduler.set_time(self.now)
         self.callers, self.workers, self.down = {}, {}, []
         self.sessions, self.open_sessions = [], []
         self.runs = Counter()
@@ -172,17 +181,24 @@ class Simulation(RuleBasedStateMachine):
     ):
         finals = [i for i, spec in enumerate(self.pipeline.stages) if spec.final_output]
         finals = finals if only is None else [finals[only % len(finals)]]
-        plan = make_plan(self.board, finals, streamed)
         params = (None,) * len(self.behaviours)
         if bounded:
             self.excuses.add("overloaded")
         for _ in range(3 * many if self.lines else many):
             number = len(self.callers)
-            prompt = Result(payload(str(number)), BIG, (self.lend(BIG),))
+            prompt = EncodedValue(payload(str(number)), BIG, (self.lend(BIG),))
             if (number % 8 == 7) != self.lines:
-                prompt = Result(prompt.value, len(str(number)))
-            request = TrackedRequest(
-                f"r{number}", number, prompt, plan, params, None, self.now, priority
+                prompt = EncodedValue(prompt.value, len(str(number)))
+            request = StreamSubmission(
+                f"r{number}",
+                number,
+                prompt,
+                tuple(finals),
+                params,
+                None,
+                self.now,
+                priority,
+                streamed=streamed,
             )
             request.timeout, request.wants_chunks, request.bounded = timeout, wants_chunks, bounded
             if session is not None and self.open_sessions:
@@ -190,32 +206,32 @@ class Simulation(RuleBasedStateMachine):
             expected = expected_outputs(self.pipeline, self.behaviours, number, finals, streamed)
             unsent = [*PROMPT_CHUNKS, None] if streamed else None
             self.callers[request] = Caller(request, expected, reads, unsent)
-            self.scheduler.submit(request, self.now)
+            self.scheduler.submit(request)
         self.settle()
 
     @rule(pick=picks)
     def abort(self, pick):
-        if self.board.requests:
+        if self.state.requests:
             self.excuses.add("aborted")
-            self.scheduler.abort_ids([choose(self.board.requests, pick)], self.now)
+            self.scheduler.abort_id(choose(self.state.requests, pick))
             self.settle()
 
     @rule()
     def ask_for_a_session(self):
-        self.sessions.append(Session(None))
-        sessions.request_slots(self.board, self.sessions[-1])
+        self.sessions.append(SessionHandle(None))
+        self.scheduler.open_session(self.sessions[-1])
         self.settle()
 
-    @rule(pick=picks, action=st.sampled_from([sessions.close, sessions.reset, sessions.interrupt]))
+    @rule(pick=picks, action=st.sampled_from(["close", "reset", "interrupt"]))
     def end_a_turn(self, pick, action):
         if self.sessions:
             self.excuses |= {"aborted", "session_lost"}
-            action(self.board, choose(self.sessions, pick))
+            getattr(self.scheduler, f"{action}_session")(choose(self.sessions, pick))
             self.settle()
 
-    @rule(holding=st.booleans())
-    def hold(self, holding):
-        admission.hold(self.board, holding)
+    @rule(paused=st.booleans())
+    def pause(self, paused):
+        self.scheduler.set_paused(paused)
         self.settle()
 
     @rule(pick=picks)
@@ -227,15 +243,15 @@ class Simulation(RuleBasedStateMachine):
         if caller.ending is not None:
             return False
         if caller.unread and caller.reads:
-            self.scheduler.read(caller.request, caller.unread, self.now)
+            self.scheduler.on_chunks_read(caller.request, caller.unread)
             caller.unread = 0
         elif caller.unsent and caller.window is not None and caller.sent - caller.window < m.WINDOW:
             text, chunk = caller.unsent.pop(0), None
             if text is not None:
                 lease = self.lend(BIG)
-                chunk = Result(payload(text, (lease.offset, BIG)), BIG, (lease,))
+                chunk = EncodedValue(payload(text, (lease.offset, BIG)), BIG, (lease,))
                 caller.sent += m.chunk_units(BIG)
-            self.scheduler.prompt_chunk(caller.request, chunk, self.now)
+            self.scheduler.on_prompt_chunk(caller.request, chunk)
         else:
             return False
         self.settle()
@@ -291,20 +307,21 @@ class Simulation(RuleBasedStateMachine):
     def hear(self, worker, busy=1e-6, running=()):
         simulated = self.workers[worker]
         said, simulated.said = simulated.said, []
-        self.scheduler.report(worker, m.Report(0, said, busy, running), self.now)
+        self.scheduler.on_report(m.Report(worker.worker_id, said, busy, running))
         self.settle()
 
     @rule(pick=picks)
     def kill(self, pick):
         if self.workers:
             self.excuses |= {"worker_died", "session_lost"}
-            self.scheduler.worker_died(worker := choose(self.workers, pick), "died", self.now)
+            worker = choose(self.workers, pick)
+            self.scheduler.on_worker_died(worker.worker_id, "died")
             self.bury(worker)
             self.settle()
 
     @rule(pick=picks, how_many=st.integers(1, 2))
     def hang(self, pick, how_many):
-        timed = [w for w, s in self.workers.items() if w.node.spec.runtime.timeout_s and s.tasks]
+        timed = [w for w, s in self.workers.items() if w.stage.spec.runtime.timeout_s and s.tasks]
         if timed:
             self.excuses |= {"timeout", "worker_died", "session_lost"}
             worker = choose(timed, pick)
@@ -319,29 +336,28 @@ class Simulation(RuleBasedStateMachine):
         for simulated in self.workers.values():
             while simulated.inbox:
                 simulated.step()
-        untimed = [worker for worker in self.workers if not worker.node.spec.runtime.timeout_s]
+        untimed = [worker for worker in self.workers if not worker.stage.spec.runtime.timeout_s]
         if not (busy := [worker for worker in untimed if self.workers[worker].tasks]):
             return
         worker = choose(busy, pick)
         attempt_id = next(iter(self.workers[worker].tasks))
-        silent = silent and worker.holds == 1  # Otherwise nobody can know which it is in.
+        silent = silent and worker.task_count == 1  # Otherwise nobody can know which it is in.
         self.hear(worker, running=() if silent else (attempt_id,))
-        batching.dissolve(self.board, worker.batches)
-        task = worker.held.get(attempt_id)
+        task = worker.task(attempt_id)
         if worker not in self.workers or task is None or task.request.prompt is None:
             return
         if aborted:
             self.excuses.add("aborted")
-            self.scheduler.abort_ids([task.request.id], self.now)
+            self.scheduler.abort_id(task.request.submission.id)
             self.settle()
         self.pass_time(hangs.ABANDONED_S - 1)
         assert worker in self.workers or not aborted
         self.pass_time(1)
         if not aborted:
-            assert worker in self.workers or task.state != RUNNING, "killed at wanted work"
+            assert worker in self.workers or task.status != RUNNING, "killed at wanted work"
         elif worker in self.workers:
-            wanted = [each for each in worker.held.values() if each.state == RUNNING]
-            assert worker.stuck and not wanted and not worker.node.queued, "others wait for ever"
+            wanted = [each for each in worker.tasks if each.status == RUNNING]
+            assert worker.stuck and not wanted and not worker.stage.queued, "others wait for ever"
 
     def replace(self, worker):
         if worker.deadline > self.now:
@@ -353,27 +369,30 @@ class Simulation(RuleBasedStateMachine):
 
     def bury(self, worker):
         del self.workers[worker]
-        self.down.append(self.board.nodes.index(worker.node))
+        self.down.append(worker.stage.position)
 
     @rule(pick=picks)
     def restart(self, pick):
         if self.down:
             position = self.down.pop(pick % len(self.down))
             behaviour = self.behaviours[position]
-            worker = self.scheduler.add_worker(position, behaviour.batch)
+            worker_id = next(self.worker_ids)
+            worker = self.scheduler.add_worker(position, worker_id, WorkerLimits(behaviour.batch))
+            self.scheduler.set_accepting(worker_id, True)
             self.workers[worker] = SimulatedWorker(f"s{position}", behaviour, self.record)
             self.settle()
 
     @rule(pick=picks)
     def give_up(self, pick):
-        if self.down and not self.board.nodes[position := choose(self.down, pick)].workers:
+        if self.down and not self.state.stages[position := choose(self.down, pick)].workers:
             self.down = [each for each in self.down if each != position]
-            self.scheduler.give_up(position, "given up", self.now)
+            self.scheduler.mark_unavailable(position, "given up")
             self.settle()
 
     @rule(seconds=st.sampled_from([1.0, 15.0]))
     def pass_time(self, seconds):
         self.now += seconds
+        self.scheduler.set_time(self.now)
         if self.now > 20:
             self.excuses.add("timeout")
         self.settle()
@@ -381,34 +400,34 @@ class Simulation(RuleBasedStateMachine):
     # The loop's part, and the checks.
 
     def settle(self):
-        self.scheduler.expire(self.now)
-        while self.board.hung:
-            self.replace(self.board.hung.pop())
-        self.scheduler.pump()
-        for worker in self.board.dirty:
-            if worker in self.workers:
-                self.workers[worker].inbox += worker.inbox
-                self.workers[worker].control += worker.control
-            for message in worker.control:
-                if isinstance(message, m.Cancel):
-                    self.cancelled_at[message.attempt_id] = self.now
-            worker.inbox, worker.control = [], []
-        self.board.dirty.clear()
-        while self.board.news:
-            session, kind = self.board.news.pop(0)
-            self.open_sessions += [session] * (kind == "open")
-        self.board.usage.clear()
-        SEEN["in company"] += sum(len(some) for _, some in self.board.legs if len(some) > 1)
-        self.board.legs.clear()
-        while self.board.events:
-            self.observe(self.board.events.pop(0))
-        check_invariants(self.board)
+        for action in self.scheduler.expire() + self.scheduler.dispatch():
+            self.perform(action)
+        self.scheduler.check_invariants()
+
+    def perform(self, action):
+        match action:
+            case actions.ReplaceWorker(worker):
+                self.replace(worker)
+            case actions.SendToWorker(worker_id, inbox, control):
+                simulated = self.workers[self.state.workers[worker_id]]
+                simulated.inbox += inbox
+                simulated.control += control
+                for message in control:
+                    if isinstance(message, m.Cancel):
+                        self.cancelled_at[message.attempt_id] = self.now
+            case actions.NotifySession(session, "open"):
+                self.open_sessions.append(session)
+            case actions.RecordStats(stats):
+                SEEN["batched"] += sum(len(s.compute) for s in stats if len(s.compute) > 1)
+            case actions.DeliverEvents(events):
+                for event in events:
+                    self.observe(event)
 
     def observe(self, event):
         caller = self.callers[event.request]
         assert caller.ending is None, "an event after the last"
         if event.kind == "window":
-            caller.window = event.numbers[0]
+            caller.window = event.done
         elif event.kind == "chunk":
             assert event.request.wants_chunks and event.position not in caller.outputs
             heard = caller.chunks.get(event.position, "") + text_of(event.result.value)
@@ -447,23 +466,24 @@ class Simulation(RuleBasedStateMachine):
             moved = moved or self.down
 
     def teardown(self):
-        if not hasattr(self, "board"):
+        if not hasattr(self, "state"):
             return
-        self.hold(False)
+        self.pause(False)
         self.drain()
         deaf = [c.request for c in self.callers.values() if c.request.wants_chunks and not c.reads]
         for caller in self.callers.values():
-            turn = caller.request.session.requests if caller.request.session else [caller.request]
+            session = self.state.sessions.get(caller.request.session)
+            turn = [each.submission for each in session.requests] if session else [caller.request]
             waits_for_itself = next(iter(turn), None) in deaf
             assert caller.ending or waits_for_itself, f"{caller.request.id} is held up"
             caller.reads = True
         self.drain()
         assert all(caller.ending for caller in self.callers.values()), "deadlock"
         for session in self.sessions:
-            sessions.close(self.board, session)
-        assert not self.board.requests and not self.board.lobby
+            self.scheduler.close_session(session)
+        assert not self.state.requests and not self.state.waiting_sessions
         assert not any(worker.sessions for worker in self.workers), "a session's slot leaked"
-        assert not any(w.holds or w.pinned or w.load or w.open for w in self.workers)
+        assert not any(w.task_count or w.pinned or w.load or w.open_streams for w in self.workers)
         assert not self.leases, "shared memory leaked"
 
 
@@ -485,14 +505,14 @@ def choose(things, pick):
 def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(machine, monkeypatch):
     ENDINGS.clear()
     SEEN.clear()
-    monkeypatch.setattr(dispatch, "AHEAD_VISITS", 4 if machine.lines else 2)
+    monkeypatch.setattr(credits, "AHEAD_TASKS", 4 if machine.lines else 2)
     monkeypatch.setattr(dispatch, "BACKLOG_BYTES", 2 * BIG)
     monkeypatch.setattr(streams, "CALLER_BUFFER", m.WINDOW)
     examples = int(os.environ.get("OMNI_RUN_EXAMPLES", 150))
     options = settings(
         max_examples=examples,
         stateful_step_count=30,
-        derandomize=True,
+        derandomize=bool(os.environ.get("CI")),
         deadline=None,
         database=None,
         phases=[Phase.generate],  # Shrinking these takes minutes.
@@ -507,4 +527,4 @@ def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(machine, monkeyp
     assert set(ENDINGS) == {"ok", *codes}
     assert ENDINGS["ok"] > examples, "too few requests got through for the run to mean much"
     assert SEEN["replaced by default"] > examples / 5, "too few stayed in an aborted request"
-    assert SEEN["in company"] > examples or not machine.lines, "too few travelled in convoys"
+    assert SEEN["batched"] > examples or not machine.lines, "too few were batched"

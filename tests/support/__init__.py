@@ -7,7 +7,6 @@ import psutil
 import pytest
 
 from orchestrator.connectors.pool import portable
-from orchestrator.scheduler.invariants import check_invariants
 
 ROOT = Path(__file__).parents[2]
 STAGE_FOLDER = Path(__file__).with_name("stages")
@@ -77,7 +76,7 @@ def assert_sound(omni):
     def check():
         try:
             if engine.ended is None:
-                check_invariants(engine.scheduler.board)
+                engine.scheduler.check_invariants()
         except AssertionError as error:
             return error
 

@@ -111,7 +111,7 @@ class Impostor(ExitStack):
         self.say(application)
         if type(launch := self.hear(c.Launch, c.Dismiss)) is c.Dismiss:
             return False
-        self.epoch = launch.epoch
+        self.worker_id = launch.worker_id
         self.inbox, self.control, self.reports = (
             self._connect(kind + launch.token)
             for kind in (curve.INBOX, curve.CONTROL, curve.REPORTS)
@@ -125,7 +125,7 @@ class Impostor(ExitStack):
         return [bytes(each) for each in carried.frames(encode(report))]
 
     def report(self, *messages):
-        for frame in self.frames(m.Report(self.epoch, list(messages))):
+        for frame in self.frames(m.Report(self.worker_id, list(messages))):
             self.reports.send(frame)
 
     def until(self, kind):
@@ -151,7 +151,7 @@ class Impostor(ExitStack):
         self.reports.send(bytes(FRAGMENT + 1))
         while type(self.hear(c.Kill, c.Dismiss)) is c.Kill:
             self.say(c.Leave())
-            self.say(c.Ended(self.epoch, "was a fraud"))
+            self.say(c.Ended(self.worker_id, "was a fraud"))
 
 
 def application(pipeline, position, arena=m.NO_ARENA):

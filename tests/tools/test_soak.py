@@ -9,7 +9,7 @@ import numpy
 import pytest
 
 from orchestrator import OmniRequestOutput, RequestFailed
-from orchestrator.scheduler.state import Request
+from orchestrator.scheduler.interface import RequestEvent, Submission
 from support import ROOT
 from tools.benchmarks.soak.cases import JOIN, SHOUT, Case, draw, judge
 from tools.benchmarks.soak.trial import soak
@@ -86,8 +86,8 @@ def test_finds_a_request_that_hangs():
 
 
 def output(stage, value=None, delta=None, error=None, request_id="7"):
-    request = Request(request_id, 0, None, None, (), None, 0.0)
-    made = OmniRequestOutput(request, [SimpleNamespace(stage_id=stage)], 0, None, value, {}, 0.0)
+    event = RequestEvent(Submission(request_id, 0, None, (), (), None, 0.0), "output", 0.0)
+    made = OmniRequestOutput(event, [SimpleNamespace(stage_id=stage)], 0, None, value, {})
     made.delta, made.finished = delta, delta is None
     made.error = error and RequestFailed(error, "a message", stage)
     return made

@@ -91,18 +91,12 @@ def _start(side: str) -> Iterator[Program]:
 def _take_out_metrics() -> None:
     from orchestrator.metrics.recorder import Recorder
     from orchestrator.metrics.sampler import Sampler
-    from orchestrator.scheduler import batching
-    from orchestrator.scheduler.scheduler import Scheduler
-    from orchestrator.scheduler.state import BatchStats
+    from orchestrator.scheduler import batching, reports
 
-    class NoStats(BatchStats):
-        def usage_of(self, order: int) -> list[Any]:
-            return []
-
-    nothing = NoStats(None, 0, 0, 0, 0.0, 0.0, [], [], [], [])
-    assert "_account" in vars(batching)
-    vars(batching)["_account"] = lambda *_: nothing
-    for owner, name in ((Scheduler, "_account"), (Recorder, "take"), (Sampler, "refresh")):
+    assert "_record" in vars(batching)
+    vars(batching)["_record"] = lambda *_: []
+    parts = [(reports, "_record"), (Recorder, "add_stats"), (Recorder, "add_events")]
+    for owner, name in (*parts, (Sampler, "refresh")):
         assert name in vars(owner)
         setattr(owner, name, "".format)
 

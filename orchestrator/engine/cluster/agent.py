@@ -114,7 +114,7 @@ class _Stint:
         self._refusals = self._beats = 0
         self._arena = m.NO_ARENA
         self._worker: WorkerProcess | None = None
-        self._epoch = 0
+        self._worker_id = 0
         self._ended = deque[c.Ended]()
 
     def run(self) -> c.Dismiss:
@@ -169,7 +169,7 @@ class _Stint:
             log.info("%s: joined the master at %s:%d", agent.spec.label, agent.address, agent.port)
         elif isinstance(message, c.Launch):
             self._launch(message)
-        elif isinstance(message, c.Kill) and self._worker and message.epoch == self._epoch:
+        elif isinstance(message, c.Kill) and self._worker and message.worker_id == self._worker_id:
             self._worker.kill()
         return message if isinstance(message, c.Dismiss) else None
 
@@ -188,10 +188,10 @@ class _Stint:
 
     def _launch(self, launch: c.Launch) -> None:
         agent = self._agent
-        self._epoch = epoch = launch.epoch
+        self._worker_id = worker_id = launch.worker_id
 
         def on_exit(cause: str) -> None:
-            self._ended.append(c.Ended(epoch, cause))
+            self._ended.append(c.Ended(worker_id, cause))
             agent.waker.wake()
 
         keys, token = agent.keys.for_client(), launch.token.hex()
@@ -199,7 +199,13 @@ class _Stint:
         descriptors.make_room(1 + len(agent.place.followers))
         try:
             self._worker = WorkerProcess(
-                self._process_group, agent.spec, agent.place, epoch, link, self._arena.fd, on_exit
+                self._process_group,
+                agent.spec,
+                agent.place,
+                worker_id,
+                link,
+                self._arena.fd,
+                on_exit,
             )
         except OSError as error:
             on_exit(f"could not be started: {error}{descriptors.advice(error)}")

@@ -11,7 +11,6 @@ from orchestrator.engine.cluster.master import ClusterMaster
 from orchestrator.engine.cluster.validation import vet
 from orchestrator.engine.setup import Setup
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
-from orchestrator.scheduler.dispatch import adopt
 from orchestrator.transport import curve
 from orchestrator.transport.poller import Poller
 from orchestrator.transport.tcp_port import TcpPort
@@ -82,6 +81,6 @@ def _checked_report(
     report, lease = complete
     if worker is not None:
         if lease is not None:
-            adopt(worker, report, [lease])
+            worker.adopt(report, [lease])
         vet(report, worker, channel.shares_memory)
     return report

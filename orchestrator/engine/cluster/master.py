@@ -167,8 +167,8 @@ class RemoteHost:
     def on_message(self, message: c.ToMaster) -> None:
         if isinstance(message, c.Beat) and message.memory is not None:
             self.replica.memory = message.memory
-        elif isinstance(message, c.Ended) and message.epoch in self._on_exit:
-            self._on_exit.pop(message.epoch)(message.cause)
+        elif isinstance(message, c.Ended) and message.worker_id in self._on_exit:
+            self._on_exit.pop(message.worker_id)(message.cause)
         elif isinstance(message, c.Leave):
             self.replica.departing = self._master.replica_set.unsettled = True
 
@@ -193,8 +193,8 @@ class RemoteHost:
         self.lose("sent what the master could not read")
 
     def _kill(self) -> None:
-        for epoch in self._on_exit:
-            self._say(c.Kill(epoch))
+        for worker_id in self._on_exit:
+            self._say(c.Kill(worker_id))
             # Its slots are about to be lent to others, and its agent may be frozen.
             if self._join.arena.views and (pid := self.replica.pid):
                 sharing.kill_worker(pid, self._token)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from orchestrator.scheduler.state import Worker
+from orchestrator.scheduler.interface import (
+    WorkerView,
+)
 from orchestrator.transport.fragments import MalformedMessage, payload_buffers
 from orchestrator.wire import messages as m
 
@@ -12,10 +14,10 @@ _LONGEST_S = 1e12
 _MOST = 2**53
 
 
-def vet(report: m.Report, worker: Worker, shares_memory: bool) -> None:
+def vet(report: m.Report, worker: WorkerView, shares_memory: bool) -> None:
     _require(0 <= report.busy < _LONGEST_S, "a time is out of range")
     answers = Counter(each.number for each in report.messages if isinstance(each, m.RpcReply))
-    _require(answers <= Counter(list(worker.calls)), "a call was answered that was not made")
+    _require(answers <= Counter(list(worker.rpcs)), "a call was answered that was not made")
     for failure in report.running.failures if isinstance(report.running, m.RunningHook) else ():
         _vet_usage(failure.usage or m.Usage())
     released = Counter[int]()
@@ -38,22 +40,21 @@ def vet(report: m.Report, worker: Worker, shares_memory: bool) -> None:
                 _vet_span(buffer, worker, released[buffer.slot])
 
 
-def _vet_mode(message: m.Parts | m.Skipped, worker: Worker) -> None:
-    if (task := worker.held.get(message.attempt_id)) is None:
-        _require(isinstance(message, m.Skipped) or not worker.batches, "parts came unasked")
+def _vet_mode(message: m.Parts | m.Skipped, worker: WorkerView) -> None:
+    if (mode := worker.mode_of(message.attempt_id)) is None:
         return
     if isinstance(message, m.Skipped):
-        _require(task.mode in (m.WHOLE, m.SPLIT, m.EXPAND), "what can't be skipped was")
-    elif task.mode == m.EXPAND:
+        _require(mode in (m.WHOLE, m.SPLIT, m.EXPAND), "what can't be skipped was")
+    elif mode == m.EXPAND:
         _require(len(message.names) == len(message.parts), "a companion has no name")
     else:
-        _require(task.mode == m.SPLIT, "parts came that were not asked for")
+        _require(mode == m.SPLIT, "parts came that were not asked for")
 
 
-def _vet_span(span: m.Span, worker: Worker, released: int) -> None:
+def _vet_span(span: m.Span, worker: WorkerView, released: int) -> None:
     _require(0 <= span.length < _MOST, "a buffer's length is out of range")
     if span.store is not None:
-        _require(worker.node.spec.connector.kind == "own", "a buffer is in no connector of its own")
+        _require(worker.spec.connector.kind == "own", "a buffer is in no connector of its own")
         return
     leases = worker.pinned.get(span.slot, [])
     _require(len(leases) > released, "a buffer is in a slot that is not held")

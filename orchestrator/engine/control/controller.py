@@ -22,9 +22,10 @@ from orchestrator.engine.workers.loader import Loader
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.engine.workers.supervisor import Supervisor
 from orchestrator.errors import OmniError, RpcError
-from orchestrator.scheduler import admission
+from orchestrator.scheduler.interface import (
+    RpcState,
+)
 from orchestrator.scheduler.scheduler import Scheduler
-from orchestrator.scheduler.state import CallState
 
 T = TypeVar("T")
 
@@ -34,12 +35,12 @@ class Controller:
         self, replica_set: ReplicaSet, scheduler: Scheduler, loader: Loader, supervisor: Supervisor
     ) -> None:
         self.calls = Calls(scheduler)
-        nodes = scheduler.board.nodes
+        nodes = self._stages = replica_set.pipeline.stages
         self.replay_log = ReplayLog(
-            {n.position for n in nodes if loader.traits[n.spec.stage_id].sleeps}
+            {at for at, n in enumerate(nodes) if loader.traits[n.stage_id].sleeps}
         )
         self.reloader = Reloader(
-            replica_set, scheduler.board, loader, supervisor, self.calls, self.replay_log
+            replica_set, scheduler, loader, supervisor, self.calls, self.replay_log
         )
         supervisor.describe_drift = self.replay_log.describe_drift
         loader.on_written = self._note_written
@@ -47,7 +48,6 @@ class Controller:
         self.paused = False
         self._replica_set = replica_set
         self._scheduler = scheduler
-        self._board = scheduler.board
         self._loader = loader
         self._supervisor = supervisor
         self._turns = deque[object]()
@@ -59,7 +59,7 @@ class Controller:
         fresh = self._supervisor.fresh
         while fresh:
             self.calls.operations[self._prime(fresh.pop())] = None
-        return self.calls.advance(now) if self.calls.operations or self._board.answers else inf
+        return self.calls.advance(now) if self.calls.operations else inf
 
     def in_turn(self, operation: Operation[T], deadline: float = inf) -> Operation[T]:
         """Changes of state happen one at a time, in the order asked."""
@@ -82,7 +82,7 @@ class Controller:
         """Nobody can tell what such a stage would have made of a call, or whether it needs it."""
         for position in positions:
             if all(each.gone for each in self._replica_set.of(position)):
-                label = self._board.nodes[position].spec.label
+                label = self._stages[position].label
                 raise RpcError(f"{what} was not called: {label} has no worker")
 
     def call(
@@ -106,7 +106,7 @@ class Controller:
                     self.replay_log.note_unsaved(what, each.replica.position)
             raise error
         if not (answers := {each.replica.position: each for each in outcomes if each.values}):
-            labels = (self._board.nodes[position].spec.label for position in entry.positions)
+            labels = (self._stages[position].label for position in entry.positions)
             raise RpcError(f"there is no method {what} on {' or '.join(labels)}")
         for outcome in answers.values():
             self.replay_log.record(what, entry, replay, outcome)
@@ -131,7 +131,7 @@ class Controller:
             saved = any(map(is_saved, outcomes)) and not any(each.error for each in outcomes)
             return answered and not (saved and follows_another())
 
-        state: CallState = "wanted" if deadline == inf else "timed"
+        state: RpcState = "wanted" if deadline == inf else "timed"
         broadcast = Broadcast(self.calls, entry.procedure, state, is_saved, retries=0)
         if (yield from self.calls.until(is_over, deadline)):
             return broadcast.outcomes, failure(what, broadcast.outcomes)
@@ -196,12 +196,14 @@ class Controller:
 
         def busy() -> list[Replica]:
             return [
-                each for each in self._replica_set.replicas if each.worker and each.worker.holds
+                each
+                for each in self._replica_set.replicas
+                if each.worker and each.worker.task_count
             ]
 
-        self._board.quiescing = True
+        self._scheduler.set_quiescing(True)
         stopped = yield from self.calls.until(lambda: not busy(), deadline)
-        self._board.quiescing = False
+        self._scheduler.set_quiescing(False)
         if not stopped:
             raise OmniError(
                 f"the time ran out while {busy()[0].label} was still at a request that has been "
@@ -287,19 +289,19 @@ class Controller:
         yield from ()
 
     def _drain(self, abort: bool, deadline: float) -> Operation[None]:
-        board = self._board
-        admission.hold(board, True)
+        scheduler = self._scheduler
+        scheduler.set_paused(True)
         if abort:
-            self._scheduler.abort_all(admission.admitted(board), self.calls.now)
-        admission.let_streams_run(board, True)
-        drained = yield from self.calls.until(lambda: admission.drained(board), deadline)
-        admission.let_streams_run(board, False)
+            scheduler.abort_admitted()
+        scheduler.set_draining(True)
+        drained = yield from self.calls.until(lambda: not scheduler.admitted, deadline)
+        scheduler.set_draining(False)
         if not drained:
             raise OmniError(
-                f"the time ran out with requests still running ({len(admission.admitted(board))}), "
+                f"the time ran out with requests still running ({scheduler.admitted}), "
                 "and nothing has changed. Wait longer, or pass mode='abort'."
             )
 
     def _settle(self) -> None:
         self.sleeping = bool(self.replay_log.asleep)
-        admission.hold(self._board, self.sleeping or self.paused)
+        self._scheduler.set_paused(self.sleeping or self.paused)

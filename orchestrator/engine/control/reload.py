@@ -14,8 +14,7 @@ from orchestrator.engine.workers.loader import Loader, reorder
 from orchestrator.engine.workers.replicas import LoadConfig, Replica, ReplicaSet
 from orchestrator.engine.workers.supervisor import Supervisor
 from orchestrator.errors import OmniError, StartupError
-from orchestrator.scheduler import admission, streams
-from orchestrator.scheduler.state import SchedulerState
+from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.wire.messages import RunningHook
 
 
@@ -23,14 +22,14 @@ class Reloader:
     def __init__(
         self,
         replica_set: ReplicaSet,
-        board: SchedulerState,
+        scheduler: Scheduler,
         loader: Loader,
         supervisor: Supervisor,
         calls: Calls,
         replay_log: ReplayLog,
     ) -> None:
         self._replica_set = replica_set
-        self._board = board
+        self._scheduler = scheduler
         self._loader = loader
         self._supervisor = supervisor
         self._calls = calls
@@ -51,12 +50,12 @@ class Reloader:
                 yield from self._restart(replica, None)
 
     def reload(self, position: int, changes: dict[str, Any]) -> Operation[None]:
-        node, old = self._board.nodes[position], self._loader.configs[position]
-        if sessions := sum(len(worker.sessions) for worker in node.workers):
+        spec, old = self._replica_set.pipeline.stages[position], self._loader.configs[position]
+        if sessions := self._scheduler.snapshot().stages[position].sessions:
             raise OmniError(
                 f"a reload would lose the open sessions ({sessions}). Close them first."
             )
-        new = reorder(node.spec, old, changes)
+        new = reorder(spec, old, changes)
         self._loader.renew_code(position)
         if old in self._stripped and "lora_path" not in changes:
             self._stripped.add(new)
@@ -72,8 +71,8 @@ class Reloader:
                 replica.order = None
         if cause is not None:
             headline, _, traceback = cause.partition("\n")
-            message = f"{node.spec.label} was not reloaded, and serves as before: it {headline}"
-            raise StartupError(message, node.spec.stage_id, traceback)
+            message = f"{spec.label} was not reloaded, and serves as before: it {headline}"
+            raise StartupError(message, spec.stage_id, traceback)
 
     def until_settled(self) -> Operation[None]:
         """Until no worker is on its way."""
@@ -81,12 +80,12 @@ class Reloader:
 
     @contextmanager
     def _draining(self) -> Iterator[None]:
-        self._board.lobby_shut = True
+        self._scheduler.set_reloading(True)
         try:
             yield
         finally:
-            self._board.lobby_shut = False
-            admission.let_streams_run(self._board, False)
+            self._scheduler.set_reloading(False)
+            self._scheduler.set_draining(False)
 
     def _roll(self, position: int, new: LoadConfig) -> Operation[str | None]:
         """Restart the replicas one by one. Returns why one failed."""
@@ -103,12 +102,10 @@ class Reloader:
         def is_idle() -> bool:
             if (worker := replica.worker) is None:
                 return True
-            worker.closed = worker.restarting = True
-            for task in list(worker.held.values()):
-                streams.drain(self._board, task.request, True)
+            self._scheduler.drain_for_restart(worker.worker_id)
             # A process that hangs in a hook is killed as it leaves; a thread could never leave.
             in_thread_hook = isinstance(worker.running, RunningHook) and not worker.limits.killable
-            return not (worker.holds or worker.calls or in_thread_hook)
+            return not (worker.task_count or worker.rpcs or in_thread_hook)
 
         calls = self._calls
         yield from calls.until(is_idle)

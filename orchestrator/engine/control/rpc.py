@@ -18,9 +18,12 @@ from typing import Any, TypeVar
 from orchestrator.connectors.writers import INLINE
 from orchestrator.engine.workers.replicas import Replica
 from orchestrator.errors import EngineDeadError, OmniError, RpcError
-from orchestrator.scheduler.dispatch import pin
+from orchestrator.scheduler.interface import (
+    EncodedValue,
+    RpcState,
+    WorkerView,
+)
 from orchestrator.scheduler.scheduler import Scheduler
-from orchestrator.scheduler.state import CallState, Result, Worker
 from orchestrator.wire import messages as m
 
 T = TypeVar("T")
@@ -35,13 +38,13 @@ _SWEEP_S_EACH = 0.0005
 @dataclass(frozen=True)
 class RpcCall:
     method: str
-    arguments: Result  # Holds (args, kwargs).
+    arguments: EncodedValue  # Holds (args, kwargs).
     builtin: bool = False
 
     @classmethod
     def of(cls, method: str, *args: Any, builtin: bool = False) -> RpcCall:
         payload, _ = INLINE.pack((args, {}), "args")
-        return cls(method, Result(payload, payload.size), builtin)
+        return cls(method, EncodedValue(payload, payload.size), builtin)
 
 
 @dataclass(eq=False)
@@ -49,9 +52,9 @@ class RpcResult:
     """What one replica made of a call. With neither values nor an error, it has no such method."""
 
     replica: Replica
-    worker: Worker | None = None  # Stays None if the replica is absent.
+    worker: WorkerView | None = None  # Stays None if the replica is absent.
     pid: int | None = None
-    values: Result | None = None
+    values: EncodedValue | None = None
     error: str | None = None
     traceback: str = ""
     died: bool = False
@@ -86,9 +89,7 @@ class Calls:
 
     def advance(self, now: float) -> float:
         """Let each operation go as far as it can, and return the next deadline."""
-        self.now, due, board = now, inf, self._scheduler.board
-        while board.answers:
-            self._take(*board.answers.pop())
+        self.now, due = now, inf
         most = _ADVANCED_EACH_TURN
         if len(self.operations) > most:
             if now >= self._next_sweep:
@@ -136,7 +137,7 @@ class Calls:
         self,
         outcomes: Iterable[RpcResult],
         procedure: RpcCall,
-        state: CallState,
+        state: RpcState,
         phase: str = "serving",
     ) -> bool:
         """Send the call to those workers that are ready for it. True once all have an outcome."""
@@ -149,7 +150,7 @@ class Calls:
             outcome.error = "did not answer in time; the call may still run"
             del self._awaited[outcome.number]
 
-    def _move(self, outcome: RpcResult, procedure: RpcCall, state: CallState, phase: str) -> bool:
+    def _move(self, outcome: RpcResult, procedure: RpcCall, state: RpcState, phase: str) -> bool:
         replica, worker = outcome.replica, outcome.replica.worker
         if outcome.done:
             return True
@@ -163,14 +164,13 @@ class Calls:
         elif replica.phase == phase and worker is not None:
             self._awaited[number := next(self._numbers)] = outcome
             outcome.worker, outcome.pid, outcome.number = worker, replica.pid, number
-            worker.calls[number] = state
-            payload, slots = procedure.arguments.value, pin(worker, procedure.arguments.leases)
+            payload, leases = procedure.arguments.value, procedure.arguments.leases
             assert isinstance(payload, m.Payload)
-            message = m.RpcRequest(number, procedure.method, payload, slots, procedure.builtin)
-            self._scheduler.board.tell(worker, message)
+            message = m.RpcRequest(number, procedure.method, payload, (), procedure.builtin)
+            self._scheduler.send_rpc(worker.worker_id, message, leases, state)
         return outcome.done
 
-    def _take(self, answer: m.RpcReply, values: Result | None) -> None:
+    def on_reply(self, answer: m.RpcReply, values: EncodedValue | None) -> None:
         if (outcome := self._awaited.pop(answer.number, None)) is not None:
             outcome.done, outcome.values, outcome.traceback = True, values, answer.traceback
             outcome.error = answer.error and f"raised {answer.error}"
@@ -188,7 +188,7 @@ class Broadcast:
         self,
         calls: Calls,
         procedure: RpcCall,
-        state: CallState,
+        state: RpcState,
         is_lasting: Callable[[RpcResult], bool],
         retries: int,
     ) -> None:
@@ -222,7 +222,7 @@ class Broadcast:
         """Nobody waits for the answers, so a worker that stays in the call may be replaced."""
         for outcome in self._latest.values():
             if outcome.worker is not None and not outcome.done:
-                outcome.worker.calls[outcome.number] = "abandoned"
+                self._calls._scheduler.abandon_rpc(outcome.worker.worker_id, outcome.number)
 
     def _may_retry(self, outcome: RpcResult) -> bool:
         crashed = outcome.died and not outcome.hung

@@ -105,7 +105,7 @@ class WorkerProcess:
         own_path = filter(None, place.env.get("PYTHONPATH", "").split(os.pathsep))
         path = None if spec.runtime.python else [*own_path, *process_group.search_path]
         settings = {
-            "epoch": worker_id,
+            "worker_id": worker_id,
             "label": spec.label,
             "channel": channel,
             "path": path,

@@ -16,7 +16,9 @@ from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.engine.workers import descriptors
 from orchestrator.engine.workers.handles import WorkerHandle
 from orchestrator.engine.workers.process import OnExit
-from orchestrator.scheduler.state import Worker
+from orchestrator.scheduler.interface import (
+    WorkerView,
+)
 from orchestrator.wire import messages as m
 
 _HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
@@ -76,7 +78,7 @@ class Replica:
     memory: list[dict[str, int | None]] = field(default_factory=list)  # As its host last said.
     arguments: m.Payload | None = None
     batch: int = 1
-    worker: Worker | None = None  # From priming until it leaves.
+    worker: WorkerView | None = None  # From priming until it leaves.
     asleep: frozenset[str] = frozenset()
     due: float = inf  # When starting or leaving, its time limit; when down, its restart.
     time_left: float = inf  # Of that limit, while it waits or downloads.
@@ -137,6 +139,7 @@ class ReplicaSet:
         self.replicas: list[Replica] = []
         self.by_worker_id: dict[int, Replica] = {}
         self.unsettled = True  # Some replica is not simply serving.
+        self.pipeline = pipeline
         self.folder = pipeline.folder and os.path.realpath(pipeline.folder)
         self._positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
         self._stages = pipeline.stages

@@ -13,8 +13,11 @@ from orchestrator.engine.workers.failures import FailureNotifier, WorkerFailure,
 from orchestrator.engine.workers.handles import ask_to_stop
 from orchestrator.engine.workers.loader import Loader, StartTimeouts
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
+from orchestrator.scheduler.interface import (
+    WorkerLimits,
+    WorkerView,
+)
 from orchestrator.scheduler.scheduler import Scheduler
-from orchestrator.scheduler.state import Worker
 from orchestrator.wire import messages as m
 
 _BACK_OFF_S = 0.1  # Before the second restart in a row. It doubles from there.
@@ -32,7 +35,7 @@ class Supervisor:
         timeouts: StartTimeouts,
         notifier: FailureNotifier,
     ) -> None:
-        self.replica_of: dict[Worker, Replica] = {}
+        self.replica_of: dict[WorkerView, Replica] = {}
         self.fresh: list[Replica] = []  # Loaded, and closed until they have caught up on calls.
         # Given a position, says how a new worker will differ from the old ones.
         self.describe_drift: Callable[[int], str] = lambda position: ""
@@ -50,7 +53,7 @@ class Supervisor:
             self.down(replica, f"has other code: {reason}", now)
             return
         if replica.worker is not None:
-            if (poison := self._scheduler.report(replica.worker, report, now)) is not None:
+            if (poison := self._scheduler.on_report(report)) is not None:
                 charged = all(
                     each.charged for each in report.messages if type(each) is m.GroupFailed
                 )
@@ -73,14 +76,14 @@ class Supervisor:
         elif replica.phase != "down":
             self.down(replica, cause, now)
 
-    def on_hang(self, worker: Worker, now: float) -> None:
+    def on_hang(self, worker: WorkerView, now: float) -> None:
         """The scheduler has dealt with this worker's requests already."""
         replica = self.replica_of.pop(worker)
         replica.worker, replica.stranded = None, not worker.limits.killable
         serving = replica.phase == "serving"
         if serving:
             replica.lost_at = now
-            if worker.served:
+            if worker.has_served:
                 replica.strikes = 0
         assert worker.stuck is not None
         self.down(replica, worker.stuck, now, charged=serving)
@@ -92,7 +95,7 @@ class Supervisor:
             replica.lost_at = None
         assert replica.worker is not None
         replica.phase, replica.due = "serving", inf
-        replica.worker.closed = False
+        self._scheduler.set_accepting(replica.worker.worker_id, True)
 
     def retire(self, replica: Replica, now: float) -> None:
         """Stop a worker that has no work. Unless its host is leaving, another takes its place."""
@@ -110,11 +113,11 @@ class Supervisor:
     def down(self, replica: Replica, cause: str, now: float, charged: bool = False) -> None:
         """A worker has died, or is of no more use. `charged`: a request has failed for that."""
         worker, serving = replica.worker, replica.phase == "serving"
-        charged |= serving and worker is not None and bool(worker.calls)
-        if worker is not None and (worker.served or now - replica.ready_since > _STEADY_S):
+        charged |= serving and worker is not None and bool(worker.rpcs)
+        if worker is not None and (worker.has_served or now - replica.ready_since > _STEADY_S):
             replica.strikes = 0
         on_trial = replica.order is not None and not serving
-        explained = charged or on_trial or (worker is not None and worker.holds > 0)
+        explained = charged or on_trial or (worker is not None and worker.task_count > 0)
         if explained and serving and worker is not None:
             replica.lost_at = now
         replica.strikes += not explained and replica.host is not None
@@ -170,40 +173,34 @@ class Supervisor:
             replica.host, replica.departing = None, False
             if len(self._replica_set.of(replica.position)) > 1:
                 self._replica_set.replicas.remove(replica)
-        elif replica.worker is not None and (replica.worker.holds or replica.worker.calls):
-            replica.worker.closed = True
+        elif replica.worker is not None and (replica.worker.task_count or replica.worker.rpcs):
+            self._scheduler.set_accepting(replica.worker.worker_id, False)
         elif replica.phase not in ("down", "stopping"):
             self.retire(replica, now)
 
     def _await_joiners(self, now: float) -> float:
         """A stage whose last host has gone waits for another, but not for ever."""
-        board = self._scheduler.board
-        for node in board.nodes:
-            if node in board.given_up or not all(
-                r.absent for r in self._replica_set.of(node.position)
+        for position in range(len(self._replica_set.pipeline.stages)):
+            if self._scheduler.is_unavailable(position) or not all(
+                r.absent for r in self._replica_set.of(position)
             ):
-                self._vacant_until.pop(node.position, None)
-            elif self._vacant_until.setdefault(node.position, now + self._patience) <= now:
-                del self._vacant_until[node.position]
+                self._vacant_until.pop(position, None)
+            elif self._vacant_until.setdefault(position, now + self._patience) <= now:
+                del self._vacant_until[position]
                 reason = (
                     f"its last worker has gone, and none joined within init_timeout "
                     f"({self._patience:g} s). Start one, and the stage will serve again."
                 )
-                self._scheduler.give_up(node.position, reason, now)
+                self._scheduler.mark_unavailable(position, reason)
         return min(self._vacant_until.values(), default=inf)
 
     def _attach(self, replica: Replica, now: float) -> None:
         replica.phase, replica.due, replica.ready_since = "replaying", now + self._start_limit, now
         replica.asleep = frozenset()
-        replica.worker = self._scheduler.add_worker(
-            replica.position,
-            replica.batch,
-            replica.worker_id,
-            load_s=replica.load_s,
-            hook_s=self._patience,
-            killable=not replica.place.inline,
+        limits = WorkerLimits(
+            replica.batch, replica.load_s, self._patience, not replica.place.inline
         )
-        replica.worker.closed = True
+        replica.worker = self._scheduler.add_worker(replica.position, replica.worker_id, limits)
         self.replica_of[replica.worker] = replica
         self.fresh.append(replica)
 
@@ -211,7 +208,7 @@ class Supervisor:
         worker, replica.worker = replica.worker, None
         if worker is not None:
             del self.replica_of[worker]
-            self._scheduler.worker_died(worker, cause, now, charged)
+            self._scheduler.on_worker_died(worker.worker_id, cause, charged)
 
     def _replace(self, replica: Replica, cause: str, now: float) -> None:
         spec, limit, host = replica.spec, replica.spec.runtime.max_restarts, replica.host
@@ -241,7 +238,7 @@ class Supervisor:
         if replica.given_up and host is not None:
             host.dismiss(f"{spec.label}: {text}", failed=True)
             if all(each.given_up for each in self._replica_set.of(replica.position)):
-                self._scheduler.give_up(replica.position, text, now)
+                self._scheduler.mark_unavailable(replica.position, text)
         self._notifier.announce(
             WorkerFailure(
                 spec.stage_id,

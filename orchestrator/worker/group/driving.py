@@ -197,11 +197,11 @@ def make_group_driver(
     load: m.Load,
     hooks: Hooks,
     channel: WorkerChannel,
-    epoch: int,
+    worker_id: int,
 ) -> Driver:
     assert isinstance(group, Group)
     kind = GroupStepDriver if traits.stepped else GroupCallDriver
-    driver = kind(stage, load, hooks, channel, epoch, traits.takes_whole)
+    driver = kind(stage, load, hooks, channel, worker_id, traits.takes_whole)
     driver.lead(group)
     return driver
 

@@ -38,7 +38,7 @@ class Driver:
         load: m.Load,
         hooks: Hooks,
         channel: WorkerChannel,
-        epoch: int,
+        worker_id: int,
         whole: bool,
     ) -> None:
         self.stage = stage
@@ -46,7 +46,7 @@ class Driver:
         self.takes_whole = whole
         self.tasks: dict[int, Task] = {}
         self.ready = deque[Task]()
-        self.outbox = Outbox(channel, epoch, load.timed)
+        self.outbox = Outbox(channel, worker_id, load.timed)
         self.intake = Intake(load, hooks, stage.params_type, self.outbox.alive)
         self._channel = channel
         self._speaks_text = (load.output_type or stage.output_type) == "text"

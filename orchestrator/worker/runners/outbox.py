@@ -28,9 +28,9 @@ _TICK_S = 0.01
 
 
 class Outbox:
-    def __init__(self, channel: WorkerChannel, epoch: int, timed: bool) -> None:
+    def __init__(self, channel: WorkerChannel, worker_id: int, timed: bool) -> None:
         self._channel = channel
-        self._epoch = epoch
+        self._worker_id = worker_id
         self._timed = timed
         self._messages: list[FromWorker] = []
         self.put = self._messages.append
@@ -118,7 +118,7 @@ class Outbox:
             self._must_tell = self._timed or bool(running)
             files = self.take_files_used()
             self._channel.send(
-                Report(self._epoch, messages, busy, running, self._clock, slow, files)
+                Report(self._worker_id, messages, busy, running, self._clock, slow, files)
             )
 
     def rest(self) -> None:

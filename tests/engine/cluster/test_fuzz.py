@@ -108,7 +108,7 @@ def as_a_worker(peer, inventor, kinds):
     for _ in range(random.randint(1, 12)):
         messages = [inventor.message(kinds) for _ in range(random.randint(1, 3))]
         report = inventor.message([m.Report]) if random.random() < 0.2 else m.Report(0, [])
-        report.epoch, report.messages = peer.epoch, messages
+        report.worker_id, report.messages = peer.worker_id, messages
         frames = peer.frames(report, bytes(random.choice([0, 0, 0, FRAGMENT + 9])))
         if random.random() < 0.1:
             at = random.randrange(len(frames))

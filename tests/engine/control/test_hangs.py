@@ -79,8 +79,8 @@ def test_a_batch_that_hangs_with_the_gil_frees_the_request_that_waits_behind_it(
         hung = asyncio.create_task(request("forever"))
         await asyncio.to_thread(until, lambda: log(tmp_path))
         waits = asyncio.create_task(request("waits"))
-        [worker] = omni._engine.scheduler.board.nodes[0].workers
-        await asyncio.to_thread(until, lambda: worker.holds == 2)
+        [worker] = omni._engine.scheduler._state.stages[0].workers
+        await asyncio.to_thread(until, lambda: worker.task_count == 2)
         hung.cancel()
         assert await asyncio.wait_for(waits, 60) == [workers(omni, 0)[0]["pid"]]
 
@@ -191,7 +191,7 @@ def test_a_hook_that_hangs_on_another_rank_costs_the_group(start, hanging, tmp_p
 
 def test_without_timeout_s_a_hook_may_take_as_long_as_a_start(start, hanging, tmp_path):
     omni = start(hanging())
-    [worker] = omni._engine.scheduler.board.nodes[0].workers
+    [worker] = omni._engine.scheduler._state.stages[0].workers
     assert worker.limits.hook_s == 300
     worker.limits = replace(worker.limits, hook_s=0.3)  # An init_timeout so short would not start.
     assert "from sleep within init_timeout" in hang_in("sleep", omni, tmp_path)

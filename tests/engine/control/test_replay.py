@@ -28,12 +28,14 @@ def test_calls_keep_their_order_on_a_worker_that_restarts_between_them(
         return [out async for out in omni.generate({"prompt": 1, "gate": "open"})]
 
     def unanswered():
-        return [len(worker.calls) for worker in omni._engine.scheduler.board.nodes[0].workers]
+        return [len(worker.rpcs) for worker in omni._engine.scheduler._state.stages[0].workers]
 
     async def main():
         busy = asyncio.create_task(request())
         await asyncio.to_thread(until, lambda: "waiting" in log(tmp_path))
-        idle = [bool(each.worker.holds) for each in omni._engine.replica_set.replicas].index(False)
+        idle = [bool(each.worker.task_count) for each in omni._engine.replica_set.replicas].index(
+            False
+        )
         first = asyncio.create_task(call(10))
         await asyncio.to_thread(until, lambda: sorted(omni._engine.call(unanswered)) == [0, 1])
         await asyncio.to_thread(kill_worker, omni, 0, idle)

@@ -1,0 +1,28 @@
+"""A frozen copy of the scheduler's counts, which any thread may keep and read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StageCounts:
+    queued: int
+    running: int
+    completed: int
+    failed: int
+    busy_s: float  # Includes the calls that are still running.
+    failed_s: float  # Compute time of the tasks that failed, were aborted or were lost.
+    shared_bytes: int
+    sessions: int
+    unavailable: str | None  # Why it has no replica left.
+
+
+@dataclass(frozen=True)
+class SchedulerSnapshot:
+    in_flight: int
+    waiting: int  # The requests in flight that no stage is working on.
+    active_s: float  # For how long, in all, there has been a request in flight.
+    waiting_sessions: int
+    paused: bool
+    stages: tuple[StageCounts, ...]  # By position.
