@@ -5,7 +5,7 @@ stages:
   llm: {target: "omni_run_stages.llm.stage:LLM", extra: models, loads: &language "(?!.*(vis(ion|ual)|audio|projector|mtp|talker|token2wav))", summary: "A transformers language model, with continuous batching"}
   llm_prefill: {target: "omni_run_stages.llm.split:Prefill", extra: models, loads: *language, summary: "Reads a prompt into a KV cache"}
   llm_decode: {target: "omni_run_stages.llm.split:Decode", extra: models, loads: *language, summary: "Writes text from a KV cache, with optional guidance"}
-  openai: {target: "omni_run_stages.openai_client:OpenAI", extra: models, input_media: [audio, image, video], summary: "Streams text from an OpenAI-compatible server"}
+  openai: {target: "omni_run_stages.openai.stage:OpenAI", extra: models, input_media: [audio, image, video], summary: "Streams text from an OpenAI-compatible server"}
   tts: {target: "omni_run_stages.speech.tts:TTS", extra: piper, summary: "Speaks text with Piper, sentence by sentence"}
   asr: {target: "omni_run_stages.speech.asr:ASR", extra: models, input_media: [audio], loads: "", summary: "Transcribes speech with Whisper"}
   diffusion: {target: "omni_run_stages.diffusion.stage:Diffusion", extra: models, input_media: [image], parallel: true, loads: "", summary: "Any diffusers image or video pipeline"}

@@ -1,4 +1,4 @@
-"""Checks of `engine_args` that several stages make. They run before any weights load."""
+"""Checks of arguments and parameters that several stages make. It imports no model library."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from orchestrator import ConfigError
+from orchestrator import ConfigError, InvalidRequest
 
 
 def check_flag(name: str, value: object) -> None:
@@ -29,3 +29,10 @@ def read_dict(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value := from_json(value), Mapping | None):
         raise ConfigError(f"{name} must be a dict, or one as JSON text, not {value!r}")
     return dict(value or {})
+
+
+def refuse_adapters(params: Any, stage: str) -> None:
+    """For a stage whose parameters have the LoRA fields, and which has no use for them."""
+    for name, value in (("lora_request", params.lora_request), ("lora_scale", params.lora_scale)):
+        if value is not None:
+            raise InvalidRequest(f"{stage} takes no LoRA adapters. Leave out {name}.")

@@ -51,8 +51,8 @@ class Updatable(Sleeper):
         return self._weights.update(weights, version)
 
     def set_weights_version(self, version: int) -> None:
-        """Follows an update that is made again, with the version that it had the first time."""
-        self._weights.name(version)
+        """Called after an update is replayed on a new worker, with its original version."""
+        self._weights.set_version(version)
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class _Slot:
 
 
 class Weights:
-    """Looks after `module`, which is as it will be served: on its device, and quantized.
+    """Sleeps, wakes and updates `module`, which is ready to serve: on its device, and quantized.
 
     `load(folder)` must give another like it from a model's folder. It need not be quantized, and is
     best left on the CPU, so that the device never holds two. Several modules go in a `ModuleDict`.
@@ -116,7 +116,7 @@ class Weights:
         self._move(_CPU)
 
     def wake(self) -> None:
-        """Bring the weights back. If that fails, they are as soundly asleep as before."""
+        """Bring the weights back to the device. If that fails, they stay fully asleep."""
         pending, version = self._pending, self.version
         try:
             if self._level == 2:
@@ -130,7 +130,7 @@ class Weights:
         self._level, self._pending = 0, {}
 
     def update(self, weights: Any, version: int | None = None) -> int:
-        """Take some or all weights, and return their version. A fault in any changes none.
+        """Replace some or all weights, and return the new version. One bad tensor changes nothing.
 
         `weights` is a mapping or pairs of name and tensor, a safetensors file or a model's folder.
         """
@@ -148,10 +148,10 @@ class Weights:
                     slot.adopt(tensor, slot.get().device)
                 else:
                     slot.get().copy_(tensor)
-        return self.name(version, named)
+        return self.set_version(version, named)
 
-    def name(self, version: int | None, updated: Iterable[str] = ()) -> int:
-        """Give the weights this version, or else the next."""
+    def set_version(self, version: int | None, updated: Iterable[str] = ()) -> int:
+        """Set the weights' version number. None takes the next one."""
         self.last_updated = list(updated)
         self.version = self._latest = self._latest + 1 if version is None else version
         return self.version

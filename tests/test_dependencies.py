@@ -23,7 +23,7 @@ INSTALLS = {
     "orchestrator/media/heic.py": ["heic"],
     "orchestrator/engine/cluster/ray/*": ["ray"],
     "orchestrator/server/*": ["serve"],
-    "stages/diffusion/cache_dit.py": ["models,cache"],
+    "stages/diffusion/caches/cache_dit.py": ["models,cache"],
     "stages/hub/modelscope.py": ["modelscope"],
     "stages/hub/*": ["models", "piper"],
     "stages/speech/amounts.py": ["piper"],

@@ -27,7 +27,8 @@ from orchestrator import (
     host_memory,
 )
 
-from ..adapters import Mix, with_triggers
+from ..lora.adapters import with_triggers
+from ..lora.layers import AdapterMix
 from .loading import modules_of
 from .long_prompts import check_lengths
 from .prompts import read_prompt
@@ -54,28 +55,28 @@ _AUDIO_SIGNS = ("num_waveforms_per_prompt", "audio_length_in_s")
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the stage settles for a request as it arrives, alike on every rank."""
+class SeedAndAdapters:
+    """Chosen for a request when it arrives, and the same on every rank."""
 
     seed: int
-    mix: Mix
+    mix: AdapterMix
 
 
 @dataclass(frozen=True)
-class Call:
+class PipelineCall:
     """One request, checked: the keywords for the pipeline, and what its result will need."""
 
     arguments: dict[str, Any]
-    terms: Terms
+    choices: SeedAndAdapters
     fps: float
 
     def generator(self) -> torch.Generator:
         """On the CPU, so that a seed means the same noise on any device."""
-        return torch.Generator().manual_seed(self.terms.seed)
+        return torch.Generator().manual_seed(self.choices.seed)
 
 
 class CallBuilder:
-    """Knows what one pipeline takes. `extras` narrows the `extra_args` to those named."""
+    """Builds the calls of one pipeline from its signature. `extras` limits the `extra_args`."""
 
     def __init__(self, pipe: Any, extras: Collection[str] | None = None) -> None:
         self._pipe = pipe
@@ -98,14 +99,16 @@ class CallBuilder:
         )
         self._told_of_unread_text = False
 
-    def prompt_of(self, request: Request, terms: Terms) -> dict[str, Any]:
+    def prompt_of(self, request: Request, choices: SeedAndAdapters) -> dict[str, Any]:
         """The request's text and images, with its adapters' trigger words."""
         prompt = read_prompt(request, takes_image="image" in self.defaults)
         if "prompt" in prompt and "prompt" in self.defaults:
-            prompt["prompt"] = with_triggers(prompt["prompt"], terms.mix)
+            prompt["prompt"] = with_triggers(prompt["prompt"], choices.mix)
         return prompt
 
-    def build(self, request: Request, terms: Terms, prompt: Mapping[str, Any]) -> Call:
+    def build(
+        self, request: Request, choices: SeedAndAdapters, prompt: Mapping[str, Any]
+    ) -> PipelineCall:
         params: OmniDiffusionSamplingParams = request.params
         arguments = self._from_params(params) | self._from_extras(params.extra_args)
         arguments |= self._from_prompt(prompt, embedded="prompt_embeds" in arguments)
@@ -117,7 +120,7 @@ class CallBuilder:
                 home = "multi_modal_data" if name == "image" else "extra_args"
                 raise InvalidRequest(f"{self._name} needs {home}.{name}")
         own_fps = self.defaults.get(self._spelling["fps"] or "")
-        return Call(arguments, terms, params.fps or own_fps or _USUAL_FPS)
+        return PipelineCall(arguments, choices, params.fps or own_fps or _USUAL_FPS)
 
     def _first_of(self, names: Collection[str]) -> str | None:
         return next((name for name in names if name in self.defaults), None)

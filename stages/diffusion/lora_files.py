@@ -1,7 +1,7 @@
 """Reads a LoRA for a pipeline from peft's folders, or from a file that diffusers can load.
 
 diffusers knows many trainers' names for layers, and their ways to state an alpha. So it loads such
-a file itself, through peft, into hollow models; the adapter is then lifted out of them.
+a file itself, through peft, into weightless copies of the models, and we then extract the adapter.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from safetensors.torch import load_file
 
 from orchestrator import InvalidRequest
 
-from ..lora import Lora, fit, read_peft
+from ..lora.layers import Lora, fit, read_peft
 from ..weights import LOADING
-from .hollow import hollow
 from .loading import is_denoiser, main_denoiser
+from .meta_models import weightless_copy
 
 _NAME = "loaded"
 _PEFT_CONFIG = "adapter_config.json"
@@ -39,7 +39,7 @@ def read_lora(location: str, pipe: Any, folder: str, models: Models) -> Lora:
 
 
 def _from_peft(path: Path, models: Models) -> list[Lora]:
-    """peft saves one model to a folder: the denoiser, unless the folder's name says."""
+    """A peft folder adapts one model: the component it is named after, or else the denoiser."""
     if path.name == "adapter_model.safetensors":
         path = path.parent
     if (path / _PEFT_CONFIG).is_file():
@@ -62,24 +62,24 @@ def _from_diffusers(file: Path, pipe: Any, folder: str, models: Models) -> list[
             if any(sign in key for key in state):
                 raise ValueError(f"it is a {variant} adapter, and only plain LoRA is supported")
         with LOADING:  # peft, too, patches torch for as long as it loads.
-            hollows = {
-                name: hollow(model, Path(folder, name))
+            copies = {
+                name: weightless_copy(model, Path(folder, name))
                 for name, model in models.items()
                 if name in _loadable(pipe) or is_denoiser(name)
             }
-            _inject(file, state, pipe, hollows)
-            lifted = {name: _lift(model) for name, model in hollows.items()}
+            _inject(file, state, pipe, copies)
+            extracted = {name: _extract(model) for name, model in copies.items()}
     except Exception as error:  # Each trainer's format has a converter, with errors of its own.
         reason = " ".join(str(error).split())[:400] or type(error).__name__
         raise InvalidRequest(f"diffusers cannot load {file}: {reason}") from None
-    given, used = sum(each.ndim > 1 for each in state.values()), sum(map(len, lifted.values()))
+    given, used = sum(each.ndim > 1 for each in state.values()), sum(map(len, extracted.values()))
     if used < given or not used:  # diffusers would only warn.
         raise InvalidRequest(
             f"{given - used} of the {given} matrices in {file} are not LoRA weights of this "
-            f"model's {' or '.join(lifted)}. Was it trained on another model?"
+            f"model's {' or '.join(extracted)}. Was it trained on another model?"
         )
     config = LoraConfig(lora_alpha=1)
-    return [fit(models[name], each, config) for name, each in lifted.items() if each]
+    return [fit(models[name], each, config) for name, each in extracted.items() if each]
 
 
 def _loadable(pipe: Any) -> Collection[str]:
@@ -115,7 +115,7 @@ def _only_file(path: Path) -> Path:
     return files[0]
 
 
-def _lift(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def _extract(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The adapter that peft has put into `model`, scaled to suit an alpha of 1."""
     from peft.tuners.lora import LoraLayer
 

@@ -1,4 +1,4 @@
-"""A stage's pipeline, and its weights through sleep and updates."""
+"""Base classes of the diffusion stages, which hold a pipeline and sleep or update its weights."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 
 from orchestrator import ConfigError, InvalidRequest
 
-from ..adapters import Adapters, TakesAdapters
 from ..hub import HubStage
+from ..lora.adapters import Adapters, TakesAdapters
 from ..variants import weights_variant
 from ..weights import LOADING, Updatable, Weights, as_tensors
-from .hollow import absent_models
 from .loading import load_pipeline, main_denoiser, modules_of, place
 from .lora_files import read_lora
+from .meta_models import unloaded_models
 
 
 class ModelStage(Updatable, HubStage):
@@ -47,21 +47,21 @@ class ModelStage(Updatable, HubStage):
     def update_weights(self, weights: Any, version: int | None = None) -> int:
         """Names are `component.parameter`; one with no component is the denoiser's."""
         named = self._name_in_full(weights)
-        others = {k: named.pop(k) for k in list(named) if k.partition(".")[0] in self._siblings}
-        if others:  # Only checked: these models hold no values.
-            siblings = torch.nn.ModuleDict(self._siblings)
-            Weights(siblings, self._folder, self._load_weights).update(others, version)
+        others = {k: named.pop(k) for k in list(named) if k.partition(".")[0] in self._unloaded}
+        if others:  # Another stage holds these weights. Here they are only checked.
+            unloaded = torch.nn.ModuleDict(self._unloaded)
+            Weights(unloaded, self._folder, self._load_weights).update(others, version)
         if named or not others:
             return super().update_weights(named, version)
-        return self._weights.name(version)
+        return self._weights.set_version(version)
 
     @cached_property
-    def _siblings(self) -> dict[str, torch.nn.Module]:
-        return absent_models(self.pipeline, self._folder)
+    def _unloaded(self) -> dict[str, torch.nn.Module]:
+        return unloaded_models(self.pipeline, self._folder)
 
     @property
     def _models(self) -> dict[str, torch.nn.Module]:
-        return self._held | self._siblings
+        return self._held | self._unloaded
 
     def _load_weights(self, folder: str) -> torch.nn.Module:
         return torch.nn.ModuleDict(modules_of(load_pipeline(folder, **self._loading)))
@@ -96,8 +96,8 @@ class ModelStage(Updatable, HubStage):
         raise InvalidRequest(f"There is no safetensors file or model folder at {path!r}")
 
 
-class AdaptedStage(ModelStage, TakesAdapters):
-    """One whose pipeline takes LoRA adapters, once its constructor has called `_take_adapters`."""
+class LoraStage(ModelStage, TakesAdapters):
+    """A stage that takes LoRA adapters. Its constructor must call `_take_adapters`."""
 
     def sleep(self, level: int = 1) -> None:
         self._adapters.sleep()
@@ -115,7 +115,7 @@ class AdaptedStage(ModelStage, TakesAdapters):
 
 
 def version_meta(versions: Iterable[int]) -> dict[str, Any]:
-    """For an output that these versions of the weights had a part in."""
+    """The `meta` of an output that was computed with these versions of the weights."""
     *earlier, last = dict.fromkeys(versions)
     return {"weights_version": last} | ({"weights_versions": [*earlier, last]} if earlier else {})
 

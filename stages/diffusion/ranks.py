@@ -1,8 +1,8 @@
-"""Keeps the two ranks of a group in step, so that each can run one half of guidance.
+"""Keeps the two ranks of a CFG-parallel group in step, even when one of them raises.
 
-Both ranks run the same code on the same requests, and meet at fixed points. At each meeting a rank
-says that it is well, or what it raised on the way there, and the other then raises that too. So
-neither ever waits in a collective that the other will not enter.
+Both ranks run the same code on the same requests, and synchronize at fixed points. There each rank
+sends either None or the error that it raised on the way, and the other then raises that error too.
+So neither ever waits in a collective that the other will not enter.
 """
 
 from __future__ import annotations
@@ -29,19 +29,19 @@ _ONLY_MODE = f"Its one parallel mode is parallel_config: {{{_CFG}: 2}}."
 
 
 class Cancelled(Exception):
-    """Unwinds a pipeline's call."""
+    """Raised inside a diffusers pipeline's call to end it, when its request is cancelled."""
 
 
 class GroupBroken(RuntimeError):
     """The other rank has gone. No request is to blame."""
 
 
-class _Heard(BaseException):
-    """Carries the other rank's error out to `together`, past any handler of ordinary errors."""
+class _PeerError(BaseException):
+    """Carries the other rank's error out to `synchronized`, past any handler of ordinary errors."""
 
 
 class Ranks:
-    """This process's place in its group. Alone, it decides everything and sends nothing."""
+    """This process's rank and its collectives. Without a group, they send nothing."""
 
     def __init__(self, parallel_config: Any = None) -> None:
         asked = _read_size(parallel_config)
@@ -54,15 +54,15 @@ class Ranks:
                 "Leave runtime.group_size out, and run the stage in processes of its own."
             )
         self.paired = size == 2
-        self.leads = not self.paired or dist.get_rank() == 0
+        self.is_leader = not self.paired or dist.get_rank() == 0
         self._broken: GroupBroken | None = None
 
-    def decide(self, value: Any) -> Any:
-        """Rank 0's `value`, which JSON can hold."""
+    def broadcast(self, value: Any) -> Any:
+        """Returns rank 0's `value`, which must be JSON-serializable."""
         return self._share(value)[0] if self.paired else value
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def synchronized(self) -> Iterator[None]:
         """If the block raises on either rank, it raises on both."""
         try:
             try:
@@ -71,23 +71,23 @@ class Ranks:
                 if self.paired:
                     self._share(_describe(error))
                 raise
-            self.meet()
-        except _Heard as heard:
-            raise heard.args[0] from None
+            self.sync()
+        except _PeerError as from_peer:
+            raise from_peer.args[0] from None
 
-    def meet(self) -> None:
-        """Inside `together`: wait for the other rank, and leave the block if it has."""
-        for rank, news in enumerate(self._share(None) if self.paired else ()):
-            if news is not None:
-                raise _Heard(_rebuild(rank, *news))
+    def sync(self) -> None:
+        """Inside `synchronized`: wait for the other rank, and raise if it has raised."""
+        for rank, error in enumerate(self._share(None) if self.paired else ()):
+            if error is not None:
+                raise _PeerError(_rebuild(rank, *error))
 
     def own_half(self, rows: torch.Tensor) -> torch.Tensor:
-        """This rank's share of a batch: all of it, when alone."""
-        return rows.chunk(2)[0 if self.leads else 1] if self.paired else rows
+        """This rank's half of a batch's rows, or all of them if there is no group."""
+        return rows.chunk(2)[0 if self.is_leader else 1] if self.paired else rows
 
-    def swap(self, half: torch.Tensor) -> list[torch.Tensor]:
-        """Inside `together`: both ranks' tensors, which have one shape, in the order of rank."""
-        self.meet()
+    def all_gather(self, half: torch.Tensor) -> list[torch.Tensor]:
+        """Inside `synchronized`: both ranks' tensors, which have one shape, in rank order."""
+        self.sync()
         return self._gather(half)
 
     def check(self) -> None:

@@ -18,17 +18,17 @@ from orchestrator import (
     Request,
 )
 
-from ..adapters import STATIC_NAME, Adapter, Mix, with_triggers
 from ..hub import fetch_model
-from ..lora import applied
-from .arguments import Terms
+from ..lora.adapters import STATIC_NAME, with_triggers
+from ..lora.layers import Adapter, AdapterMix, applied
+from .arguments import SeedAndAdapters
 from .loading import read_index
-from .model import AdaptedStage, ModelStage, version_meta, versions_in
+from .model import LoraStage, ModelStage, version_meta, versions_in
 from .prompts import read_prompt
 from .ranks import Ranks, group_size
-from .stable_diffusion import StableDiffusion, decode_latents, encode_text
 from .stage import RunnerStage
-from .stepping import Job
+from .stepwise.runner import DenoisingJob
+from .stepwise.stable_diffusion import StableDiffusion, decode_latents, encode_text
 
 _NEGATIVE = "negative"
 _IS_NEGATIVE = "is_negative_prompt"  # Marks the companion, which takes no trigger words.
@@ -47,7 +47,7 @@ def negative_prompt(prompt: dict[str, Any], stage0_params: Any) -> list[Companio
     return [Companion({"prompt": text or "", _IS_NEGATIVE: True}, _NEGATIVE)]
 
 
-class TextEncoder(AdaptedStage):
+class TextEncoder(LoraStage):
     """Text to its embeddings. It reads the LoRA parameters, and passes all on to the denoiser."""
 
     params_type = OmniDiffusionSamplingParams
@@ -114,7 +114,7 @@ class Denoiser(RunnerStage):
         self.pipeline.image_processor.register_to_config(vae_scale_factor=factor)
         self._run_in_steps(_FromEmbeddings(self.pipeline))
 
-    def _choose_adapters(self, request: Request) -> Mix:
+    def _choose_adapters(self, request: Request) -> AdapterMix:
         mix, params = super()._choose_adapters(request), request.params
         own = params.lora_request is not None or params.lora_scale is not None
         for adapter, scale in mix:
@@ -130,7 +130,7 @@ class Denoiser(RunnerStage):
         return mix
 
     def _acts_on_text(self, adapter: Adapter) -> bool:
-        layers = self._siblings["text_encoder"].modules()
+        layers = self._unloaded["text_encoder"].modules()
         return bool(adapter.request.trigger_words or adapter.lora.deltas.keys() & set(layers))
 
     def _versions_so_far(self, request: Request) -> list[int]:
@@ -138,7 +138,7 @@ class Denoiser(RunnerStage):
 
 
 class _FromEmbeddings(StableDiffusion):
-    def prompt_of(self, request: Request, terms: Terms) -> dict[str, Any]:
+    def prompt_of(self, request: Request, choices: SeedAndAdapters) -> dict[str, Any]:
         # The text has been encoded already. What remains is to check that each part has an effect.
         return {"prompt": "", "negative_prompt": request.prompt.get("negative_prompt")}
 
@@ -156,8 +156,8 @@ class _FromEmbeddings(StableDiffusion):
             )
         return embeddings
 
-    def finish(self, job: Job) -> Output:
-        return Output(job.sample.cpu(), {"seed": job.terms.seed})
+    def finish(self, job: DenoisingJob) -> Output:
+        return Output(job.sample.cpu(), {"seed": job.choices.seed})
 
 
 class VaeDecoder(ModelStage):

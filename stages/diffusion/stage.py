@@ -14,21 +14,21 @@ from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import Stabl
 
 from orchestrator import ConfigError, OmniDiffusionSamplingParams, Request, StepEvent, StepStage
 
-from ..adapters import Mix
 from ..hub import fetch_model
-from .arguments import Terms
-from .caches import read_cache_settings
-from .continuation import Continuation
-from .halves import refusal
-from .model import AdaptedStage, version_meta
+from ..lora.layers import AdapterMix
+from .arguments import SeedAndAdapters
+from .caches.settings import read_cache_settings
+from .model import LoraStage, version_meta
 from .ranks import Ranks
-from .stable_diffusion import StableDiffusion
-from .stepping import Family, StepRunner
-from .unconditional import Unconditional
-from .whole import WholeRunner
+from .stepwise.runner import StepRunner, StepwisePipeline
+from .stepwise.stable_diffusion import StableDiffusion
+from .stepwise.unconditional import Unconditional
+from .whole_call.continuation import Continuation
+from .whole_call.guidance_split import cannot_split_guidance
+from .whole_call.runner import WholeCallRunner
 
 # By exact class: a subclass may have a loop of its own.
-_FAMILIES: dict[type, Callable[[Any], Family]] = {
+_STEPWISE: dict[type, Callable[[Any], StepwisePipeline]] = {
     DDIMPipeline: Unconditional,
     DDPMPipeline: Unconditional,
     StableDiffusionPipeline: StableDiffusion,
@@ -36,20 +36,20 @@ _FAMILIES: dict[type, Callable[[Any], Family]] = {
 _VERSIONS = "weights_versions"
 
 
-class RunnerStage(AdaptedStage, StepStage):
-    """Hands its requests to a runner."""
+class RunnerStage(LoraStage, StepStage):
+    """A stage whose requests run in a `StepRunner` or a `WholeCallRunner`."""
 
     params_type = OmniDiffusionSamplingParams
     max_batch_size = 8
-    _runner: StepRunner | WholeRunner
+    _runner: StepRunner | WholeCallRunner
     _ranks: Ranks
 
     def add(self, request: Request) -> None:
-        drawn = self._ranks.decide(secrets.randbits(32))
+        drawn = self._ranks.broadcast(secrets.randbits(32))
         try:
-            with self._ranks.together():
+            with self._ranks.synchronized():
                 seed = drawn if request.params.seed is None else int(request.params.seed)
-                self._runner.add(request, Terms(seed, self._choose_adapters(request)))
+                self._runner.add(request, SeedAndAdapters(seed, self._choose_adapters(request)))
         except Exception:
             self._runner.abort(request)  # It may have failed on the other rank alone.
             raise
@@ -57,10 +57,10 @@ class RunnerStage(AdaptedStage, StepStage):
 
     def step(self) -> list[StepEvent]:
         ready = [each for each in self._runner.requests if not (each.paused or each.cancelled)]
-        moving = ready if isinstance(self._runner, StepRunner) else ready[:1]
-        for request in moving:
+        requests_to_run = ready if isinstance(self._runner, StepRunner) else ready[:1]
+        for request in requests_to_run:
             request.state[_VERSIONS].append(self._weights.version)
-        events = self._runner.step(moving)
+        events = self._runner.step(requests_to_run)
         for event in events:
             if event.kind == "done" and event.value is not None:
                 event.value.meta.update(version_meta(event.request.state[_VERSIONS]))
@@ -73,17 +73,17 @@ class RunnerStage(AdaptedStage, StepStage):
         self._ranks.check()
         super().probe_device()
 
-    def _choose_adapters(self, request: Request) -> Mix:
+    def _choose_adapters(self, request: Request) -> AdapterMix:
         return self._adapters.choose(request.params)
 
     def _versions_so_far(self, request: Request) -> list[int]:
-        """Those that have had a part in a request by the end of `add`, which encodes its text."""
+        """The weights versions that a request has used by the end of `add`, which encodes text."""
         return [self._weights.version] if isinstance(self._runner, StepRunner) else []
 
-    def _run_in_steps(self, family: Family) -> None:
-        if self._ranks.paired and not family.has_halves:
-            raise refusal(self.pipeline)
-        self._runner = StepRunner(family, self._ranks)
+    def _run_in_steps(self, stepwise: StepwisePipeline) -> None:
+        if self._ranks.paired and not stepwise.supports_guidance:
+            raise cannot_split_guidance(self.pipeline)
+        self._runner = StepRunner(stepwise, self._ranks)
 
 
 class Diffusion(RunnerStage):
@@ -116,12 +116,12 @@ class Diffusion(RunnerStage):
         super().__init__(folder, dtype, quantization_config, trust_remote_code)
         self._take_adapters(lora_path, lora_scale, static_lora_scale)
         continuation = Continuation(self.pipeline, overlap_frames)
-        family = _FAMILIES.get(type(self.pipeline))
-        if family is not None and cache is None:
-            self._run_in_steps(family(self.pipeline))
+        stepwise = _STEPWISE.get(type(self.pipeline))
+        if stepwise is not None and cache is None:
+            self._run_in_steps(stepwise(self.pipeline))
             self.output_type = "image"
         else:
-            self._runner = WholeRunner(self.pipeline, cache, self._ranks, continuation)
+            self._runner = WholeCallRunner(self.pipeline, cache, self._ranks, continuation)
             self.output_type = self._runner.output_type
             self.max_batch_size = 1
         takes_image = "image" in inspect.signature(self.pipeline.__call__).parameters

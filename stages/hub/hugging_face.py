@@ -26,10 +26,10 @@ def fetch(model: str, revision: str | None, select: Selector) -> str:
     try:
         if cached := _cached_snapshot(model, revision):
             with suppress(MissingFiles):
-                select(_Remembered(model, cached))
+                select(_CachedCommit(model, cached))
                 return str(cached)
         with closing(Progress(model, shown=not constants.HF_HUB_DISABLE_PROGRESS_BARS)) as progress:
-            remote = _Remote(model, revision, progress)
+            remote = _HuggingFaceRepository(model, revision, progress)
             if cached:  # Stay at the cached commit, as long as the hub has the rest of it.
                 with suppress(MissingFiles, errors.RevisionNotFoundError):
                     return remote.download(select, cached)
@@ -54,7 +54,7 @@ def _cached_snapshot(model: str, revision: str | None) -> Path | None:
         return None
 
 
-class _Remembered(LocalRepository):
+class _CachedCommit(LocalRepository):
     """A cached commit, and what finished downloads have learnt of the files that it lacks.
 
     A cache alone can't tell a model with no chat template from one whose template was never
@@ -85,7 +85,7 @@ class _Remembered(LocalRepository):
             self._file.write_text(json.dumps(self._on_hub | on_hub))
 
 
-class _Remote:
+class _HuggingFaceRepository:
     """A repository on the hub, whose files are downloaded as a selector asks for them."""
 
     def __init__(self, model: str, revision: str | None, progress: Progress) -> None:
@@ -111,7 +111,7 @@ class _Remote:
         if len(self._snapshots) > 1:  # The branch moved meanwhile.
             return self.download(select, _cached_snapshot(self._model, self._revision))
         snapshot = self._snapshots.pop()
-        _Remembered(self._model, snapshot).learn(self._on_hub)
+        _CachedCommit(self._model, snapshot).learn(self._on_hub)
         return str(snapshot)
 
     def list_files(self) -> list[str]:

@@ -25,7 +25,7 @@ def fetch(model: str, revision: str | None, select: Selector) -> str:
         ) from None
 
     try:
-        remote = _Remote(HubApi(), model, revision)
+        remote = _ModelScopeRepository(HubApi(), model, revision)
         select(remote)
         remote.keep_listing()
     except MissingFiles as error:
@@ -48,7 +48,7 @@ def fetch(model: str, revision: str | None, select: Selector) -> str:
     return str(remote.folder)
 
 
-class _Remote:
+class _ModelScopeRepository:
     """A repository on ModelScope, whose files are downloaded as a selector asks for them."""
 
     def __init__(self, api: Any, model: str, revision: str | None) -> None:

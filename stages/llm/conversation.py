@@ -10,8 +10,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..adapters import Mix
 from ..chats import Messages
+from ..lora.layers import AdapterMix
 from .prompts import PromptReader
 
 _KEY = "omni_run.llm.conversation"
@@ -26,7 +26,9 @@ class Conversation:
         conversation: Conversation = session.setdefault(_KEY, Conversation())
         return conversation
 
-    def begin(self, reader: PromptReader, prompt: dict[str, Any], mix: Mix, most: int) -> Turn:
+    def begin(
+        self, reader: PromptReader, prompt: dict[str, Any], mix: AdapterMix, most: int
+    ) -> Turn:
         """The next turn, read within `most` tokens if forgetting old turns can achieve that.
 
         Text continues the conversation, `messages` replace it, and token ids and raw text leave it.
@@ -62,7 +64,7 @@ class Turn:
             self.conversation.messages = [*self.messages, answer]
 
 
-def _recent(messages: Messages, reader: PromptReader, mix: Mix, most: int) -> Messages:
+def _recent(messages: Messages, reader: PromptReader, mix: AdapterMix, most: int) -> Messages:
     """The system message and the latest turns that fit in `most` tokens; always the last one."""
     system = messages[:1] if messages[0]["role"] == "system" else []
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]

@@ -23,8 +23,8 @@ from ..checks import check_flag
 from ..torch_setup import pick_device, pick_dtype, quantize
 from ..variants import weights_variant
 from ..weights import Weights
+from .fast_linear import speed_up_batches
 from .generation_config import GenerationDefaults
-from .products import speed_up_batches
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _DEFAULT_CONTEXT = 2048

@@ -10,9 +10,10 @@ from jinja2 import TemplateError
 
 from orchestrator import Companion, ConfigError, InvalidRequest
 
-from ..adapters import Mix, with_triggers
 from ..chats import Messages, check_text, is_part, is_raw, last_user_index, messages_of, unwrap
 from ..checks import check_flag
+from ..lora.adapters import with_triggers
+from ..lora.layers import AdapterMix
 from .chat_format import ChatFormat
 from .model import LanguageModel
 from .sampler import check_tokens
@@ -55,7 +56,7 @@ class PromptReader:
         self._chats = chat_template and bool(model.tokenizer.chat_template)
         self._format = ChatFormat(model.tokenizer) if self._chats else None
 
-    def read(self, prompt: dict[str, Any], mix: Mix = ()) -> list[int]:
+    def read(self, prompt: dict[str, Any], mix: AdapterMix = ()) -> list[int]:
         """The prompt's tokens, with the trigger words of `mix` if it is text."""
         prompt = unwrap(prompt)
         messages = self.messages_in(prompt)
@@ -107,7 +108,7 @@ class PromptReader:
         in_chat = not is_raw(prompt) and self._chats
         return [] if in_chat and not messages and not (text or "").strip() else read
 
-    def tokenize(self, messages: Messages, mix: Mix) -> list[int]:
+    def tokenize(self, messages: Messages, mix: AdapterMix) -> list[int]:
         if not messages:
             return []
         messages = _triggered(messages, mix)
@@ -160,7 +161,7 @@ def _listed(ids: Any) -> list[Any]:
     return list(ids)
 
 
-def _triggered(messages: Messages, mix: Mix) -> Messages:
+def _triggered(messages: Messages, mix: AdapterMix) -> Messages:
     """With the trigger words in the user's last message, or else in the last of all."""
     at = last_user_index(messages)
     changed = {**messages[at], "content": with_triggers(messages[at]["content"], mix)}

@@ -1,4 +1,4 @@
-"""One text in the making: a sampler's tokens, their text, and where either says to stop."""
+"""Generates one text: samples each token, detokenizes it, and applies the stop conditions."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def reasoning_parser(tokenizer: Any, prompt: Sequence[int]) -> ReasoningParser:
 
 
 class Reply:
-    """Call `advance` until `finish_reason` is set. The text follows on from `lead`.
+    """Call `advance` until `finish_reason` is set. The text continues the `preceding` tokens.
 
     With a `parser`, the model's reasoning is kept out of the text.
     """
@@ -32,7 +32,7 @@ class Reply:
         params: SamplingParams,
         sampler: Sampler,
         tokenizer: Any,
-        lead: Sequence[int] = (),
+        preceding: Sequence[int] = (),
         parser: ReasoningParser | None = None,
     ) -> None:
         stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
@@ -46,10 +46,10 @@ class Reply:
         self._params = params
         self._sampler = sampler
         self._parser = parser
-        self._stream = TextStream(tokenizer, stop=stop, prompt_token_ids=lead, parser=parser)
+        self._stream = TextStream(tokenizer, stop=stop, prompt_token_ids=preceding, parser=parser)
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str | Output:
-        """Pick the next token, and return the chunk to stream for it. An empty text is none."""
+        """Pick the next token, and return the chunk to stream for it, or "" for none."""
         params, stream = self._params, self._stream
         token = self._sampler.sample(logits, unconditional)
         reason = self._sampler.finish_reason
@@ -64,11 +64,14 @@ class Reply:
             return first_chunk(text, self._parser.reasoning) if text else still_reasoning()
         return text
 
-    def notes(self) -> dict[str, Any]:
+    def extra_meta(self) -> dict[str, Any]:
         """For an output's `meta`, after the last token."""
-        notes: dict[str, Any] = {"token_ids": self.token_ids, "finish_reason": self.finish_reason}
+        extra_meta: dict[str, Any] = {
+            "token_ids": self.token_ids,
+            "finish_reason": self.finish_reason,
+        }
         if self._parser and (reasoning := self._parser.reasoning):
-            notes["reasoning"] = reasoning
+            extra_meta["reasoning"] = reasoning
         if self._params.logprobs is not None:
-            notes["logprobs"] = self._sampler.logprobs
-        return notes
+            extra_meta["logprobs"] = self._sampler.logprobs
+        return extra_meta

@@ -11,11 +11,10 @@ import torch
 
 from orchestrator import InvalidRequest, Request
 
-from ..adapters import Mix
 from ..chats import prompt_of
-from .answer import is_guided
-from .batcher import Prefix
-from .handoff import check_params, unpack
+from ..lora.layers import AdapterMix
+from .completions import is_guided
+from .kv_transfer import Prefix, check_params, unpack_prefill
 from .prompts import IS_NEGATIVE, NEGATIVE, PromptReader, negative_of
 from .stage import LLM
 
@@ -35,7 +34,7 @@ class Prefill(LLM):
         if request.session is not None:
             text = {key: given[key] for key in _TEXT_KEYS if key in given}
             prompt = replace(prompt, source={"prompt": text, "settings": self._reader.settings})
-        self._loop.read(request, prompt, mix)
+        self._loop.prefill(request, prompt, mix)
 
 
 class Decode(LLM):
@@ -80,7 +79,7 @@ class Decode(LLM):
 
     def add(self, request: Request) -> None:
         mix = self._adapters.choose(request.params)
-        prompt = unpack(request.input, self._model, mix)
+        prompt = unpack_prefill(request.input, self._model, mix)
         check_params(request.input, request.params)
         turn = None
         if request.session is not None and (source := request.input.get("source")):
@@ -90,14 +89,14 @@ class Decode(LLM):
                 prompt = Prefix(turn.tokens, is_chat=prompt.is_chat)
         self._write(request, prompt, self._negative(request, prompt, mix), mix, turn)
 
-    def _negative(self, request: Request, prompt: Prefix, mix: Mix) -> Prefix | None:
+    def _negative(self, request: Request, prompt: Prefix, mix: AdapterMix) -> Prefix | None:
         companion = request.companions.get(NEGATIVE)
         if companion is not None and request.params.guidance_scale is None:
             raise InvalidRequest("A negative prompt needs a guidance_scale on the decode stage")
         if not is_guided(request.params):
             return None
         if companion is not None:
-            return unpack(companion, self._model, mix)
+            return unpack_prefill(companion, self._model, mix)
         if negative_of(request.prompt) is not None:
             raise InvalidRequest(
                 "No stage has read the negative_prompt. Give the prefill stage "

@@ -11,19 +11,20 @@ import torch
 
 from orchestrator import Output, Request, SamplingParams, StepEvent, StepStage
 
-from ..adapters import Adapters, Mix, TakesAdapters
 from ..chats import prompt_of
 from ..hub import HubStage, fetch_model
-from ..lora import read_peft
+from ..lora.adapters import Adapters, TakesAdapters
+from ..lora.layers import AdapterMix, read_peft
 from ..weights import Updatable
-from .answer import is_guided
-from .batcher import Batcher, Prefix
-from .budget import kv_cache_bytes, tokens_within
+from .batching.batcher import Batcher
+from .batching.budget import kv_cache_bytes, tokens_within
+from .batching.loop import StepLoop
+from .batching.probe import PackingUnsupported, enable_packing
+from .completions import is_guided
 from .conversation import Conversation, Turn
-from .fallback import GenerateLoop
-from .loop import StepLoop
+from .generate_loop import GenerateLoop
+from .kv_transfer import Prefix
 from .model import LanguageModel, check_count, load_model
-from .probe import Undrivable, enable_packing
 from .prompts import PromptReader, negative_of
 from .reply import reasoning_parser
 from .text import TextStream
@@ -99,7 +100,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
 
     def close_session(self, session: dict[str, Any]) -> None:
         conversation = Conversation.of(session)
-        self._loop.release(lambda keeper, _: keeper is conversation)
+        self._loop.release(lambda cache_owner, _: cache_owner is conversation)
 
     def sleep(self, level: int = 1) -> None:
         self._loop.clear()
@@ -117,16 +118,21 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         self._loop.release(lambda _, mix: any(a.request.lora_int_id == lora_int_id for a, _ in mix))
 
     def _begin_turn(
-        self, request: Request, reader: PromptReader, given: dict[str, Any], mix: Mix
+        self, request: Request, reader: PromptReader, given: dict[str, Any], mix: AdapterMix
     ) -> Turn:
         assert request.session is not None
         most = self._longest_history(request.params)
         return Conversation.of(request.session).begin(reader, given, mix, most)
 
     def _write(
-        self, request: Request, prompt: Prefix, negative: Prefix | None, mix: Mix, turn: Turn | None
+        self,
+        request: Request,
+        prompt: Prefix,
+        negative: Prefix | None,
+        mix: AdapterMix,
+        turn: Turn | None,
     ) -> None:
-        self._loop.write(request, prompt, negative, mix, turn.conversation if turn else None)
+        self._loop.generate(request, prompt, negative, mix, turn.conversation if turn else None)
         if turn:
             turn.is_chat = prompt.is_chat
             self._turns[request] = turn
@@ -140,7 +146,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
 
     def _longest_history(self, params: SamplingParams) -> int:
         """How many tokens a conversation may take, and leave room for the answer."""
-        most = self._loop.most_tokens
+        most = self._loop.max_tokens_in_context
         answer = params.max_tokens or most // 4
         if most == self._model.context:  # It cuts an answer short, where the budget would refuse.
             answer = min(answer, most // 2)
@@ -174,7 +180,7 @@ def _make_loop(
 ) -> StepLoop | GenerateLoop:
     try:
         layout = enable_packing(model)
-    except Undrivable as reason:
+    except PackingUnsupported as reason:
         given = {"kv_cache_memory_bytes": kv_bytes, "max_num_batched_tokens": step_tokens}
         logger.warning(
             "%s runs through transformers' generate, one request at a time, because %s.%s",

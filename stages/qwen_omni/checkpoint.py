@@ -122,12 +122,12 @@ class Checkpoint:
 
 def _load_config(folder: Path, trust_remote_code: bool) -> Any:
     # The talker's config names text tokens, and transformers warns that they are no speech codes.
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_relevant(record: logging.LogRecord) -> bool:
         return "within the vocabulary" not in record.getMessage()
 
     logger = logging.getLogger("transformers.configuration_utils")
-    logger.addFilter(is_news)
+    logger.addFilter(is_relevant)
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     finally:
-        logger.removeFilter(is_news)
+        logger.removeFilter(is_relevant)

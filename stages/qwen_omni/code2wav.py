@@ -14,7 +14,7 @@ from transformers import Qwen2_5OmniToken2WavModel
 
 from orchestrator import Audio, InvalidRequest, Request, SamplingParams
 
-from ..adapters import refuse_adapters
+from ..checks import refuse_adapters
 from ..llm.sampler import check_tokens
 from .checkpoint import DEFAULT_MODEL, DEFAULT_SPEAKER, Checkpoint
 from .decoding import SPEAKER, changed_fields

@@ -11,14 +11,14 @@ from transformers import DynamicCache
 
 from orchestrator import ConfigError, InvalidRequest, SamplingParams
 
-from ..adapters import refuse_adapters
+from ..checks import refuse_adapters
 
 # Keys of `meta`. The underscore keeps them from the caller.
 THOUGHTS = "_thoughts"
 SPEAKER = "_speaker"
 
 
-class Thoughts(TypedDict):
+class ThinkerStates(TypedDict):
     """What the talker speaks from. A row is a token's embedding plus its last hidden state."""
 
     prompt: Tensor  # (prompt tokens, width)
@@ -28,7 +28,7 @@ class Thoughts(TypedDict):
 
 
 class Decoder:
-    """One request's way through a stack of layers.
+    """Runs one request through a decoder's layers, step by step.
 
     The cache and the positions live here. The models' own `forward` keeps an offset on the model,
     where the next request would find it.

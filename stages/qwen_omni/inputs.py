@@ -53,8 +53,8 @@ class InputReader:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(
                 folder, config=checkpoint.config, trust_remote_code=trust_remote_code
             )
-            self._listener = WhisperFeatureExtractor.from_pretrained(folder)
-            self._viewer = Qwen2VLImageProcessorPil.from_pretrained(folder)
+            self._feature_extractor = WhisperFeatureExtractor.from_pretrained(folder)
+            self._image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
         except (OSError, ValueError) as error:
             raise ConfigError(
                 f"{folder} needs the model's tokenizer and preprocessor_config.json: {error}"
@@ -128,7 +128,7 @@ class InputReader:
             )
 
     def _add_audio(self, inputs: Inputs, sources: list[Any]) -> None:
-        listener = self._listener
+        listener = self._feature_extractor
         rate, hop = listener.sampling_rate, listener.hop_length
         sounds = [decode_media("audio", source).mono() for source in sources]
         clips = [soxr.resample(sound.samples, sound.sample_rate, rate) for sound in sounds]
@@ -150,17 +150,21 @@ class InputReader:
         inputs.audio_features = features["input_features"]
         inputs.audio_mask = features["attention_mask"]
         frames = features["attention_mask"].sum(-1)
-        _widen(inputs, self._config.audio_token_id, (frames + 1) // 2 // 2)
+        _expand_placeholders(inputs, self._config.audio_token_id, (frames + 1) // 2 // 2)
 
     def _add_images(self, inputs: Inputs, sources: list[Any]) -> None:
         images = [decode_media("image", source, "An image") for source in sources]
         try:
-            features = self._viewer(images=images, return_tensors="pt")
+            features = self._image_processor(images=images, return_tensors="pt")
         except ValueError as error:
             raise InvalidRequest(f"An image cannot be used: {error}") from None
         inputs.pixels = features["pixel_values"]
         inputs.image_grids = grids = features["image_grid_thw"]
-        _widen(inputs, self._config.image_token_id, grids.prod(-1) // self._viewer.merge_size**2)
+        _expand_placeholders(
+            inputs,
+            self._config.image_token_id,
+            grids.prod(-1) // self._image_processor.merge_size**2,
+        )
 
 
 def _as_prompt(request: Request) -> dict[str, Any]:
@@ -183,7 +187,7 @@ def _as_prompt(request: Request) -> dict[str, Any]:
     return normalize_chat(prompt)
 
 
-def _widen(inputs: Inputs, mark: int, widths: Tensor) -> None:
+def _expand_placeholders(inputs: Inputs, mark: int, widths: Tensor) -> None:
     """Repeat each item's token as often as its encoder gives vectors."""
     tokens = torch.tensor(inputs.token_ids)
     repeats = torch.ones_like(tokens).masked_scatter(tokens == mark, widths.long())

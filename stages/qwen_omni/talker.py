@@ -18,7 +18,7 @@ from .decoding import (
     SPEAKER,
     THOUGHTS,
     Decoder,
-    Thoughts,
+    ThinkerStates,
     context_length,
     embed,
     refuse_fields,
@@ -83,7 +83,7 @@ class Talker(QwenStage):
                 "The talker got no hidden states. Its engine_input_source must be a "
                 "qwen2_5_thinker stage."
             )
-        thoughts: Thoughts = request.meta[THOUGHTS]
+        thoughts: ThinkerStates = request.meta[THOUGHTS]
         config = self._config
         ends = [config.tts_codec_pad_token_id, config.tts_codec_end_token_id]
         opening = [config.tts_codec_pad_token_id, config.tts_codec_start_token_id]
@@ -105,12 +105,12 @@ class Talker(QwenStage):
     def _speak(
         self,
         request: Request,
-        thoughts: Thoughts,
+        thoughts: ThinkerStates,
         opening: list[int],
         sampler: Sampler,
         mask: Tensor,
     ) -> None:
-        """Each step hears the last code added to the next row of the script."""
+        """Each step's input is the last code's embedding plus the next row of the script."""
         model = self._model
         script = self._script(thoughts)
         prompt = thoughts["prompt"].to(script)
@@ -125,7 +125,7 @@ class Talker(QwenStage):
             heard, positions = embed(model, [code]) + script[row], None
             row = min(row + 1, len(script) - 1)
 
-    def _script(self, thoughts: Thoughts) -> Tensor:
+    def _script(self, thoughts: ThinkerStates) -> Tensor:
         """The speaker's cue, the reply, its end, and the padding that repeats from there on."""
         start, end, pad = (
             thoughts["cues"][token][None]

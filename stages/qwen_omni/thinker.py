@@ -19,15 +19,23 @@ from ..llm.text import describe_tokens
 from ..reasoning import ReasoningParser
 from ..torch_setup import pick_device, pick_dtype
 from .checkpoint import DEFAULT_MODEL, Checkpoint
-from .decoding import THOUGHTS, Decoder, Thoughts, context_length, embed, refuse_fields, token_limit
+from .decoding import (
+    THOUGHTS,
+    Decoder,
+    ThinkerStates,
+    context_length,
+    embed,
+    refuse_fields,
+    token_limit,
+)
 from .inputs import InputReader, Inputs
 from .stage import QwenStage
 
 _MAX_TOKENS = 1024
 
 
-class _Reply(Reply):
-    """Also knows which tokens are to be spoken."""
+class _SpokenReply(Reply):
+    """A `Reply` that also knows which of its tokens the talker is to speak."""
 
     def __init__(
         self,
@@ -113,7 +121,7 @@ class Thinker(QwenStage):
             if reply.finish_reason:
                 hidden = torch.cat(states)
                 meta = {
-                    **reply.notes(),
+                    **reply.extra_meta(),
                     "prompt_tokens": len(inputs.token_ids),
                     THOUGHTS: self._thoughts(inputs, reply, hidden, positions),
                 }
@@ -126,7 +134,7 @@ class Thinker(QwenStage):
             states.append(decoder.read(embed(self._model, reply.token_ids[-1:])))
         return None
 
-    def _start_reply(self, params: SamplingParams, inputs: Inputs) -> _Reply:
+    def _start_reply(self, params: SamplingParams, inputs: Inputs) -> _SpokenReply:
         prompt, tokenizer = inputs.token_ids, self._reader.tokenizer
         sampler = Sampler(
             params,
@@ -136,7 +144,7 @@ class Thinker(QwenStage):
             max_tokens=token_limit(params, _MAX_TOKENS, len(prompt), self._context),
         )
         parser = reasoning_parser(tokenizer, prompt) if inputs.is_chat else None
-        return _Reply(params, sampler, tokenizer, parser)
+        return _SpokenReply(params, sampler, tokenizer, parser)
 
     def _positions(self, inputs: Inputs) -> Tensor:
         ids = torch.tensor([inputs.token_ids])
@@ -164,8 +172,8 @@ class Thinker(QwenStage):
         return embeddings
 
     def _thoughts(
-        self, inputs: Inputs, reply: _Reply, hidden: Tensor, positions: Tensor
-    ) -> Thoughts:
+        self, inputs: Inputs, reply: _SpokenReply, hidden: Tensor, positions: Tensor
+    ) -> ThinkerStates:
         length = len(inputs.token_ids)
         start, end = reply.spoken_range()
         tokens = inputs.token_ids + reply.token_ids[:end]
@@ -174,6 +182,6 @@ class Thinker(QwenStage):
         marks = (self._config.audio_token_id, self._config.image_token_id)
         embeddings[[at for at, token in enumerate(inputs.token_ids) if token in marks]] = 0
         rows = (hidden[: len(tokens)] + embeddings).cpu()
-        return Thoughts(
+        return ThinkerStates(
             prompt=rows[:length], reply=rows[length + start :], positions=positions, cues=self._cues
         )

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from omni_run_stages.diffusion.caches.tea_cache import TeaCache
 from omni_run_stages.diffusion.stage import Diffusion
-from omni_run_stages.diffusion.tea_cache import TeaCache
 from orchestrator import ConfigError, LoRARequest
 from support import tiny_diffusion as tiny
 from support.tiny_diffusion import Watched, distance, make, run

@@ -6,7 +6,8 @@ import threading
 import pytest
 import torch
 
-from omni_run_stages.llm import batcher, products
+from omni_run_stages.llm import fast_linear
+from omni_run_stages.llm.batching import batcher
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
 from orchestrator import InvalidRequest, Request
@@ -51,7 +52,7 @@ def with_budget(tiny, tokens, **arguments):
 def test_a_batch_that_multiplies_in_the_other_order_equals_generate(
     tmp_path, passes, monkeypatch, amd, count
 ):
-    monkeypatch.setattr(products, "_on_amd", lambda: amd)
+    monkeypatch.setattr(fast_linear, "_on_amd", lambda: amd)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
     biased = make_tiny(tmp_path, "qwen2")
     for name, bias in biased.network.named_parameters():
@@ -62,7 +63,7 @@ def test_a_batch_that_multiplies_in_the_other_order_equals_generate(
     requests = [ask({"prompt_token_ids": prompt}, max_tokens=4) for prompt in prompts]
     results = run(LLM(biased.folder), *requests)
     assert [result.tokens for result in results] == [biased.generate(each, 4) for each in prompts]
-    few_rows = (products._AmdLinear if amd else products._BatchLinear).few_rows
+    few_rows = (fast_linear._AmdLinear if amd else fast_linear._BatchLinear).few_rows
     assert passes[0] not in few_rows and passes[1] in few_rows
 
 

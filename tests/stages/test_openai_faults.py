@@ -12,8 +12,8 @@ from email.utils import formatdate
 
 import pytest
 
-from omni_run_stages import openai_client
-from omni_run_stages.openai_client import OpenAI
+from omni_run_stages.openai import stage as openai_stage
+from omni_run_stages.openai.stage import OpenAI
 from orchestrator import ConfigError, InvalidRequest, Omni, Output, Request, SamplingParams
 from support.loopback_http import serving
 from support.server import picture, png
@@ -100,7 +100,7 @@ class Bench:
 
 @pytest.fixture
 def bench(monkeypatch):
-    monkeypatch.setattr(openai_client, "_FIRST_BACKOFF_S", 0.02)
+    monkeypatch.setattr(openai_stage, "_FIRST_BACKOFF_S", 0.02)
     with ExitStack() as stack:
         yield lambda *answers, **arguments: Bench(stack, answers, arguments)
 
@@ -456,7 +456,7 @@ def test_wrong_arguments_are_refused(arguments, words):
 
 
 def test_the_stage_does_not_import_torch():
-    script = "import sys, omni_run_stages.openai_client; print('torch' in sys.modules)"
+    script = "import sys, omni_run_stages.openai.stage; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

@@ -16,7 +16,8 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from omni_run_stages.llm import batcher, sampler
+from omni_run_stages.llm import sampler
+from omni_run_stages.llm.batching import batcher
 from orchestrator import LoRARequest, Output, Request, SamplingParams
 
 torch.set_num_threads(1)  # On a busy machine, threads that wait for each other are far slower.

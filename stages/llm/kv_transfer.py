@@ -1,16 +1,15 @@
-"""The value that crosses from a prefill stage to a decode stage."""
+"""The prompt and KV cache that a prefill stage sends to a decode stage."""
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import Tensor
 
 from orchestrator import InvalidRequest, Output, SamplingParams
 
-from ..adapters import Mix
-from .batcher import Prefix
+from ..lora.layers import AdapterMix
 from .model import LanguageModel
 from .prompts import check_fits
 from .sampler import check_tokens
@@ -18,28 +17,43 @@ from .sampler import check_tokens
 _DEFAULTS = asdict(SamplingParams())
 
 
-def pack(prefix: Prefix, params: SamplingParams, model: LanguageModel, mix: Mix) -> Output:
+@dataclass(frozen=True)
+class Prefix:
+    """A prompt's tokens, with their cache if another stage has computed it."""
+
+    tokens: list[int]
+    kv: Tensor | None = None
+    hidden: Tensor | None = None
+    is_chat: bool = False
+    """Whether it is a chat, whose answer may begin with reasoning, and not raw text."""
+    source: dict[str, Any] | None = None
+    """In a session, the `prompt` that a prefill stage read, and its reader's `settings`."""
+
+
+def pack_prefill(
+    prefix: Prefix, params: SamplingParams, model: LanguageModel, mix: AdapterMix
+) -> Output:
     value = {
         "token_ids": prefix.tokens,
         "kv": prefix.kv,
         "hidden_states": prefix.hidden,
         "is_chat": prefix.is_chat,
         "source": prefix.source,
-        "maker": _maker(model, mix),
+        "maker": _cache_identity(model, mix),
         "params": {name: each for name, each in asdict(params).items() if each != _DEFAULTS[name]},
     }
     meta = {"prompt_tokens": len(prefix.tokens), "weights_version": model.weights.version}
     return Output(value, meta=meta)
 
 
-def _maker(model: LanguageModel, mix: Mix) -> list[Any]:
-    """What a cache depends on, besides its tokens."""
+def _cache_identity(model: LanguageModel, mix: AdapterMix) -> list[Any]:
+    """The weights version and adapters that a KV cache was computed with."""
     adapters = [[each.request.lora_int_id, each.request.lora_path, scale] for each, scale in mix]
     return [model.weights.version, adapters]
 
 
-def unpack(value: Any, model: LanguageModel, mix: Mix) -> Prefix:
-    """The prompt. Its cache is left out if the weights or the stack changed on its way here."""
+def unpack_prefill(value: Any, model: LanguageModel, mix: AdapterMix) -> Prefix:
+    """Reads a prefill's output. Drops its cache if the weights or adapters have changed since."""
     match value:
         case {
             "token_ids": [_, *_] as tokens,
@@ -51,7 +65,7 @@ def unpack(value: Any, model: LanguageModel, mix: Mix) -> Prefix:
         }:
             prompt = check_tokens("The prompt", tokens, model.vocab_size)
             check_fits(model, prompt)
-            if maker != _maker(model, mix):
+            if maker != _cache_identity(model, mix):
                 return Prefix(prompt, is_chat=is_chat)
             return Prefix(prompt, kv, hidden, is_chat)
     raise InvalidRequest(

@@ -9,35 +9,35 @@ import torch
 
 from orchestrator import InvalidRequest, Request, StepEvent
 
-from ..adapters import Mix
-from .answer import Completion, start_completions
-from .batcher import Batcher, Job, Prefix
-from .handoff import pack
-from .model import LanguageModel
+from ...lora.layers import AdapterMix
+from ..completions import Completion, start_completions
+from ..kv_transfer import Prefix, pack_prefill
+from ..model import LanguageModel
+from .batcher import Batcher, SequenceGroup
 
 
 class StepLoop:
     def __init__(self, model: LanguageModel, batcher: Batcher) -> None:
         self._model = model
         self._batcher = batcher
-        self.most_tokens = min(model.context, batcher.kv_tokens)
+        self.max_tokens_in_context = min(model.context, batcher.kv_tokens)
 
-    def read(self, request: Request, prompt: Prefix, mix: Mix) -> None:
-        """Have the request end with its prompt's cache."""
+    def prefill(self, request: Request, prompt: Prefix, mix: AdapterMix) -> None:
+        """Queue a request whose output is its prompt's KV cache."""
         self._check_budget(len(prompt.tokens))
-        self._batcher.add(Job(request, [prompt], 0, mix))
+        self._batcher.add(SequenceGroup(request, [prompt], 0, mix))
 
-    def write(
+    def generate(
         self,
         request: Request,
         prompt: Prefix,
         negative: Prefix | None,
-        mix: Mix,
-        keeper: object = None,
+        mix: AdapterMix,
+        cache_owner: object = None,
     ) -> None:
-        """Have the request stream an answer, guided if there is a `negative`.
+        """Queue a request that streams an answer, with guidance if there is a `negative`.
 
-        With a `keeper`, it starts from the cache that is kept for it, and leaves its own.
+        With a `cache_owner`, it starts from the cache kept for that owner, and replaces it.
         """
         prefixes = [self._adopt(prefix) for prefix in (prompt, negative) if prefix]
         lengths = [len(prefix.tokens) for prefix in prefixes]
@@ -51,12 +51,14 @@ class StepLoop:
             self._model, request, prompt.tokens, room, is_chat=prompt.is_chat
         )
         for index, each in enumerate(completions):
-            self._batcher.add(Job(request, prefixes, room, mix, each, None if index else keeper))
+            self._batcher.add(
+                SequenceGroup(request, prefixes, room, mix, each, None if index else cache_owner)
+            )
 
     def drop(self, request: Request) -> None:
         self._batcher.drop(request)
 
-    def release(self, unwanted: Callable[[object, Mix], bool]) -> None:
+    def release(self, unwanted: Callable[[object, AdapterMix], bool]) -> None:
         self._batcher.release(unwanted)
 
     def clear(self) -> None:
@@ -70,19 +72,23 @@ class StepLoop:
             if job.request in failed:
                 continue
             try:
-                events += self._advance(job, job.completion) if job.completion else self._hand(job)
-            except ValueError as error:  # Scores that allow no token are one request's trouble.
+                events += (
+                    self._advance(job, job.completion)
+                    if job.completion
+                    else self._finish_prefill(job)
+                )
+            except ValueError as error:  # Logits that allow no token fail only this request.
                 failed.add(job.request)
                 self.drop(job.request)
                 events.append(job.request.fail(error.with_traceback(None)))
         return events
 
-    def _advance(self, job: Job, completion: Completion) -> list[StepEvent]:
+    def _advance(self, job: SequenceGroup, completion: Completion) -> list[StepEvent]:
         rows = [sequence.logits for sequence in job.sequences if sequence.logits is not None]
         events = completion.advance(*rows)
         if completion.finish_reason:
-            if job.keeper is not None:
-                completion.answer.notes["cached_tokens"] = job.sequences[0].reused
+            if job.cache_owner is not None:
+                completion.group.extra_meta["cached_tokens"] = job.sequences[0].reused
             hidden = job.sequences[0].hidden
             events += completion.close(torch.cat(hidden) if hidden else None)
             self._batcher.remove(job)
@@ -92,13 +98,13 @@ class StepLoop:
                 sequence.logits = None
         return events
 
-    def _hand(self, job: Job) -> list[StepEvent]:
+    def _finish_prefill(self, job: SequenceGroup) -> list[StepEvent]:
         (sequence,) = job.sequences
         hidden = torch.cat(sequence.hidden) if sequence.hidden else None
         kv = sequence.window(0, sequence.cached).cpu()
         prefix = replace(job.prefixes[0], kv=kv, hidden=hidden)
         self._batcher.remove(job)
-        return [job.request.done(pack(prefix, job.request.params, self._model, job.mix))]
+        return [job.request.done(pack_prefill(prefix, job.request.params, self._model, job.mix))]
 
     def _adopt(self, prefix: Prefix) -> Prefix:
         layout = self._batcher.layout

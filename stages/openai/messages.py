@@ -8,14 +8,7 @@ from typing import Any
 
 from orchestrator import InvalidRequest, Request, decode_media, encode_media, media_items
 
-from .chats import (
-    Messages,
-    is_part,
-    is_raw,
-    messages_of,
-    prompt_of,
-    with_placeholders,
-)
+from ..chats import Messages, is_part, is_raw, messages_of, prompt_of, with_placeholders
 
 _FILE_TYPES = {"video": "video/mp4", "image": "image/png", "audio": "audio/wav"}
 _URL = re.compile(r"data:|https?://|file://")

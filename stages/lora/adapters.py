@@ -1,4 +1,4 @@
-"""Which LoRA adapters a stage holds, and which of them a request gets. `lora` does the arithmetic.
+"""Which LoRA adapters a stage holds, and which of them a request gets.
 
 A request's choice is fixed when it starts and holds its adapters, so removing one, or changing the
 stack, never alters a request that is under way.
@@ -9,29 +9,17 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator import ConfigError, InvalidRequest, LoRARequest
 
-from .hub import fetch_model
-
-if TYPE_CHECKING:
-    from .lora import Lora
+from ..hub import fetch_model
+from .layers import Adapter, AdapterMix, Lora
 
 STATIC_NAME, STATIC_ID = "static", 0
-_MOST_UNADDED = 16
-
-
-@dataclass(frozen=True)
-class Adapter:
-    request: LoRARequest
-    lora: Lora
-
-
-Mix = tuple[tuple[Adapter, float], ...]
-"""Adapters and their scales; empty for the base model. Equal mixes compute the same."""
+_MAX_ON_DEMAND = 16
 
 
 class TakesAdapters:
@@ -68,9 +56,9 @@ class Adapters:
     ) -> None:
         self._load = load
         self._added: dict[int, Adapter] = {}
-        self._unadded: dict[int, Adapter] = {}  # Loaded by requests; the last used comes last.
-        self._stack: Mix = ()
-        self._static: Mix = ()
+        self._on_demand: dict[int, Adapter] = {}  # Loaded by a request, not `add`; in LRU order.
+        self._stack: AdapterMix = ()
+        self._static: AdapterMix = ()
         if None not in (lora_scale, static_lora_scale) and lora_scale != static_lora_scale:
             raise ConfigError("static_lora_scale is another name for lora_scale. Give one of them.")
         scale = static_lora_scale if lora_scale is None else lora_scale
@@ -88,7 +76,7 @@ class Adapters:
         self._static = ((static, scale),)
 
     def __iter__(self) -> Iterator[Adapter]:
-        return iter([*self._added.values(), *self._unadded.values()])
+        return iter([*self._added.values(), *self._on_demand.values()])
 
     def add(self, request: LoRARequest) -> Adapter:
         """Load an adapter to stay. Adding the same one again does nothing."""
@@ -101,11 +89,11 @@ class Adapters:
         return known
 
     def remove(self, lora_int_id: int) -> None:
-        def without(mix: Mix) -> Mix:
+        def without(mix: AdapterMix) -> AdapterMix:
             return tuple(each for each in mix if each[0].request.lora_int_id != lora_int_id)
 
         self._added.pop(lora_int_id, None)
-        self._unadded.pop(lora_int_id, None)
+        self._on_demand.pop(lora_int_id, None)
         self._stack, self._static = without(self._stack), without(self._static)
 
     def set_stack(self, stack: Sequence[tuple[str, float]]) -> None:
@@ -121,7 +109,7 @@ class Adapters:
             scales[adapter] = _check_scale(f"The scale of {entry[0]!r}", entry[1])
         self._stack = tuple(scales.items())
 
-    def choose(self, params: Any) -> Mix:
+    def choose(self, params: Any) -> AdapterMix:
         """What a request gets: its own adapter, or else the stack, times its `lora_scale`."""
         wanted, factor = params.lora_request, params.lora_scale
         if wanted is None:
@@ -141,13 +129,13 @@ class Adapters:
 
     def _use(self, request: LoRARequest) -> Adapter:
         if (known := self._added_as(request)) is None:
-            known = self._unadded.get(request.lora_int_id)
+            known = self._on_demand.get(request.lora_int_id)
             if known is None or _identity(known.request) != _identity(request):
                 known = self._read(request)
-            self._unadded.pop(request.lora_int_id, None)
-            self._unadded[request.lora_int_id] = known
-            if len(self._unadded) > _MOST_UNADDED:
-                del self._unadded[next(iter(self._unadded))]
+            self._on_demand.pop(request.lora_int_id, None)
+            self._on_demand[request.lora_int_id] = known
+            if len(self._on_demand) > _MAX_ON_DEMAND:
+                del self._on_demand[next(iter(self._on_demand))]
         elif not request.trigger_words:
             return known
         return replace(known, request=request)
@@ -166,7 +154,7 @@ class Adapters:
             adapter = Adapter(request, self._load(fetch_adapter(request.lora_path)))
         except (ConfigError, InvalidRequest) as error:
             raise InvalidRequest(f"Adapter {request.lora_name!r} can't be used. {error}") from None
-        self._unadded.pop(request.lora_int_id, None)
+        self._on_demand.pop(request.lora_int_id, None)
         return adapter
 
     def _find(self, key: object) -> Adapter:
@@ -185,19 +173,12 @@ def fetch_adapter(path: str) -> str:
     return fetch_model(path)
 
 
-def with_triggers(text: str, mix: Mix) -> str:
+def with_triggers(text: str, mix: AdapterMix) -> str:
     """`text` between the trigger words of the adapters in `mix`."""
     words: dict[str, list[str]] = {"before": [], "after": []}
     for adapter, _ in mix:
         words[adapter.request.trigger_position].append(adapter.request.trigger_words)
     return " ".join(filter(None, [*words["before"], text, *words["after"]]))
-
-
-def refuse_adapters(params: Any, stage: str) -> None:
-    """For a stage whose parameters have the LoRA fields, and which has no use for them."""
-    for name, value in (("lora_request", params.lora_request), ("lora_scale", params.lora_scale)):
-        if value is not None:
-            raise InvalidRequest(f"{stage} takes no LoRA adapters. Leave out {name}.")
 
 
 def _identity(request: LoRARequest) -> tuple[str, int, str]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from .model import LanguageModel
+from ..model import LanguageModel
 from .packed import ATTENTION, KVLayout, Sequence, call_with, run_packed
 
 _UNSUPPORTED = {
@@ -24,13 +24,13 @@ _UNSUPPORTED = {
 }
 
 
-class Undrivable(Exception):
+class PackingUnsupported(Exception):
     """The step loop can't drive this model. The message completes "because ..."."""
 
 
 @torch.inference_mode()
 def enable_packing(model: LanguageModel) -> KVLayout:
-    """Switch the model to packed attention, or leave it as it was and raise `Undrivable`."""
+    """Switch the model to packed attention, or leave it alone and raise `PackingUnsupported`."""
     _check_config(model)
     network = model.network
     own_attention = network.config._attn_implementation
@@ -46,24 +46,24 @@ def enable_packing(model: LanguageModel) -> KVLayout:
         _compare(model, layout, prompts, expected)
     except Exception as error:  # The model's code may fail in any way on a call it doesn't expect.
         network.set_attn_implementation(own_attention)
-        if isinstance(error, Undrivable):
+        if isinstance(error, PackingUnsupported):
             raise
         reason = str(error).partition("\n")[0][:120]
-        raise Undrivable(f"a trial pass raised {type(error).__name__}: {reason}") from error
+        raise PackingUnsupported(f"a trial pass raised {type(error).__name__}: {reason}") from error
     return layout
 
 
 def _check_config(model: LanguageModel) -> None:
     network = model.network
     if model.encoder_decoder:
-        raise Undrivable("it is an encoder-decoder")
+        raise PackingUnsupported("it is an encoder-decoder")
     for layer in DynamicCache(config=network.config).layers:
         if type(layer) is DynamicSlidingWindowLayer:
             _check_span("has a sliding window", layer.sliding_window, model.context)
         elif type(layer) is not DynamicLayer:
-            raise Undrivable("it keeps a state other than keys and values")
+            raise PackingUnsupported("it keeps a state other than keys and values")
     if not network._can_set_attn_implementation():
-        raise Undrivable("its attention can't be replaced")
+        raise PackingUnsupported("its attention can't be replaced")
     rope = network.config.get_text_config(decoder=True).to_dict().get("rope_parameters") or {}
     if rope.get("rope_type") == "longrope":  # The longest sequence in a pass would decide for all.
         short = rope.get("original_max_position_embeddings", 0)
@@ -72,7 +72,9 @@ def _check_config(model: LanguageModel) -> None:
 
 def _check_span(what: str, span: int | None, context: int) -> None:
     if span is not None and span < context:
-        raise Undrivable(f"it {what} at {span} tokens (a max_model_len of {span} avoids that)")
+        raise PackingUnsupported(
+            f"it {what} at {span} tokens (a max_model_len of {span} avoids that)"
+        )
 
 
 def _find_layout(model: LanguageModel) -> KVLayout:
@@ -83,16 +85,16 @@ def _find_layout(model: LanguageModel) -> KVLayout:
     ) -> Tensor:
         for name, what in _UNSUPPORTED.items():
             if extras.get(name) is not None:
-                raise Undrivable(f"it uses {what}")
+                raise PackingUnsupported(f"it uses {what}")
         _check_span("has a sliding window", extras.get("sliding_window"), model.context)
         seen.append((key, value))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
     call_with(record, model.network, input_ids=torch.tensor([[1]], device=model.device))
     if not seen:
-        raise Undrivable("it has no attention layers")
+        raise PackingUnsupported("it has no attention layers")
     if len({(tensor.shape, tensor.dtype) for pair in seen for tensor in pair}) != 1:
-        raise Undrivable("its layers' keys and values are not all of one shape")
+        raise PackingUnsupported("its layers' keys and values are not all of one shape")
     key = seen[0][0]
     return KVLayout(len(seen), key.shape[1], key.shape[3], key.dtype, key.device)
 
@@ -118,4 +120,4 @@ def _compare(
         ours, theirs = sequence.logits.float().log_softmax(-1), own.float().log_softmax(-1)
         finite = theirs.isfinite()
         if not (ours - theirs)[finite].std() <= tolerance * theirs[finite].std():
-            raise Undrivable("a trial pass gave other logits than its own code")
+            raise PackingUnsupported("a trial pass gave other logits than its own code")

@@ -1,4 +1,4 @@
-"""Writes with transformers' `generate`, for the architectures that the step loop can't drive.
+"""Generates with transformers' `generate`, for the architectures that the step loop can't drive.
 
 `generate` keeps its loop to itself, so it runs on a thread that stops at every token: it hands over
 the logits and waits to be told the token. Sampling, stopping and streaming are thus the same code
@@ -20,30 +20,28 @@ from transformers import GenerationConfig, UnbatchedClassifierFreeGuidanceLogits
 
 from orchestrator import InvalidRequest, Request, StepEvent
 
-from ..adapters import Mix
-from ..lora import applied
-from .answer import Completion, start_completions
-from .batcher import Prefix
-from .handoff import pack
+from ..lora.layers import AdapterMix, applied
+from .completions import Completion, start_completions
+from .kv_transfer import Prefix, pack_prefill
 from .model import LanguageModel
 
 
 @dataclass(eq=False)
-class _Task:
+class _PendingCompletion:
     request: Request
     completion: Completion
     negative: list[int] | None
     max_tokens: int
-    mix: Mix
+    mix: AdapterMix
 
 
 class GenerateLoop:
     def __init__(self, model: LanguageModel) -> None:
         self._model = model
-        self.most_tokens = model.context
-        self._reads: dict[Request, tuple[Prefix, Mix]] = {}
-        self._tasks: list[_Task] = []
-        self._call: _Call | None = None
+        self.max_tokens_in_context = model.context
+        self._prefills: dict[Request, tuple[Prefix, AdapterMix]] = {}
+        self._tasks: list[_PendingCompletion] = []
+        self._call: _GenerateCall | None = None
         # Only the request's parameters may shape the scores, and only we may end the text.
         own = model.network.generation_config
         start = own.decoder_start_token_id
@@ -52,17 +50,17 @@ class GenerateLoop:
             self._start.append(own.forced_bos_token_id)
         model.network.generation_config = GenerationConfig(decoder_start_token_id=self._start[0])
 
-    def read(self, request: Request, prompt: Prefix, mix: Mix) -> None:
-        """Have the request end with its prompt's tokens: there is no cache that could cross."""
-        self._reads[request] = prompt, mix
+    def prefill(self, request: Request, prompt: Prefix, mix: AdapterMix) -> None:
+        """Queue a request whose output is only its prompt's tokens: no cache can be exported."""
+        self._prefills[request] = prompt, mix
 
-    def write(
+    def generate(
         self,
         request: Request,
         prompt: Prefix,
         negative: Prefix | None,
-        mix: Mix,
-        keeper: object = None,
+        mix: AdapterMix,
+        cache_owner: object = None,
     ) -> None:
         params = request.params
         if negative and self._model.encoder_decoder:
@@ -77,28 +75,30 @@ class GenerateLoop:
             self._model, request, prompt.tokens, room, is_chat=prompt.is_chat
         )
         negative_tokens = negative.tokens if negative else None
-        self._tasks += [_Task(request, each, negative_tokens, room, mix) for each in completions]
+        self._tasks += [
+            _PendingCompletion(request, each, negative_tokens, room, mix) for each in completions
+        ]
 
     def drop(self, request: Request) -> None:
-        self._reads.pop(request, None)
+        self._prefills.pop(request, None)
         self._tasks = [task for task in self._tasks if task.request is not request]
         if self._call and self._call.task.request is request:
-            self._hang_up()
+            self._stop_generating()
 
-    def release(self, unwanted: Callable[[object, Mix], bool]) -> None:
+    def release(self, unwanted: Callable[[object, AdapterMix], bool]) -> None:
         """No cache outlives its call of `generate`."""
 
     def clear(self) -> None:
         """Free the cache. The completion starts again, from the tokens that it has."""
-        self._hang_up()
+        self._stop_generating()
 
     @torch.inference_mode()
     def step(self) -> list[StepEvent]:
         events = [
-            each.done(pack(prompt, each.params, self._model, mix))
-            for each, (prompt, mix) in self._reads.items()
+            each.done(pack_prefill(prompt, each.params, self._model, mix))
+            for each, (prompt, mix) in self._prefills.items()
         ]
-        self._reads.clear()
+        self._prefills.clear()
         if call := self._pick_call():
             try:
                 with applied([(call.task.mix, 1)]):
@@ -108,26 +108,26 @@ class GenerateLoop:
                 events.append(call.task.request.fail(error))
         return events
 
-    def _pick_call(self) -> _Call | None:
+    def _pick_call(self) -> _GenerateCall | None:
         if self._call and not self._call.task.request.paused:
             return self._call
         task = next((task for task in self._tasks if not task.request.paused), None)
         if task is None:
             return None
-        self._hang_up()  # A paused one starts again later, from the tokens that it has.
-        self._call = _Call(task, self._model, self._start)
+        self._stop_generating()  # A paused one starts again later, from the tokens that it has.
+        self._call = _GenerateCall(task, self._model, self._start)
         return self._call
 
-    def _hang_up(self) -> None:
+    def _stop_generating(self) -> None:
         if self._call:
             self._call.close()
             self._call = None
 
-    def _advance(self, call: _Call) -> list[StepEvent]:
+    def _advance(self, call: _GenerateCall) -> list[StepEvent]:
         completion = call.task.completion
         events = completion.advance(*call.next_logits())
         if completion.finish_reason:
-            self._hang_up()
+            self._stop_generating()
             self._tasks.remove(call.task)
             self._score_prompt(completion)
             events += completion.close(self._hidden_states(completion))
@@ -135,14 +135,14 @@ class GenerateLoop:
 
     def _score_prompt(self, completion: Completion) -> None:
         if completion.scorer:
-            prompt = torch.tensor([completion.answer.prompt], device=self._model.device)
+            prompt = torch.tensor([completion.group.prompt], device=self._model.device)
             output = self._model.network(input_ids=prompt, use_cache=False)
             completion.scorer.add(output.logits[0, :-1])
 
     def _hidden_states(self, completion: Completion) -> Tensor | None:
-        if not completion.answer.params.output_hidden_states:
+        if not completion.group.params.output_hidden_states:
             return None
-        tokens = completion.answer.prompt + completion.token_ids[:-1]
+        tokens = completion.group.prompt + completion.token_ids[:-1]
         output = self._model.network.base_model(
             input_ids=torch.tensor([tokens], device=self._model.device), use_cache=False
         )
@@ -150,14 +150,16 @@ class GenerateLoop:
         return hidden
 
 
-class _HungUp(Exception):
-    """Unwinds `generate`."""
+class _StopGenerating(Exception):
+    """Raised inside `generate`, on its thread, to end it."""
 
 
-class _Call:
+class _GenerateCall:
     """One call of `generate`. Its thread computes only while `next_logits` waits for it."""
 
-    def __init__(self, task: _Task, model: LanguageModel, decoder_start: list[int]) -> None:
+    def __init__(
+        self, task: _PendingCompletion, model: LanguageModel, decoder_start: list[int]
+    ) -> None:
         self.task = task
         self._model = model
         self._decoder_start = decoder_start
@@ -184,14 +186,14 @@ class _Call:
             if self._go.get():
                 self._generate()
                 raise RuntimeError("generate ended before the text did")
-        except _HungUp:
+        except _StopGenerating:
             pass
         except Exception as error:  # Raised again on the stage's thread.
             self._results.put(error)
 
     def _generate(self) -> None:
         written = self.task.completion.token_ids
-        prompt = self.task.completion.answer.prompt
+        prompt = self.task.completion.group.prompt
         if self._model.encoder_decoder:
             inputs = {"input_ids": prompt, "decoder_input_ids": self._decoder_start + written}
         else:
@@ -221,7 +223,7 @@ class _Call:
                 raise InvalidRequest("guidance_scale needs a model that returns its cache")
         self._results.put(rows)
         if not self._go.get():
-            raise _HungUp
+            raise _StopGenerating
         forced = torch.full_like(scores, -math.inf)
         forced[0, self.task.completion.token_ids[-1]] = 0
         return forced

@@ -9,9 +9,9 @@ import msgspec
 
 from orchestrator import ConfigError
 
-from ..checks import read_dict
+from ...checks import read_dict
+from ..step_tracker import StepTracker
 from .tea_cache import attach_tea_cache
-from .watch import Watch
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Positive = Annotated[int, msgspec.Meta(ge=1)]
@@ -71,10 +71,10 @@ def read_cache_settings(backend: Any, config: Any) -> CacheSettings | None:
         raise ConfigError(f"cache_config: {error}".replace("`$.", "`")) from None
 
 
-def attach_cache(pipe: Any, settings: CacheSettings, watch: Watch) -> list[Cache]:
+def attach_cache(pipe: Any, settings: CacheSettings, tracker: StepTracker) -> list[Cache]:
     """A cache for each of the pipeline's transformers."""
     if isinstance(settings, TeaCacheSettings):
-        return [*attach_tea_cache(pipe, watch, settings.rel_l1_thresh, settings.coefficients)]
+        return [*attach_tea_cache(pipe, tracker, settings.rel_l1_thresh, settings.coefficients)]
     from .cache_dit import attach_cache_dit
 
-    return [*attach_cache_dit(pipe, watch, msgspec.structs.asdict(settings))]
+    return [*attach_cache_dit(pipe, tracker, msgspec.structs.asdict(settings))]

@@ -18,9 +18,9 @@ import msgspec
 
 from orchestrator import InvalidRequest, Request, SamplingParams
 
-from .adapters import refuse_adapters
-from .openai_messages import messages_to_send
-from .reasoning import ReasoningParser
+from ..checks import refuse_adapters
+from ..reasoning import ReasoningParser
+from .messages import messages_to_send
 
 _UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states", "prompt_logprobs")
 _LONGEST_EVENT = 16 * 2**20
@@ -38,19 +38,19 @@ _HINTS = {
 
 
 class ServerFault(Exception):
-    """An attempt failed. The message follows the server's address; `passing` invites a retry."""
+    """An attempt failed. The message follows the server's address; `retryable` invites a retry."""
 
     def __init__(
         self,
         message: str,
         *,
         code: str = "stage_error",
-        passing: bool = False,
+        retryable: bool = False,
         retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
-        self.passing = passing
+        self.retryable = retryable
         self.retry_after = retry_after
 
 
@@ -83,7 +83,7 @@ def _sampling(params: SamplingParams) -> dict[str, Any]:
     return body
 
 
-class _Delta(msgspec.Struct):
+class _ChoiceDelta(msgspec.Struct):
     content: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -96,7 +96,7 @@ class _Logprobs(msgspec.Struct):
 
 class _Choice(msgspec.Struct):
     index: int = 0
-    delta: _Delta | None = None
+    delta: _ChoiceDelta | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
@@ -107,7 +107,7 @@ class _Event(msgspec.Struct):
     error: Any = None
 
 
-class _Completion:
+class _StreamedChoice:
     """One choice of a response. Its reasoning may come in a field of its own, or between tags."""
 
     def __init__(self, template_opens_think: bool | None) -> None:
@@ -122,10 +122,10 @@ class _Completion:
         """Take in one event's part, and return what it adds to the answer."""
         if _CUT_SHORT.search(choice.finish_reason or ""):
             message = f"cut its answer short (finish_reason {choice.finish_reason!r:.40})"
-            raise ServerFault(message, passing=True)
+            raise ServerFault(message, retryable=True)
         self.finish_reason = choice.finish_reason or self.finish_reason
         self._logprobs += (choice.logprobs and choice.logprobs.content) or ()
-        delta = choice.delta or _Delta()
+        delta = choice.delta or _ChoiceDelta()
         if reasoning := delta.reasoning or delta.reasoning_content:
             self._reasoning_field.append(reasoning)
         if not (content := delta.content or delta.refusal):
@@ -170,18 +170,18 @@ def _closes_unopened(text: str) -> bool:
     return end is not None and _THINK not in text[: end.start()]
 
 
-class Answer:
+class StreamedResponse:
     """Puts together the `n` completions of one response from its events."""
 
     def __init__(self, n: int, template_opens_think: bool | None) -> None:
         self._n = n
-        self._completions = defaultdict[int, _Completion](
-            partial(_Completion, template_opens_think)
+        self._completions = defaultdict[int, _StreamedChoice](
+            partial(_StreamedChoice, template_opens_think)
         )
         self._usage: dict[str, Any] | None = None
 
     @property
-    def streamed(self) -> _Completion | None:
+    def streamed(self) -> _StreamedChoice | None:
         """The first completion, once an event has named it."""
         return self._completions.get(0)
 
@@ -205,7 +205,7 @@ class Answer:
         """Check that the response is whole, and return the rest of the first completion's text."""
         reasons = [each.finish_reason for each in self._completions.values()]
         if not reasons or None in reasons:
-            raise ServerFault("ended its answer before it was finished", passing=True)
+            raise ServerFault("ended its answer before it was finished", retryable=True)
         if sorted(self._completions) != list(range(self._n)):
             message = f"gave {len(reasons)} completions for n={self._n}. Leave n out."
             raise ServerFault(message, code="invalid_request")
@@ -269,11 +269,11 @@ def _fault(status: int, body: bytes, headers: httpx.Headers) -> ServerFault:
     hint = _HINTS.get(status, "Check base_url." if 300 <= status < 400 else "")
     if retry_after:
         hint = f"It asks for a wait of {retry_after:g} s."
-    passing = status in (408, 409, 429) or status >= 500
+    retryable = status in (408, 409, 429) or status >= 500
     return ServerFault(
         f"answered {status}: {_reason(body).rstrip('.') or 'no reason given'}. {hint}".strip(),
         code="invalid_request" if status in (400, 413, 422) else "stage_error",
-        passing={"true": True, "false": False}.get(headers.get("x-should-retry"), passing),
+        retryable={"true": True, "false": False}.get(headers.get("x-should-retry"), retryable),
         retry_after=retry_after,
     )
 

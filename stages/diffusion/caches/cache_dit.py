@@ -12,14 +12,14 @@ from typing import Any
 
 from orchestrator import ConfigError
 
-from .watch import Watch
+from ..step_tracker import StepTracker
 
 os.environ.setdefault("CACHE_DIT_LOG_LEVEL", "error")  # Read on import. Its notes go to stdout.
 
 import cache_dit
 
 
-def attach_cache_dit(pipe: Any, watch: Watch, settings: dict[str, Any]) -> list[BlockCache]:
+def attach_cache_dit(pipe: Any, tracker: StepTracker, settings: dict[str, Any]) -> list[BlockCache]:
     name = type(pipe).__name__
     if not cache_dit.BlockAdapterRegister.is_supported(pipe):
         raise ConfigError(f"cache_dit cannot act on {name}. Leave cache_backend out.")
@@ -43,13 +43,13 @@ def attach_cache_dit(pipe: Any, watch: Watch, settings: dict[str, Any]) -> list[
             cache_dit.TaylorSeerCalibratorConfig(taylorseer_order=order) if taylorseer else None
         ),
     )
-    return [BlockCache(transformer, watch, settings) for transformer in adapter.transformer]
+    return [BlockCache(transformer, tracker, settings) for transformer in adapter.transformer]
 
 
 class BlockCache:
-    def __init__(self, transformer: Any, watch: Watch, settings: dict[str, Any]) -> None:
+    def __init__(self, transformer: Any, tracker: StepTracker, settings: dict[str, Any]) -> None:
         self._transformer = transformer
-        self._watch = watch
+        self._tracker = tracker
         self._settings = settings
         self._branches = 0  # The passes in a step that cache-dit now expects.
         transformer.register_forward_pre_hook(self._before_pass)
@@ -58,12 +58,14 @@ class BlockCache:
         self._restart(2, step=0)
 
     def _before_pass(self, *_: Any) -> None:
-        watch = self._watch
+        tracker = self._tracker
         # Two is safe to assume of a first step: neither pass can then meet the other's blocks.
-        branches = min(watch.passes_before, 2) or 2
-        changed = watch.passes == 1 and (watch.step == 0 or watch.passes_before != self._branches)
-        if changed or watch.passes > self._branches:
-            self._restart(branches, watch.step)
+        branches = min(tracker.passes_before, 2) or 2
+        changed = tracker.passes == 1 and (
+            tracker.step == 0 or tracker.passes_before != self._branches
+        )
+        if changed or tracker.passes > self._branches:
+            self._restart(branches, tracker.step)
 
     def _restart(self, branches: int, step: int) -> None:
         self._branches = branches

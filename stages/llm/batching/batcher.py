@@ -1,55 +1,46 @@
-"""Decides what each pass computes, within a budget of tokens a step and one of KV memory.
+"""Decides what each forward pass computes, within a budget of tokens a step and one of KV memory.
 
-Memory goes to the oldest job first. A cache starts with some room and grows, so a job that may run
-to the end of the context does not reserve all of it. When the budget runs out, paused and younger
-jobs give up their caches and compute them again later. Every job fits the budget alone, so the
-oldest one can always move. The caches that sessions keep between turns are the first to go.
+A job is a `SequenceGroup`. KV memory goes to the oldest job first. A cache starts with some spare
+room and grows, so a job that may run to the end of the context does not reserve all of it. When the
+budget runs out, the caches that sessions keep between turns are freed first. Then paused and
+younger jobs are preempted: they lose their caches, and recompute them later. Every job fits the
+budget by itself, so the oldest one can always advance.
+
+Prefixes are shared by copying. A sequence (the borrower) that starts with the same tokens as
+another (the lender) waits until the lender has computed them, and then copies that part.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from torch import Tensor
 
 from orchestrator import Request
 
-from ..adapters import Mix
-from .answer import Completion
-from .model import LanguageModel
+from ...lora.layers import AdapterMix
+from ..completions import Completion
+from ..kv_transfer import Prefix
+from ..model import LanguageModel
 from .packed import KVLayout, Sequence, run_packed
 
 _HEADROOM = 256
 _LEAST_SHARED = 8
 
 
-@dataclass(frozen=True)
-class Prefix:
-    """A prompt's tokens, with their cache if another stage has computed it."""
-
-    tokens: list[int]
-    kv: Tensor | None = None
-    hidden: Tensor | None = None
-    is_chat: bool = False
-    """Whether it is a chat, whose answer may begin with reasoning, and not raw text."""
-    source: dict[str, Any] | None = None
-    """In a session, the `prompt` that a prefill stage read, and its reader's `settings`."""
-
-
 @dataclass(eq=False)
-class Job:
+class SequenceGroup:
     """Sequences that advance together: a prompt's and, with guidance, its negative's."""
 
     request: Request
     prefixes: list[Prefix]
     max_tokens: int
-    mix: Mix
+    mix: AdapterMix
     completion: Completion | None = None
-    """None for a job that only reads its prompt."""
-    keeper: object = None
-    """Whom its first cache is kept for when it ends, and taken from when it starts."""
+    """None for a job that only prefills."""
+    cache_owner: object = None
+    """The conversation whose kept cache the first sequence starts from, and leaves at its end."""
     sequences: list[Sequence] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -83,16 +74,16 @@ class Batcher:
     ) -> None:
         self.layout = layout
         self.kv_tokens = kv_tokens
-        self.jobs: list[Job] = []
+        self.jobs: list[SequenceGroup] = []
         self._model = model
         self._step_tokens = step_tokens
-        # A sequence that starts as another does copies that part, once the other has computed it.
+        # From each borrower to its lender, and the length of their common prefix.
         self._borrowers: dict[Sequence, tuple[Sequence, int]] = {}
-        self._kept: dict[object, Sequence] = {}  # The longest unused comes first.
+        self._kept: dict[object, Sequence] = {}  # By owner, least recently used first.
 
-    def add(self, job: Job) -> None:
+    def add(self, job: SequenceGroup) -> None:
         self.jobs.append(job)
-        sequence, kept = job.sequences[0], self._kept.pop(job.keeper, None)
+        sequence, kept = job.sequences[0], self._kept.pop(job.cache_owner, None)
         if kept is None or kept.mix != sequence.mix or sequence.needs_every_token:
             return
         if job.prefixes[0].kv is not None:  # A prefill stage has computed the whole prompt.
@@ -103,11 +94,11 @@ class Batcher:
             if sequence.capacity > (final := len(sequence.tokens) + job.max_tokens):
                 sequence.grow(self.layout, final)  # With more, it might not fit the budget alone.
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: SequenceGroup) -> None:
         first = job.sequences[0]
-        if job.keeper is not None and first.cached:
+        if job.cache_owner is not None and first.cached:
             kept = Sequence(first.tokens, first.mix, kv=first.kv, cached=first.cached)
-            self._kept[job.keeper] = kept
+            self._kept[job.cache_owner] = kept
         self._evict(job)
         self.jobs.remove(job)
 
@@ -115,8 +106,8 @@ class Batcher:
         for job in [job for job in self.jobs if job.request is request]:
             self.remove(job)
 
-    def release(self, unwanted: Callable[[object, Mix], bool]) -> None:
-        """Free the kept caches whose keeper and mix are `unwanted`."""
+    def release(self, unwanted: Callable[[object, AdapterMix], bool]) -> None:
+        """Free the kept caches whose owner and mix are `unwanted`."""
         self._kept = {key: each for key, each in self._kept.items() if not unwanted(key, each.mix)}
 
     def clear(self) -> None:
@@ -126,7 +117,7 @@ class Batcher:
             self._evict(job)
             job.prefixes = [replace(prefix, kv=None, hidden=None) for prefix in job.prefixes]
 
-    def step(self) -> list[Job]:
+    def step(self) -> list[SequenceGroup]:
         """Run one pass, and return the jobs whose tokens are now all cached."""
         running = self._allot_memory()
         sequences = [sequence for job in running for sequence in job.sequences]
@@ -139,7 +130,7 @@ class Batcher:
         self._settle_borrowers(set(sequences))  # Before a lender ends and frees its cache.
         return [job for job in running if not any(each.uncached for each in job.sequences)]
 
-    def _allot_memory(self) -> list[Job]:
+    def _allot_memory(self) -> list[SequenceGroup]:
         paused = [job for job in self.jobs if job.request.paused]
         active = [job for job in self.jobs if job not in paused]
         free = self.kv_tokens - sum(job.held for job in self.jobs)  # Kept caches count as free.
@@ -162,12 +153,12 @@ class Batcher:
             running.append(job)
         return running
 
-    def _evict(self, job: Job) -> int:
+    def _evict(self, job: SequenceGroup) -> int:
         if not (held := job.held):
             return 0
         for sequence in job.sequences:
             sequence.forget()
-        # Its borrowers go their own way, or it could come back as a borrower of theirs.
+        # Release its borrowers, or it could later borrow from them, and both would wait.
         self._borrowers = {
             borrower: (lender, length)
             for borrower, (lender, length) in self._borrowers.items()
@@ -175,7 +166,7 @@ class Batcher:
         }
         return held
 
-    def _grow(self, job: Job, capacities: list[int]) -> None:
+    def _grow(self, job: SequenceGroup, capacities: list[int]) -> None:
         for sequence, prefix, capacity in zip(job.sequences, job.prefixes, capacities, strict=True):
             is_new = sequence.kv is None
             if is_new and prefix.kv is None and not sequence.needs_every_token:
@@ -206,18 +197,18 @@ class Batcher:
             del self._borrowers[sequence]
 
     def _allot_tokens(self, sequences: list[Sequence]) -> list[tuple[Sequence, int]]:
-        """A token for each sequence that is writing, and shares of the step for those that read.
+        """One token for each decoding sequence, and shares of the step for those in prefill.
 
-        Half of the step is the oldest prompt's, so that it ends. The rest goes to the shortest
-        first, so that they don't wait for a long one.
+        The oldest prompt gets half of the step, so that it finishes. The rest goes to the shortest
+        prompts first, so that they don't wait for a long one.
         """
         counts = {sequence: 1 for sequence in sequences if sequence.uncached == 1}
-        reading = [sequence for sequence in sequences if sequence not in counts]
+        prefilling = [sequence for sequence in sequences if sequence not in counts]
         left = self._step_tokens
-        if reading:
-            counts[reading[0]] = min(reading[0].uncached, (left + 1) // 2)
-            left -= counts[reading[0]]
-        for sequence in sorted(reading, key=lambda each: each.uncached):
+        if prefilling:
+            counts[prefilling[0]] = min(prefilling[0].uncached, (left + 1) // 2)
+            left -= counts[prefilling[0]]
+        for sequence in sorted(prefilling, key=lambda each: each.uncached):
             if extra := min(left, sequence.uncached - counts.get(sequence, 0)):
                 counts[sequence] = counts.get(sequence, 0) + extra
                 left -= extra

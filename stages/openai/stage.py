@@ -31,10 +31,10 @@ from orchestrator import (
     StepStage,
 )
 
-from .chats import Messages, prompt_of
-from .checks import check_flag
-from .openai_protocol import Answer, ServerFault, fault_in, read_events, request_body
-from .reasoning import first_chunk, still_reasoning
+from ..chats import Messages, prompt_of
+from ..checks import check_flag
+from ..reasoning import first_chunk, still_reasoning
+from .protocol import ServerFault, StreamedResponse, fault_in, read_events, request_body
 
 _QUEUE_LENGTH = 32
 _CONNECT_TIMEOUT_S = 10.0
@@ -46,8 +46,8 @@ _CONVERSATION = "omni_run.openai.conversation"  # A key of `request.session`.
 
 
 @dataclass
-class _Call:
-    """What the two threads share of one request."""
+class _HttpCall:
+    """The state of one request that the worker's thread and the HTTP thread share."""
 
     messages: Messages
     said: list[str] = field(default_factory=list)  # What was streamed, if there is a session.
@@ -56,7 +56,7 @@ class _Call:
     begun: bool = False  # Once text may have reached a reader, a retry would repeat it.
     reasoned: bool = False  # Reasoning, and no text, has arrived since the last step.
     reasoning: str = ""  # All of it, until it has gone out with the first text.
-    result: Future[Answer] = field(init=False)
+    result: Future[StreamedResponse] = field(init=False)
 
 
 class OpenAI(StepStage):
@@ -92,7 +92,7 @@ class OpenAI(StepStage):
             timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT_S)),
             limits=httpx.Limits(max_connections=None),  # `max_batch_size` is the limit.
         )
-        self._calls: dict[Request, _Call] = {}
+        self._calls: dict[Request, _HttpCall] = {}
         self._wakeups, self._waker = socket.socketpair()
         self._wakeups.setblocking(False)
         self._waker.setblocking(False)
@@ -112,7 +112,7 @@ class OpenAI(StepStage):
             post = self._client.build_request("POST", self._url, json=body)
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"The request cannot be sent as JSON: {error}") from None
-        call = self._calls[request] = _Call(body["messages"])
+        call = self._calls[request] = _HttpCall(body["messages"])
         work = self._complete(call, post, request.params.n)
         call.result = asyncio.run_coroutine_threadsafe(work, self._loop)
         call.result.add_done_callback(lambda _: self._wake())
@@ -155,7 +155,7 @@ class OpenAI(StepStage):
         self._wakeups.close()
         self._waker.close()
 
-    def _last_event(self, request: Request, call: _Call) -> StepEvent:
+    def _last_event(self, request: Request, call: _HttpCall) -> StepEvent:
         try:
             answer = call.result.result()
         except ServerFault as fault:
@@ -178,7 +178,7 @@ class OpenAI(StepStage):
         with suppress(BlockingIOError):  # A full socket is readable already.
             self._waker.send(b"\0")
 
-    async def _complete(self, call: _Call, post: httpx.Request, n: int) -> Answer:
+    async def _complete(self, call: _HttpCall, post: httpx.Request, n: int) -> StreamedResponse:
         retries = 0
         while True:
             try:
@@ -187,30 +187,34 @@ class OpenAI(StepStage):
                 backoff = min(_FIRST_BACKOFF_S * 2 ** min(retries, 8), _LONGEST_BACKOFF_S)
                 wait = fault.retry_after or backoff * random.uniform(0.75, 1)
                 spent = retries == self._max_retries or wait > _LONGEST_RETRY_AFTER_S
-                if call.begun or not fault.passing or spent:
+                if call.begun or not fault.retryable or spent:
                     raise
             retries += 1
             await asyncio.sleep(wait)
 
-    async def _attempt(self, call: _Call, post: httpx.Request, n: int) -> Answer:
+    async def _attempt(self, call: _HttpCall, post: httpx.Request, n: int) -> StreamedResponse:
         try:
             response = await self._client.send(post, stream=True)
             try:
-                return await self._read(call, response, Answer(n, self._template_opens_think))
+                return await self._read(
+                    call, response, StreamedResponse(n, self._template_opens_think)
+                )
             finally:
                 await response.aclose()
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             cause = str(error) or "no answer"
             message = f"cannot be reached ({cause}). Check base_url, and that the server is up."
-            raise ServerFault(message, passing=True) from None
+            raise ServerFault(message, retryable=True) from None
         except httpx.TimeoutException:
             message = f"was silent for {self._timeout:g} s. If it needs longer, raise `timeout`."
-            raise ServerFault(message, code="timeout", passing=True) from None
+            raise ServerFault(message, code="timeout", retryable=True) from None
         except httpx.HTTPError as error:
             message = f"broke off its answer ({str(error) or type(error).__name__})"
-            raise ServerFault(message, passing=True) from None
+            raise ServerFault(message, retryable=True) from None
 
-    async def _read(self, call: _Call, response: httpx.Response, answer: Answer) -> Answer:
+    async def _read(
+        self, call: _HttpCall, response: httpx.Response, answer: StreamedResponse
+    ) -> StreamedResponse:
         if not response.is_success:
             raise await fault_in(response)
         async for event in read_events(response):
@@ -218,7 +222,7 @@ class OpenAI(StepStage):
         await self._queue(call, answer.finish(), answer)
         return answer
 
-    async def _queue(self, call: _Call, text: str, answer: Answer) -> None:
+    async def _queue(self, call: _HttpCall, text: str, answer: StreamedResponse) -> None:
         if not call.begun and answer.streamed and answer.streamed.has_reasoning:
             call.reasoning = answer.streamed.reasoning if text else ""
             call.reasoned = not text
@@ -238,7 +242,7 @@ class OpenAI(StepStage):
         await self._loop.shutdown_asyncgens()
 
 
-def _remember(request: Request, call: _Call) -> None:
+def _remember(request: Request, call: _HttpCall) -> None:
     """Make this turn and its answer the session's conversation, if there is a session."""
     if request.session is not None:
         answer = {"role": "assistant", "content": "".join(call.said)}

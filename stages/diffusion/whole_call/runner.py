@@ -8,18 +8,18 @@ import torch
 
 from orchestrator import InvalidRequest, Output, Request, StepEvent, Video
 
-from ..lora import applied
-from .arguments import Call, CallBuilder, Terms
-from .caches import CacheSettings, attach_cache
+from ...lora.layers import applied
+from ..arguments import CallBuilder, PipelineCall, SeedAndAdapters
+from ..caches.settings import CacheSettings, attach_cache
+from ..long_prompts import embed_long_prompts
+from ..ranks import Cancelled, GroupBroken, Ranks
+from ..results import images_of, make_output, videos_of
+from ..step_tracker import StepTracker
 from .continuation import Continuation, Segment
-from .halves import Halves
-from .long_prompts import embed_long_prompts
-from .ranks import Cancelled, GroupBroken, Ranks
-from .results import images_of, make_output, videos_of
-from .watch import Watch
+from .guidance_split import GuidanceSplit
 
 
-class WholeRunner:
+class WholeCallRunner:
     """One `step` is one request from start to end; it stops early if that request is cancelled."""
 
     def __init__(
@@ -29,21 +29,21 @@ class WholeRunner:
         self._ranks = ranks
         self._continuation = continuation
         self._calls = CallBuilder(pipe)
-        self._halves = Halves(pipe, ranks) if ranks.paired else None
-        self._watch = Watch(pipe)
-        self._caches = attach_cache(pipe, cache, self._watch) if cache else []
-        self._waiting: dict[Request, tuple[Call, Segment | None]] = {}
+        self._guidance_split = GuidanceSplit(pipe, ranks) if ranks.paired else None
+        self._tracker = StepTracker(pipe)
+        self._caches = attach_cache(pipe, cache, self._tracker) if cache else []
+        self._waiting: dict[Request, tuple[PipelineCall, Segment | None]] = {}
         self.output_type = self._calls.output_type
 
     @property
     def requests(self) -> list[Request]:
         return list(self._waiting)
 
-    def add(self, request: Request, terms: Terms) -> None:
-        prompt, segment = self._calls.prompt_of(request, terms), None
+    def add(self, request: Request, choices: SeedAndAdapters) -> None:
+        prompt, segment = self._calls.prompt_of(request, choices), None
         if request.session is not None and self.output_type == "video":
             segment = self._continuation.next_segment(request.session, request.params, prompt)
-        call = self._calls.build(request, terms, prompt)
+        call = self._calls.build(request, choices, prompt)
         if segment is not None:
             segment.fit(call.arguments, self._calls.defaults)
         self._waiting[request] = call, segment
@@ -51,13 +51,13 @@ class WholeRunner:
     def abort(self, request: Request) -> None:
         self._waiting.pop(request, None)
 
-    def step(self, moving: list[Request]) -> list[StepEvent]:
-        if not moving:
+    def step(self, requests_to_run: list[Request]) -> list[StepEvent]:
+        if not requests_to_run:
             return []
-        (request,) = moving
+        (request,) = requests_to_run
         call, segment = self._waiting.pop(request)
         try:
-            with self._ranks.together():
+            with self._ranks.synchronized():
                 output = self._convert(self._run(request, call, segment), call)
         except Cancelled:
             return []
@@ -70,7 +70,7 @@ class WholeRunner:
         return [request.done(output)]
 
     @torch.no_grad()
-    def _run(self, request: Request, call: Call, segment: Segment | None) -> Any:
+    def _run(self, request: Request, call: PipelineCall, segment: Segment | None) -> Any:
         generator, every = call.generator(), self._calls.defaults | call.arguments
         ours = {
             "generator": generator,
@@ -79,28 +79,28 @@ class WholeRunner:
         taken = {name: value for name, value in ours.items() if name in self._calls.defaults}
         if segment is not None and segment.overlap is not None:
             taken |= self._continuation.pin(segment.overlap, every, generator)
-        if self._halves is not None:
-            self._halves.begin(every, call.terms.seed)
+        if self._guidance_split is not None:
+            self._guidance_split.begin(every, call.choices.seed)
         try:
-            with self._watch.following(request), applied([(call.terms.mix, 1)]):
+            with self._tracker.tracking(request), applied([(call.choices.mix, 1)]):
                 taken |= embed_long_prompts(self._pipe, call.arguments)
                 return self._pipe(**call.arguments | taken)
         except (ValueError, TypeError) as error:
-            if self._watch.started:
+            if self._tracker.started:
                 raise
             raise InvalidRequest(f"{type(self._pipe).__name__} refused it: {error}") from error
         finally:
             for cache in self._caches:
                 cache.clear()
 
-    def _convert(self, result: Any, call: Call) -> Output:
+    def _convert(self, result: Any, call: PipelineCall) -> Output:
         items: list[Any]
         if self.output_type == "video":
             items = videos_of(self._pipe, result, call.fps)
         else:
             items = images_of(self._pipe, result)
         _check_made(items[0], call.arguments)
-        return make_output(items, call.terms.seed, result.get("nsfw_content_detected"))
+        return make_output(items, call.choices.seed, result.get("nsfw_content_detected"))
 
 
 def _check_made(item: Any, arguments: dict[str, Any]) -> None:

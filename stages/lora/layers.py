@@ -3,7 +3,7 @@
 peft's own layers take one scale for a whole batch, tell requests apart by the first axis only, and
 rename the weights that they wrap. So its adapters are applied here by forward hooks that last for
 one pass: the model is never changed, whether it is quantized, asleep or being updated. The
-experts of a mixture-of-experts model have no layers to hook: see `lora_experts`.
+experts of a mixture-of-experts model have no layers to hook: see `experts`.
 """
 
 from __future__ import annotations
@@ -17,19 +17,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from orchestrator import InvalidRequest
+from orchestrator import InvalidRequest, LoRARequest
 
-from .lora_experts import ModuleMix, Target, WeightDelta, adapted, find_target, split_by_expert
-from .torch_setup import is_transposed_linear
-
-if TYPE_CHECKING:
-    from .adapters import Mix
+from ..torch_setup import is_transposed_linear
+from .experts import ModuleMix, Target, WeightDelta, adapted, find_target, split_by_expert
 
 _KEY = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _CONVOLUTIONS = {nn.Conv1d: torch.conv1d, nn.Conv2d: torch.conv2d, nn.Conv3d: torch.conv3d}
@@ -38,7 +35,7 @@ _VARIANTS = ("use_dora", "modules_to_save", "alora_invocation_tokens", "layer_re
 
 
 @dataclass(eq=False)
-class _Delta:
+class _LayerDelta:
     """What an adapter adds to one layer's output: `scale * up(down(input))`."""
 
     down: Tensor
@@ -65,16 +62,26 @@ class _Delta:
 class Lora:
     """An adapter, fitted to the layers of one model."""
 
-    deltas: dict[nn.Module, _Delta]
+    deltas: dict[nn.Module, _LayerDelta]
     expert_deltas: dict[nn.Module, dict[int | None, list[WeightDelta]]] = field(
         default_factory=dict
     )
 
     def offload(self) -> None:
         lists = [each for module in self.expert_deltas.values() for each in module.values()]
-        deltas: list[_Delta | WeightDelta] = [*self.deltas.values(), *chain(*lists)]
+        deltas: list[_LayerDelta | WeightDelta] = [*self.deltas.values(), *chain(*lists)]
         for delta in deltas:
             delta.move(torch.device("cpu"))
+
+
+@dataclass(frozen=True)
+class Adapter:
+    request: LoRARequest
+    lora: Lora
+
+
+AdapterMix = tuple[tuple[Adapter, float], ...]
+"""Adapters and their scales; empty for the base model. Equal mixes compute the same."""
 
 
 def read_peft(folder: str, network: nn.Module) -> Lora:
@@ -122,7 +129,7 @@ def fit(
     With `experts`, the routers and experts of a language model take adapters too.
     """
     for name in _VARIANTS:
-        if getattr(config, name, None):  # Older releases of peft lack some.
+        if getattr(config, name):
             raise InvalidRequest(f"It sets {name}, and only plain LoRA is supported.")
     if config.init_lora_weights not in _PLAIN_INITS:
         raise InvalidRequest(
@@ -131,14 +138,14 @@ def fit(
         )
     layers = dict(network.named_modules(remove_duplicate=False))
     lora = Lora({})
-    for name, halves in _pair_up(state).items():
+    for name, pair in _pair_up(state).items():
         # A copy, since a trainer may write the mapped file again. peft too computes in float32.
-        down, up = (halves[half].detach().to("cpu", torch.float32, copy=True) for half in "AB")
+        down, up = (pair[letter].detach().to("cpu", torch.float32, copy=True) for letter in "AB")
         if experts and (target := find_target(name, layers, config)):
             _fit_experts(lora, name, target, down, up, config)
         elif name in layers:
             _check_fit(name, _sizes_of(name, layers[name]), down, up)
-            lora.deltas[layers[name]] = _Delta(down, up, _scale(config, name, len(down)))
+            lora.deltas[layers[name]] = _LayerDelta(down, up, _scale(config, name, len(down)))
         else:
             raise InvalidRequest(f"The model has no layer {name}. Was it trained on another model?")
     return lora
@@ -174,7 +181,7 @@ def _pair_up(state: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
             raise InvalidRequest(f"It holds {key}, and only plain LoRA is supported.")
     if not pairs:
         raise InvalidRequest("It holds no LoRA weights.")
-    if odd := [name for name, halves in pairs.items() if len(halves) < 2]:
+    if odd := [name for name, pair in pairs.items() if len(pair) < 2]:
         raise InvalidRequest(f"It has only one of lora_A and lora_B for {odd[0]}.")
     return pairs
 
@@ -207,12 +214,12 @@ def _convolution(layer: nn.Module) -> Any:
 
 @contextmanager
 def applied(
-    shares: Sequence[tuple[Mix, int]],
+    shares: Sequence[tuple[AdapterMix, int]],
     *,
     dim: int = 0,
-    special: Mapping[nn.Module, Sequence[tuple[Mix, int]]] | None = None,
+    special: Mapping[nn.Module, Sequence[tuple[AdapterMix, int]]] | None = None,
 ) -> Iterator[None]:
-    """Inside, each `(mix, count)` applies to its `count` rows along `dim` of a layer's output.
+    """In the block, each `(mix, count)` applies to `count` rows along `dim` of a layer's output.
 
     A layer may see a multiple of that many rows. With one mix throughout, rows are not counted.
     `special` has other shares for single layers. The caller turns gradients off.
@@ -229,18 +236,22 @@ def applied(
         yield
 
 
-def _on(module: nn.Module, mix: Mix) -> ModuleMix:
+def _on(module: nn.Module, mix: AdapterMix) -> ModuleMix:
     found = ((adapter.lora.expert_deltas.get(module), scale) for adapter, scale in mix)
     return [(deltas, scale) for deltas, scale in found if deltas]
 
 
-def _runs(shares: Sequence[tuple[Mix, int]]) -> list[tuple[Mix, int]]:
+def _runs(shares: Sequence[tuple[AdapterMix, int]]) -> list[tuple[AdapterMix, int]]:
     alike = groupby(shares, key=lambda share: share[0])
     return [(mix, sum(count for _, count in run)) for mix, run in alike]
 
 
 def _add_deltas(
-    runs: list[tuple[Mix, int]], dim: int, layer: nn.Module, args: tuple[Tensor], output: Tensor
+    runs: list[tuple[AdapterMix, int]],
+    dim: int,
+    layer: nn.Module,
+    args: tuple[Tensor],
+    output: Tensor,
 ) -> None:
     inputs, outputs = [args[0]] * len(runs), [output] * len(runs)
     if len(runs) > 1:

@@ -1,7 +1,7 @@
 """Denoising step by step, so that requests join, leave and share a batch at different timesteps.
 
 Each request has a scheduler and a generator of its own. Only the model's forward pass is shared,
-and its rows do not affect each other, so a result does not depend on the company it had.
+and its rows do not affect each other, so a result does not depend on the rest of its batch.
 In a group of two, each rank passes one half of every guided job's rows through the model.
 """
 
@@ -18,16 +18,16 @@ import torch
 
 from orchestrator import InvalidRequest, Output, Request, StepEvent
 
-from ..lora import applied
-from .arguments import Terms
-from .ranks import GroupBroken, Ranks
+from ...lora.layers import applied
+from ..arguments import SeedAndAdapters
+from ..ranks import GroupBroken, Ranks
 
 
 @dataclass(eq=False)
-class Job:
+class DenoisingJob:
     """One request, part of the way from noise to its result."""
 
-    terms: Terms
+    choices: SeedAndAdapters
     scheduler: Any
     sample: torch.Tensor
     step_options: dict[str, Any]
@@ -46,68 +46,68 @@ class Job:
         return timestep
 
 
-class Family(Protocol):
-    """A kind of pipeline, taken apart into its steps."""
+class StepwisePipeline(Protocol):
+    """A kind of diffusers pipeline, as the separate parts of its denoising loop."""
 
     unet: Any
-    has_halves: bool  # Whether guidance doubles a job's rows.
+    supports_guidance: bool  # Whether guidance doubles a job's rows.
 
-    def start(self, request: Request, terms: Terms) -> Job: ...
+    def start(self, request: Request, choices: SeedAndAdapters) -> DenoisingJob: ...
 
-    def model_input(self, job: Job) -> torch.Tensor: ...
+    def model_input(self, job: DenoisingJob) -> torch.Tensor: ...
 
-    def guide(self, job: Job, prediction: torch.Tensor) -> torch.Tensor: ...
+    def guide(self, job: DenoisingJob, prediction: torch.Tensor) -> torch.Tensor: ...
 
-    def finish(self, job: Job) -> Output: ...
+    def finish(self, job: DenoisingJob) -> Output: ...
 
 
 class StepRunner:
-    """Moves every request on by one timestep at a time."""
+    """Advances every request by one timestep in each `step`, batching those of one shape."""
 
-    def __init__(self, family: Family, ranks: Ranks) -> None:
-        self._family = family
+    def __init__(self, stepwise: StepwisePipeline, ranks: Ranks) -> None:
+        self._stepwise = stepwise
         self._ranks = ranks
-        self._jobs: dict[Request, Job] = {}
+        self._jobs: dict[Request, DenoisingJob] = {}
 
     @property
     def requests(self) -> list[Request]:
         return list(self._jobs)
 
     @torch.no_grad()
-    def add(self, request: Request, terms: Terms) -> None:
-        with applied([(terms.mix, 1)]):
-            job = self._jobs[request] = self._family.start(request, terms)
+    def add(self, request: Request, choices: SeedAndAdapters) -> None:
+        with applied([(choices.mix, 1)]):
+            job = self._jobs[request] = self._stepwise.start(request, choices)
         request.progress(0, job.total)
 
     def abort(self, request: Request) -> None:
         self._jobs.pop(request, None)
 
     @torch.no_grad()
-    def step(self, moving: list[Request]) -> list[StepEvent]:
+    def step(self, requests_to_run: list[Request]) -> list[StepEvent]:
         batches: dict[tuple[torch.Size, ...], list[Request]] = defaultdict(list)
-        for request in moving:
+        for request in requests_to_run:
             job = self._jobs[request]
             inputs = (job.sample, *job.conditions.values())
             batches[tuple(each.shape[1:] for each in inputs)].append(request)
         events = []
         for requests in batches.values():
-            with self._ranks.together():
+            with self._ranks.synchronized():
                 predictions = self._predict([self._jobs[request] for request in requests])
             for request, prediction in zip(requests, predictions, strict=True):
                 try:
-                    with self._ranks.together():
+                    with self._ranks.synchronized():
                         event = self._advance(request, prediction)
                 except GroupBroken:
                     raise
-                except Exception as error:  # One request's scheduler or decoding, not the batch's.
+                except Exception as error:  # Only this request failed, not the batch.
                     event = request.fail(error)
                 if event is not None:
                     del self._jobs[request]
                     events.append(event)
         return events
 
-    def _predict(self, jobs: list[Job]) -> Sequence[torch.Tensor]:
-        inputs = [self._own_rows(job, self._family.model_input(job)) for job in jobs]
+    def _predict(self, jobs: list[DenoisingJob]) -> Sequence[torch.Tensor]:
+        inputs = [self._own_rows(job, self._stepwise.model_input(job)) for job in jobs]
         rows = [len(each) for each in inputs]
         sample = torch.cat(inputs)
         timesteps = torch.cat([job.timestep.expand(n) for job, n in zip(jobs, rows, strict=True)])
@@ -115,22 +115,22 @@ class StepRunner:
             name: torch.cat([self._own_rows(job, job.conditions[name]) for job in jobs])
             for name in jobs[0].conditions
         }
-        with applied([(job.terms.mix, n) for job, n in zip(jobs, rows, strict=True)]):
-            output = self._family.unet(sample, timesteps.to(sample.device), **conditions).sample
+        with applied([(job.choices.mix, n) for job, n in zip(jobs, rows, strict=True)]):
+            output = self._stepwise.unet(sample, timesteps.to(sample.device), **conditions).sample
         if not self._ranks.paired:
             return list(output.split(rows))
-        firsts, seconds = (each.split(rows) for each in self._ranks.swap(output))
+        firsts, seconds = (each.split(rows) for each in self._ranks.all_gather(output))
         return [
             first if job.guidance_scale is None else torch.cat([first, second])
             for job, first, second in zip(jobs, firsts, seconds, strict=True)
         ]
 
-    def _own_rows(self, job: Job, rows: torch.Tensor) -> torch.Tensor:
+    def _own_rows(self, job: DenoisingJob, rows: torch.Tensor) -> torch.Tensor:
         return rows if job.guidance_scale is None else self._ranks.own_half(rows)
 
     def _advance(self, request: Request, prediction: torch.Tensor) -> StepEvent | None:
         job = self._jobs[request]
-        prediction = self._family.guide(job, prediction)
+        prediction = self._stepwise.guide(job, prediction)
         job.sample = job.scheduler.step(
             prediction, job.timestep, job.sample, **job.step_options, return_dict=False
         )[0]
@@ -138,17 +138,17 @@ class StepRunner:
         request.progress(job.done, job.total)
         if job.done < job.total:
             return None
-        return request.done(self._family.finish(job) if self._ranks.leads else None)
+        return request.done(self._stepwise.finish(job) if self._ranks.is_leader else None)
 
 
-def own_scheduler(pipe: Any, steps: int | None, **options: Any) -> Any:
-    """A scheduler for one request. The pipeline's own is never stepped, so its copies are new."""
+def scheduler_copy(pipe: Any, steps: int | None, **options: Any) -> Any:
+    """A noise scheduler for one request. The pipeline's own is never stepped, so it is clean."""
     scheduler = copy.deepcopy(pipe.scheduler)
     most = scheduler.config.num_train_timesteps
     if steps is not None and steps > most:
         raise InvalidRequest(f"num_inference_steps must be at most {most}, not {steps}")
     named = next((f"extra_args.{name}" for name in options if name != "device"), None)
-    with _blaming(named or "num_inference_steps"):
+    with _as_invalid_request(named or "num_inference_steps"):
         scheduler.set_timesteps(steps, **options)
         if not len(scheduler.timesteps):
             raise ValueError("it leaves no step to take")
@@ -156,7 +156,7 @@ def own_scheduler(pipe: Any, steps: int | None, **options: Any) -> Any:
 
 
 @contextmanager
-def _blaming(parameter: str) -> Iterator[None]:
+def _as_invalid_request(parameter: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, IndexError) as error:

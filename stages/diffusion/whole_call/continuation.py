@@ -18,7 +18,7 @@ from PIL import Image
 
 from orchestrator import ConfigError, InvalidRequest, OmniDiffusionSamplingParams, Video
 
-from .arguments import first_latents
+from ..arguments import first_latents
 
 Frames = NDArray[np.uint8]
 
@@ -30,7 +30,7 @@ _ANEW = "Reset the session to start a new video."
 
 @dataclass(frozen=True)
 class Segment:
-    """One step of a session's video."""
+    """The part of a session's video that one request makes."""
 
     session: dict[str, Any]
     overlap: Frames | None  # The frames that it begins with.
@@ -79,7 +79,7 @@ class Continuation:
     def next_segment(
         self, session: dict[str, Any], params: OmniDiffusionSamplingParams, prompt: dict[str, Any]
     ) -> Segment:
-        """Also gives `prompt` the frame to start from. One that has its own starts a new shot."""
+        """Also puts the first frame in `prompt`, unless it has an image: that starts a new shot."""
         if params.num_outputs_per_prompt != 1:
             raise InvalidRequest("A session makes one video. Leave num_outputs_per_prompt out.")
         if _KEY not in session or (self._takes_frame and "image" in prompt):

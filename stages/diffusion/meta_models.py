@@ -1,7 +1,8 @@
-"""Copies of a pipeline's models that have its layers and shapes, and take no memory.
+"""Copies of a pipeline's models that have the same layers and shapes, and take no memory.
 
-Adapters are tried on these, so a bad one never touches a real model. They also stand for the
-models of a stage's siblings, so that all the stages of a split pipeline refuse the same things.
+An adapter is first loaded into such a copy, so that a bad one never touches a real model. In a
+pipeline that is split into stages, meta-device copies also stand in for the models that the other
+stages hold, so that every stage accepts and refuses the same adapters and weights.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from ..weights import LOADING
 from .loading import read_index
 
 
-def absent_models(pipe: Any, folder: str) -> dict[str, torch.nn.Module]:
+def unloaded_models(pipe: Any, folder: str) -> dict[str, torch.nn.Module]:
     """On the meta device, the models in `folder` that `pipe` was loaded without."""
     models = {}
     for name, entry in read_index(folder).items():
@@ -35,8 +36,8 @@ def absent_models(pipe: Any, folder: str) -> dict[str, torch.nn.Module]:
     return models
 
 
-def hollow(model: torch.nn.Module, folder: Path) -> Any:
-    """A new one of `model`'s kind from `folder`'s config, whose tensors each repeat one zero."""
+def weightless_copy(model: torch.nn.Module, folder: Path) -> Any:
+    """A model like `model`, built from `folder`'s config, whose tensors are views of one zero."""
     kind = type(model)
     if issubclass(kind, ModelMixin) and not issubclass(kind, PeftAdapterMixin):
         kind = type(kind.__name__, (kind, PeftAdapterMixin), {})  # The unconditional UNet.

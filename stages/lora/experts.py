@@ -155,7 +155,7 @@ def _own_rows(results: Sequence[Tensor], sizes: list[int]) -> Tensor:
     return torch.cat([each.split(sizes, dim=-2)[at] for at, each in enumerate(results)], dim=-2)
 
 
-def _twin_of(module: nn.Module) -> Any:
+def _shallow_copy(module: nn.Module) -> Any:
     """A copy that shares the module's tensors, and whose parameters can be replaced."""
     twin = copy.copy(module)
     twin._parameters = dict(module._parameters)
@@ -163,7 +163,7 @@ def _twin_of(module: nn.Module) -> Any:
 
 
 def _route(router: Any, mix: ModuleMix, *args: Tensor) -> Any:
-    twin = _twin_of(router)
+    twin = _shallow_copy(router)
     twin._parameters["weight"] = router.weight.clone()
     _add(mix, None, twin._parameters)
     return type(router).forward(twin, *args)
@@ -172,7 +172,7 @@ def _route(router: Any, mix: ModuleMix, *args: Tensor) -> Any:
 def _run_experts(module: nn.Module, mix: ModuleMix, *args: Tensor) -> Any:
     if not mix:
         return type(module).forward(module, *args)
-    twin = _twin_of(module)
+    twin = _shallow_copy(module)
     weights = twin._parameters
     hidden, routed_to, *rest = args
     experts, routed_to = routed_to.unique(return_inverse=True)

@@ -1,4 +1,4 @@
-"""Has a model's linear layers multiply in the order that a CPU's matrix library does faster.
+"""Speeds up linear layers on a CPU, by multiplying in the order that MKL is faster at.
 
 For `x @ weight.T` with a few rows in `x`, as in a step of a batch, MKL is slow and gains little
 from more threads. `(weight @ x.T).T` gives the same numbers to within rounding, up to twice as

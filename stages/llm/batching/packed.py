@@ -17,9 +17,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from ..adapters import Mix
-from ..lora import applied
-from .sampler import PromptScorer
+from ...lora.layers import AdapterMix, applied
+from ..sampler import PromptScorer
 
 ATTENTION = "omni_run_packed"
 
@@ -46,7 +45,7 @@ class Sequence:
     """Tokens, and the cache of the first `cached` of them."""
 
     tokens: list[int]
-    mix: Mix = ()
+    mix: AdapterMix = ()
     keeps_hidden: bool = False
     wants_logits: bool = True
     scorer: PromptScorer | None = None
@@ -64,7 +63,7 @@ class Sequence:
 
     @property
     def needs_every_token(self) -> bool:
-        """Whether it needs more of each token than keys and values, so that no cache will do."""
+        """Whether every token's logits or hidden state is wanted, so no cache can be reused."""
         return self.keeps_hidden or self.scorer is not None
 
     @property

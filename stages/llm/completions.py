@@ -28,27 +28,27 @@ def start_completions(
     params = model.defaults.apply(request.params)
     if params.n > _MOST_COMPLETIONS:
         raise InvalidRequest(f"n must be at most {_MOST_COMPLETIONS}, not {params.n}")
-    answer = Answer(request, params, prompt, model)
-    lead = [] if model.encoder_decoder else prompt
+    group = CompletionGroup(request, params, prompt, model)
+    preceding = [] if model.encoder_decoder else prompt
     completions = []
     for index in range(params.n):
         sampler = Sampler(
             params,
             vocab_size=model.vocab_size,
             eos_token_ids=model.defaults.eos_token_ids,
-            prompt_token_ids=lead,
+            prompt_token_ids=preceding,
             max_tokens=max_tokens,
             index=index,
         )
-        parser = reasoning_parser(model.tokenizer, lead) if is_chat else None
-        reply = Reply(params, sampler, model.tokenizer, lead, parser)
-        completions.append(Completion(answer, index, reply))
+        parser = reasoning_parser(model.tokenizer, preceding) if is_chat else None
+        reply = Reply(params, sampler, model.tokenizer, preceding, parser)
+        completions.append(Completion(group, index, reply))
     return completions
 
 
 @dataclass
-class Answer:
-    """What a request's completions share.
+class CompletionGroup:
+    """What the `n` completions of one request share, and their outputs as they finish.
 
     It does not point back at them: a cycle would keep an aborted request's input in shared memory.
     """
@@ -58,12 +58,12 @@ class Answer:
     prompt: list[int]
     model: LanguageModel
     outputs: dict[int, dict[str, Any]] = field(default_factory=dict)
-    notes: dict[str, Any] = field(default_factory=dict)
+    extra_meta: dict[str, Any] = field(default_factory=dict)
 
     def done(self) -> StepEvent:
         first = self.outputs[0]
         meta = {key: value for key, value in first.items() if key != "text"}
-        meta.update(self.notes, prompt_tokens=len(self.prompt), prompt_token_ids=self.prompt)
+        meta.update(self.extra_meta, prompt_tokens=len(self.prompt), prompt_token_ids=self.prompt)
         if self.params.logprobs is not None or self.params.prompt_logprobs is not None:
             named = [step for each in self.outputs.values() for step in each.get("logprobs", ())]
             if scored := meta.get("prompt_logprobs"):
@@ -71,18 +71,18 @@ class Answer:
             meta |= describe_tokens(self.model.tokenizer, named)
         if len(self.outputs) > 1:
             meta["outputs"] = [self.outputs[index] for index in sorted(self.outputs)]
-        # An answer with no text still needs one chunk, to be text.
+        # If no chunk was streamed, the value must still be text, so send an empty one.
         return self.request.done(Output(None if first["text"] else "", meta=meta))
 
 
 class Completion:
-    """One of a request's replies, and the weights that wrote it. The first is streamed."""
+    """One of a request's `n` completions. Only the first one's text is streamed."""
 
-    def __init__(self, answer: Answer, index: int, reply: Reply) -> None:
-        self.answer = answer
+    def __init__(self, group: CompletionGroup, index: int, reply: Reply) -> None:
+        self.group = group
         self.token_ids = reply.token_ids
-        top = answer.params.prompt_logprobs
-        self.scorer = None if index or top is None else PromptScorer(answer.prompt, top)
+        top = group.params.prompt_logprobs
+        self.scorer = None if index or top is None else PromptScorer(group.prompt, top)
         self._index = index
         self._reply = reply
         self._versions: list[int] = []
@@ -94,18 +94,18 @@ class Completion:
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> list[StepEvent]:
         """Pick the next token, and return its text as a chunk, if there is any to send."""
         chunk = self._reply.advance(logits, unconditional)
-        self._versions.append(self.answer.model.weights.version)
-        return [self.answer.request.chunk(chunk)] if chunk != "" and self._index == 0 else []
+        self._versions.append(self.group.model.weights.version)
+        return [self.group.request.chunk(chunk)] if chunk != "" and self._index == 0 else []
 
     def close(self, hidden_states: Tensor | None) -> list[StepEvent]:
         """After the last token. Returns the request's end, if no other completion is open."""
-        answer, reply = self.answer, self._reply
-        output = {"text": reply.text, **reply.notes(), "weights_version": self._versions[-1]}
+        group, reply = self.group, self._reply
+        output = {"text": reply.text, **reply.extra_meta(), "weights_version": self._versions[-1]}
         if len(set(self._versions)) > 1:
             output["weights_versions"] = self._versions
         if self.scorer:
-            answer.notes["prompt_logprobs"] = self.scorer.logprobs
+            group.extra_meta["prompt_logprobs"] = self.scorer.logprobs
         if hidden_states is not None:
             output["hidden_states"] = hidden_states
-        answer.outputs[self._index] = output
-        return [answer.done()] if len(answer.outputs) == answer.params.n else []
+        group.outputs[self._index] = output
+        return [group.done()] if len(group.outputs) == group.params.n else []

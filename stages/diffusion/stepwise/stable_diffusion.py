@@ -14,10 +14,10 @@ from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import resca
 
 from orchestrator import InvalidRequest, Output, Request
 
-from .arguments import CallBuilder, Terms, check_side, first_latents, sample_sides
-from .long_prompts import same_length, split_text
-from .results import make_output
-from .stepping import Job, fraction, own_scheduler
+from ..arguments import CallBuilder, SeedAndAdapters, check_side, first_latents, sample_sides
+from ..long_prompts import same_length, split_text
+from ..results import make_output
+from .runner import DenoisingJob, fraction, scheduler_copy
 
 _EXTRAS = ("eta", "guidance_rescale", "latents", "sigmas", "timesteps")
 
@@ -47,16 +47,18 @@ class StableDiffusion:
         self._calls = CallBuilder(pipe, _EXTRAS)
         self._step_takes = inspect.signature(pipe.scheduler.step).parameters
         self.unet = pipe.unet
-        self.has_halves = not pipe.unet.config.time_cond_proj_dim  # Or its guidance is distilled.
+        self.supports_guidance = (
+            not pipe.unet.config.time_cond_proj_dim
+        )  # Or its guidance is distilled.
 
-    def prompt_of(self, request: Request, terms: Terms) -> dict[str, Any]:
-        return self._calls.prompt_of(request, terms)
+    def prompt_of(self, request: Request, choices: SeedAndAdapters) -> dict[str, Any]:
+        return self._calls.prompt_of(request, choices)
 
     def embed(self, request: Request, text: str, *, negative: bool) -> torch.Tensor:
         return encode_text(self._pipe, text)
 
-    def start(self, request: Request, terms: Terms) -> Job:
-        call = self._calls.build(request, terms, self.prompt_of(request, terms))
+    def start(self, request: Request, choices: SeedAndAdapters) -> DenoisingJob:
+        call = self._calls.build(request, choices, self.prompt_of(request, choices))
         arguments = self._calls.defaults | call.arguments
         generator = call.generator()
         scheduler = self._schedule(arguments, steps_given="num_inference_steps" in call.arguments)
@@ -65,7 +67,7 @@ class StableDiffusion:
         if options["eta"] and "eta" not in self._step_takes:
             raise InvalidRequest(f"{type(scheduler).__name__} cannot use extra_args.eta")
         options = {name: value for name, value in options.items() if name in self._step_takes}
-        job = Job(terms, scheduler, noise, options)
+        job = DenoisingJob(choices, scheduler, noise, options)
         self._condition(job, request, arguments)
         return job
 
@@ -78,7 +80,7 @@ class StableDiffusion:
                 "Give only one of num_inference_steps, extra_args.timesteps and extra_args.sigmas"
             )
         steps = None if custom else arguments["num_inference_steps"]
-        return own_scheduler(self._pipe, steps, device=self.unet.device, **custom)
+        return scheduler_copy(self._pipe, steps, device=self.unet.device, **custom)
 
     def _noise(self, arguments: dict[str, Any], generator: torch.Generator) -> torch.Tensor:
         unet, factor = self.unet, self._pipe.vae_scale_factor
@@ -90,7 +92,7 @@ class StableDiffusion:
         shape = (arguments["num_images_per_prompt"], unet.config.in_channels, *sides)
         return first_latents(arguments["latents"], shape, generator, unet).to(unet.dtype)
 
-    def _condition(self, job: Job, request: Request, arguments: dict[str, Any]) -> None:
+    def _condition(self, job: DenoisingJob, request: Request, arguments: dict[str, Any]) -> None:
         unet, count, scale = self.unet, len(job.sample), arguments["guidance_scale"]
         negative = arguments["negative_prompt"] or ""
         texts = [self.embed(request, arguments["prompt"], negative=False)]
@@ -109,20 +111,20 @@ class StableDiffusion:
         rows = torch.cat(same_length(texts)).to(unet.device, unet.dtype)
         job.conditions["encoder_hidden_states"] = rows.repeat_interleave(count, dim=0)
 
-    def model_input(self, job: Job) -> torch.Tensor:
+    def model_input(self, job: DenoisingJob) -> torch.Tensor:
         rows = job.sample if job.guidance_scale is None else torch.cat([job.sample] * 2)
         if hasattr(job.scheduler, "scale_model_input"):  # Flow-matching schedulers have none.
             rows = job.scheduler.scale_model_input(rows, job.timestep)
         return rows
 
-    def guide(self, job: Job, prediction: torch.Tensor) -> torch.Tensor:
+    def guide(self, job: DenoisingJob, prediction: torch.Tensor) -> torch.Tensor:
         if job.guidance_scale is None:
             return prediction
-        unguided, prompted = prediction.chunk(2)
-        guided = unguided + job.guidance_scale * (prompted - unguided)
+        unguided, conditional = prediction.chunk(2)
+        guided = unguided + job.guidance_scale * (conditional - unguided)
         if job.guidance_rescale:
-            guided = rescale_noise_cfg(guided, prompted, job.guidance_rescale)
+            guided = rescale_noise_cfg(guided, conditional, job.guidance_rescale)
         return guided
 
-    def finish(self, job: Job) -> Output:
-        return decode_latents(self._pipe, job.sample, job.terms.seed)
+    def finish(self, job: DenoisingJob) -> Output:
+        return decode_latents(self._pipe, job.sample, job.choices.seed)

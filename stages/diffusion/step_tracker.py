@@ -21,8 +21,8 @@ from .loading import is_denoiser, modules_of
 from .ranks import Cancelled
 
 
-class Watch:
-    """Where the running call is. Caches read this to tell steps and guidance branches apart."""
+class StepTracker:
+    """The current step of the running call. Caches use it to tell steps and passes apart."""
 
     def __init__(self, pipe: Any) -> None:
         self._pipe = pipe
@@ -42,13 +42,13 @@ class Watch:
         self.step = 0  # Steps finished in the current loop. A pipeline may have several loops.
         self.steps = 0
         self.passes = 0  # Calls of the denoiser begun in this step: with guidance, often two.
-        self.passes_before = 0  # In the step before.
+        self.passes_before = 0  # `passes` at the end of the previous step.
         self._earlier = 0  # Steps in the earlier loops.
         self._has_bar = False
         self._timestep: float | None = None
 
     @contextmanager
-    def following(self, request: Request) -> Iterator[None]:
+    def tracking(self, request: Request) -> Iterator[None]:
         self._reset()
         self._request = request
         try:
@@ -56,7 +56,7 @@ class Watch:
             if self.started and not self._has_bar:
                 self.advance(1)
         finally:
-            self._request = Request()  # Lets go of its input.
+            self._request = Request()  # So that the request's input can be freed.
 
     def advance(self, steps: int) -> None:
         self.step += steps
@@ -97,13 +97,15 @@ class Watch:
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
-    """Draws nothing, and tells the watch."""
+    """A progress bar that draws nothing, and reports each update to the tracker."""
 
     monitor_interval = 0  # Or tqdm starts a thread.
 
-    def __init__(self, watch: Watch, iterable: Iterable[Any] | None, total: int | None) -> None:
+    def __init__(
+        self, tracker: StepTracker, iterable: Iterable[Any] | None, total: int | None
+    ) -> None:
         super().__init__(iterable, total=total, disable=True)
-        self._watch = watch
+        self._tracker = tracker
 
     def __iter__(self) -> Iterator[Any]:
         for item in super().__iter__():
@@ -111,4 +113,4 @@ class _Bar(tqdm):  # type: ignore[type-arg]
             self.update()
 
     def update(self, n: float | None = 1) -> None:
-        self._watch.advance(int(n or 0))
+        self._tracker.advance(int(n or 0))

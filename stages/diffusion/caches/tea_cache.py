@@ -19,8 +19,8 @@ import torch
 
 from orchestrator import ConfigError
 
-from .loading import modules_of
-from .watch import Watch
+from ..loading import modules_of
+from ..step_tracker import StepTracker
 
 # For each transformer: its first block's self-attention, and its lists of blocks. Nothing but the
 # blocks may lie between the first block's input and `norm_out`.
@@ -33,7 +33,7 @@ _LAYOUTS = {
 
 
 def attach_tea_cache(
-    pipe: Any, watch: Watch, threshold: float, coefficients: list[float] | None
+    pipe: Any, tracker: StepTracker, threshold: float, coefficients: list[float] | None
 ) -> list[TeaCache]:
     transformers = [each for each in modules_of(pipe).values() if type(each).__name__ in _LAYOUTS]
     if not transformers:
@@ -41,7 +41,7 @@ def attach_tea_cache(
             f"tea_cache cannot act on {type(pipe).__name__}: it knows the transformers of Flux, "
             "Qwen-Image, Stable Diffusion 3 and Wan. Leave cache_backend out."
         )
-    return [TeaCache(each, watch, threshold, coefficients) for each in transformers]
+    return [TeaCache(each, tracker, threshold, coefficients) for each in transformers]
 
 
 class _Skip(Exception):
@@ -64,10 +64,14 @@ class _History:
 
 class TeaCache:
     def __init__(
-        self, transformer: Any, watch: Watch, threshold: float, coefficients: list[float] | None
+        self,
+        transformer: Any,
+        tracker: StepTracker,
+        threshold: float,
+        coefficients: list[float] | None,
     ) -> None:
         self._transformer = transformer
-        self._watch = watch
+        self._tracker = tracker
         self._threshold = threshold
         self._coefficients = coefficients
         self._history = _History()
@@ -103,15 +107,15 @@ class TeaCache:
 
     def _decide(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         signal = args[0] if args else kwargs["hidden_states"]
-        if self._watch.passes == 1:
+        if self._tracker.passes == 1:
             self._observe(signal)
-        kept = self._history.residuals.get(self._watch.passes)
+        kept = self._history.residuals.get(self._tracker.passes)
         if self._history.skipping and kept is not None and kept.shape == signal.shape:
             raise _Skip
 
     def _observe(self, signal: torch.Tensor) -> None:
-        history, watch = self._history, self._watch
-        if watch.step == 0 or history.signal is None or history.signal.shape != signal.shape:
+        history, tracker = self._history, self._tracker
+        if tracker.step == 0 or history.signal is None or history.signal.shape != signal.shape:
             self._history = _History(signal)
             return
         change = _relative_change(signal, history.signal)
@@ -121,10 +125,10 @@ class TeaCache:
             history.drift += abs(float(np.polyval(self._coefficients, change)))
         else:
             history.drift += np.inf if history.gain is None else history.gain * change
-        history.skipping = history.drift < self._threshold and watch.step < watch.steps - 1
+        history.skipping = history.drift < self._threshold and tracker.step < tracker.steps - 1
 
     def _after_blocks(self, _: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        history, index = self._history, self._watch.passes
+        history, index = self._history, self._tracker.passes
         entering, self._entering = self._entering, None
         if entering is None:
             return (args[0] + history.residuals[index], *args[1:])

@@ -1,0 +1,1 @@
+"""Caches that skip part of a diffusion transformer's work in some denoising steps."""

@@ -1,0 +1,1 @@
+"""Our own denoising loop, which batches requests that are at different timesteps."""

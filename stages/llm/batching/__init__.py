@@ -1,0 +1,1 @@
+"""Continuous batching: many requests share each forward pass and a budget of KV memory."""
