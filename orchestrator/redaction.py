@@ -7,6 +7,9 @@ Every way out then goes through one of three functions:
   console and the server's errors call it, so code that raises or logs need not.
 - `redact_result` for a stage's output that is printed or saved.
 - `redact_settings` for a pipeline's settings.
+
+A secret is recognized by its setting's name (`secrecy`), or by where it stands in a text, as in
+`https://user:password@host` or `api_key=...` (`_secret_spans`).
 """
 
 from __future__ import annotations
@@ -18,11 +21,11 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 HIDDEN = "<hidden>"
 PLACEHOLDER = "YOUR_SECRET"  # In a command that someone is to run.
@@ -52,11 +55,12 @@ _URL_LOGIN = r"(?<=://)[^/?#\s]+(?=@)"
 _NAME = r"(?<![\w-])(?P<name>[\w-]{1,64})"
 _QUOTED = r"""(?<=")[^"]+(?=")|(?<=')[^']+(?=')"""
 # In a URL's query, a connection string or a call; in JSON or a dict's repr; in an HTTP header.
-_ASSIGNMENTS = (
-    rf"""{_NAME}=["']?(?P<value>{_QUOTED}|[^\s&;,"'()=]{{1,4096}}=*)""",
-    rf"""{_NAME}["']: ?["'](?P<value>{_QUOTED})""",
-    rf"{_NAME}: (?:Bearer|Basic) (?P<value>[\w.~+/=-]+)",
-)
+# Each pattern's key is a sign that it needs, which is much quicker to look for.
+_ASSIGNMENTS = {
+    "=": rf"""{_NAME}=["']?(?P<value>{_QUOTED}|[^\s&;,"'()=]{{1,4096}}=*)""",
+    ":": rf"""{_NAME}["']: ?["'](?P<value>{_QUOTED})""",
+    ": B": rf"{_NAME}: (?:Bearer|Basic) (?P<value>[\w.~+/=-]+)",
+}
 _YAML_ENTRY = rf"""{_NAME}["']?:\s+(?P<value>"[^"]*"|'[^']*'|\[[^]]*]|\{{[^}}]*}}|[^,}}]+)"""
 # Three bare words in a row, or a run of Chinese, Japanese or Korean.
 _PROSE = r"(?<!\S)([^\W\d]+[,.]?\s+){3}|[\u3040-\u9fff\uac00-\ud7af]{4}"
@@ -64,46 +68,42 @@ _SHORTEST = 6  # A shorter secret could be part of anything.
 _SHORTEST_PART = 8  # Of a secret that has been cut short.
 
 
-class _Known:
-    """The secrets of this process, longest first. Readers take no lock."""
-
-    def __init__(self) -> None:
-        self.all: tuple[str, ...] = ()
-        self.in_results: tuple[str, ...] = ()  # Those that no answer holds for another reason.
-        self.environment: dict[str, str] = {}  # As it was when it was last searched.
-        self._lock = threading.RLock()  # A signal handler may print.
-
-    def add(self, secrets: set[str], in_results: set[str]) -> None:
-        with self._lock:
-            self.all = tuple(sorted(secrets.union(self.all), key=len, reverse=True))
-            in_results = in_results.union(self.in_results)
-            self.in_results = tuple(each for each in self.all if each in in_results)
+# From each spelling of each known secret, longest first, to whether results hide it too. The dict
+# is replaced and never changed, so readers take no lock.
+_known: dict[str, bool] = {}
+_searched_environment: dict[str, str] = {}
+_lock = threading.RLock()  # Reentrant, since a signal handler may print.
 
 
-_known = _Known()
+class _Span(NamedTuple):
+    """Where a secret stands in a text."""
+
+    start: int
+    stop: int
+    level: Secrecy = "credential"
 
 
 def remember_secrets(*settings: Any) -> None:
     """From here on, hide the secrets in these nested settings and in the environment."""
-    secrets, in_results, environment = set[str](), set[str](), dict(os.environ)
+    global _known, _searched_environment
+    environment, found = dict(os.environ), []
     for secret, level in _secrets_in([*settings, environment], "public"):
-        spellings = {each for each in _spellings(secret) if len(each) >= _SHORTEST}
-        secrets |= spellings
         is_credential = level == "credential" and _is_distinctive(secret)
-        if is_credential or (level != "unnamed" and _looks_random(secret)):
-            in_results |= spellings
-    _known.add(secrets, in_results)
-    _known.environment = environment
+        in_results = is_credential or (level != "unnamed" and _looks_random(secret))
+        found += [(each, in_results) for each in _spellings(secret) if len(each) >= _SHORTEST]
+    with _lock:  # Of two entries for one spelling, True sorts last, and so wins.
+        _known = dict(sorted([*_known.items(), *found], key=lambda e: (-len(e[0]), e[1])))
+    _searched_environment = environment
 
 
 def redact(text: str) -> str:
-    """A message without known secrets, nor anything else that is written as a credential is."""
+    """A message without the known secrets, and without anything else written like a credential."""
     text = _hide_known(text)
-    return _replace(text, [span[:2] for span in _written_secrets(text)], HIDDEN)
+    return _replace(text, _secret_spans(text))
 
 
 def redact_standard_streams() -> None:
-    """For a worker: whoever relays its output does not know the variables that its stage sets."""
+    """Redact what this worker prints: the orchestrator doesn't know the secrets its stage sets."""
 
     def write_redacted(write: Callable[[str], int], text: str) -> int:
         write(_hide_known(text))
@@ -115,7 +115,9 @@ def redact_standard_streams() -> None:
 
 def redact_result(text: str) -> str:
     """A stage's output without secrets. A password such as `postgres` must not change an answer."""
-    return _hide(text, _known.in_results)
+    for secret, in_results in _known.items():
+        text = text.replace(secret, HIDDEN) if in_results else text
+    return text
 
 
 def redact_settings(value: Any) -> Any:
@@ -135,15 +137,15 @@ def redact_override(override: str) -> str:
     if value and "${" not in value and any(secrecy(key) != "public" for key in path.split(".")[1:]):
         return f"{path}={PLACEHOLDER}"
 
-    spans = [span[:2] for span in _written_secrets(value)]
+    spans = list(_secret_spans(value))
     for found in _overlapping(_YAML_ENTRY, value):
         if secrecy(found["name"]) != "public" and "${" not in found["value"]:
-            spans.append(found.span("value"))
+            spans.append(_Span(*found.span("value")))
     return path + equals + _replace(value, spans, PLACEHOLDER)
 
 
 def without_credentials(value: Any) -> Any:
-    """Nested settings that stay the same when a key or a password is replaced by another."""
+    """Nested settings with credentials removed, so that a new password changes no digest."""
     if isinstance(value, Mapping):
         kept = (key for key in value if not _is_credential(str(key), value[key]))
         return {key: without_credentials(value[key]) for key in kept}
@@ -151,8 +153,7 @@ def without_credentials(value: Any) -> Any:
         return [without_credentials(item) for item in value]
     if not isinstance(value, str):
         return value
-    spans = [span[:2] for span in _secrets_of_setting(value) if span[2] == "credential"]
-    return _replace(value, spans, HIDDEN)
+    return _replace(value, [s for s in _secret_spans_in_setting(value) if s.level == "credential"])
 
 
 @lru_cache(maxsize=1024)
@@ -175,7 +176,7 @@ def _redact_entry(key: str, value: Any) -> Any:
 
 def _is_credential(key: str, value: Any) -> bool:
     if secrecy(key) == "possible" and isinstance(value, str):
-        # In lower case, a key may well be that of a record.
+        # A lower-case name such as `user_key` may well be a record's key, and no secret.
         return _looks_random(value) and (key.isupper() or key.lower().endswith("token"))
     return secrecy(key) == "credential" and not _is_flag(value)
 
@@ -186,19 +187,21 @@ def _is_flag(value: Any) -> bool:
 
 def _hide_known(text: str) -> str:
     with suppress(KeyError):  # Another thread is removing a variable.
-        if os.environ != _known.environment:  # As after a stage's `load_dotenv()`.
+        if os.environ != _searched_environment:  # As after a stage's `load_dotenv()`.
             remember_secrets()
-    text = _hide(text, _known.all)
-    return _replace(text, [span for key in _known.in_results for span in _parts(text, key)], HIDDEN)
+    for secret in _known:
+        text = text.replace(secret, HIDDEN)
+    certain = (secret for secret, in_results in _known.items() if in_results)
+    return _replace(text, [span for secret in certain for span in _truncated_spans(text, secret)])
 
 
-def _parts(text: str, secret: str) -> Iterator[tuple[int, int]]:
-    """Where the text has the secret's start or its end, as a message that is cut short does."""
-    for step in (1, -1):
+def _truncated_spans(text: str, secret: str) -> Iterator[_Span]:
+    """Where the text has only the start or the end of the secret, as a shortened message may."""
+    for step in (1, -1):  # An end is found as a start, in the reversed texts.
         if secret[::step][:_SHORTEST_PART][::step] not in text:
             continue
         if "://" in secret or os.path.isdir(os.path.dirname(secret)):
-            return  # It only says where a credential is, and other places are spelled alike.
+            return  # It is a URL or a path, and harmless ones start or end in the same way.
         within, key = text[::step], secret[::step]
         for found in re.finditer(re.escape(key[:_SHORTEST_PART]), within):
             start = found.start()
@@ -206,62 +209,54 @@ def _parts(text: str, secret: str) -> Iterator[tuple[int, int]]:
             part = os.path.commonprefix([key, rest])[::step]  # noqa: RUF071 (they are no paths)
             if _is_distinctive(part):
                 start = start if step == 1 else len(text) - start - len(part)
-                yield start, start + len(part)
+                yield _Span(start, start + len(part))
 
 
-def _hide(text: str, secrets: tuple[str, ...]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, HIDDEN)
-    return text
-
-
-def _replace(text: str, spans: list[tuple[int, int]], replacement: str) -> str:
+def _replace(text: str, spans: Iterable[_Span], replacement: str = HIDDEN) -> str:
     pieces, end = [], 0
-    for start, stop in sorted(spans):
+    for start, stop, _ in sorted(spans):
         if start >= end:
             pieces += [text[end:start], replacement]
         end = max(end, stop)
     return "".join([*pieces, text[end:]])
 
 
-def _secrets_of_setting(text: str) -> Iterator[tuple[int, int, Secrecy]]:
-    """As `_written_secrets`, without what is only an example or an account's name.
+def _secret_spans_in_setting(text: str) -> Iterator[_Span]:
+    """As `_secret_spans`, without what is only an example or a user name.
 
     A system prompt may show `api_key=os.environ["KEY"]`, and answers must be free to repeat that.
     """
-    for start, stop, level in _written_secrets(text):
-        value = text[start:stop]
-        if text.endswith("://", 0, start):
+    for span in _secret_spans(text):
+        value = text[span.start : span.stop]
+        if text.endswith("://", 0, span.start):
             is_sure = ":" in value
         else:
             is_sure = not value.endswith("[") and not re.search(_PROSE, text)
         if is_sure or _looks_random(value):
-            yield start, stop, level
+            yield span
 
 
-def _written_secrets(text: str) -> Iterator[tuple[int, int, Secrecy]]:
+def _secret_spans(text: str) -> Iterator[_Span]:
     """Where the text has a URL's login, or a value under a secret's name."""
     if "://" in text:
-        for found in re.finditer(_URL_LOGIN, text):
-            yield *found.span(), "credential"
-    for pattern, sign in zip(_ASSIGNMENTS, ("=", ":", ": B"), strict=True):
+        yield from (_Span(*found.span()) for found in re.finditer(_URL_LOGIN, text))
+    for sign, pattern in _ASSIGNMENTS.items():
         for found in _overlapping(pattern, text) if sign in text else ():
             name, value = found["name"], found["value"]
-            in_query = found.start() > 0 and text[found.start() - 1] in "?&"
+            in_query = text.endswith(("?", "&"), 0, found.start())
             level = "credential" if in_query and name in ("key", "token") else secrecy(name)
-            is_stand_in = value.startswith(("VALUE", PLACEHOLDER, "None", "${", "{"))
-            if level == "possible" and not _is_distinctive(value):
-                continue
-            if level != "public" and not is_stand_in:
-                yield *found.span("value"), level
+            is_secret = level == "credential" or (level == "possible" and _is_distinctive(value))
+            if is_secret and not value.startswith(("VALUE", PLACEHOLDER, "None", "${", "{")):
+                yield _Span(*found.span("value"), level)
 
 
 def _overlapping(pattern: str, text: str) -> Iterator[re.Match[str]]:
-    """A harmless name's value may hold a secret's name in turn, as in `url=https://host?key=`."""
+    """As `re.finditer`, but it also finds a match inside another, as in `url=https://host?key=`."""
     return re.finditer(f"(?={pattern})", text)
 
 
 def _secrets_in(value: Any, level: Secrecy) -> Iterator[tuple[str, Secrecy]]:
+    """The secrets in nested settings. `level` is what the names above `value` say of it."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             unnamed = item.values() if key == "env" and isinstance(item, Mapping) else ()
@@ -279,7 +274,7 @@ def _secrets_in(value: Any, level: Secrecy) -> Iterator[tuple[str, Secrecy]]:
             return
         if level == "credential" or (level == "possible" and _is_distinctive(text)):
             yield text, level
-        for start, stop, inner in _secrets_of_setting(text):
+        for start, stop, inner in _secret_spans_in_setting(text):
             yield text[start:stop].rpartition(":")[2], inner
 
 
@@ -291,7 +286,7 @@ def _nested_secrecy(outer: Secrecy, own: Secrecy) -> Secrecy:
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """As it is, as JSON, a repr and a URL write it, and line by line."""
+    """The secret as it is, as escaped in JSON, a repr or a URL, and each of its lines."""
     from urllib.parse import quote, quote_plus, unquote
 
     yield from (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], unquote(secret))
@@ -302,7 +297,7 @@ def _spellings(secret: str) -> Iterator[str]:
 
 
 def _is_distinctive(text: str) -> bool:
-    """Whether it is unlike a word, a few joined words, a short number or a path."""
+    """Whether the text is unlike a word, a few joined words, a short number or a path."""
     ordinary = r"[A-Z]?[a-z]{1,15}([ _.-][a-z]{1,15})*|[A-Z]{1,15}([_-][A-Z]{1,15})*|\d{1,15}|<.*>"
     return len(text) >= 8 and not re.fullmatch(ordinary, text) and not os.path.exists(text)
 

@@ -165,12 +165,12 @@ class _Binder:
         bound = _renamed(bound, traits)
         for name in traits.required:
             if name not in bound:
-                cure = f"Add it there, or use --set {stage.name}.engine_args.{name}=VALUE."
-                raise self._error(stage, "engine_args", f"needs {name!r} in engine_args. {cure}")
+                fix = f"Add it there, or use --set {stage.name}.engine_args.{name}=VALUE."
+                raise self._error(stage, "engine_args", f"needs {name!r} in engine_args. {fix}")
         if (wanted := groups.size(bound)) not in (1, stage.runtime.group_size):
-            cure = f"Use --set {stage.name}.runtime.group_size={wanted}."
+            fix = f"Use --set {stage.name}.runtime.group_size={wanted}."
             name = groups.asking_for_group(bound)[0]
-            message = f"takes {name}, which asks for {wanted} processes. {cure}"
+            message = f"takes {name}, which asks for {wanted} processes. {fix}"
             raise self._error(stage, "runtime.group_size", message)
         return bound
 

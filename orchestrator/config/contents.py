@@ -1,4 +1,7 @@
-"""Digests of what files and folders hold, and names for them that survive a project's move."""
+"""Digests of the contents of files and folders, and file names that survive moving a project.
+
+A project is the folder of a pipeline file. Output folders store these digests and names.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,12 @@ from typing import Any
 
 MOST_FILES = 2_000  # Of a folder that is compared file by file.
 _CACHES = ("__pycache__", "node_modules")
+_VENV_SIGNS = ("pyvenv.cfg", "conda-meta")
 _MOST_PATHS = 1000
 _LONGEST_PATH = 4096
 _PATH_KEY = r"(?i)(.*[._])?(model|path|file|dir|directory|folder|root)s?(\.\d+)?"
-_REMEMBERED_FROM = 2**20  # Bytes. A smaller file is quicker to read again.
-_ANNOUNCED_FROM = 2**30
+_CACHED_FROM = 2**20  # Bytes. A smaller file is quicker to read again.
+_ANNOUNCED_FROM = 2**30  # Bytes. Reading such a file takes long enough to be logged.
 
 
 def digest_bytes(data: bytes) -> str:
@@ -28,12 +32,12 @@ def digest_bytes(data: bytes) -> str:
 
 
 def digest_file(path: str) -> str | None:
-    """None unless it is a regular file that can be read. A large file is read once per change."""
+    """None unless it is a regular file that can be read. A large file's digest is cached."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             return None
-        if status.st_size < _REMEMBERED_FROM:
+        if status.st_size < _CACHED_FROM:
             return digest_bytes(Path(path).read_bytes())
         return _digest_large_file(path, status)
     except (OSError, ValueError):
@@ -72,22 +76,28 @@ def digest_path(path: str, skip: Callable[[str], bool] = lambda name: False) -> 
     return {} if skip("") else {"": digest_bytes(ascii(listing).encode())}
 
 
-def named_paths(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Each text in nested settings that could be a path, made absolute, with its dotted key."""
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested mappings and lists, with its dotted key."""
     if isinstance(value, Mapping | list | tuple):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_paths(item, f"{key}.{name}" if key else str(name))
-    elif isinstance(value, str | os.PathLike):
-        text = str(value)
+            yield from leaves(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def named_paths(settings: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in nested settings that could be a path, made absolute, with its dotted key."""
+    for key, value in leaves(settings, prefix):
+        text = str(value) if isinstance(value, str | os.PathLike) else ""
         # "/" and "." are more often a separator than a folder.
-        is_name = text.strip("./\\~") or (text and re.fullmatch(_PATH_KEY, key))
-        if is_name and len(text) < _LONGEST_PATH and text.isprintable():
+        may_be_path = text.strip("./\\~") or (text and re.fullmatch(_PATH_KEY, key))
+        if may_be_path and len(text) < _LONGEST_PATH and text.isprintable():
             with suppress(FileNotFoundError):  # The current folder has been removed.
                 yield key, os.path.abspath(os.path.expanduser(text))
 
 
 def existing_paths(arguments: Iterable[Any]) -> list[str]:
-    """The files and folders here that a call's arguments name. A long list is taken for data."""
+    """The local files and folders that a call's arguments name. Long lists are not searched."""
     short = (a for a in arguments if not isinstance(a, list | tuple) or len(a) <= _MOST_PATHS)
     return [path for a in short for _, path in named_paths(a, "path") if os.path.exists(path)]
 
@@ -100,7 +110,8 @@ def project_files(folder: str, *, follow_links: bool = False) -> Iterator[str]:
         for name in names:
             real = os.path.realpath(inner := os.path.join(parent, name))
             is_loop = os.path.islink(inner) and (real in visited or is_inside(top, real))
-            if not is_loop and not _is_left_out(Path(inner)):
+            is_venv = any(os.path.exists(os.path.join(inner, sign)) for sign in _VENV_SIGNS)
+            if not (is_loop or is_venv or is_hidden(name)):
                 visited.add(real)
                 folders.append(name)
         paths = (os.path.join(parent, name) for name in files if not name.startswith("."))
@@ -117,32 +128,27 @@ def is_inside(path: str, folder: str) -> bool:
 
 
 def project_name(path: str, folder: str) -> str:
-    """A path from the project's folder; or the whole path, of what lies outside it."""
+    """`path` relative to `folder` if it is inside it, and otherwise unchanged."""
     return "" if path == folder else path.removeprefix(os.path.join(folder, ""))
 
 
 def counterpart_path(name: str, their_folder: str, our_folder: str) -> str:
-    """Where we have the file that a copy of the project in `their_folder` calls `name`."""
+    """Our path of the file whose `project_name` is `name` in another copy of the project."""
     if not os.path.isabs(name):
         return os.path.normpath(os.path.join(our_folder, name))
     beside = os.path.normpath(os.path.join(our_folder, os.path.relpath(name, their_folder)))
     return beside if os.path.exists(beside) else name
 
 
-def _is_left_out(folder: Path) -> bool:
-    signs = ("pyvenv.cfg", "conda-meta")
-    return is_hidden(folder.name) or any(os.path.exists(folder / sign) for sign in signs)
-
-
 def _digest_large_file(path: str, status: os.stat_result) -> str:
-    """The digest is remembered with the inode's change time, which no program can set back."""
+    """Caches the digest on disk with the inode's change time, which no program can set back."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    note = Path(cache, "omni-run", "digests", digest_bytes(os.fsencode(os.path.realpath(path))))
+    entry = Path(cache, "omni-run", "digests", digest_bytes(os.fsencode(os.path.realpath(path))))
     version = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     with suppress(OSError, ValueError):
-        noted, _, remembered = note.read_text().partition("\n")
-        if noted == version and remembered.endswith("\n"):
-            return remembered.strip()
+        cached_version, _, cached = entry.read_text().partition("\n")
+        if cached_version == version and cached.endswith("\n"):
+            return cached.strip()
     if status.st_size >= _ANNOUNCED_FROM:
         logging.getLogger("omni_run").info("Reading %s once, to know it again later.", path)
     # A file that was written within this tick of the file system's clock may be written again
@@ -156,6 +162,6 @@ def _digest_large_file(path: str, status: os.stat_result) -> str:
     found = digest.hexdigest()[:32]
     if settled:
         with suppress(OSError):  # Without a cache, the file is only read again.
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(f"{version}\n{found}\n")
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_text(f"{version}\n{found}\n")
     return found

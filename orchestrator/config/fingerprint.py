@@ -1,14 +1,14 @@
-"""What a stage's results depend on, as digests that are safe to save and to send.
+"""Digests of what a stage's results depend on. They hold no secret, so they can be saved and sent.
 
-That is its settings, its `runtime.env`, its code and the user's modules that this imports, the
-files and folders that its arguments name, and its hub models' commits. Where and how fast it runs
-is left out, and so are credentials.
+Resuming a run compares `StageFingerprint`s: a stage's settings, its `runtime.env`, its code and the
+user's modules that this imports, the files that its arguments name, and its models' commits. What
+only decides where or how fast it runs is left out, and so are credentials. `Dependencies` starts
+from the pipeline file. Only a running worker knows what the stage imports and which files it writes
+(and so are not inputs); its reports (`worker/file_use.py`) add that. Output folders store these
+digests, so a change to how one is computed stops old runs from resuming.
 
-`Dependencies` begins with what the pipeline file tells. Only a running worker knows what the stage
-imports and which files it writes, so its reports (`worker/file_use.py`) add that.
-
-Two hosts may differ in their environment and paths, so a headless worker is compared with its
-master by the parts that must agree: `fingerprint`, `shared_files`, and the reported modules.
+A headless worker is compared with its master by less, since hosts differ in their environment and
+paths: by `fingerprint` (the settings as written), `shared_files`, and the reported modules.
 """
 
 from __future__ import annotations
@@ -50,9 +50,10 @@ _OUTPUT_KEY = (
     rf"{_SCRATCH_KEY}|(.*[._])?"
     rf"(logs?|logging|out|outputs?|save|results?|report|stats|metrics|trace|db){_PATH_WORD}"
 )
-_ANY_NEW = "/"  # Among the names that a stage writes: any new file; or "/.npy", any with a suffix.
-_EDITED = "edited during the run"  # In the place of a digest, so that no content matches it.
-_SLOW = "scrypt:"
+# In `StageFingerprint.written`, "/" stands for every new file, and "/.npy" for each new .npy file.
+_ANY_NEW = "/"
+_EDITED = "edited during the run"  # Stored in place of a digest, so that no content matches it.
+_SLOW = "scrypt:"  # Starts the digests made by `_slow_digest`.
 _SECTIONS = ("engine_args", "default_sampling_params")
 _STAGES = "stage_args"
 _MOST_NAMED = 5
@@ -70,7 +71,7 @@ class StageFingerprint(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Dependencies:
-    """Takes one stage's fingerprint, and keeps it complete while the stage runs."""
+    """Computes one stage's `fingerprint`, and adds to it what workers report during a run."""
 
     def __init__(
         self,
@@ -82,9 +83,9 @@ class Dependencies:
         earlier_folder: str = "",
         is_output: Callable[[str], bool] = lambda path: False,
     ) -> None:
-        """`earlier` tells what the stage imported and wrote, in a project at `earlier_folder`.
+        """`earlier` is the stored fingerprint of a run whose project was at `earlier_folder`.
 
-        Only fingerprints of one `salt` can be compared. `is_output` knows the run's own files.
+        Only fingerprints of one `salt` can be compared. `is_output` is true of the run's results.
         """
         self._name, self._folder = stage.name, project_folder(pipeline)
         self._earlier = earlier = earlier or StageFingerprint()
@@ -95,13 +96,14 @@ class Dependencies:
         self._paths = {
             key: path
             for key, path in named_paths(settings)
-            if _is_argument(key) and secrecy(re.sub(f"{_PATH_WORD}$", "", key)) != "credential"
+            if key.startswith(("--", *_SECTIONS))
+            and secrecy(re.sub(f"{_PATH_WORD}$", "", key)) != "credential"
         }
         self.fingerprint = found = StageFingerprint(
             written={key: set(names) for key, names in earlier.written.items()},
             commits=earlier.commits | cached_commits(self._arguments),
         )
-        written = _as_written(pipeline, stage)
+        written = _arguments_as_written(pipeline, stage)
         for key, value in settings.items():
             self._add_setting(key, value, written.get(key))
         for name, value in without_credentials(stage.runtime.env).items():
@@ -139,7 +141,7 @@ class Dependencies:
             for name in _differing(old.files.get(key, {}), new.files.get(key, {})):
                 file = self._file(key, name)
                 found.append(project_name(file, self._folder) or file)
-        return found + _other_commits(old.commits, new.commits)
+        return found + [f"the commit of {name}" for name in _conflicts(old.commits, new.commits)]
 
     def add_writes(self, written: Sequence[str]) -> None:
         """Add the files that a worker has written."""
@@ -150,19 +152,19 @@ class Dependencies:
                     self._note_written(key, name)
 
     def add_edits(self) -> bool:
-        """Mark the inputs that were written since the start, as results may be of either content.
+        """Mark the input files edited during this run: a result may come from either content.
 
-        Returns whether there was a new one.
+        Returns whether any was newly marked.
         """
-        has_news = False
+        found_new = False
         for (key, name), version in self._versions.items():
             files = self.fingerprint.files.get(key, {})
             if (
                 files.get(name, _EDITED) != _EDITED
                 and file_version(self._file(key, name)) != version
             ):
-                files[name], has_news = _EDITED, True
-        return has_news
+                files[name], found_new = _EDITED, True
+        return found_new
 
     def add_modules(self, modules: Mapping[str, str], *, accept: bool) -> list[str]:
         """Add the files that a worker has imported, with their digests.
@@ -170,27 +172,20 @@ class Dependencies:
         Returns those that have changed since they were read. Only with `accept` do their new
         digests replace the old ones.
         """
-        code = self.fingerprint.code
         # A module that is not on this host could never be compared.
         found = {project_name(p, self._folder): modules[p] for p in modules if os.path.exists(p)}
-        changed = [name for name, digest in found.items() if code.get(name, digest) != digest]
-        if accept or not changed:
-            code.update(found)
-        return changed
+        return _merge(self.fingerprint.code, found, accept)
 
     def add_download(self, *, accept: bool) -> list[str]:
         """As `add_modules`, for the commits in the hub's cache once the stage has loaded."""
-        commits = cached_commits(self._arguments)
-        changed = _other_commits(self.fingerprint.commits, commits)
-        if accept or not changed:
-            self.fingerprint.commits.update(commits)
-        return changed
+        changed = _merge(self.fingerprint.commits, cached_commits(self._arguments), accept)
+        return [f"the commit of {name}" for name in changed]
 
     def add_unreported_writes(self) -> None:
-        """After a run, for what C code, a child process or the stage's `close` has written.
+        """After a run, find the writes that no worker reports: by C code, a child or `close`.
 
-        That is a path which has appeared meanwhile, or which has changed and is named as an output;
-        or a new file in a folder that the stage is known to write to.
+        These count: a path that did not exist before; a changed path whose key names an output,
+        such as `log_dir`; and a new file in a folder that the stage is known to write to.
         """
         for key in self._paths:
             before = dict(self.fingerprint.files.get(key, {}))
@@ -201,6 +196,7 @@ class Dependencies:
                         self._note_written(key, name)
 
     def _add_setting(self, key: str, value: Any, written: Any) -> None:
+        """`written` is the value as in the file. One from elsewhere may be a secret."""
         is_literal = written is not None and "${" not in str(written)
         if isinstance(value, str) and os.path.isabs(value):
             if is_literal and not os.path.isabs(str(written)):
@@ -209,7 +205,7 @@ class Dependencies:
                 value = os.path.basename(value)  # What the folder holds is compared.
             else:
                 value = project_name(value, self._folder)
-        text, earlier = ascii(_ordered(value)), self._earlier
+        text, earlier = ascii(_sorted_keys(value)), self._earlier
         if key in earlier.settings or key in earlier.environment:  # Digest it in the same way.
             is_secret = key in earlier.environment
             is_private = earlier.settings.get(key, _SLOW).startswith(_SLOW)
@@ -221,6 +217,7 @@ class Dependencies:
         digests[key] = _slow_digest(text, self._salt) if is_private else digest_bytes(text.encode())
 
     def _note_written(self, key: str, name: str) -> None:
+        """Stop treating the file `name`, below the path that `key` names, as an input."""
         files = self.fingerprint.files.get(key, {})
         names = self.fingerprint.written.setdefault(key, set())
         name = "" if "" in files else name  # A folder that has one digest for all its files.
@@ -229,7 +226,7 @@ class Dependencies:
             if not files:
                 del self.fingerprint.files[key]
         elif name not in names:
-            # Beside inputs, as with an index of documents, a user's new document must still count.
+            # If a stage writes an index beside its documents, a new document is still an input.
             has_inputs = files and not re.fullmatch(_OUTPUT_KEY, key)
             names.add(_new_files_like(name) if has_inputs else _ANY_NEW)
 
@@ -237,6 +234,7 @@ class Dependencies:
         return os.path.join(self._paths[key], name) if name else self._paths[key]
 
     def _inputs(self, key: str) -> dict[str, str]:
+        """The digests of the files that `key` names, less those that the stage or run writes."""
         path, written = self._paths[key], self.fingerprint.written.get(key, ())
         if re.fullmatch(_SCRATCH_KEY, key) and os.path.isdir(path):
             return {}  # Such as a cache_dir, which may be huge.
@@ -282,22 +280,26 @@ def _settings(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
 
 
 def _new_files_like(name: str) -> str:
-    """What stands for a new file among the written names. Random suffixes all count as one."""
+    """The wildcard in `written` for new files with this suffix. Random suffixes share one."""
     suffix = os.path.splitext(name)[1]
     return _ANY_NEW + (suffix if re.fullmatch(r"\.[A-Za-z]{1,5}\d?", suffix) else ".")
 
 
-def _other_commits(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    return [f"the commit of {name}" for name in old if new.get(name, old[name]) != old[name]]
+def _conflicts(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """The keys that both have, with different values."""
+    return [key for key in new if old.get(key, new[key]) != new[key]]
 
 
-def _is_argument(key: str) -> bool:
-    return key.startswith(("--", *_SECTIONS))
+def _merge(known: dict[str, str], found: Mapping[str, str], accept: bool) -> list[str]:
+    """Returns the conflicts. Adds `found` to `known` if there are none, or with `accept`."""
+    if not (conflicts := _conflicts(known, found)) or accept:
+        known.update(found)
+    return conflicts
 
 
 @lru_cache(maxsize=256)
 def _slow_digest(text: str, salt: str) -> str:
-    """As a password is stored, so that whoever reads it cannot try guesses cheaply."""
+    """A password hash, for a value that may be secret: guesses can't be tried cheaply."""
     data = text.encode(errors="backslashreplace")
     return _SLOW + hashlib.scrypt(data, salt=salt.encode(), n=2**14, r=8, p=1, dklen=16).hex()
 
@@ -311,7 +313,7 @@ def shared_files(pipeline: Pipeline, stage: StageSpec) -> dict[str, str]:
     found: dict[str, str] = {}
     if (folder := pipeline.folder) is None:
         return found
-    written = _as_written(pipeline, stage)
+    written = _arguments_as_written(pipeline, stage)
     for name, value in stage.engine_args.items():
         if "${" in str(written.get(key := f"engine_args.{name}", "${")):
             continue  # An interpolation may give each host a file of its own.
@@ -325,37 +327,41 @@ def shared_files(pipeline: Pipeline, stage: StageSpec) -> dict[str, str]:
 def fingerprint(pipeline: Pipeline) -> dict[str, str]:
     """From a key such as "writer.engine_args.model" to a digest of its value as it is written.
 
-    So what an interpolation gives is not in it, and it is the same after `arguments.bind`.
+    Interpolations are unresolved, so hosts agree on it, and `arguments.bind` does not change it.
     """
-    facts: dict[str, Any] = {_STAGES: [(stage.stage_id, stage.name) for stage in pipeline.stages]}
+    settings: dict[str, Any] = {
+        _STAGES: [(stage.stage_id, stage.name) for stage in pipeline.stages]
+    }
     if streams := pipeline.document.get("async_chunk"):
-        facts["async_chunk"] = streams
+        settings["async_chunk"] = streams
     for stage in pipeline.stages:
-        own = _facts(stage, _written(pipeline.document, stage.path))
-        facts |= {f"{stage.name}.{key}": value for key, value in own.items()}
-    facts = without_credentials(facts)
-    return {key: digest_bytes(ascii(_ordered(value)).encode()) for key, value in facts.items()}
+        own = _shared_settings(stage, _stage_entry(pipeline.document, stage.path))
+        settings |= {f"{stage.name}.{key}": value for key, value in own.items()}
+    settings = without_credentials(settings)
+    return {
+        key: digest_bytes(ascii(_sorted_keys(value)).encode()) for key, value in settings.items()
+    }
 
 
 def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
     """A sentence that names what differs, and reads the same on both sides; or None."""
     if not (keys := _differing(ours, theirs)):
         return None
-    cure = "Give both sides the same file and the same --set."
+    fix = "Give both sides the same file and the same --set."
     if _STAGES in keys:
-        return f"The pipelines have different stages: their number, ids or names differ. {cure}"
-    return f"The pipelines differ in {listed(keys)}. {cure}"
+        return f"The pipelines have different stages: their number, ids or names differ. {fix}"
+    return f"The pipelines differ in {listed(keys)}. {fix}"
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first few of what has changed, for a message."""
+    """The first few names, joined for a message."""
     names = list(dict.fromkeys(names))
     named = ", ".join(name if name.isprintable() else ascii(name) for name in names[:_MOST_NAMED])
     return named + (f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else "")
 
 
-def _facts(stage: StageSpec, written: Mapping[str, Any]) -> dict[str, Any]:
-    facts = {
+def _shared_settings(stage: StageSpec, written: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {
         "stage_type": written.get("stage_type") or DEFAULT_TYPE,
         "engine_input_source": stage.engine_input_source,
         "final_output": stage.final_output,
@@ -363,17 +369,17 @@ def _facts(stage: StageSpec, written: Mapping[str, Any]) -> dict[str, Any]:
         **{key: written.get(key) for key in ("final_output_type", "async_chunk", *HOOKS)},
     }
     if stage.connector.code:  # Its readers must be able to read what it writes.
-        facts["output_connectors"] = stage.connector.code.name
-    facts = {key: value for key, value in facts.items() if value is not None}
+        settings["output_connectors"] = stage.connector.code.name
+    settings = {key: value for key, value in settings.items() if value is not None}
     arguments = written.get("engine_args") or {}
     if not isinstance(arguments, dict):  # One interpolation gives them all.
-        return facts | {"engine_args": arguments}
-    return facts | {f"engine_args.{name}": value for name, value in arguments.items()}
+        return settings | {"engine_args": arguments}
+    return settings | {f"engine_args.{name}": value for name, value in arguments.items()}
 
 
-def _as_written(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
+def _arguments_as_written(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
     """The stage's arguments and sampling defaults by key, with interpolations unresolved."""
-    entry = _written(pipeline.document, stage.path)
+    entry = _stage_entry(pipeline.document, stage.path)
     return {
         f"{section}.{name}": value
         for section in _SECTIONS
@@ -382,14 +388,14 @@ def _as_written(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
     }
 
 
-def _written(document: Mapping[str, Any], path: str) -> Mapping[str, Any]:
+def _stage_entry(document: Mapping[str, Any], path: str) -> Mapping[str, Any]:
     stages = document[_STAGES]
     entry = stages[int(path.rpartition(".")[2])] if isinstance(stages, list) else stages
     return entry if isinstance(entry, dict) else {"stage_type": entry}
 
 
-def _ordered(value: Any) -> Any:
-    """The order of a mapping's keys means nothing."""
+def _sorted_keys(value: Any) -> Any:
+    """`value` with the keys of its mappings sorted, so that their order changes no digest."""
     if isinstance(value, dict):
-        return {key: _ordered(value[key]) for key in sorted(value, key=repr)}
-    return [_ordered(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: _sorted_keys(value[key]) for key in sorted(value, key=repr)}
+    return [_sorted_keys(item) for item in value] if isinstance(value, list | tuple) else value

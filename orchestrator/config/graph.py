@@ -154,11 +154,11 @@ class StageTraits(msgspec.Struct, frozen=True, kw_only=True):
     any_argument: bool = False  # It has **kwargs.
     takes_whole: bool = True
     takes_chunks: bool = False
-    stepped: bool = False
-    batches: bool = False
-    fetches: bool = False
+    stepped: bool = False  # It is a `StepStage`.
+    batches: bool = False  # It has `process_batch`.
+    fetches: bool = False  # It has `fetch_models`.
     sleeps: bool = False
-    listens: bool = False
+    listens: bool = False  # It transcribes speech.
     output_type: str | None = None
     params_type: str | None = None  # The class's name.
     param_names: tuple[str, ...] = ()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+from orchestrator.config.contents import leaves
 
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 
@@ -14,8 +16,8 @@ _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 def cached_snapshot(arguments: Mapping[str, Any]) -> Path | None:
     """The folder of the commit that a stage's `model` and `revision` lead to, named by its id."""
     model, revision = arguments.get("model"), arguments.get("revision") or "main"
-    elsewhere = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
-    source = arguments.get("model_source") or ("modelscope" if elsewhere else "huggingface")
+    modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    source = arguments.get("model_source") or ("modelscope" if modelscope else "huggingface")
     if source != "huggingface" or not isinstance(model, str) or not re.fullmatch(_HUB_NAME, model):
         return None
     repository = _hub_cache() / f"models--{model.replace('/', '--')}"
@@ -30,18 +32,10 @@ def cached_snapshot(arguments: Mapping[str, Any]) -> Path | None:
 
 def cached_commits(arguments: Mapping[str, Any]) -> dict[str, str]:
     """The commit of `model`, and of each other repository that an argument names, by its name."""
-    named = [{"model": text} for text in _texts(arguments) if "/" in text]
-    named = [each for each in named if each["model"] != arguments.get("model")]
+    texts = (text for _, text in leaves(arguments) if isinstance(text, str) and "/" in text)
+    named = [{"model": text} for text in texts if text != arguments.get("model")]
     snapshots = ((each, cached_snapshot(each)) for each in (arguments, *named))
     return {each["model"]: snapshot.name for each, snapshot in snapshots if snapshot}
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(item)
 
 
 def _hub_cache() -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from orchestrator import ConfigError
 from orchestrator.config.builder import pipeline as builder
 from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime
 from orchestrator.config.load import load_pipeline
@@ -27,6 +28,17 @@ def test_defaults(load):
     assert {repr(stage.runtime) for stage in pipeline.stages} == {repr(StageRuntime())}
     assert (pipeline.name, pipeline.folder, pipeline.notices) == ("p", os.getcwd(), ())
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(pipeline), type=Pipeline) == pipeline
+
+
+def test_a_document_that_came_from_no_file_is_built_and_checked_alike():
+    def build(**stage):
+        document = {"stage_args": [stage]}
+        source = Pipeline(name="p", stages=(), document=document, origins={"": "The pipeline"})
+        return builder.build_pipeline(source, (), inline=False, shm_threshold_bytes=None)
+
+    assert build(runtime={"memory": "2kB"}).stages[0].runtime.memory == 2000
+    with pytest.raises(ConfigError, match=r"^The pipeline: for_each must be true or false"):
+        build(for_each="often")
 
 
 def test_every_runtime_key(load):

@@ -103,8 +103,8 @@ class ConnectorChooser:
                 section = stage.section(side)
                 for key in filter(section.has, section.data):
                     if not str(key).startswith(prefix):
-                        cure = f"Write {prefix}N, with the other stage's id."
-                        raise section.error(key, f"unknown key {key!r}. {cure}")
+                        fix = f"Write {prefix}N, with the other stage's id."
+                        raise section.error(key, f"unknown key {key!r}. {fix}")
                     other = key.removeprefix(prefix)
                     ends = (other, stage_id) if side == "input_connectors" else (stage_id, other)
                     yield section, key, self._find_edge(section, key, ends)[0]

@@ -133,11 +133,11 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigE
     if "another document" in (error.problem or ""):
         return ConfigError(f"{label}:{end + 1}: a second document starts here. Remove the `---`.")
     if "${" in lines[end] and "flow" in (error.context or ""):
-        cure = 'Inside [] or {}, quote an interpolation: "${...}".'
+        fix = 'Inside [] or {}, quote an interpolation: "${...}".'
     else:
-        cure = "Check the indentation, brackets and quotes."
+        fix = "Check the indentation, brackets and quotes."
     context = f" ({error.context} from line {start + 1})" if error.context and start != end else ""
-    return ConfigError(f"{label}:{end + 1}: not valid YAML: {error.problem}{context}. {cure}")
+    return ConfigError(f"{label}:{end + 1}: not valid YAML: {error.problem}{context}. {fix}")
 
 
 class _DataBuilder:

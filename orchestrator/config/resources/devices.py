@@ -18,7 +18,7 @@ Seen = tuple[str, ...] | None  # None is every visible device; empty is the CPU.
 
 
 def visible_devices() -> tuple[str, ...]:
-    """What `devices` indexes. Asking the driver is slow, so a list that is set is believed."""
+    """What `devices` indexes. The driver is slow to ask, so CUDA_VISIBLE_DEVICES is trusted."""
     if VISIBLE in os.environ:
         return _split_visible(os.environ[VISIBLE])
     try:
@@ -36,27 +36,27 @@ def visible_devices() -> tuple[str, ...]:
 
 
 class Dealer:
-    """Deals one host's GPUs to stages that run in processes. The driver is asked only if need be.
+    """Assigns one host's GPUs to worker processes: first those that stages name, then the rest.
 
-    `seen` has, for each stage id, one entry a process: replica 0's ranks, then replica 1's.
+    For each stage id, `seen` lists each process's devices: replica 0's ranks, then replica 1's.
     """
 
     def __init__(self, stages: Sequence[StageSpec], max_gpus: int | None, flag: bool) -> None:
         self.seen: dict[int, list[Seen]] = {}
         self._max_gpus = max_gpus
-        self._flag = flag  # The devices came from --devices, so that is what mends them.
+        self._flag = flag  # The devices came from --devices, so errors suggest that flag.
         self._bytes: Counter[str] = Counter()
         self._workers: Counter[str] = Counter()
         for stage in stages:
-            if (named := self._named(stage)) is not None:
-                self._give(stage, named)
+            if (named := self._named_devices(stage)) is not None:
+                self._assign(stage, named)
         self.named = tuple(self._workers)
         free = [stage for stage in stages if stage.stage_id not in self.seen]
         for stage in sorted(free, key=lambda stage: -(stage.runtime.device_memory or 0)):
-            self._spread(stage)
+            self._assign_least_used(stage)
 
     def problem(self, stage: StageSpec) -> str | None:
-        """Why the stage cannot start on what it was dealt."""
+        """Why the stage cannot start on the devices that it was assigned, or None."""
         for entry in _listed(stage):
             if self._look_up(entry) is None:
                 return f"{stage.label} asks for device {entry}, but {self._shortage(stage)}"
@@ -67,7 +67,7 @@ class Dealer:
                 return (
                     f"each of the {ranks} ranks of {stage.label} needs a GPU of its own, and they "
                     f"have {len(set(firsts))}. List more in its devices, make the group smaller, "
-                    f"or for the CPU use {self._cure(stage, 'cpu')}."
+                    f"or for the CPU use {self._option_for(stage, 'cpu')}."
                 )
         return None
 
@@ -77,14 +77,14 @@ class Dealer:
 
     @cached_property
     def _pool(self) -> tuple[str, ...]:
-        """The GPUs that stages name count toward `max_gpus` first."""
+        """The GPUs that may be used. Those that stages name count toward `max_gpus` first."""
         if self._max_gpus is None:
             return self._visible
         spare = [device for device in self._visible if device not in self.named]
         unused = spare[max(0, self._max_gpus - len(self.named)) :]
         return tuple(device for device in self._visible if device not in unused)
 
-    def _named(self, stage: StageSpec) -> list[Seen] | None:
+    def _named_devices(self, stage: StageSpec) -> list[Seen] | None:
         runtime = stage.runtime
         count = runtime.num_replicas * runtime.group_size
         if VISIBLE in runtime.env:
@@ -92,9 +92,9 @@ class Dealer:
         if runtime.devices in (None, "auto"):
             return None
         devices = [self._look_up(entry) or entry for entry in _listed(stage)]
-        return [_deal(devices, position, count) for position in range(count)]
+        return [_share_of(devices, position, count) for position in range(count)]
 
-    def _spread(self, stage: StageSpec) -> None:
+    def _assign_least_used(self, stage: StageSpec) -> None:
         runtime = stage.runtime
         if runtime.devices is None and runtime.group_size == 1:
             everything = None if self._max_gpus is None else self._pool
@@ -104,11 +104,11 @@ class Dealer:
         for _ in range(runtime.num_replicas):
             emptiest = sorted(self._pool, key=lambda gpu: (self._bytes[gpu], self._workers[gpu]))
             taken, ranks = emptiest[: runtime.group_size], runtime.group_size
-            self._give(stage, [_deal(taken, rank, ranks) for rank in range(ranks)])
+            self._assign(stage, [_share_of(taken, rank, ranks) for rank in range(ranks)])
 
-    def _give(self, stage: StageSpec, dealt: Sequence[Seen]) -> None:
-        self.seen.setdefault(stage.stage_id, []).extend(dealt)
-        for device in (device for devices in dealt for device in devices or ()):
+    def _assign(self, stage: StageSpec, assigned: Sequence[Seen]) -> None:
+        self.seen.setdefault(stage.stage_id, []).extend(assigned)
+        for device in (device for devices in assigned for device in devices or ()):
             self._workers[device] += 1
             self._bytes[device] += stage.runtime.device_memory or 0
 
@@ -119,13 +119,12 @@ class Dealer:
 
     def _shortage(self, stage: StageSpec) -> str:
         if not self._visible:
-            return f"no GPU is visible. To run on the CPU, use {self._cure(stage, 'cpu')}."
-        return (
-            f"the last visible one is {len(self._visible) - 1}. "
-            f"Use {self._cure(stage, '0')}, or for the CPU {self._cure(stage, 'cpu')}."
-        )
+            return f"no GPU is visible. To run on the CPU, use {self._option_for(stage, 'cpu')}."
+        first, cpu = self._option_for(stage, "0"), self._option_for(stage, "cpu")
+        last = len(self._visible) - 1
+        return f"the last visible one is {last}. Use {first}, or for the CPU {cpu}."
 
-    def _cure(self, stage: StageSpec, devices: str) -> str:
+    def _option_for(self, stage: StageSpec, devices: str) -> str:
         if self._flag:
             return f"--devices {devices}"
         return _ON_CPU if devices == "cpu" else f"--set {stage.name}.runtime.devices={devices}"
@@ -138,7 +137,7 @@ def _listed(stage: StageSpec) -> list[str]:
     return devices.split(",")
 
 
-def _deal(devices: Sequence[str], position: int, count: int) -> tuple[str, ...]:
+def _share_of(devices: Sequence[str], position: int, count: int) -> tuple[str, ...]:
     """Processes take equal runs of the list, or share its devices in turn if it is too short."""
     if 0 < len(devices) < count:
         return (devices[position % len(devices)],)

@@ -57,11 +57,11 @@ def place(
     stages = [stage for stage in _chosen(pipeline, only, devices) if not stage.no_engine]
     cores = usable_cores()
     share = _fair_share(stages, cores)
-    apart = [stage for stage in stages if stage.runtime.process]
-    dealer = Dealer(apart, pipeline.max_gpus, flag=devices is not None)
+    in_processes = [stage for stage in stages if stage.runtime.process]
+    dealer = Dealer(in_processes, pipeline.max_gpus, flag=devices is not None)
     problems = list(filter(None, [missing_engines(pipeline)]))
     notices: list[str] = []
-    for stage in apart:
+    for stage in in_processes:
         where = pipeline.where(f"{stage.path}.runtime.devices") if devices is None else "--devices"
         if problem := dealer.problem(stage):
             problems.append(f"{where}: {problem}")
@@ -74,7 +74,7 @@ def place(
         )
     if problems and not lenient:
         raise ConfigError(problems[0])
-    processes = sum(stage.runtime.num_replicas * stage.runtime.group_size for stage in apart)
+    processes = sum(stage.runtime.num_replicas * stage.runtime.group_size for stage in in_processes)
     workers = [
         _replica(stage, replica, share, dealer.seen[stage.stage_id], processes)
         if stage.runtime.process
@@ -135,8 +135,10 @@ def _process(
         or _count(os.environ.get(THREAD_VARIABLES[0]))
         or share
     )
-    insist = runtime.threads is not None or THREAD_VARIABLES[0] in runtime.env
-    env = {name: str(threads) for name in THREAD_VARIABLES if insist or not os.environ.get(name)}
+    is_explicit = runtime.threads is not None or THREAD_VARIABLES[0] in runtime.env
+    env = {
+        name: str(threads) for name in THREAD_VARIABLES if is_explicit or not os.environ.get(name)
+    }
     env[HOST_WORKERS] = str(processes)
     if devices is not None:
         env[VISIBLE] = ",".join(devices)
@@ -151,7 +153,7 @@ def _process(
 
 
 def _fair_share(stages: Sequence[StageSpec], cores: int) -> int:
-    """The cores that no stage has claimed, over the processes that claim none."""
+    """Threads for each process that sets none: an equal share of the cores that others leave."""
     runtimes = [stage.runtime for stage in stages if stage.runtime.process]
     counts = [(runtime.threads, runtime.num_replicas * runtime.group_size) for runtime in runtimes]
     claimed = sum((threads or 0) * processes for threads, processes in counts)
@@ -165,7 +167,7 @@ def _count(text: str | None) -> int | None:
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
-    """In cores."""
+    """The CPU quota of each cgroup above this process, in cores."""
     for folder, version in cgroups.levels("cpu", root):
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if version == 1 else ("cpu.max",)
         limit = " ".join(cgroups.read(folder / name) for name in files).split()
