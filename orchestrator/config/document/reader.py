@@ -20,12 +20,6 @@ _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"[-+]?[0-9][0-9_]*(\.[0-9_]*)?[eE][-+]?[0-9]+")
 _INDENT = re.compile(r"[\s\u200b]*")
 _ODD_SPACE = re.compile(r"[:-]([^\S \t])")
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16's, with which it starts.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TOO_DEEP = f"nested over {limits.DEPTH} levels deep."
 _LIBYAML_TOO_DEEP = "maximum nesting depth"  # Its later releases look ahead, and have a limit.
 _TOO_MANY = (
