@@ -59,7 +59,7 @@ class Master(msgspec.Struct, frozen=True):
                 log.warning(
                     "waiting for %s. With %s%s, run:\n%s",
                     " and ".join(spec.label for spec in others),
-                    secret.where(),
+                    secret.describe_source(),
                     f", and your own value for {PLACEHOLDER}" if hidden else "",
                     "\n".join(f"  {self._command(spec.stage_id, port)}" for spec in others),
                 )
@@ -104,10 +104,10 @@ class OnRay(msgspec.Struct, frozen=True):
         return cls(ray_address, _address(address), _port(port or 0), tuple(sorted(own)))
 
     def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
-        from orchestrator.engine.cluster.ray.cluster import cluster
+        from orchestrator.engine.cluster.ray.backend import connect_to_ray
 
         others = [spec for spec in pipeline.stages if spec.stage_id not in self.stage_ids]
-        return cluster(pipeline, others, self.ray_address, (self.address, self.port), limit)
+        return connect_to_ray(pipeline, others, self.ray_address, (self.address, self.port), limit)
 
 
 def naming(model: object, file: object, overrides: Sequence[str]) -> Iterator[str]:

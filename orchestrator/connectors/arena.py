@@ -30,7 +30,7 @@ _COPY_BYTES = 2**19
 
 
 class Lease:
-    """A hold on one slot, which ends with the last reference to it."""
+    """Keeps one slot from being reused, until the last reference to this object goes."""
 
     __slots__ = ("__weakref__", "arena", "offset", "size")
 
@@ -41,6 +41,8 @@ class Lease:
 
 
 class Arena:
+    """The shared file, opened. It is read and written by offset; `pool.py` hands out the slots."""
+
     def __init__(self, spec: ArenaSpec) -> None:
         self.fd = -1
         # The leases through which a stage in this process can read, by their `id`.
@@ -54,10 +56,10 @@ class Arena:
             self._close.atexit = False
             _OPEN[weakref.ref(self, _OPEN.pop)] = None
         # A file that was opened by its name has a position of its own, and needs no `pread`.
-        self._seeking = threading.Lock() if spec.path is not None else None
+        self._seek_lock = threading.Lock() if spec.path is not None else None
         self._size = spec.size
         self._mappable = spec.views
-        self._inherited = _Inheritance()
+        self._inherited = _ForkState()
 
     @cached_property
     def shared(self) -> mmap.mmap | None:
@@ -91,12 +93,13 @@ class Arena:
             return
         done = 0
         while done < len(data):
-            if self._seeking is None:
+            if self._seek_lock is None:
                 done += os.pwrite(self.fd, data[done:], start + done)
             else:
-                done += self._at(start + done, io.FileIO.write, data[done:])
+                done += self._seek_and(start + done, io.FileIO.write, data[done:])
 
     def copy(self, span: Span) -> memoryview:
+        """A private copy of the bytes."""
         data = _allocate(span.length)
         if (slot := self._inherited.copies.get(span.slot)) is not None:
             data[:] = slot[span.start - span.slot :][: span.length]
@@ -108,45 +111,45 @@ class Arena:
         """Fill `data`, unless the file ends first. Returns how many bytes were read."""
         done = 0
         while done < len(data):
-            if self._seeking is None:
+            if self._seek_lock is None:
                 count = os.preadv(self.fd, [data[done:]], start + done)
             else:
-                count = self._at(start + done, io.FileIO.readinto, data[done:])
+                count = self._seek_and(start + done, io.FileIO.readinto, data[done:])
             if not count:
                 break
             done += count
         return done
 
     def peek(self, span: Span) -> memoryview:
-        """The bytes, with no copy if that can be. They are good only while the slot is held."""
+        """The bytes, without a copy if possible. They are valid only while the slot is leased."""
         if self.shared is None:
             return self.copy(span)
         return memoryview(self.shared)[span.start : span.start + span.length]
 
-    def _at(self, position: int, move: Callable[..., Any], data: memoryview) -> int:
-        assert self._seeking is not None
-        with self._seeking, io.FileIO(self.fd, "r+", closefd=False) as file:
+    def _seek_and(self, position: int, move: Callable[..., Any], data: memoryview) -> int:
+        assert self._seek_lock is not None
+        with self._seek_lock, io.FileIO(self.fd, "r+", closefd=False) as file:
             file.seek(position)
             return int(move(file, data))
 
-    def _before_fork(self) -> _Inheritance:
+    def _before_fork(self) -> _ForkState:
         """What the child needs in order to go on reading the slots that are held now."""
         leases = [lease for each in list(self.readable.values()) if (lease := each()) is not None]
         slots = {(lease.offset, lease.size) for lease in leases}
-        inheritance = _Inheritance()
+        state = _ForkState()
         if slots and self.views is not None:
             try:
-                inheritance.locks = slot_locks.lock(self.fd, sorted(slots))
+                state.locks = slot_locks.lock(self.fd, sorted(slots))
             except OSError:  # Out of descriptors. To keep the slots for good is at least safe.
                 _KEPT_FOR_CHILDREN.extend(leases)
         else:
             for offset, size in slots:
-                inheritance.copies[offset] = data = _allocate(size)
+                state.copies[offset] = data = _allocate(size)
                 self._read(offset, data)
-        return inheritance
+        return state
 
-    def _after_fork_in_child(self, inheritance: _Inheritance) -> None:
-        self._inherited = inheritance
+    def _after_fork_in_child(self, state: _ForkState) -> None:
+        self._inherited = state
         if self.readable and self.views is not None:
             self.views.lock = threading.Lock()  # A thread that is gone may have held the old one.
             return
@@ -155,7 +158,9 @@ class Arena:
 
 
 @dataclass
-class _Inheritance:
+class _ForkState:
+    """What a forked child keeps of the slots that its parent held."""
+
     locks: mmap.mmap | None = None
     copies: dict[int, memoryview] = field(default_factory=dict)  # By the slot's offset.
 
@@ -178,13 +183,13 @@ def _after_fork_in_parent() -> None:
 
 
 def _after_fork_in_child() -> None:
-    for arena, inheritance in _FORKING.get(threading.get_ident(), {}).items():
-        arena._after_fork_in_child(inheritance)
+    for arena, state in _FORKING.get(threading.get_ident(), {}).items():
+        arena._after_fork_in_child(state)
     _FORKING.clear()
 
 
 _OPEN: dict[weakref.ref[Arena], None] = {}  # Unlike a WeakSet, it can be listed while it changes.
-_FORKING: dict[int, dict[Arena, _Inheritance]] = {}  # By the thread that forks.
+_FORKING: dict[int, dict[Arena, _ForkState]] = {}  # By the thread that forks.
 _KEPT_FOR_CHILDREN: list[Lease] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

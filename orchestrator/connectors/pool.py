@@ -3,6 +3,10 @@
 One pool makes `shm_limit` exact, lets any stage reuse any warm slot, and leaves nothing to recover
 when a worker dies. A slot comes back when the last reference to its `Lease` goes, and no
 forked child has a lock on it.
+
+A slot is first cut from a *hole*, a range of the file that has no pages. When it comes back it is
+*idle*: it keeps its pages, so that the next writer has no page faults. After `IDLE_S` unused, its
+pages are freed and it is a hole again.
 """
 
 from __future__ import annotations
@@ -16,6 +20,7 @@ from collections import deque
 from contextlib import suppress
 from math import inf
 from pathlib import Path
+from time import monotonic
 
 from orchestrator.config.resources import cgroups
 from orchestrator.connectors.arena import Arena, Lease
@@ -23,7 +28,7 @@ from orchestrator.connectors.slot_locks import is_locked
 from orchestrator.connectors.views import PAGE
 from orchestrator.wire.messages import ArenaSpec
 
-IDLE_S = 5.0  # How long a slot stays warm.
+IDLE_S = 5.0
 _LOCK_POLL_S = 1.0  # Nothing announces that a forked child has ended.
 
 
@@ -33,11 +38,11 @@ def portable() -> bool:
 
 
 class SlotPool:
-    """For the loop's thread alone, where no Ctrl-C can interrupt it. A lease may end anywhere."""
+    """For the loop's thread only, which Ctrl-C can't interrupt. Any thread may drop a lease."""
 
     def __init__(self, limit: int | None, folder: str) -> None:
         """The portable pool is a file in `folder`, which grows as it is written."""
-        size = _affordable(limit) // PAGE * PAGE
+        size = _pool_size(limit) // PAGE * PAGE
         self._views = not portable()
         if self._views:
             with open(os.memfd_create("omni-run"), "r+b") as file:
@@ -49,15 +54,15 @@ class SlotPool:
             self.spec = ArenaSpec(-1, size, views=False, path=path)
             self.arena = Arena(self.spec)
         self._holes = [(0, size)]  # (offset, size), in order.
-        self._idle: dict[int, deque[tuple[int, float | None]]] = {}  # Size to (offset, since).
-        self._out: dict[weakref.ref[Lease], tuple[int, int]] = {}
+        self._idle: dict[int, deque[tuple[int, float]]] = {}  # By size: (offset, when to free it).
+        self._leased: dict[weakref.ref[Lease], tuple[int, int]] = {}
         self._returned = deque[weakref.ref[Lease]]()
         self._locked = deque[tuple[int, int]]()  # Returned, but a forked child still sees them.
         self._next_lock_poll = 0.0
 
     @property
     def leased_bytes(self) -> int:
-        leased = sum(size for lease, (_, size) in list(self._out.items()) if lease() is not None)
+        leased = sum(size for lease, (_, size) in list(self._leased.items()) if lease() is not None)
         return leased + sum(size for _, size in list(self._locked))
 
     def take(self, needed: int) -> Lease | None:
@@ -66,37 +71,37 @@ class SlotPool:
         step = max(PAGE, 1 << max(needed.bit_length() - 4, 0))
         size = -(-needed // step) * step
         self._retry_locked(2)  # More than one, so that they come back faster than they are taken.
-        self._collect()
+        self._collect_returned()
         warm = [each for each, slots in self._idle.items() if slots and size <= each < 2 * size]
         offset: int | None
         if warm:
             size = min(warm)
             offset = self._idle[size].pop()[0]
-        elif (offset := self._carve(size)) is None and size <= self.spec.size:
+        elif (offset := self._allocate(size)) is None and size <= self.spec.size:
             self._retry_locked(len(self._locked))
             self._expire(inf)
-            offset = self._carve(size)
+            offset = self._allocate(size)
         if offset is None:
             return None
         lease = Lease(self.arena, offset, size)
         # The callback runs no Python code, so it can't swallow a signal's exception.
-        self._out[weakref.ref(lease, self._returned.append)] = (offset, size)
+        self._leased[weakref.ref(lease, self._returned.append)] = (offset, size)
         return lease
 
     def trim(self, now: float) -> float:
         """Give back the pages of slots that have been idle for long. Returns when to call again."""
-        if not self._out and not self._idle and not self._locked:
+        if not self._leased and not self._idle and not self._locked:
             return inf
         if self._locked and now >= self._next_lock_poll:
             self._retry_locked(len(self._locked))
             self._next_lock_poll = now + _LOCK_POLL_S
-        self._collect()
-        due = min(self._expire(now), now + IDLE_S if self._out else inf)
+        self._collect_returned()
+        due = min(self._expire(now), now + IDLE_S if self._leased else inf)
         return min(due, self._next_lock_poll) if self._locked else due
 
-    def _collect(self) -> None:
+    def _collect_returned(self) -> None:
         while self._returned:
-            self._take_back(*self._out.pop(self._returned.popleft()))
+            self._take_back(*self._leased.pop(self._returned.popleft()))
 
     def _retry_locked(self, most: int) -> None:
         for _ in range(min(most, len(self._locked))):
@@ -106,24 +111,19 @@ class SlotPool:
         if self._views and is_locked(self.arena.fd, offset, size):
             self._locked.append((offset, size))
         else:
-            self._idle.setdefault(size, deque()).append((offset, None))
+            self._idle.setdefault(size, deque()).append((offset, monotonic() + IDLE_S))
 
     def _expire(self, now: float) -> float:
-        due = inf
+        """Free the idle slots whose time is up, and return when the next one's is."""
         for size, slots in list(self._idle.items()):
-            for index in range(len(slots) - 1, -1, -1):
-                if slots[index][1] is not None:
-                    break
-                slots[index] = (slots[index][0], now)
-            while slots and (until := (slots[0][1] or 0.0) + IDLE_S) <= now:
+            while slots and slots[0][1] <= now:
                 self._free(slots.popleft()[0], size)
-            if slots:
-                due = min(due, until)
-            else:
+            if not slots:
                 del self._idle[size]
-        return due
+        return min((slots[0][1] for slots in self._idle.values()), default=inf)
 
-    def _carve(self, size: int) -> int | None:
+    def _allocate(self, size: int) -> int | None:
+        """The offset of a new slot, in the first hole that is large enough."""
         for index, (offset, room) in enumerate(self._holes):
             if room >= size:
                 if self._views:
@@ -136,6 +136,7 @@ class SlotPool:
         return None
 
     def _free(self, offset: int, size: int) -> None:
+        """Give a slot's pages back to the system, and merge it with the holes beside it."""
         removed = False
         if (memory := self.arena.shared) is not None:
             with suppress(OSError):  # gVisor can't make holes in a file.
@@ -167,7 +168,7 @@ def _usable_memory() -> int:
     return total if (cgroup := cgroups.memory_limit()) is None else min(total, cgroup.total)
 
 
-def _affordable(limit: int | None) -> int:
+def _pool_size(limit: int | None) -> int:
     if limit is None:
         limit = _usable_memory() // 2
     try:

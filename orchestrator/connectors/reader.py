@@ -1,4 +1,4 @@
-"""Turns what arrived back into values. A payload says by itself how it travelled."""
+"""Decodes payloads into values. Each buffer is inline, in shared memory, or in a user's store."""
 
 from __future__ import annotations
 
@@ -22,21 +22,21 @@ def unpack(payload: Payload, leases: Leases = NO_LEASES, copy: bool = False) -> 
         return codec.decode(payload.header, ())
     views = {} if copy else _open_views(payload, leases)
     buffers: list[memoryview | bytearray] = []
-    for parcel in payload.buffers:
-        if not isinstance(parcel, Span):
-            buffers.append(bytearray(parcel))
-        elif parcel.store is not None:
-            buffers.append(stores.get(parcel))
-        elif parcel.slot in views:
-            view, start = views[parcel.slot]
-            buffers.append(view[parcel.start - start :][: parcel.length])
+    for buffer in payload.buffers:
+        if not isinstance(buffer, Span):
+            buffers.append(bytearray(buffer))
+        elif buffer.store is not None:
+            buffers.append(stores.get(buffer))
+        elif buffer.slot in views:
+            view, start = views[buffer.slot]
+            buffers.append(view[buffer.start - start :][: buffer.length])
         else:
-            buffers.append(leases[parcel.slot].arena.copy(parcel))
+            buffers.append(leases[buffer.slot].arena.copy(buffer))
     return codec.decode(payload.header or memoryview(buffers.pop()), buffers)
 
 
 def _open_views(payload: Payload, leases: Leases) -> dict[int, tuple[memoryview, int]]:
-    """By slot, a view of all that the payload has there and its start, where one can be had."""
+    """For each slot that allows it, one view over the payload's buffers there, and its offset."""
     extents: dict[int, tuple[int, int]] = {}
     for span in payload.buffers:
         if isinstance(span, Span) and span.store is None and span.length:
@@ -51,7 +51,7 @@ def _open_views(payload: Payload, leases: Leases) -> dict[int, tuple[memoryview,
 
 
 def read(value: Value, leases: Leases, copy: bool = False) -> Output:
-    """A stage's whole result with its notes: chunks merged, and items gathered in a list."""
+    """A stage's whole result, with meta and params. Chunks are merged; items become a list."""
     if isinstance(value, Payload):
         decoded = unpack(value, leases, copy)
         return decoded if type(decoded) is Output else Output(decoded)

@@ -31,11 +31,11 @@ class Connector:
         raise NotImplementedError
 
 
-OPEN: dict[str, Connector] = {}  # By a name that no other engine has.
+OPEN: dict[str, Connector] = {}  # By a name that is unique among this process's engines.
 
 
-def offer(specs: Mapping[str, ConnectorSpec], resolve: Callable[[CodeRef], Any]) -> None:
-    """Make the connectors that this process lacks."""
+def open_connectors(specs: Mapping[str, ConnectorSpec], resolve: Callable[[CodeRef], Any]) -> None:
+    """Construct the connectors that this process does not have yet."""
     for name, spec in specs.items():
         if name in OPEN or spec.code is None:
             continue

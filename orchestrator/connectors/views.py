@@ -33,7 +33,7 @@ class Views:
         self._address = _address(private_mapping)
         self._starts: list[int] = []  # Of the open views, in order. No two share a page.
         self._open: dict[int, tuple[int, weakref.ref[Lease]]] = {}  # By start: the end and lease.
-        self._closed = deque[int]()  # A finalizer may run anywhere, so it only leaves word here.
+        self._closed = deque[int]()  # Their starts. A finalizer can't take the lock, so it appends.
 
     def open(self, lease: Lease, start: int, end: int) -> memoryview | None:
         """These bytes of the file. The lease is held for as long as any slice of them lives.
@@ -48,7 +48,7 @@ class Views:
             owner = _block(last - first).from_buffer(self._memory, first)
             self._starts.insert(at, first)
             self._open[first] = last, weakref.ref(lease)
-            owner.guard = _Guard(self, lease, first, last - first)
+            owner.guard = _ViewGuard(self, lease, first, last - first)
         return memoryview(owner).cast("B")[start - first : end - first]
 
     def locate(self, data: memoryview) -> tuple[Lease, int] | None:
@@ -78,7 +78,7 @@ class Views:
         return bisect.bisect_left(self._starts, offset)
 
 
-class _Guard:
+class _ViewGuard:
     """Lives as long as one view, and keeps its slot leased."""
 
     def __init__(self, views: Views, lease: Lease, start: int, length: int) -> None:

@@ -1,4 +1,4 @@
-"""The connectors: each turns a value into a payload that can cross one kind of edge."""
+"""Encodes values into payloads. There is a writer for each kind of connector between stages."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from orchestrator.wire import codec
 from orchestrator.wire.messages import Load, Payload, Span
 
 Packed = tuple[Payload, tuple[Lease, ...]]  # Keep the leases until the payload has been sent.
-Borrower = Callable[[int], Lease | None]
+Borrower = Callable[[int], Lease | None]  # Gives a slot of at least this size, if there is room.
+Placed = tuple[Sequence[bytes | Span], tuple[Lease, ...]]  # Each buffer, or where it was put.
 
 _ALIGNMENT = 64
 _MESSAGE_LIMIT = 2**32 - 1  # msgpack's, for one run of bytes.
@@ -32,12 +33,10 @@ class PayloadWriter:
             header, buffers = b"", [*buffers, memoryview(header)]
         elif sum(map(len, buffers)) < self.threshold:
             return Payload(header, tuple(map(_inline, buffers))), ()
-        parcels, leases = self.put(buffers)
-        return Payload(header, tuple(parcels)), leases
+        sent, leases = self.put(buffers)
+        return Payload(header, tuple(sent)), leases
 
-    def put(
-        self, buffers: Sequence[memoryview]
-    ) -> tuple[Sequence[bytes | Span], tuple[Lease, ...]]:
+    def put(self, buffers: Sequence[memoryview]) -> Placed:
         return [_inline(buffer) for buffer in buffers], ()
 
 
@@ -49,9 +48,7 @@ class SharedMemoryWriter(PayloadWriter):
         self._borrow = borrow
         self._arena = arena
 
-    def put(
-        self, buffers: Sequence[memoryview]
-    ) -> tuple[Sequence[bytes | Span], tuple[Lease, ...]]:
+    def put(self, buffers: Sequence[memoryview]) -> Placed:
         spans, leases = self._passed_on(buffers)
         starts, size = {}, 0
         for index, buffer in enumerate(buffers):
@@ -68,10 +65,11 @@ class SharedMemoryWriter(PayloadWriter):
                 leases[lease.offset] = lease
                 for index, start in starts.items():
                     spans[index] = Span(lease.offset, lease.offset + start, len(buffers[index]))
-        parcels = [spans.get(index) or _inline(buffer) for index, buffer in enumerate(buffers)]
-        return parcels, tuple(leases.values())
+        sent = [spans.get(index) or _inline(buffer) for index, buffer in enumerate(buffers)]
+        return sent, tuple(leases.values())
 
     def _passed_on(self, buffers: Sequence[memoryview]) -> tuple[dict[int, Span], dict[int, Lease]]:
+        """Finds the buffers that are unchanged inputs: their spans by index, and leases by slot."""
         spans: dict[int, Span] = {}
         leases: dict[int, Lease] = {}
         if self._arena is None or not self._arena.readable or (views := self._arena.views) is None:
@@ -96,9 +94,7 @@ class StoreWriter(PayloadWriter):
         self.threshold = max(threshold, 1)
         self._store = store
 
-    def put(
-        self, buffers: Sequence[memoryview]
-    ) -> tuple[Sequence[bytes | Span], tuple[Lease, ...]]:
+    def put(self, buffers: Sequence[memoryview]) -> Placed:
         return [
             stores.put(self._store, each) if len(each) >= self.threshold else _inline(each)
             for each in buffers

@@ -33,7 +33,7 @@ class Stored:
         from orchestrator.worker.loading import resolve
 
         self._specs = {prefix + name: spec for name, spec in store_specs(pipeline).items()}
-        stores.offer(self._specs, partial(resolve, beside=pipeline.folder))
+        stores.open_connectors(self._specs, partial(resolve, beside=pipeline.folder))
         self._slots = count(-1, -1)
         self._kept: dict[weakref.ref[_Claim], m.Span] = {}
         self._unwanted = SimpleQueue[weakref.ref[_Claim] | None]()

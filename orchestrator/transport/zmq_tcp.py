@@ -30,8 +30,7 @@ if TYPE_CHECKING:  # A worker need not load them.
     from orchestrator.connectors.pool import SlotPool
     from orchestrator.transport.tcp_port import TcpPort
 
-# What decoding a peer's bytes may raise. msgspec raises TypeError for a key that can't be hashed.
-DECODE_ERRORS = (ValueError, msgspec.DecodeError, TypeError, RecursionError)
+DECODE_ERRORS = (ValueError, RecursionError)  # What decoding a peer's bytes may raise.
 
 _FRAGMENTS_AT_ONCE = 8  # Then the loop does other work.
 _STOP_GRACE_S = 0.2  # A master that ends sends `Stop`, and disconnects right after it.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.wire.errors import Refused, subclass
+from orchestrator.wire.errors import Unencodable, subclass_error
 
 
 def flatten(value: Any) -> dict[str, Any]:
@@ -14,7 +14,7 @@ def flatten(value: Any) -> dict[str, Any]:
     if kind is np.ndarray:
         return _flatten_array(value)
     if kind is not value.dtype.type or kind is np.record:
-        raise subclass(kind, "convert it with numpy.asarray")
+        raise subclass_error(kind, "convert it with numpy.asarray")
     # An array's item would lose the trailing NULs of these two.
     if kind is np.str_:
         return {"str": "".join(value)}
@@ -58,7 +58,7 @@ def _view(buffer: Any, dtype: np.dtype[Any], shape: list[int]) -> np.ndarray[Any
 def _describe(dtype: np.dtype[Any]) -> Any:
     """What `np.dtype` takes to make this dtype again."""
     if dtype.hasobject:
-        raise Refused(
+        raise Unencodable(
             f"has the dtype {dtype}, whose items are pointers; "
             "convert it with .tolist(), or .astype() to a dtype of fixed size"
         )
@@ -77,5 +77,7 @@ def _describe(dtype: np.dtype[Any]) -> Any:
     if dtype.char in "qQ" and dtype.isnative:
         return dtype.char  # "<i8" would come back as C's long, which is another scalar type.
     if dtype.isbuiltin == 2:
-        raise Refused(f"has the dtype {dtype}, which is not NumPy's own; convert it with .astype()")
+        raise Unencodable(
+            f"has the dtype {dtype}, which is not NumPy's own; convert it with .astype()"
+        )
     return dtype.str

@@ -1,8 +1,8 @@
 """The one form that a chat has inside a pipeline, whichever way it was written or sent.
 
-The command line, the Python API and the server all submit prompts through `api.call.Call`, which
-passes each chat through `normalize_chat`. Nothing here opens a file or a URL. A front that must
-vet or resolve the sources of media finds them with `media_source`, before it submits the prompt.
+The command line, the Python API and the server all submit prompts by one path, which passes each
+chat through `normalize_chat`. Nothing here opens a file or a URL. A caller that must check or
+resolve the sources of media finds them with `media_source`, before it submits the prompt.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
-"""What a master and an *agent* say to each other. An agent runs one replica on another host.
+"""The messages between a master and an *agent*, which runs one replica on another host.
 
-It knocks, is offered the master's shared memory, and joins. From then on the master has it launch
-and kill workers, which connect to the master themselves and speak the usual protocol.
+The agent sends `Connect` and gets an `ArenaOffer`; it sends `Register` and gets `Registered`. Both
+sides then send heartbeats, and the master has the agent launch and kill workers. A worker connects
+to the master itself, and uses the messages in `messages.py`.
 """
 
 from __future__ import annotations
@@ -13,22 +14,33 @@ import msgspec
 from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.wire.messages import ArenaSpec, Assign
 
-BEAT_S: Final = 0.5
-SILENCE_S: Final = 5.0  # After this, each side takes the other for gone.
+HEARTBEAT_INTERVAL_S: Final = 0.5
+HEARTBEAT_TIMEOUT_S: Final = 5.0  # After so long a silence, each side takes the other for dead.
 
 
-class _Message(msgspec.Struct, tag=True):
+class _ClusterMessage(msgspec.Struct, tag=True):
     pass
 
 
-class Knock(_Message):
-    """This and `Dismiss` must stay readable by every version."""
+# Every release must be able to read these two, to say that the protocols differ. So the tags and
+# the names of the fields that they have on the wire never change.
 
+
+class Connect(_ClusterMessage, tag="Knock"):
     protocol: int
 
 
-class Offer(_Message):
-    """Where a process on the master's own system finds its shared memory."""
+class Disconnect(_ClusterMessage, tag="Dismiss"):
+    """The agent must stop its worker and close its connection."""
+
+    reason: str
+    failed: bool = False
+    misconfigured: bool = msgspec.field(default=False, name="wrong")  # The agent's own mistake.
+    reconnect: bool = msgspec.field(default=False, name="again")
+
+
+class ArenaOffer(_ClusterMessage):
+    """Where an agent on the master's own machine can open its shared memory."""
 
     system: str | None
     pid: int
@@ -36,7 +48,9 @@ class Offer(_Message):
     inode: int
 
 
-class Join(_Message):
+class Register(_ClusterMessage):
+    """The replica that the agent would run. The master checks that their pipelines agree."""
+
     host: str
     fingerprint: dict[str, str]
     place: WorkerPlace
@@ -46,40 +60,31 @@ class Join(_Message):
     files: dict[str, str] = {}  # The digests of the stage's input files, in the pipeline's folder.
 
 
-class Welcome(_Message):
+class Registered(_ClusterMessage):
     pass
 
 
-class Dismiss(_Message):
-    """Stop the worker. With `again`, the agent goes back to knocking."""
-
-    reason: str
-    failed: bool = False
-    wrong: bool = False  # The agent's own arguments or file are at fault.
-    again: bool = False
+class Deregister(_ClusterMessage):
+    """Asks the master to drain this replica, and then to disconnect its agent."""
 
 
-class Launch(_Message):
+class LaunchWorker(_ClusterMessage):
     worker_id: int
-    token: bytes
+    token: bytes  # Identifies the worker's connections.
 
 
-class Kill(_Message):
+class KillWorker(_ClusterMessage):
     worker_id: int
 
 
-class Ended(_Message):
+class WorkerEnded(_ClusterMessage):
     worker_id: int
     cause: str
 
 
-class Beat(_Message):
-    memory: list[dict[str, int | None]] | None = None
+class Heartbeat(_ClusterMessage):
+    memory: list[dict[str, int | None]] | None = None  # Now and then, what each rank uses.
 
 
-class Leave(_Message):
-    """Drain this replica, and then dismiss its agent."""
-
-
-ToMaster = Knock | Join | Ended | Beat | Leave
-ToAgent = Offer | Welcome | Dismiss | Launch | Kill | Beat
+ToMaster = Connect | Register | Deregister | WorkerEnded | Heartbeat
+ToAgent = ArenaOffer | Registered | Disconnect | LaunchWorker | KillWorker | Heartbeat

@@ -1,4 +1,4 @@
-"""Values to a msgpack header and out-of-band buffers, and back.
+"""Encodes values as a msgpack header and out-of-band buffers, and decodes them.
 
 What msgpack keeps exactly (None, bool, int, float, str, bytes, list, dict) is plain msgpack.
 Anything else is taken apart into parts, which are values again, and travels as an extension
@@ -20,7 +20,7 @@ import msgspec
 from msgspec.msgpack import Ext
 
 from orchestrator.wire import records
-from orchestrator.wire.errors import CodecError, Refused
+from orchestrator.wire.errors import CodecError, Unencodable
 
 __all__ = ["CodecError", "decode", "encode"]
 
@@ -68,13 +68,11 @@ def encode(value: Any, root: str = "value") -> tuple[bytes, Sequence[memoryview]
                 and _only_scalars(map(type, value))
             ):
                 return _pack(value), ()
-            return _Writer(_SCALARS).write(value)
+            return _Encoder(_SCALARS, value, root).encode()
         except _BEYOND_MSGPACK:
-            return _Writer(_ALWAYS_EXACT).write(value)
-    except Refused as refusal:
-        raise CodecError(_explain(refusal, root)) from None
-    except _TooManyItems:
-        raise CodecError(f"{root} has over {MAX_ITEMS:,} items; use an array or a tensor") from None
+            return _Encoder(_ALWAYS_EXACT, value, root).encode()
+    except Unencodable as error:
+        raise CodecError(_explain(error, root)) from None
     except RecursionError:
         raise CodecError(f"{root} is nested too deeply; flatten it") from None
 
@@ -82,22 +80,23 @@ def encode(value: Any, root: str = "value") -> tuple[bytes, Sequence[memoryview]
 def decode(header: bytes | memoryview, buffers: Sequence[memoryview | bytearray]) -> Any:
     """The value. Its arrays and tensors are views that keep the memory of `buffers` alive."""
     try:
-        return _Reader(buffers).read(header) if buffers else _read_in_band(header)
+        return _Decoder(buffers).read(header) if buffers else _read_in_band(header)
     except msgspec.DecodeError as error:
         raise CodecError(f"the encoded value is damaged: {error}") from None
     except RecursionError:
         raise CodecError("the encoded value is damaged: it is nested too deeply") from None
 
 
-def _explain(refusal: Refused, root: str) -> str:
+def _explain(error: Unencodable, root: str) -> str:
+    """An error message that gives the path from `root` to the offending value."""
     path = root
     seen: dict[int, str] = {}
-    for container, step in reversed(refusal.steps):
+    for container, step in reversed(error.steps):
         if container in seen:
             return f"{path} refers back to {seen[container]}; a value cannot contain itself"
         seen[container] = path
         path += step
-    return f"{path if len(path) <= 200 else path[:200] + '...'} {refusal.reason}"
+    return f"{path if len(path) <= 200 else path[:200] + '...'} {error.reason}"
 
 
 @cache
@@ -105,8 +104,9 @@ def _library(tag: int) -> Any:
     return import_module(f"{__package__}.{_LIBRARY_MODULES[tag]}")
 
 
+@cache
 def _library_tag(kind: type) -> int | None:
-    """Only a library that is loaded already can have made the value."""
+    """The tag of the library whose type this is. No library is imported to find that out."""
     for tag, library, names in _LIBRARY_TYPES:
         if (module := sys.modules.get(library)) is not None:
             # Another thread may be halfway through importing it.
@@ -116,7 +116,7 @@ def _library_tag(kind: type) -> int | None:
     return None
 
 
-def _unsupported(kind: type) -> Refused:
+def _unsupported(kind: type) -> Unencodable:
     name = kind.__qualname__
     if kind.__module__ not in ("builtins", "__main__"):
         name = f"{kind.__module__}.{name}"
@@ -124,12 +124,12 @@ def _unsupported(kind: type) -> Refused:
     for base in (str, int, float, bytes, list, tuple, dict):
         if issubclass(kind, base):
             plain = base.__name__
-            return Refused(f"{what}, which would not arrive as itself; make it a plain {plain}")
-    return Refused(f"{what}; {_ACCEPTED}")
+            return Unencodable(f"{what}, which would not arrive as itself; make it a plain {plain}")
+    return Unencodable(f"{what}; {_ACCEPTED}")
 
 
 def _count_items(value: Any, known: dict[int, tuple[int, Any]]) -> int:
-    """How many items it has when written out. What it holds many times is looked at once."""
+    """How many items a value has when encoded. An object that recurs is walked only once."""
     if id(value) not in known:
         known[id(value)] = 0, value  # The value is kept so that its id is not used again.
         items: Collection[Any] = ()
@@ -143,41 +143,38 @@ def _count_items(value: Any, known: dict[int, tuple[int, Any]]) -> int:
     return known[id(value)][0]
 
 
-class _TooManyItems(Exception):
-    pass
+class _Encoder:
+    """One pass over one value. Types in `plain` are left to msgspec, unchecked."""
 
-
-class _Writer:
-    """One pass over one value. Types in `plain` are left to msgspec without a look."""
-
-    def __init__(self, plain: frozenset[type]) -> None:
+    def __init__(self, plain: frozenset[type], value: Any, root: str) -> None:
         self.plain = plain
+        self.value = value
+        self.root = root
         self.buffers: list[memoryview] = []
-        self.whole: Any = None
-        self.uncounted: float = _ITEMS_UNCOUNTED
+        self.uncounted: float = _ITEMS_UNCOUNTED  # Items to go before the size is checked.
 
-    def write(self, value: Any) -> tuple[bytes, Sequence[memoryview]]:
-        self.whole = value
-        return _pack(self.walk(value, 0)), self.buffers
+    def encode(self) -> tuple[bytes, Sequence[memoryview]]:
+        return _pack(self.walk(self.value, 0)), self.buffers
 
-    def _count(self) -> None:
+    def _check_size(self) -> None:
         """A small value that holds the same lists over and over can stand for terabytes."""
         self.uncounted = math.inf
-        if _count_items(self.whole, {}) > MAX_ITEMS:
-            raise _TooManyItems
+        if _count_items(self.value, {}) > MAX_ITEMS:
+            raise CodecError(f"{self.root} has over {MAX_ITEMS:,} items; use an array or a tensor")
 
     def walk(self, value: Any, depth: int) -> Any:
+        """The value in a form that msgpack keeps exactly."""
         kind = type(value)
         if kind in self.plain:
             return value
         if depth > MAX_DEPTH:
-            raise Refused(_TOO_DEEP)
+            raise Unencodable(_TOO_DEEP)
         if kind is dict:
             return self._dict(value, depth + 1)
         if kind is list:
-            return self._items(value, depth + 1)
+            return self._items(value, value, depth + 1, "[{}]")
         if kind is tuple:
-            return Ext(_TUPLE, _pack(self._items(value, depth + 1)))
+            return Ext(_TUPLE, _pack(self._items(value, value, depth + 1, "[{}]")))
         if kind is bytes:
             small = len(value) < _OUT_OF_BAND_BYTES
             return value if small else self._buffer(_BYTES, memoryview(value))
@@ -190,12 +187,12 @@ class _Writer:
     def _object(self, value: Any, depth: int) -> Ext:
         kind = type(value)
         if (record := records.describe(kind)) is not None:
-            fields = self._parts(value, record.flatten(value), depth)
+            fields = self._values(value, record.flatten(value), depth, ".{}")
             return Ext(_RECORD, _pack((record.reference, fields)))
         if (tag := _library_tag(kind)) is not None:
             parts = _library(tag).flatten(value)
             data = parts.pop("buffer", None)
-            parts = self._parts(value, parts, depth)
+            parts = self._values(value, parts, depth, ".{}")
             if data is not None:
                 parts["buffer"] = self._buffer(_BUFFER, data)
             return Ext(tag, _pack(parts))
@@ -209,10 +206,11 @@ class _Writer:
         self.buffers.append(data)
         return Ext(tag, _pack(len(self.buffers) - 1))
 
-    def _items(self, items: Sequence[Any], depth: int) -> Sequence[Any]:
+    def _items(self, owner: Any, items: Sequence[Any], depth: int, step: str) -> Sequence[Any]:
+        """Convert each item. `step` formats an index as the way to it from `owner`, for errors."""
         self.uncounted -= len(items)
         if self.uncounted < 0:
-            self._count()
+            self._check_size()
         plain = self.plain
         if plain.issuperset(map(type, items)):
             return items
@@ -220,8 +218,8 @@ class _Writer:
         try:
             for item in items:
                 done.append(item if type(item) in plain else self.walk(item, depth))
-        except Refused as refusal:
-            refusal.steps.append((id(items), f"[{len(done)}]"))
+        except Unencodable as error:
+            error.steps.append((id(owner), step.format(len(done))))
             raise
         return done
 
@@ -229,35 +227,26 @@ class _Writer:
         items = self._values(value, value, depth, "[{!r}]")
         if self.plain.issuperset(map(type, value)):
             return items
-        keys = []
-        for key in value:
-            try:
-                keys.append(self.walk(key, depth))
-            except Refused as refusal:
-                refusal.steps.append((id(value), f".keys()[{len(keys)}]"))
-                raise
+        keys = self._items(value, list(value), depth, ".keys()[{}]")
         return Ext(_PAIRS, _pack((keys, list(items.values()))))
-
-    def _parts(self, owner: Any, parts: dict[str, Any], depth: int) -> dict[str, Any]:
-        return self._values(owner, parts, depth, ".{}")
 
     def _values(self, owner: Any, items: dict[Any, Any], depth: int, step: str) -> dict[Any, Any]:
         self.uncounted -= len(items)
         if self.uncounted < 0:
-            self._count()
+            self._check_size()
         plain = self.plain
         done = {}
         for key, item in items.items():
             try:
                 done[key] = item if type(item) in plain else self.walk(item, depth)
-            except Refused as refusal:
-                refusal.steps.append((id(owner), step.format(key)))
+            except Unencodable as error:
+                error.steps.append((id(owner), step.format(key)))
                 raise
         return done
 
 
-class _Reader:
-    """Holds no decoder, as the decoder's hook would hold it: that cycle would pin the buffers."""
+class _Decoder:
+    """It keeps no msgspec decoder, whose hook would refer back: a cycle would pin the buffers."""
 
     def __init__(self, buffers: Sequence[memoryview | bytearray]) -> None:
         self.buffers = buffers
@@ -297,5 +286,5 @@ class _Reader:
 
 
 _read_in_band: Callable[[bytes | memoryview], Any] = msgspec.msgpack.Decoder(
-    ext_hook=_Reader(()).extension
+    ext_hook=_Decoder(()).extension
 ).decode

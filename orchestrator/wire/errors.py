@@ -9,8 +9,8 @@ class CodecError(OmniError):
     """A value cannot be encoded, or cannot be rebuilt in this process."""
 
 
-class Refused(Exception):
-    """Raised at the offending value; each container around it adds its step on the way out."""
+class Unencodable(Exception):
+    """Raised at a value that can't be encoded. Each container around it adds to the path."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -18,7 +18,7 @@ class Refused(Exception):
         self.steps: list[tuple[int, str]] = []  # (the container's id, its step), innermost first
 
 
-def subclass(kind: type, cure: str) -> Refused:
+def subclass_error(kind: type, advice: str) -> Unencodable:
     """For a value whose class extends one that the codec knows."""
     name = f"{kind.__module__}.{kind.__qualname__}"
-    return Refused(f"is a {name}, which would not arrive as itself; {cure}")
+    return Unencodable(f"is a {name}, which would not arrive as itself; {advice}")

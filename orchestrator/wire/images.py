@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from orchestrator.wire.errors import Refused, subclass
+from orchestrator.wire.errors import Unencodable, subclass_error
 
 _STRIP_PIXELS = 2**18
 
@@ -18,13 +18,13 @@ _STRIP_PIXELS = 2**18
 def flatten(image: Image.Image) -> dict[str, Any]:
     kind = type(image)
     if kind is not Image.Image and not kind.format:
-        raise subclass(kind, "make it a plain image with .copy()")
+        raise subclass_error(kind, "make it a plain image with .copy()")
     try:
         image.load()
         pixels = _pixels(image)
     except (OSError, ValueError, AssertionError) as error:  # Pillow asserts on a closed file.
         reason = str(error) or "its file is closed"
-        raise Refused(f"is an image whose pixels cannot be read: {reason}") from None
+        raise Unencodable(f"is an image whose pixels cannot be read: {reason}") from None
     parts = {
         "mode": image.mode,
         "size": list(image.size),

@@ -45,7 +45,7 @@ def _media_type(value: Any) -> str | None:
     return "image" if is_a(value, "PIL.Image", "Image") else None
 
 
-def _agreed(what: str, found: list[Any]) -> Any:
+def _require_same(what: str, found: list[Any]) -> Any:
     for other in found:
         if other != found[0]:
             raise ValueError(f"cannot join chunks with different {what}: {found[0]} and {other}")
@@ -55,9 +55,9 @@ def _agreed(what: str, found: list[Any]) -> Any:
 def _join_audio(chunks: list[Audio]) -> Audio:
     import numpy as np
 
-    rate = _agreed("sample rates", [chunk.sample_rate for chunk in chunks])
+    rate = _require_same("sample rates", [chunk.sample_rate for chunk in chunks])
     parts = [chunk.samples for chunk in chunks if len(chunk.samples)] or [chunks[0].samples]
-    _agreed("numbers of channels", [part.shape[1] if part.ndim == 2 else 1 for part in parts])
+    _require_same("numbers of channels", [part.shape[1] if part.ndim == 2 else 1 for part in parts])
     shape = (-1, *parts[0].shape[1:])  # Mono may be (n,) in one chunk and (n, 1) in the next.
     return Audio(np.concatenate([part.reshape(shape) for part in parts]), rate)
 
@@ -65,9 +65,9 @@ def _join_audio(chunks: list[Audio]) -> Audio:
 def _join_video(chunks: list[Video]) -> Video:
     import numpy as np
 
-    fps = _agreed("frame rates", [chunk.fps for chunk in chunks])
+    fps = _require_same("frame rates", [chunk.fps for chunk in chunks])
     parts = [chunk.frames for chunk in chunks if len(chunk.frames)] or [chunks[0].frames]
-    _agreed("frame sizes", [f"{part.shape[2]}x{part.shape[1]}" for part in parts])
+    _require_same("frame sizes", [f"{part.shape[2]}x{part.shape[1]}" for part in parts])
     sound = [chunk.audio for chunk in chunks if chunk.audio is not None]
     return Video(np.concatenate(parts), fps, _join_audio(sound) if sound else None)
 

@@ -1,4 +1,4 @@
-"""Loading users' Python files, once each, without taking a name that means something else."""
+"""Imports users' Python files, once each, under names that shadow no other module."""
 
 from __future__ import annotations
 
@@ -13,28 +13,28 @@ from types import ModuleType
 SHIPPED = "omni-run-shipped"  # The folder in which a host keeps the files that it was sent.
 
 _lock = threading.RLock()  # A file may load another while it is being imported.
-_copies: list[tuple[str, str]] = []  # The pipeline's folder here, and on the master.
+_folder_map: list[tuple[str, str]] = []  # The pipeline's folder here, and on the master.
 
 
-def stand_for(own: str, masters: str) -> None:
-    """Between processes a file goes by the master's path, wherever each host keeps its copy."""
-    _copies[:] = [(os.path.realpath(own), masters)]
+def map_folder(local: str, on_master: str) -> None:
+    """Note where this host keeps the pipeline's folder. Messages name files as the master does."""
+    _folder_map[:] = [(os.path.realpath(local), on_master)]
 
 
-def masters_path(file: str) -> str:
-    for own, masters in _copies:
-        file = _moved(file, own, masters)
+def to_master_path(file: str) -> str:
+    for local, on_master in _folder_map:
+        file = _rebase(file, local, on_master)
     return file
 
 
-def own_path(file: str) -> str:
-    for own, masters in _copies:
-        if os.path.exists(copy := _moved(file, masters, own)):
+def to_local_path(file: str) -> str:
+    for local, on_master in _folder_map:
+        if os.path.exists(copy := _rebase(file, on_master, local)):
             return copy
     return file
 
 
-def _moved(file: str, source: str, target: str) -> str:
+def _rebase(file: str, source: str, target: str) -> str:
     inner = file.removeprefix(os.path.join(source, ""))
     return file if inner == file or is_installed(file) else os.path.join(target, inner)
 
@@ -58,7 +58,7 @@ def loaded_from(path: str) -> ModuleType | None:
     return None
 
 
-def counterpart(name: str, file: str | None) -> ModuleType | None:
+def find_module(name: str, file: str | None) -> ModuleType | None:
     """This process's version of a module that another one knows by this name and file."""
     if file is None:
         return import_module(name) if name in sys.modules or _origin(name) else None
@@ -117,8 +117,8 @@ def _load(path: str) -> ModuleType:
     if location != path:
         spec.submodule_search_locations = [location]
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    borrowed = folder not in sys.path
-    if borrowed:
+    added = folder not in sys.path
+    if added:
         sys.path.insert(0, folder)
     try:
         spec.loader.exec_module(module)
@@ -128,7 +128,7 @@ def _load(path: str) -> ModuleType:
                 del sys.modules[loaded]
         raise
     finally:
-        if borrowed and folder in sys.path:
+        if added and folder in sys.path:
             sys.path.remove(folder)
     return module
 

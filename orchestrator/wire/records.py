@@ -1,8 +1,9 @@
-"""Dataclasses, msgspec structs and namedtuples: their fields, and how their classes are found.
+"""Encodes *records* (dataclasses, msgspec structs and namedtuples), and finds their classes.
 
 A class travels as a reference to where it is defined. One that another process cannot import (it
 lives in a function, or in the script that is running) is represented there by a stand-in with the
-same name and fields. The stand-in keeps the original reference, so it comes home as the real class.
+same name and fields. The stand-in keeps the original reference, so it decodes as the real class
+in the process that it came from.
 
 Instances are rebuilt without running their constructors, which have run once already. msgspec has
 no way to skip a struct's `__post_init__`, so its fields are set back afterwards.
@@ -14,7 +15,7 @@ import dataclasses
 import os
 import sys
 from collections import namedtuple
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, cast
 
 import msgspec
@@ -28,7 +29,7 @@ _MISSING = object()
 _HEAP_TYPE = 1 << 9
 
 
-class _Origin(msgspec.Struct, frozen=True, array_like=True):
+class _ClassReference(msgspec.Struct, frozen=True, array_like=True):
     module: str
     qualname: str
     file: bytes | None  # Bytes, as a path need not be valid UTF-8.
@@ -40,14 +41,14 @@ class _Origin(msgspec.Struct, frozen=True, array_like=True):
 
 
 @dataclasses.dataclass
-class _Members:
-    """A set in a record's private state, where `SamplingParams` notes what was given."""
+class _SetItems:
+    """Stands for a set among a record's private attributes, such as `SamplingParams` has."""
 
     items: list[Any]
     frozen: bool
 
 
-class Record(msgspec.Struct, frozen=True):
+class RecordType(msgspec.Struct, frozen=True):
     """A class in this process, and the reference that it travels under."""
 
     cls: Any
@@ -62,13 +63,13 @@ class Record(msgspec.Struct, frozen=True):
             found = ((name, getattr(value, name, _MISSING)) for name in self.fields)
             state = {name: item for name, item in found if item is not _MISSING}
         for name, item in getattr(value, "__dict__", {}).items():
-            if name not in state and not _derived(self.cls, name):
+            if name not in state and not _is_derived(self.cls, name):
                 is_set = type(item) in (set, frozenset)
-                state[name] = _Members(list(item), type(item) is frozenset) if is_set else item
+                state[name] = _SetItems(list(item), type(item) is frozenset) if is_set else item
         return state
 
     def rebuild(self, state: dict[str, Any]) -> Any:
-        if self.cls is _Members:
+        if self.cls is _SetItems:
             return (frozenset if state["frozen"] else set)(state["items"])
         if self.kind == "dataclass":
             value = object.__new__(self.cls)
@@ -93,11 +94,11 @@ class Record(msgspec.Struct, frozen=True):
         return value
 
 
-_by_class: dict[type, Record] = {}
-_by_reference: dict[bytes, Record] = {}
+_by_class: dict[type, RecordType] = {}
+_by_reference: dict[bytes, RecordType] = {}
 
 
-def describe(cls: type) -> Record | None:
+def describe(cls: type) -> RecordType | None:
     """How instances of this class travel, or None if it is no record."""
     if (record := _by_class.get(cls)) is not None:
         return record
@@ -105,24 +106,24 @@ def describe(cls: type) -> Record | None:
         return None
     module = sys.modules.get(cls.__module__)
     file = modules.file_of(module)
-    origin = _Origin(
+    origin = _ClassReference(
         cls.__module__,
         cls.__qualname__,
-        os.fsencode(modules.masters_path(os.path.realpath(file))) if file else None,
-        _member(module, cls.__qualname__) is cls,
+        os.fsencode(modules.to_master_path(os.path.realpath(file))) if file else None,
+        _lookup(module, cls.__qualname__) is cls,
         *shape,
         os.urandom(8),
     )
-    return _remember(Record(cls, origin.kind, origin.fields, msgspec.msgpack.encode(origin)))
+    return _remember(RecordType(cls, origin.kind, origin.fields, msgspec.msgpack.encode(origin)))
 
 
-def resolve(reference: bytes) -> Record:
+def resolve(reference: bytes) -> RecordType:
     """The class in this process that a reference stands for."""
     if (record := _by_reference.get(reference)) is not None:
         return record
-    origin = msgspec.msgpack.decode(reference, type=_Origin)
+    origin = msgspec.msgpack.decode(reference, type=_ClassReference)
     if (cls := _find(origin)) is None:
-        return _remember(Record(_stand_in(origin), origin.kind, origin.fields, reference))
+        return _remember(RecordType(_stand_in(origin), origin.kind, origin.fields, reference))
     record = describe(cls) if isinstance(cls, type) else None
     if record is None or (record.kind, record.fields) != (origin.kind, origin.fields):
         raise CodecError(
@@ -132,12 +133,14 @@ def resolve(reference: bytes) -> Record:
     return _by_reference.setdefault(reference, record)
 
 
-def _remember(record: Record) -> Record:
+def _remember(record: RecordType) -> RecordType:
     record = _by_reference.setdefault(record.reference, record)  # Threads agree on one stand-in.
     return _by_class.setdefault(record.cls, record)
 
 
+@cache
 def _shape(cls: Any) -> tuple[Kind, tuple[str, ...], bool] | None:
+    """A record class's kind, its fields, and whether it is frozen."""
     if issubclass(cls, msgspec.Struct):
         return "struct", cls.__struct_fields__, cls.__struct_config__.frozen
     if issubclass(cls, tuple):
@@ -151,36 +154,36 @@ def _shape(cls: Any) -> tuple[Kind, tuple[str, ...], bool] | None:
     return None
 
 
-def _derived(cls: type, name: str) -> bool:
+def _is_derived(cls: type, name: str) -> bool:
     """Whether an attribute is a cache, or typing's note on a generic instance."""
     return name == "__orig_class__" or isinstance(getattr(cls, name, None), cached_property)
 
 
-def _member(module: Any, qualname: str) -> Any:
+def _lookup(module: Any, qualname: str) -> Any:
     for name in qualname.split("."):
         module = getattr(module, name, None)
     return module
 
 
-def _find(origin: _Origin) -> Any:
+def _find(origin: _ClassReference) -> Any:
     """The class's counterpart here, or None if only a stand-in will do."""
     if not origin.importable:
         return None
-    file = modules.own_path(os.fsdecode(origin.file)) if origin.file else None
+    file = modules.to_local_path(os.fsdecode(origin.file)) if origin.file else None
     if origin.module in ("__main__", "__mp_main__"):  # Importing it would run the script again.
-        return _member(modules.loaded_from(file), origin.qualname) if file else None
+        return _lookup(modules.loaded_from(file), origin.qualname) if file else None
     try:
-        module = modules.counterpart(origin.module, file)
+        module = modules.find_module(origin.module, file)
     except (Exception, SystemExit) as error:  # The module's own code runs here.
         raise CodecError(
             f"the class {origin.qualname} could not be loaded from {file or origin.module}: "
             f"{type(error).__name__}: {error}. Define it in a file that every stage can import, "
             "or send a dict"
         ) from error
-    return _member(module, origin.qualname)
+    return _lookup(module, origin.qualname)
 
 
-def _stand_in(origin: _Origin) -> type:
+def _stand_in(origin: _ClassReference) -> type:
     name = origin.qualname.rpartition(".")[2]
     cls: type
     if origin.kind == "namedtuple":
@@ -193,6 +196,6 @@ def _stand_in(origin: _Origin) -> type:
     return cls
 
 
-# Every process has these, and a stream sends one with each chunk, so a letter is reference enough.
-for _cls, _letter in ((Output, b"O"), (Audio, b"A"), (Video, b"V"), (_Members, b"M")):
-    _remember(Record(_cls, "dataclass", tuple(_cls.__dataclass_fields__), _letter))
+# Every process has these classes, and streams send one with each chunk, so a letter names each.
+for _cls, _letter in ((Output, b"O"), (Audio, b"A"), (Video, b"V"), (_SetItems, b"M")):
+    _remember(RecordType(_cls, "dataclass", tuple(_cls.__dataclass_fields__), _letter))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.wire.errors import CodecError, Refused, subclass
+from orchestrator.wire.errors import CodecError, Unencodable, subclass_error
 
 _BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _BY_COLUMN = (torch.sparse_csc, torch.sparse_bsc)
@@ -22,9 +22,9 @@ def flatten(value: Any) -> dict[str, Any]:
     if kind is torch.nn.Parameter:
         return {"form": "parameter", "data": value.data, "requires_grad": value.requires_grad}
     if kind is not torch.Tensor and value.layout is not torch.jagged:
-        raise subclass(kind, "make it a plain torch.Tensor")
+        raise subclass_error(kind, "make it a plain torch.Tensor")
     if value.is_meta:
-        raise Refused("is a tensor on the meta device, which has no data")
+        raise Unencodable("is a tensor on the meta device, which has no data")
     parts = _flatten_tensor(value.detach().cpu())
     if value.is_cuda:
         parts["cuda"] = True
@@ -105,7 +105,7 @@ def _rebuild_dense(parts: dict[str, Any]) -> torch.Tensor:
 
 def _flatten_quantized(tensor: torch.Tensor) -> dict[str, Any]:
     if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
-        raise Refused(f"is a packed {tensor.dtype} tensor; convert it with .dequantize()")
+        raise Unencodable(f"is a packed {tensor.dtype} tensor; convert it with .dequantize()")
     if tensor.qscheme() == torch.per_tensor_affine:
         scheme: list[Any] = [tensor.q_scale(), tensor.q_zero_point()]
     else:

@@ -89,8 +89,8 @@ class Video:
 
 @dataclass
 class Output:
-    """A result with notes: `meta` reaches the caller and the readers, and `params` overrides the
-    readers' sampling parameters for this request."""
+    """A stage's result with extras: `meta` reaches the caller and the next stages, and `params`
+    overrides those stages' sampling parameters for this request."""
 
     value: Any
     meta: dict[str, Any] = field(default_factory=dict)
@@ -98,7 +98,7 @@ class Output:
 
 
 def is_a(value: Any, library: str, name: str) -> bool:
-    """`isinstance`, without importing the library: if nobody has, the value is none of its."""
+    """`isinstance` for a library's class, without importing the library."""
     module = sys.modules.get(library)
     return module is not None and isinstance(value, vars(module).get(name, ()))
 
@@ -141,9 +141,9 @@ def _as_samples(data: Any) -> NDArray[np.float32]:
     samples = as_array(data, "Audio's samples")
     shape = samples.shape
     if samples.ndim not in (1, 2) or (samples.ndim == 2 and not 0 < shape[1] <= MAX_CHANNELS):
-        cure = "transpose them with .T" if samples.ndim == 2 else "squeeze or reshape them"
+        advice = "transpose them with .T" if samples.ndim == 2 else "squeeze or reshape them"
         raise ValueError(
-            f"Audio's samples must be shaped (n,) or (n, channels), not {shape}; {cure}"
+            f"Audio's samples must be shaped (n,) or (n, channels), not {shape}; {advice}"
         )
     if samples.dtype.kind == "f":
         return samples.astype(np.float32, copy=False)

@@ -34,12 +34,12 @@ class Tenant:
     def import_code(self, assign: m.Assign) -> None:
         remember_secrets()  # Of this host's environment, which the master may not know.
         if assign.folder and assign.masters_folder:
-            modules.stand_for(assign.folder, assign.masters_folder)
+            modules.map_folder(assign.folder, assign.masters_folder)
         resolve = partial(loading.resolve, beside=assign.folder)
         with nullcontext() if self._inline else importing():
             self.target = resolve(assign.stage)
             self.hooks = {name: resolve(ref) for name, ref in assign.hooks.items()}
-        stores.offer(assign.stores, resolve)
+        stores.open_connectors(assign.stores, resolve)
         self.traits = loading.describe(self.target, assign.stage.text)
 
     def load(self, load: m.Load) -> Stage:

@@ -132,4 +132,4 @@ def test_the_pool_takes_at_most_half_of_a_cgroups_limit(tmp_path, monkeypatch):
     assert cgroups.host_memory(tmp_path) == (64 * MIB, 10 * MIB)
     assert cgroups.host_memory(tmp_path / "none").total == psutil.virtual_memory().total
     monkeypatch.setattr(cgroups, "memory_limit", partial(cgroups.memory_limit, tmp_path))
-    assert pool.Pool(None, str(tmp_path)).spec.size == 32 * MIB
+    assert pool.SlotPool(None, str(tmp_path)).spec.size == 32 * MIB

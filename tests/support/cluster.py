@@ -50,7 +50,7 @@ class Headless:
 
 def impatient():
     """A context in which a master in this process declares a silent host lost sooner."""
-    return mock.patch("orchestrator.wire.cluster.SILENCE_S", 1.5)
+    return mock.patch("orchestrator.wire.cluster.HEARTBEAT_TIMEOUT_S", 1.5)
 
 
 def announced_port(caplog):

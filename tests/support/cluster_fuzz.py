@@ -104,12 +104,12 @@ class Impostor(ExitStack):
 
     def hear(self, *kinds):
         while type(said := msgspec.msgpack.decode(self.agent.recv(), type=c.ToAgent)) not in kinds:
-            self.say(c.Beat())
+            self.say(c.Heartbeat())
         return said
 
     def join(self, application):
         self.say(application)
-        if type(launch := self.hear(c.Launch, c.Dismiss)) is c.Dismiss:
+        if type(launch := self.hear(c.LaunchWorker, c.Disconnect)) is c.Disconnect:
             return False
         self.worker_id = launch.worker_id
         self.inbox, self.control, self.reports = (
@@ -149,13 +149,13 @@ class Impostor(ExitStack):
     def end(self):
         """Send an invalid frame, and await the master's answer: it has then read all the rest."""
         self.reports.send(bytes(FRAGMENT + 1))
-        while type(self.hear(c.Kill, c.Dismiss)) is c.Kill:
-            self.say(c.Leave())
-            self.say(c.Ended(self.worker_id, "was a fraud"))
+        while type(self.hear(c.KillWorker, c.Disconnect)) is c.KillWorker:
+            self.say(c.Deregister())
+            self.say(c.WorkerEnded(self.worker_id, "was a fraud"))
 
 
 def application(pipeline, position, arena=m.NO_ARENA):
     spec = pipeline.stages[position]
     place = WorkerPlace(stage_id=spec.stage_id, replica=0, inline=False, threads=1)
     own = assignment(spec, place, pipeline)
-    return c.Join("impostor", fingerprint(pipeline), place, own, spec.engine_args, arena)
+    return c.Register("impostor", fingerprint(pipeline), place, own, spec.engine_args, arena)

@@ -1,7 +1,7 @@
 """Runs one replica for a master on another host: `omni-run --headless`, or an actor of Ray's.
 
-The master decides when a worker starts and ends. The agent only does it, says that the host is
-alive, and stops its worker whenever it loses the master. It carries no request.
+The master decides when a worker starts and ends. The agent only does it, sends heartbeats, and
+stops its worker whenever it loses the master. No request passes through it.
 """
 
 from __future__ import annotations
@@ -36,9 +36,9 @@ from orchestrator.wire import messages as m
 _ENCODE = msgspec.msgpack.Encoder().encode
 _DECODE = msgspec.msgpack.Decoder(c.ToAgent).decode
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-_TRIES_WITH_A_SECRET = 3
-_CLOSE_S = 5.0
-_BEATS_A_SAMPLE = 8
+_HANDSHAKES_BEFORE_PROBE = 3
+_STOP_TIMEOUT_S = 5.0
+_HEARTBEATS_PER_MEMORY_SAMPLE = 8
 
 
 class Agent:
@@ -48,7 +48,8 @@ class Agent:
         self.pipeline = pipeline
         self.place = place
         self.spec = next(each for each in pipeline.stages if each.stage_id == place.stage_id)
-        remember_secrets(self.spec.engine_args, {"env": self.spec.runtime.env})  # For its relay.
+        # The worker's output is printed by this process, which must redact it.
+        remember_secrets(self.spec.engine_args, {"env": self.spec.runtime.env})
         self.address, self.port, self.keys = address, port, keys
         self.leaving = self.stopping = False
         self.waker = Waker()
@@ -68,25 +69,25 @@ class Agent:
             self.serve(process_group)
 
     def serve(self, process_group: ProcessGroup) -> None:
-        """Serve master after master. Raises if one refuses this replica, or gives it up."""
+        """Register again after each lost master. Raises if one refuses or fails the replica."""
         with closing(self.waker), zmq.Context() as context:
             while not self.leaving:
                 log.info(
                     "%s: waiting for the master at %s:%d", self.spec.label, self.address, self.port
                 )
                 with ExitStack() as closers:
-                    end = _Stint(self, process_group, context, closers).run()
-                if end.wrong:
+                    end = _MasterConnection(self, process_group, context, closers).run()
+                if end.misconfigured:
                     raise ConfigError(end.reason)
                 if end.failed:
                     raise StartupError(end.reason, self.spec.stage_id)
                 log.info("%s: %s", self.spec.label, end.reason)
-                if not end.again:
+                if not end.reconnect:
                     return
 
 
-class _Stint:
-    """One connection to one master, from waiting for it until its end."""
+class _MasterConnection:
+    """One connection to one master, from waiting for it until either side ends it."""
 
     def __init__(
         self,
@@ -99,84 +100,88 @@ class _Stint:
         self._process_group = process_group
         self._closers = closers
         self._endpoint = curve.endpoint(agent.address, agent.port)
-        name = curve.AGENT + os.urandom(16)
-        self._socket = curve.client_socket(context, self._endpoint, agent.keys, name)
+        routing_id = curve.AGENT + os.urandom(16)
+        self._socket = curve.client_socket(context, self._endpoint, agent.keys, routing_id)
         closers.callback(self._socket.close)
         # ZeroMQ's own thread answers these, so a master that is merely busy is not taken for gone.
-        self._socket.setsockopt(zmq.HEARTBEAT_IVL, int(c.BEAT_S * 1000))
-        self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, int(c.SILENCE_S * 1000))
+        self._socket.setsockopt(zmq.HEARTBEAT_IVL, int(c.HEARTBEAT_INTERVAL_S * 1000))
+        self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, int(c.HEARTBEAT_TIMEOUT_S * 1000))
         self._socket.setsockopt(zmq.CONNECT_TIMEOUT, 2000)
         self._monitor = self._socket.get_monitor_socket(_EVENTS)
         closers.callback(self._monitor.close, 0)
         closers.callback(self._socket.disable_monitor)
         closers.callback(self._stop_worker)
-        self._connected = self._joined = self._asked_to_leave = False
-        self._refusals = self._beats = 0
+        self._connected = self._registered = self._deregistered = False
+        self._failed_handshakes = self._heartbeats = 0
         self._arena = m.NO_ARENA
         self._worker: WorkerProcess | None = None
         self._worker_id = 0
-        self._ended = deque[c.Ended]()
+        self._ended = deque[c.WorkerEnded]()
 
-    def run(self) -> c.Dismiss:
-        agent, next_beat = self._agent, 0.0
+    def run(self) -> c.Disconnect:
+        agent, next_heartbeat = self._agent, 0.0
         try:
             self._socket.connect(self._endpoint)
         except zmq.ZMQError:
             raise ConfigError(f"{agent.address!r} is not a host's name or address.") from None
         watched = [(each, zmq.POLLIN) for each in (self._socket, self._monitor, agent.waker.fd)]
-        while not agent.stopping and (self._joined or not agent.leaving):
-            wait_ms = max(int((next_beat - monotonic()) * 1000), 0) + 1 if self._joined else -1
+        while not agent.stopping and (self._registered or not agent.leaving):
+            wait_ms = (
+                max(int((next_heartbeat - monotonic()) * 1000), 0) + 1 if self._registered else -1
+            )
             ready: list[object] = [each for each, _ in zmq.zmq_poll(watched, wait_ms)]
             if agent.waker.fd in ready:
                 agent.waker.drain()
-            # A master's last words come before the news that it has hung up.
+            # Read the master's last messages before the event that says it has disconnected.
             if self._socket in ready:
                 if end := self._on_message(_DECODE(self._socket.recv())):
                     return end
-            elif self._monitor in ready and not self._on_event(
-                sockets.next_event(self._monitor)[0]
-            ):
-                return c.Dismiss("the connection to the master is lost", again=True)
-            self._report()
-            if self._joined and next_beat <= monotonic():
-                next_beat = monotonic() + c.BEAT_S
-                self._beat()
-        return c.Dismiss("stopped")
+            elif self._monitor in ready and not self._read_event():
+                return c.Disconnect("the connection to the master is lost", reconnect=True)
+            self._send_updates()
+            if self._registered and next_heartbeat <= monotonic():
+                next_heartbeat = monotonic() + c.HEARTBEAT_INTERVAL_S
+                self._send_heartbeat()
+        return c.Disconnect("stopped")
 
-    def _say(self, message: c.ToMaster) -> None:
+    def _send(self, message: c.ToMaster) -> None:
         sockets.send(self._socket, _ENCODE(message))
 
-    def _on_event(self, event: int) -> bool:
-        """False once a connection that had been made has ended."""
-        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+    def _read_event(self) -> bool:
+        """Returns False once a connection that had been made has ended."""
+        if sockets.next_event(self._monitor)[0] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self._connected = True
-            self._say(c.Knock(m.PROTOCOL))
+            self._send(c.Connect(m.PROTOCOL))
             return True
-        self._refusals += 1
-        if not self._connected and self._refusals % _TRIES_WITH_A_SECRET == 0:
-            _refuse_if_zeromq(self._agent.address, self._agent.port)
+        self._failed_handshakes += 1
+        if not self._connected and self._failed_handshakes % _HANDSHAKES_BEFORE_PROBE == 0:
+            _raise_if_secret_is_wrong(self._agent.address, self._agent.port)
         return not self._connected
 
-    def _on_message(self, message: c.ToAgent) -> c.Dismiss | None:
+    def _on_message(self, message: c.ToAgent) -> c.Disconnect | None:
         agent = self._agent
-        if isinstance(message, c.Offer):
+        if isinstance(message, c.ArenaOffer):
             self._arena = sharing.accept(message)
             if self._arena.fd >= 0:
                 self._closers.callback(os.close, self._arena.fd)
-            self._say(self._application())
-        elif isinstance(message, c.Welcome):
-            self._joined = True
+            self._send(self._registration())
+        elif isinstance(message, c.Registered):
+            self._registered = True
             log.info("%s: joined the master at %s:%d", agent.spec.label, agent.address, agent.port)
-        elif isinstance(message, c.Launch):
+        elif isinstance(message, c.LaunchWorker):
             self._launch(message)
-        elif isinstance(message, c.Kill) and self._worker and message.worker_id == self._worker_id:
+        elif (
+            isinstance(message, c.KillWorker)
+            and self._worker
+            and message.worker_id == self._worker_id
+        ):
             self._worker.kill()
-        return message if isinstance(message, c.Dismiss) else None
+        return message if isinstance(message, c.Disconnect) else None
 
-    def _application(self) -> c.Join:
+    def _registration(self) -> c.Register:
         pipeline, spec, place = self._agent.pipeline, self._agent.spec, self._agent.place
         followers = tuple(replace(each, env={}) for each in place.followers)
-        return c.Join(
+        return c.Register(
             host_name(),
             fingerprint(pipeline),
             replace(place, env={}, followers=followers),
@@ -186,16 +191,16 @@ class _Stint:
             shared_files(pipeline, spec),
         )
 
-    def _launch(self, launch: c.Launch) -> None:
+    def _launch(self, launch: c.LaunchWorker) -> None:
         agent = self._agent
         self._worker_id = worker_id = launch.worker_id
 
         def on_exit(cause: str) -> None:
-            self._ended.append(c.Ended(worker_id, cause))
+            self._ended.append(c.WorkerEnded(worker_id, cause))
             agent.waker.wake()
 
         keys, token = agent.keys.for_client(), launch.token.hex()
-        link = {"address": self._endpoint, "keys": keys, "token": token}
+        settings = {"address": self._endpoint, "keys": keys, "token": token}
         descriptors.make_room(1 + len(agent.place.followers))
         try:
             self._worker = WorkerProcess(
@@ -203,40 +208,40 @@ class _Stint:
                 agent.spec,
                 agent.place,
                 worker_id,
-                link,
+                settings,
                 self._arena.fd,
                 on_exit,
             )
         except OSError as error:
             on_exit(f"could not be started: {error}{descriptors.advice(error)}")
 
-    def _report(self) -> None:
+    def _send_updates(self) -> None:
         while self._ended:
-            self._say(ended := self._ended.popleft())
+            self._send(ended := self._ended.popleft())
             log.info("%s: its worker %s", self._agent.spec.label, ended.cause.partition("\n")[0])
-        if self._joined and self._agent.leaving and not self._asked_to_leave:
-            self._asked_to_leave = True
+        if self._registered and self._agent.leaving and not self._deregistered:
+            self._deregistered = True
             log.info("%s: finishing its requests, and then leaving", self._agent.spec.label)
-            self._say(c.Leave())
+            self._send(c.Deregister())
 
-    def _beat(self) -> None:
-        self._beats += 1
+    def _send_heartbeat(self) -> None:
+        self._heartbeats += 1
         memory = None
-        if self._worker is not None and self._beats % _BEATS_A_SAMPLE == 2:
+        if self._worker is not None and self._heartbeats % _HEARTBEATS_PER_MEMORY_SAMPLE == 2:
             ranks = reaper.workers_among(reaper.process_trees([self._worker.pid]))
             memory = sample([each.pid for each in ranks][: self._agent.spec.runtime.group_size])
-        self._say(c.Beat(memory))
+        self._send(c.Heartbeat(memory))
 
     def _stop_worker(self) -> None:
         if (worker := self._worker) is not None:
             worker.terminate()
-            if not worker.join(_CLOSE_S):
+            if not worker.join(_STOP_TIMEOUT_S):
                 worker.kill()
-                worker.join(_CLOSE_S)
+                worker.join(_STOP_TIMEOUT_S)
 
 
-def _refuse_if_zeromq(address: str, port: int) -> None:
-    """A tunnel with no master behind it also hangs up, but it does so without a greeting."""
+def _raise_if_secret_is_wrong(address: str, port: int) -> None:
+    """A failed handshake means a wrong secret only if the peer speaks ZeroMQ: a tunnel may not."""
     try:
         with socket.create_connection((address, port), timeout=2) as probe:
             greeting = probe.recv(1)

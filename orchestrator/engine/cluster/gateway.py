@@ -60,7 +60,7 @@ class Gateway:
 
     def write(self, now: float) -> float:
         """Send heartbeats and waiting fragments. Returns when to call this again."""
-        due = inf if self._master is None else self._master.beat(now)
+        due = inf if self._master is None else self._master.check_heartbeats(now)
         return now if self._tcp.flush() else due
 
     def status(self) -> dict[str, Any]:

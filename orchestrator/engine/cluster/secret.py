@@ -18,8 +18,8 @@ def token_file() -> Path:
     return Path(os.path.expanduser(folder), "omni-run", "token")
 
 
-def where() -> str:
-    """For a message: what the other side needs."""
+def describe_source() -> str:
+    """What a worker needs in order to have this process's secret, as words for a message."""
     return f"the same {VARIABLE}" if VARIABLE in os.environ else f"a copy of {token_file()}"
 
 
@@ -46,7 +46,7 @@ def read_secret(create: bool) -> str:
 
 
 def _create(path: Path) -> None:
-    """Whole or not at all, and only once, though two may start together."""
+    """Write a new secret atomically. If two processes race, both end up reading the first one."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     fd, draft = tempfile.mkstemp(dir=path.parent)
     try:

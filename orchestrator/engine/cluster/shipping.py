@@ -1,4 +1,4 @@
-"""The user's files, for a host that lacks them: the pipeline's folder, and code outside it.
+"""Ships the user's files to a host that lacks them: the pipeline's folder, and code outside it.
 
 They are unpacked under their whole original paths, so relative ones between them still hold.
 """
@@ -21,15 +21,15 @@ from orchestrator.errors import ConfigError
 from orchestrator.wire.modules import SHIPPED
 
 LARGEST_FILE = 16 * 2**20
-MOST_BYTES = 128 * 2**20
-MOST_FILES = 10_000
-_MOST_SEEN = 10 * MOST_FILES  # Then it is no project's folder, but someone's home.
+MAX_BYTES = 128 * 2**20
+MAX_FILES = 10_000
+_MAX_LISTED = 10 * MAX_FILES  # Stop listing a folder, such as a home, that is far too large.
 
 
 @dataclass
 class Shipment:
     files: dict[str, tuple[bytes, int]] = field(default_factory=dict)  # Contents and mode.
-    left: list[str] = field(default_factory=list)  # What was too large.
+    skipped: list[str] = field(default_factory=list)  # Too large, or unreadable.
 
     def unpack(self, pipeline: Pipeline, folder: str) -> Pipeline:
         """The pipeline as this host must see it. Where it has the same files, they are used."""
@@ -43,14 +43,14 @@ class Shipment:
             (copy := Path(moved(path))).parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(data)
             copy.chmod(mode & 0o700 | 0o600)
-        stages = tuple(self._moved(stage, moved) for stage in pipeline.stages)
+        stages = tuple(self._relocate(stage, moved) for stage in pipeline.stages)
         return replace(pipeline, stages=stages, folder=pipeline.folder and moved(pipeline.folder))
 
-    def _moved(self, stage: StageSpec, moved: Callable[[str], str]) -> StageSpec:
+    def _relocate(self, stage: StageSpec, moved: Callable[[str], str]) -> StageSpec:
         def code(ref: CodeRef | None) -> Any:
             return replace(ref, file=moved(ref.file)) if ref and ref.file else ref
 
-        paths = {k: moved(v) for k, v in stage.engine_args.items() if self._stands_in_for(v)}
+        paths = {k: moved(v) for k, v in stage.engine_args.items() if self._is_shipped_path(v)}
         return replace(
             stage,
             **{name: code(getattr(stage, name)) for name in ("stage_type", *HOOKS)},
@@ -58,13 +58,13 @@ class Shipment:
             engine_args=stage.engine_args | paths,
         )
 
-    def _stands_in_for(self, value: Any) -> bool:
-        """Half of a model's folder would only give a worse error than none of it."""
+    def _is_shipped_path(self, value: Any) -> bool:
+        """Whether an argument is a path that this host lacks, and that was shipped in full."""
         return (
             _is_path(value)
             and not os.path.exists(value)
             and any(is_inside(path, value) for path in self.files)
-            and not any(is_inside(path, value) for path in self.left)
+            and not any(is_inside(path, value) for path in self.skipped)
         )
 
 
@@ -74,8 +74,8 @@ def pack(pipeline: Pipeline) -> Shipment:
     if (folder := pipeline.folder) is not None and _is_used(folder, pipeline, refs):
         for path in project_files(folder):  # Not hidden ones, which often hold secrets.
             sizes[path] = os.path.getsize(path)
-            if len(sizes) > _MOST_SEEN:
-                raise _too_much(folder)
+            if len(sizes) > _MAX_LISTED:
+                raise _too_large_error(folder)
     for file in filter(None, (ref.file for ref in refs)):
         neighbours = map(str, Path(file).parent.glob("*.py"))  # It may import them.
         sizes |= {p: os.path.getsize(p) for p in (file, *neighbours) if os.path.isfile(p)}
@@ -83,16 +83,16 @@ def pack(pipeline: Pipeline) -> Shipment:
     chosen = code | {path for path, size in sizes.items() if size <= LARGEST_FILE}
     if not _fits(chosen, sizes):
         if not _fits(chosen := code, sizes):
-            raise _too_much(folder or pipeline.name)
+            raise _too_large_error(folder or pipeline.name)
         log.warning("%s is too large to ship: other hosts get only its Python files.", folder)
-    shipment = Shipment(left=sorted(sizes.keys() - chosen))
+    shipment = Shipment(skipped=sorted(sizes.keys() - chosen))
     for path in sorted(chosen):
         try:
             shipment.files[path] = Path(path).read_bytes(), os.stat(path).st_mode
         except OSError as error:
             if any(path == ref.file for ref in refs):
                 raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-            shipment.left.append(path)
+            shipment.skipped.append(path)
     return shipment
 
 
@@ -112,13 +112,13 @@ def _is_used(folder: str, pipeline: Pipeline, refs: list[CodeRef]) -> bool:
 
 
 def _fits(paths: set[str], sizes: dict[str, int]) -> bool:
-    return len(paths) <= MOST_FILES and sum(map(sizes.__getitem__, paths)) <= MOST_BYTES
+    return len(paths) <= MAX_FILES and sum(map(sizes.__getitem__, paths)) <= MAX_BYTES
 
 
-def _too_much(folder: str) -> ConfigError:
+def _too_large_error(folder: str) -> ConfigError:
     return ConfigError(
-        f"{folder} holds too much to ship to other hosts (at most {MOST_FILES:,} files and "
-        f"{MOST_BYTES >> 20} MiB). Move the pipeline file and its code to a folder of their own."
+        f"{folder} holds too much to ship to other hosts (at most {MAX_FILES:,} files and "
+        f"{MAX_BYTES >> 20} MiB). Move the pipeline file and its code to a folder of their own."
     )
 
 

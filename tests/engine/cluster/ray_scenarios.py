@@ -84,7 +84,7 @@ def until_all_is_released(ray):
 
 def ours():
     lines = (" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
-    return [line for line in lines if any(x in line for x in ("boot.py", "OmniRun", "ray_driver"))]
+    return [line for line in lines if any(x in line for x in ("boot.py", "OmniRun", "ray.driver"))]
 
 
 def second_node(resources, hidden):

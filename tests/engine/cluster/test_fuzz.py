@@ -8,6 +8,7 @@ from functools import partial
 from random import Random
 from typing import get_args
 
+import msgspec
 import pytest
 import zmq
 from msgspec.structs import replace
@@ -37,7 +38,7 @@ KEYS = curve.derive(TOKEN)
 FROM_AGENT, FROM_WORKER = get_args(c.ToMaster), get_args(m.FromWorker)
 AT_WORK = [each for each in FROM_WORKER if each not in get_args(m.Handshake)]
 # These say "my stage can't start", and it is right that they end a start.
-FAILURES = (c.Ended, m.StartFailed, m.GroupFailed, m.Hello)
+FAILURES = (c.WorkerEnded, m.StartFailed, m.GroupFailed, m.Hello)
 PROMPTS = [{"prompt": "a b", "negative_prompt": "c"}] * 40
 
 
@@ -80,7 +81,7 @@ def strangers(context, port, inventor):
             ) as events:
                 client.connect(where)
                 with suppress(zmq.Again):  # It has been refused already, and has no queue left.
-                    client.send(encode(c.Knock(m.PROTOCOL)))
+                    client.send(encode(c.Connect(m.PROTOCOL)))
                 assert sockets.next_event(events)[0] == zmq.EVENT_DISCONNECTED
                 client.disable_monitor()
             assert not client.poll(0)
@@ -90,17 +91,17 @@ def strangers(context, port, inventor):
 def as_an_agent(peer, inventor, honest, allowed):
     random = inventor.random
     kinds = [each for each in FROM_AGENT if allowed(each)]
-    senseless = inventor.message([c.Join])
+    senseless = inventor.message([c.Register])
     for _ in range(10):
-        message = random.choice([honest, c.Knock(m.PROTOCOL), inventor.message(kinds)])
+        message = random.choice([honest, c.Connect(m.PROTOCOL), inventor.message(kinds)])
         peer.agent.send(inventor.mutated(encode(message)))
         peer.say(inventor.message(kinds))
     peer.agent.send_multipart([b"", b"more"])
     peer.agent.send(bytes(8 * FRAGMENT + 1))
     peer.say(replace(honest, engine_args={"tag": random.choice(STRANGE)}, host=senseless.host))
-    peer.say(c.Leave())
-    peer.say(c.Knock(-1))
-    peer.hear(c.Dismiss)
+    peer.say(c.Deregister())
+    peer.say(c.Connect(-1))
+    peer.hear(c.Disconnect)
 
 
 def as_a_worker(peer, inventor, kinds):
@@ -197,6 +198,15 @@ def test_another_protocol_is_refused_with_the_reason_on_both_sides(
     reason = f"it speaks protocol {m.PROTOCOL + 1}, and the master {m.PROTOCOL}. Install the same"
     assert worker.status() == 2 and reason in worker.said and reason in caplog.text
     assert len(workers(omni, 0)) == 1
+
+
+def test_an_agent_of_an_older_release_can_read_why_it_is_refused(start, context):
+    omni = start("same", keywords={"omni_master_port": 0})
+    with Impostor(context, omni.status()["master"]["port"], KEYS) as peer:
+        peer.say({"type": "Knock", "protocol": 2})
+        reply = msgspec.msgpack.decode(peer.agent.recv())
+    assert "it speaks protocol 2" in reply.pop("reason")
+    assert reply == {"type": "Dismiss", "failed": True, "wrong": True, "again": False}
 
 
 def test_a_peer_cannot_have_another_process_killed(start, write_pipeline, context):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from orchestrator import Omni
-from orchestrator.wire.cluster import BEAT_S, SILENCE_S
+from orchestrator.wire.cluster import HEARTBEAT_INTERVAL_S, HEARTBEAT_TIMEOUT_S
 from support import log, run, scripted, stage, until, until_idle, values, workers
 from support.cluster import NEAR, impatient
 
@@ -117,7 +117,7 @@ def test_a_short_partition_costs_only_time(chain, hosts, tmp_path):
         check = under_way(chain, threads, tmp_path)
         with partition(hosts[1]):
             (tmp_path / "open").touch()
-            time.sleep(2 * BEAT_S)  # The length of the fault.
+            time.sleep(2 * HEARTBEAT_INTERVAL_S)  # The length of the fault.
         check()
     assert [each["restarts"] for each in workers(chain, 1)] == [0]
     assert log(tmp_path).count("do 30") == 1
@@ -153,7 +153,7 @@ def test_a_large_transfer_on_a_slow_link_delays_neither_heartbeats_nor_an_abort(
         return int(far.run(f"grep {near.name}: /proc/net/dev").split()[1])
 
     size = 2**23  # Longer on its way than a host may be silent.
-    assert size / 1e6 > 1.5 * SILENCE_S
+    assert size / 1e6 > 1.5 * HEARTBEAT_TIMEOUT_S
     with ThreadPoolExecutor() as threads:
         endless = omni.stream({"prompt": "x", "endless": True})
         first = next(endless)

@@ -10,7 +10,7 @@ import pytest
 from orchestrator import ConfigError, Omni
 from orchestrator.config.load import load_pipeline
 from orchestrator.engine.cluster import shipping
-from orchestrator.engine.cluster.ray.needs import needs
+from orchestrator.engine.cluster.ray.resources import replica_resources
 from support import ROOT, STAGE_FOLDER, stage
 from support.cluster import NEAR, make_host, ray_start
 
@@ -66,7 +66,7 @@ def test_with_no_cluster_it_starts_one_on_loopback_and_ends_it(tmp_path):
 
 
 def test_mistakes_are_refused_before_ray_is_started(write_pipeline, monkeypatch):
-    monkeypatch.setattr("orchestrator.engine.cluster.ray.cluster._Driver", None)
+    monkeypatch.setattr("orchestrator.engine.cluster.ray.backend._DriverProcess", None)
     pipeline, ray = write_pipeline("same"), {"worker_backend": "ray"}
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -101,7 +101,7 @@ def test_mistakes_are_refused_before_ray_is_started(write_pipeline, monkeypatch)
 def test_what_each_replica_asks_for(write_pipeline, monkeypatch, runtimes, gpus, asked):
     stages = [stage("same", name=f"s{at}", runtime=each) for at, each in enumerate(runtimes)]
     pipeline = load_pipeline(write_pipeline(*stages))
-    found = needs(pipeline, pipeline.stages, gpus)
+    found = replica_resources(pipeline, pipeline.stages, gpus)
     assert [(each.cpus, each.gpus) for each in found] == asked
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")  # As Ray sets it for an actor.
     place = found[-1].place(pipeline)
@@ -126,9 +126,9 @@ def test_what_is_shipped(tmp_path, monkeypatch, caplog):
     assert shipped() == {*names[:4], "p.yaml"}
     shipment = shipping.pack(pipeline)
     assert shipment.unpack(pipeline, str(tmp_path)) is pipeline
-    monkeypatch.setattr(shipping, "MOST_FILES", 3)
+    monkeypatch.setattr(shipping, "MAX_FILES", 3)
     assert shipped() == set(names[:2]) and "only its Python files" in caplog.text
-    monkeypatch.setattr(shipping, "MOST_FILES", 1)
+    monkeypatch.setattr(shipping, "MAX_FILES", 1)
     with pytest.raises(ConfigError, match="a folder of their own"):
         shipped()
     assert shipping.pack(load_pipeline("voice")).files == {}

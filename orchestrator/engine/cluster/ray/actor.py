@@ -1,6 +1,6 @@
 """The actor that runs one replica's agent on a node of Ray's.
 
-This module travels by value, and imports omni-run late: a node that lacks it must say so.
+This module is pickled by value, and imports omni-run late, so a node that lacks it can say so.
 """
 
 from __future__ import annotations
@@ -17,21 +17,21 @@ class OmniRunReplica:
         self._agent: Any = None
         self._stopped = threading.Event()
 
-    def run(self, protocol: int, errand: bytes, index: int) -> str | None:
+    def run(self, protocol: int, job: bytes, index: int) -> str | None:
         """Returns what is wrong with this node, unless the master knows it already."""
         node = f"Ray's node {socket.gethostname()}"
-        cure = f"Install the same omni-run for {sys.executable} there."
+        advice = f"Install the same omni-run for {sys.executable} there."
         try:
             from orchestrator.engine.workers.process import ProcessGroup
             from orchestrator.errors import ConfigError, StartupError
             from orchestrator.wire.messages import PROTOCOL
         except ImportError as error:
-            return f"{node} cannot import omni-run: {error}. {cure}"
+            return f"{node} cannot import omni-run: {error}. {advice}"
         if protocol != PROTOCOL:
-            return f"{node} speaks protocol {PROTOCOL}, and the master {protocol}. {cure}"
+            return f"{node} speaks protocol {PROTOCOL}, and the master {protocol}. {advice}"
         process_group = ProcessGroup()
         try:
-            self._agent = pickle.loads(errand).agent(index, process_group.folder)
+            self._agent = pickle.loads(job).agent(index, process_group.folder)
             if not self._stopped.is_set():
                 self._agent.serve(process_group)
         except ConfigError as error:

@@ -1,7 +1,7 @@
-"""What each replica asks of Ray.
+"""The CPUs and GPUs that each replica asks of Ray.
 
-A device's number means nothing on a cluster. So the cluster's GPUs are dealt as one host's would
-be, and a replica then asks for as many as it was dealt, or for its share of one.
+A device's number means nothing on a cluster. So the cluster's GPUs are assigned as one host's
+would be, and a replica then asks for as many as it got, or for its share of one.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from orchestrator.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Need:
+class ReplicaResources:
     stage_id: int
     cpus: int
     gpus: float
@@ -30,7 +30,7 @@ class Need:
         return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
 
     def place(self, pipeline: Pipeline) -> WorkerPlace:
-        """For the actor, which sees the GPUs that Ray has given it and no others."""
+        """The worker's placement in its actor, which sees only the GPUs that Ray has given it."""
         [stage] = (each for each in pipeline.stages if each.stage_id == self.stage_id)
         runtime = replace(
             stage.runtime,
@@ -48,7 +48,9 @@ class _ClusterDealer(Dealer):
         super().__init__(stages, max_gpus, flag=False)
 
 
-def needs(pipeline: Pipeline, stages: Sequence[StageSpec], gpus: int) -> list[Need]:
+def replica_resources(
+    pipeline: Pipeline, stages: Sequence[StageSpec], gpus: int
+) -> list[ReplicaResources]:
     """One for each replica of these stages, on a cluster with so many GPUs."""
     for stage in stages:
         if VISIBLE in stage.runtime.env or "-" in (stage.runtime.devices or ""):
@@ -61,18 +63,19 @@ def needs(pipeline: Pipeline, stages: Sequence[StageSpec], gpus: int) -> list[Ne
         for each in stages
     ]
     seen = _ClusterDealer(spread, pipeline.max_gpus, gpus).seen
-    dealt = [
+    assigned = [
         (stage, {gpu for rank in seen[stage.stage_id][at : at + ranks] for gpu in rank or ()})
         for stage in stages
         for ranks in [stage.runtime.group_size]
         for at in range(0, stage.runtime.num_replicas * ranks, ranks)
     ]
-    users = Counter(gpu for _, own in dealt for gpu in own)
-    return [Need(stage.stage_id, cpus(stage), _gpus(stage, own, users)) for stage, own in dealt]
-
-
-def cpus(stage: StageSpec) -> int:
-    return _threads(stage) * stage.runtime.group_size
+    users = Counter(gpu for _, own in assigned for gpu in own)
+    return [
+        ReplicaResources(
+            stage.stage_id, _threads(stage) * stage.runtime.group_size, _gpus(stage, own, users)
+        )
+        for stage, own in assigned
+    ]
 
 
 def _threads(stage: StageSpec) -> int:

@@ -1,4 +1,4 @@
-"""`worker_backend="ray"`, as the orchestrator sees it. Ray itself is left to `ray_driver`."""
+"""The orchestrator's side of `worker_backend="ray"`. Ray itself runs in a child, `driver.py`."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import pickle
 import socket
 import subprocess
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
-from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,48 +22,50 @@ from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.resources.placement import WorkerPlace, usable_cores
 from orchestrator.engine.cluster import shipping
 from orchestrator.engine.cluster.agent import Agent
-from orchestrator.engine.cluster.ray import needs as ray_needs
+from orchestrator.engine.cluster.ray.resources import ReplicaResources, replica_resources
 from orchestrator.engine.setup import Cluster
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import start_thread
 from orchestrator.errors import ConfigError, OmniError, StartupError
 from orchestrator.transport import curve
 
-OWN = "local"  # As an address, it has Ray start a new cluster.
-PARTING_S = 20.0
+NEW_CLUSTER = "local"  # As an address, it has Ray start a new cluster.
+SHUTDOWN_TIMEOUT_S = 20.0
 _PROBE_S = 10.0
-_SHARE_OF_THE_LIMIT = 0.9  # So that Ray's reason comes before the engine's bare "too late".
+_PLACEMENT_SHARE = 0.9  # Of init_timeout, so that Ray's reason for a delay is the error given.
 _DEFAULTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
 _NO_CLIENT = "the master must run on a node of the cluster, and not as a client through ray://"
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, also on Linux.
 
 
 @dataclass(frozen=True)
-class Greeting:
+class InitOptions:
+    """For `ray.init`."""
+
     address: str
     runtime_env: dict[str, Any] | None
-    cpus: int  # For a new one.
+    cpus: int  # Only for a new cluster.
 
 
 @dataclass(frozen=True, repr=False)
-class Errand:
+class RayJob:
     """All that the actors need. It holds the keys, so it travels only as a call's argument."""
 
     pipeline: Pipeline
     shipment: shipping.Shipment
-    needs: list[ray_needs.Need]
+    resources: list[ReplicaResources]
     address: str
     port: int
     keys: curve.Keys
-    patience: float
+    placement_timeout: float
 
     def agent(self, index: int, folder: str) -> Agent:
         pipeline = self.shipment.unpack(self.pipeline, folder)
-        place = self.needs[index].place(pipeline)
+        place = self.resources[index].place(pipeline)
         return Agent(pipeline, place, self.address, self.port, self.keys)
 
 
-def cluster(
+def connect_to_ray(
     pipeline: Pipeline,
     stages: Sequence[StageSpec],
     ray_address: str | None,
@@ -72,47 +75,45 @@ def cluster(
     """Connect to Ray, which will place the replicas of `stages` once the engine listens."""
     if find_spec("ray") is None:
         raise ConfigError("worker_backend 'ray' needs Ray. Run: pip install 'omni-run[ray]'")
-    ray_needs.needs(pipeline, stages, 0)  # What it refuses need not wait for Ray.
+    cpus = sum(each.cpus for each in replica_resources(pipeline, stages, gpus=0))
     shipment, keys = shipping.pack(pipeline), curve.random_keys()
-    cpus = sum(ray_needs.cpus(stage) * stage.runtime.num_replicas for stage in stages)
-    driver, own, gpus = _connect(ray_address, max(cpus, usable_cores()), limit)
-    needs = ray_needs.needs(pipeline, stages, gpus)
-    address = listen[0] or own
-    told = own if address in ("0.0.0.0", "::") else address
+    driver, node_address, gpus = _connect(ray_address, max(cpus, usable_cores()), limit)
+    resources = replica_resources(pipeline, stages, gpus)
+    address = listen[0] or node_address
+    advertised = node_address if address in ("0.0.0.0", "::") else address
 
     @contextmanager
-    def recruit(port: int, fail: Callable[[OmniError], None]) -> Iterator[None]:
-        try:
-            theirs, patience = curve.Keys(**keys.for_client()), limit * _SHARE_OF_THE_LIMIT
-            driver.start(Errand(pipeline, shipment, needs, told, port, theirs, patience), fail)
+    def launch_agents(port: int, fail: Callable[[OmniError], None]) -> Iterator[None]:
+        client_keys, timeout = curve.Keys(**keys.for_client()), limit * _PLACEMENT_SHARE
+        job = RayJob(pipeline, shipment, resources, advertised, port, client_keys, timeout)
+        with closing(driver):
+            driver.start_actors(job, fail)
             yield
-        finally:
-            driver.close()
 
     awaited = (
         WorkerPlace(stage_id=stage.stage_id, replica=replica, inline=False, threads=1)
         for stage in stages
         for replica in range(stage.runtime.num_replicas)
     )
-    return Cluster(keys, address, listen[1], tuple(awaited), recruit)
+    return Cluster(keys, address, listen[1], tuple(awaited), launch_agents)
 
 
-def _connect(ray_address: str | None, cpus: int, limit: float) -> tuple[_Driver, str, int]:
+def _connect(ray_address: str | None, cpus: int, limit: float) -> tuple[_DriverProcess, str, int]:
     """Also returns this machine's address in the cluster, and the cluster's number of GPUs."""
-    address, runtime_env = _whereabouts(ray_address)
+    address, runtime_env = _find_cluster(ray_address)
     _probe(address)
     try:
-        driver = _Driver({} if address != OWN else _ON_LOOPBACK)
-        return driver, *driver.connect(Greeting(address or "auto", runtime_env, cpus), limit)
+        driver = _DriverProcess({} if address != NEW_CLUSTER else _ON_LOOPBACK)
+        return driver, *driver.connect(InitOptions(address or "auto", runtime_env, cpus), limit)
     except ConfigError:
         if address is not None:
             raise
     log.info("no Ray runs on this machine, so one is started")
-    return _connect(OWN, cpus, limit)
+    return _connect(NEW_CLUSTER, cpus, limit)
 
 
-def _whereabouts(address: str | None) -> tuple[str | None, dict[str, Any] | None]:
-    """A program that uses Ray itself means that cluster, and that environment."""
+def _find_cluster(address: str | None) -> tuple[str | None, dict[str, Any] | None]:
+    """Ray's address and runtime_env. If the program has connected to Ray itself, they are its."""
     ray = sys.modules.get("ray")
     if address is not None or ray is None or not ray.is_initialized():
         return address or os.environ.get("RAY_ADDRESS") or None, None
@@ -123,8 +124,8 @@ def _whereabouts(address: str | None) -> tuple[str | None, dict[str, Any] | None
 
 
 def _probe(address: str | None) -> None:
-    """Ray would try a wrong address for minutes."""
-    if address is None or address in ("auto", OWN):
+    """Refuse an address at which nothing listens. Ray would go on trying it for minutes."""
+    if address is None or address in ("auto", NEW_CLUSTER):
         return
     if address.startswith("ray://"):
         raise ConfigError(f"{_NO_CLIENT}. Run it there, with ray_address auto.")
@@ -146,7 +147,9 @@ def _unreachable(address: str, reason: str) -> ConfigError:
     )
 
 
-class _Driver:
+class _DriverProcess:
+    """Runs `driver.py`, which reads pickles and replies with lines of JSON: `[kind, value]`."""
+
     def __init__(self, env: dict[str, str]) -> None:
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._process = subprocess.Popen(
@@ -156,72 +159,68 @@ class _Driver:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the orchestrator alone.
         )
-        self._answers = SimpleQueue[tuple[str, Any]]()
-        # Also if the engine never gets as far as recruiting.
-        self._end = weakref.finalize(self, _end, self._process, self._answers, os.getpid())
-        process, answers = self._process, self._answers
-        start_thread(lambda: _read(process, answers), "omni-relay")
+        self._replies = _replies(self._process)
+        # It also runs if the engine fails before it starts the actors.
+        self.close = weakref.finalize(self, _stop, self._process, os.getpid())
 
-    def connect(self, greeting: Greeting, limit: float) -> tuple[str, int]:
+    def connect(self, options: InitOptions, limit: float) -> tuple[str, int]:
         """Returns this node's address, and the cluster's number of GPUs."""
+        limit = min(limit, 3600)
+        timer, due = threading.Timer(limit, self._process.kill), monotonic() + limit
         try:
-            _send(self._process, greeting)
-            try:
-                kind, what = self._answers.get(timeout=min(limit, 3600))
-            except Empty:
-                kind, what = "error", f"it did not answer within init_timeout ({limit:g} s)"
+            timer.start()
+            _send(self._process, options)
+            kind, value = next(self._replies)
             if kind != "connected":
-                raise _unreachable(greeting.address, what)
+                late = f"it did not answer within init_timeout ({limit:g} s)"
+                raise _unreachable(options.address, late if monotonic() >= due else value)
         except BaseException:
             self._process.kill()  # A Ray that it has started goes with it.
             self.close()
             raise
-        return what[0], what[1]
+        finally:
+            timer.cancel()
+        return value[0], value[1]
 
-    def start(self, errand: Errand, fail: Callable[[OmniError], None]) -> None:
-        answers, stage_id = self._answers, errand.needs[0].stage_id
+    def start_actors(self, job: RayJob, fail: Callable[[OmniError], None]) -> None:
+        replies, close, stage_id = self._replies, self.close, job.resources[0].stage_id
 
         def relay() -> None:
-            while (answer := answers.get())[0] != "closed":
-                kind, text = answer
+            for kind, text in replies:
                 if kind == "warning":
                     log.warning("%s", text)
-                else:
+                elif close.alive:
                     fail(ConfigError(text) if kind == "error" else StartupError(text, stage_id))
 
-        _send(self._process, errand)
+        _send(self._process, job)
         start_thread(relay, "omni-relay")
 
-    def close(self) -> None:
-        self._end()
 
-
-def _read(process: subprocess.Popen[bytes], answers: SimpleQueue[tuple[str, Any]]) -> None:
+def _replies(process: subprocess.Popen[bytes]) -> Iterator[list[Any]]:
     assert process.stdout is not None
     with process.stdout as lines:
         for line in lines:
             with suppress(ValueError):  # What Python itself printed as it started.
-                answers.put(tuple(json.loads(line)))
-    answers.put(("ended", "the process that talks to Ray has ended, and with it Ray's workers"))
+                yield json.loads(line)
+    yield ["ended", "the process that talks to Ray has ended, and with it Ray's workers"]
 
 
-def _send(process: subprocess.Popen[bytes], order: object) -> None:
+def _send(process: subprocess.Popen[bytes], command: InitOptions | RayJob | None) -> None:
     assert process.stdin is not None
-    with suppress(OSError):  # Its end is told by `_read`.
-        pickle.dump(order, process.stdin)
+    with suppress(OSError):  # It has ended, which `_replies` reports.
+        pickle.dump(command, process.stdin)
         process.stdin.flush()
 
 
-def _end(process: subprocess.Popen[bytes], answers: SimpleQueue[tuple[str, Any]], pid: int) -> None:
-    if os.getpid() != pid:
+def _stop(process: subprocess.Popen[bytes], parent_pid: int) -> None:
+    if os.getpid() != parent_pid:
         return
-    answers.put(("closed", None))
-    _send(process, None)
+    _send(process, None)  # A forked child may hold the pipe open, so closing it is not enough.
     with suppress(OSError):
         assert process.stdin is not None
         process.stdin.close()
     try:
-        process.wait(PARTING_S)
+        process.wait(SHUTDOWN_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
