@@ -11,8 +11,6 @@ import msgspec
 
 from orchestrator.config import values as v
 
-OUTPUT_TYPES = v.OUTPUT_TYPES
-
 
 class CodeRef(msgspec.Struct, frozen=True, kw_only=True):
     """Where a stage or hook is defined. One of `file` and `module` is set."""

@@ -6,7 +6,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from orchestrator.config.graph import OUTPUT_TYPES, StageTraits
+from orchestrator.config.graph import StageTraits
+from orchestrator.config.values import OUTPUT_TYPES
 from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
 from orchestrator.errors import ConfigError, InvalidRequest

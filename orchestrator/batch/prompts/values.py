@@ -15,8 +15,7 @@ from typing import Any
 
 from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
 from orchestrator.batch.prompts.base import MAX_DEPTH, MAX_VALUES, BadRow
-from orchestrator.config.graph import OUTPUT_TYPES
-from orchestrator.config.values import SWITCHES
+from orchestrator.config.values import OUTPUT_TYPES, SWITCHES
 from orchestrator.errors import InvalidRequest, suggest
 
 # Each sampling parameter, with a class that checks it and the first of its declared types.

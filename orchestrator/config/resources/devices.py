@@ -35,7 +35,7 @@ def visible_devices() -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-class Dealer:
+class GpuAllocator:
     """Assigns one host's GPUs to worker processes: first those that stages name, then the rest.
 
     For each stage id, `seen` lists each process's devices: replica 0's ranks, then replica 1's.

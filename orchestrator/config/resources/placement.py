@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.naming import no_such_stage
 from orchestrator.config.resources import cgroups
-from orchestrator.config.resources.devices import VISIBLE, Dealer, Seen
+from orchestrator.config.resources.devices import VISIBLE, GpuAllocator, Seen
 from orchestrator.config.section import Section
 from orchestrator.config.values import Devices
 from orchestrator.config.vllm_omni import missing_engines
@@ -58,25 +58,25 @@ def place(
     cores = usable_cores()
     share = _fair_share(stages, cores)
     in_processes = [stage for stage in stages if stage.runtime.process]
-    dealer = Dealer(in_processes, pipeline.max_gpus, flag=devices is not None)
+    allocator = GpuAllocator(in_processes, pipeline.max_gpus, flag=devices is not None)
     problems = list(filter(None, [missing_engines(pipeline)]))
     notices: list[str] = []
     for stage in in_processes:
         where = pipeline.where(f"{stage.path}.runtime.devices") if devices is None else "--devices"
-        if problem := dealer.problem(stage):
+        if problem := allocator.problem(stage):
             problems.append(f"{where}: {problem}")
         if stage.runtime.devices and VISIBLE in stage.runtime.env:
             notices.append(f"{where}: devices has no effect, as {stage.label} sets {VISIBLE}.")
-    if pipeline.max_gpus is not None and len(dealer.named) > pipeline.max_gpus:
+    if pipeline.max_gpus is not None and len(allocator.named) > pipeline.max_gpus:
         problems.append(
             f"{pipeline.where('runtime.max_gpus')}: max_gpus is {pipeline.max_gpus}, but the "
-            f"stages name {len(dealer.named)} GPUs. Raise it, or give them `devices: auto`."
+            f"stages name {len(allocator.named)} GPUs. Raise it, or give them `devices: auto`."
         )
     if problems and not lenient:
         raise ConfigError(problems[0])
     processes = sum(stage.runtime.num_replicas * stage.runtime.group_size for stage in in_processes)
     workers = [
-        _replica(stage, replica, share, dealer.seen[stage.stage_id], processes)
+        _replica(stage, replica, share, allocator.seen[stage.stage_id], processes)
         if stage.runtime.process
         else WorkerPlace(stage_id=stage.stage_id, replica=replica, inline=True, threads=cores)
         for stage in stages

@@ -14,7 +14,7 @@ from math import ceil
 from msgspec.structs import replace
 
 from orchestrator.config.graph import Pipeline, StageSpec
-from orchestrator.config.resources.devices import VISIBLE, Dealer
+from orchestrator.config.resources.devices import VISIBLE, GpuAllocator
 from orchestrator.config.resources.placement import WorkerPlace, place
 from orchestrator.errors import ConfigError
 
@@ -42,7 +42,7 @@ class ReplicaResources:
         return place(alone).workers[0]
 
 
-class _ClusterDealer(Dealer):
+class _ClusterGpuAllocator(GpuAllocator):
     def __init__(self, stages: Sequence[StageSpec], max_gpus: int | None, gpus: int) -> None:
         self._visible = tuple(map(str, range(gpus)))
         super().__init__(stages, max_gpus, flag=False)
@@ -62,7 +62,7 @@ def replica_resources(
         replace(each, runtime=replace(each.runtime, devices=each.runtime.devices or "auto"))
         for each in stages
     ]
-    seen = _ClusterDealer(spread, pipeline.max_gpus, gpus).seen
+    seen = _ClusterGpuAllocator(spread, pipeline.max_gpus, gpus).seen
     assigned = [
         (stage, {gpu for rank in seen[stage.stage_id][at : at + ranks] for gpu in rank or ()})
         for stage in stages
