@@ -112,7 +112,7 @@ class AsyncOmni(Front, _Generates):
 
     async def is_sleeping(self) -> bool:
         """Whether anything is asleep, or on its way there."""
-        return self._engine.controller.sleeping
+        return self._engine.controller.sleep.sleeping
 
     def session(
         self, *, timeout: float | None = None, on_position: OnPosition | None = None

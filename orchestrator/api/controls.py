@@ -14,8 +14,10 @@ from orchestrator.api.params import LoRARequest
 from orchestrator.api.pending import Pending
 from orchestrator.config.arguments import check_stage_arguments
 from orchestrator.config.contents import existing_paths
-from orchestrator.engine.control.replay_log import TAGS, UserCall
-from orchestrator.engine.control.rpc import Operation, RpcCall, RpcResult, failure
+from orchestrator.engine.control.collective import UserCall
+from orchestrator.engine.control.operations import Operation
+from orchestrator.engine.control.rpc import RpcCall, RpcResult, failure
+from orchestrator.engine.control.sleep import TAGS
 from orchestrator.engine.control.source_files import SourceFiles
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 from orchestrator.metrics.memory.plan import check_memory
@@ -75,7 +77,7 @@ def collective_rpc(
         entry.abandoned = True
         engine.post(_nothing)  # Wakes the loop.
 
-    operation = engine.controller.call(what, entry, replay, deadline)
+    operation = engine.controller.collective.call(what, entry, replay, deadline)
     return Pending(engine.operate(operation), lambda found: by_stage(found, positions), give_up)
 
 
@@ -95,7 +97,7 @@ def forget_replay(self: Front, key: Hashable) -> Pending[bool]:
 
     def forget() -> Operation[bool]:
         yield from ()
-        return self._engine.controller.replay_log.forget_key(key)
+        return self._engine.controller.forget_replay(key)
 
     _check_key(key)
     return Pending(self._engine.operate(forget()), bool)
@@ -111,7 +113,7 @@ def sleep(
     if type(level) is not int or level not in (1, 2):
         raise InvalidRequest(f"level must be 1 or 2, not {level!r}")
     deadline, everywhere = _deadline(timeout), positions_of(self, None)
-    operation = self._engine.controller.sleep(level, _aborts(mode), deadline)
+    operation = self._engine.controller.sleep.sleep(level, _aborts(mode), deadline)
     return _in_turn(self, operation, lambda found: by_stage(found, everywhere), deadline)
 
 
@@ -120,7 +122,7 @@ def wake_up(self: Front, tags: Iterable[str] | str | None = None) -> Pending[Non
     wanted = list(TAGS) if tags is None else _listed(tags)
     for tag in (each for each in wanted if not isinstance(each, str) or each not in TAGS):
         raise InvalidRequest(f"there is no tag {tag!r}. {suggest(str(tag), TAGS)}")
-    return _in_turn(self, self._engine.controller.wake_up(frozenset(wanted)), _nothing)
+    return _in_turn(self, self._engine.controller.sleep.wake_up(frozenset(wanted)), _nothing)
 
 
 def pause_generation(
@@ -129,20 +131,20 @@ def pause_generation(
     """Drain, and hold new requests until `resume_generation`. Nothing is unloaded."""
     deadline = _deadline(timeout)
     return _in_turn(
-        self, self._engine.controller.pause(_aborts(mode), deadline), _nothing, deadline
+        self, self._engine.controller.sleep.pause(_aborts(mode), deadline), _nothing, deadline
     )
 
 
 def resume_generation(self: Front) -> Pending[None]:
     """Let the requests that were held run."""
-    return _in_turn(self, self._engine.controller.resume(), _nothing)
+    return _in_turn(self, self._engine.controller.sleep.resume(), _nothing)
 
 
 def add_lora(self: Front, lora_request: LoRARequest, stage_ids: Stages = None) -> Pending[bool]:
     """Load an adapter on every worker that takes adapters, or on none."""
     if not isinstance(lora_request, LoRARequest):
         raise InvalidRequest(f"add_lora takes a LoRARequest, not {lora_request!r}")
-    operation = self._engine.adapters.add(lora_request, positions_of(self, stage_ids))
+    operation = self._engine.controller.lora.add(lora_request, positions_of(self, stage_ids))
     return _in_turn(self, operation, lambda _: True)
 
 
@@ -150,15 +152,15 @@ def remove_lora(self: Front, lora_int_id: int) -> Pending[bool]:
     """Unload an adapter, and take it off the stack. False if it had not been added."""
     if type(lora_int_id) is not int:
         raise InvalidRequest(f"remove_lora takes an adapter's lora_int_id, not {lora_int_id!r}")
-    return _in_turn(self, self._engine.adapters.remove(lora_int_id), bool)
+    return _in_turn(self, self._engine.controller.lora.remove(lora_int_id), bool)
 
 
 def list_loras(self: Front) -> Pending[list[int]]:
     """The ids of the adapters that are loaded."""
-    controller, added = self._engine.controller, self._engine.adapters.added
+    controller, added = self._engine.controller, self._engine.controller.lora.added
 
     def ask() -> Operation[tuple[list[int], list[RpcResult]]]:
-        outcomes = yield from controller.everywhere(RpcCall.of("list_loras"))
+        outcomes = yield from controller.rpc.broadcast(RpcCall.of("list_loras"))
         if error := failure("list_loras", outcomes):
             raise error
         return list(added), outcomes
@@ -178,7 +180,7 @@ def set_lora_stack(self: Front, stack: Iterable[tuple[str, float]] | None) -> Pe
         if not (is_pair and is_number(pair[1]) and isfinite(pair[1])):
             raise InvalidRequest(f"the stack is a list of (name, scale), and {pair!r} is not one")
     checked = [(name, float(scale)) for name, scale in pairs]
-    return _in_turn(self, self._engine.adapters.set_stack(checked), _nothing)
+    return _in_turn(self, self._engine.controller.lora.set_stack(checked), _nothing)
 
 
 def reload(self: Front, stage_id: int | str, **engine_args: Any) -> Pending[None]:
@@ -232,7 +234,9 @@ def _in_turn(
     front: Front, operation: Operation[Any], finish: Callable[[Any], Any], deadline: float = inf
 ) -> Pending[Any]:
     engine = front._engine
-    return Pending(engine.operate(engine.controller.in_turn(operation, deadline)), finish)
+    return Pending(
+        engine.operate(engine.controller.operations.in_turn(operation, deadline)), finish
+    )
 
 
 def _pickled(function: Callable[..., Any]) -> bytes:

@@ -150,7 +150,7 @@ class Front:
 
     def _check_awake(self) -> None:
         self._engine.check_open()
-        if self._engine.controller.sleeping:
+        if self._engine.controller.sleep.sleeping:
             raise OmniError("the pipeline is asleep. Call wake_up() first.")
 
     def _check_health(self) -> None:

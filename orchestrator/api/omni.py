@@ -131,7 +131,7 @@ class Omni(Front, _Generates):
 
     def is_sleeping(self) -> bool:
         """Whether anything is asleep, or on its way there."""
-        return self._engine.controller.sleeping
+        return self._engine.controller.sleep.sleeping
 
     def session(
         self, *, timeout: float | None = None, on_position: OnPosition | None = None

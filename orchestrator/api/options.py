@@ -15,8 +15,7 @@ from orchestrator.config.graph import Pipeline, StageTraits
 from orchestrator.config.load import load_pipeline
 from orchestrator.config.resources.placement import Placement, place
 from orchestrator.engine.loop import Engine
-from orchestrator.engine.setup import Setup
-from orchestrator.engine.workers.loader import OnFiles, StartTimeouts
+from orchestrator.engine.setup import OnFiles, Setup, StartTimeouts
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.metrics.recorder import MetricsFiles
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from orchestrator.api.controls import Stages, positions_of, rank_values
 from orchestrator.api.front import Front
 from orchestrator.api.pending import Pending
-from orchestrator.engine.control.replay_log import UserCall
+from orchestrator.engine.control.collective import UserCall
 from orchestrator.engine.control.rpc import RpcCall, RpcResult
 from orchestrator.errors import InvalidRequest, OmniError
 
@@ -36,7 +36,7 @@ def stop_profile(self: Front, stages: Stages = None) -> Pending[dict[str, list[s
 
 def _call(front: Front, method: str, positions: list[int]) -> Future[list[RpcResult]]:
     entry = UserCall(RpcCall.of(method, builtin=True), positions)
-    return front._engine.operate(front._engine.controller.call(method, entry, None, inf))
+    return front._engine.operate(front._engine.controller.collective.call(method, entry, None, inf))
 
 
 def _folder(front: Front) -> Path:

@@ -78,7 +78,7 @@ class SessionBase:
         return self._open
 
     def _timed_out(self) -> RequestFailed:
-        held = self._front.status()["paused"] or self._front._engine.controller.sleeping
+        held = self._front.status()["paused"] or self._front._engine.controller.sleep.sleeping
         cure = (
             "The pipeline is paused or asleep." if held else "Wait longer, or raise max_sessions."
         )

@@ -22,8 +22,7 @@ from orchestrator.connectors.arena import Lease
 from orchestrator.connectors.pool import SlotPool, portable
 from orchestrator.engine.busy_polling import SpinPolicy
 from orchestrator.engine.control.controller import Controller
-from orchestrator.engine.control.lora import LoraManager
-from orchestrator.engine.control.rpc import Operation
+from orchestrator.engine.control.operations import Operation
 from orchestrator.engine.setup import Setup
 from orchestrator.engine.workers.failures import FailureNotifier, log
 from orchestrator.engine.workers.local import LocalHost
@@ -135,7 +134,7 @@ class Engine:
         """Start an operation on the loop."""
         future = Future[T]()
         future.set_running_or_notify_cancel()  # It runs to its end, whoever waits.
-        if not self.act(lambda: self.controller.calls.operations.setdefault(operation, future)):
+        if not self.act(lambda: self.controller.operations.start(operation, future)):
             self.check_open()
         return future
 
@@ -154,7 +153,7 @@ class Engine:
             "in_flight": snapshot.in_flight,
             "shared_bytes": 0 if (pool := self._pool) is None else pool.leased_bytes,
             "sessions": {"open": snapshot.stages[0].sessions, "waiting": snapshot.waiting_sessions},
-            "paused": self.controller.paused,
+            "paused": self.controller.sleep.paused,
             "stages": stages,
             **(self._gateway.status() if self._gateway else {}),
         }
@@ -271,8 +270,7 @@ class Engine:
         supervisor = self._supervisor = Supervisor(
             self.replica_set, self.scheduler, loader, self._setup.timeouts, self.notifier
         )
-        self.controller = Controller(self.replica_set, self.scheduler, loader, supervisor)
-        self.adapters = LoraManager(self.controller)
+        self.controller = Controller(self.scheduler, supervisor)
         supervisor.advance(now := monotonic())
         self.controller.advance(now)
         return supervisor
@@ -331,7 +329,7 @@ class Engine:
             elif type(action) is actions.NotifySession:
                 action.session.sink(action.kind, action.place, action.reason)
             elif type(action) is actions.CompleteRpc:
-                self.controller.calls.on_reply(action.reply, action.values)
+                self.controller.rpc.on_reply(action.reply, action.values)
             elif type(action) is actions.ReplaceWorker:
                 self._supervisor.on_hang(action.worker, now)
 
@@ -343,8 +341,7 @@ class Engine:
     def _abandon(self, reason: str) -> None:
         """End every request, those that the scheduler has not seen included."""
         self.scheduler.set_time(now := monotonic())
-        self.controller.calls.abandon(reason)
-        self.controller.replay_log.forget()
+        self.controller.close(reason)
         unsubmitted = []
         while self._commands:
             command = self._commands.popleft()

@@ -108,7 +108,7 @@ class Monitor:
             busy_s=figures["busy_s"],
             restarting=figures["restarting_s"] / len(replicas) / active_s,
             failed_share=figures["failed_s"] / max(figures["compute_ms"]["sum"] / 1000, 1e-9),
-            batch_limit=max(each.batch for each in replicas),
+            batch_limit=max(each.max_batch_size for each in replicas),
             threads=replicas[0].place.threads,
             cores=sum(each.cpu_s for each in tracks) / max(figures["busy_s"], 1e-9),
             size=max(resident, (spec.runtime.memory or 0) * len(ranks)),

@@ -43,7 +43,13 @@ def _running(model: Model, replicas: list[list[Replica]]) -> list[str]:
         return ["dead"] * len(replicas)
     status = model.omni.status()
     given_up = set(filter(engine.scheduler.is_unavailable, range(len(replicas))))
-    held = "sleeping" if engine.controller.sleeping else "paused" if status["paused"] else "ready"
+    held = (
+        "sleeping"
+        if engine.controller.sleep.sleeping
+        else "paused"
+        if status["paused"]
+        else "ready"
+    )
     states = []
     for position, stage in enumerate(status["stages"]):
         state = "missing" if _is_missing(replicas[position]) else _of_workers(stage["workers"])

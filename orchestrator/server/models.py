@@ -63,7 +63,7 @@ class Model:
 
     def awake(self) -> AsyncOmni:
         """`omni`, for new work: asleep too it raises a 503."""
-        if (omni := self.omni)._engine.controller.sleeping:
+        if (omni := self.omni)._engine.controller.sleep.sleeping:
             raise ApiError(503, "sleeping", f"The model {self.name!r} is asleep.")
         return omni
 

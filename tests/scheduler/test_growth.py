@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from orchestrator.config.graph import StageRuntime
-from orchestrator.engine.control.rpc import Calls
+from orchestrator.engine.control.operations import OperationRunner
 from orchestrator.scheduler import dispatch, streams
 from orchestrator.scheduler.interface import SessionHandle
 from orchestrator.scheduler.state import CALLER_BUFFER
@@ -93,12 +93,12 @@ def items_that_a_join_waits_for(count):
 
 
 def operations_under_way_at_once(count):
-    calls = Calls(Bench(reads(final_output=True)).scheduler)
+    runner = OperationRunner()
     for number in range(count):
-        calls.operations[calls.until(lambda number=number: calls.now >= number / 1000)] = None
+        runner.pending[runner.until(lambda number=number: runner.now >= number / 1000)] = None
     for turn in range(count):
-        calls.advance(turn / 1000)
-    assert not calls.operations
+        runner.advance(turn / 1000)
+    assert not runner.pending
 
 
 @pytest.mark.parametrize(
@@ -157,9 +157,9 @@ def test_a_drain_ends_a_stream_only_once_nobody_reads_it():
 
 
 def test_an_operation_behind_many_that_wait_is_not_held_up():
-    calls = Calls(Bench(reads(final_output=True)).scheduler)
-    calls.operations = {calls.until(lambda: False): None for _ in range(100)}
-    due = calls.advance(0.0)
-    calls.operations[calls.until(lambda: True)] = done = Future()
-    calls.advance(due)
+    runner = OperationRunner()
+    runner.pending = {runner.until(lambda: False): None for _ in range(100)}
+    due = runner.advance(0.0)
+    runner.pending[runner.until(lambda: True)] = done = Future()
+    runner.advance(due)
     assert due < 0.1 and done.result(0)

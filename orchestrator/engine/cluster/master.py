@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from math import inf
-from typing import Any
 
 import msgspec
 
@@ -13,9 +11,8 @@ from orchestrator.config.fingerprint import difference, fingerprint, shared_file
 from orchestrator.config.graph import Pipeline
 from orchestrator.engine.cluster import sharing
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.handles import WorkerHandle
 from orchestrator.engine.workers.process import OnExit
-from orchestrator.engine.workers.replicas import Replica, ReplicaSet
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet, WorkerHandle
 from orchestrator.redaction import remember_secrets
 from orchestrator.transport.fragments import MalformedMessage
 from orchestrator.transport.zmq_tcp import DECODE_ERRORS, TcpChannel, TcpTransport
@@ -33,7 +30,6 @@ class ClusterMaster:
         self.replica_set = replica_set
         self.tcp = tcp
         self.hosts: dict[bytes, RemoteHost] = {}  # By the routing id of the agent's connection.
-        self.vacated = set[Replica]()  # Replicas whose hosts have gone.
         self._stages = {spec.stage_id: spec for spec in pipeline.stages}
         self._fingerprint = fingerprint(pipeline)
         self._shared_files = partial(shared_files, pipeline)
@@ -68,8 +64,6 @@ class ClusterMaster:
 
     def check_heartbeats(self, now: float) -> float:
         """Send heartbeats and drop the hosts that have gone. Returns when to call this again."""
-        if self.vacated:
-            self._remove_extra_replicas()
         if not self.hosts:
             return inf
         if (waited := now - self._last_heartbeat) >= c.HEARTBEAT_INTERVAL_S:
@@ -87,15 +81,6 @@ class ClusterMaster:
         for routing_id in self.hosts:
             self.send(routing_id, c.Disconnect("the master has ended", reconnect=True))
         self.hosts.clear()
-
-    def _remove_extra_replicas(self) -> None:
-        """Remove a vacated replica if its stage has `num_replicas` others: none need replace it."""
-        for replica in [each for each in self.vacated if each.handle is None or each.host]:
-            self.vacated.remove(replica)
-            peers = self.replica_set.of(replica.position)
-            is_extra = replica in peers and len(peers) > replica.spec.runtime.num_replicas
-            if is_extra and replica.host is None and replica.phase == "down":
-                self.replica_set.replicas.remove(replica)
 
     def _register(self, routing_id: bytes, request: c.Register, now: float) -> None:
         if problem := self._problem_with(request):
@@ -141,33 +126,24 @@ class RemoteHost:
         self, master: ClusterMaster, routing_id: bytes, registration: c.Register, now: float
     ) -> None:
         self.name = _printable(registration.host, 100)
+        self.arena, self.engine_args = registration.arena, registration.engine_args
         self.last_heard = now
         self._master = master
         self._routing_id = routing_id
         self._send = partial(master.send, routing_id)
         self._registration = registration
-        self._worker: _RemoteWorker | None = None  # From its launch until it has ended.
-        self.replica = master.replica_set.seat(registration.place, self)
+        self._worker: tuple[TcpChannel, OnExit] | None = None  # From its launch until it ends.
+        self.replica = master.replica_set.host_joined(registration.place, self)
 
     def launch(self, replica: Replica, on_exit: OnExit) -> WorkerHandle:
-        channel = TcpChannel(
-            self._master.tcp,
-            replica.worker_id,
-            self._on_channel_failed,
-            self._registration.arena.views,
-        )
-        self._worker = _RemoteWorker(channel, self._kill, on_exit)
-        self._send(c.LaunchWorker(replica.worker_id, channel.token))
-        return self._worker
+        tcp, worker_id = self._master.tcp, replica.worker_id
+        channel = TcpChannel(tcp, worker_id, self._on_channel_failed, self.arena.views)
+        self._worker = channel, on_exit
+        self._send(c.LaunchWorker(worker_id, channel.token))
+        return WorkerHandle(channel.send, self._kill, channel.close)
 
     def assignment(self, replica: Replica) -> m.Assign:
         return self._registration.assign
-
-    def own_arguments(self) -> dict[str, Any]:
-        return self._registration.engine_args
-
-    def arena(self) -> m.ArenaSpec:
-        return self._registration.arena
 
     def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
         self._send(c.Disconnect(reason, failed, misconfigured=wrong))
@@ -177,27 +153,24 @@ class RemoteHost:
         if isinstance(message, c.Heartbeat) and message.memory is not None:
             self.replica.memory = message.memory
         elif isinstance(message, c.WorkerEnded):
-            if self._worker is not None and message.worker_id == self._worker.channel.worker_id:
+            if self._worker is not None and message.worker_id == self.replica.worker_id:
                 self._on_worker_ended(message.cause)
         elif isinstance(message, c.Deregister):
-            self.replica.departing = self._master.replica_set.unsettled = True
+            self._master.replica_set.retire(self.replica)
 
     def drop(self, cause: str) -> None:
         """Forget this host, and report its worker as ended with `cause`."""
         if self._master.hosts.pop(self._routing_id, None) is None:
             return
         self._kill()
-        self.replica.host, self.replica.departing = None, False
-        if self.replica.phase == "down":  # Its launch may have been due.
-            self.replica.due = inf
-        self._master.replica_set.unsettled = True
-        self._master.vacated.add(self.replica)
+        self._master.replica_set.host_lost(self.replica)
         self._on_worker_ended(cause)
 
     def _on_worker_ended(self, cause: str) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:
-            worker.on_exit(cause)
+            _, on_exit = worker
+            on_exit(cause)
 
     def _on_channel_failed(self) -> None:
         """If the worker is still starting, drop its host: a kill would fail the engine's start."""
@@ -210,31 +183,11 @@ class RemoteHost:
     def _kill(self) -> None:
         if self._worker is None:
             return
-        channel = self._worker.channel
+        channel, _ = self._worker
         self._send(c.KillWorker(channel.worker_id))
         # Its slots are about to be lent to others, and its agent may be frozen.
         if channel.shares_memory and (pid := self.replica.pid):
             sharing.kill_worker(pid, channel.token)
-
-
-class _RemoteWorker:
-    """The `WorkerHandle` of a worker on another host. At shutdown, its own agent stops it."""
-
-    pid = None
-    is_process = False
-
-    def __init__(self, channel: TcpChannel, kill: Callable[[], None], on_exit: OnExit) -> None:
-        self.channel = channel
-        self.send = channel.send
-        self.close = channel.close
-        self.kill = kill
-        self.on_exit = on_exit
-
-    def terminate(self) -> None:
-        pass
-
-    def join(self, seconds: float | None) -> bool:
-        return True
 
 
 def _printable(text: str, length: int) -> str:

@@ -1,113 +1,120 @@
-"""LoRA adapters: each change is made on every worker that takes adapters, or on none."""
+"""LoRA adapters. Each change is made on every worker that takes adapters, or is rolled back."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from copy import deepcopy
 from typing import Any
 
 from orchestrator.config.contents import existing_paths
-from orchestrator.engine.control.controller import Controller
-from orchestrator.engine.control.replay_log import STATIC_ID, UserCall
-from orchestrator.engine.control.rpc import Operation, RpcCall, RpcResult, failure
+from orchestrator.engine.control.operations import Operation
+from orchestrator.engine.control.reload import Reloader
+from orchestrator.engine.control.replay_log import LogEntry, ReplayLog
+from orchestrator.engine.control.rpc import RpcCall, RpcClient, failure
 from orchestrator.engine.control.source_files import SourceFiles
+from orchestrator.engine.workers.replicas import LoadConfig
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 
-Stack = list[tuple[str, float]]
+LoraStack = list[tuple[str, float]]  # Adapters' names and scales.
+STATIC_LORA_ID = 0  # The id of the adapter that a stage's constructor loads from `lora_path`.
+_CLEAR_STACK = RpcCall.of("set_lora_stack", [])
 
 
 class LoraManager:
-    def __init__(self, controller: Controller) -> None:
+    def __init__(
+        self,
+        rpc: RpcClient,
+        logs: list[ReplayLog],
+        reloader: Reloader,
+        configs: dict[int, LoadConfig],
+    ) -> None:
         self.added: dict[int, Any] = {}  # The `LoRARequest`s, by id.
-        self._by_name: dict[str, Any] = {}
-        self._stack: Stack = []
-        self._controller = controller
-        self._replay_log = controller.replay_log
+        self._ids: dict[str, int] = {}  # By name.
+        self._stack: LoraStack = []
+        self._rpc = rpc
+        self._logs = logs
+        self._reloader = reloader
+        self._configs = configs
 
     def add(self, lora: Any, positions: Collection[int]) -> Operation[None]:
-        number = lora.lora_int_id
-        for other in (self.added.get(number), self._by_name.get(lora.lora_name)):
-            if other is not None and other != lora:
+        lora_id = lora.lora_int_id
+        for taken in (lora_id, self._ids.get(lora.lora_name, lora_id)):
+            if (other := self.added.get(taken, lora)) != lora:
                 raise InvalidRequest(
                     f"the adapter {other.lora_name!r} has the id {other.lora_int_id} already. "
                     "Give this one a name and an id of its own, or remove that one first."
                 )
-        had = self._replay_log.adapters[number].positions if number in self.added else ()
-        if not (positions := [each for each in positions if each not in had]):
+        if not (positions := [at for at in positions if lora_id not in self._logs[at].adapters]):
             return
-        self._controller.need_workers("add_lora", positions)
+        self._rpc.require_workers("add_lora", positions)
         add, files = RpcCall.of("add_lora", lora), SourceFiles(existing_paths([lora.lora_path]))
-        takers = yield from self._change(add, RpcCall.of("remove_lora", number), positions)
-        if not takers and not had:
+        changed = yield from self._change(add, RpcCall.of("remove_lora", lora_id), positions)
+        if not changed and lora_id not in self.added:
             raise RpcError("no stage takes adapters: none has an add_lora method")
-        self.added[number] = self._by_name[lora.lora_name] = lora
-        self._replay_log.adapters[number] = UserCall(add, {*had, *takers}, files)
+        self.added[lora_id], self._ids[lora.lora_name] = lora, lora_id
+        for position in changed:
+            self._logs[position].adapters[lora_id] = LogEntry(add, deepcopy(files))
         if any(name == lora.lora_name for name, _ in self._stack):
             yield from self.set_stack(self._stack)
 
-    def remove(self, number: int) -> Operation[bool]:
-        """One that a request has loaded is unknown here, and the workers still drop it."""
-        lora, entry = self.added.get(number), self._replay_log.adapters.get(number)
-        removal, stack = RpcCall.of("remove_lora", number), self._stack
-        if lora is None or entry is None:
-            takers = yield from self._change(removal, None, None)
-            if number == STATIC_ID:
-                self._controller.reloader.strip(takers)
+    def remove(self, lora_id: int) -> Operation[bool]:
+        """False if it was not added. The workers still drop it: a request may have loaded it."""
+        remove, stack = RpcCall.of("remove_lora", lora_id), self._stack
+        if (lora := self.added.get(lora_id)) is None:
+            changed = yield from self._change(remove, None, None)
+            for position in changed if lora_id == STATIC_LORA_ID else ():
+                self._configs[position].static_lora_removed = True
             return False
+        positions = {at for at, log in enumerate(self._logs) if lora_id in log.adapters}
         if (rest := [pair for pair in stack if pair[0] != lora.lora_name]) != stack:
             yield from self.set_stack(rest)
         try:
-            takers = yield from self._change(removal, entry.procedure, entry.positions)
+            changed = yield from self._change(remove, RpcCall.of("add_lora", lora), positions)
         except RpcError:
             if rest != stack:
                 yield from self.set_stack(stack)
             raise
-        del self.added[number], self._by_name[lora.lora_name], self._replay_log.adapters[number]
-        keepers = self._controller.replicas(set(entry.positions) - takers)
-        yield from self._controller.reloader.replace(keepers, "it has no remove_lora method")
+        del self.added[lora_id], self._ids[lora.lora_name]
+        for position in positions:
+            del self._logs[position].adapters[lora_id]
+        unchanged = self._rpc.replica_set.of(*positions - changed)
+        yield from self._reloader.replace(unchanged, "it has no remove_lora method")
         return True
 
-    def set_stack(self, stack: Stack) -> Operation[None]:
-        """Each stage gets the part of the stack that was added to it."""
-        names = self._by_name
+    def set_stack(self, stack: LoraStack) -> Operation[None]:
+        """Each stage gets the part of the stack whose adapters were added to it."""
+        ids, previous = self._ids, {}
         for name, _ in stack:
-            if name not in names:
-                raise InvalidRequest(f"no adapter named {name!r} was added. {suggest(name, names)}")
-        old, new = self._replay_log.stacks, {}
+            if name not in ids:
+                raise InvalidRequest(f"no adapter named {name!r} was added. {suggest(name, ids)}")
         try:
-            for position in sorted({r.position for r in self._controller.replicas()}):
-                part = [pair for pair in stack if position in self._positions_of(pair[0])]
-                if not part and position not in old:
+            for position, log in enumerate(self._logs):
+                part = [pair for pair in stack if ids[pair[0]] in log.adapters]
+                if not part and log.lora_stack is None:
                     continue
                 call = RpcCall.of("set_lora_stack", part)
-                if not (yield from self._change(call, old.get(position, _CLEAR), [position])):
-                    label = self._controller.replicas([position])[0].spec.label
+                if not (yield from self._change(call, log.lora_stack or _CLEAR_STACK, [position])):
+                    label = self._rpc.replica_set.stages[position].label
                     raise RpcError(f"{label} has no set_lora_stack method")
-                self._replay_log.stacks = {**self._replay_log.stacks, position: call}
-                new[position] = call
+                previous[position], log.lora_stack = log.lora_stack, call
         except RpcError:
-            self._replay_log.stacks = old
-            for position in new:
-                yield from self._controller.everywhere(old.get(position, _CLEAR), [position])
+            for position, old in previous.items():
+                self._logs[position].lora_stack = old
+                yield from self._rpc.broadcast(old or _CLEAR_STACK, [position])
             raise
         self._stack = stack
-
-    def _positions_of(self, name: str) -> Collection[int]:
-        return self._replay_log.adapters[self._by_name[name].lora_int_id].positions
 
     def _change(
         self, call: RpcCall, undo: RpcCall | None, positions: Collection[int] | None
     ) -> Operation[set[int]]:
-        """Returns the positions of the stages that have the method."""
-        outcomes: list[RpcResult] = yield from self._controller.everywhere(call, positions)
-        if (error := failure(call.method, outcomes)) is None:
-            return {each.replica.position for each in outcomes if each.values}
-        changed = [e.replica for e in outcomes if e.values and e.worker is e.replica.worker]
+        """Make a call everywhere, or undo it. Returns the positions of the stages that have it."""
+        results = yield from self._rpc.broadcast(call, positions)
+        if (error := failure(call.method, results)) is None:
+            return {each.replica.position for each in results if each.values}
         if undo is not None:
-            undone = yield from self._controller.calls.ask(undo, changed)
+            changed = [each.replica for each in results if each.values and each.same_worker]
+            undone = yield from self._rpc.call(undo, changed)
             why = f"{undo.method} could not undo a {call.method} that failed elsewhere"
-            stuck = [each.replica for each in undone if not each.values and not each.died]
-            yield from self._controller.reloader.replace(stuck, why)
+            dirty = [each.replica for each in undone if not each.values and not each.died]
+            yield from self._reloader.replace(dirty, why)
         raise error
-
-
-_CLEAR = RpcCall.of("set_lora_stack", [])

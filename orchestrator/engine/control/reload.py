@@ -1,85 +1,81 @@
-"""Reloader that were asked for: to reload a stage, or to be rid of a worker's unknown state."""
+"""Rolling restarts: to reload a stage with new arguments, or replace workers in an unknown state.
+
+Replicas restart one at a time: each is drained and stopped, and its new worker must serve before
+the next one's turn comes. In a reload, the new `LoadConfig` is at first only each restarted
+replica's `trial_config`, and becomes the stage's once all of them serve. If one fails to start, the
+supervisor clears its `trial_config`, which brings it back with the old arguments. The reload sees
+that, restarts the replicas that it had already changed, and raises.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
+from orchestrator.engine.control.operations import Operation
 from orchestrator.engine.control.replay_log import ReplayLog
-from orchestrator.engine.control.rpc import Calls, Operation
+from orchestrator.engine.control.rpc import RpcClient
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.loader import Loader, reorder
-from orchestrator.engine.workers.replicas import LoadConfig, Replica, ReplicaSet
+from orchestrator.engine.workers.loader import changed_config
+from orchestrator.engine.workers.replicas import LoadConfig, Replica
 from orchestrator.engine.workers.supervisor import Supervisor
 from orchestrator.errors import OmniError, StartupError
-from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.wire.messages import RunningHook
 
 
 class Reloader:
-    def __init__(
-        self,
-        replica_set: ReplicaSet,
-        scheduler: Scheduler,
-        loader: Loader,
-        supervisor: Supervisor,
-        calls: Calls,
-        replay_log: ReplayLog,
-    ) -> None:
-        self._replica_set = replica_set
-        self._scheduler = scheduler
-        self._loader = loader
+    def __init__(self, rpc: RpcClient, logs: list[ReplayLog], supervisor: Supervisor) -> None:
+        self._scheduler = rpc.scheduler
+        self._replica_set = rpc.replica_set
+        self._operations = rpc.operations
+        self._logs = logs
         self._supervisor = supervisor
-        self._calls = calls
-        self._replay_log = replay_log
-        self._stripped = WeakSet[LoadConfig]()  # The adapter at their `lora_path` has been removed.
-
-    def strip(self, positions: Collection[int]) -> None:
-        self._stripped.update(self._loader.configs[position] for position in positions)
-
-    def is_stripped(self, replica: Replica) -> bool:
-        return self._loader.order_of(replica) in self._stripped
 
     def replace(self, replicas: list[Replica], why: str) -> Operation[None]:
-        """New workers have only what the replay_log holds, whatever a call did to these."""
-        with self._draining():
-            for replica in (each for each in replicas if not each.gone):
+        """Give these replicas new workers, whose state is only what the replay log holds."""
+        with self._restarting():
+            for replica in (each for each in replicas if not each.out_of_service):
                 log.warning("Replacing %s: %s", replica.label, why)
                 yield from self._restart(replica, None)
 
     def reload(self, position: int, changes: dict[str, Any]) -> Operation[None]:
-        spec, old = self._replica_set.pipeline.stages[position], self._loader.configs[position]
+        loader, spec = self._supervisor.loader, self._replica_set.stages[position]
         if sessions := self._scheduler.snapshot().stages[position].sessions:
             raise OmniError(
                 f"a reload would lose the open sessions ({sessions}). Close them first."
             )
-        new = reorder(spec, old, changes)
-        self._loader.renew_code(position)
-        if old in self._stripped and "lora_path" not in changes:
-            self._stripped.add(new)
-        self._replay_log.begin_reload(position, new, new_model="model" in changes)
-        with self._draining():
-            cause = yield from self._roll(position, new)
-            if cause is None:
-                self._loader.configs[position] = new
-                self._replay_log.end_reload(position, new)
+        config = changed_config(spec, loader.configs[position], changes)
+        loader.accept_edited_code(position)
+        if "model" in changes:
+            self._logs[position].begin_model_change(config)
+
+        def is_stale(each: Replica) -> bool:
+            return each.trial_config is not config and each.host is not None and not each.retiring
+
+        cause = None
+        with self._restarting():
+            while not cause and (stale := [*filter(is_stale, self._replica_set.of(position))]):
+                cause = yield from self._restart(stale[0], config)
+            if not cause:
+                loader.configs[position] = config
+                self._logs[position].on_reloaded(config)
             for replica in self._replica_set.of(position):
-                if cause is not None and replica.order is new and not replica.gone:
+                if cause and replica.trial_config is config and not replica.out_of_service:
                     yield from self._restart(replica, None)
-                replica.order = None
-        if cause is not None:
+                replica.trial_config = None
+        if cause:
             headline, _, traceback = cause.partition("\n")
             message = f"{spec.label} was not reloaded, and serves as before: it {headline}"
             raise StartupError(message, spec.stage_id, traceback)
 
     def until_settled(self) -> Operation[None]:
-        """Until no worker is on its way."""
-        yield from self._calls.until(lambda: all(map(_is_settled, self._replica_set.replicas)))
+        """Wait until no worker is starting or stopping."""
+        yield from self._operations.until(lambda: all(map(_is_settled, self._replica_set.replicas)))
 
     @contextmanager
-    def _draining(self) -> Iterator[None]:
+    def _restarting(self) -> Iterator[None]:
+        """Open no session meanwhile, since its state would be lost with its worker."""
         self._scheduler.set_reloading(True)
         try:
             yield
@@ -87,38 +83,29 @@ class Reloader:
             self._scheduler.set_reloading(False)
             self._scheduler.set_draining(False)
 
-    def _roll(self, position: int, new: LoadConfig) -> Operation[str | None]:
-        """Restart the replicas one by one. Returns why one failed."""
+    def _restart(self, replica: Replica, config: LoadConfig | None) -> Operation[str | None]:
+        """Drain and restart one replica. Returns why it could not start with `config`, or None."""
 
-        def is_stale(replica: Replica) -> bool:
-            return replica.order is not new and replica.host is not None and not replica.departing
-
-        while replica := next(filter(is_stale, self._replica_set.of(position)), None):
-            if cause := (yield from self._restart(replica, new)):
-                return cause
-        return None
-
-    def _restart(self, replica: Replica, order: LoadConfig | None) -> Operation[str | None]:
-        def is_idle() -> bool:
+        def is_drained() -> bool:
             if (worker := replica.worker) is None:
                 return True
             self._scheduler.drain_for_restart(worker.worker_id)
-            # A process that hangs in a hook is killed as it leaves; a thread could never leave.
+            # A process that hangs in a hook is killed when it is stopped, but a thread can't be.
             in_thread_hook = isinstance(worker.running, RunningHook) and not worker.limits.killable
             return not (worker.task_count or worker.rpcs or in_thread_hook)
 
-        calls = self._calls
-        yield from calls.until(is_idle)
-        if replica.stranded:
-            return f"runs inline and {replica.cause}, so it can't be stopped"
-        self._supervisor.retire(replica, calls.now)
-        replica.order = order
-        yield calls.now
-        yield from calls.until(lambda: replica.order is not order or _is_settled(replica))
-        cause = None if replica.order is order else replica.cause
-        yield from calls.until(lambda: _is_settled(replica))
+        until = self._operations.until
+        yield from until(is_drained)
+        if replica.thread_hung:
+            return f"runs inline and {replica.exit_cause}, so it can't be stopped"
+        self._supervisor.stop_worker(replica, self._operations.now)
+        replica.trial_config = config
+        yield self._operations.now  # Let the supervisor take its turn.
+        yield from until(lambda: replica.trial_config is not config or _is_settled(replica))
+        cause = None if replica.trial_config is config else replica.exit_cause
+        yield from until(lambda: _is_settled(replica))
         return cause
 
 
 def _is_settled(replica: Replica) -> bool:
-    return replica.phase == "serving" or replica.gone
+    return replica.phase == "serving" or replica.out_of_service

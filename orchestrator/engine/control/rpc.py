@@ -1,45 +1,32 @@
-"""Calls on workers, and the operations that are made of them.
+"""Sends RPCs to workers, and collects their replies.
 
-An operation is a generator that runs on the loop. Where it must wait it yields its deadline, and it
-looks again after whatever next happens. So it reads from top to bottom, nothing interrupts it
-between two waits, and a caller that gives up waiting leaves nothing half done.
+A call's progress on one replica is an `RpcResult`. The call is sent when the replica has a worker
+that can take it, and is done when that worker replies or dies, or the replica goes out of service.
+The methods that wait are operations: see `operations.py`.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count, islice
-from math import inf
-from typing import Any, TypeVar
+from itertools import count
+from typing import Any
 
 from orchestrator.connectors.writers import INLINE
-from orchestrator.engine.workers.replicas import Replica
-from orchestrator.errors import EngineDeadError, OmniError, RpcError
-from orchestrator.scheduler.interface import (
-    EncodedValue,
-    RpcState,
-    WorkerView,
-)
+from orchestrator.engine.control.operations import Operation, OperationRunner
+from orchestrator.engine.workers.replicas import Phase, Replica, ReplicaSet
+from orchestrator.errors import RpcError
+from orchestrator.scheduler.interface import EncodedValue, RpcState, WorkerView
 from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.wire import messages as m
-
-T = TypeVar("T")
-Operation = Generator[float, None, T]
-
-# To advance every operation on every turn of the loop would take time quadratic in their number.
-# So only the oldest are, and all are swept at an interval that grows with their number.
-_ADVANCED_EACH_TURN = 32
-_SWEEP_S_EACH = 0.0005
 
 
 @dataclass(frozen=True)
 class RpcCall:
     method: str
-    arguments: EncodedValue  # Holds (args, kwargs).
-    builtin: bool = False
+    arguments: EncodedValue  # The encoded (args, kwargs).
+    builtin: bool = False  # The method is the worker's, and not the stage's.
 
     @classmethod
     def of(cls, method: str, *args: Any, builtin: bool = False) -> RpcCall:
@@ -49,200 +36,172 @@ class RpcCall:
 
 @dataclass(eq=False)
 class RpcResult:
-    """What one replica made of a call. With neither values nor an error, it has no such method."""
+    """One call on one replica. Done with neither values nor an error, there is no such method."""
 
     replica: Replica
-    worker: WorkerView | None = None  # Stays None if the replica is absent.
+    worker: WorkerView | None = None  # The worker that the call was sent to, once it has been.
     pid: int | None = None
+    call_id: int = 0
+    done: bool = False
+    died: bool = False
     values: EncodedValue | None = None
     error: str | None = None
     traceback: str = ""
-    died: bool = False
-    done: bool = False
-    number: int = 0  # Of the call, on that worker.
-    replayed: bool = False  # These two are as in the worker's `Answer`.
+    replayed: bool = False  # This and `parts` are as in `RpcReply`.
     parts: list[str] | None = None
 
     @property
+    def same_worker(self) -> bool:
+        """Whether the replica still has the worker that got the call."""
+        return self.worker is self.replica.worker
+
+    @property
     def hung(self) -> bool:
-        """Whether its worker was replaced for staying too long in this very call."""
+        """Whether the worker was replaced for staying too long in this very call."""
         if self.worker is None or not self.worker.stuck:
             return False
-        return isinstance(hook := self.worker.running, m.RunningHook) and hook.call == self.number
+        return isinstance(hook := self.worker.running, m.RunningHook) and hook.call == self.call_id
 
     @property
     def never_ran(self) -> bool:
-        """Whether it waited behind other work, for which its worker was replaced."""
+        """Whether the call was queued behind other work, in which the worker hung."""
         return self.died and self.worker is not None and bool(self.worker.stuck) and not self.hung
 
 
-class Calls:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.now = 0.0
-        self.operations: dict[
-            Operation[Any], Future[Any] | None
-        ] = {}  # In the order of their turns.
-        self._scheduler = scheduler
-        self._next_sweep = 0.0
-        self._numbers = count(1)
-        self._awaited: dict[int, RpcResult] = {}
+class RpcClient:
+    def __init__(
+        self, scheduler: Scheduler, replica_set: ReplicaSet, operations: OperationRunner
+    ) -> None:
+        self.replica_set = replica_set
+        self.operations = operations
+        self.scheduler = scheduler
+        self._call_ids = count(1)
+        self._awaited: dict[int, RpcResult] = {}  # By call id.
 
-    def advance(self, now: float) -> float:
-        """Let each operation go as far as it can, and return the next deadline."""
-        self.now, due = now, inf
-        most = _ADVANCED_EACH_TURN
-        if len(self.operations) > most:
-            if now >= self._next_sweep:
-                most = len(self.operations)
-                self._next_sweep = now + most * _SWEEP_S_EACH
-            due = self._next_sweep
-        for operation, future in list(islice(self.operations.items(), most)):
-            try:
-                due = min(due, next(operation))
-                continue
-            except StopIteration as stop:
-                if future is not None:
-                    future.set_result(stop.value)
-            except Exception as error:
-                if future is None:
-                    raise
-                expected = isinstance(error, OmniError)  # Its frames would hold shared memory.
-                future.set_exception(error.with_traceback(None) if expected else error)
-            del self.operations[operation]
-            due = now  # Those before it may have been waiting for its end.
-        return due
+    def on_reply(self, reply: m.RpcReply, values: EncodedValue | None) -> None:
+        if (result := self._awaited.pop(reply.number, None)) is not None:
+            result.done, result.values, result.traceback = True, values, reply.traceback
+            result.error = reply.error and f"raised {reply.error}"
+            result.replayed, result.parts = reply.replayed, reply.parts
 
-    def abandon(self, reason: str) -> None:
-        for future in filter(None, self.operations.values()):
-            future.set_exception(EngineDeadError(reason))
-        self.operations.clear()
+    def call(
+        self, rpc: RpcCall, replicas: Sequence[Replica], phase: Phase = "serving"
+    ) -> Operation[list[RpcResult]]:
+        """Make a call of the engine's own once on each replica, when it is in this phase."""
+        results = [RpcResult(replica) for replica in replicas]
+        yield from self.operations.until(lambda: self.poll(results, rpc, "control", phase))
+        return results
+
+    def broadcast(
+        self, rpc: RpcCall, positions: Collection[int] | None = None
+    ) -> Operation[list[RpcResult]]:
+        """Make a call of the engine's own on every worker of these stages; by default, of all.
+
+        Update the replay log before waiting again, or a worker that starts later misses the call.
+        """
+        broadcast = Broadcast(self, rpc, positions, "control", lambda _: True, retries=1)
+        yield from self.operations.until(broadcast.poll)
+        return broadcast.results
+
+    def require_workers(self, label: str, positions: Collection[int]) -> None:
+        """Refuse a call on a stage with no worker, as nobody can tell whether it would succeed."""
+        for position in positions:
+            if all(each.out_of_service for each in self.replica_set.of(position)):
+                stage = self.replica_set.stages[position].label
+                raise RpcError(f"{label} was not called: {stage} has no worker")
+
+    def poll(
+        self, results: Iterable[RpcResult], rpc: RpcCall, state: RpcState, phase: Phase = "serving"
+    ) -> bool:
+        """Send the call to the workers that have become ready for it. True once all are done."""
+        unfinished = [each for each in results if not each.done]
+        for result in unfinished:
+            replica, worker = result.replica, result.replica.worker
+            if result.worker is None and replica.out_of_service:
+                result.done = True
+            elif result.worker is None and replica.phase == phase and worker is not None:
+                result.worker, result.pid = worker, replica.pid
+                result.call_id = call_id = next(self._call_ids)
+                self._awaited[call_id] = result
+                payload = rpc.arguments.value
+                assert isinstance(payload, m.Payload)
+                request = m.RpcRequest(call_id, rpc.method, payload, (), rpc.builtin)
+                self.scheduler.send_rpc(worker.worker_id, request, rpc.arguments.leases, state)
+            elif result.worker is not None and not result.same_worker:
+                del self._awaited[result.call_id]
+                result.died = result.done = True
+                result.error = f"did not answer: it {replica.exit_cause}"
+        return all(each.done for each in unfinished)
+
+    def time_out(self, result: RpcResult) -> None:
+        if not result.done and result.worker is None:
+            result.error = "was still starting when the time ran out"
+        elif not result.done:
+            result.error = "did not answer in time; the call may still run"
+            del self._awaited[result.call_id]
+
+    def close(self) -> None:
         self._awaited.clear()
 
-    def until(self, condition: Callable[[], object], deadline: float = inf) -> Operation[bool]:
-        while not condition():
-            if deadline <= self.now:
-                return False
-            yield deadline
-        return True
 
-    def ask(
-        self, procedure: RpcCall, replicas: Sequence[Replica], phase: str = "serving"
-    ) -> Operation[list[RpcResult]]:
-        """Call a control hook on each replica's worker, waiting for one that is starting."""
-        outcomes = [RpcResult(replica) for replica in replicas]
-        yield from self.until(lambda: self.send(outcomes, procedure, "control", phase))
-        return outcomes
-
-    def send(
-        self,
-        outcomes: Iterable[RpcResult],
-        procedure: RpcCall,
-        state: RpcState,
-        phase: str = "serving",
-    ) -> bool:
-        """Send the call to those workers that are ready for it. True once all have an outcome."""
-        return all([self._move(each, procedure, state, phase) for each in outcomes])  # noqa: C419
-
-    def time_out(self, outcome: RpcResult) -> None:
-        if not outcome.done and outcome.worker is None:
-            outcome.error = "was still starting when the time ran out"
-        elif not outcome.done:
-            outcome.error = "did not answer in time; the call may still run"
-            del self._awaited[outcome.number]
-
-    def _move(self, outcome: RpcResult, procedure: RpcCall, state: RpcState, phase: str) -> bool:
-        replica, worker = outcome.replica, outcome.replica.worker
-        if outcome.done:
-            return True
-        if outcome.worker is not None:
-            if worker is not outcome.worker:
-                del self._awaited[outcome.number]
-                outcome.died = outcome.done = True
-                outcome.error = f"did not answer: it {replica.cause}"
-        elif replica.gone:
-            outcome.done = True
-        elif replica.phase == phase and worker is not None:
-            self._awaited[number := next(self._numbers)] = outcome
-            outcome.worker, outcome.pid, outcome.number = worker, replica.pid, number
-            payload, leases = procedure.arguments.value, procedure.arguments.leases
-            assert isinstance(payload, m.Payload)
-            message = m.RpcRequest(number, procedure.method, payload, (), procedure.builtin)
-            self._scheduler.send_rpc(worker.worker_id, message, leases, state)
-        return outcome.done
-
-    def on_reply(self, answer: m.RpcReply, values: EncodedValue | None) -> None:
-        if (outcome := self._awaited.pop(answer.number, None)) is not None:
-            outcome.done, outcome.values, outcome.traceback = True, values, answer.traceback
-            outcome.error = answer.error and f"raised {answer.error}"
-            outcome.replayed, outcome.parts = answer.replayed, answer.parts
-
-
+@dataclass(eq=False)
 class Broadcast:
-    """One call on every worker of some stages, those that start while it is under way included.
+    """One call on every worker of some stages, including workers that start while it is under way.
 
-    A new worker is sent the call as soon as it serves, without waiting for the others' answers.
-    Operations advance oldest first, so it gets all the calls that are under way in their order.
+    A new worker is sent the call as soon as it serves, without waiting for the others' replies.
+    Operations are resumed oldest first, so it gets all the calls under way in their original order.
     """
 
-    def __init__(
-        self,
-        calls: Calls,
-        procedure: RpcCall,
-        state: RpcState,
-        is_lasting: Callable[[RpcResult], bool],
-        retries: int,
-    ) -> None:
-        """`is_lasting` says whether a worker's successor must get a call that it has answered.
+    client: RpcClient
+    rpc: RpcCall
+    positions: Collection[int] | None
+    state: RpcState
+    is_lasting: Callable[[RpcResult], bool]  # Whether a worker's replacement needs the call too.
+    retries: int  # How often a replica is called again after its worker has died in the call.
 
-        `retries` is how often each replica is asked again after dying in the call.
-        """
-        self._calls = calls
-        self._procedure = procedure
-        self._state = state
-        self._is_lasting = is_lasting
-        self._retries = retries
+    def __post_init__(self) -> None:
         self._deaths = Counter[Replica]()
         self._latest: dict[Replica, RpcResult] = {}
 
     @property
-    def outcomes(self) -> list[RpcResult]:
+    def results(self) -> list[RpcResult]:
         return list(self._latest.values())
 
-    def advance(self, replicas: list[Replica]) -> bool:
-        """Send the call to those that lack it. True once every one has an outcome."""
-        self._calls.send(self.outcomes, self._procedure, self._state)
-        failed = any(each.error and not self._may_retry(each) for each in self.outcomes)
-        for replica in () if failed else filter(self._lacks, replicas):
-            if (outcome := self._latest.get(replica)) and outcome.died and not outcome.never_ran:
-                self._deaths[replica] += 1
-            self._latest[replica] = RpcResult(replica)
-        return self._calls.send(self.outcomes, self._procedure, self._state)
+    def poll(self) -> bool:
+        """Send the call to the workers that lack it, unless it has failed. True once it is done."""
+        self.client.poll(self.results, self.rpc, self.state)
+        if not any(each.error and not self._may_retry(each) for each in self.results):
+            for replica in filter(self._lacks_call, self.client.replica_set.replicas):
+                if (result := self._latest.get(replica)) and result.died and not result.never_ran:
+                    self._deaths[replica] += 1
+                self._latest[replica] = RpcResult(replica)
+        return self.client.poll(self.results, self.rpc, self.state)
 
     def abandon(self) -> None:
-        """Nobody waits for the answers, so a worker that stays in the call may be replaced."""
-        for outcome in self._latest.values():
-            if outcome.worker is not None and not outcome.done:
-                self._calls._scheduler.abandon_rpc(outcome.worker.worker_id, outcome.number)
+        """Nobody waits for the replies any more, so a worker that hangs in the call is replaced."""
+        for result in self.results:
+            if result.worker is not None and not result.done:
+                self.client.scheduler.abandon_rpc(result.worker.worker_id, result.call_id)
 
-    def _may_retry(self, outcome: RpcResult) -> bool:
-        crashed = outcome.died and not outcome.hung
-        may = outcome.never_ran or (crashed and self._deaths[outcome.replica] < self._retries)
-        return may and not outcome.replica.gone
+    def _may_retry(self, result: RpcResult) -> bool:
+        crashed = result.died and not result.hung
+        may = result.never_ran or (crashed and self._deaths[result.replica] < self.retries)
+        return may and not result.replica.out_of_service
 
-    def _lacks(self, replica: Replica) -> bool:
-        if (outcome := self._latest.get(replica)) is None:
-            return True
-        if not outcome.done or outcome.worker is replica.worker or replica.gone:
+    def _lacks_call(self, replica: Replica) -> bool:
+        if (result := self._latest.get(replica)) is None:
+            return self.positions is None or replica.position in self.positions
+        if not result.done or result.same_worker or replica.out_of_service:
             return False
-        return outcome.died or outcome.worker is None or self._is_lasting(outcome)
+        return result.died or result.worker is None or self.is_lasting(result)
 
 
-def failure(what: str, outcomes: Sequence[RpcResult]) -> RpcError | None:
-    """One error that names each worker on which the call failed."""
-    if not (failed := [each for each in outcomes if each.error is not None]):
+def failure(label: str, results: Sequence[RpcResult]) -> RpcError | None:
+    """One error that names every worker on which a call failed, or None if it failed on none."""
+    if not (failed := [each for each in results if each.error is not None]):
         return None
-    asked = sum(each.worker is not None or each.error is not None for each in outcomes)
-    lines = [f"{what} failed on {len(failed)} of {asked} workers:"]
+    called = sum(each.worker is not None or each.error is not None for each in results)
+    lines = [f"{label} failed on {len(failed)} of {called} workers:"]
     for each in failed:
         pid = f" (pid {each.pid})" if each.pid else ""
         lines.append(f"  {each.replica.label}{pid} {each.error}")

@@ -1,4 +1,4 @@
-"""This process's limit on open files, which is often only 1,024, and 256 on macOS."""
+"""Raises this process's limit on open files, which is often only 1,024, and 256 on macOS."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import errno
 import os
 from contextlib import suppress
 
-_FOR_A_WORKER = 7  # Two for each of its three ZeroMQ sockets, and one for its output.
-_FOR_THE_REST = 512
+_PER_WORKER = 7  # Two for each of its three ZeroMQ sockets, and one for its output.
+_HEADROOM = 512
 
 
 def allow(count: int) -> None:
-    """Raise the soft limit to this, or as near as the hard limit lets it go."""
+    """Raise the soft limit to `count`, or to the hard limit if that is lower."""
     with suppress(ImportError, OSError, ValueError):  # Windows has no such limit.
         import resource
 
@@ -22,13 +22,13 @@ def allow(count: int) -> None:
 
 
 def make_room(ranks: int) -> None:
-    """For one more worker, beside all that is open. It inherits the limit, for its other ranks."""
+    """Make room for one more worker. Rank 0 inherits the limit, and starts the other ranks."""
     with suppress(OSError):
-        allow(len(os.listdir("/dev/fd")) + _FOR_A_WORKER * ranks + _FOR_THE_REST)
+        allow(len(os.listdir("/dev/fd")) + _PER_WORKER * ranks + _HEADROOM)
 
 
 def advice(error: OSError) -> str:
-    """To follow the error's own words."""
+    """What to append to the message of an error in starting a worker."""
     if error.errno != errno.EMFILE:
         return ""
-    return f". Each worker takes {_FOR_A_WORKER}: raise `ulimit -n`, or run fewer replicas"
+    return f". Each worker takes {_PER_WORKER}: raise `ulimit -n`, or run fewer replicas"

@@ -1,4 +1,4 @@
-"""Tells the user's callbacks about workers that fail."""
+"""Reports failed workers to the log and to the user's `on_failure` callbacks."""
 
 from __future__ import annotations
 
@@ -29,22 +29,22 @@ class WorkerFailure:
 
 
 class FailureNotifier:
-    """Calls back in order and off the loop's thread, so a callback may block or use the engine."""
+    """Runs the callbacks in order, off the loop's thread, so they may block or use the engine."""
 
     def __init__(self) -> None:
         self.callbacks: list[Callable[[WorkerFailure], object]] = []
         self._last: threading.Thread | None = None
 
-    def announce(self, failure: WorkerFailure) -> None:
+    def notify(self, failure: WorkerFailure) -> None:
         self._last = threading.Thread(
             target=self._call, args=(failure, self._last), name="omni-on-failure", daemon=True
         )
         self._last.start()
 
-    def _call(self, failure: WorkerFailure, before: threading.Thread | None) -> None:
+    def _call(self, failure: WorkerFailure, previous: threading.Thread | None) -> None:
         log.warning("%s", failure.message)
-        if before is not None:
-            before.join()
+        if previous is not None:
+            previous.join()
         for callback in list(self.callbacks):
             try:
                 callback(failure)

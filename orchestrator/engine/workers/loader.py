@@ -1,15 +1,20 @@
-"""Takes a worker from its launch to `Ready`: it imports, fetches its models, and loads.
+"""The handshake that takes a new worker from its launch to "loaded", at startup and in restarts.
 
-Between those steps it may wait for others, and that time is not held against it: one worker
-downloads for all of a stage on this machine, and workers that name the same device load in turn.
+    phase       the orchestrator sends   the worker answers   next phase
+    importing   Assign, after Hello      Described            imported
+    fetching    Fetch                    Fetched              fetched
+    loading     Load                     Ready                loaded
+
+In "imported" and "fetched" a worker waits for others: one worker downloads a stage's models for all
+on this machine, and workers that share a device load one at a time. Neither that wait nor the
+download counts toward its time limit. What a failure leads to is for the loader's callers to
+decide: `Startup` raises, and the `Supervisor` restarts the worker.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from math import inf
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +22,7 @@ from msgspec.structs import replace
 from orchestrator.config.contents import counterpart_path, digest_file, project_name
 from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
+from orchestrator.engine.setup import OnFiles
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.replicas import LoadConfig, Phase, Replica, ReplicaSet
 from orchestrator.errors import ConfigError, OmniError
@@ -26,154 +32,154 @@ from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
 from orchestrator.wire.modules import SHIPPED
 
-# Takes a stage's id, the digests of modules that it has imported, and files that it has written.
-OnFiles = Callable[[int, dict[str, str], list[str]], object]
-
-
-@dataclass(frozen=True)
-class StartTimeouts:
-    whole: float = 300.0
-    stage: float = inf
-
 
 class Loader:
     def __init__(self, replica_set: ReplicaSet, on_files: OnFiles | None = None) -> None:
-        self.traits: dict[int, StageTraits] = {}  # By stage id, as are the next two.
+        # What the workers have said about their stages, by stage id.
+        self.traits: dict[int, StageTraits] = {}
         self.output_types: dict[int, str | None] = {}
         self.input_media: dict[int, InputMedia] = {}
-        self.configs: dict[
-            int, LoadConfig
-        ] = {}  # By position, once the arguments have been checked.
+        self.configs: dict[int, LoadConfig] = {}  # By position, once the arguments are checked.
         self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
         self.on_written: Callable[[int, list[str]], None] = lambda position, files: None
-        self._code: dict[int, dict[str, str]] = {}  # By position: the digest of each user's module.
-        self._shipped = set[int]()  # The positions with a worker that runs files which it was sent.
+        self._digests: dict[
+            int, dict[str, str]
+        ] = {}  # Of the user's modules, by position and path.
+        self._shipped = set[int]()  # The positions whose code was copied to Ray's nodes.
         self._replica_set = replica_set
         self._on_files = on_files
 
-    def launch(self, replica: Replica, limit: float, now: float) -> None:
-        replica.due = now + limit
-        self._replica_set.launch(replica)
+    def config_of(self, replica: Replica) -> LoadConfig:
+        return replica.trial_config or self.configs[replica.position]
 
-    def on_message(
-        self, replica: Replica, message: m.FromWorker, now: float
-    ) -> m.StartFailed | None:
-        """Returns why the worker can't start, if this message says so."""
-        phase, host = replica.phase, replica.host
-        if isinstance(message, m.StartFailed):
-            return message
-        if isinstance(message, m.GroupFailed):
-            return m.StartFailed("stage", f"its worker {message.cause}")
-        if isinstance(message, m.Hello) and phase == "importing" and host is not None:
-            if message.protocol != m.PROTOCOL:
-                versions = f"protocol {message.protocol}, and the orchestrator {m.PROTOCOL}"
-                return m.StartFailed("stage", f"its worker speaks {versions}: restart the program")
-            replica.pid = message.pid
-            replica.clock = now - message.clock if replica.remote else 0.0
-            assign = host.assignment(replica)
-            stores = {self.store_prefix + name: spec for name, spec in assign.stores.items()}
-            folder = self._replica_set.folder if replica.remote else None
-            replica.send(replace(assign, stores=stores, masters_folder=folder))
-        elif isinstance(message, m.Described) and phase == "importing":
-            self.traits.setdefault(replica.spec.stage_id, message.traits)
-            replica.phase, replica.time_left, replica.due = "imported", replica.due - now, inf
-        elif isinstance(message, m.Fetched) and phase == "fetching":
-            replica.phase, replica.arguments = "fetched", message.engine_args
-            if not replica.remote:
-                self.order_of(replica).fetched = message.engine_args
-        elif isinstance(message, m.Ready) and phase == "loading":
-            self.output_types[replica.spec.stage_id] = message.output_type
-            media = stage_input_media(replica.spec, message.input_media)
-            self.input_media[replica.spec.stage_id] = media
-            replica.phase, replica.due, replica.load_s = "loaded", inf, now - replica.loading_since
-            replica.batch, replica.followers = message.max_batch_size, message.followers
+    def on_report(self, replica: Replica, report: m.Report, now: float) -> m.StartFailed | None:
+        """Take a starting worker's messages. Returns why it can't start, if they say so."""
+        if (host := replica.host) is None or replica.phase in ("down", "stopping"):
+            return None
+        for message in report.messages:
+            phase, stage_id = replica.phase, replica.spec.stage_id
+            if isinstance(message, m.StartFailed):
+                return message
+            if isinstance(message, m.GroupFailed):
+                return m.StartFailed("stage", f"its worker {message.cause}")
+            if isinstance(message, m.Hello) and phase == "importing":
+                if message.protocol != m.PROTOCOL:
+                    ours = f"and the orchestrator {m.PROTOCOL}: restart the program"
+                    return m.StartFailed(
+                        "stage", f"its worker speaks protocol {message.protocol}, {ours}"
+                    )
+                replica.pid = message.pid
+                replica.clock_offset = now - message.clock if replica.remote else 0.0
+                assign = host.assignment(replica)
+                stores = {self.store_prefix + name: spec for name, spec in assign.stores.items()}
+                folder = self._replica_set.folder if replica.remote else None
+                replica.send(replace(assign, stores=stores, masters_folder=folder))
+            elif isinstance(message, m.Described) and phase == "importing":
+                self.traits.setdefault(stage_id, message.traits)
+                replica.time_left = replica.deadline - now
+                replica.enter("imported")
+            elif isinstance(message, m.Fetched) and phase == "fetching":
+                replica.engine_args = message.engine_args
+                replica.enter("fetched")
+                if not replica.remote:
+                    self.config_of(replica).fetched = message.engine_args
+            elif isinstance(message, m.Ready) and phase == "loading":
+                self.output_types[stage_id] = message.output_type
+                self.input_media[stage_id] = stage_input_media(replica.spec, message.input_media)
+                replica.load_s, replica.phase_since = now - replica.phase_since, now
+                replica.max_batch_size, replica.followers = (
+                    message.max_batch_size,
+                    message.followers,
+                )
+                replica.enter("loaded")
         return None
 
-    def on_files(self, replica: Replica, used: m.FilesUsed) -> str | None:
-        """Returns why the worker must not serve: its code is not what the stage's others run.
+    def start_fetches(self) -> None:
+        """Have the workers that have imported download their models, or skip that step."""
+        for replica in self._in_phase("imported"):
+            config = self.config_of(replica)
+            downloaded = None if replica.remote else config.fetched
+            if downloaded or not config.fetches:
+                replica.engine_args = downloaded or _engine_args(replica, config)
+                replica.enter("fetched")
+            elif replica.remote or not any(
+                not each.remote and self.config_of(each) is config
+                for each in self._in_phase("fetching")
+            ):
+                replica.enter("fetching")
+                replica.send(m.Fetch(_engine_args(replica, config)))
 
-        A headless worker is then sent away. The first to import a file sets the standard; before
-        that, the master's own copy does.
+    def start_loads(self, now: float) -> None:
+        """Have the workers that have their models load them, if their devices are free."""
+        for replica in self._in_phase("fetched"):
+            loading = (each for each in self._replica_set.replicas if each.phase == "loading")
+            if any(_devices(replica) & _devices(each) for each in loading):
+                continue
+            assert replica.host is not None and replica.engine_args is not None
+            replica.phase_since = now
+            replica.enter("loading", now + replica.time_left)
+            own_store = replica.spec.connector.kind == "own"
+            load = replace(
+                self.config_of(replica).load,
+                engine_args=replica.engine_args,
+                arena=replica.host.arena,
+                clock=replica.clock_offset,
+                store=f"{self.store_prefix}{replica.spec.stage_id}" if own_store else None,
+                watches_writes=self._on_files is not None,
+            )
+            replica.send(load)
+
+    def check_files(self, replica: Replica, used: m.FilesUsed) -> str | None:
+        """Record the files that a worker has imported and written. Returns why it is refused.
+
+        All workers of a stage must run the same code. Each module must match the one that the first
+        worker imported; or, for a remote worker that is the first, the master's copy of the file.
         """
         if used.variables:
             remember_secrets({os.fsdecode(k): os.fsdecode(v) for k, v in used.variables.items()})
-        theirs, standard = os.fsdecode(used.folder), self._code.setdefault(replica.position, {})
+        theirs, known = os.fsdecode(used.folder), self._digests.setdefault(replica.position, {})
         ours = self._replica_set.folder or theirs
         if SHIPPED in theirs.split(os.sep):
             self._shipped.add(replica.position)
 
-        def here(path: bytes) -> str:
+        def local_path(path: bytes) -> str:
             name = os.fsdecode(path)
             if not replica.remote:
                 return name
             return counterpart_path(project_name(name, theirs), theirs, ours)
 
-        modules = {here(path): digest for path, digest in used.modules.items()}
+        modules = {local_path(path): digest for path, digest in used.modules.items()}
         for path, digest in modules.items():
-            expected = standard.get(path) or (replica.remote and digest_file(path)) or digest
+            expected = known.get(path) or (replica.remote and digest_file(path)) or digest
             if digest != expected:
                 return _refuse(replica, project_name(path, ours))
-        standard.update(modules)
-        if written := [*map(here, used.written)]:
+        known.update(modules)
+        if written := [*map(local_path, used.written)]:
             self.on_written(replica.position, written)
         if self._on_files is not None:
             self._on_files(replica.spec.stage_id, modules, written)
         return None
 
-    def renew_code(self, position: int) -> None:
-        """Before a reload: the stage's next workers are to run its files as they are now."""
-        for path, digest in self._code.get(position, {}).items():
-            if position in self._shipped and digest_file(path) not in (digest, None):
+    def accept_edited_code(self, position: int) -> None:
+        """Before a reload: let the stage's next workers run its files as they are now."""
+        if position not in self._shipped:
+            self._digests.pop(position, None)
+        for path, digest in self._digests.get(position, {}).items():
+            if digest_file(path) not in (digest, None):
                 raise OmniError(
                     f"{path} has changed since it was sent to Ray's nodes, and a reload does not "
                     "send it again. Restore it, or start the pipeline anew."
                 )
-        if position not in self._shipped:
-            self._code.pop(position, None)
 
-    def order_of(self, replica: Replica) -> LoadConfig:
-        return replica.order or self.configs[replica.position]
-
-    def fetch(self) -> None:
-        """Move on those that have imported."""
-        replicas = self._replica_set.replicas
-        for replica in self._waiting("imported"):
-            order = self.order_of(replica)
-            if not order.fetches:
-                replica.phase, replica.arguments = "fetched", _arguments(replica, order)
-            elif order.fetched is not None and not replica.remote:
-                replica.phase, replica.arguments = "fetched", order.fetched
-            elif replica.remote or not any(
-                each.phase == "fetching" and not each.remote and self.order_of(each) is order
-                for each in replicas
-            ):
-                replica.phase = "fetching"
-                replica.send(m.Fetch(_arguments(replica, order)))
-
-    def load(self, now: float) -> None:
-        """Move on those that have their models."""
-        replicas = self._replica_set.replicas
-        for replica in self._waiting("fetched"):
-            if any(each.phase == "loading" and _share_a_device(replica, each) for each in replicas):
-                continue
-            assert replica.host is not None
-            replica.phase, replica.due = "loading", now + replica.time_left
-            replica.loading_since = now
-            own: dict[str, Any] = {"engine_args": replica.arguments, "arena": replica.host.arena()}
-            own["watches_writes"] = self._on_files is not None
-            if replica.spec.connector.kind == "own":
-                own["store"] = f"{self.store_prefix}{replica.spec.stage_id}"
-            replica.send(replace(self.order_of(replica).load, clock=replica.clock, **own))
-
-    def _waiting(self, phase: Phase) -> list[Replica]:
-        """A host may have gone since, and the news of its worker's end be still on the way."""
+    def _in_phase(self, phase: Phase) -> list[Replica]:
+        """Leaves out a replica whose host has gone, and whose exit has yet to be handled."""
         return [r for r in self._replica_set.replicas if r.phase == phase and r.host is not None]
 
 
-def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConfig:
+def first_config(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConfig:
     load = m.Load(
-        engine_args=packed(spec, spec.engine_args, "engine_args"),
-        default_params=packed(spec, spec.default_sampling_params, "default_sampling_params"),
+        engine_args=_encode(spec, spec.engine_args, "engine_args"),
+        default_params=_encode(spec, spec.default_sampling_params, "default_sampling_params"),
         sources=spec.engine_input_source,
         connector=replace(spec.connector, code=None, args={}),
         arena=m.NO_ARENA,
@@ -188,17 +194,28 @@ def make_order(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConfig
     return LoadConfig(load, spec.engine_args, traits.fetches)
 
 
-def reorder(spec: StageSpec, order: LoadConfig, changes: dict[str, Any]) -> LoadConfig:
-    engine_args = {**order.engine_args, **changes}
-    load = replace(order.load, engine_args=packed(spec, engine_args, "engine_args"))
-    return LoadConfig(load, engine_args, order.fetches, order.reloaded.union(changes))
+def changed_config(spec: StageSpec, old: LoadConfig, changes: dict[str, Any]) -> LoadConfig:
+    engine_args = {**old.engine_args, **changes}
+    load = replace(old.load, engine_args=_encode(spec, engine_args, "engine_args"))
+    lora_removed = old.static_lora_removed and "lora_path" not in changes
+    return LoadConfig(load, engine_args, old.fetches, old.reloaded.union(changes), lora_removed)
 
 
-def packed(spec: StageSpec, value: dict[str, Any], root: str) -> m.Payload:
+def _encode(spec: StageSpec, value: dict[str, Any], name: str) -> m.Payload:
     try:
-        return INLINE.pack(value, root)[0]
+        return INLINE.pack(value, name)[0]
     except CodecError as error:
         raise ConfigError(f"{spec.label}: {error}") from None
+
+
+def _engine_args(replica: Replica, config: LoadConfig) -> m.Payload:
+    """A remote host has its own paths and environment, so its values override the master's."""
+    assert replica.host is not None
+    theirs = replica.host.engine_args.items()
+    own = {k: v for k, v in theirs if k in config.engine_args and k not in config.reloaded}
+    if not own:
+        return config.load.engine_args
+    return _encode(replica.spec, {**config.engine_args, **own}, "engine_args")
 
 
 def _refuse(replica: Replica, file: str) -> str:
@@ -212,20 +229,6 @@ def _refuse(replica: Replica, file: str) -> str:
     return reason
 
 
-def _arguments(replica: Replica, order: LoadConfig) -> m.Payload:
-    """Another host has its own paths and environment, so its reading of the file wins."""
-    assert replica.host is not None
-    theirs = replica.host.own_arguments().items()
-    own = {k: v for k, v in theirs if k in order.engine_args and k not in order.reloaded}
-    if not own:
-        return order.load.engine_args
-    return packed(replica.spec, {**order.engine_args, **own}, "engine_args")
-
-
-def _share_a_device(one: Replica, other: Replica) -> bool:
-    return one.host_name == other.host_name and bool(_devices(one) & _devices(other))
-
-
-def _devices(replica: Replica) -> set[str]:
+def _devices(replica: Replica) -> set[tuple[str, str]]:
     ranks = (replica.place, *replica.place.followers)
-    return {device for rank in ranks for device in rank.devices or ()}
+    return {(replica.host_name, device) for rank in ranks for device in rank.devices or ()}

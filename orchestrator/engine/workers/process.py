@@ -1,4 +1,4 @@
-"""Worker processes: starting one, learning why it ended, and leaving none of them behind."""
+"""Starts worker processes, explains their exits, and makes sure that none outlives the engine."""
 
 from __future__ import annotations
 
@@ -21,69 +21,71 @@ from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.connectors.pool import portable
 from orchestrator.engine.workers import reaper
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.relay import Relay
+from orchestrator.engine.workers.relay import OutputRelay
 
 _BOOT = str(Path(__file__).parents[2] / "worker" / "boot.py")
 _SIGKILL = 9
-# Ctrl-C is for the orchestrator alone.
-_APART: dict[str, Any] = {
+# Arguments of `Popen` that keep the terminal's Ctrl-C from reaching the child.
+_DETACHED: dict[str, Any] = {
     "start_new_session": True,
     "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
 }
 
-OnExit = Callable[[str], None]  # Takes the cause, and is called on another thread.
+OnExit = Callable[[str], None]  # Takes a cause such as "exited with code 1", on any thread.
 
 
 class ProcessGroup:
-    """A private folder, and the reaper that outlives this process to clear up its workers."""
+    """What one engine's worker processes share: a private folder, an environment and a reaper."""
 
     def __init__(self) -> None:
         self.folder = tempfile.mkdtemp(prefix="omni-run-")
-        self.mark = f"{self.folder}:"  # How the mark of each of its workers begins.
-        self.ending = False  # Then one search for strays serves all the workers.
-        self.before_requests = False  # Until then, what workers print can quote no prompt.
-        # A worker's replacement starts as the first did, whatever the program has changed since.
+        self.mark = f"{self.folder}:"  # The prefix of its workers' marks; see `reaper.MARKS`.
+        self.ending = False  # At shutdown, one search finds the orphans of all workers.
+        self.before_requests = False  # While true, workers' output can't contain a prompt.
+        # Saved, so that a restarted worker starts as the first did, whatever has changed since.
         self.environment = dict(os.environ)
         self.search_path = [os.path.abspath(entry) for entry in sys.path]
         self.cwd = ""
         with suppress(FileNotFoundError):
             self.cwd = os.getcwd()
         self._reaper: subprocess.Popen[bytes] | None = None
-        self._lifeline = -1
-        _FAMILIES.add(self)
+        self._pipe = -1
+        _GROUPS.add(self)
 
-    def lifeline(self) -> int:
-        """The reaper's pipe."""
+    def reaper_pipe(self) -> int:
+        """Return the pipe to the reaper, which is started on first use."""
         if self._reaper is None:
-            reading, self._lifeline = os.pipe()
+            reading, self._pipe = os.pipe()
             self._reaper = subprocess.Popen(
                 [sys.executable, "-I", "-S", reaper.__file__, self.folder, *self.search_path],
                 stdin=reading,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                **_APART,
+                **_DETACHED,
             )
             os.close(reading)
-        return self._lifeline
+        return self._pipe
 
-    def tell(self, pid: int) -> None:
-        """A worker has started; or, with its id below zero, ended."""
+    def tell_reaper(self, pid: int) -> None:
+        """Report a worker's start by its pid, or its exit by the negated pid."""
         with suppress(OSError):
-            os.write(self._lifeline, b"%+d\n" % pid)
+            os.write(self._pipe, b"%+d\n" % pid)
 
-    def cut_lifeline(self) -> None:
-        if self._lifeline >= 0:
-            lifeline, self._lifeline = self._lifeline, -1
-            os.close(lifeline)
+    def close_reaper_pipe(self) -> None:
+        if self._pipe >= 0:
+            pipe, self._pipe = self._pipe, -1
+            os.close(pipe)
 
     def close(self) -> None:
-        self.cut_lifeline()
+        self.close_reaper_pipe()
         if self._reaper is not None:
             self._reaper.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class WorkerProcess:
+    """One worker's process, with a thread that relays its output and one that awaits its exit."""
+
     def __init__(
         self,
         process_group: ProcessGroup,
@@ -94,13 +96,13 @@ class WorkerProcess:
         arena: int,
         on_exit: OnExit,
     ) -> None:
-        """`arena` is a descriptor for it to inherit, or -1."""
+        """`channel` tells the worker how to connect. `arena` is the shared memory's fd, or -1."""
         self._process_group = process_group
         self._label = spec.label
         self._mark = f"{process_group.mark}{worker_id};"
-        lifeline = process_group.lifeline()
-        # A worker that names itself to the reaper is safe even if we die while starting it.
-        inherited = {} if portable() else {"reaper": lifeline}
+        pipe = process_group.reaper_pipe()
+        # A worker that registers with the reaper itself is cleaned up even if we die right now.
+        inherited = {} if portable() else {"reaper": pipe}
         inherited |= {"arena": arena} if arena >= 0 else {}
         own_path = filter(None, place.env.get("PYTHONPATH", "").split(os.pathsep))
         path = None if spec.runtime.python else [*own_path, *process_group.search_path]
@@ -124,16 +126,16 @@ class WorkerProcess:
             stderr=subprocess.STDOUT,
             bufsize=0,
             pass_fds=(*inherited.values(), *channel.get("fds", ())),
-            **_APART,
+            **_DETACHED,
         )
         self.pid = self._process.pid
         if "reaper" not in inherited:
-            process_group.tell(self.pid)
+            process_group.tell_reaper(self.pid)
         assert self._process.stdout is not None
-        self._output = Relay(self._process.stdout)
+        self._output = OutputRelay(self._process.stdout)
         self._oom_kills = _oom_kills()
         self._relay = start_thread(self._output.run, "omni-relay")
-        self._waiter = start_thread(lambda: self._attend(on_exit), "omni-waiter")
+        self._waiter = start_thread(lambda: self._watch(on_exit), "omni-waiter")
 
     def terminate(self) -> None:
         self._process.terminate()
@@ -146,15 +148,15 @@ class WorkerProcess:
         self._waiter.join(seconds)
         return not self._waiter.is_alive()
 
-    def _attend(self, on_exit: OnExit) -> None:
-        on_exit(self._await_exit())
+    def _watch(self, on_exit: OnExit) -> None:
+        on_exit(self._wait_for_exit())
         if not self._process_group.ending:
             reaper.kill_all(reaper.marked(self._mark))
 
-    def _await_exit(self) -> str:
+    def _wait_for_exit(self) -> str:
         status = self._process.wait()
         reaper.signal_group(self.pid, "SIGKILL")
-        self._process_group.tell(-self.pid)
+        self._process_group.tell_reaper(-self.pid)
         self._relay.join(0.2)  # A child that left the group may still hold the pipe.
         if status >= 0:
             cause = f"exited with code {status}"
@@ -169,7 +171,7 @@ class WorkerProcess:
             quoted = "The last lines that it printed:\n" + "\n".join(f"  {x}" for x in lines)
             if self._process_group.before_requests:
                 return f"{cause}\n{quoted}"
-            # The cause goes to every caller that waits on this worker, and these may be strangers.
+            # The cause goes to all callers, and the output may quote one's prompt: only log it.
             if status and not self._process_group.ending:
                 log.warning("%s: a worker has ended. %s", self._label, quoted)
         return cause
@@ -190,11 +192,11 @@ def _oom_kills() -> int:
 
 
 def _after_fork() -> None:
-    """A forked child that held the pipe open would keep the workers alive."""
-    for process_group in _FAMILIES:
-        process_group.cut_lifeline()
+    """If a forked child kept a reaper's pipe open, the workers would outlive this process."""
+    for process_group in _GROUPS:
+        process_group.close_reaper_pipe()
 
 
-_FAMILIES = weakref.WeakSet[ProcessGroup]()
+_GROUPS = weakref.WeakSet[ProcessGroup]()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

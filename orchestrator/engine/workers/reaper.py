@@ -1,10 +1,10 @@
-"""A small process that clears up after an orchestrator that could not, as after `kill -9`.
+"""The reaper: a small process that cleans up if the orchestrator can't, as after `kill -9`.
 
-It reads `+PID` and `-PID` lines from a pipe. When the pipe closes, it ends the workers that are
-left, with all their children, and removes the socket folder. A thread in each worker could not be
-trusted with that: code that holds the GIL would silence it.
+It reads a `+PID` line from a pipe when a worker starts, and a `-PID` line when one exits. When the
+pipe closes, it kills the remaining workers with their descendants, and removes the socket folder.
+A watchdog thread in each worker would not do: stage code that holds the GIL would block it.
 
-This file is also that process's script, so it imports nothing of omni-run.
+This file is that process's script, so it imports nothing of omni-run, and the rest lazily.
 """
 
 from __future__ import annotations
@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 
     import psutil
 
-MARKS = "OMNI_RUN_FAMILY"  # A worker's mark, after those of any engines that it runs inside.
+# This variable holds a worker's unique mark, after those of any workers that its engine runs in.
+# Descendants inherit it, so they can be found even after they have daemonized.
+MARKS = "OMNI_RUN_WORKER_MARKS"
 _GRACE_S = 2.0
 
 
 def process_trees(pids: Iterable[int]) -> list[psutil.Process]:
-    """These processes and all below them. Look before they end: orphans can't be traced."""
+    """These processes and their descendants. Call it before they exit, which orphans children."""
     import psutil
 
     found = []
@@ -38,7 +40,7 @@ def process_trees(pids: Iterable[int]) -> list[psutil.Process]:
 
 
 def marked(mark: str) -> list[psutil.Process]:
-    """The processes that have inherited this mark, wherever they have gone since."""
+    """The processes whose environment has this mark, whoever their parent is now."""
     import psutil
 
     everyone = psutil.process_iter(["environ"])
@@ -46,7 +48,7 @@ def marked(mark: str) -> list[psutil.Process]:
 
 
 def workers_among(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Those that some engine has started, or their children."""
+    """Those of the processes that are workers of any engine, or their descendants."""
     import psutil
 
     found = []
@@ -69,7 +71,7 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
 
 
 def signal_group(pid: int, name: str) -> bool:
-    """False on a system with no process groups."""
+    """Signal a worker's POSIX process group. False on a system that has none."""
     if not hasattr(os, "killpg"):
         return False
     try:  # noqa: SIM105 - contextlib would double this process's start-up time.
@@ -79,15 +81,7 @@ def signal_group(pid: int, name: str) -> bool:
     return True
 
 
-def _terminate(pid: int) -> None:
-    if not signal_group(pid, "SIGTERM"):
-        try:  # noqa: SIM105
-            os.kill(pid, signal.SIGTERM)
-        except OSError:
-            pass
-
-
-def _sweep(folder: str) -> None:
+def _main(folder: str) -> None:
     workers = set()
     for line in sys.stdin.buffer:
         if (pid := int(line)) > 0:
@@ -98,9 +92,9 @@ def _sweep(folder: str) -> None:
         import psutil
 
         everyone = process_trees(workers)
-        for pid in workers:
-            _terminate(pid)
-        psutil.wait_procs(everyone, timeout=_GRACE_S)
+        signalled = [signal_group(pid, "SIGTERM") for pid in workers]
+        if all(signalled):  # Otherwise this is Windows, where to terminate is to kill.
+            psutil.wait_procs(everyone, timeout=_GRACE_S)
         kill_all([*everyone, *marked(f"{folder}:")])
         for pid in workers:
             signal_group(pid, "SIGKILL")
@@ -113,4 +107,4 @@ def _sweep(folder: str) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A service manager signals everyone at once.
     sys.path[:] = sys.argv[2:]
-    _sweep(sys.argv[1])
+    _main(sys.argv[1])

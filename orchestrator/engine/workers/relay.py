@@ -1,7 +1,7 @@
-"""Whatever a worker prints goes to standard error, where results never do.
+"""Copies a worker's output to this process's standard error, with secrets redacted.
 
-A worker is unbuffered, so that a crash loses none of its words, and `print` then writes word by
-word. Lines are put together here, so that no other output comes between their parts.
+A worker runs unbuffered, so that a crash loses no output, and `print` then writes a line in several
+pieces. The relay joins them again, so that lines from different workers don't interleave.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from orchestrator.transport.poller import wait_readable
 
 _READ_BYTES = 65536
 _LONGEST_LINE = 1 << 20
-_PATIENCE_S = 1.0  # For a line's end, since one such as "Loading... " has none for a while.
+_LINE_END_WAIT_S = 1.0  # After this, an unfinished line such as "Loading... " is shown as it is.
 _TAIL_CHARACTERS = 2000
 _TAIL_LINES = 10
 
 
-class Relay:
+class OutputRelay:
     def __init__(self, pipe: IO[bytes]) -> None:
         self._pipe = pipe
         self._tail = ""
@@ -31,31 +31,31 @@ class Relay:
         return self._tail.strip().splitlines()[-_TAIL_LINES:]
 
     def run(self) -> None:
-        """Until the pipe ends."""
+        """Copy output until the pipe closes."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        held, due = "", 0.0
+        partial, due = "", 0.0
         with self._pipe:
             while data := self._pipe.read(_READ_BYTES):
                 text = decoder.decode(data)
                 self._tail = (self._tail + text)[-_TAIL_CHARACTERS:]
-                if not held or "\n" in text:
-                    due = monotonic() + _PATIENCE_S
-                lines, end, held = (held + text).rpartition("\n")
+                if not partial or "\n" in text:
+                    due = monotonic() + _LINE_END_WAIT_S
+                lines, end, partial = (partial + text).rpartition("\n")
                 _show(lines + end)
-                at_once = "\r" in held or len(held) > _LONGEST_LINE  # A bar redraws its one line.
-                if held and (at_once or not self._more_comes_before(due)):
-                    _show(held)
-                    held = ""
-        _show(held)
+                at_once = "\r" in partial or len(partial) > _LONGEST_LINE  # "\r": a progress bar.
+                if partial and (at_once or not self._more_comes_before(due)):
+                    _show(partial)
+                    partial = ""
+        _show(partial)
 
     def _more_comes_before(self, due: float) -> bool:
-        if sys.platform == "win32":  # It can wait only for sockets.
+        if sys.platform == "win32":  # There, `select` takes only sockets.
             return False
         return bool(wait_readable([self._pipe.fileno()], max(0.0, due - monotonic())))
 
 
 def _show(text: str) -> None:
     if text:
-        with suppress(OSError, ValueError, AttributeError):  # Closed, or there is none.
+        with suppress(OSError, ValueError, AttributeError):  # Standard error is closed, or None.
             sys.stderr.write(redact(text))
             sys.stderr.flush()

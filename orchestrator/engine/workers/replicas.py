@@ -1,4 +1,21 @@
-"""The replicas of a pipeline, and the worker that each has at the moment."""
+"""A pipeline's replicas, and their life cycle.
+
+A *replica* is a slot for one copy of a stage on some host. It outlives its *workers*: the processes
+(or threads) that fill the slot one after another, each with a new `worker_id`.
+
+    ReplicaSet.add, .host_joined
+              |
+              v
+      +---> down --> importing --> ... --> loaded --> replaying --> serving
+      |       |       (see loader.py)             (control/controller.py)  |
+      |       v                                                            |
+      |    removed, after ReplicaSet.retire or .host_lost                  |
+      +------------------------- stopping <--------------------------------+
+
+A worker only moves forward through the phases, or back to "down" when it fails. `Startup` starts
+the first workers. From then on the `Supervisor` makes each replica do what its fields ask: it
+launches a worker for one that is down and has a host, and drains and removes one that is retiring.
+"""
 
 from __future__ import annotations
 
@@ -7,103 +24,118 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 from msgspec.structs import replace
 
 from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec
 from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.engine.workers import descriptors
-from orchestrator.engine.workers.handles import WorkerHandle
 from orchestrator.engine.workers.process import OnExit
-from orchestrator.scheduler.interface import (
-    WorkerView,
-)
+from orchestrator.scheduler.interface import WorkerView
 from orchestrator.wire import messages as m
 
-_HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
-
-# A worker's life. "imported" and "fetched" wait for others; "replaying" catches up on calls.
 Phase = Literal[
     "down", "importing", "imported", "fetching", "fetched", "loading", "loaded",
     "replaying", "serving", "stopping",
 ]  # fmt: skip
+_PHASES: tuple[Phase, ...] = get_args(Phase)
+_HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
+
+
+@dataclass(frozen=True)
+class WorkerHandle:
+    """How to reach and stop one worker. The defaults suit a remote one, which its agent stops."""
+
+    send: Callable[[list[m.ToWorker], list[m.ToWorker]], None]  # To its inbox and control queue.
+    kill: Callable[[], None]
+    close: Callable[[], None] = lambda: None  # Releases its channel.
+    terminate: Callable[[], None] = lambda: None  # Interrupts the stage's code, and lets it close.
+    join: Callable[[float], bool] = lambda seconds: True  # Waits, and says whether it has exited.
+    pid: int | None = None
+
+    def ask_to_stop(self) -> None:
+        self.send([m.Stop()], [m.Stop()])
 
 
 class Host(Protocol):
-    """Where a replica's workers are launched: this machine, or one that has joined."""
+    """Where a replica's workers are launched: this machine, or one that has joined the cluster."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    arena: m.ArenaSpec  # The shared memory that its workers use.
+    engine_args: dict[str, Any]  # A remote host's, from its own copy of the pipeline file.
 
     def launch(self, replica: Replica, on_exit: OnExit) -> WorkerHandle: ...
 
     def assignment(self, replica: Replica) -> m.Assign: ...
 
-    def own_arguments(self) -> dict[str, Any]:
-        """The stage's `engine_args` as that host's pipeline file gives them."""
-
-    def arena(self) -> m.ArenaSpec: ...
-
     def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
-        """The replica has no more use for this host. `wrong`: the host's own files are at fault."""
+        """Send a remote host away. `wrong` says that its own files are at fault."""
 
 
 @dataclass(eq=False)
 class LoadConfig:
-    """What a stage's workers are told to load."""
+    """What a stage's workers are told to load. A reload makes a new one."""
 
     load: m.Load
     engine_args: dict[str, Any]
-    fetches: bool
-    reloaded: frozenset[str] = frozenset()  # The arguments that win over a host's own.
-    fetched: m.Payload | None = None  # The arguments after this machine's download.
+    fetches: bool  # The stage has models to download first.
+    reloaded: frozenset[str] = frozenset()  # The arguments that override a remote host's own.
+    static_lora_removed: bool = False  # `remove_lora` has dropped the adapter at `lora_path`.
+    fetched: m.Payload | None = None  # The arguments with the paths of this machine's download.
 
 
 @dataclass(eq=False)
 class Replica:
     spec: StageSpec
-    position: int
+    position: int  # The stage's index in the pipeline.
     place: WorkerPlace
-    host: Host | None  # None while it waits for a worker to join.
+    host: Host | None  # None while it waits for a remote host to join.
     remote: bool = False
-    phase: Phase = "down"
-    order: LoadConfig | None = None  # Set while a reload tries another than the stage's.
-    worker_id: int = 0
-    handle: WorkerHandle | None = None  # From the launch until its end has been seen.
-    pid: int | None = None  # The latest worker's; and in a group, the other ranks'.
-    followers: tuple[int, ...] = ()
     host_name: str = ""
-    clock: float = 0.0
-    memory: list[dict[str, int | None]] = field(default_factory=list)  # As its host last said.
-    arguments: m.Payload | None = None
-    batch: int = 1
-    worker: WorkerView | None = None  # From priming until it leaves.
-    asleep: frozenset[str] = frozenset()
-    due: float = inf  # When starting or leaving, its time limit; when down, its restart.
-    time_left: float = inf  # Of that limit, while it waits or downloads.
-    ready_since: float = 0.0
-    loading_since: float = 0.0
-    load_s: float = 0.0  # How long the latest worker's constructor and warm-up took.
-    lost_at: float | None = None  # When its worker failed at work, until the next one serves.
-    restarting_s: float = 0.0  # The sum of such times without a worker.
-    cause: str = ""  # Of its last end.
+    phase: Phase = "down"
+    deadline: float = inf  # When the phase times out; or, when down, the next launch is due.
+    retiring: bool = False  # It is to be drained and removed.
+    given_up: bool = False  # It is not restarted.
+    thread_hung: bool = False  # It is given up only until its inline worker's code returns.
+    trial_config: LoadConfig | None = None  # Overrides the stage's, while a reload is under way.
+
+    # The current or latest worker.
+    worker_id: int = 0
+    handle: WorkerHandle | None = None  # Set from the launch until the exit has been seen.
+    worker: WorkerView | None = None  # The scheduler's view, while replaying or serving.
+    pid: int | None = None
+    followers: tuple[int, ...] = ()  # The pids of ranks 1 and up.
+    clock_offset: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.
+    memory: list[dict[str, int | None]] = field(default_factory=list)  # As a remote host reports.
+    engine_args: m.Payload | None = None
+    max_batch_size: int = 1
+    asleep: frozenset[str] = frozenset()  # The sleep tags that it has yet to wake.
+    time_left: float = inf  # What remains of its time to start, while that clock is stopped.
+    phase_since: float = 0.0  # When it began to load; and then, when it had loaded.
+    load_s: float = 0.0  # How long its constructor and warm-up took.
+
+    # The history of its workers.
+    exit_cause: str = ""  # Completes "its worker ...".
+    planned_stop: bool = False  # The last worker was told to stop, so the next is not a restart.
     restarts: int = 0
-    strikes: int = 0  # Failures in a row that no request explains.
-    planned: bool = False  # Its worker was told to stop, so the next is no restart.
-    departing: bool = False  # Its host wants to leave.
-    given_up: bool = False
-    stranded: bool = False  # Given up only until its hung thread, which can't be killed, returns.
+    failures: int = 0  # Those in a row that count toward `max_restarts`.
+    lost_at: float | None = None  # When a worker crashed in a request, until the next one serves.
+    restarting_s: float = 0.0  # The total length of those outages.
+
+    def enter(self, phase: Phase, deadline: float = inf) -> None:
+        assert phase == "down" or _PHASES.index(phase) >= _PHASES.index(self.phase), phase
+        self.phase, self.deadline = phase, deadline
 
     @property
     def absent(self) -> bool:
-        """Whether no worker is on its way."""
+        """Whether it has no worker, and none will be launched."""
         return self.given_up or self.host is None
 
     @property
-    def gone(self) -> bool:
-        """Whether calls can do without it."""
-        return self.absent or self.departing
+    def out_of_service(self) -> bool:
+        """Whether control operations skip it."""
+        return self.absent or self.retiring
 
     @property
     def label(self) -> str:
@@ -133,45 +165,69 @@ class WorkerExited:
 
 
 class ReplicaSet:
-    """Launches workers. Their ends come back through `post`, on the loop."""
+    """All of a pipeline's replicas. A worker's exit is given to `post`, as a `WorkerExited`."""
 
     def __init__(self, pipeline: Pipeline, post: Callable[[Any], object]) -> None:
-        self.replicas: list[Replica] = []
-        self.by_worker_id: dict[int, Replica] = {}
-        self.unsettled = True  # Some replica is not simply serving.
-        self.pipeline = pipeline
+        self.stages = pipeline.stages
         self.folder = pipeline.folder and os.path.realpath(pipeline.folder)
+        self.replicas: list[Replica] = []
+        self.by_worker_id: dict[int, Replica] = {}  # The workers whose exit has not been seen.
+        self.unsettled = True  # While this is false, the supervisor has nothing to do.
         self._positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
-        self._stages = pipeline.stages
         self._post = post
         self._last_worker_id = 0
 
+    def of(self, *positions: int) -> list[Replica]:
+        """The replicas of the stages at these positions."""
+        return [each for each in self.replicas if each.position in positions]
+
     def add(self, place: WorkerPlace, host: Host | None, remote: bool) -> Replica:
         position = self._positions[place.stage_id]
-        replica = Replica(self._stages[position], position, place, host, remote)
+        replica = Replica(self.stages[position], position, place, host, remote)
+        replica.deadline, self.unsettled = inf if host is None else 0.0, True
         self.replicas.append(replica)
         return replica
 
-    def seat(self, place: WorkerPlace, host: Host) -> Replica:
-        """Give a host that has joined the place of one that has gone, or else a new one."""
+    def retire(self, replica: Replica) -> None:
+        """Have the replica finish its requests, stop its worker, and be removed."""
+        replica.retiring = self.unsettled = True
+
+    def host_joined(self, place: WorkerPlace, host: Host) -> Replica:
+        """Give a remote host a replica of its stage that has none, or else a new one."""
         peers = self.of(self._positions[place.stage_id])
         vacant = (r for r in peers if r.host is None and r.handle is None and r.phase == "down")
         if (replica := next(vacant, None)) is None:
             number = 1 + max((each.place.replica for each in peers), default=-1)
             replica = self.add(replace(place, replica=number), None, remote=True)
         replica.place, replica.host = replace(place, replica=replica.place.replica), host
-        replica.host_name, replica.strikes, replica.given_up = host.name, 0, False
-        replica.due, self.unsettled = 0.0, True
+        replica.host_name, replica.failures, replica.given_up = host.name, 0, False
+        replica.deadline, self.unsettled = 0.0, True
         return replica
 
-    def of(self, position: int) -> list[Replica]:
-        return [each for each in self.replicas if each.position == position]
+    def host_lost(self, replica: Replica) -> None:
+        """The replica waits for another host, unless its stage has `num_replicas` without it."""
+        replica.host, replica.retiring, self.unsettled = None, False, True
+        if replica.phase == "down":
+            replica.deadline = inf
+        self.remove_if_spare(replica, replica.spec.runtime.num_replicas)
 
-    def launch(self, replica: Replica) -> None:
+    def remove_if_spare(self, replica: Replica, keep: int) -> None:
+        """Remove a replica with neither host nor worker, if that leaves its stage `keep` others."""
+        peers = self.of(replica.position)
+        if (
+            replica.host is None
+            and replica.handle is None
+            and replica in peers
+            and len(peers) > keep
+        ):
+            self.replicas.remove(replica)
+
+    def launch(self, replica: Replica, deadline: float) -> None:
         assert replica.host is not None
         self._last_worker_id = worker_id = replica.worker_id = self._last_worker_id + 1
         self.by_worker_id[worker_id] = replica
-        replica.phase, replica.host_name = "importing", replica.host.name
+        replica.host_name = replica.host.name
+        replica.enter("importing", deadline)
 
         def on_exit(cause: str) -> None:
             if replica.place.followers and replica.host is not None:
@@ -186,14 +242,17 @@ class ReplicaSet:
             on_exit(f"could not be started: {error}{descriptors.advice(error)}")
 
     def reap(self, worker_id: int) -> Replica:
+        """Release the channel of a worker that has exited."""
         replica = self.by_worker_id.pop(worker_id)
         if replica.handle is not None:
             replica.handle.close()
-        replica.handle = None
+        replica.handle, self.unsettled = None, True
+        self.remove_if_spare(replica, replica.spec.runtime.num_replicas)
         return replica
 
 
 def assignment(spec: StageSpec, place: WorkerPlace, pipeline: Pipeline) -> m.Assign:
+    """The message that tells a new worker which code to import."""
     hooks = {name: ref for name in _HOOKS if (ref := getattr(spec, name)) is not None}
     followers = tuple(each.env for each in place.followers)
     return m.Assign(spec.stage_type, hooks, pipeline.folder, followers, store_specs(pipeline, spec))

@@ -1,41 +1,40 @@
-"""Stops the workers: by asking, then with SIGTERM, then with SIGKILL."""
+"""Stops all workers when the engine closes: with `Stop`, then SIGTERM, then SIGKILL."""
 
 from __future__ import annotations
 
 from time import monotonic
 
 from orchestrator.engine.workers import reaper
-from orchestrator.engine.workers.handles import WorkerHandle, ask_to_stop
 from orchestrator.engine.workers.process import ProcessGroup
-from orchestrator.engine.workers.replicas import Replica
+from orchestrator.engine.workers.replicas import Replica, WorkerHandle
 
-_ASK_S = 1.0  # For a call in progress to end.
-_CLOSE_S = 5.0  # For the stage's `close`, which SIGTERM does not interrupt.
+_FINISH_S = 1.0  # How long a request in progress has to end before SIGTERM.
+_CLOSE_S = 5.0  # How long a stage's `close`, which SIGTERM does not interrupt, has before SIGKILL.
 
 
 def stop_workers(replicas: list[Replica], process_group: ProcessGroup) -> None:
     process_group.ending = True
-    handles = [replica.handle for replica in replicas if replica.handle is not None]
-    pids = [handle.pid for handle in handles if handle.is_process and handle.pid]
-    everyone = reaper.process_trees(pids) if pids else []
+    handles = {each: each.handle for each in replicas if each.handle is not None}
+    processes = [h for r, h in handles.items() if not r.remote and not r.place.inline]
+    everyone = reaper.process_trees(h.pid for h in processes if h.pid) if processes else []
     awaited = []
+    for replica, handle in handles.items():
+        handle.ask_to_stop()
+        loaded = replica.phase in ("loaded", "replaying", "serving", "stopping")
+        if not loaded:
+            handle.terminate()  # It has nothing to finish.
+        if loaded or not replica.place.inline:
+            awaited.append(handle)
     for replica in replicas:
-        if (handle := replica.handle) is not None:
-            ask_to_stop(handle)
-            loaded = replica.phase in ("loaded", "replaying", "serving", "stopping")
-            if not loaded:
-                handle.terminate()  # It has nothing to finish.
-            if handle.is_process or loaded:
-                awaited.append(handle)
-        replica.phase, replica.handle, replica.given_up = "down", None, True
-    for handle in (awaited := _survivors(awaited, _ASK_S)):
+        replica.enter("down")
+        replica.handle, replica.given_up = None, True
+    for handle in (awaited := _survivors(awaited, _FINISH_S)):
         handle.terminate()
     _survivors(awaited, _CLOSE_S)
-    if pids:
+    if processes:
         reaper.kill_all([*everyone, *reaper.marked(process_group.mark)])
-    for handle in handles:
-        if handle.is_process:
-            handle.join(_CLOSE_S)
+    _survivors(processes, _CLOSE_S)
+    for handle in handles.values():
         handle.close()
 
 

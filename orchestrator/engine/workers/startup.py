@@ -1,8 +1,11 @@
-"""The first start of all workers, in parallel, and in three steps that all take together.
+"""Starts the first worker of every replica, in parallel, through the `Loader`.
 
-They import their stages, and the arguments are checked against what they find; models are
-fetched; then all load. A failure ends the whole start, as an exception for the caller, unless it
-is that of a headless worker which the start can do without.
+Two barriers make a bad pipeline fail before anything slow happens. Once every stage is imported,
+the arguments are checked against the stages' signatures. Once the models are downloaded, their
+sizes are checked against the memory. Only then do the workers load.
+
+Nothing is retried: a failure is raised to whoever is starting the engine, unless the worker is a
+remote one and its stage has enough others. When all have loaded, the `Supervisor` takes over.
 """
 
 from __future__ import annotations
@@ -11,17 +14,14 @@ from collections import Counter
 from math import inf
 
 from orchestrator.config.arguments import bind
-from orchestrator.config.graph import StageSpec
 from orchestrator.connectors.reader import unpack
 from orchestrator.engine.setup import Setup
 from orchestrator.engine.workers.failures import log
-from orchestrator.engine.workers.loader import Loader, make_order
+from orchestrator.engine.workers.loader import Loader, first_config
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.errors import ConfigError, OmniError, StartupError
 from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.wire import messages as m
-
-_FETCHING = ("imported", "fetching")
 
 
 class Startup:
@@ -33,54 +33,49 @@ class Startup:
         self._replica_set = replica_set
         self._setup = setup
         self._timeouts = setup.timeouts
-        self._check_only = setup.check_only
+        # How many remote workers the start waits for, by position.
         self._wanted = Counter(each.position for each in replica_set.replicas if each.remote)
-        self._admitted = False
-        self._time_left = setup.timeouts.whole
-        self._counted: float | None = None  # When it was last wound down; None during a download.
+        self._memory_checked = False
+        self._time_left = setup.timeouts.whole  # Of `init_timeout`, which downloads don't use up.
+        self._charged_at: float | None = None  # When `_time_left` was updated, unless downloading.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
         if report.files is not None and replica.host is not None:
-            reason = self.loader.on_files(replica, report.files)
+            reason = self.loader.check_files(replica, report.files)
             if reason is not None and not replica.remote:
                 raise _not_started(replica, f"{reason}.")
-        for message in report.messages:
-            if replica.host is None:  # The last words of one that has gone or was sent away.
-                return
-            if (failure := self.loader.on_message(replica, message, now)) is not None:
-                self._failed(replica, failure)
+        if (failure := self.loader.on_report(replica, report, now)) is not None:
+            self._on_start_failed(replica, failure)
 
     def on_exit(self, replica: Replica, cause: str, now: float) -> None:
-        replica.phase, replica.due = "down", inf
-        if replica.host is not None:  # Otherwise it has gone, and another may join in its place.
-            self._lose(replica, _not_started(replica, f"its worker {cause}"))
+        replica.enter("down")
+        if replica.host is not None:  # Otherwise another host may still join in its place.
+            self._fail(replica, _not_started(replica, f"its worker {cause}"))
 
     def advance(self, now: float) -> float:
-        """Move all on, raise if a time limit has passed, and return the next."""
+        """Move the workers on, and return the next deadline. Raises if one has passed."""
         loader, replicas = self.loader, self._replica_set.replicas
-        for replica in replicas:
-            if replica.departing and replica.host is not None:
+        for replica in list(replicas):
+            if replica.retiring and replica.host is not None:
                 replica.host.dismiss("drained", failed=False)
             elif replica.phase == "down" and replica.host is not None:
-                loader.launch(replica, self._timeouts.stage, now)
+                self._replica_set.launch(replica, now + self._timeouts.stage)
         if not loader.configs and not any(map(self._has_yet_to_import, replicas)):
-            self._bind()
+            self._check_arguments()
         if loader.configs:
-            loader.fetch()
-            if not any(each.phase in _FETCHING and not each.remote for each in replicas):
-                self._admit()
-                loader.load(now)
-            self.done = not self._late()
+            loader.start_fetches()
+            if not any(r.phase in ("imported", "fetching") and not r.remote for r in replicas):
+                self._check_memory()
+                loader.start_loads(now)
+            self.done = not self._awaited()
         return inf if self.done else self._expire(now)
 
-    def _admit(self) -> None:
-        """Only after a first download are the weights' sizes known."""
-        if not self._admitted:
-            self._admitted = True
-            orders = zip(self.pipeline.stages, self.loader.configs.values(), strict=True)
-            if fetched := {
-                s.stage_id: unpack(order.fetched) for s, order in orders if order.fetched
-            }:
+    def _check_memory(self) -> None:
+        """Check that the models fit, now that the sizes of the downloaded ones are known."""
+        if not self._memory_checked:
+            self._memory_checked = True
+            pairs = zip(self.pipeline.stages, self.loader.configs.values(), strict=True)
+            if fetched := {s.stage_id: unpack(c.fetched) for s, c in pairs if c.fetched}:
                 check_memory(self.pipeline, self._setup.placement, fetched)
 
     def _has_yet_to_import(self, replica: Replica) -> bool:
@@ -88,8 +83,8 @@ class Startup:
             return replica.spec.stage_id not in self.loader.traits
         return replica.phase == "importing"
 
-    def _late(self) -> list[Replica]:
-        """Those that the start waits for. More may have joined than it wants."""
+    def _awaited(self) -> list[Replica]:
+        """The replicas that the start still waits for, which surplus remote ones are not."""
         replicas = self._replica_set.replicas
         if not self.loader.configs:
             return list(filter(self._has_yet_to_import, replicas))
@@ -102,36 +97,34 @@ class Startup:
             if each.phase != "loaded" and (not each.remote or each.position in short)
         ]
 
-    def _bind(self) -> None:
+    def _check_arguments(self) -> None:
         self.pipeline = bind(self.pipeline, self.loader.traits)
-        if self._check_only:
+        if self._setup.check_only:
             self.done = True
             return
         for notice in self.pipeline.notices:
             log.warning("%s", notice)
         for position, spec in enumerate(self.pipeline.stages):
-            traits = self.loader.traits[spec.stage_id]
-            self.loader.configs[position] = make_order(
-                spec, traits, self._setup.wishes.trace is not None
-            )
+            traits, traced = self.loader.traits[spec.stage_id], self._setup.wishes.trace is not None
+            self.loader.configs[position] = first_config(spec, traits, traced)
 
     def _expire(self, now: float) -> float:
         replicas = self._replica_set.replicas
-        for replica in replicas:
-            if replica.due <= now and replica.host is not None:
+        for replica in list(replicas):
+            if replica.deadline <= now and replica.host is not None:
                 text = (
                     f"{replica.spec.label} did not load within stage_init_timeout "
                     f"({self._timeouts.stage:g} s). Raise it, or see what the stage waits for."
                 )
-                self._lose(replica, StartupError(text, replica.spec.stage_id))
-        self._time_left -= 0 if self._counted is None else now - self._counted
+                self._fail(replica, StartupError(text, replica.spec.stage_id))
+        self._time_left -= 0 if self._charged_at is None else now - self._charged_at
         downloading = any(each.phase == "fetching" for each in replicas)
-        self._counted = None if downloading else now
+        self._charged_at = None if downloading else now
         if self._time_left <= 0:
-            raise self._too_late(self._late())
-        return min(inf if downloading else now + self._time_left, *(r.due for r in replicas))
+            raise self._timeout_error(self._awaited())
+        return min(inf if downloading else now + self._time_left, *(r.deadline for r in replicas))
 
-    def _too_late(self, late: list[Replica]) -> StartupError:
+    def _timeout_error(self, late: list[Replica]) -> StartupError:
         missing = [each for each in late if each.host is None]
         specs = [each.spec for each in missing or late]
         names = " and ".join(dict.fromkeys(spec.label for spec in specs))
@@ -142,25 +135,25 @@ class Startup:
             text = f"{names} did not start {limit}. Raise it, or see what the stage waits for."
         return StartupError(text, specs[0].stage_id)
 
-    def _failed(self, replica: Replica, failure: m.StartFailed) -> None:
-        spec: StageSpec = replica.spec
+    def _on_start_failed(self, replica: Replica, failure: m.StartFailed) -> None:
+        spec = replica.spec
         if failure.blame == "stage":
-            self._lose(replica, _not_started(replica, failure.message, failure.traceback))
+            self._fail(replica, _not_started(replica, failure.message, failure.traceback))
             return
         text = f"{replica.label if replica.remote else spec.label}: {failure.message}"
         if failure.blame == "missing" and spec.stage_type.extra is not None:
-            # All that the pipeline needs, or the next run would only name the next.
+            # Name every extra that the pipeline needs, so that one install is enough.
             extras = {each.stage_type.extra for each in self.pipeline.stages}
             text += f" Run: pip install 'omni-run[{','.join(sorted(filter(None, extras)))}]'"
-        if failure.blame == "config" or not self._check_only:
-            self._lose(replica, ConfigError(text))
+        if failure.blame == "config" or not self._setup.check_only:
+            self._fail(replica, ConfigError(text))
             return
-        replica.phase, replica.due = "imported", inf
+        replica.enter("imported")
         if text not in self.warnings:
             self.warnings.append(text)
 
-    def _lose(self, replica: Replica, error: OmniError) -> None:
-        """Tell its host why, and end the start, unless its stage has workers enough without it."""
+    def _fail(self, replica: Replica, error: OmniError) -> None:
+        """Dismiss the replica's host, and raise unless the stage has enough workers without it."""
         if replica.host is not None:
             replica.host.dismiss(str(error), failed=True)
         peers = self._replica_set.of(replica.position)

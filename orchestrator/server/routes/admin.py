@@ -118,7 +118,7 @@ async def stop_profile(omni: AsyncOmni, fields: Fields) -> dict[str, Any]:
 
 
 def _adapters(omni: AsyncOmni) -> dict[str, Any]:
-    added = list(omni._engine.adapters.added.values())
+    added = list(omni._engine.controller.lora.added.values())
     keys = ("lora_name", "lora_int_id", "lora_path")
     return {"adapters": [{key: vars(each)[key] for key in keys} for each in added]}
 

@@ -21,7 +21,7 @@ def printer():
 
         def make():
             reading, writing = os.pipe()
-            one = relay.Relay(io.FileIO(reading))
+            one = relay.OutputRelay(io.FileIO(reading))
             stack.callback(start_thread(one.run, "relay").join)
             pipe = stack.enter_context(io.FileIO(writing, "w"))
 
@@ -34,8 +34,8 @@ def printer():
         yield make
 
 
-def watch(monkeypatch, patience_s):
-    monkeypatch.setattr(relay, "_PATIENCE_S", patience_s)
+def watch(monkeypatch, wait_s):
+    monkeypatch.setattr(relay, "_LINE_END_WAIT_S", wait_s)
     monkeypatch.setattr(sys, "stderr", shown := io.StringIO())
     return shown.getvalue
 
@@ -54,9 +54,9 @@ def test_other_output_never_lands_inside_a_line(printer, monkeypatch):
     assert shown() == "someone else\none whole line\nand no end"
 
 
-@pytest.mark.parametrize(("words", "patience_s"), [("Loading... ", 0.05), ("\r10%", 600)])
-def test_a_line_that_is_still_being_written_is_shown(printer, monkeypatch, words, patience_s):
-    shown = watch(monkeypatch, patience_s)
+@pytest.mark.parametrize(("words", "wait_s"), [("Loading... ", 0.05), ("\r10%", 600)])
+def test_a_line_that_is_still_being_written_is_shown(printer, monkeypatch, words, wait_s):
+    shown = watch(monkeypatch, wait_s)
     printer()[0](words)
     until(shown)
     assert shown() == words
