@@ -1,4 +1,4 @@
-"""The output folder's files: writing one whole or not at all, reading one back, and the lock."""
+"""The names of the output folder's files, and how they are written, parsed and locked."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ PARTIAL, _LOCK = ".omni-run.partial", ".omni-run.lock"
 def write_atomically(
     target: Path, blocks: Iterable[bytes], before_rename: Callable[[], None] = lambda: None
 ) -> None:
+    """Write a temporary file and rename it, so that `target` is never half written."""
     partial = target.with_name(PARTIAL)
     try:
         with open(partial, "wb") as file:
@@ -41,7 +42,7 @@ def parse_or_none(text: bytes, shape: type[T]) -> T | None:
     try:
         try:
             return msgspec.json.decode(text, type=shape)
-        except msgspec.DecodeError:  # It refuses a lone surrogate, which a prompt may hold.
+        except msgspec.DecodeError:  # msgspec refuses a lone surrogate, which a prompt may hold.
             return msgspec.convert(json.loads(text), shape)
     except (ValueError, RecursionError, msgspec.ValidationError):
         return None
@@ -51,7 +52,7 @@ def parse_or_none(text: bytes, shape: type[T]) -> T | None:
 def locked(folder: Path) -> Iterator[None]:
     """The lock ends with the process, so the file that a killed run leaves stops nobody."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It warns where it has to lock by process id.
+        warnings.simplefilter("ignore")  # filelock warns if it has to lock by process id.
         from filelock import FileLock, Timeout
 
     lock = FileLock(folder / _LOCK)

@@ -1,7 +1,7 @@
-"""The output folder, which is sound whenever the run is killed.
+"""The output folder, which can be resumed whenever the run is killed.
 
-Lines are appended to `results.jsonl` as prompts end, each after its media, and every other write
-is a rename of a finished file. With no folder named, one is made for the first media.
+Lines are appended to `results.jsonl` as prompts end, each after its media files. Every other write
+is the rename of a finished file. Without `-o`, a folder is made when the first media is saved.
 """
 
 from __future__ import annotations
@@ -36,43 +36,45 @@ from orchestrator.config.fingerprint import listed
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.media.encoding import FORMATS
 
-_CURE = "Name another folder, or replace them with --overwrite."
+_REMEDY = "Name another folder, or replace them with --overwrite."
 
 
 class OutputFolder:
-    """`claim` checks and locks the folder; nothing in it changes before `begin`."""
+    """A run calls the public methods in the order in which they stand here."""
 
     def __init__(self, manifest: Manifest, prompts: PromptSpool, *, keep_results: bool) -> None:
         self.path: Path | None = None
-        self.kept = 0  # Finished prompts of an earlier run.
+        self.kept = 0  # How many results of an earlier run are kept.
         self.manifest = manifest
         self.results_file = ResultsFile(manifest.count)
         self._prompts = prompts
         self._keep_results = keep_results
-        self._figures: tuple[dict[str, Any], ...] = ()  # Of `run.json`, once the run has ended.
         self._lock = ExitStack()
         self._renumbering: Renumbering | None = None
         self._made = False
         self._overwriting = False
 
     def claim(self, path: Path, *, overwrite: bool) -> None:
+        """Lock the folder, and work out which of its results are kept. Nothing changes yet."""
         try:
             self._made = not path.exists()
             path.mkdir(parents=True, exist_ok=True)
             if not os.access(path, os.W_OK):
                 raise ConfigError(f"The folder {path} is read-only. Name another with -o.")
-            self._take(path)
+            self._lock_folder(path)
             stored = (path / MANIFEST).read_bytes() if (path / MANIFEST).exists() else None
             if overwrite:
                 self._overwriting = stored is not None and read_stored(stored) is not None
             elif stored is None:
-                if clash := next(_in_the_way(path), None):
-                    raise ConfigError(f"{path} holds results of its own, such as {clash}. {_CURE}")
+                if clash := next(_clashing_files(path), None):
+                    raise ConfigError(
+                        f"{path} holds results of its own, such as {clash}. {_REMEDY}"
+                    )
             elif difference := self.manifest.resume(stored):
-                raise ConfigError(f"{path} holds {difference}. {_CURE}")
+                raise ConfigError(f"{path} holds {difference}. {_REMEDY}")
             else:
                 self._resume(path)
-                self._check(self.manifest.changed_sources)
+                self._check_changes(self.manifest.changed_sources)
             self.manifest.take_fingerprints()
         except FileExistsError:
             raise ConfigError(f"{path} is a file. Give -o a folder.") from None
@@ -81,18 +83,16 @@ class OutputFolder:
             raise kind(f"The folder {path} cannot be used: {error.strerror}.") from None
 
     def begin(self, *, logging_stats: bool = False) -> None:
-        """Drop what is not kept. The old lines go first, so that none outlives its media."""
+        """Remove what is not kept. Lines go before media, so that no line names a missing file."""
         if (path := self.path) is None:
             return
-        self._catch_up()
-        self._check(self.manifest.add_downloads(accept=self._accepts_changes))
+        self._apply_reports()
+        self._check_changes(self.manifest.add_downloads(accept=self._accepts_changes))
         (path / REPORT).unlink(missing_ok=True)
         if self._renumbering is not None:
             self._renumbering.move([*_media_in(path)])
-        if self.kept:
+        if (path / RESULTS).exists():
             self.results_file.sort_into(path / RESULTS)
-        else:
-            (path / RESULTS).unlink(missing_ok=True)
         for file in filter(self._is_stale, _media_in(path)):
             file.unlink()
         for kind in FORMATS:
@@ -102,16 +102,20 @@ class OutputFolder:
                     (path / kind).rmdir()
         if self._overwriting:
             _clear_stats(path / STATS, in_use=logging_stats)
-        write_atomically(path / MANIFEST, [self.manifest.encode()])
+        self.manifest.write()
         self.results_file.sort_into(path / RESULTS)
 
     def add(self, results: Sequence[PromptResult]) -> None:
-        # Before any result that depends on it.
-        if self.path is not None and results and (self._catch_up() | self.manifest.add_edits()):
-            write_atomically(self.path / MANIFEST, [self.manifest.encode()])
+        # `run.json` must record a dependency before any result that depends on it is saved.
+        if (
+            self.path is not None
+            and results
+            and (self._apply_reports() | self.manifest.add_edits())
+        ):
+            self.manifest.write()
         for name, data in (each for result in results for each in result.files.items()):
             if (path := self.path) is None:
-                self._take(path := _new_folder())
+                self._lock_folder(path := _new_folder())
                 self.begin()
             (path / name).parent.mkdir(exist_ok=True)
             write_atomically(path / name, [data])
@@ -120,40 +124,43 @@ class OutputFolder:
     def finish(self, summary: dict[str, Any], machine: dict[str, Any]) -> None:
         if self.path is not None:
             self.results_file.sort_into(self.path / RESULTS)
-            self._figures = summary, machine
+            self.manifest.figures = machine | {"summary": summary}
             self.manifest.add_edits(at_end=True)
-            write_atomically(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
+            self.manifest.write()
 
     def note_last_writes(self) -> None:
-        """Once the stages have closed: what they have written must not block a resume."""
-        if self.path is not None and self._figures:
-            self.manifest.catch_up(accept=False)
+        """Record the files that the stages wrote as they closed, or these would block a resume."""
+        if self.path is not None and self.manifest.figures["summary"] is not None:
+            self.manifest.apply_reports(accept=False)
             self.manifest.add_unreported_writes()
-            write_atomically(self.path / MANIFEST, [self.manifest.encode(*self._figures)])
+            self.manifest.write()
 
     def close(self) -> None:
         self.results_file.close()
         self._lock.close()
         if self._made and self.path is not None:
-            with suppress(OSError):  # It is empty only if the pipeline never started.
+            with suppress(OSError):  # This fails unless it is empty, as after a failed start.
                 self.path.rmdir()
 
-    def _take(self, path: Path) -> None:
+    def _lock_folder(self, path: Path) -> None:
         self._lock.enter_context(locked(path))
         self.path = self.manifest.output = path
 
     def _resume(self, path: Path) -> None:
-        self._renew_journal()
+        self.results_file.close()
+        self.results_file = ResultsFile(self.manifest.count)  # The stored run may have had more.
         if self.manifest.needs_renumbering:
             self._renumber(path)
         elif (path / RESULTS).exists():
-            self.kept = self.results_file.adopt(path / RESULTS)
+            self.results_file.adopt(path / RESULTS)
         if self.manifest.resumed_from_version1:
             self._upgrade_results(path)
         elif self.manifest.prompts_name_files:
-            self._forget_changed_inputs()
+            for index, prompt in self._finished(self.results_file):
+                if (inputs := digest_inputs(prompt)) and inputs != self.results_file.inputs(index):
+                    self.results_file.forget(index)
+        self.kept = self.results_file.count()
         if not self.kept:
-            self._renew_journal()
             self.manifest.kept_despite.clear()
 
     def _renumber(self, path: Path) -> None:
@@ -163,18 +170,15 @@ class OutputFolder:
                 f"{path} holds results for {listed(found.removed)}, no longer among the prompts. "
                 "Drop those and keep the others with --keep-results, or name another folder."
             )
-        self.results_file.append(results := found.results())
-        self.kept = len(results)
+        self.results_file.append(found.results())
 
-    def _finished(self, results_file: ResultsFile) -> Iterator[tuple[int, Prompt]]:
-        return self._prompts.first(
-            self.manifest.count, skip=lambda index: not results_file.has(index)
-        )
+    def _finished(self, file: ResultsFile) -> Iterator[tuple[int, Prompt]]:
+        return self._prompts.first(self.manifest.count, skip=lambda index: not file.has(index))
 
     def _upgrade_results(self, path: Path) -> None:
         """The new lines wait in a temporary file, until `begin` puts them in place."""
         with closing(self.results_file) as old:
-            self.results_file, self.kept = ResultsFile(self.manifest.count), 0
+            self.results_file = ResultsFile(self.manifest.count)
             for index, prompt in self._finished(old):
                 if name := version1.other_media_file(old.line(index), prompt):
                     if self._keep_results:
@@ -187,25 +191,18 @@ class OutputFolder:
                 line = version1.upgrade_line(old.line(index), prompt)
                 if finished_index(line, path) == index:
                     self.results_file.append([PromptResult(index, line)])
-                    self.kept += 1
-
-    def _forget_changed_inputs(self) -> None:
-        for index, prompt in self._finished(self.results_file):
-            if (inputs := digest_inputs(prompt)) and inputs != self.results_file.inputs(index):
-                self.results_file.forget(index)
-                self.kept -= 1
 
     @property
     def _accepts_changes(self) -> bool:
-        """With no result to keep, none can be stale."""
+        """Whether code and files may have changed: with --keep-results, or with nothing kept."""
         return self._keep_results or not self.kept
 
-    def _catch_up(self) -> bool:
-        has_news, changed = self.manifest.catch_up(accept=self._accepts_changes)
-        self._check(changed)
-        return has_news
+    def _apply_reports(self) -> bool:
+        has_changed, changed = self.manifest.apply_reports(accept=self._accepts_changes)
+        self._check_changes(changed)
+        return has_changed
 
-    def _check(self, changed: list[str]) -> None:
+    def _check_changes(self, changed: list[str]) -> None:
         if changed and not self._accepts_changes:
             raise ConfigError(
                 f"{self.path} holds results from before a change to {listed(changed)}. Run all "
@@ -216,12 +213,8 @@ class OutputFolder:
             notice = "Keeping the results from before the change to %s."
             logging.getLogger("omni_run").warning(notice, listed(changed))
 
-    def _renew_journal(self) -> None:
-        self.results_file.close()
-        self.results_file = ResultsFile(self.manifest.count)
-
     def _is_stale(self, file: Path) -> bool:
-        """Media that no kept line names. In a folder that was not ours, there is none."""
+        """Whether to remove a media file: omni-run wrote it, and no kept line names it."""
         index = int(file.stem.partition("-")[0])
         if self._overwriting or not self.manifest.resumed:
             return self._overwriting
@@ -229,7 +222,7 @@ class OutputFolder:
 
 
 def _media_in(folder: Path) -> Iterator[Path]:
-    """The files that are named as ours are."""
+    """The files whose names are like those of saved outputs."""
     for kind in FORMATS:
         if (folder / kind).is_dir():
             with os.scandir(folder / kind) as entries:
@@ -239,7 +232,7 @@ def _media_in(folder: Path) -> Iterator[Path]:
 
 
 def _clear_stats(folder: Path, *, in_use: bool) -> None:
-    """A pipeline that logs has opened its files by now, to append to them."""
+    """Files `in_use` are emptied and not removed, since the pipeline has already opened them."""
     for file in folder.glob("stage-[0-9]*.jsonl"):
         if in_use:
             os.truncate(file, 0)
@@ -249,7 +242,7 @@ def _clear_stats(folder: Path, *, in_use: bool) -> None:
         folder.rmdir()
 
 
-def _in_the_way(folder: Path) -> Iterator[Path]:
+def _clashing_files(folder: Path) -> Iterator[Path]:
     yield from (folder / name for name in (RESULTS, REPORT) if (folder / name).exists())
     yield from _media_in(folder)
 

@@ -1,4 +1,8 @@
-"""`run.json`: what was run, and whether a folder's results belong to this call."""
+"""`run.json`: records what was run, and tells whether a folder's results belong to this run.
+
+Its `identity` is what a resume compares: a digest of the prompts, and a fingerprint of each stage.
+The fingerprints grow during a run, as workers report the modules and files that they use.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,14 @@ from typing import Any
 import msgspec
 
 from orchestrator.batch.output import version1
-from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS, STATS, parse_or_none
+from orchestrator.batch.output.files import (
+    MANIFEST,
+    REPORT,
+    RESULTS,
+    STATS,
+    parse_or_none,
+    write_atomically,
+)
 from orchestrator.batch.output.inputs import lone_media_file, without_folders
 from orchestrator.batch.output.results import MEDIA_PATH
 from orchestrator.batch.prompts import PromptSpool
@@ -27,7 +38,7 @@ FORMAT_VERSION = 2
 _SEARCH_SHARE = 0.02  # The most of a run's time that goes into looking for edited inputs.
 
 
-class _Identity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class _RunIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompts: str
     prompt_count: int
     media_files: bool = False  # Each prompt is a `lone_media_file`.
@@ -38,9 +49,9 @@ class _Identity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pipeline: str = ""  # Format version 1 has this digest in place of the four above.
 
 
-class _Stored(msgspec.Struct, frozen=True):
+class _StoredManifest(msgspec.Struct, frozen=True):
     format_version: int
-    identity: _Identity
+    identity: _RunIdentity
     pipeline: Any = None
     settings: Any = None
     kept_despite: list[str] = []
@@ -56,6 +67,7 @@ class Manifest:
     ) -> None:
         self.count = count  # The folder is for this many of the prompts, from the first on.
         self.output: Path | None = None
+        self.figures: dict[str, Any] = {"summary": None}  # What the run measured, once it ends.
         self.changed_sources: list[str] = []  # Code, files and variables, since the stored run.
         self.kept_despite: list[str] = []  # Those that have changed under results that were kept.
         self.prompts_name_files = False
@@ -63,17 +75,17 @@ class Manifest:
         self._media_files = all(lone_media_file(each) for _, each in prompts.first(prompts.count))
         self._pipeline = pipeline
         self._modalities = sorted(modalities or ())
-        self._settings = pipeline.keywords | (
-            {"modalities": self._modalities} if modalities else {}
-        )
-        self._earlier: _Stored | None = None
+        self._settings = dict(pipeline.keywords)
+        if modalities:
+            self._settings["modalities"] = self._modalities
+        self._earlier: _StoredManifest | None = None
         self._salt = os.urandom(16).hex()
         self._reports = deque[tuple[int, dict[str, str], list[str]]]()
         self._next_search = 0.0
         self._has_unchecked_results = False
         self._prompts = prompts
         self._digests: dict[int, str] = {}
-        self._digest(count)  # Not later: the prompts are being read by then.
+        self._digest(count)  # Cached here, because the run will be using the spool later.
 
     @property
     def resumed(self) -> bool:
@@ -84,7 +96,7 @@ class Manifest:
         return self._earlier is not None and self._earlier.format_version == 1
 
     def resume(self, stored: bytes) -> str | None:
-        """Go on from a folder's `run.json`, or say why its results are another run's.
+        """Continue from a folder's `run.json`; or return why its results are another run's.
 
         PromptSpool added at the end are no difference, and nor is a lower `--limit`, or any change
         to a list of media files. Whether results can be kept in spite of `changed_sources` is the
@@ -117,15 +129,15 @@ class Manifest:
         return None
 
     def take_fingerprints(self) -> None:
-        """Before the stages start, and so before they write anything."""
+        """Call this before the stages start, so that it sees their files unchanged."""
         _ = self._stages
 
     def on_files(self, stage_id: int, modules: dict[str, str], written: list[str]) -> None:
-        """Any thread may hand in a worker's report, for the next `catch_up`."""
+        """Queue a worker's report of its modules and writes. Any thread may call this."""
         self._reports.append((stage_id, modules, written))
 
-    def catch_up(self, *, accept: bool) -> tuple[bool, list[str]]:
-        """Returns whether workers' reports have added to the fingerprints, and what has changed."""
+    def apply_reports(self, *, accept: bool) -> tuple[bool, list[str]]:
+        """Returns whether the fingerprints grew, and the modules that have changed."""
         if not self._reports:
             return False, []
         before, changed = self._encoded_stages(), []
@@ -137,7 +149,7 @@ class Manifest:
         return self._encoded_stages() != before, changed
 
     def add_edits(self, *, at_end: bool = False) -> bool:
-        """Before results are saved, and after the last. Returns whether any input is marked."""
+        """Look for stage inputs that were edited during the run. Returns whether one was."""
         started = time.monotonic()
         if at_end and not self._has_unchecked_results:
             return False
@@ -149,28 +161,27 @@ class Manifest:
         return any(edited)
 
     def add_downloads(self, *, accept: bool) -> list[str]:
-        """Once the stages have loaded. Returns what has changed."""
+        """Record the loaded models' hub commits. Returns those that have changed."""
         return [name for each in self._stages.values() for name in each.add_download(accept=accept)]
 
     def add_unreported_writes(self) -> None:
-        """Once the stages have closed."""
+        """Record what C code and child processes wrote. Call it once the stages have closed."""
         for each in self._stages.values():
             each.add_unreported_writes()
 
     def earlier_figures(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What the last call that ran anything measured, for a call that has nothing to run."""
+        """The stored summary and machine details, for a resume that has nothing left to run."""
         earlier = self._earlier
         assert earlier is not None
         machine = {key: getattr(earlier, key) for key in ("placement", "versions", "memory")}
         summary = earlier.summary or {"elapsed_s": 0.0, "stages": []}
         return summary, {key: value for key, value in machine.items() if value is not None}
 
-    def encode(
-        self, summary: dict[str, Any] | None = None, machine: dict[str, Any] | None = None
-    ) -> bytes:
+    def write(self) -> None:
+        assert self.output is not None
         stages = {stage_id: each.fingerprint for stage_id, each in self._stages.items()}
         has_code_outside = any(os.path.isabs(name) for s in stages.values() for name in s.code)
-        identity = _Identity(
+        identity = _RunIdentity(
             prompts=self._digest(self.count),
             prompt_count=self.count,
             media_files=self._media_files,
@@ -186,13 +197,13 @@ class Manifest:
             **redact_settings(head),
             "identity": msgspec.to_builtins(identity, order="deterministic"),
             "kept_despite": sorted(set(self.kept_despite)),
-            **redact_settings((machine or {}) | {"summary": summary}),
+            **redact_settings(self.figures),
         }
-        return json.dumps(whole, indent=2).encode() + b"\n"
+        write_atomically(self.output / MANIFEST, [json.dumps(whole, indent=2).encode(), b"\n"])
 
     @cached_property
     def _stages(self) -> dict[int, Dependencies]:
-        """Not taken for a run that never needs a folder, since a model may take long to read."""
+        """Computed only for a run that has a folder, since digesting a model takes long."""
         identity = self._earlier.identity if self._earlier else None
         return {
             stage.stage_id: Dependencies(
@@ -207,7 +218,7 @@ class Manifest:
         }
 
     def _has_same_prompts(self, digest: str, count: int) -> bool:
-        """Those that may only be read differently are added to `changed_sources`."""
+        """Prompts that 0.2.0 may have read differently pass, but count as a changed source."""
         if not self.resumed_from_version1:
             return digest == self._digest(count)
         if version1.has_same_prompts(digest, self._prompts, count):
@@ -217,14 +228,14 @@ class Manifest:
         return in_doubt
 
     def _is_output(self, path: str) -> bool:
-        """Only our own files: the output folder may also be the project's, or a checkpoint's."""
+        """Whether omni-run writes this file. The output folder may also hold a stage's inputs."""
         if self.output is None or not is_inside(path, folder := os.path.abspath(self.output)):
             return False
         name = project_name(path, folder)
         is_media = bool(MEDIA_PATH.fullmatch(name))
         return is_media or name in (RESULTS, MANIFEST, REPORT) or is_inside(name, STATS)
 
-    def _changes(self, earlier: _Stored) -> tuple[list[str], list[str]]:
+    def _changes(self, earlier: _StoredManifest) -> tuple[list[str], list[str]]:
         """The settings that differ; and the code, files and variables that do."""
         identity = earlier.identity
         if earlier.format_version == 1:
@@ -251,6 +262,6 @@ class Manifest:
         return portable
 
 
-def read_stored(stored: bytes) -> _Stored | None:
-    found = parse_or_none(stored, _Stored)
+def read_stored(stored: bytes) -> _StoredManifest | None:
+    found = parse_or_none(stored, _StoredManifest)
     return found if found and found.format_version in (1, FORMAT_VERSION) else None

@@ -1,4 +1,4 @@
-"""Keeps the results of media files, as in a folder of recordings, whose places have changed.
+"""Keeps the results for a folder of media files when added or removed files shift the indices.
 
 A result belongs to the file with its name and its content, whatever index it had.
 """
@@ -6,9 +6,7 @@ A result belongs to the file with its name and its content, whatever index it ha
 from __future__ import annotations
 
 import json
-import os
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +28,9 @@ class Renumbering:
         for index, prompt in prompts.first(prompts.count):
             places[lone_media_file(prompt), digest_inputs(prompt)].append(index)
         names = {name for name, _ in places}
-        for row in self._finished_rows():
+        lines = (folder / RESULTS).read_bytes() if (folder / RESULTS).exists() else b""
+        finished = (line for line in lines.splitlines(True) if finished_index(line, folder) >= 0)
+        for row in map(json.loads, finished):
             name = lone_media_file(Prompt(row["prompt"]))
             if indices := places.get((name, row.get("inputs"))):
                 self._rows[indices.pop(0)] = row
@@ -42,7 +42,7 @@ class Renumbering:
         return [PromptResult(n, encode_line(_renumbered(row, n))) for n, row in self._rows.items()]
 
     def move(self, media: list[Path]) -> None:
-        """Rewrite the lines, and leave only their files of all the folder's `media`.
+        """Rewrite the lines and rename their files. The rest of the folder's `media` is removed.
 
         The results first go to unused indices. So wherever a kill comes, each line on disk names
         its own files, and the next resume pairs them again.
@@ -51,20 +51,14 @@ class Renumbering:
         for offset in (unused, 0):
             moved = {n: _renumbered(row, n + offset) for n, row in self._rows.items()}
             for index, row in self._rows.items():
-                for old, new in zip(
-                    row.get("files", ()), moved[index].get("files", ()), strict=True
-                ):
+                names = row.get("files", ()), moved[index].get("files", ())
+                for old, new in zip(*names, strict=True):
                     write_atomically(self._folder / new, [(self._folder / old).read_bytes()])
             write_atomically(self._folder / RESULTS, map(encode_line, moved.values()))
             for file in media:
                 file.unlink()
             media = [self._folder / name for row in moved.values() for name in row.get("files", ())]
             self._rows = moved
-
-    def _finished_rows(self) -> Iterator[dict[str, Any]]:
-        if os.path.exists(path := self._folder / RESULTS):
-            with open(path, "rb") as lines:
-                yield from (json.loads(e) for e in lines if finished_index(e, self._folder) >= 0)
 
 
 def _renumbered(row: dict[str, Any], index: int) -> dict[str, Any]:

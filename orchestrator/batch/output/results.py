@@ -1,4 +1,4 @@
-"""A request's outputs as a line of `results.jsonl` and the files that the line names."""
+"""Encodes a prompt's outputs as a line of `results.jsonl`, and the media files that it names."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,47 +30,49 @@ _dump_fast = msgspec.json.Encoder().encode
 
 
 class PromptResult(msgspec.Struct):
+    """One prompt's result, encoded but not yet written."""
+
     index: int
     line: bytes = b""
-    entries: list[dict[str, Any]] = []
-    files: dict[str, bytes] = {}
+    entries: list[dict[str, Any]] = []  # The line's `outputs`.
+    files: dict[str, bytes] = {}  # By their paths inside the output folder.
     error: dict[str, Any] | None = None
     traceback: str = ""  # Of the stage's own code.
 
 
-class _Outputs(msgspec.Struct):
+class _LineOutputs(msgspec.Struct):
     outputs: list[dict[str, Any]]
 
 
 def read_entries(line: bytes) -> list[dict[str, Any]]:
-    return (parse_or_none(line, _Outputs) or _Outputs([])).outputs
+    return (parse_or_none(line, _LineOutputs) or _LineOutputs([])).outputs
 
 
 def build_result(
     index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput], inputs: str | None = None
 ) -> PromptResult:
     """`inputs` is the digest of the files that the prompt names."""
-    result, saver = PromptResult(index), _Saver(index)
+    result, encoder = PromptResult(index), _OutputEncoder(index)
     for out in outputs:
         if out.error is not None:
             result.error = _error(out.error.code, out.error.message, out.error.stage_id)
             result.traceback = out.error.traceback if out.error.code == "stage_error" else ""
             continue
         try:
-            result.entries += saver.entries(out.stage_id, out.final_output_type, out.value)
-            result.files |= saver.files
+            result.entries += encoder.entries(out.stage_id, out.final_output_type, out.value)
+            result.files |= encoder.files
         except Exception as error:  # Each format's library has errors of its own.
             reason = f"The output of stage {out.stage_id} cannot be saved: {error}"
             result.error = _error("stage_error", reason, out.stage_id)
-        saver.files.clear()
+        encoder.files.clear()
     line = {
         "index": index,
         "id": str(index) if prompt.id is None else prompt.id,
-        "prompt": saver.plain(prompt.shown),
+        "prompt": encoder.to_json(prompt.shown),
         "status": "ok" if result.error is None else "error",
         "error": result.error,
         "outputs": result.entries,
-        "extra": saver.plain(prompt.extra) if prompt.extra else {},
+        "extra": encoder.to_json(prompt.extra) if prompt.extra else {},
         "metrics": metrics_of(outputs),
     }
     if result.files:
@@ -93,6 +95,22 @@ def encode_line(line: dict[str, Any]) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"  # The surrogate becomes its JSON escape.
 
 
+def strings_in(value: Any) -> Iterator[str]:
+    """Every string among the values of nested dicts and lists, in order."""
+    unseen = [value]
+    while unseen:
+        if isinstance(value := unseen.pop(), str):
+            yield value
+        elif isinstance(value, dict | list):
+            unseen.extend(reversed(value.values() if isinstance(value, dict) else value))
+
+
+def saved_files_in(value: Any, index: int) -> list[str]:
+    """The paths that replace the media of the prompt `index` inside one of its outputs."""
+    stem = f"/{index:06d}"
+    return [text for text in strings_in(value) if stem in text and MEDIA_PATH.fullmatch(text)]
+
+
 def _error(code: str, message: str, stage_id: int | None) -> dict[str, Any]:
     return {"code": code, "message": redact(message), "stage_id": stage_id}
 
@@ -104,8 +122,8 @@ def _file_kind(value: Any) -> str | None:
     return None if kind in ("text", "data") else kind
 
 
-class _Saver:
-    """Names one prompt's files from its index alone, so that no user's text reaches a path."""
+class _OutputEncoder:
+    """Encodes one prompt's outputs. Files are named by its index, and never by a user's text."""
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -117,13 +135,13 @@ class _Saver:
             return [{"stage_id": stage_id, "type": kind or "text", "value": redact_result(value)}]
         head = {"stage_id": stage_id, "type": kind or type_of(value)}
         if _file_kind(value):
-            return [head | {"path": self.plain(value)}]
+            return [head | {"path": self.to_json(value)}]
         listed = head["type"] != "data" and isinstance(value, list | tuple)
         if listed and value and all(map(_file_kind, value)):
-            return [head | {"item": n, "path": self.plain(item)} for n, item in enumerate(value)]
-        return [head | {"value": self.plain(value)}]
+            return [head | {"item": n, "path": self.to_json(item)} for n, item in enumerate(value)]
+        return [head | {"value": self.to_json(value)}]
 
-    def plain(self, value: Any) -> Any:
+    def to_json(self, value: Any) -> Any:
         """The value as JSON can hold it, with a path in the place of each piece of media."""
         if isinstance(value, str):
             return redact_result(value)
@@ -135,22 +153,24 @@ class _Saver:
         if isinstance(value, float):
             return value if math.isfinite(value) else None
         if isinstance(value, dict):
-            return self._plain_dict(value)
+            return self._dict_to_json(value)
         if kind := _file_kind(value):
             return self._save(kind, value)
         if (record := records.describe(type(value))) is not None:
             state = record.flatten(value)
-            return {name: self.plain(state[name]) for name in record.fields if name in state}
+            return {name: self.to_json(state[name]) for name in record.fields if name in state}
         if isinstance(value, list | tuple):
-            return [self.plain(item) for item in value]
+            return [self.to_json(item) for item in value]
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biuf":
-            return self.plain(float(value) if value.dtype.kind == "f" else value.item())
+            return self.to_json(float(value) if value.dtype.kind == "f" else value.item())
         return redact_result(str(value))  # Dates, complex numbers and dtypes.
 
-    def _plain_dict(self, value: dict[Any, Any]) -> dict[str, Any]:
+    def _dict_to_json(self, value: dict[Any, Any]) -> dict[str, Any]:
         found = {
-            redact_result(key) if isinstance(key, str) else _dump(self.plain(key)): self.plain(item)
+            redact_result(key) if isinstance(key, str) else _dump(self.to_json(key)): self.to_json(
+                item
+            )
             for key, item in value.items()
         }
         if len(found) < len(value):

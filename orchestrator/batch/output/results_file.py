@@ -1,7 +1,7 @@
-"""`results.jsonl` while it is being written: lines in the order in which they ended.
+"""`results.jsonl` during a run. Lines are appended as prompts end, and sorted at the end.
 
-Only each line's place stays in memory. A line counts once it is whole, so whatever a kill or a
-full disk leaves at the end is dropped when the file is next put in order.
+Only each line's offset and size stay in memory. A line counts once it is whole, so whatever a kill
+or a full disk leaves at the end of the file is dropped when the file is next sorted.
 """
 
 from __future__ import annotations
@@ -22,21 +22,23 @@ from orchestrator.batch.output.results import PromptResult
 _SYNC_INTERVAL_S = 1.0  # What a power cut can cost. A killed process loses nothing.
 
 
-class _Entry(msgspec.Struct, gc=False):
-    pass
+class _AnyObject(msgspec.Struct, gc=False):
+    """Matches any JSON object, without decoding its values."""
 
 
-class _Line(msgspec.Struct, gc=False):
+class _StoredLine(msgspec.Struct, gc=False):
+    """What a resume needs of a line."""
+
     index: int
     status: str
-    outputs: list[_Entry]
+    outputs: list[_AnyObject]
     files: list[str] = []
     file_sizes: list[int] = []
     inputs: str | None = None
 
 
 class ResultsFile:
-    """It starts as a temporary file, for a run that may never need a folder."""
+    """The lines by prompt index. They are in a temporary file until `adopt` or `sort_into`."""
 
     def __init__(self, count: int) -> None:
         self._offsets = array("q", [-1]) * count
@@ -48,6 +50,9 @@ class ResultsFile:
         self._in_order = True  # Up to `_end`, the file is its lines in order and nothing else.
         self._synced_at = monotonic()
 
+    def count(self) -> int:
+        return len(self._offsets) - self._offsets.count(-1)
+
     def has(self, index: int) -> bool:
         return self._offsets[index] >= 0
 
@@ -55,30 +60,28 @@ class ResultsFile:
         self._file.seek(self._offsets[index])
         return self._file.read(self._sizes[index])
 
-    def adopt(self, path: Path) -> int:
-        """Take over an earlier run's file, changing nothing. Returns how many results count."""
+    def adopt(self, path: Path) -> None:
+        """Take over the finished results of an earlier run, without changing its file."""
         self._open(path)
-        kept = offset = 0
         with open(path, "rb") as lines:
+            offset = 0
             for line in lines:
                 index = finished_index(line, path.parent)
                 if 0 <= index < len(self._offsets) and not self.has(index):
-                    self._note(index, offset, len(line))
-                    kept += 1
+                    self._record_place(index, offset, len(line))
                 offset += len(line)
-        return kept
 
     def inputs(self, index: int) -> str | None:
         """The digest of the files that this result's prompt named."""
-        row = parse_or_none(self.line(index), _Line)
+        row = parse_or_none(self.line(index), _StoredLine)
         return row.inputs if row else None
 
     def forget(self, index: int) -> None:
-        """The line goes when the file is next put in order."""
+        """Drop a result. Its line stays on disk until the file is next sorted."""
         self._offsets[index], self._in_order = -1, False
 
     def append(self, results: Sequence[PromptResult]) -> None:
-        """In one write, since each lets the engine's thread take over the interpreter."""
+        """Uses one write for all, since each system call hands the GIL to the engine's thread."""
         data, written = b"".join(result.line for result in results), 0
         self._file.seek(self._end)
         try:
@@ -87,12 +90,12 @@ class ResultsFile:
         finally:
             for result in results:
                 if (written := written - len(result.line)) >= 0:
-                    self._note(result.index, self._end, len(result.line))
+                    self._record_place(result.index, self._end, len(result.line))
         if self._path is not None and monotonic() - self._synced_at > _SYNC_INTERVAL_S:
             self._sync()
 
     def sort_into(self, path: Path) -> None:
-        """Make `path` hold the lines by index. That needs no room if they ended in order."""
+        """Make `path` hold the lines in index order. If they already are, nothing is copied."""
         if self._path is not None:
             self._file.truncate(self._end)
             if self._in_order:
@@ -106,7 +109,7 @@ class ResultsFile:
                 self._open(path)
         self._end, self._last, self._in_order = 0, -1, True
         for index in self._indices():
-            self._note(index, self._end, self._sizes[index])
+            self._record_place(index, self._end, self._sizes[index])
 
     def close(self) -> None:
         self._file.close()
@@ -114,7 +117,7 @@ class ResultsFile:
     def _indices(self) -> Iterator[int]:
         return (index for index, offset in enumerate(self._offsets) if offset >= 0)
 
-    def _note(self, index: int, offset: int, size: int) -> None:
+    def _record_place(self, index: int, offset: int, size: int) -> None:
         if index < self._last or offset != self._end:
             self._in_order = False
         self._offsets[index], self._sizes[index] = offset, size
@@ -132,7 +135,7 @@ class ResultsFile:
 
 def finished_index(line: bytes, folder: Path) -> int:
     """The index of a whole, successful result whose files are all whole; otherwise -1."""
-    row = parse_or_none(line, _Line)
+    row = parse_or_none(line, _StoredLine)
     if row is None or row.status != "ok" or not line.endswith(b"\n"):
         return -1
     # Format version 1 has no sizes. Of its files, only saved `bytes` can rightly be empty.

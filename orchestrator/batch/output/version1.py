@@ -1,7 +1,7 @@
 """Reads an output folder of format version 1, which release 0.2.0 wrote.
 
 Its `run.json` has the pipeline file as it was written, and one digest of the resolved settings.
-It says nothing of code or files. The first resume rewrites the folder in the present format.
+It says nothing of code or files. The first resume rewrites the folder in format 2.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.batch.output.inputs import digest_inputs, lone_media_file
-from orchestrator.batch.output.results import MEDIA_PATH, encode_line
+from orchestrator.batch.output.results import encode_line, saved_files_in
 from orchestrator.batch.prompts import Prompt, PromptSpool
 from orchestrator.batch.prompts.datasets import instruction_input
 from orchestrator.batch.prompts.rows import canonical
@@ -69,7 +69,7 @@ def has_same_prompts(digest: str, prompts: PromptSpool, count: int) -> bool:
 
 
 def may_read_differently(prompts: PromptSpool, count: int) -> bool:
-    """Whether any prompt is a chat or has media. Then an edit can't be told from a new reading."""
+    """Whether any prompt is a chat or has media, which 0.2.0 may have read differently."""
     return any(
         prompt.follow_ups or not {"messages", "multi_modal_data"}.isdisjoint(prompt.value)
         for _, prompt in prompts.first(count)
@@ -90,31 +90,23 @@ def _input_of(extra: dict[str, Any]) -> str:
 
 
 def other_media_file(line: bytes, prompt: Prompt) -> str | None:
-    """The media file that this result is for, unless that is the prompt's."""
+    """The name of the media file that this result is for, if the prompt is now another file."""
     name = lone_media_file(Prompt(json.loads(line)["prompt"]))
     return None if name == lone_media_file(Prompt(prompt.shown)) else name
 
 
 def upgrade_line(line: bytes, prompt: Prompt) -> bytes:
-    """A result with its saved files listed, its prompt's files as they are now, and no secret.
+    """The line in format 2: with `files` and `inputs`, and with secrets hidden.
 
-    Empty for a result that answers its instruction without the input.
+    Empty if the prompt must run again, because 0.2.0 left out its Alpaca `input`.
     """
     row = json.loads(redact_result(line.decode()))
     has_input = isinstance(prompt.shown, str) and _input_of(prompt.extra)
     if has_input and row["prompt"] != redact_result(prompt.shown):
         return b""
-    files = [*dict.fromkeys(_saved_files(row["outputs"], f"/{row['index']:06d}"))]
+    files = [*dict.fromkeys(saved_files_in(row["outputs"], row["index"]))]
     added = {"files": files, "inputs": digest_inputs(prompt)}
     return encode_line(row | {key: value for key, value in added.items() if value})
-
-
-def _saved_files(value: Any, stem: str) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _saved_files(item, stem)
-    elif isinstance(value, str) and stem in value and MEDIA_PATH.fullmatch(value):
-        yield value
 
 
 def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
@@ -126,34 +118,37 @@ def _differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
         for key in old | new:
             if key == "env" if path.endswith("runtime.") else key not in PLACEMENT_ARGUMENTS:
                 yield from _differences(old.get(key), new.get(key), f"{path}{key}.")
-    elif old != new and not _fits_hidden(old, new):
+    elif old != new and not _matches_redacted(old, new):
         yield path.rstrip(".")
 
 
-def _fits_hidden(old: Any, new: Any) -> bool:
+def _matches_redacted(old: Any, new: Any) -> bool:
     if not (isinstance(old, str) and isinstance(new, str)):
         return False
     return bool(re.fullmatch(".+".join(map(re.escape, old.split(HIDDEN))), new, re.DOTALL))
 
 
 def _digest(pipeline: Pipeline, settings: dict[str, Any], without: str | None = None) -> str:
-    meaning = [[_meaning(stage, without) for stage in pipeline.stages], _unplaced(settings)]
-    return hashlib.sha256(json.dumps(_as_stored(meaning), sort_keys=True).encode()).hexdigest()
+    fields = [
+        [_digested_fields(stage, without) for stage in pipeline.stages],
+        _without_placement(settings),
+    ]
+    return hashlib.sha256(json.dumps(_as_stored(fields), sort_keys=True).encode()).hexdigest()
 
 
-def _meaning(stage: StageSpec, without: str | None) -> dict[str, Any]:
+def _digested_fields(stage: StageSpec, without: str | None) -> dict[str, Any]:
     names = [*_ALWAYS, *(name for name in _DEFAULTS if getattr(stage, name) != _DEFAULTS[name])]
     values = {name: getattr(stage, name) for name in names}
     return {
         **{name: each.text if isinstance(each, CodeRef) else each for name, each in values.items()},
-        "engine_args": _unplaced(stage.engine_args),
+        "engine_args": _without_placement(stage.engine_args),
         "default_sampling_params": {
             name: value for name, value in stage.default_sampling_params.items() if name != without
         },
     }
 
 
-def _unplaced(arguments: dict[str, Any]) -> dict[str, Any]:
+def _without_placement(arguments: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in arguments.items() if key not in PLACEMENT_ARGUMENTS}
 
 

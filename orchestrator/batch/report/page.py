@@ -61,12 +61,11 @@ def _page(run: StoredRun, scan: ResultScan, lines: Iterable[bytes]) -> Iterator[
 
 def _about(run: StoredRun) -> dict[str, object]:
     summary = run.summary or StoredSummary()
-    for stage in summary.stages:
-        stage.name = label(stage.name)
     document = {"pipeline": run.pipeline, "settings": run.settings}
     return msgspec.structs.asdict(summary) | {
         "name": label(run.name),
-        "bottleneck": summary.bottleneck and escape_controls(summary.bottleneck.text),
+        "stages": [each | {"name": label(each.get("name", ""))} for each in summary.stages],
+        "bottleneck": escape_controls((summary.bottleneck or {}).get("text", "")),
         "kept_despite": listed(run.kept_despite),
         "ended": run.summary is not None,
         "document": escape_controls(json.dumps(document, ensure_ascii=False, indent=2)),
@@ -74,6 +73,7 @@ def _about(run: StoredRun) -> dict[str, object]:
 
 
 def _blocks(rows: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Groups the rows, so that neither this process nor the browser holds one huge string."""
     block, size = [], 0
     for row in rows:
         block.append(row)
@@ -84,7 +84,7 @@ def _blocks(rows: Iterable[bytes]) -> Iterator[list[bytes]]:
 
 
 def _asset(name: str) -> bytes:
-    # A browser hashes a script after it has made the line ends plain.
+    # A browser hashes a script after it has normalized its line ends.
     return files(__package__).joinpath(name).read_bytes().replace(b"\r\n", b"\n")
 
 

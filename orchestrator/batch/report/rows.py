@@ -1,4 +1,4 @@
-"""A result as the page shows it: nothing but texts, numbers and the names of our own files."""
+"""Turns a result into a row of the page: only texts, numbers and the names of saved files."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ from typing import Any
 import msgspec
 
 from orchestrator.batch.control_characters import escape_controls
-from orchestrator.batch.output.results import MEDIA_PATH
+from orchestrator.batch.output.results import MEDIA_PATH, saved_files_in
 from orchestrator.batch.report.schema import OutputEntry, ResultLine
 
-_MOST_OUTPUTS = 64
-_MOST_EXTRAS = 32
+_MAX_OUTPUTS = 64
+_MAX_EXTRAS = 32
 _LABEL_CHARS = 200
 
 
 class RowPart(msgspec.Struct, omit_defaults=True):
+    """A block of text, or a saved file."""
+
     text: str = ""
     cut: int = 0  # Characters left out of `text`.
     code: bool = False  # The text is JSON.
@@ -42,16 +44,14 @@ class ReportRow(msgspec.Struct, omit_defaults=True):
 def make_row(line: ResultLine, characters: int) -> ReportRow:
     """The row for a line, with its texts cut to about that many characters in all."""
     outputs = [part for entry in line.outputs for part in _output(entry, line.index)]
-    extra = [_part(value, key) for key, value in islice(line.extra.items(), _MOST_EXTRAS)]
-    row = ReportRow(
-        line.index, label(line.id), _prompt(line.prompt), outputs[:_MOST_OUTPUTS], extra
-    )
+    extra = [_part(value, key) for key, value in islice(line.extra.items(), _MAX_EXTRAS)]
+    row = ReportRow(line.index, label(line.id), _prompt(line.prompt), outputs[:_MAX_OUTPUTS], extra)
     row.more = len(outputs) - len(row.outputs) + len(line.extra) - len(extra)
     parts = [*row.prompt, *row.outputs, *extra]
     if (error := line.error) is not None:
         row.error = RowPart(error.message, label=label(error.code), stage=error.stage_id)
         parts.append(row.error)
-    _share(characters, parts)
+    _truncate(characters, parts)
     row.ms = line.metrics.latency_ms
     row.times = [
         (each.stage_id, each.wait_ms or 0, each.compute_ms or 0, each.transfer_ms or 0)
@@ -77,7 +77,7 @@ def _part(value: Any, name: str = "", stage: int | None = None) -> RowPart:
 
 def _prompt(prompt: Any) -> list[RowPart]:
     match prompt:
-        case {"messages": [*messages], **rest} if not rest and 0 < len(messages) <= _MOST_OUTPUTS:
+        case {"messages": [*messages], **rest} if not rest and 0 < len(messages) <= _MAX_OUTPUTS:
             return [_message(message) for message in messages]
     return [_part(prompt)]
 
@@ -96,23 +96,12 @@ def _output(entry: OutputEntry, index: int) -> Iterator[RowPart]:
         return
     yield _part(entry.value, stage=entry.stage_id)
     if not isinstance(entry.value, str):
-        for path in _files_in(entry.value, f"/{index:06d}"):
+        for path in saved_files_in(entry.value, index):
             yield RowPart(file=path, stage=entry.stage_id)
 
 
-def _files_in(value: Any, stem: str) -> Iterator[str]:
-    """The paths that stand in for this prompt's media inside a value."""
-    unseen = [value]
-    while unseen:
-        value = unseen.pop()
-        if isinstance(value, dict | list):
-            unseen.extend(reversed(value.values() if isinstance(value, dict) else value))
-        elif isinstance(value, str) and stem in value and MEDIA_PATH.fullmatch(value):
-            yield value
-
-
-def _share(characters: int, parts: list[RowPart]) -> None:
-    """Short texts stay whole, and the long ones share what is left."""
+def _truncate(characters: int, parts: list[RowPart]) -> None:
+    """Cut to `characters` in all. Short texts stay whole, and the long ones share the rest."""
     whole = "".join([part.text for part in parts])
     if len(whole) <= characters and whole.isprintable():
         return

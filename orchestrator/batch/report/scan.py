@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
+from statistics import fmean, median
 from typing import Any
 
 import msgspec
@@ -17,24 +18,19 @@ from orchestrator.batch.report.rows import label, make_row
 from orchestrator.batch.report.schema import ResultError, ResultLine, ResultMetrics, ResultStatus
 
 _BUCKETS = 32
-_MOST_KINDS = 200  # Of failure, and of stage. Only a file that we did not write has more.
+_MAX_KINDS = 200  # Of failure, and of stage. Only a file that we did not write has more.
 _Kind = tuple[str, int | None]  # An error's code and stage.
 
 
 @dataclass(frozen=True)
 class ReportLimits:
-    rows: int = 50_000
-    """So many of the first results are listed. After them, only failures are."""
-    failures: int = 20_000
-    """The most of one kind to list after those, so that a flood does not hide a rare kind."""
-    rare: int = 20
-    """So many of each kind are listed however large the page has grown."""
-    text_bytes: int = 48 * 2**20
-    """Where the first rows take more than this, each gets an equal share for its texts."""
+    rows: int = 50_000  # The first results are all listed. After them, only failures are.
+    failures: int = 20_000  # Of each kind, so that a flood of one does not hide a rare one.
+    rare: int = 20  # Failures of each kind that are listed however large the page has grown.
+    text_bytes: int = 48 * 2**20  # If the first rows take more, each is cut to an equal share.
     page_bytes: int = 96 * 2**20
     row_characters: int = 200_000
-    timed: int = 20_000
-    """The charts are drawn from a random sample of about this many results."""
+    timed: int = 20_000  # The charts are drawn from a random sample of about this many results.
 
 
 class ResultScan:
@@ -48,7 +44,7 @@ class ResultScan:
         self._size = self._lines = self._unreadable = self._first = 0
         self._failed, self._listed = Counter[_Kind](), Counter[_Kind]()
         self._latencies = array("d")
-        self._times = defaultdict[int, tuple["array[float]", ...]](_three_arrays)
+        self._times: dict[int, list[array[float]]] = {}  # By stage: wait, compute, transfer.
 
     def rows(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         """The JSON of each row to list."""
@@ -57,11 +53,7 @@ class ResultScan:
             # Three quarters of the page, so that later failures have room.
             first = self._lines < limits.rows and self._size < 0.75 * limits.page_bytes
             timed = draw() < self._chance and len(self._latencies) < 2 * limits.timed
-            line = (
-                parse_or_none(text, ResultLine)
-                if first or timed
-                else parse_or_none(text, ResultStatus)
-            )
+            line: Any = parse_or_none(text, ResultLine if first or timed else ResultStatus)
             if line is None:
                 self._unreadable += bool(text.strip())
                 continue
@@ -69,12 +61,12 @@ class ResultScan:
             self._first += first
             if line.error is not None:
                 first |= self._count_failure(line.error, first)
-            elif timed and isinstance(line, ResultLine):
+            elif timed:
                 self._time(line.metrics)
-            if first and (
-                whole := line if isinstance(line, ResultLine) else parse_or_none(text, ResultLine)
-            ):
-                row = script_json(make_row(whole, self._characters))
+            if first and not isinstance(line, ResultLine):  # A late failure, which is listed too.
+                line = parse_or_none(text, ResultLine)
+            if first and line is not None:
+                row = script_json(make_row(line, self._characters))
                 self._size += len(row)
                 yield row
 
@@ -97,9 +89,9 @@ class ResultScan:
         }
 
     def _count_failure(self, error: ResultError, first: bool) -> bool:
-        """Returns whether to list it."""
+        """Count a failure by its kind, and return whether the page lists it."""
         kind, limits = (label(error.code), error.stage_id), self._limits
-        if kind not in self._failed and len(self._failed) >= _MOST_KINDS:
+        if kind not in self._failed and len(self._failed) >= _MAX_KINDS:
             kind = "other", None
         self._failed[kind] += 1
         most = limits.failures if self._size < limits.page_bytes else limits.rare
@@ -111,11 +103,11 @@ class ResultScan:
         if metrics.latency_ms is not None:
             self._latencies.append(metrics.latency_ms)
         for each in metrics.stages:
-            if each.stage_id in self._times or len(self._times) < _MOST_KINDS:
-                wait, compute, transfer = self._times[each.stage_id]
-                wait.append(each.wait_ms or 0)
-                compute.append(each.compute_ms or 0)
-                transfer.append(each.transfer_ms or 0)
+            if each.stage_id in self._times or len(self._times) < _MAX_KINDS:
+                phases = self._times.setdefault(each.stage_id, [array("d") for _ in range(3)])
+                times = each.wait_ms, each.compute_ms, each.transfer_ms
+                for phase, ms in zip(phases, times, strict=True):
+                    phase.append(ms or 0)
 
 
 def script_json(value: Any) -> bytes:
@@ -127,16 +119,11 @@ def script_json(value: Any) -> bytes:
     return text.replace(b"<", rb"\u003c")
 
 
-def _three_arrays() -> tuple[array[float], ...]:
-    return array("d"), array("d"), array("d")
-
-
 def _spread(values: array[float]) -> dict[str, Any]:
     if not values:
         return {}
-    ranked, last = sorted(values), len(values) - 1
-    middle = (ranked[last // 2] + ranked[(last + 1) // 2]) / 2
-    return {"mean": sum(ranked) / len(ranked), "p50": middle, "p95": ranked[round(0.95 * last)]}
+    p95 = sorted(values)[round(0.95 * (len(values) - 1))]
+    return {"mean": fmean(values), "p50": median(values), "p95": p95}
 
 
 def _histogram(values: array[float]) -> dict[str, Any]:

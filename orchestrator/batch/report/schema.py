@@ -7,30 +7,13 @@ from typing import Any
 import msgspec
 
 
-class StoredStageTotals(msgspec.Struct):
-    stage_id: int
-    name: str = ""
-    replicas: int = 1
-    completed: int = 0
-    failed: int = 0
-    busy_s: float = 0.0
-    restarts: int = 0
-    utilization: float | None = None
-    tokens_per_s: float | None = None
-    real_time_factor: float | None = None
-
-
-class StoredBottleneck(msgspec.Struct):
-    text: str = ""
-
-
 class StoredSummary(msgspec.Struct):
     prompts: int = 0
     resumed: int = 0
     skipped_lines: int = 0
     elapsed_s: float = 0.0
-    stages: list[StoredStageTotals] = []
-    bottleneck: StoredBottleneck | None = None
+    stages: list[dict[str, Any]] = []  # Passed on to the page's script.
+    bottleneck: dict[str, Any] | None = None
 
 
 class StoredRun(msgspec.Struct):
@@ -48,7 +31,7 @@ class ResultError(msgspec.Struct, gc=False):
 
 
 class ResultStatus(msgspec.Struct, gc=False):
-    """All that is needed of a line that is only counted."""
+    """The part of a line that is needed to count it, which is quicker to decode."""
 
     index: int
     error: ResultError | None = None
