@@ -174,10 +174,10 @@ def contents(folder):
 def test_killed_at_twenty_random_moments_it_ends_as_an_unbroken_run():
     texts = [f"fail {n}" if n % 97 == 5 else str(n) for n in range(600)]
     words = (pipeline("uneven", runtime={"num_replicas": 2}), prompts(*texts), "-o")
-    journal, chance = Path("out/results.jsonl"), random.Random(7)
+    log, chance = Path("out/results.jsonl"), random.Random(7)
 
     def whole_lines():
-        lines = journal.read_bytes().split(b"\n")[:-1] if journal.exists() else []
+        lines = log.read_bytes().split(b"\n")[:-1] if log.exists() else []
         return {line for line in lines if json.loads(line)["status"] == "ok"}
 
     finished = set()

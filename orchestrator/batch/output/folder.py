@@ -107,11 +107,7 @@ class OutputFolder:
 
     def add(self, results: Sequence[PromptResult]) -> None:
         # `run.json` must record a dependency before any result that depends on it is saved.
-        if (
-            self.path is not None
-            and results
-            and (self._apply_reports() | self.manifest.add_edits())
-        ):
+        if self.path and results and (self._apply_reports() | self.manifest.add_edits()):
             self.manifest.write()
         for name, data in (each for result in results for each in result.files.items()):
             if (path := self.path) is None:
@@ -198,9 +194,9 @@ class OutputFolder:
         return self._keep_results or not self.kept
 
     def _apply_reports(self) -> bool:
-        has_changed, changed = self.manifest.apply_reports(accept=self._accepts_changes)
+        has_grown, changed = self.manifest.apply_reports(accept=self._accepts_changes)
         self._check_changes(changed)
-        return has_changed
+        return has_grown
 
     def _check_changes(self, changed: list[str]) -> None:
         if changed and not self._accepts_changes:

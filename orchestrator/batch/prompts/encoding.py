@@ -24,13 +24,13 @@ BYTE_ORDER_MARKS = {
 _WIDE = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 BINARY = re.compile("[\x00-\x06\x0e-\x19]")
 _UNDECODED = re.compile("[\udc80-\udcff]")  # What `surrogateescape` leaves for a bad byte.
-_NOT_WESTERN = re.compile(
+_NOT_WESTERN = (
     rb"[\x80-\xff]{4}|(?<![A-Za-z])[\xc0-\xff]{3}(?![A-Za-z])"  # A Cyrillic or Asian word.
     rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]"  # Part of the file is UTF-8.
     rb"|[a-z](?:[\x82-\x84\x86-\x8f]|[\x94\xa3\xb3\xb9\xbf][a-z\xe1])"  # From DOS, a Mac, Poland.
     rb"|[\xa4\xa6\xa8\xac\xaf][@-\xff]"  # Common in Big5, and rare signs in Windows-1252.
 )
-_WESTERN_WORD = re.compile(
+_WESTERN_WORD = (
     rb"(?<![\x80-\xff])[A-Za-z][\x80-\xff]|[\x80-\xff][A-Za-z]{2}"
     rb"|(?<![@-\xff])[\xb0\xb5\xc0-\xff][A-Za-z](?![@-\xff])"  # Two characters, such as Öl or °C.
 )
@@ -82,10 +82,15 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def _is_western(file: BinaryIO) -> bool:
-    if not _decodes(file, "cp1252") or any(map(_NOT_WESTERN.search, _blocks(file))):
+    def has(pattern: bytes) -> bool:
+        return any(re.search(pattern, block) for block in _blocks(file))
+
+    # Three Turkish letters have the bytes of Icelandic's ð, ý and þ, which come with á, í or ó.
+    is_turkish = has(b"[\xf0\xfd\xfe]") and not has(b"[\xe1\xe6\xed\xf3\xfa]")
+    if is_turkish or has(_NOT_WESTERN) or not _decodes(file, "cp1252"):
         return False
-    # One or two Asian characters pass that test. Their bytes come in pairs, as GBK's do.
-    return any(map(_WESTERN_WORD.search, _blocks(file))) or not _decodes(file, "gbk")
+    # One or two Asian characters pass those tests. Their bytes come in pairs, as GBK's do.
+    return has(_WESTERN_WORD) or not _decodes(file, "gbk")
 
 
 def _blocks(file: BinaryIO) -> Iterator[bytes]:

@@ -61,7 +61,8 @@ class TextFile:
         return list(islice(lines, self._fenced, count + self._fenced))
 
     def _lines(self) -> Iterator[tuple[int, str]]:
-        number, pieces = 1, []  # A line is read in blocks, so that an endless one is refused early.
+        number = 1
+        pieces: list[str] = []  # A line is read in blocks, so that an endless one is refused early.
         with self.opened() as text:
             while (piece := text.readline(BLOCK_SIZE)) or pieces:
                 pieces.append(piece)
