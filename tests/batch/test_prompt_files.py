@@ -275,7 +275,7 @@ def test_an_encoding_that_cannot_be_told_can_be_named(tmp_path):
         *((text, "cp1251") for text in ("да", "кот", "a photo of кот")),
         *(("你好世界", encoding) for encoding in ("gbk", "big5")),
         *(("고양이", "euc_kr"), ("mały kot", "cp1250"), ("Größe", "cp850")),
-        ("Işık ve ağaç", "cp1254"),
+        ("güneş ve ağaç", "cp1254"),
     ],
 )
 def test_a_few_characters_of_another_encoding_are_not_taken_for_windows_1252(
