@@ -201,8 +201,7 @@ class _MasterConnection:
 
         keys, token = agent.keys.for_client(), launch.token.hex()
         settings = {"address": self._endpoint, "keys": keys, "token": token}
-        descriptors.make_room(1 + len(agent.place.followers))
-        try:
+        with descriptors.launching(1 + len(agent.place.followers), on_exit):
             self._worker = WorkerProcess(
                 self._process_group,
                 agent.spec,
@@ -212,8 +211,6 @@ class _MasterConnection:
                 self._arena.fd,
                 on_exit,
             )
-        except OSError as error:
-            on_exit(f"could not be started: {error}{descriptors.advice(error)}")
 
     def _send_updates(self) -> None:
         while self._ended:
@@ -228,7 +225,9 @@ class _MasterConnection:
         self._heartbeats += 1
         memory = None
         if self._worker is not None and self._heartbeats % _HEARTBEATS_PER_MEMORY_SAMPLE == 2:
-            ranks = reaper.workers_among(reaper.process_trees([self._worker.pid]))
+            ranks = reaper.marked(
+                self._process_group.mark, reaper.process_trees([self._worker.pid])
+            )
             memory = sample([each.pid for each in ranks][: self._agent.spec.runtime.group_size])
         self._send(c.Heartbeat(memory))
 

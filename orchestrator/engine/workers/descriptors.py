@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 _PER_WORKER = 7  # Two for each of its three ZeroMQ sockets, and one for its output.
 _HEADROOM = 512
@@ -21,14 +22,13 @@ def allow(count: int) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def make_room(ranks: int) -> None:
-    """Make room for one more worker. Rank 0 inherits the limit, and starts the other ranks."""
+@contextmanager
+def launching(ranks: int, on_exit: Callable[[str], None]) -> Iterator[None]:
+    """Make room for a worker and its ranks, and report a failure to launch it as its exit."""
     with suppress(OSError):
         allow(len(os.listdir("/dev/fd")) + _PER_WORKER * ranks + _HEADROOM)
-
-
-def advice(error: OSError) -> str:
-    """What to append to the message of an error in starting a worker."""
-    if error.errno != errno.EMFILE:
-        return ""
-    return f". Each worker takes {_PER_WORKER}: raise `ulimit -n`, or run fewer replicas"
+    try:
+        yield
+    except OSError as error:
+        advice = f". Each worker takes {_PER_WORKER}: raise `ulimit -n`, or run fewer replicas"
+        on_exit(f"could not be started: {error}{advice if error.errno == errno.EMFILE else ''}")

@@ -39,22 +39,14 @@ def process_trees(pids: Iterable[int]) -> list[psutil.Process]:
     return found
 
 
-def marked(mark: str) -> list[psutil.Process]:
+def marked(mark: str, among: Iterable[psutil.Process] | None = None) -> list[psutil.Process]:
     """The processes whose environment has this mark, whoever their parent is now."""
     import psutil
 
-    everyone = psutil.process_iter(["environ"])
-    return [each for each in everyone if mark in (each.info["environ"] or {}).get(MARKS, "")]
-
-
-def workers_among(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Those of the processes that are workers of any engine, or their descendants."""
-    import psutil
-
     found = []
-    for process in processes:
+    for process in psutil.process_iter() if among is None else among:
         try:
-            found += [process] if MARKS in process.environ() else []
+            found += [process] if mark in process.environ().get(MARKS, "") else []
         except psutil.Error:
             continue
     return found

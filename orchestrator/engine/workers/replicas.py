@@ -234,12 +234,9 @@ class ReplicaSet:
                 cause = f"lost rank 0 (pid {replica.pid}), which {cause}"
             self._post(WorkerExited(worker_id, cause))
 
-        descriptors.make_room(1 + len(replica.place.followers))
-        try:
+        with descriptors.launching(1 + len(replica.place.followers), on_exit):
             replica.handle = replica.host.launch(replica, on_exit)
             replica.pid = replica.handle.pid
-        except OSError as error:
-            on_exit(f"could not be started: {error}{descriptors.advice(error)}")
 
     def reap(self, worker_id: int) -> Replica:
         """Release the channel of a worker that has exited."""

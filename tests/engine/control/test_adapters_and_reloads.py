@@ -12,7 +12,7 @@ def states(omni, key):
     return [each and each[key] for stage in omni.collective_rpc("state") for each in stage]
 
 
-def test_adapters_and_the_stack_reach_every_worker_and_its_successor(start, toy):
+def test_adapters_and_the_stack_reach_every_worker_and_its_replacement(start, toy):
     omni = start(toy(num_replicas=2), "same")
     assert [omni.add_lora(each) for each in (RED, BLUE, RED)] == [True] * 3
     omni.set_lora_stack([("red", 0.5), ("blue", 1)])

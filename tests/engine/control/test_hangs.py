@@ -107,7 +107,7 @@ def test_a_reload_does_not_wait_for_a_hung_worker(start, hanging, tmp_path, monk
     assert [each["restarts"] for each in workers(omni, 0)] == [0, 0]
 
 
-def test_controls_that_wait_for_a_hung_worker_get_its_successor(
+def test_controls_that_wait_for_a_hung_worker_get_its_replacement(
     start, hanging, impatient, tmp_path
 ):
     omni = start(hanging())
@@ -159,7 +159,7 @@ ENDINGS = {"probe_device": "stage_error", "abort": "stage_error", "open_session"
 
 
 def hang_in(hook, omni, folder):
-    """Returns the message about the worker, once its successor has served."""
+    """Returns the message about the worker, once its replacement has served."""
     failures = queue.Queue()
     omni.on_failure(failures.put)
     (folder / f"hang-{hook}").touch()

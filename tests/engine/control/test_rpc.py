@@ -59,7 +59,7 @@ def test_a_timeout_names_the_worker_and_a_late_answer_harms_nothing(start, toy, 
     assert workers(omni, 0)[0]["restarts"] == 0
 
 
-def test_a_death_in_a_call_is_named_and_uses_up_no_restart(start, toy):
+def test_a_crash_in_a_call_is_named_and_uses_up_no_restart(start, toy):
     omni = start(toy(max_restarts=0))
     for _ in range(2):
         with pytest.raises(RpcError, match=r"worker 0 .* did not answer: it exited with code 3"):
@@ -98,7 +98,7 @@ def test_a_call_runs_between_the_steps_of_a_request(start, toy):
     assert seen == {0, 1, 2}
 
 
-def test_the_last_call_under_a_key_is_made_again_before_a_new_worker_takes_work(start, toy):
+def test_the_last_call_under_a_key_is_replayed_before_a_new_worker_takes_work(start, toy):
     omni = start(toy())
     for weight in (3, 4):
         omni.collective_rpc("set_weight", args=(weight,), replay="weights")
@@ -107,7 +107,7 @@ def test_the_last_call_under_a_key_is_made_again_before_a_new_worker_takes_work(
     assert values(run(omni, [1] * 20)) == [4] * 20
 
 
-def test_a_call_that_failed_is_not_made_again(start, toy, tmp_path):
+def test_a_call_that_failed_is_not_replayed(start, toy, tmp_path):
     omni = start(toy())
     omni.collective_rpc("set_weight", args=(3,), replay="weights")
     with pytest.raises(RpcError, match="TypeError"):

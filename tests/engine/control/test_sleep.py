@@ -159,7 +159,7 @@ def test_a_worker_whose_replay_fails_as_it_wakes_is_still_asleep(start, toy, tmp
     assert values(run(omni, 1)) == [5]
 
 
-def test_an_update_that_is_made_again_keeps_its_version(start, toy):
+def test_an_update_that_is_replayed_keeps_its_version(start, toy):
     omni = start(toy())
     for weight in (3, 4, 5):
         omni.collective_rpc("update_weights", args=(weight,), replay="weights")

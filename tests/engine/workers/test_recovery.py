@@ -37,7 +37,7 @@ def until_restarted(omni, position, times):
     until(back, "the restart")
 
 
-def test_a_death_harms_nobody_and_status_tells_of_it(start, tmp_path):
+def test_a_crash_fails_no_request_and_shows_in_the_status(start, tmp_path):
     omni = start("same", scripted("Scripted", tmp_path), "upper")
     before = workers(omni, 1)[0]
     prompts = [{"prompt": f"p{i}", "do": "once exit" if i == 20 else ""} for i in range(50)]
@@ -53,7 +53,7 @@ def test_a_death_harms_nobody_and_status_tells_of_it(start, tmp_path):
     ("action", "cause"),
     [("exit", ["code 3"]), ("sys.exit", ["code 4"]), ("segv", ["SIGSEGV"])],
 )
-def test_a_deadly_prompt_fails_alone_and_never_uses_up_restarts(
+def test_a_prompt_that_crashes_its_worker_fails_alone_and_never_uses_up_restarts(
     start, tmp_path, kind, action, cause
 ):
     omni = start(scripted(kind, tmp_path, runtime={"max_restarts": 0}))
@@ -93,7 +93,7 @@ def test_an_output_outlives_its_worker_and_an_input_its_reader(start, tmp_path):
 
 
 @pytest.mark.parametrize("dying", ["do", "echo"])
-def test_a_stream_starts_again_and_says_nothing_twice(start, tmp_path, dying):
+def test_a_stream_is_rerun_without_repeating_a_chunk(start, tmp_path, dying):
     echo = scripted("Echo", tmp_path, "echo", async_chunk=True)
     omni = start(scripted("Counter", tmp_path), echo)
     deadly = {"count": 600, "at": 300, "echo_at": 300, dying: "once exit"}
