@@ -1,11 +1,11 @@
 """Everything that the orchestrator and a worker say to each other.
 
-A worker has three one-way channels. Work arrives on its *inbox*, as frames that each hold a list of
-messages. `Cancel`, `Recall` and `Stop` arrive on its *control* channel, which is read even while
-the stage computes. All that it says goes out in `Report` frames.
+A worker has three one-way queues. Work arrives on its *inbox*, in frames that each hold a list of
+messages. `Cancel`, `Recall` and `Stop` arrive on its *control* queue, which is read even while the
+stage computes. Everything that the worker says goes out in `Report` frames.
 
-A *attempt* names one attempt at one stage. Attempts only grow, so a late message is never taken for
-a newer attempt, and a worker starts its attempts in their order.
+An `attempt_id` names one attempt to run one stage for one request. The ids only grow, so a late
+message is never mistaken for a newer attempt's, and a worker starts its attempts in id order.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class _Message(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, ta
     pass
 
 
-# Values. The orchestrator forwards them unopened.
+# Values. The orchestrator forwards them without decoding them.
 
 
 class Span(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -81,11 +81,11 @@ Value = Union[Payload, Chunks, Items]  # noqa: UP007
 Slot = tuple[int, int]  # Offset and size. The receiver holds it until it sends `SlotRelease`.
 
 # What a `Run` asks for.
-WHOLE: Final = 0  # Ask `when`, reshape the input, and run the stage.
+WHOLE: Final = 0  # Call the `when` and input hooks, and run the stage.
 STREAM: Final = 1  # The input comes by `InputChunk`; or, if given, is replayed chunk by chunk.
-SPLIT: Final = 2  # Ask `when`, reshape the input, and return its items as `Parts`.
+SPLIT: Final = 2  # Call the `when` and input hooks, and return the items as `Parts`.
 ITEM: Final = 3  # Run the stage on one of those items.
-EXPAND: Final = 4  # Ask `when`, and return the prompt's companions as `Parts`.
+EXPAND: Final = 4  # Call the `when` hook, and return the prompt's companions as `Parts`.
 MEMBER: Final = 5  # Run the stage on that prompt, or on one of its companions.
 
 
@@ -174,7 +174,7 @@ class Unshare(_Message):
 
 
 class CompactRun(_Message):
-    """A `Run` of one small value, which takes half as long to write and to read."""
+    """A `Run` whose values are small and whole. It takes half as long to encode and to decode."""
 
     attempt_id: int
     request_id: str
@@ -207,7 +207,7 @@ class Ack(_Message):
 
 
 class Park(_Message):
-    """The caller has stopped reading, or has begun again. Don't let others wait behind this one."""
+    """Set this attempt aside while its caller is not reading its chunks, or take it up again."""
 
     attempt_id: int
     parked: bool
@@ -244,19 +244,19 @@ class OpenSession(_Message):
 
 
 class Cancel(_Message):
-    """Sent on both channels: one sets the flag at once, the other cleans up in order."""
+    """Sent on both queues: the control copy sets a flag at once, and the inbox copy cleans up."""
 
     attempt_id: int
 
 
 class Recall(_Message):
-    """Give back those of these attempts that have not started."""
+    """Answer `Cancelled` for those of these attempts that have not started."""
 
     attempt_ids: list[int]
 
 
 class Stop(_Message):
-    """Sent on both channels."""
+    """Exit. Sent on both queues."""
 
 
 Work = (
@@ -309,7 +309,7 @@ class StartFailed(_Message):
 
 
 class UsageDetail(msgspec.Struct, omit_defaults=True, gc=False):
-    """What only some tasks have. Every task pays for each field of `Usage`."""
+    """Figures that only some tasks have. They are kept apart so that `Usage` stays small."""
 
     calls: int = 0  # Batches or steps that it shared, and the sum of their sizes.
     batched: int = 0
@@ -320,9 +320,9 @@ class UsageDetail(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Usage(msgspec.Struct, array_like=True, gc=False):
-    """What one task to a stage took. Times are seconds, on the orchestrator's clock."""
+    """What one task took. Times are seconds, on the orchestrator's clock."""
 
-    compute: float = 0.0  # Inside the stage's code and hooks; all of a batch that it was part of.
+    compute: float = 0.0  # In the stage's code and hooks. In a batch, the whole batch's time.
     transfer: float = 0.0  # Decoding its input and encoding its output.
     detail: UsageDetail | None = None
 
@@ -431,8 +431,8 @@ class DeviceLost(_Message):
 class GroupFailed(_Message):
     """A rank of its group has died or hangs: replace this worker."""
 
-    cause: str  # Follows "its worker".
-    charged: bool  # A request has failed for it.
+    cause: str  # In words that follow "its worker".
+    charged: bool  # A request has already been failed because of it.
 
 
 Handshake = Hello | Described | Fetched | Ready | StartFailed
@@ -476,10 +476,10 @@ class FilesUsed(msgspec.Struct, array_like=True):
 
 
 class Report(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    worker_id: int  # Names one start of one worker.
+    worker_id: int  # A replica's next worker gets another.
     messages: list[FromWorker]
     busy: float = 0.0  # Seconds of work since the last report.
     running: Running = ()
-    call: int = 0  # Changes when the timeout's clock restarts.
+    call: int = 0  # Changes whenever `timeout_s` starts to count anew.
     slow: bool = False  # The call in progress is a long one.
     files: FilesUsed | None = None
