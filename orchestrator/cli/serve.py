@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from orchestrator.server.models import Model
 
 _MODULES = (
-    *("httptools", "prometheus_client", "python_multipart", "starlette"),
-    *("uvicorn", "uvloop", "websockets"),
+    *("anyio", "cachetools", "httptools", "prometheus_client", "python_multipart"),
+    *("starlette", "uvicorn", "uvloop", "websockets"),
 )
 _KEY_VARIABLES = {"api_key": "OMNI_RUN_API_KEY", "admin_key": "OMNI_RUN_ADMIN_KEY"}
 _NAMED = re.compile(r"([\w./-]+)=(.+)")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import av
 
@@ -22,6 +22,7 @@ class _Format:
 
 
 _MPEG_RATES = (48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000)
+AudioFormat = Literal["mp3", "wav", "pcm", "flac", "opus", "aac"]
 AUDIO_FORMATS = {
     "mp3": _Format("audio/mpeg", "mp3", "libmp3lame", _MPEG_RATES),
     "wav": _Format("audio/wav", "s16le", "pcm_s16le"),

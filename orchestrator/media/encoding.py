@@ -13,7 +13,6 @@ from orchestrator.media.decoding import KINDS
 from orchestrator.wire.merge import type_of
 from orchestrator.wire.values import Audio, Video
 
-IMAGE_FORMATS = ("png", "jpeg", "webp")
 _BT601 = 6  # FFmpeg's AVCOL_SPC_SMPTE170M, the matrix by which it converts RGB.
 _UNKNOWN_LENGTH = 2**32 - 1
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")

@@ -1,49 +1,62 @@
-"""The application: the routes behind the gate."""
+"""The ASGI application: the table of routes, behind the middleware."""
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp
 
 from orchestrator.server import page
-from orchestrator.server.http.middleware import Gate
-from orchestrator.server.http.routing import Endpoint, Routes
+from orchestrator.server.http.middleware import AdmissionMiddleware
 from orchestrator.server.openai import audio, chat, completions, images, videos
 from orchestrator.server.routes import admin, operations, pipeline
-from orchestrator.server.sessions.endpoint import Lobby
+from orchestrator.server.sessions.endpoint import SessionEndpoint
 from orchestrator.server.state import ServerState
 
-_ROUTES: dict[str, Endpoint] = {
-    "POST /v1/pipeline/generate": pipeline.generate,
-    "POST /v1/chat/completions": chat.chat,
-    "POST /v1/completions": completions.complete,
-    "POST /v1/audio/speech": audio.speak,
-    "POST /v1/audio/transcriptions": audio.transcribe,
-    "POST /v1/audio/translations": audio.translate,
-    "POST /v1/images/generations": images.paint,
-    "POST /v1/videos": videos.create,
-    "POST /v1/videos/sync": videos.create_and_wait,
-    "GET /v1/videos": videos.list_videos,
-    "GET /v1/videos/{job_id}": videos.retrieve,
-    "DELETE /v1/videos/{job_id}": videos.delete,
-    "GET /v1/videos/{job_id}/content": videos.download,
-    "GET /v1/models": operations.list_models,
-    "GET /v1/models/{name:path}": operations.get_model,
-    "GET HEAD /health": operations.health,
-    "GET /status": operations.status,
-    "GET /metrics": operations.metrics,
-    "GET HEAD /": page.file,
-    "GET HEAD /page/{name}": page.file,
-}
+
+def _route(path: str, **handlers: Callable[[Request], Awaitable[Response]]) -> Route:
+    """One route for all of a path's methods, so that the `Allow` of a 405 lists them all."""
+
+    async def dispatch(request: Request) -> Response:
+        return await handlers["GET" if request.method == "HEAD" else request.method](request)
+
+    return Route(path, dispatch, methods=handlers)
+
+
+_ROUTES = [
+    _route("/v1/pipeline/generate", POST=pipeline.generate),
+    _route("/v1/chat/completions", POST=chat.create_chat_completion),
+    _route("/v1/completions", POST=completions.create_completion),
+    _route("/v1/audio/speech", POST=audio.create_speech),
+    _route("/v1/audio/transcriptions", POST=audio.transcribe),
+    _route("/v1/audio/translations", POST=audio.translate),
+    _route("/v1/images/generations", POST=images.create_images),
+    _route("/v1/videos", POST=videos.create, GET=videos.list_videos),
+    _route("/v1/videos/sync", POST=videos.create_and_wait),
+    _route("/v1/videos/{job_id}", GET=videos.retrieve, DELETE=videos.delete),
+    _route("/v1/videos/{job_id}/content", GET=videos.download),
+    _route("/v1/models", GET=operations.list_models),
+    _route("/v1/models/{name:path}", GET=operations.get_model),
+    _route("/health", GET=operations.health),
+    _route("/status", GET=operations.status),
+    _route("/metrics", GET=operations.metrics),
+    _route("/", GET=page.file),
+    _route("/page/{name}", GET=page.file),
+]
 
 
 def create_app(server: ServerState) -> ASGIApp:
-    table = _ROUTES if server.settings.admin_key is None else _ROUTES | admin.ROUTES
-    sockets = {"/v1/sessions": Lobby(server.settings).receive}
-    gate = Gate(server, Routes(table), sockets).enter
-    if not (origins := server.settings.allowed_origins):
-        return gate
-    # Outside the check of the key, which a browser's preflight does not carry.
+    settings = server.settings
+    routes = [*_ROUTES, *(admin.ROUTES if settings.admin_key else ())]
+    sockets = [WebSocketRoute("/v1/sessions", SessionEndpoint(settings).serve)]
+    app = AdmissionMiddleware(server, Router([*routes, *sockets], redirect_slashes=False))
+    if not (origins := settings.allowed_origins):
+        return app
+    # CORS goes outside the check of the API key, which a browser's preflight does not carry.
     return CORSMiddleware(
-        gate, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
     )

@@ -1,4 +1,4 @@
-"""How much the server holds at once: requests, and the bytes that they brought."""
+"""Admission control: bounds the requests in progress, and the memory that they hold."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ class Capacity:
         self.requests = 0
         self.bytes = 0
         self.draining = asyncio.Event()
-        """Set at SIGTERM. Nothing more is admitted."""
+        """Set at SIGTERM, after which every new request is refused."""
         self.drained = asyncio.Event()
         self._expected = 0
-        self._most_requests = settings.max_requests
-        self._most_bytes = settings.max_body
+        self._max_requests = settings.max_requests
+        self._max_body = settings.max_body
         self._lock = threading.Lock()  # Media are decoded, and charged, on other threads.
 
-    def admit(self, *, beyond_limit: bool = False) -> Reservation:
-        """A place for one request, to hold in a `with` block while it lasts."""
+    def reserve(self, *, beyond_limit: bool = False) -> Reservation:
+        """Admits one request, or raises. Hold the result in a `with` block while it runs."""
         if self.draining.is_set():
             raise draining()
-        if self.requests >= self._most_requests and not beyond_limit:
-            raise self.refusal()
+        if self.requests >= self._max_requests and not beyond_limit:
+            raise self.full_error()
         self.requests += 1
         return Reservation(self)
 
-    def expect(self) -> bool:
-        """Whether there will be room for a request that asks in the loop's next turn."""
-        if self.requests + self._expected >= self._most_requests:
+    def expect_request(self) -> bool:
+        """Whether a request that calls `reserve` in the event loop's next iteration will fit."""
+        if self.requests + self._expected >= self._max_requests:
             return False
         self._expected += 1
         asyncio.get_running_loop().call_soon(self._arrive)
@@ -44,8 +44,8 @@ class Capacity:
     def _arrive(self) -> None:
         self._expected -= 1
 
-    def refusal(self) -> ApiError:
-        held = f"{self._most_requests} requests in hand (--max-requests)"
+    def full_error(self) -> ApiError:
+        held = f"{self._max_requests} requests in hand (--max-requests)"
         return overloaded(f"The server has {held}. Try again shortly.")
 
     def drain(self) -> None:
@@ -55,43 +55,45 @@ class Capacity:
 
 
 class Reservation:
-    __slots__ = ("_bytes", "_capacity", "_holders")
+    """One request's share of the capacity: its slot, and the bytes charged to it."""
+
+    __slots__ = ("_bytes", "_capacity", "_references")
 
     def __init__(self, capacity: Capacity) -> None:
         self._capacity = capacity
         self._bytes = 0
-        self._holders = 1
+        self._references = 1
 
     def charge(self, size: int) -> None:
         """Count bytes that are about to be held, or refuse them. Any thread may call it."""
         capacity = self._capacity
         with capacity._lock:
-            if not self._holders:
+            if not self._references:
                 raise ApiError(503, "aborted", "The request has ended.")
-            if self._bytes + size > (most := _ONE_REQUEST * capacity._most_bytes):
+            if self._bytes + size > (limit := _ONE_REQUEST * capacity._max_body):
                 raise too_large(
-                    f"Decoded, the request takes over {most:,} bytes ({_ONE_REQUEST} times "
+                    f"Decoded, the request takes over {limit:,} bytes ({_ONE_REQUEST} times "
                     "--max-body). Send less, or smaller media."
                 )
-            if capacity.bytes + size > _ALL_REQUESTS * capacity._most_bytes:
+            if capacity.bytes + size > _ALL_REQUESTS * capacity._max_body:
                 raise overloaded("The server holds too many uploads. Try again shortly.")
             self._bytes += size
             capacity.bytes += size
 
     def multiply(self, copies: int) -> None:
-        """Count all that it holds that many times."""
+        """Charges for that many copies of everything charged so far."""
         self.charge(self._bytes * (copies - 1))
 
-    def share(self) -> Reservation:
-        """For work that outlives its request: the place is kept until one more `release`."""
-        self._holders += 1
+    def retain(self) -> Reservation:
+        """For a job that outlives its request: keeps the slot until one more `release`."""
+        self._references += 1
         return self
 
     def release(self) -> None:
         capacity = self._capacity
         with capacity._lock:
-            self._holders -= 1
-            if self._holders:
+            self._references -= 1
+            if self._references:
                 return
             capacity.bytes -= self._bytes
         capacity.requests -= 1

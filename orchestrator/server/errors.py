@@ -1,4 +1,4 @@
-"""Every failure as OpenAI's error object: a 4xx if it is the client's, else a 5xx."""
+"""Turns every failure into OpenAI's error object: a 4xx if the client is at fault, else 5xx."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from orchestrator.redaction import redact
 
 log = logging.getLogger("omni_run")
 
-_LONGEST_MESSAGE = 2000  # A message may quote what the client sent.
+_MAX_MESSAGE_LENGTH = 2000  # A message may quote what the client sent.
 _STATUS_OF_CODE = {
     "session_lost": 410,
     "overloaded": 429,
@@ -43,7 +43,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
-        message = redact(message[: 4 * _LONGEST_MESSAGE])[:_LONGEST_MESSAGE]
+        message = redact(message[: 4 * _MAX_MESSAGE_LENGTH])[:_MAX_MESSAGE_LENGTH]
         self.message = message.encode(errors="backslashreplace").decode()
         self.param = param and param[:200].encode(errors="backslashreplace").decode()
         self.headers = {**({"retry-after": "1"} if status in (429, 503) else {}), **(headers or {})}
@@ -89,7 +89,7 @@ def conflict(message: str) -> ApiError:
 
 
 def to_api_error(error: Exception) -> ApiError:
-    """What the client is told of an exception. Tracebacks go to the log alone."""
+    """The error that the client sees for an exception. A traceback goes only to the log."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InvalidRequest | ConfigError):
@@ -99,14 +99,16 @@ def to_api_error(error: Exception) -> ApiError:
             return invalid(error.message)
         if error.code == "stage_error":
             log.error("%s", f"{error.message}\n{error.traceback}".rstrip())
-        return ApiError(_STATUS_OF_CODE.get(error.code, 500), error.code, _headline(error.message))
+        return ApiError(
+            _STATUS_OF_CODE.get(error.code, 500), error.code, _first_line(error.message)
+        )
     if isinstance(error, RpcError) and _was_refused(error):
         return invalid(str(error))
     if isinstance(error, RpcError | StartupError):
         log.error("%s", error if isinstance(error, StartupError) else f"{error}\n{error.traceback}")
         return ApiError(500, "stage_error", str(error).partition("Traceback (most")[0].rstrip())
     if isinstance(error, EngineDeadError):
-        return ApiError(503, "unavailable", _headline(str(error)))
+        return ApiError(503, "unavailable", _first_line(str(error)))
     if type(error) is OmniError:  # The call does not suit the engine's state.
         return conflict(str(error))
     log.error("The server failed on a request.", exc_info=error)
@@ -114,10 +116,10 @@ def to_api_error(error: Exception) -> ApiError:
 
 
 def _was_refused(error: RpcError) -> bool:
-    """After its first line it has one for each worker that failed; none, if none was asked."""
+    """Whether the arguments were at fault. Each line but the first is one worker's failure."""
     return all(" raised InvalidRequest: " in line for line in str(error).splitlines()[1:])
 
 
-def _headline(message: str) -> str:
-    """What follows may be a traceback."""
+def _first_line(message: str) -> str:
+    """The later lines may be a traceback."""
     return message.partition("\n")[0]

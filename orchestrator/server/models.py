@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
+
+from cachetools import TTLCache
 
 from orchestrator.api.async_omni import AsyncOmni
 from orchestrator.api.options import Options
@@ -14,8 +17,9 @@ from orchestrator.engine.loop import Engine
 from orchestrator.errors import suggest
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.pipeline_info import PipelineInfo
-from orchestrator.server.transcripts import Transcripts
 
+TRANSCRIPT_TTL_S = 3600
+_MAX_TRANSCRIPT_CHARACTERS = 2**23
 _INLINE_TURN = threading.Lock()  # Few libraries can import or load on two threads of a process.
 
 
@@ -26,7 +30,11 @@ class Model:
         self.options = options
         self.created = int(time.time())
         self.ignored_hints: set[str] = set()  # Those already logged; see `RequestBuilder.hint`.
-        self.transcripts = Transcripts()
+        # Spoken answers by audio id, for later chats to quote. An empty one counts too.
+        self.transcripts = TTLCache[str, str](
+            _MAX_TRANSCRIPT_CHARACTERS, TRANSCRIPT_TTL_S, getsizeof=lambda text: len(text) + 256
+        )
+        self.ready = asyncio.Event()  # Set once it has loaded.
         self._loaded: tuple[AsyncOmni, PipelineInfo] | None = None
         self.engine: Engine | None = None  # Also while it starts.
         self._closed = False

@@ -1,17 +1,16 @@
-"""`/metrics`: the server's own figures, and each engine's, for Prometheus."""
+"""`/metrics`: the server's own metrics and each pipeline's, in Prometheus's format."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily as Total
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily as Buckets
+from prometheus_client.core import Metric
 
 from orchestrator.server.capacity import Capacity
 from orchestrator.server.health import SERVING, health_of
@@ -19,135 +18,106 @@ from orchestrator.server.jobs import JobStore
 from orchestrator.server.models import ModelRegistry
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-# For each stage: the series, its key in `metrics()`, and its help.
-_COUNTERS = (
-    ("busy_seconds", "busy_s", "Time in the stage's code, over all its replicas."),
-    ("restarts", "restarts", "Workers that were started again."),
-    ("input_bytes", "bytes_in", "Bytes that it read."),
-    ("output_bytes", "bytes_out", "Bytes that it wrote."),
-    ("input_tokens", "tokens_in", "Tokens that it read."),
-    ("output_tokens", "tokens_out", "Tokens that it wrote."),
-)
-_GAUGES = (
-    ("queued", "queued", "Requests that wait for the stage."),
-    ("running", "running", "Requests that its workers hold."),
-    ("shared_bytes", "shared_bytes", "Shared memory that its outputs take."),
-)
-_HISTOGRAMS = (
-    ("wait_seconds", "wait_ms", "A request's wait for the stage."),
-    ("compute_seconds", "compute_ms", "A request's time in the stage."),
-    ("transfer_seconds", "transfer_ms", "The time to move a request's input and output."),
-    ("first_chunk_seconds", "first_chunk_ms", "The time to a stream's first chunk."),
-    ("batch_size", "batch_size", "How many requests ran together with each."),
-)
 _WORKER_STATES = ("starting", "ready", "stuck", "sleeping", "dead")
-_Figures = dict[str, Any]
+# Each series: its type, its name, its key in the rows that `collect` builds, and its help.
+_MODEL_SERIES = (
+    (Total, "requests", "outcome", "Requests by how they ended."),
+    (Buckets, "request_duration_seconds", "latency_ms", "From a prompt to its last output."),
+    (Gauge, "requests_in_flight", "in_flight", "Requests that have not ended."),
+    (Gauge, "shared_bytes", "shared_bytes", "Shared memory in use."),
+    (Gauge, "sessions", "state", "Sessions that are open or waiting."),
+)
+_STAGE_SERIES = (
+    (Total, "requests", "outcome", "Requests that the stage ended."),
+    (Total, "busy_seconds", "busy_s", "Time in the stage's code, over all its replicas."),
+    (Total, "restarts", "restarts", "Workers that were started again."),
+    (Total, "input_bytes", "bytes_in", "Bytes that the stage read."),
+    (Total, "output_bytes", "bytes_out", "Bytes that the stage wrote."),
+    (Total, "input_tokens", "tokens_in", "Tokens that the stage read."),
+    (Total, "output_tokens", "tokens_out", "Tokens that the stage wrote."),
+    (Gauge, "queued", "queued", "Requests that wait for the stage."),
+    (Gauge, "running", "running", "Requests that its workers hold."),
+    (Gauge, "shared_bytes", "shared_bytes", "Shared memory that its outputs take."),
+    (Gauge, "workers", "state", "Workers by state."),
+    (Buckets, "wait_seconds", "wait_ms", "A request's wait for the stage."),
+    (Buckets, "compute_seconds", "compute_ms", "A request's time in the stage."),
+    (Buckets, "transfer_seconds", "transfer_ms", "The time to move a request's input and output."),
+    (Buckets, "first_chunk_seconds", "first_chunk_ms", "The time to a stream's first chunk."),
+    (Buckets, "batch_size", "batch_size", "The size of the batch that each request ran in."),
+)
+_LABEL_KEYS = (
+    "outcome",
+    "state",
+)  # Each is also a label, and holds a count for each of its values.
+_Rows = dict[tuple[str, ...], dict[str, Any]]  # By the values of their labels.
 
 
 class PrometheusMetrics:
     def __init__(self, models: ModelRegistry, capacity: Capacity, jobs: JobStore) -> None:
         self._models, self._capacity, self._jobs = models, capacity, jobs
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
-        self._answers = Counter(
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        requests = Counter(
             "omni_http_requests",
             "HTTP requests by route and status. 499 is a client that left.",
             ("route", "status"),
-            registry=registry,
+            registry=self.registry,
         )
-        self._durations = Histogram(
+        durations = Histogram(
             "omni_http_request_duration_seconds",
-            "From a request's headers to the end of its answer.",
+            "From a request's headers to the end of its response.",
             ("route",),
-            registry=registry,
+            registry=self.registry,
             buckets=_BUCKETS,
         )
-        self._series: dict[tuple[str, int], tuple[Any, Any]] = {}
+        self._requests, self._durations = cache(requests.labels), cache(durations.labels)
 
     def count(self, route: str, status: int, seconds: float) -> None:
-        """By the route's pattern: a client's own paths would make series without end."""
-        if (series := self._series.get((route, status))) is None:
-            series = self._answers.labels(route, status), self._durations.labels(route)
-            self._series[route, status] = series
-        series[0].inc()
-        series[1].observe(seconds)
-
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+        """`route` is a pattern: labelling by the client's path would make unbounded series."""
+        self._requests(route, status).inc()
+        self._durations(route).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        capacity = self._capacity
-        yield GaugeMetricFamily("omni_http_requests_held", "Requests in hand.", capacity.requests)
-        yield GaugeMetricFamily("omni_http_held_bytes", "What they brought.", capacity.bytes)
-        yield GaugeMetricFamily("omni_jobs", "Video jobs that are kept.", len(self._jobs))
-        yield GaugeMetricFamily("omni_job_bytes", "The size of their files.", self._jobs.bytes)
-        ready = GaugeMetricFamily("omni_ready", "1 if the model serves.", labels=["model"])
+        yield Gauge("omni_http_requests_held", "Requests in progress.", self._capacity.requests)
+        yield Gauge("omni_http_held_bytes", "The memory that they hold.", self._capacity.bytes)
+        yield Gauge("omni_jobs", "Video jobs that are kept.", len(self._jobs))
+        yield Gauge("omni_job_bytes", "The size of their files.", self._jobs.bytes)
+        ready = Gauge("omni_ready", "1 if the model serves.", labels=["model"])
+        models: _Rows = {}
+        stages: _Rows = {}
         for model in self._models:
             ready.add_metric([model.name], health_of(model)["status"] in SERVING)
+            if not model.loaded:
+                continue
+            metrics, status = model.omni.metrics(), model.omni.status()
+            models[model.name,] = metrics["requests"] | {
+                "outcome": {"ok": 0, **metrics["requests"]["outcomes"]},
+                "shared_bytes": metrics["shared_bytes"],
+                "state": status["sessions"],
+            }
+            for row, stage in zip(metrics["stages"], status["stages"], strict=True):
+                states = [worker["state"] for worker in stage["workers"]]
+                stages[model.name, row["name"]] = row | {
+                    "outcome": {"ok": row["completed"], "failed": row["failed"]},
+                    "state": {state: states.count(state) for state in _WORKER_STATES},
+                }
         yield ready
-        engines = {model.name: model.omni for model in self._models if model.loaded}
-        figures = {name: omni.metrics() for name, omni in engines.items()}
-        statuses = {name: omni.status() for name, omni in engines.items()}
-        yield from _pipelines(figures, statuses)
-        yield from _stages(figures)
-        yield _workers(statuses)
+        yield from _families("omni_", _MODEL_SERIES, ["model"], models)
+        yield from _families("omni_stage_", _STAGE_SERIES, ["model", "stage"], stages)
 
 
-def _pipelines(figures: dict[str, _Figures], statuses: dict[str, _Figures]) -> Iterator[Metric]:
-    model = ["model"]
-    ended = CounterMetricFamily("omni_requests", "By how they ended.", labels=[*model, "outcome"])
-    latency = HistogramMetricFamily(
-        "omni_request_duration_seconds", "From a prompt to its last output.", labels=model
-    )
-    in_flight = GaugeMetricFamily("omni_requests_in_flight", "Not ended yet.", labels=model)
-    shared = GaugeMetricFamily("omni_shared_bytes", "Shared memory in use.", labels=model)
-    sessions = GaugeMetricFamily("omni_sessions", "Open or waiting.", labels=[*model, "state"])
-    for name, found in figures.items():
-        for outcome, count in {"ok": 0, **found["requests"]["outcomes"]}.items():
-            ended.add_metric([name, outcome], count)
-        _add_spread(latency, [name], found["requests"], "latency_ms")
-        in_flight.add_metric([name], found["requests"]["in_flight"])
-        shared.add_metric([name], found["shared_bytes"])
-        for state, count in statuses[name]["sessions"].items():
-            sessions.add_metric([name, state], count)
-    yield from (ended, latency, in_flight, shared, sessions)
-
-
-def _stages(figures: dict[str, _Figures]) -> Iterator[Metric]:
-    names = ["model", "stage"]
-    rows = [([name, row["name"]], row) for name, each in figures.items() for row in each["stages"]]
-    ended = CounterMetricFamily(
-        "omni_stage_requests", "Requests that the stage ended.", labels=[*names, "outcome"]
-    )
-    for labels, row in rows:
-        ended.add_metric([*labels, "ok"], row["completed"])
-        ended.add_metric([*labels, "failed"], row["failed"])
-    yield ended
-    for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
-        for name, key, text in table:
-            family = kind(f"omni_stage_{name}", text, labels=names)
-            for labels, row in rows:
-                family.add_metric(labels, row[key])
-            yield family
-    for name, key, text in _HISTOGRAMS:
-        spreads = HistogramMetricFamily(f"omni_stage_{name}", text, labels=names)
-        for labels, row in rows:
-            _add_spread(spreads, labels, row, key)
-        yield spreads
-
-
-def _workers(statuses: dict[str, _Figures]) -> Metric:
-    labels = ["model", "stage", "state"]
-    family = GaugeMetricFamily("omni_stage_workers", "Workers by state.", labels=labels)
-    for name, status in statuses.items():
-        for stage in status["stages"]:
-            states = [worker["state"] for worker in stage["workers"]]
-            for state in _WORKER_STATES:
-                family.add_metric([name, stage["name"], state], states.count(state))
-    return family
-
-
-def _add_spread(family: HistogramMetricFamily, labels: list[str], row: _Figures, key: str) -> None:
-    spread, unit = row[key], 1000 if key.endswith("_ms") else 1
-    buckets = [(repr(float(f"{bound / unit:g}")), count) for bound, count in spread["buckets"]]
-    family.add_metric(labels, [*buckets, ("+Inf", spread["count"])], spread["sum"] / unit)
+def _families(prefix: str, series: Any, labels: list[str], rows: _Rows) -> Iterator[Metric]:
+    for kind, name, key, text in series:
+        family = kind(prefix + name, text, labels=[*labels, key] if key in _LABEL_KEYS else labels)
+        for values, row in rows.items():
+            if key in _LABEL_KEYS:
+                for value, count in row[key].items():
+                    family.add_metric([*values, value], count)
+            elif kind is Buckets:
+                unit = 1000 if key.endswith("_ms") else 1
+                buckets = [(repr(float(f"{top / unit:g}")), n) for top, n in row[key]["buckets"]]
+                buckets.append(("+Inf", row[key]["count"]))
+                family.add_metric(values, buckets, row[key]["sum"] / unit)
+            else:
+                family.add_metric(values, row[key])
+        yield family

@@ -1,4 +1,4 @@
-"""A server's life: listen at once, load the pipelines meanwhile, and on a signal drain and stop."""
+"""Runs the server: listens at once, loads the pipelines meanwhile, and drains on a signal."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import uvicorn
 import uvloop
@@ -18,21 +18,21 @@ from orchestrator.engine.workers import descriptors
 from orchestrator.errors import OmniError
 from orchestrator.server.app import create_app
 from orchestrator.server.errors import log
-from orchestrator.server.http.connection import HttpConnection, SocketConnection
+from orchestrator.server.http.connection import HttpConnection, WebSocketConnection
 from orchestrator.server.models import Model
 from orchestrator.server.settings import Settings
 from orchestrator.server.state import ServerState
 
 _BACKLOG = 4096
-_DESCRIPTORS = 65536  # Under the usual limit, a crowd of connections would leave the engines none.
-_LAST_WORDS_S = 2  # For the answers to aborted requests to go out.
+_DESCRIPTORS = 65536  # At the usual limit, many connections would leave the engines none.
+_SHUTDOWN_GRACE_S = 2  # Time to send the responses of aborted requests.
 
 
 def serve(settings: Settings, models: Sequence[Model], announce: Callable[[str], None]) -> None:
     """Serve until SIGTERM or SIGINT. `announce` is given the address, once it answers."""
     descriptors.allow(_DESCRIPTORS)
     with closing(_listen(settings)) as listener:
-        uvloop.run(_live(ServerState(settings, models), listener, announce))
+        uvloop.run(_run(ServerState(settings, models), listener, announce))
 
 
 def _listen(settings: Settings) -> socket.socket:
@@ -47,27 +47,33 @@ def _listen(settings: Settings) -> socket.socket:
         ) from None
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # They are ours: the port stays open during a drain, for /health and downloads.
+        yield  # uvicorn would close the port, which a drain needs for /health and downloads.
 
 
-async def _live(
+async def _run(
     server: ServerState, listener: socket.socket, announce: Callable[[str], None]
 ) -> None:
-    loop, capacity, hurry = asyncio.get_running_loop(), server.capacity, asyncio.Event()
+    loop, capacity, second_signal = asyncio.get_running_loop(), server.capacity, asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(
-            number, lambda: hurry.set() if capacity.draining.is_set() else capacity.drain()
+            number, lambda: second_signal.set() if capacity.draining.is_set() else capacity.drain()
         )
     host, port = listener.getsockname()[:2]
     announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
-    http_server = _Server(_config(server))
+    http_server = _UvicornServer(_config(server))
     serving = asyncio.create_task(http_server.serve([listener]))
     models = list(server.models)
-    loaders = ThreadPoolExecutor(len(models), "omni-load")
-    loading = asyncio.gather(*(loop.run_in_executor(loaders, model.load) for model in models))
+    threads = ThreadPoolExecutor(2 * len(models), "omni-load")  # `close` interrupts a `load`.
+
+    async def load(model: Model) -> None:
+        await loop.run_in_executor(threads, model.load)
+        model.ready.set()
+
+    loads = [asyncio.create_task(load(model)) for model in models]
+    loading = asyncio.gather(*loads)
     stopping = asyncio.create_task(capacity.draining.wait())
     try:
         await asyncio.wait((serving, loading, stopping), return_when=asyncio.FIRST_COMPLETED)
@@ -77,30 +83,24 @@ async def _live(
             log.info("Ready: %s", ", ".join(model.name for model in models))
             await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
         if capacity.requests:
-            await _drain(server, hurry)
+            await _drain(server, second_signal)
     finally:
         capacity.drain()
         server.jobs.close()
-        await asyncio.to_thread(_close, models)
-        await asyncio.to_thread(loaders.shutdown)
+        await asyncio.gather(*(loop.run_in_executor(threads, model.close) for model in models))
+        # A load's failure is being raised already, or was caused by `close`.
+        await asyncio.gather(loading, *loads, return_exceptions=True)
         http_server.should_exit = True
         await serving
-        with suppress(Exception):  # It is on its way already, or we ended the start ourselves.
-            await loading
 
 
-async def _drain(server: ServerState, hurry: asyncio.Event) -> None:
+async def _drain(server: ServerState, second_signal: asyncio.Event) -> None:
     limit, capacity = server.settings.drain_timeout, server.capacity
     log.info("Draining for up to %g s. A second signal stops at once.", limit)
-    ends = [asyncio.create_task(event.wait()) for event in (capacity.drained, hurry)]
+    ends = [asyncio.create_task(event.wait()) for event in (capacity.drained, second_signal)]
     await asyncio.wait(ends, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
     if capacity.requests:
         log.warning("Aborting the requests that are left: %d", capacity.requests)
-
-
-def _close(models: list[Model]) -> None:
-    with ThreadPoolExecutor(len(models)) as threads:
-        list(threads.map(Model.close, models))
 
 
 def _config(server: ServerState) -> uvicorn.Config:
@@ -111,8 +111,8 @@ def _config(server: ServerState) -> uvicorn.Config:
     )
     return uvicorn.Config(
         create_app(server),
-        http=HttpConnection.of(server),
-        ws=SocketConnection.of(server),
+        http=HttpConnection.bound_to(server),
+        ws=WebSocketConnection.bound_to(server),
         ws_max_size=settings.max_body,
         ws_per_message_deflate=False,
         interface="asgi3",
@@ -124,5 +124,5 @@ def _config(server: ServerState) -> uvicorn.Config:
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=65,  # Longer than clients and proxies keep an idle connection.
-        timeout_graceful_shutdown=_LAST_WORDS_S,
+        timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
     )

@@ -1,4 +1,4 @@
-"""What the operator decides. Each field is set by the flag of its name."""
+"""The server's settings. Each field is set by the command-line flag of the same name."""
 
 from __future__ import annotations
 

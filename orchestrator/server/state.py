@@ -1,4 +1,4 @@
-"""All that a running server holds. Routes reach it through `state_of`."""
+"""The state that all of a server's requests share."""
 
 from __future__ import annotations
 
@@ -6,19 +6,15 @@ from collections.abc import Sequence
 
 from starlette.requests import HTTPConnection
 
-from orchestrator.server.capacity import Capacity, Reservation
+from orchestrator.server.capacity import Capacity
 from orchestrator.server.jobs import JobStore
 from orchestrator.server.models import Model, ModelRegistry
-from orchestrator.server.payloads.prompts import PromptReader
 from orchestrator.server.payloads.sources import SourceLoader
 from orchestrator.server.prometheus import PrometheusMetrics
 from orchestrator.server.settings import Settings
 
-SERVICE, RESERVATION, BODY, IS_ADMIN = "omni.service", "omni.ticket", "omni.body", "omni.is_admin"
-"""The keys that the gate adds to a scope. Only a POST has a body, and only work a reservation."""
-ON_LEAVE = "omni.on_leave"  # What the connection calls if it is lost before the answer's end.
-ARRIVED = "omni.arrived"  # Set by the connection, once the whole body is here.
-SHED = "omni.shed"  # True if the upload was dropped as it came, since the server was full.
+# Keys that the middleware adds to a request's ASGI scope. Only a POST has a reservation.
+RESERVATION, IS_ADMIN = "omni.reservation", "omni.is_admin"
 
 
 class ServerState:
@@ -30,15 +26,7 @@ class ServerState:
         self.jobs = JobStore(settings, self.capacity)
         self.prometheus = PrometheusMetrics(self.models, self.capacity, self.jobs)
 
-    def reader(self, reservation: Reservation) -> PromptReader:
-        """What turns one request's JSON into values, and charges their size to its reservation."""
-        return PromptReader(self.sources, reservation.charge)
-
 
 def state_of(connection: HTTPConnection) -> ServerState:
-    server: ServerState = connection.scope[SERVICE]
+    server: ServerState = connection.app
     return server
-
-
-def reader_of(connection: HTTPConnection) -> PromptReader:
-    return state_of(connection).reader(connection.scope[RESERVATION])

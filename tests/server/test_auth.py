@@ -49,7 +49,7 @@ def keyed(tmp_path_factory):
 
 
 def handshake(server, **options):
-    """Why a WebSocket was refused. One that passes the gate finds no route, and has no code."""
+    """Why a WebSocket was refused. One that is authenticated finds no route, and has no code."""
     with pytest.raises(InvalidStatus) as caught:
         connect(f"ws{server.url[4:]}/nowhere", proxy=None, **options)
     response = caught.value.response
@@ -68,6 +68,7 @@ def test_the_key_covers_all_but_health(keyed):
         refusal(stranger.get("/status", headers={"authorization": "Bearer é".encode()}), 401)
         assert stranger.get("/health").status_code == 200
         assert "pid" not in stranger.get("/health").text
+    assert f'route="{GENERATE}",status="401"' in keyed.http.get("/metrics").text
 
 
 def test_the_key_covers_websockets(keyed):
@@ -122,7 +123,8 @@ def test_by_default_no_path_or_url_is_read_and_there_is_no_admin(server, tmp_pat
 
 def test_a_head_with_no_body_behind_it_is_sent(server):
     assert server.http.head("/health").status_code == 200
-    assert server.http.head("/v1/videos").headers["allow"] == "POST, GET"
+    assert server.http.head(GENERATE).headers["allow"] == "POST"
+    assert server.http.put("/v1/videos").headers["allow"] == "GET, HEAD, POST"
     body = b'{"model": "writer", "prompt": "a"}'
     with server.connect() as connection:
         connection.sendall(post_head(GENERATE, len(body), expect="100-continue"))

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from orchestrator import AsyncOmni, Omni
-from orchestrator.server import transcripts
+from orchestrator.server.models import Model
 from support import STAGE_FOLDER, loopback_http
 from support.cli import run_here
 from support.live import of_type, opened
@@ -193,14 +193,15 @@ def test_a_spoken_answer_can_be_quoted_by_its_id(client, stream):
     assert caught.value.param == "messages[1].audio.id"
 
 
-def test_transcripts_are_bounded_in_size_and_in_time(monkeypatch):
-    kept = transcripts.Transcripts()
+def test_transcripts_are_bounded_in_size_and_in_time():
+    kept = Model(["voice"], options=None).transcripts
     for name in "abc":
-        kept.add(name, name * 3_000_000)
-    assert [kept.get(name) is not None for name in "abc"] == [False, True, True]
-    monkeypatch.setattr(transcripts, "LIFETIME_S", 0)
-    (kept := transcripts.Transcripts()).add("d", "d")
-    assert kept.get("d") is None
+        kept[name] = name * 3_000_000
+    assert [name in kept for name in "abc"] == [False, True, True]
+    kept.expire(kept.timer() + 3500)
+    assert "c" in kept
+    kept.expire(kept.timer() + 3600)
+    assert "c" not in kept
 
 
 def test_an_earlier_refusal_is_the_assistants_turn(client):

@@ -148,6 +148,36 @@ def test_a_broken_form_is_refused(server):
         assert "must be a file" in error["message"] or "can't be read" in error["message"]
 
 
+@pytest.mark.parametrize(
+    ("route", "fields", "param", "words"),
+    [
+        ("audio/speech", {"input": ""}, "input", "length >= 1"),
+        ("audio/speech", {"input": "a", "response_format": "ogg"}, "response_format", "mp3, wav"),
+        ("audio/transcriptions", {"file": "AAAA"}, "file", "must be a file"),
+        ("images/generations", {"prompt": None}, "prompt", "needs prompt"),
+        ("images/generations", {"prompt": "a", "extra": 1}, "extra", "takes no 'extra'"),
+        ("videos", {"prompt": "a", "seconds": "long"}, "seconds", "Expected `float`"),
+        ("videos", {"prompt": "a", "input_reference": {"a": 1}}, "input_reference", "a file, or"),
+    ],
+)
+def test_a_wrong_field_is_refused_by_name(server, route, fields, param, words):
+    error = refusal(server.http.post(f"/v1/{route}", json=fields))
+    assert error["param"] == param and words in error["message"]
+
+
+def test_a_forms_text_is_read_as_the_type_of_its_field(server, client, videos):
+    for prompt in ("42", "null", '"quoted"', "[1]"):
+        form = {"prompt": (None, prompt), "num_frames": (None, "1")}
+        job = server.http.post("/v1/videos", files=form).json()
+        assert (job["object"], job["prompt"]) == ("video", prompt)
+        videos.delete(job["id"])
+    for fields in ({"keywords[]": "2024"}, {"keywords": '["2024"]'}, {"stream": "False"}):
+        form = {"data": {"model": "hear", **fields}, "files": {"file": wav()}}
+        assert server.http.post("/v1/audio/transcriptions", **form).json()["text"]
+    form = {"data": {"model": "hear"}, "files": {"file": wav(), "mask": b"a"}}
+    assert refusal(server.http.post("/v1/audio/transcriptions", **form))["param"] == "mask"
+
+
 def colours(answer):
     return [picture(each.b64_json or each.url).getpixel((0, 0)) for each in answer.data]
 
@@ -207,6 +237,9 @@ def test_a_video_job_from_creation_to_deletion(server, videos, tmp_path):
     assert (len(frames), fps, frames[0].shape) == (65, 16, (6, 8, 3))
     part = server.http.get(f"/v1/videos/{job.id}/content", headers={"range": "bytes=4-11"})
     assert (part.status_code, part.content) == (206, data[4:12])
+    outside = server.http.get(f"/v1/videos/{job.id}/content", headers={"range": "bytes=999999-"})
+    assert f"has {len(data)} bytes" in refusal(outside, 416)["message"]
+    assert outside.headers["content-range"] == f"bytes */{len(data)}"
     assert videos.delete(job.id).deleted
     with pytest.raises(openai.NotFoundError):
         videos.retrieve(job.id)

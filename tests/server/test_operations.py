@@ -223,7 +223,11 @@ def test_sigterm_drains_requests_and_jobs_and_then_exits(serve, tmp_path):
         (tmp_path / "go").touch()
         assert answer_on(connection)[0] == 200
     until(lambda: server.http.get(f"/v1/videos/{job}").json()["status"] == "completed")
-    assert len(film(server.http.get(f"/v1/videos/{job}/content").content)[0]) == 4
+    content = f"/v1/videos/{job}/content"
+    assert server.http.get(content, headers={"range": "bytes=0-1"}).status_code == 206
+    assert server.http.head(content).status_code == 200
+    assert server.status()["requests"] == 1, "only a download of the last byte ends the drain"
+    assert len(film(server.http.get(content).content)[0]) == 4
     assert server.process.wait(PATIENCE_S) == 0
     assert "Aborting" not in server.log() and all(map(gone, workers))
 

@@ -1,8 +1,8 @@
-"""Who may call, over HTTP and WebSocket alike.
+"""Decides who may call, over HTTP and WebSocket alike.
 
-A page from another site can have a browser send requests here, so `Origin` must be our own. Such
-a site can also point its own name at this address, and be "our own". A key stops that; without
-one, `Host` must be a name that no stranger controls.
+A page on another site can make a browser send requests here, so `Origin` must be this server's.
+With DNS rebinding, that site can also point its own name at this address and pass that check. An
+API key stops it; without one, `Host` must be a name that no stranger controls.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from starlette.types import Scope
 from orchestrator.server.errors import ApiError
 from orchestrator.server.settings import Settings
 
-# A browser can't set a WebSocket's headers: it offers this, then the key in base64url.
+# A browser can't set a WebSocket's headers, so it offers the subprotocol `bearer.BASE64URL_KEY`.
 _KEY_PROTOCOL = "bearer."
 _PUBLIC_PATHS, _PUBLIC_FOLDER = ("/health", "/"), "/page/"
 
 
-class Guards:
+class Authenticator:
     def __init__(self, settings: Settings) -> None:
         self._api_key = settings.api_key.encode() if settings.api_key else None
         self._admin_key = settings.admin_key.encode() if settings.admin_key else None
@@ -34,13 +34,13 @@ class Guards:
         self._hosts = frozenset(name.lower() for name in names)
 
     def check(self, scope: Scope, headers: dict[bytes, bytes]) -> bool:
-        """Raise unless the caller may come in, and say whether it is the administrator."""
+        """Raises unless the caller is allowed. Returns whether it has the admin key."""
         self._check_site(scope, headers)
         return self._check_key(scope, headers)
 
     def _check_site(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
         host = headers.get(b"host", b"localhost")
-        if self._api_key is None and not _is_ours(host, self._hosts):
+        if self._api_key is None and not _is_trusted_host(host, self._hosts):
             raise ApiError(
                 403,
                 "host_not_allowed",
@@ -51,11 +51,11 @@ class Guards:
             site = origin.decode("latin-1").lower()
             is_own = site.partition("://")[2] == host.decode("latin-1").lower()
             if not (is_own or site in self._origins or "*" in self._origins):
-                raise _foreign(repr(site))
+                raise _origin_refused(repr(site))
         elif headers.get(b"sec-fetch-site") in (b"cross-site", b"same-site"):
             is_link = headers.get(b"sec-fetch-dest") == b"document" and scope.get("method") == "GET"
             if not is_link:
-                raise _foreign("another site")
+                raise _origin_refused("another site")
 
     def _check_key(self, scope: Scope, headers: dict[bytes, bytes]) -> bool:
         if self._api_key is None and self._admin_key is None:
@@ -70,13 +70,13 @@ class Guards:
         raise ApiError(401, "invalid_api_key", advice, headers={"www-authenticate": "Bearer"})
 
 
-def _foreign(site: str) -> ApiError:
+def _origin_refused(site: str) -> ApiError:
     message = f"A page from {site} may not use this server. See --allowed-origins."
     return ApiError(403, "origin_not_allowed", message)
 
 
 @lru_cache(maxsize=16)
-def _is_ours(host: bytes, names: frozenset[str]) -> bool:
+def _is_trusted_host(host: bytes, names: frozenset[str]) -> bool:
     with suppress(ValueError):
         name = urlsplit(f"//{host.decode('ascii')}").hostname or ""
         return "*" in names or name in names or bool(ipaddress.ip_address(name))

@@ -1,4 +1,4 @@
-"""Answers: JSON, and streams whose status waits for their first part."""
+"""JSON responses, and streams whose status is sent only with their first chunk."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 import msgspec
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from orchestrator.server.errors import ApiError, to_api_error
@@ -26,43 +26,28 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, error.headers)
 
 
-class Streamed(Response):
-    """A failure before the first part is an ordinary error. A later one cuts the body short."""
+class DeferredStream(StreamingResponse):
+    """Unlike its base class, it lets a failure before the first chunk be an error response."""
 
-    def __init__(
-        self,
-        parts: AsyncGenerator[bytes, None],
-        media_type: str,
-        headers: Mapping[str, str] = _UNBUFFERED,
-        status: int = 200,
-    ) -> None:
-        self._parts = parts
-        self.status_code = status
-        self.media_type = media_type
-        self.background = None
-        self.init_headers(headers)
+    body_iterator: AsyncGenerator[bytes, None]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        start = {"status": self.status_code, "headers": self.raw_headers}
-        async with aclosing(self._parts) as parts:
-            part: bytes | None = await anext(parts, b"")
-            await send({"type": "http.response.start", **start})
-            while part is not None:
-                await send({"type": "http.response.body", "body": part, "more_body": True})
-                try:
-                    part = await anext(parts, None)
-                except Exception as error:
-                    to_api_error(error)
-                    return
+        async with aclosing(self.body_iterator) as chunks:
+            chunk: bytes | None = await anext(chunks, b"")
+            self.headers.update(_UNBUFFERED)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            while chunk is not None:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                chunk = await anext(chunks, None)
         await send({"type": "http.response.body"})
 
 
-def event_stream(events: AsyncGenerator[Any, None], *, done: bool = True) -> Response:
-    """Server-sent events. A failure midway is the last of them, as OpenAI's clients expect."""
-    return Streamed(_framed(events, done), "text/event-stream")
+def event_stream(events: AsyncGenerator[Any, None]) -> Response:
+    """Server-sent events. A failure midway becomes the last event, as OpenAI's clients expect."""
+    return DeferredStream(_framed(events), media_type="text/event-stream")
 
 
-async def _framed(events: AsyncGenerator[Any, None], done: bool) -> AsyncGenerator[bytes, None]:
+async def _framed(events: AsyncGenerator[Any, None]) -> AsyncGenerator[bytes, None]:
     begun = False
     try:
         async with aclosing(events):
@@ -73,5 +58,4 @@ async def _framed(events: AsyncGenerator[Any, None], done: bool) -> AsyncGenerat
         if not begun:
             raise
         yield b"data: %b\n\n" % encode(to_api_error(error).body())
-    if done:
-        yield b"data: [DONE]\n\n"
+    yield b"data: [DONE]\n\n"

@@ -1,27 +1,33 @@
-"""One OpenAI request as requests to a pipeline: who takes its fields, and whose output answers."""
+"""Turns one OpenAI request into requests to a pipeline.
+
+A route parses its body into a subclass of `OpenAIRequest`, and makes a `RequestBuilder` for the
+output types that it needs. The builder picks the stages that give those types, and hands each
+sampling parameter to the stages that it is meant for. `run` then submits one pipeline request for
+each prompt and each of `n`, and yields their outputs as `OutputPart`s.
+"""
 
 from __future__ import annotations
 
 import secrets
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, ClassVar
 
+import msgspec
 from starlette.requests import Request
 
 from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
-from orchestrator.errors import InvalidRequest, suggest
+from orchestrator.errors import suggest
 from orchestrator.server.capacity import Reservation
-from orchestrator.server.errors import invalid, log
-from orchestrator.server.http.body import Fields
+from orchestrator.server.errors import client_error, invalid, log
 from orchestrator.server.models import Model
-from orchestrator.server.openai.parts import Part, Targets, cannot_serve, interleave, parts_of
+from orchestrator.server.openai.parts import Parts, Targets, cannot_serve, interleave, parts_of
+from orchestrator.server.payloads.prompts import PromptReader
 from orchestrator.server.pipeline_info import PipelineInfo, StageInfo
-from orchestrator.server.state import RESERVATION, reader_of, state_of
+from orchestrator.server.state import RESERVATION, state_of
 
-MOST_COPIES = 64
-_ABOUT_THE_CALLER = ("user", "safety_identifier", "metadata", "service_tier")
-# The API gives these a meaning, so they are checked even for a stage that takes anything.
+MAX_RESULTS = 64
+# The API defines these parameters, so they are validated even for a stage that accepts any.
 _CHECKED_BY: dict[str, type] = {
     **dict.fromkeys(("temperature", "top_p", "max_tokens", "seed"), SamplingParams),
     **dict.fromkeys(
@@ -30,20 +36,42 @@ _CHECKED_BY: dict[str, type] = {
 }
 
 
-def find_model(request: Request, fields: Fields, suits: Callable[[PipelineInfo], object]) -> Model:
-    name = fields.take("model", str, None)
+class OpenAIRequest(msgspec.Struct, kw_only=True):
+    """The fields of every route. One that a route does not declare is a sampling parameter."""
+
+    IGNORED: ClassVar[tuple[str, ...]] = ("user", "safety_identifier", "metadata", "service_tier")
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Fields that are refused, unless they have one of these values, which ask for nothing."""
+
+    model: str | None = None
+    lora: Any = None
+    sampling_params_list: Any = None
+    extra: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in self.IGNORED:
+            self.extra.pop(name, None)
+        for name, harmless in self.UNSUPPORTED.items():
+            if name in self.extra and self.extra.pop(name) not in harmless:
+                raise invalid(f"{name} is not supported. Leave it out.", name)
+
+
+def find_model(
+    request: Request, name: str | None, suits: Callable[[PipelineInfo], object]
+) -> Model:
     return state_of(request).models.find(name, lambda model: suits(model.info))
 
 
 class RequestBuilder:
     def __init__(self, request: Request, model: Model, kinds: Sequence[str]) -> None:
-        """For outputs of these types. The first type's stages get the first pick of the fields."""
-        self.model = model
-        self.reader = reader_of(request)
-        self.targets: Targets = {}
+        """`kinds` are the output types. A parameter goes to the first whose stages declare it."""
+        server = state_of(request)
         self._reservation: Reservation = request.scope[RESERVATION]
-        self._timeout = state_of(request).settings.timeout
+        self._timeout = server.settings.timeout
         self._params: list[dict[str, Any]] = [{} for _ in model.info.stages]
+        self.model = model
+        self.reader = PromptReader(server.sources, self._reservation.charge)
+        self.targets: Targets = {}
         for kind in kinds:
             if not (stages := model.info.finals_giving(kind)):
                 gives = " and ".join(dict.fromkeys(str(each.kind) for each in model.info.finals))
@@ -51,23 +79,23 @@ class RequestBuilder:
             self.targets[kind] = stages[-1:] if stages[-1].kind else stages
 
     @classmethod
-    def of(cls, request: Request, fields: Fields, kind: str) -> RequestBuilder:
-        """For outputs of one type, from the model that the fields name or that gives it."""
-        return cls(
-            request, find_model(request, fields, lambda info: info.finals_giving(kind)), [kind]
-        )
+    def for_output(cls, request: Request, body: OpenAIRequest, kind: str) -> RequestBuilder:
+        """For one output type, from the model that the body names or the only one that gives it."""
+        model = find_model(request, body.model, lambda info: info.finals_giving(kind))
+        return cls(request, model, [kind])
 
     def stages_for(self, name: str) -> list[StageInfo]:
-        """The stages that a field is for.
+        """The stages that a sampling parameter goes to.
 
-        They are the nearest to the answer that declares it, those before it of the same type, and
-        any that take all. So `guidance_scale` for a picture passes by the writer of its prompt.
+        These are the stage nearest the output that declares it, earlier stages with the same
+        parameter class, and stages that accept any parameter. So an image's `guidance_scale` skips
+        the language model that writes its prompt. `seed` goes to every stage that declares it.
         """
         info = self.model.info
         paths = [info.upstream(stages) for stages in self.targets.values()]
-        everyone = info.upstream(stage for stages in self.targets.values() for stage in stages)
-        found = [stage for stage in everyone if stage.params_type is None]
-        for path in [everyone] if name == "seed" else paths:
+        all_stages = info.upstream(stage for stages in self.targets.values() for stage in stages)
+        found = [stage for stage in all_stages if stage.params_type is None]
+        for path in [all_stages] if name == "seed" else paths:
             if declared := [stage for stage in path if name in stage.param_names]:
                 first = declared[0].params_type
                 return found + [s for s in declared if s.params_type == first or name == "seed"]
@@ -77,29 +105,27 @@ class RequestBuilder:
         return any(stage.params_type for stage in self.stages_for(name))
 
     def value_of(self, name: str) -> Any:
-        """What the nearest stage will have for this parameter, if we can know."""
-        stages_for = sorted(self.stages_for(name), key=lambda stage: stage.params_type is None)
-        values = ((stage.defaults | self._params[stage.position]).get(name) for stage in stages_for)
+        """The parameter's value in the stage nearest the output: as set so far, or its default."""
+        stages = sorted(self.stages_for(name), key=lambda stage: stage.params_type is None)
+        values = ((stage.defaults | self._params[stage.position]).get(name) for stage in stages)
         value = next((value for value in values if value is not None), None)
         if not isinstance(value, str | int | float | None):
             raise invalid(f"{name} may not be a {type(value).__name__}.", name)
         return value
 
-    def give(self, name: str, value: Any, field: str | None = None) -> None:
-        """Set a sampling parameter, unless the value is None. `field` is the client's word."""
+    def set_param(self, name: str, value: Any, field: str | None = None) -> None:
+        """Sets a sampling parameter, unless it is None. Errors call it `field`, if given."""
         if value is None:
             return
-        if not (stages_for := self.stages_for(name)):
+        if not (stages := self.stages_for(name)):
             known = {name for stage in self.model.info.stages for name in stage.param_names}
             hint = "Leave it out." if field or name in known else suggest(name[:80], known)
             field = (field or name)[:80]
             raise invalid(f"The model {self.model.name!r} takes no {field!r} here. {hint}", field)
         if name in _CHECKED_BY:
-            try:
+            with client_error(field or name):
                 _CHECKED_BY[name](**{name: value})
-            except InvalidRequest as error:
-                raise invalid(str(error), field or name) from None
-        for stage in stages_for:
+        for stage in stages:
             self._params[stage.position][name] = value
 
     def hint(self, name: str, value: Any) -> None:
@@ -109,7 +135,7 @@ class RequestBuilder:
         server logs that once for each model and parameter.
         """
         if value is None or self.stages_for(name):
-            self.give(name, value)
+            self.set_param(name, value)
         elif name not in self.model.ignored_hints:
             self.model.ignored_hints.add(name)
             log.warning(
@@ -118,33 +144,28 @@ class RequestBuilder:
                 name,
             )
 
-    async def give_rest(self, fields: Fields) -> None:
-        """Each field that the route has not taken is a sampling parameter."""
-        fields.drop(*_ABOUT_THE_CALLER)
-        lora = fields.take("lora", Any, None)
-        listed = fields.take("sampling_params_list", Any, None)
-        rest = fields.rest()
-        if "extra_params" in rest:
-            rest["extra_args"] = rest.pop("extra_params")
-        for name, value in (await self.reader.params(rest, "")).items():
-            self.give(name, value)
-        for name, value in ({} if lora is None else await self.reader.lora(lora)).items():
-            self.give(name, value, "lora")
-        if listed is not None:
-            own = self.model.by_stage(await self.reader.params(listed))
+    async def set_extra_params(self, body: OpenAIRequest) -> None:
+        """Sets the fields that the route does not declare, `lora`, and `sampling_params_list`."""
+        if "extra_params" in body.extra:
+            body.extra["extra_args"] = body.extra.pop("extra_params")
+        for name, value in (await self.reader.params(body.extra, "")).items():
+            self.set_param(name, value)
+        if body.lora is not None:
+            for name, value in (await self.reader.lora(body.lora)).items():
+                self.set_param(name, value, "lora")
+        if body.sampling_params_list is not None:
+            own = self.model.by_stage(await self.reader.params(body.sampling_params_list))
             self._params = [given | more for given, more in zip(self._params, own, strict=True)]
 
-    async def prompt(self, given: dict[str, Any]) -> Any:
-        present = {key: value for key, value in given.items() if value is not None}
-        return await self.reader.prompt(present, self.model.info, "")
-
-    def run(self, prompts: Sequence[Any], copies: int = 1) -> AsyncGenerator[Part, None]:
-        """The outputs as they come, for `copies` of each prompt, numbered in that order."""
-        if len(prompts) * copies > MOST_COPIES:
-            raise invalid(f"One request may ask for {MOST_COPIES} results, counting n.", "n")
+    async def run(self, given: Sequence[dict[str, Any]], copies: int = 1) -> Parts:
+        """Reads the prompts, and returns a generator that runs `copies` of each when iterated."""
+        if len(given) * copies > MAX_RESULTS:
+            raise invalid(f"One request may ask for {MAX_RESULTS} results, counting n.", "n")
+        present = ({key: item for key, item in each.items() if item is not None} for each in given)
+        prompts = [await self.reader.prompt(each, self.model.info, "") for each in present]
         self._reservation.multiply(copies)
         if copies > 1 and self.stages_for("seed") and self.value_of("seed") is None:
-            self.give("seed", secrets.randbits(31))
+            self.set_param("seed", secrets.randbits(31))
         streams = [
             self._stream(prompt, at * copies + copy, copy)
             for at, prompt in enumerate(prompts)
@@ -152,11 +173,13 @@ class RequestBuilder:
         ]
         return streams[0] if len(streams) == 1 else interleave(streams)
 
-    async def _stream(self, prompt: Any, index: int, copy: int) -> AsyncGenerator[Part, None]:
+    async def _stream(self, prompt: Any, index: int, copy: int) -> Parts:
         typed = all(stages[0].kind for stages in self.targets.values())
         outputs = self.model.awake().generate(
             prompt,
-            sampling_params_list=[self._of_copy(stage, copy) for stage in self.model.info.stages],
+            sampling_params_list=[
+                self._params_for_copy(stage, copy) for stage in self.model.info.stages
+            ],
             output_modalities=list(self.targets) if typed else None,
             timeout=self._timeout,
         )
@@ -167,8 +190,8 @@ class RequestBuilder:
             async for part in parts:
                 yield part
 
-    def _of_copy(self, stage: StageInfo, copy: int) -> dict[str, Any]:
-        """Copy i has `seed + i`, wherever the seed was set, or all would be alike."""
+    def _params_for_copy(self, stage: StageInfo, copy: int) -> dict[str, Any]:
+        """Copy i gets `seed + i`, wherever the seed was set, so that the copies differ."""
         params = self._params[stage.position]
         seed = params.get("seed", stage.defaults.get("seed"))
         return {**params, "seed": seed + copy} if copy and type(seed) is int else params

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, suppress
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from starlette.requests import Request
@@ -16,15 +15,14 @@ from starlette.responses import Response
 from orchestrator.media.audio_formats import AUDIO_FORMATS, AudioEncoder, encode_audio
 from orchestrator.media.encoding import image_url
 from orchestrator.server.errors import invalid
-from orchestrator.server.http.body import Count, Fields, fields_of
+from orchestrator.server.http.body import parse_request
 from orchestrator.server.http.responses import event_stream, json_response
-from orchestrator.server.models import Model
+from orchestrator.server.models import TRANSCRIPT_TTL_S, Model
 from orchestrator.server.openai import texts
-from orchestrator.server.openai.audio import give_voice
+from orchestrator.server.openai.audio import set_voice
 from orchestrator.server.openai.builder import RequestBuilder, find_model
-from orchestrator.server.openai.parts import Part, Whole, collect
+from orchestrator.server.openai.parts import CollectedOutput, OutputPart, Parts, collect
 from orchestrator.server.pipeline_info import PipelineInfo
-from orchestrator.server.transcripts import LIFETIME_S, Transcripts
 
 _KINDS = ("text", "audio", "image")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -32,94 +30,79 @@ _Messages = Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
 _Modalities = Annotated[list[Literal["text", "audio", "image"]], msgspec.Meta(min_length=1)]
 
 
-class _Speech(msgspec.Struct, forbid_unknown_fields=True):
+class ChatAudioOptions(msgspec.Struct, forbid_unknown_fields=True):
     format: str | None = None
     voice: Any = None
 
 
-async def chat(request: Request) -> Response:
-    fields = fields_of(request)
-    model = find_model(request, fields, lambda info: info.finals_giving("text"))
-    asked = fields.take("modalities", _Modalities, None) or _usual_kind(model.info)
-    kinds = {*asked, "text"} if _has_transcript(asked, model.info) else {*asked}
-    order = RequestBuilder(request, model, [kind for kind in _KINDS if kind in kinds])
-    copies, (streams, with_usage) = fields.take("n", Count, 1), texts.read_streaming(fields)
-    form = "chat.completion.chunk" if streams else "chat.completion"
-    answer = _Answer(
-        texts.envelope("chatcmpl", form, order),
-        copies,
-        _read_logprobs(order, fields),
-        _read_speech(order, fields, "pcm" if streams else "wav"),
-        model.transcripts if "audio" in kinds else None,
-    )
-    _refuse_what_we_lack(fields)
-    order.hint("store", fields.take("store", bool, None) or None)
-    given = {"messages": _read_messages(fields, model)}
-    given["negative_prompt"] = fields.take("negative_prompt", str, None)
-    texts.give_sampling(order, fields)
-    await order.give_rest(fields)
-    parts = order.run([await order.prompt(given)], copies)
-    if streams:
-        return event_stream(answer.events(parts, with_usage))
-    return json_response(await answer.whole(parts))
+class ChatRequest(texts.TextRequest):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "parallel_tool_calls": (True, False),
+        "response_format": ({"type": "text"},),
+        "moderation": (),
+        "web_search_options": (),
+        "best_of": (1,),
+    }
+
+    messages: _Messages
+    modalities: _Modalities | None = None
+    audio: ChatAudioOptions | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    store: bool = False
 
 
-def _usual_kind(info: PipelineInfo) -> list[str]:
-    return [next((kind for kind in _KINDS if info.finals_giving(kind)), "text")]
-
-
-def _has_transcript(asked: list[str], info: PipelineInfo) -> bool:
-    return "audio" in asked and any(stage.kind == "text" for stage in info.finals)
-
-
-def _read_logprobs(order: RequestBuilder, fields: Fields) -> int | None:
-    wanted, top = fields.take("logprobs", bool, False), fields.take("top_logprobs", int, 0)
-    if top and not wanted:
+async def create_chat_completion(request: Request) -> Response:
+    body = await parse_request(request, ChatRequest)
+    model = find_model(request, body.model, lambda info: info.finals_giving("text"))
+    builder = RequestBuilder(request, model, _output_types(body, model.info))
+    if body.top_logprobs and not body.logprobs:
         raise invalid("top_logprobs needs logprobs to be true.", "top_logprobs")
-    order.give("logprobs", top if wanted else None)
-    return top if wanted else None
+    builder.set_param("logprobs", body.top_logprobs if body.logprobs else None)
+    builder.hint("store", body.store or None)
+    serializer = _ChatSerializer(body, builder)
+    if body.audio is not None:
+        set_voice(builder, body.audio.voice)
+    _check_messages(body.messages, model)
+    await texts.set_text_params(builder, body)
+    prompt = {"messages": body.messages, "negative_prompt": body.negative_prompt}
+    parts = await builder.run([prompt], body.n)
+    if body.stream:
+        return event_stream(serializer.events(parts))
+    return json_response(await serializer.response(parts))
 
 
-def _read_speech(order: RequestBuilder, fields: Fields, usual: str) -> str:
-    speech = fields.take("audio", _Speech, None)
-    if speech is None:
-        return usual
-    if "audio" not in order.targets:
+def _output_types(body: ChatRequest, info: PipelineInfo) -> list[str]:
+    """Those asked for, or the first that the model gives. Speech comes with its transcript."""
+    kinds = set[str](body.modalities or [next(filter(info.finals_giving, _KINDS), "text")])
+    if body.audio is not None and "audio" not in kinds:
         raise invalid('audio needs modalities to be ["text", "audio"].', "audio")
-    name = "pcm" if speech.format == "pcm16" else speech.format or usual
-    if name not in AUDIO_FORMATS:
+    if "audio" in kinds and any(stage.kind == "text" for stage in info.finals):
+        kinds.add("text")
+    return [kind for kind in _KINDS if kind in kinds]
+
+
+def _audio_format(body: ChatRequest) -> str:
+    name = (body.audio and body.audio.format) or ("pcm" if body.stream else "wav")
+    if name not in ("pcm16", *AUDIO_FORMATS):
         raise invalid(f"audio.format must be pcm16, {', '.join(AUDIO_FORMATS)}.", "audio.format")
-    give_voice(order, speech.voice)
-    return name
+    return name.removesuffix("16")
 
 
-def _refuse_what_we_lack(fields: Fields) -> None:
-    fields.unsupported(
-        tools=([],),
-        functions=([],),
-        tool_choice=("none", "auto"),
-        function_call=("none", "auto"),
-        parallel_tool_calls=(True, False),
-        response_format=({"type": "text"},),
-        moderation=(),
-        web_search_options=(),
-    )
-
-
-def _read_messages(fields: Fields, model: Model) -> list[dict[str, Any]]:
-    """The messages, checked against OpenAI's schema. The engine normalizes them."""
-    messages: list[dict[str, Any]] = fields.take("messages", _Messages)
+def _check_messages(messages: list[dict[str, Any]], model: Model) -> None:
+    """Checks the messages against OpenAI's schema. The engine normalizes them later."""
     for at, message in enumerate(messages):
         _check_message(message, f"messages[{at}]", model.transcripts)
-    is_language_model = any(
-        stage.is_language_model for stage in model.info.stages if not stage.sources
-    )
-    if not is_language_model and all(message["role"] != "user" for message in messages):
+    reads_chats = any(stage.is_language_model for stage in model.info.stages if not stage.sources)
+    if not reads_chats and all(message["role"] != "user" for message in messages):
         raise invalid("This model needs a message whose role is user.", "messages")
-    return messages
 
 
-def _check_message(message: dict[str, Any], where: str, transcripts: Transcripts) -> None:
+def _check_message(message: dict[str, Any], where: str, transcripts: Mapping[str, str]) -> None:
     """A spoken answer that is quoted only by its id gets its transcript as its content."""
     if message.get("role") not in _ROLES:
         raise invalid(f"{where}.role must be one of {', '.join(_ROLES)}.", f"{where}.role")
@@ -140,68 +123,70 @@ def _check_message(message: dict[str, Any], where: str, transcripts: Transcripts
         raise invalid(f"{where}.content must be text or a list of parts.", f"{where}.content")
 
 
-@dataclass
-class _Answer:
-    envelope: dict[str, Any]
-    copies: int
-    top: int | None
-    audio_format: str
-    transcripts: Transcripts | None  # Where a spoken answer's text is kept. None if not spoken.
+class _ChatSerializer:
+    """Writes the pipeline's outputs as a `chat.completion`, or as a stream of its chunks."""
 
-    async def whole(self, parts: AsyncGenerator[Part, None]) -> dict[str, Any]:
+    def __init__(self, body: ChatRequest, builder: RequestBuilder) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self.envelope = texts.envelope("chatcmpl", kind, builder.model.name)
+        self.body = body
+        self.model = builder.model
+        self.is_spoken = "audio" in builder.targets
+        self.audio_format = _audio_format(body)
+
+    async def response(self, parts: Parts) -> dict[str, Any]:
         found = await collect(parts)
         choices = []
-        for index in range(self.copies):
+        for index in range(self.body.n):
             text, sound, images = (found[index, kind] for kind in _KINDS)
             message = {"role": "assistant", "content": text.joined(""), "refusal": None}
             if reasoning := _reasoning(text.meta):
                 message["reasoning"] = reasoning
-            self._remember(index, text.joined(""))
+            self._save_transcript(index, text.joined(""))
             if sound.values or images.values:
                 message |= await asyncio.to_thread(self._media, index, text, sound, images)
-            choices.append({"index": index, "message": message, **self._end(text.meta)})
-        metas = [found[index, "text"].meta for index in range(self.copies)]
-        return {**self.envelope, "choices": choices, "usage": texts.usage(metas, self.copies)}
+            choices.append({"index": index, "message": message, **self._ending(text.meta)})
+        metas = [found[index, "text"].meta for index in range(self.body.n)]
+        return {**self.envelope, "choices": choices, "usage": texts.usage(metas, self.body.n)}
 
-    async def events(
-        self, parts: AsyncGenerator[Part, None], with_usage: bool
-    ) -> AsyncGenerator[dict[str, Any], None]:
-        metas: list[texts.Meta] = [{} for _ in range(self.copies)]
+    async def events(self, parts: Parts) -> AsyncGenerator[dict[str, Any], None]:
+        with_usage = self.body.stream_options.include_usage
+        metas: list[texts.Meta] = [{} for _ in range(self.body.n)]
         encoders = defaultdict[int, AudioEncoder](lambda: AudioEncoder(self.audio_format))
         envelope, begun = self.envelope | ({"usage": None} if with_usage else {}), set[int]()
 
         def chunk(index: int, delta: dict[str, Any], end: texts.Meta | None = None) -> Any:
             role = {} if index in begun else {"role": "assistant"}
             begun.add(index)
-            ending = {"logprobs": None, "finish_reason": None} if end is None else self._end(end)
+            ending = {"logprobs": None, "finish_reason": None} if end is None else self._ending(end)
             return {**envelope, "choices": [{"index": index, "delta": role | delta, **ending}]}
 
         said = defaultdict[int, list[str]](list)
         try:
             async with aclosing(parts):
                 async for part in parts:
-                    for index in range(len(begun), part.index):  # Clients must meet them in order.
+                    for index in range(len(begun), part.index):  # Choices must open in order.
                         yield chunk(index, {})
                     if part.kind == "text":
                         sent, metas[part.index] = len(_reasoning(metas[part.index])), part.meta
                         if reasoning := _reasoning(part.meta)[sent:]:
                             yield chunk(part.index, {"reasoning": reasoning})
-                        said[part.index] += part.values if self.transcripts else ()
+                        said[part.index] += part.values if self.is_spoken else ()
                     for value in part.values:
                         yield chunk(part.index, await self._delta(part, value, encoders))
         finally:  # A client that interrupts an answer may still quote it.
             for index in begun:
-                self._remember(index, "".join(said[index]))
+                self._save_transcript(index, "".join(said[index]))
         for index, meta in enumerate(metas):
             if index in encoders:
                 rest = self._audio(index, encoders[index].finish(), expires=True)
                 yield chunk(index, {"audio": rest})
             yield chunk(index, {}, meta)
         if with_usage:
-            yield {**envelope, "choices": [], "usage": texts.usage(metas, self.copies)}
+            yield {**envelope, "choices": [], "usage": texts.usage(metas, self.body.n)}
 
     async def _delta(
-        self, part: Part, value: Any, encoders: dict[int, AudioEncoder]
+        self, part: OutputPart, value: Any, encoders: dict[int, AudioEncoder]
     ) -> dict[str, Any]:
         if part.kind == "audio":
             data = await asyncio.to_thread(encoders[part.index].add, value)
@@ -209,9 +194,11 @@ class _Answer:
         if part.kind == "image":
             return {"images": [await asyncio.to_thread(_image_part, value)]}
         spoken = {"audio": {"id": self._audio_id(part.index), "transcript": value}}
-        return {"content": value, **(spoken if self.transcripts else {})}
+        return {"content": value, **(spoken if self.is_spoken else {})}
 
-    def _media(self, index: int, text: Whole, sound: Whole, images: Whole) -> dict[str, Any]:
+    def _media(
+        self, index: int, text: CollectedOutput, sound: CollectedOutput, images: CollectedOutput
+    ) -> dict[str, Any]:
         found: dict[str, Any] = {}
         if sound.values:
             data = encode_audio(sound.joined(None), self.audio_format)
@@ -222,18 +209,20 @@ class _Answer:
         return found
 
     def _audio(self, index: int, data: bytes, expires: bool = False) -> dict[str, Any]:
-        expiry = {"expires_at": self.envelope["created"] + LIFETIME_S} if expires else {}
+        expiry = {"expires_at": self.envelope["created"] + TRANSCRIPT_TTL_S} if expires else {}
         return {"id": self._audio_id(index), "data": data, **expiry}
 
-    def _remember(self, index: int, transcript: str) -> None:
-        if self.transcripts is not None:
-            self.transcripts.add(self._audio_id(index), transcript)
+    def _save_transcript(self, index: int, transcript: str) -> None:
+        if self.is_spoken:
+            with suppress(ValueError):  # It is larger than the whole cache.
+                self.model.transcripts[self._audio_id(index)] = transcript
 
     def _audio_id(self, index: int) -> str:
         return f"audio_{self.envelope['id'].partition('-')[2]}_{index}"
 
-    def _end(self, meta: texts.Meta) -> dict[str, Any]:
-        logprobs = None if self.top is None else {"content": [*texts.logprobs(meta, self.top)]}
+    def _ending(self, meta: texts.Meta) -> dict[str, Any]:
+        entries = texts.logprobs(meta, self.body.top_logprobs)
+        logprobs = {"content": [*entries]} if self.body.logprobs else None
         return {"logprobs": logprobs, "finish_reason": texts.finish_reason(meta)}
 
 

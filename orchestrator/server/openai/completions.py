@@ -1,68 +1,56 @@
-"""`/v1/completions`: text is continued as it stands, with no chat template."""
+"""`/v1/completions`: continues a text as it is, with no chat template."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.server.errors import invalid
-from orchestrator.server.http.body import Count, Fields, fields_of
+from orchestrator.server.http.body import Count, parse_request
 from orchestrator.server.http.responses import event_stream, json_response
 from orchestrator.server.openai import texts
-from orchestrator.server.openai.builder import MOST_COPIES, RequestBuilder
-from orchestrator.server.openai.parts import Part, collect
+from orchestrator.server.openai.builder import MAX_RESULTS, RequestBuilder
+from orchestrator.server.openai.parts import Parts, collect
 
 
-async def complete(request: Request) -> Response:
-    fields = fields_of(request)
-    order, given = RequestBuilder.of(request, fields, "text"), _prompts(fields.take("prompt", Any))
-    copies, top = fields.take("n", Count, 1), fields.take("logprobs", int, None)
-    (streams, with_usage), echoes = texts.read_streaming(fields), fields.take("echo", bool, False)
-    candidates = _read_best_of(fields, copies, streams)
-    fields.unsupported(suffix=("",))
-    # With echo, a client may ask for no tokens, so as only to score its prompt.
-    max_tokens = fields.take("max_tokens", int, None)
-    prompt_only = echoes and max_tokens == 0
-    order.give("max_tokens", 1 if prompt_only else max_tokens)
-    order.give("logprobs", 0 if top is None and candidates > copies else top)
-    echoes_ids = echoes and "prompt" not in given[0]
-    if echoes_ids and streams:
-        raise invalid("echo of token ids does not work with stream. Leave one out.", "echo")
-    if echoes_ids or (echoes and top is not None):  # The stage then gives the tokens' texts too.
-        order.give("prompt_logprobs", top or 0, "echo")
-    negative = {"negative_prompt": fields.take("negative_prompt", str, None)}
-    texts.give_sampling(order, fields)
-    await order.give_rest(fields)
-    parts = order.run([await order.prompt(each | negative) for each in given], candidates)
-    answer = _Answer(
-        texts.envelope("cmpl", "text_completion", order),
-        [each.get("prompt") for each in given],
-        copies,
-        candidates,
-        top,
-        echoes,
-        prompt_only,
-    )
-    if streams:
-        return event_stream(answer.events(parts, with_usage))
-    return json_response(await answer.whole(parts))
+class CompletionRequest(texts.TextRequest):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"suffix": ("",)}
+
+    prompt: Any
+    logprobs: int | None = None
+    echo: bool = False
+    best_of: Count = 1
 
 
-def _read_best_of(fields: Fields, copies: int, streams: bool) -> int:
-    """How many completions to write for each prompt. The likeliest `n` of them are returned."""
-    best_of: int = fields.take("best_of", Count, 1)
-    if 1 < best_of < copies:
-        raise invalid(f"best_of must be at least n, which is {copies}.", "best_of")
-    if best_of > copies and streams:
+async def create_completion(request: Request) -> Response:
+    body = await parse_request(request, CompletionRequest)
+    builder, prompts = RequestBuilder.for_output(request, body, "text"), _prompts(body.prompt)
+    if 1 < body.best_of < body.n:
+        raise invalid(f"best_of must be at least n, which is {body.n}.", "best_of")
+    if body.best_of > body.n and body.stream:
         raise invalid("best_of above n does not work with stream. Leave one out.", "best_of")
-    return max(best_of, copies)
+    echoes_ids = body.echo and "prompt" not in prompts[0]
+    if echoes_ids and body.stream:
+        raise invalid("echo of token ids does not work with stream. Leave one out.", "echo")
+    serializer = _CompletionSerializer(body, builder.model.name, prompts)
+    if serializer.prompt_only:
+        body.max_tokens = 1  # A stage must write a token, which the response leaves out.
+    top = body.logprobs
+    builder.set_param("logprobs", 0 if top is None and body.best_of > body.n else top)
+    if echoes_ids or (body.echo and top is not None):  # The stage then gives the tokens' texts too.
+        builder.set_param("prompt_logprobs", top or 0, "echo")
+    await texts.set_text_params(builder, body)
+    negative = {"negative_prompt": body.negative_prompt}
+    parts = await builder.run([each | negative for each in prompts], serializer.candidates)
+    if body.stream:
+        return event_stream(serializer.events(parts))
+    return json_response(await serializer.response(parts))
 
 
 def _prompts(given: Any) -> list[dict[str, Any]]:
@@ -70,43 +58,41 @@ def _prompts(given: Any) -> list[dict[str, Any]]:
         return isinstance(value, list) and bool(value) and all(type(n) is int for n in value)
 
     listed = [given] if isinstance(given, str) or is_tokens(given) else given
-    if isinstance(listed, list) and 0 < len(listed) <= MOST_COPIES:
+    if isinstance(listed, list) and 0 < len(listed) <= MAX_RESULTS:
         if all(isinstance(each, str) for each in listed):
             return [{"prompt": each, "chat_template": False} for each in listed]
         if all(map(is_tokens, listed)):
             return [{"prompt_token_ids": each} for each in listed]
-    message = f"prompt must be text, token ids, or a list of up to {MOST_COPIES} of either."
+    message = f"prompt must be text, token ids, or a list of up to {MAX_RESULTS} of either."
     raise invalid(message, "prompt")
 
 
-@dataclass
-class _Answer:
-    envelope: dict[str, Any]
-    prompts: list[str | None]  # None for token ids.
-    copies: int
-    candidates: int
-    top: int | None
-    echoes: bool
-    prompt_only: bool
+class _CompletionSerializer:
+    """Writes the pipeline's outputs as a `text_completion`, or as a stream of them."""
 
-    async def whole(self, parts: AsyncGenerator[Part, None]) -> dict[str, Any]:
+    def __init__(self, body: CompletionRequest, model: str, prompts: list[dict[str, Any]]) -> None:
+        self.envelope = texts.envelope("cmpl", "text_completion", model)
+        self.body = body
+        self.prompts: list[str | None] = [each.get("prompt") for each in prompts]  # None for ids.
+        self.candidates = max(body.best_of, body.n)  # For each prompt. The likeliest n are sent.
+        self.prompt_only = body.echo and body.max_tokens == 0  # The client only scores its prompt.
+
+    async def response(self, parts: Parts) -> dict[str, Any]:
         found = await collect(parts)
-        wholes = [found[index, "text"] for index in range(len(self.prompts) * self.candidates)]
+        outputs = [found[index, "text"] for index in range(len(self.prompts) * self.candidates)]
         choices: list[dict[str, Any]] = []
-        for start in range(0, len(wholes), self.candidates):
-            rivals = wholes[start : start + self.candidates]
-            if self.candidates > self.copies:
-                rivals.sort(key=lambda whole: _mean_logprob(whole.meta), reverse=True)
-            for whole in rivals[: self.copies]:
-                text = self._echo(len(choices), whole.meta) + self._shown(whole.joined(""))
-                choices.append(self._choice(len(choices), text, whole.meta))
-        usage = self._usage([whole.meta for whole in wholes])
+        for start in range(0, len(outputs), self.candidates):
+            candidates = outputs[start : start + self.candidates]
+            if self.candidates > self.body.n:
+                candidates.sort(key=lambda output: _mean_logprob(output.meta), reverse=True)
+            for output in candidates[: self.body.n]:
+                text = self._echo(len(choices), output.meta) + self._shown(output.joined(""))
+                choices.append(self._choice(len(choices), text, output.meta))
+        usage = self._usage([output.meta for output in outputs])
         return {**self.envelope, "choices": choices, "usage": usage}
 
-    async def events(
-        self, parts: AsyncGenerator[Part, None], with_usage: bool
-    ) -> AsyncGenerator[dict[str, Any], None]:
-        metas: list[texts.Meta] = [{} for _ in range(len(self.prompts) * self.copies)]
+    async def events(self, parts: Parts) -> AsyncGenerator[dict[str, Any], None]:
+        metas: list[texts.Meta] = [{} for _ in range(len(self.prompts) * self.body.n)]
         echoes = {index: self._echo(index, {}) for index in range(len(metas))}
 
         def event(index: int, text: str, end: texts.Meta | None) -> dict[str, Any]:
@@ -121,16 +107,16 @@ class _Answer:
                     yield event(part.index, text, None)
         for index, meta in enumerate(metas):
             yield event(index, "", meta)
-        if with_usage:
+        if self.body.stream_options.include_usage:
             yield {**self.envelope, "choices": [], "usage": self._usage(metas)}
 
     def _shown(self, written: str) -> str:
         return "" if self.prompt_only else written
 
     def _echo(self, index: int, meta: texts.Meta) -> str:
-        if not self.echoes:
+        if not self.body.echo:
             return ""
-        if (text := self.prompts[index // self.copies]) is not None:
+        if (text := self.prompts[index // self.body.n]) is not None:
             return text
         data = b"".join(map(_bytes_of, _prompt_entries(meta, 0)))
         return data.decode(errors="replace")
@@ -145,11 +131,12 @@ class _Answer:
         reason = logprobs = None
         if end is not None:
             reason = "length" if self.prompt_only else texts.finish_reason(end)
-            logprobs = None if self.top is None else self._logprobs(index, end, self.top)
+            if self.body.logprobs is not None:
+                logprobs = self._logprobs(index, end, self.body.logprobs)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _logprobs(self, index: int, meta: texts.Meta, top: int) -> dict[str, Any]:
-        echoed = _prompt_entries(meta, top) if self.echoes else []
+        echoed = _prompt_entries(meta, top) if self.body.echo else []
         entries = [*echoed, *(() if self.prompt_only else texts.logprobs(meta, top))]
         offsets = [0, *accumulate(map(_characters_in, entries))]
         # A tokenizer may begin a prompt with tokens, such as BOS, that its text does not have.

@@ -7,89 +7,86 @@ import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from orchestrator.media.encoding import IMAGE_FORMATS, encode_image, image_url
+from orchestrator.media.encoding import encode_image, image_url
 from orchestrator.server.errors import invalid
-from orchestrator.server.http.body import Fields, fields_of
+from orchestrator.server.http.body import parse_request
 from orchestrator.server.http.responses import event_stream, json_response
-from orchestrator.server.openai.builder import RequestBuilder
-from orchestrator.server.openai.parts import Part, cannot_serve, collect
+from orchestrator.server.openai.builder import OpenAIRequest, RequestBuilder
+from orchestrator.server.openai.parts import Parts, cannot_serve, collect
 
-_Copies = Annotated[int, msgspec.Meta(ge=1, le=10)]
-_Quality = Annotated[int, msgspec.Meta(ge=0, le=100)]
 _NO_TOKENS = {
     **dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0),
     "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
 }
 
 
-@dataclass(frozen=True)
-class _Form:
-    member: str
-    name: str
-    quality: int
+class ImageRequest(OpenAIRequest):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {"background": ("auto", "opaque")}
 
-    def of(self, image: Any) -> dict[str, Any]:
-        encode = image_url if self.member == "url" else encode_image
-        return {self.member: encode(image, self.name, self.quality)}
+    prompt: str
+    negative_prompt: str = ""
+    size: str = "auto"
+    n: Annotated[int, msgspec.Meta(ge=1, le=10)] = 1
+    stream: bool = False
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: Annotated[int, msgspec.Meta(ge=0, le=100)] = 100
+    quality: str = "auto"
+    style: str = "auto"
+    complexity: str = "auto"
+    moderation: str = "auto"
+    partial_images: int = 0
+
+    def serialize(self, image: Any) -> dict[str, Any]:
+        encode = image_url if self.response_format == "url" else encode_image
+        return {self.response_format: encode(image, self.output_format, self.output_compression)}
 
 
-async def paint(request: Request) -> Response:
-    fields = fields_of(request)
-    order = RequestBuilder.of(request, fields, "image")
-    given = read_prompt(fields)
-    copies, streams = fields.take("n", _Copies, 1), fields.take("stream", bool, False)
-    form = _Form(
-        fields.choice("response_format", ("b64_json",) if streams else ("b64_json", "url")),
-        fields.choice("output_format", IMAGE_FORMATS),
-        fields.take("output_compression", _Quality, 100),
-    )
-    fields.unsupported(background=("auto", "opaque"))
+async def create_images(request: Request) -> Response:
+    body = await parse_request(request, ImageRequest)
+    builder = RequestBuilder.for_output(request, body, "image")
+    if body.stream and body.response_format == "url":
+        raise invalid("With stream, response_format must be b64_json.", "response_format")
     for name in ("quality", "style", "complexity", "moderation"):
-        order.hint(name, None if (word := fields.take(name, str, None)) == "auto" else word)
-    order.hint("partial_images", fields.take("partial_images", int, None) or None)
-    give_size(order, fields)
-    await order.give_rest(fields)
-    parts = order.run([await order.prompt(given)], copies)
-    if streams:
-        return event_stream(_events(parts, form))
+        builder.hint(name, None if (word := getattr(body, name)) == "auto" else word)
+    builder.hint("partial_images", body.partial_images or None)
+    set_size(builder, body.size)
+    await builder.set_extra_params(body)
+    prompt = {"prompt": body.prompt, "negative_prompt": body.negative_prompt or None}
+    parts = await builder.run([prompt], body.n)
+    if body.stream:
+        return event_stream(_events(parts, body))
     found = await collect(parts)
-    images = [each for at in range(copies) for each in found[at, "image"].values]
+    images = [each for at in range(body.n) for each in found[at, "image"].values]
     if not images:
-        raise cannot_serve(order.model.name, "it gave no image for this prompt")
-    data = await asyncio.to_thread(list, map(form.of, images))
-    about = {"output_format": form.name, "size": "{}x{}".format(*images[0].size)}
+        raise cannot_serve(builder.model.name, "it gave no image for this prompt")
+    data = await asyncio.to_thread(list, map(body.serialize, images))
+    about = {"output_format": body.output_format, "size": "{}x{}".format(*images[0].size)}
     return json_response({"created": int(time.time()), "data": data, **about})
 
 
-def read_prompt(fields: Fields) -> dict[str, Any]:
-    negative = fields.take("negative_prompt", str, None) or None
-    return {"prompt": fields.take("prompt", str), "negative_prompt": negative}
-
-
-def give_size(order: RequestBuilder, fields: Fields) -> None:
-    if (size := fields.take("size", str, "auto")) == "auto":
-        return
-    if not (sides := re.fullmatch(r"([1-9][0-9]{0,4})x([1-9][0-9]{0,4})", size)):
+def set_size(builder: RequestBuilder, size: str) -> None:
+    if sides := re.fullmatch(r"([1-9][0-9]{0,4})x([1-9][0-9]{0,4})", size):
+        builder.set_param("width", int(sides[1]), "size")
+        builder.set_param("height", int(sides[2]), "size")
+    elif size != "auto":
         raise invalid(f"size must be WIDTHxHEIGHT, such as 512x512, not {size[:80]!r}.", "size")
-    order.give("width", int(sides[1]), "size")
-    order.give("height", int(sides[2]), "size")
 
 
-async def _events(parts: AsyncGenerator[Part, None], form: _Form) -> AsyncGenerator[Any, None]:
-    about = {"output_format": form.name, "background": "auto", "quality": "auto"}
+async def _events(parts: Parts, body: ImageRequest) -> AsyncGenerator[Any, None]:
+    about = {"output_format": body.output_format, "background": "auto", "quality": "auto"}
     async with aclosing(parts):
         async for part in parts:
             for image in part.values:
                 yield {
                     "type": "image_generation.completed",
-                    **await asyncio.to_thread(form.of, image),
+                    **await asyncio.to_thread(body.serialize, image),
                     **about,
                     "created_at": int(time.time()),
                     "size": "{}x{}".format(*image.size),

@@ -1,4 +1,4 @@
-"""A pipeline's outputs as the parts of an answer: each piece once, whether it streamed or not."""
+"""A pipeline's outputs as the parts of a response, the same whether or not a stage streams."""
 
 from __future__ import annotations
 
@@ -10,33 +10,36 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.api.async_omni import OutputStream
-from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.server.errors import ApiError
+from orchestrator.server.payloads.values import DeltaTracker
 from orchestrator.server.pipeline_info import StageInfo
 from orchestrator.wire.merge import merge, type_of
 
 Targets = dict[str, list[StageInfo]]
-"""For each type, the stage that gives it; or the stages that declare none, and may."""
+"""For each output type, the stage that declares it, or else the stages that declare no type."""
 
 
 @dataclass
-class Part:
-    index: int  # Of its prompt and copy.
-    kind: str | None  # None for news of progress.
-    values: list[Any]  # What is new: no, one or several texts, sounds, pictures or clips.
+class OutputPart:
+    index: int  # Of the result, counting the copies of each prompt in order.
+    kind: str | None  # The output type, or None for a progress report.
+    values: list[Any]  # The new texts, sounds, images or videos. There may be none.
     meta: dict[str, Any]
     last: bool = False
-    over_merge_limit: bool = False  # With the parts before it, too large to be held.
+    over_merge_limit: bool = False  # Together with the earlier parts, it is too large to hold.
+
+
+Parts = AsyncGenerator[OutputPart, None]
 
 
 @dataclass
-class Whole:
-    """All the parts of one type and index."""
+class CollectedOutput:
+    """All the parts of one index and output type."""
 
     values: list[Any] = field(default_factory=list)
     meta: dict[str, Any] = field(default_factory=dict)
 
-    def add(self, part: Part) -> None:
+    def add(self, part: OutputPart) -> None:
         if part.over_merge_limit:
             message = "The answer is larger than runtime.merge_limit. Ask for it as a stream."
             raise ApiError(500, "stage_error", message)
@@ -47,44 +50,29 @@ class Whole:
         return merge(self.values) if self.values else default
 
 
-class News:
-    """What each of a request's outputs adds: what came in chunks is not given again at its end."""
-
-    def __init__(self) -> None:
-        self._streamed = set[int | None]()
-
-    def of(self, output: OmniRequestOutput) -> Any:
-        """None if it adds nothing. A failed one raises."""
-        if output.delta is not None:
-            self._streamed.add(output.stage_id)
-        if not output.finished:
-            return output.delta
-        return None if output.error is None and output.stage_id in self._streamed else output.value
-
-
 def cannot_serve(model: str, reason: str) -> ApiError:
     message = f"The model {model!r} can't serve this: {reason}. See /v1/pipeline/generate."
     return ApiError(400, "unsupported_route", message, "model")
 
 
-async def parts_of(
-    outputs: OutputStream, targets: Targets, index: int, model: str
-) -> AsyncGenerator[Part, None]:
-    """It ends once each type is complete, and so aborts any stages that come after."""
-    answering: dict[int | None, str] = {}  # By stage id.
-    news, complete, untyped = News(), set[str](), set[str]()
+async def parts_of(outputs: OutputStream, targets: Targets, index: int, model: str) -> Parts:
+    """Ends as soon as every target type is complete, which aborts any later stages."""
+    answering: dict[int | None, str] = {}  # The type that each stage id answers with.
+    deltas, complete, untyped = DeltaTracker(), set[str](), set[str]()
     async for output in outputs.deltas_only():
         if not output.finished and output.delta is None:
-            yield Part(index, None, [], output.meta)
+            yield OutputPart(index, None, [], output.meta)
             continue
-        value = news.of(output)
+        value = deltas.new_value(output)
         value = None if isinstance(value, list) and not value else value
         own = [k for k, stages in targets.items() for s in stages if s.stage_id == output.stage_id]
         if own and value is not None:
-            if targets[own[0]][0].kind is None:
-                untyped.add(kind := type_of(value))
-            else:
-                kind = _checked(value, targets[own[0]][0], own[0])
+            stage, kind = targets[own[0]][0], type_of(value)
+            if stage.kind is None:
+                untyped.add(kind)
+            elif kind != own[0]:
+                problem = f"is declared to give {own[0]}, and gave a {type(value).__name__}"
+                raise ApiError(500, "stage_error", f"{stage.name} {problem}.")
             if kind in own and kind not in answering.values():
                 answering.setdefault(output.stage_id, kind)
         if (given := answering.get(output.stage_id)) is None:
@@ -92,7 +80,9 @@ async def parts_of(
         if value is not None and type_of(value) != given:
             raise ApiError(500, "stage_error", f"Stage {output.stage_id} gave chunks of two types.")
         values = value if isinstance(value, list) else [] if value is None else [value]
-        yield Part(index, given, values, output.meta, output.finished, outputs.over_merge_limit)
+        yield OutputPart(
+            index, given, values, output.meta, output.finished, outputs.over_merge_limit
+        )
         if output.finished:
             complete.add(given)
             if len(complete) == len(targets):
@@ -102,40 +92,33 @@ async def parts_of(
             raise cannot_serve(model, f"it gave {' and '.join(sorted(untyped))}, not {kind}")
 
 
-def _checked(value: Any, stage: StageInfo, kind: str) -> str:
-    if type_of(value) != kind:
-        message = f"{stage.name} is declared to give {kind}, and gave a {type(value).__name__}."
-        raise ApiError(500, "stage_error", message)
-    return kind
-
-
-async def collect(parts: AsyncGenerator[Part, None]) -> dict[tuple[int, str | None], Whole]:
-    """Everything, by index and type. What did not come is an empty `Whole`."""
-    found = defaultdict[tuple[int, str | None], Whole](Whole)
+async def collect(parts: Parts) -> dict[tuple[int, str | None], CollectedOutput]:
+    """All parts by index and output type. A key that had none gives an empty output."""
+    found = defaultdict[tuple[int, str | None], CollectedOutput](CollectedOutput)
     async with aclosing(parts):
         async for part in parts:
             found[part.index, part.kind].add(part)
     return found
 
 
-async def interleave(streams: Sequence[AsyncGenerator[Part, None]]) -> AsyncGenerator[Part, None]:
-    """The parts of all as they come. The first failure ends them all."""
-    news = asyncio.Queue[Part | Exception | None](1)
+async def interleave(streams: Sequence[Parts]) -> Parts:
+    """Merges streams in the order that their parts arrive. A failure cancels them all."""
+    queue = asyncio.Queue[OutputPart | Exception | None](1)
 
-    async def pump(stream: AsyncGenerator[Part, None]) -> None:
+    async def pump(stream: Parts) -> None:
         try:
             async with aclosing(stream):
                 async for part in stream:
-                    await news.put(part)
+                    await queue.put(part)
         except Exception as error:
-            await news.put(error)
+            await queue.put(error)
         else:
-            await news.put(None)
+            await queue.put(None)
 
     tasks = [asyncio.create_task(pump(stream)) for stream in streams]
     try:
         for _ in tasks:
-            while (part := await news.get()) is not None:
+            while (part := await queue.get()) is not None:
                 if isinstance(part, Exception):
                     raise part
                 yield part

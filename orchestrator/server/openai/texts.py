@@ -11,43 +11,56 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.server.http.body import Fields
-from orchestrator.server.openai.builder import RequestBuilder
+from orchestrator.server.http.body import Count
+from orchestrator.server.openai.builder import OpenAIRequest, RequestBuilder
 
 Meta = dict[str, Any]
-# The last two are vLLM's, for an answer that is not whole.
+# The last two are vLLM's, for an answer that was cut short.
 _REASONS = ("stop", "length", "content_filter", "abort", "error")
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity.
 
 
-class _StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-def read_streaming(fields: Fields) -> tuple[bool, bool]:
-    """Whether to stream, and whether the stream ends with its usage."""
-    options = fields.take("stream_options", _StreamOptions, _StreamOptions())
-    return fields.take("stream", bool, False), bool(options.include_usage)
+class TextRequest(OpenAIRequest, kw_only=True):
+    IGNORED = (
+        *OpenAIRequest.IGNORED,
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
+    )
+
+    n: Count = 1
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    negative_prompt: str | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: str | list[str] | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
 
 
-def give_sampling(order: RequestBuilder, fields: Fields) -> None:
-    """Clients send many fields at values that ask for nothing, which no stage need take."""
+async def set_text_params(builder: RequestBuilder, body: TextRequest) -> None:
+    """Clients send many fields with values that ask for nothing, which no stage has to accept."""
     for name in ("frequency_penalty", "presence_penalty"):
-        # A 0 still reaches a stage that declares the field, since its default may be another.
-        if (penalty := fields.take(name, float, None)) or order.declares(name):
-            order.give(name, penalty)
-    for name in ("reasoning_effort", "verbosity"):
-        order.hint(name, fields.take(name, str, None))
-    fields.unsupported(best_of=(1,))  # The completions route has taken it by now.
-    order.give("stop", fields.take("stop", str | list[str], None) or None)
-    order.give("max_tokens", fields.take("max_tokens", int, None))
-    order.give("max_tokens", fields.take("max_completion_tokens", int, None))
-    fields.drop("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction")
+        # A 0 still reaches a stage that declares the field, since its default may differ.
+        if (penalty := getattr(body, name)) or builder.declares(name):
+            builder.set_param(name, penalty)
+    builder.hint("reasoning_effort", body.reasoning_effort)
+    builder.hint("verbosity", body.verbosity)
+    builder.set_param("stop", body.stop or None)
+    builder.set_param("max_tokens", body.max_tokens)
+    builder.set_param("max_tokens", body.max_completion_tokens)
+    await builder.set_extra_params(body)
 
 
-def envelope(prefix: str, kind: str, order: RequestBuilder) -> dict[str, Any]:
+def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
+    """The fields that a response shares with each of its streamed chunks."""
     name = f"{prefix}-{secrets.token_hex(12)}"
-    return {"id": name, "object": kind, "created": int(time.time()), "model": order.model.name}
+    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
 
 def finish_reason(meta: Meta) -> str:
@@ -56,14 +69,14 @@ def finish_reason(meta: Meta) -> str:
 
 
 def usage(metas: Sequence[Meta], copies: int) -> dict[str, int]:
-    """A stage that reports no tokens counts as 0. Copies share their prompt."""
+    """A stage that reports no tokens counts as 0. The copies of a prompt count it once."""
     read = sum(_count(meta, "prompt_tokens", "prompt_token_ids") for meta in metas[::copies])
     written = sum(_count(meta, "completion_tokens", "token_ids") for meta in metas)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 def _count(meta: Meta, name: str, tokens: str) -> int:
-    """A user's stage may keep anything under these names, and its answer is good all the same."""
+    """A user's stage may put anything under these keys, which must not fail its answer."""
     stated = meta["usage"] if isinstance(meta.get("usage"), dict) else meta
     if isinstance(count := stated.get(name), Integral):
         return int(count)
@@ -73,9 +86,9 @@ def _count(meta: Meta, name: str, tokens: str) -> int:
 
 
 def logprobs(meta: Meta, top: int) -> Iterator[dict[str, Any]]:
-    """The entry of each token of the answer, in a chat's form."""
+    """An entry for each token of the answer, in the chat route's format."""
     for at, step in enumerate(meta.get("logprobs") or ()):
-        # A step with a token is in that form already: another server made it.
+        # A step with a "token" came from another OpenAI server, and has that format already.
         yield step if "token" in step else token_entry(meta, meta["token_ids"][at], step, top)
 
 

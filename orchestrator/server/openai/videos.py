@@ -3,185 +3,176 @@
 from __future__ import annotations
 
 import asyncio
-import os
-import re
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import FileResponse, Response
+from starlette.types import Message, Receive, Scope, Send
 
 from orchestrator.media.encoding import mp4
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.http.body import Fields, Upload, fields_of, query_of
-from orchestrator.server.http.responses import Streamed, json_response
-from orchestrator.server.jobs import Job
-from orchestrator.server.openai.builder import RequestBuilder
-from orchestrator.server.openai.images import give_size, read_prompt
-from orchestrator.server.openai.parts import Part, Whole, cannot_serve
+from orchestrator.server.http.body import parse_request
+from orchestrator.server.http.connection import DISCONNECTED
+from orchestrator.server.http.responses import json_response
+from orchestrator.server.jobs import VideoInfo, VideoJob
+from orchestrator.server.openai.builder import OpenAIRequest, RequestBuilder
+from orchestrator.server.openai.images import set_size
+from orchestrator.server.openai.parts import CollectedOutput, Parts, cannot_serve
 from orchestrator.server.state import RESERVATION, state_of
 
-_USUAL_FPS = 16
-_BLOCK = 2**18
+_DEFAULT_FPS = 16
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=3600)]
-_Page = Annotated[int, msgspec.Meta(ge=1, le=100)]
+
+
+class VideoRequest(OpenAIRequest):
+    prompt: str
+    negative_prompt: str = ""
+    size: str = "auto"
+    seconds: float | str | None = None  # OpenAI's clients send it as text.
+    input_reference: Any = None
+    image_reference: Any = None
+
+
+class VideoListQuery(msgspec.Struct):
+    order: Literal["desc", "asc"] = "desc"
+    after: str | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=100)] = 20
 
 
 async def create(request: Request) -> Response:
-    job, parts = await _begin(request)
-    state_of(request).jobs.start(job, partial(_make, job, parts), request.scope[RESERVATION])
-    return json_response(_describe(job))
+    info, parts = await _prepare(request)
+    state_of(request).jobs.start(info, partial(_generate, info, parts), request.scope[RESERVATION])
+    return json_response(info)
 
 
 async def create_and_wait(request: Request) -> Response:
-    return Response(await _make(*await _begin(request)), media_type="video/mp4")
+    return Response(await _generate(*await _prepare(request)), media_type="video/mp4")
 
 
 async def list_videos(request: Request) -> Response:
-    query, store = query_of(request), state_of(request).jobs
-    jobs = list(store)[:: -1 if query.choice("order", ("desc", "asc")) == "desc" else 1]
-    if (after := query.take("after", str, None)) is not None:
-        jobs = jobs[jobs.index(store.find(after)) + 1 :]
-    page = [_describe(job) for job in jobs[: query.take("limit", _Page, 20)]]
-    query.finish()
-    ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {}
+    query = await parse_request(request, VideoListQuery, with_query=True)
+    store = state_of(request).jobs
+    jobs = list(store)[:: -1 if query.order == "desc" else 1]
+    if query.after is not None:
+        jobs = jobs[jobs.index(store.find(query.after)) + 1 :]
+    page = [job.info for job in jobs[: query.limit]]
+    ends = {"first_id": page[0].id, "last_id": page[-1].id} if page else {}
     return json_response(
         {"object": "list", "data": page, "has_more": len(jobs) > len(page), **ends}
     )
 
 
 async def retrieve(request: Request) -> Response:
-    return json_response(_describe(_job(request)))
+    return json_response(_job(request).info)
 
 
 async def delete(request: Request) -> Response:
     state_of(request).jobs.delete(job := _job(request))
-    return json_response({"id": job.id, "object": "video.deleted", "deleted": True})
+    return json_response({"id": job.info.id, "object": "video.deleted", "deleted": True})
 
 
 async def download(request: Request) -> Response:
     job = _job(request)
-    query_of(request).choice("variant", ("video",))
-    if job.status != "completed":
-        cause = f": {job.error.message}" if job.error else ". Poll until it is completed."
+    if request.query_params.get("variant", "video") != "video":
+        raise invalid("variant must be video.", "variant")
+    if (info := job.info).status != "completed":
+        cause = f": {info.error['message']}" if info.error else ". Poll until it is completed."
         headers = {"x-should-retry": "false"}
-        raise ApiError(409, "not_ready", f"The video is {job.status}{cause}", headers=headers)
-    size, wanted = job.file_size, _range(request.headers.get("range", ""), job.file_size)
-    start, end = wanted or (0, size)
-    headers = {"content-length": str(end - start), "accept-ranges": "bytes"}
-    headers |= {"content-range": f"bytes {start}-{end - 1}/{size}"} if wanted else {}
-    return Streamed(_blocks(job, start, end), "video/mp4", headers, 206 if wanted else 200)
+        raise ApiError(409, "not_ready", f"The video is {info.status}{cause}", headers=headers)
+    return _VideoDownload(job)
 
 
-def _job(request: Request) -> Job:
+@dataclass
+class _VideoDownload(Response):
+    """A `FileResponse` whose errors have OpenAI's format, and which releases a finished job."""
+
+    job: VideoJob
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size, reaches_end = self.job.file_size, False
+
+        async def send_checked(message: Message) -> None:
+            nonlocal reaches_end
+            if status := message.get("status"):
+                if status >= 400:
+                    text = f"That Range can't be sent. The video has {size} bytes."
+                    whole = {"content-range": f"bytes */{size}"}
+                    raise ApiError(status, "invalid_request", text, headers=whole)
+                sent = Headers(raw=message["headers"]).get("content-range", "")
+                reaches_end = status == 200 or sent.endswith(f"-{size - 1}/{size}")
+            await send(message)
+
+        with self.job.path() as path:
+            await FileResponse(path, media_type="video/mp4")(scope, receive, send_checked)
+        if reaches_end and scope["method"] == "GET" and DISCONNECTED not in scope:
+            self.job.release()
+
+
+def _job(request: Request) -> VideoJob:
     return state_of(request).jobs.find(request.path_params["job_id"])
 
 
-async def _begin(request: Request) -> tuple[Job, AsyncGenerator[Part, None]]:
-    fields = fields_of(request)
-    order = RequestBuilder.of(request, fields, "video")
-    order.model.awake()
-    given = read_prompt(fields)
-    if (reference := _reference(fields)) is not None:
-        given["multi_modal_data"] = {"image": reference}
-    seconds = _seconds(fields)
-    give_size(order, fields)
-    await order.give_rest(fields)
-    if seconds is not None:
-        _give_length(order, seconds)
-    parts = order.run([await order.prompt(given)])
-    sides = [order.value_of(name) for name in ("width", "height")]
+async def _prepare(request: Request) -> tuple[VideoInfo, Parts]:
+    """Validates the request. The pipeline runs once the parts are iterated."""
+    body = await parse_request(request, VideoRequest)
+    builder = RequestBuilder.for_output(request, body, "video")
+    builder.model.awake()
+    prompt = {"prompt": body.prompt, "negative_prompt": body.negative_prompt or None}
+    media = {"multi_modal_data": {"image": image}} if (image := _first_frame(body)) else {}
+    set_size(builder, body.size)
+    await builder.set_extra_params(body)
+    seconds = 0 if body.seconds is None else _set_length(builder, body)
+    parts = await builder.run([{**prompt, **media}])
+    sides = [builder.value_of(name) for name in ("width", "height")]
     size = "{}x{}".format(*sides) if all(sides) else "auto"
-    return Job(order.model.name, given["prompt"], size, f"{seconds or 0:g}"), parts
+    return VideoInfo(builder.model.name, body.prompt, size, f"{seconds:g}"), parts
 
 
-def _reference(fields: Fields) -> str | bytes | None:
-    """The first frame, as an upload or an address."""
-    found = [fields.take(name, Any, None) for name in ("input_reference", "image_reference")]
-    reference = found[0] or found[1]
-    if isinstance(reference, Upload) and not all(found):
-        return reference.data
-    address = reference.get("image_url") if isinstance(reference, dict) else reference
-    if all(found) or not (reference is None or isinstance(address, str)):
+def _first_frame(body: VideoRequest) -> str | bytes | None:
+    """The reference image, as an upload or a URL."""
+    given = [each for each in (body.input_reference, body.image_reference) if each is not None]
+    images = [each.get("image_url") if isinstance(each, dict) else each for each in given]
+    if len(images) > 1 or not all(each and isinstance(each, str | bytes) for each in images):
         raise invalid("Give one input_reference: a file, or an image_url.", "input_reference")
-    return address
+    return images[0] if images else None
 
 
-def _seconds(fields: Fields) -> float | None:
-    if (seconds := fields.take("seconds", Any, None)) is None:
-        return None
-    if fields.has("num_frames"):
+def _set_length(builder: RequestBuilder, body: VideoRequest) -> float:
+    """Sets `seconds * fps + 1` frames, since video models want a multiple of 4 or 8, plus one."""
+    if "num_frames" in body.extra:
         raise invalid("Give seconds or num_frames, not both.", "seconds")
-    length: float = Fields({"seconds": seconds}, is_form=True).take("seconds", _Seconds)
-    return length
-
-
-def _give_length(order: RequestBuilder, seconds: float) -> None:
-    """A frame at each end: video models want one more than a multiple of 4 or 8."""
-    fps = order.value_of("fps") or _USUAL_FPS
+    try:
+        seconds: float = msgspec.convert(body.seconds, _Seconds, strict=False)
+    except msgspec.ValidationError as error:
+        raise invalid(f"seconds: {error}", "seconds") from None
+    fps = builder.value_of("fps") or _DEFAULT_FPS
     if type(fps) not in (int, float) or not 0 < fps <= 1000:
         raise invalid("fps must be a number above 0, and at most 1000.", "fps")
-    order.give("fps", fps, "seconds")
-    order.give("num_frames", round(seconds * fps) + 1, "seconds")
+    builder.set_param("fps", fps, "seconds")
+    builder.set_param("num_frames", round(seconds * fps) + 1, "seconds")
+    return seconds
 
 
-async def _make(job: Job, parts: AsyncGenerator[Part, None]) -> bytes:
-    whole = Whole()
+async def _generate(info: VideoInfo, parts: Parts) -> bytes:
+    """Runs the pipeline, keeps `info` up to date, and returns the MP4."""
+    output = CollectedOutput()
     async with aclosing(parts):
         async for part in parts:
-            job.status = "in_progress"
+            info.status = "in_progress"
             if part.kind is None and (progress := part.meta["progress"])["total"]:
-                share = int(100 * progress["done"] / progress["total"])
-                job.progress = max(job.progress, min(share, 99))
+                percent = int(100 * progress["done"] / progress["total"])
+                info.progress = max(info.progress, min(percent, 99))
             if len(part.values) > 1:
                 raise invalid("A request gives one video. Leave out num_outputs_per_prompt.")
-            whole.add(part)
-    if not whole.values:
-        raise cannot_serve(job.model, "it gave no video for this prompt")
-    video = await asyncio.to_thread(whole.joined, None)
+            output.add(part)
+    if not output.values:
+        raise cannot_serve(info.model, "it gave no video for this prompt")
+    video = await asyncio.to_thread(output.joined, None)
     count, height, width, _ = video.frames.shape
-    job.size, job.seconds = f"{width}x{height}", f"{count / video.fps:g}"
+    info.size, info.seconds = f"{width}x{height}", f"{count / video.fps:g}"
     return await asyncio.to_thread(mp4, video)
-
-
-def _describe(job: Job) -> dict[str, Any]:
-    return {
-        "id": job.id,
-        "object": "video",
-        "model": job.model,
-        "prompt": job.prompt,
-        "status": job.status,
-        "progress": job.progress,
-        "size": job.size,
-        "seconds": job.seconds,
-        "created_at": job.created_at,
-        "completed_at": job.completed_at,
-        "expires_at": job.expires_at,
-        "error": job.error and {"code": job.error.code, "message": job.error.message},
-    }
-
-
-def _range(header: str, size: int) -> tuple[int, int] | None:
-    """One range of bytes, which players need. Any other form may be ignored."""
-    found = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", header)
-    if not found or not any(found.groups()):
-        return None
-    first, last = found.groups()
-    start = int(first) if first else max(size - int(last), 0)
-    end = min(int(last) + 1, size) if first and last else size
-    if start >= end:
-        whole = {"content-range": f"bytes */{size}"}
-        raise ApiError(416, "invalid_request", f"The video has {size} bytes.", headers=whole)
-    return start, end
-
-
-async def _blocks(job: Job, start: int, end: int) -> AsyncGenerator[bytes, None]:
-    assert job.file is not None
-    with open(os.dup(job.file.fileno()), "rb", buffering=0) as file:
-        for at in range(start, end, _BLOCK):
-            yield await asyncio.to_thread(os.pread, file.fileno(), min(_BLOCK, end - at), at)
-    if end == job.file_size:
-        job.release()

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from importlib import resources
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-
-from orchestrator.server.http.routing import no_such_path
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _FILES = {
@@ -30,5 +29,5 @@ _HEADERS = {
 
 async def file(request: Request) -> Response:
     if (found := _FILES.get(request.path_params.get("name", "index.html"))) is None:
-        raise no_such_path(request.scope)
+        raise HTTPException(404)
     return Response(found[0], headers=_HEADERS, media_type=found[1])

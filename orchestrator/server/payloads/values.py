@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.media.decoding import KINDS, decode_file
 from orchestrator.media.encoding import FORMATS
 from orchestrator.media.files import Budget, Charge
@@ -34,6 +35,21 @@ _MEMBERS = {
     "float": {"value"},
     "dict": {"items"},
 }
+
+
+class DeltaTracker:
+    """Finds what is new in each of a request's outputs, so that chunks are not sent twice."""
+
+    def __init__(self) -> None:
+        self._streamed = set[int | None]()
+
+    def new_value(self, output: OmniRequestOutput) -> Any:
+        """None if the output adds nothing. Raises if it failed."""
+        if output.delta is not None:
+            self._streamed.add(output.stage_id)
+        if not output.finished:
+            return output.delta
+        return None if output.error is None and output.stage_id in self._streamed else output.value
 
 
 def is_cheap(value: Any, weighty: Set[str] = frozenset()) -> bool:

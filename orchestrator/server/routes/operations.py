@@ -1,10 +1,10 @@
-"""What the server offers, and how it is doing."""
+"""`/v1/models`, `/health`, `/status` and `/metrics`: what the server offers, and its state."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,13 +16,13 @@ from orchestrator.server.state import ServerState, state_of
 
 
 async def list_models(request: Request) -> Response:
-    cards = [_card(model, name) for model in state_of(request).models for name in model.names]
+    cards = [_model_card(model, name) for model in state_of(request).models for name in model.names]
     return json_response({"object": "list", "data": cards})
 
 
 async def get_model(request: Request) -> Response:
     name = request.path_params["name"]
-    return json_response(_card(state_of(request).models.find(name), name))
+    return json_response(_model_card(state_of(request).models.find(name), name))
 
 
 async def health(request: Request) -> Response:
@@ -51,10 +51,11 @@ async def status(request: Request) -> Response:
 
 
 async def metrics(request: Request) -> Response:
-    return Response(state_of(request).prometheus.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    text = generate_latest(state_of(request).prometheus.registry)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _card(model: Model, name: str) -> dict[str, Any]:
+def _model_card(model: Model, name: str) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": model.created, "owned_by": "omni-run"}
     kinds = [stage.kind for stage in model.info.finals] if model.loaded else []
     card["output_modalities"] = list(dict.fromkeys(filter(None, kinds)))
@@ -84,15 +85,17 @@ def _status(model: Model) -> dict[str, Any]:
             "sources": spec.engine_input_source,
             "final": stage.final,
             "type": stage.kind,
-            "metrics": _brief(figures["stages"][stage.position]),
+            "metrics": _without_buckets(figures["stages"][stage.position]),
         }
-    status["requests"] = _brief(figures["requests"])
+    status["requests"] = _without_buckets(figures["requests"])
     status["needs_sound"] = model.info.needs_sound and not model.info.takes_typed_steps
     status["input_media"] = _input_media(model)
     return {**status, "status": health["status"]}
 
 
-def _brief(figures: dict[str, Any]) -> dict[str, Any]:
-    """Without the histograms' buckets, which `/metrics` has."""
+def _without_buckets(figures: dict[str, Any]) -> dict[str, Any]:
+    """The histograms' buckets are left to `/metrics`."""
     kept = ((key, value) for key, value in figures.items() if key != "buckets")
-    return {key: _brief(value) if isinstance(value, dict) else value for key, value in kept}
+    return {
+        key: _without_buckets(value) if isinstance(value, dict) else value for key, value in kept
+    }

@@ -12,13 +12,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.api.outputs import OmniRequestOutput
-from orchestrator.server.http.body import json_body
+from orchestrator.server.http.body import parse_request
 from orchestrator.server.http.responses import event_stream, json_response
+from orchestrator.server.payloads.prompts import PromptReader
 from orchestrator.server.payloads.values import to_json_async
-from orchestrator.server.state import reader_of, state_of
+from orchestrator.server.state import RESERVATION, state_of
 
 
-class _Body(msgspec.Struct, forbid_unknown_fields=True):
+class GenerateRequest(msgspec.Struct):
     prompt: Any
     model: str | None = None
     sampling_params_list: Any = None
@@ -28,12 +29,12 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
     metrics: bool = False
 
 
-_BODY = msgspec.json.Decoder(_Body)
-
-
 async def generate(request: Request) -> Response:
-    server, body = state_of(request), json_body(request, _BODY)
-    model, reader = server.models.find(body.model), reader_of(request)
+    server, body = state_of(request), await parse_request(request, GenerateRequest)
+    model, reader = (
+        server.models.find(body.model),
+        PromptReader(server.sources, request.scope[RESERVATION].charge),
+    )
     prompt = await reader.prompt(body.prompt, model.info)
     params = body.sampling_params_list and await reader.params(body.sampling_params_list)
     timeout = min(filter(None, (body.timeout, server.settings.timeout)), default=None)
@@ -60,7 +61,7 @@ async def _events(outputs: Any, metrics: bool) -> AsyncGenerator[dict[str, Any],
 
 
 async def _entry(output: OmniRequestOutput, key: str | None, metrics: bool) -> dict[str, Any]:
-    """`key` is `value` or `delta`; or None, for the end of what came in chunks."""
+    """`key` is "value" or "delta", or None for the end of an output that was streamed."""
     entry: dict[str, Any] = {"stage_id": output.stage_id, "type": output.final_output_type}
     if key is not None:
         entry[key] = await to_json_async(output.value if output.finished else output.delta)

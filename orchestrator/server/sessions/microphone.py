@@ -1,4 +1,4 @@
-"""A client's sound as it arrives, as the chunks of a streamed prompt."""
+"""Turns the audio that a client sends into the chunks of a streamed prompt."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ from orchestrator.wire.values import Audio
 
 
 class Microphone:
-    """Mono 16-bit PCM, cut anywhere. What waits is joined, so tiny messages cost little."""
+    """Takes mono 16-bit PCM, split anywhere. Buffering it makes tiny messages cheap."""
 
-    def __init__(self, sample_rate: int, charge: Charge, patience: float) -> None:
+    def __init__(self, sample_rate: int, charge: Charge, stall_timeout: float) -> None:
         self.failure: ApiError | None = None
         self._rate = sample_rate
         self._charge = charge
-        self._patience = patience
-        self._waiting = bytearray()
+        self._stall_timeout = stall_timeout
+        self._buffer = bytearray()
         self._ended = False
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    def hear(self, data: bytes) -> None:
+    def add(self, data: bytes) -> None:
         if self._ended:  # The client may have sent it before it learnt that the step was over.
             return
         try:
@@ -33,30 +33,30 @@ class Microphone:
         except ApiError as error:
             self.end(error)
         else:
-            self._waiting += data
-            self._news.set()
+            self._buffer += data
+            self._changed.set()
 
     def end(self, failure: ApiError | None = None) -> None:
         if not self._ended:
             self._ended, self.failure = True, failure
-            self._news.set()
+            self._changed.set()
 
     def discard(self) -> None:
         self.end()
-        self._waiting.clear()
+        self._buffer.clear()
 
     def silence(self) -> Audio:
         return Audio(np.zeros(0, np.float32), self._rate)
 
     async def chunks(self) -> AsyncIterator[Audio]:
-        """At least one, so that a stage which gathers them always gets `Audio`."""
+        """Yields at least one chunk, so that a stage which collects them always gets `Audio`."""
         heard = False
         while True:
             if self.failure is not None:
                 raise self.failure
-            if count := min(len(self._waiting) // 2, self._rate):
-                samples, heard = np.frombuffer(self._waiting[: 2 * count], "<i2"), True
-                del self._waiting[: 2 * count]
+            if count := min(len(self._buffer) // 2, self._rate):
+                samples, heard = np.frombuffer(self._buffer[: 2 * count], "<i2"), True
+                del self._buffer[: 2 * count]
                 yield Audio(samples, self._rate)
             elif self._ended:
                 break
@@ -72,9 +72,9 @@ class Microphone:
     async def _wait(self) -> None:
         message = "The microphone's sound stopped with no end_input (--stall-timeout)."
         stalled = ApiError(408, "stalled", message)
-        timer = asyncio.get_running_loop().call_later(self._patience, self.end, stalled)
-        self._news.clear()
+        timer = asyncio.get_running_loop().call_later(self._stall_timeout, self.end, stalled)
+        self._changed.clear()
         try:
-            await self._news.wait()
+            await self._changed.wait()
         finally:
             timer.cancel()

@@ -11,9 +11,10 @@ from msgspec import UNSET
 from orchestrator.api.async_omni import AsyncSession
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.models import Model
+from orchestrator.server.payloads.prompts import PromptReader
 from orchestrator.server.payloads.values import TYPE
-from orchestrator.server.sessions import messages
 from orchestrator.server.sessions.microphone import Microphone
+from orchestrator.server.sessions.protocol import StepMessage
 from orchestrator.server.sessions.serializer import OutputSerializer
 from orchestrator.server.sessions.uploads import Uploads
 from orchestrator.server.state import ServerState
@@ -21,57 +22,57 @@ from orchestrator.wire.chat import MEDIA
 from orchestrator.wire.values import Audio
 
 
-class Step:
-    """From its making until `close`, it holds a place among the requests and pins its uploads."""
+class SessionStep:
+    """Until `close`, it holds a request slot and keeps its uploads from being evicted."""
 
     def __init__(
-        self, order: messages.Step, size: int, server: ServerState, model: Model, uploads: Uploads
+        self, message: StepMessage, size: int, server: ServerState, model: Model, uploads: Uploads
     ) -> None:
-        if order.prompt is UNSET and order.microphone is None and not order.uploads:
+        if message.prompt is UNSET and message.microphone is None and not message.uploads:
             raise invalid("A step needs a prompt, uploads or a microphone.", "prompt")
         self.microphone: Microphone | None = None
-        self._order = order
+        self._message = message
         self._model = model
         self._timeout = server.settings.timeout
         self._interruption: ApiError | None = None
         with ExitStack() as held:
-            reservation = held.enter_context(server.capacity.admit())
-            kept = held.enter_context(uploads.pinned(order.uploads))
-            reservation.charge(size + sum(each.size for each in kept))  # The prompt copies them.
-            if order.microphone is not None:
-                patience = server.settings.stall_timeout
+            reservation = held.enter_context(server.capacity.reserve())
+            pinned = held.enter_context(uploads.pinned(message.uploads))
+            reservation.charge(size + sum(each.size for each in pinned))  # The prompt copies them.
+            if message.microphone is not None:
+                timeout = server.settings.stall_timeout
                 self.microphone = Microphone(
-                    order.microphone.sample_rate, reservation.charge, patience
+                    message.microphone.sample_rate, reservation.charge, timeout
                 )
                 held.callback(self.microphone.discard)
-            self._attached = [(each.kind, each.value) for each in kept]
-            self._reader = server.reader(reservation)
+            self._attached = [(each.kind, each.value) for each in pinned]
+            self._reader = PromptReader(server.sources, reservation.charge)
             self.close = held.pop_all().close
 
     def interrupt(self) -> None:
-        """For a step that has not reached the engine. The session aborts one that has."""
+        """Stops a step that has not reached the engine. The session aborts one that has."""
         self._interruption = ApiError(503, "aborted", "The step was interrupted.")
         if self.microphone is not None:
             self.microphone.end(self._interruption)
 
     async def run(self, session: AsyncSession, serializer: OutputSerializer) -> None:
         prompt = await self._prompt()
-        params = await self._reader.params(self._order.sampling_params_list)
+        params = await self._reader.params(self._message.sampling_params_list)
         if self._interruption is not None:
             raise self._interruption
         self._model.awake()
         outputs = session.generate(
-            prompt, None, params, output_modalities=self._order.modalities, timeout=self._timeout
+            prompt, None, params, output_modalities=self._message.modalities, timeout=self._timeout
         )
         async with aclosing(outputs.deltas_only()):
             async for output in outputs:
                 if output.error is not None and self.microphone and self.microphone.failure:
                     raise self.microphone.failure
-                await serializer.show(output)
+                await serializer.send_output(output)
 
     async def _prompt(self) -> Any:
-        """Sound streams in as the prompt itself. Beside another it is gathered, and attached."""
-        given, microphone, info = self._order.prompt, self.microphone, self._model.info
+        """A microphone alone is a streamed prompt. With a prompt, it is collected and attached."""
+        given, microphone, info = self._message.prompt, self.microphone, self._model.info
         is_typed = isinstance(given, str) and not microphone and "audio" not in dict(self._attached)
         if is_typed and info.needs_sound and info.takes_typed_steps:
             # With an empty recording beside it, the text is never taken for a path. Unlike

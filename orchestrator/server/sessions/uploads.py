@@ -12,16 +12,16 @@ from orchestrator.media.admission import InputMedia, check_media, is_for_listeni
 from orchestrator.media.probe import kinds_in
 from orchestrator.server.errors import client_error, conflict, invalid, overloaded, too_large
 from orchestrator.server.payloads.values import ValueReader
-from orchestrator.server.sessions.messages import Upload
+from orchestrator.server.sessions.protocol import UploadMessage
 from orchestrator.wire.values import Audio, Video
 
-_MOST_FILES = 64
+_MAX_FILES = 64
 _FULL_SESSIONS = 8  # All sessions together may hold as much as this many full ones.
 
 
 @dataclass
 class UploadBudget:
-    """What all of a server's sessions hold."""
+    """The limit for each session's uploads, and the bytes that all sessions hold."""
 
     each: int
     used: int = 0
@@ -36,40 +36,40 @@ class DecodedUpload:
 
 
 class Uploads:
-    """To make room, those that were used longest ago go first, but never one that is pinned."""
+    """One session's uploads: an LRU cache that never evicts what a running step has pinned."""
 
     def __init__(self, budget: UploadBudget) -> None:
         self._budget = budget
-        self._kept: dict[str, DecodedUpload] = {}
+        self._files: dict[str, DecodedUpload] = {}
 
     def add(self, name: str, new: DecodedUpload) -> list[str]:
-        """Keep it, and return the names of those evicted. A refusal changes nothing."""
-        most = self._budget.each
-        if new.size > most:
-            raise too_large(f"Decoded, {name!r} takes over {most:,} bytes (--max-upload-bytes).")
-        if name in self._kept and self._kept[name].pins:
+        """Returns the names of the evicted uploads. If it raises, nothing has changed."""
+        limit = self._budget.each
+        if new.size > limit:
+            raise too_large(f"Decoded, {name!r} takes over {limit:,} bytes (--max-upload-bytes).")
+        if name in self._files and self._files[name].pins:
             raise conflict(f"The step is using {name!r}. Choose another name.")
-        staying = {key: each for key, each in self._kept.items() if key != name}
-        loose = (key for key, each in list(staying.items()) if not each.pins)
+        staying = {key: each for key, each in self._files.items() if key != name}
+        unpinned = (key for key, each in list(staying.items()) if not each.pins)
         evicted = []
-        while _size(staying) + new.size > most or len(staying) >= _MOST_FILES:
-            if (oldest := next(loose, None)) is None:
+        while _size(staying) + new.size > limit or len(staying) >= _MAX_FILES:
+            if (oldest := next(unpinned, None)) is None:
                 raise overloaded("The step's uploads leave no room. Try again when it is done.")
             del staying[oldest]
             evicted.append(oldest)
-        growth = _size(staying) + new.size - _size(self._kept)
-        if self._budget.used + growth > _FULL_SESSIONS * most:
+        growth = _size(staying) + new.size - _size(self._files)
+        if self._budget.used + growth > _FULL_SESSIONS * limit:
             raise overloaded("The server holds too many uploads. Try again shortly.")
         self._budget.used += growth
-        self._kept = {**staying, name: new}
+        self._files = {**staying, name: new}
         return evicted
 
     @contextmanager
     def pinned(self, names: Sequence[str]) -> Iterator[list[DecodedUpload]]:
         for name in names:
-            if name not in self._kept:
+            if name not in self._files:
                 raise invalid(f"There is no upload {name!r}. Upload it again.", "uploads")
-        found = [self._kept.setdefault(name, self._kept.pop(name)) for name in names]
+        found = [self._files.setdefault(name, self._files.pop(name)) for name in names]
         for each in found:
             each.pins += 1
         try:
@@ -79,14 +79,14 @@ class Uploads:
                 each.pins -= 1
 
     def clear(self) -> None:
-        self._budget.used -= _size(self._kept)
-        self._kept = {}
+        self._budget.used -= _size(self._files)
+        self._files = {}
 
 
-def decode_upload(upload: Upload, read: InputMedia, values: ValueReader) -> DecodedUpload:
+def decode_upload(upload: UploadMessage, read: InputMedia, values: ValueReader) -> DecodedUpload:
     """Decodes an upload for a pipeline that reads these kinds of media. It blocks.
 
-    A browser takes a file's kind from its suffix, so the client's word only chooses among those
+    A browser takes a file's kind from its suffix, so `upload.kind` only chooses among those
     that the file holds.
     """
     held = kinds_in(io.BytesIO(upload.data))
@@ -109,5 +109,5 @@ def _bytes_held(value: Any) -> int:
     return int(value.width * value.height * 4)  # Pillow pads RGB.
 
 
-def _size(kept: dict[str, DecodedUpload]) -> int:
-    return sum(each.size for each in kept.values())
+def _size(files: dict[str, DecodedUpload]) -> int:
+    return sum(each.size for each in files.values())

@@ -1,4 +1,4 @@
-"""A session's video segments as one fragmented MP4. Its methods block.
+"""A session's video segments as one fragmented MP4. Encoding blocks.
 
 The frames are the clock. After each segment the sound is as long as all the frames so far, to the
 sample, so no error adds up. One AAC encoder runs through all segments: its priming comes once,
@@ -30,10 +30,10 @@ _SECONDS_IN_FRAGMENT = 1
 
 
 class VideoStreamEncoder:
-    """It always has a sound track, since a player can't be given one midway."""
+    """The stream always has a sound track, since a player can't be given one midway."""
 
     def __init__(self, first: Video) -> None:
-        self._form = _form(first)
+        self._geometry = _geometry(first)
         self._fps = encoding.frame_rate(first)
         self._frames = self._samples = self._fragments = 0
         file = io.BytesIO()
@@ -53,7 +53,7 @@ class VideoStreamEncoder:
         return float(self._frames / self._fps)
 
     def fits(self, video: Video) -> bool:
-        return _form(video) == self._form
+        return _geometry(video) == self._geometry
 
     def add(self, video: Video, overlap: int = 0) -> bytes:
         """The fragments for all but the first `overlap` frames. The sound is cut or padded."""
@@ -104,7 +104,7 @@ class VideoStreamEncoder:
         return fragment(self._fragments, track, start, samples)
 
 
-def _form(video: Video) -> tuple[int, int, Fraction]:
+def _geometry(video: Video) -> tuple[int, int, Fraction]:
     _, height, width, _ = video.frames.shape
     return height, width, encoding.frame_rate(video)
 
