@@ -65,7 +65,7 @@ def test_a_port_in_use_is_found_before_anything_loads(capsys):
 def test_every_setting_has_a_flag_in_the_help_and_the_manual(capsys):
     assert main(["serve", "--help"]) == 0
     shown = capsys.readouterr().out
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     flags = {f"--{each.name.replace('_', '-')}" for each in fields(Settings)}
     declared = {flag[0] for group in command.FLAGS.values() for flag in group}
     assert declared - flags == {"--served-model-name", "-h --help"}
