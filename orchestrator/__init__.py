@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from orchestrator.config.resources.cgroups import host_memory
     from orchestrator.config.values import parse_size
     from orchestrator.connectors.stores import Connector
-    from orchestrator.engine.workers.failures import WorkerFailure
+    from orchestrator.engine.status import WorkerFailure
     from orchestrator.errors import (
         ConfigError,
         EngineDeadError,
@@ -74,7 +74,7 @@ _HOMES = {
     "connectors.stores": ("Connector",),
     "media.decoding": ("decode_media", "media_items"),
     "media.encoding": ("encode_media",),
-    "engine.workers.failures": ("WorkerFailure",),
+    "engine.status": ("WorkerFailure",),
     "wire.chat": ("normalize_chat",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),

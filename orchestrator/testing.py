@@ -16,7 +16,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.api.sampling import given_fields
+from orchestrator.api.stage_params import given_fields
 from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.reader import NO_LEASES, read
 from orchestrator.connectors.writers import INLINE

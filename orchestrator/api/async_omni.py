@@ -1,4 +1,4 @@
-"""The asyncio front, on the same engine as `Omni`."""
+"""`AsyncOmni`, the asyncio API."""
 
 from __future__ import annotations
 
@@ -9,29 +9,23 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.api import controls, profiles
-from orchestrator.api.call import Call
-from orchestrator.api.front import Front
+from orchestrator.api import controls, profiling
+from orchestrator.api.base import OmniBase
+from orchestrator.api.call import GenerateCall, RequestSource
+from orchestrator.api.controls import awaitable
 from orchestrator.api.outputs import OmniRequestOutput
-from orchestrator.api.pending import awaitable
 from orchestrator.api.sessions import OnPosition, SessionBase
 from orchestrator.errors import InvalidRequest
-from orchestrator.scheduler.interface import (
-    RequestEvent,
-    SessionHandle,
-)
+from orchestrator.scheduler.interface import RequestEvent
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_TURN_S = 0.002  # For which a stream's reader may keep the event loop from other tasks.
+_TIME_SLICE_S = 0.002  # How long a stream's reader may keep the event loop from other tasks.
 
 
-class _Generates:
-    """The call that an `AsyncOmni` and its sessions both offer."""
-
-    def _target(self) -> tuple[Front, SessionHandle | None]:
-        raise NotImplementedError
+class _AsyncGenerate(RequestSource):
+    """The method that `AsyncOmni` and its sessions both have."""
 
     def generate(
         self,
@@ -51,33 +45,30 @@ class _Generates:
             isinstance(request_id, str) and request_id.isprintable()
         ):
             raise InvalidRequest(f"request_id must be printable text, not {request_id!r}")
-        inbox, (front, session) = _Inbox(), self._target()
-        call = Call(
-            front, inbox, sampling_params_list, output_modalities, timeout, priority, True, session
-        )
-        return OutputStream(call, inbox, prompt, request_id)
+        queue, params = _AsyncEventQueue(), sampling_params_list
+        call = GenerateCall(self, queue, params, output_modalities, timeout, priority, True)
+        return OutputStream(call, queue, prompt, request_id)
 
 
-class AsyncSession(SessionBase, _Generates):
+class AsyncSession(SessionBase, _AsyncGenerate):
     """Requests that share state: they run in order, on the same replica of each stage."""
 
     async def __aenter__(self) -> Self:
-        news, loop = asyncio.Queue[tuple[str, int, str]](), asyncio.get_running_loop()
+        events, loop = asyncio.Queue[tuple[str, int, str]](), asyncio.get_running_loop()
         self._lost = lost = asyncio.Event()
 
-        def tell(kind: str, place: int, reason: str) -> None:
+        def on_event(kind: str, place: int, reason: str) -> None:
             with suppress(RuntimeError):  # The caller's event loop has closed.
-                loop.call_soon_threadsafe(news.put_nowait, (kind, place, reason))
+                loop.call_soon_threadsafe(events.put_nowait, (kind, place, reason))
                 if kind == "lost":
-                    self._reason = reason
+                    self._lost_reason = reason
                     loop.call_soon_threadsafe(lost.set)
 
-        deadline = self._ask(tell)
+        deadline = self._request_slots(on_event)
         try:
-            while not self._hear(
-                *await asyncio.wait_for(news.get(), deadline and max(deadline - monotonic(), 1e-3))
-            ):
-                pass
+            while not self._open:
+                timeout = deadline and max(deadline - monotonic(), 1e-3)
+                self._on_event(*await asyncio.wait_for(events.get(), timeout))
         except BaseException as error:
             self.close()
             raise self._timed_out() if isinstance(error, asyncio.TimeoutError) else error from None
@@ -88,12 +79,12 @@ class AsyncSession(SessionBase, _Generates):
 
     async def wait_lost(self) -> str:
         """Wait until one of the session's workers dies, and return what happened."""
-        self._target()
+        self._open_session()
         await self._lost.wait()
-        return self._reason
+        return self._lost_reason
 
 
-class AsyncOmni(Front, _Generates):
+class AsyncOmni(OmniBase, _AsyncGenerate):
     """Runs a pipeline for asyncio code. The constructor blocks until the stages are ready."""
 
     collective_rpc = awaitable(controls.collective_rpc)
@@ -106,13 +97,13 @@ class AsyncOmni(Front, _Generates):
     remove_lora = awaitable(controls.remove_lora)
     list_loras = awaitable(controls.list_loras)
     set_lora_stack = awaitable(controls.set_lora_stack)
-    start_profile = awaitable(profiles.start_profile)
-    stop_profile = awaitable(profiles.stop_profile)
+    start_profile = awaitable(profiling.start_profile)
+    stop_profile = awaitable(profiling.stop_profile)
     reload = awaitable(controls.reload)
 
     async def is_sleeping(self) -> bool:
         """Whether anything is asleep, or on its way there."""
-        return self._engine.controller.sleep.sleeping
+        return self._engine.sleeping
 
     def session(
         self, *, timeout: float | None = None, on_position: OnPosition | None = None
@@ -123,16 +114,13 @@ class AsyncOmni(Front, _Generates):
         """
         return AsyncSession(self, timeout, on_position)
 
-    def _target(self) -> tuple[Front, None]:
-        return self, None
-
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End a request with `aborted`. One that has ended already is left alone."""
-        self._abort(request_id)
+        self._engine.abort(request_id)
 
     async def check_health(self) -> None:
         """Raise `EngineDeadError` if the engine is closed, or a stage has been given up."""
-        self._check_health()
+        self._engine.check_health()
 
     async def __aenter__(self) -> Self:
         return self
@@ -141,13 +129,15 @@ class AsyncOmni(Front, _Generates):
         await asyncio.to_thread(self.close)
 
 
-class _Inbox:
+class _AsyncEventQueue:
+    """Carries a request's events from the engine's thread to the caller's event loop."""
+
     def __init__(self) -> None:
         self.events = deque[RequestEvent]()
         self._waiter: asyncio.Future[None] | None = None
 
     def discard(self) -> None:
-        """Drop what has come and will come, since it may hold shared memory."""
+        """Drop all events, present and future, since they may hold shared memory."""
         self.events = deque(maxlen=0)
 
     def push(self, events: list[RequestEvent]) -> None:
@@ -173,13 +163,18 @@ def _resolve(waiter: asyncio.Future[None]) -> None:
 
 
 class OutputStream:
-    """Not an async generator: after a `break`, that would be closed only some turns later."""
+    """One request's outputs, for `async for`. Dropping the stream aborts the request at once.
 
-    def __init__(self, call: Call, inbox: _Inbox, prompt: Any, request_id: str | None) -> None:
+    An async generator would be finalized only some turns of the event loop after a `break`.
+    """
+
+    def __init__(
+        self, call: GenerateCall, queue: _AsyncEventQueue, prompt: Any, request_id: str | None
+    ) -> None:
         self._call = call
-        self._inbox = inbox
+        self._queue = queue
         self._unsent: tuple[Any, str | None] | None = (prompt, request_id)
-        self._turn_ends = 0.0
+        self._yield_at = 0.0
 
     def deltas_only(self) -> Self:
         """For the server: chunks are not kept, so a streamed output's `value` must not be read."""
@@ -194,43 +189,40 @@ class OutputStream:
     @property
     def over_merge_limit(self) -> bool:
         """Whether the chunks so far are too many bytes to be held for merging."""
-        return self._call.chunk_bytes > self._call.engine.startup.pipeline.merge_limit
+        return self._call.chunk_bytes > self._call.engine.info.pipeline.merge_limit
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> OmniRequestOutput:
-        call, events = self._call, self._inbox.events
+        call, events = self._call, self._queue.events
         try:
             if self._unsent is not None:
-                self._submit(*self._unsent)
-            while call.live:
+                (prompt, request_id), self._unsent = self._unsent, None
+                if request := call.make_request(0, prompt, request_id, asyncio.get_running_loop()):
+                    call.engine.submit([request])
+                del prompt, request  # They may be large, and the wait below may be long.
+            while call.in_flight:
                 if not events:
-                    await self._inbox.wait()
-                    self._turn_ends = monotonic() + _TURN_S
-                elif monotonic() > self._turn_ends:
-                    await asyncio.sleep(0)  # Another thread brings events: they may never run out.
-                    self._turn_ends = monotonic() + _TURN_S
-                elif (output := call.output(events.popleft())) is not None:
+                    await self._queue.wait()
+                    self._yield_at = monotonic() + _TIME_SLICE_S
+                elif monotonic() > self._yield_at:
+                    await asyncio.sleep(0)  # A fast producer could keep `events` from emptying.
+                    self._yield_at = monotonic() + _TIME_SLICE_S
+                elif (output := call.read_event(events.popleft())) is not None:
                     return output
         except BaseException:
-            self._leave()
+            self._abort()
             raise
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        self._leave()
+        self._abort()
 
     def __del__(self) -> None:
-        self._leave()
+        self._abort()
 
-    def _submit(self, prompt: Any, request_id: str | None) -> None:
-        self._unsent = None
-        request = self._call.request(prompt, 0, request_id, asyncio.get_running_loop())
-        if request is not None:
-            self._call.engine.submit([request])
-
-    def _leave(self) -> None:
+    def _abort(self) -> None:
         self._unsent = None
         self._call.abort()
-        self._inbox.discard()
+        self._queue.discard()

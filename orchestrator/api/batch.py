@@ -1,32 +1,28 @@
-"""The front of the command line: an `Omni` with the little more that a batch needs."""
+"""Runs the command line's prompts: many at a time, with each prompt's outputs kept together."""
 
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from orchestrator.api.call import Call
-from orchestrator.api.omni import Omni
-from orchestrator.api.options import Options
+from orchestrator.api.call import GenerateCall, RequestSource
+from orchestrator.api.omni import OUTPUT_ORDER, EventQueue, submit_more
 from orchestrator.api.outputs import OmniRequestOutput
-from orchestrator.api.pacing import IN_ORDER, Inbox, top_up
+from orchestrator.engine.client import EngineClient
 from orchestrator.errors import RequestFailed
-from orchestrator.metrics.record import run_record
-from orchestrator.scheduler.interface import (
-    RequestEvent,
-)
+from orchestrator.scheduler.interface import RequestEvent
 from orchestrator.wire.chat import normalize_chat
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
+FinishedPrompts = Iterator[list[OmniRequestOutput]]
+"""For each of the prompts that finished together, its outputs by turn and then by stage.
 
-Burst = Iterator[list[OmniRequestOutput]]
-"""The requests that ended together: for each, its outputs by turn and then by stage."""
+It decodes one prompt's values at a time, and must be read to its end.
+"""
 
 
 @dataclass
-class Dialogue:
+class Conversation:
     """A prompt with follow-up turns. Each is sent with the pipeline's own answers before it."""
 
     prompt: dict[str, Any]  # Of the turn that is running.
@@ -49,80 +45,46 @@ class Dialogue:
         return True
 
 
-class BatchOmni(Omni):
-    @classmethod
-    def start(cls, options: Options) -> Self:
-        return cls._from_options(options)
+class PromptRunner:
+    def __init__(
+        self, engine: EngineClient, timeout: float | None, modalities: list[str] | None
+    ) -> None:
+        self._events = EventQueue()
+        self._call = GenerateCall(RequestSource(engine), self._events, None, modalities, timeout)
+        self._conversations: dict[int, Conversation] = {}  # By the prompt's index, as is the next.
+        self._outputs: dict[int, list[OmniRequestOutput]] = {}  # Of requests still in flight.
 
-    def bursts(
-        self, prompts: Iterable[Any], *, timeout: float | None, modalities: list[str] | None
-    ) -> Generator[Burst, None, None]:
-        """Runs prompts that never block when read, and so can be submitted many at a time.
+    def run(self, prompts: Iterable[Any]) -> Generator[FinishedPrompts, None, None]:
+        """Run prompts and `Conversation`s. Reading the next one must never block."""
+        call, unread, more = self._call, self._first_turns(prompts), True
+        try:
+            while (
+                more := more and submit_more(call, self._events, unread, False)
+            ) or call.in_flight:
+                yield self._finished(self._events.get())
+        finally:
+            call.abort()
 
-        A burst must be read to its end. It copies one request's values at a time.
-        """
-        inbox = Inbox()
-        return _bursts(Call(self, inbox, None, modalities, timeout, 0), inbox, prompts)
+    def _first_turns(self, prompts: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        for index, prompt in enumerate(prompts):
+            if type(prompt) is Conversation:
+                self._conversations[index], prompt = prompt, prompt.prompt
+            yield index, prompt
 
-    @property
-    def converses(self) -> bool:
-        """Whether a stage that reads the prompt is a language model."""
-        return self._first_converses
-
-    def parameter_names(self) -> list[set[str] | None]:
-        """What each stage takes; None for one of the user's that declares nothing."""
-        traits = [self._engine.startup.loader.traits[spec.stage_id] for spec in self._stages]
-        return [set(each.param_names) if each.params_type else None for each in traits]
-
-    def parameters_by_stage(self, given: Any) -> list[dict[str, Any]]:
-        """Raises `InvalidRequest` for what `generate` would refuse."""
-        return self._sorter.sort(given)
-
-    def record(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The stages' part of a run's summary, and what ran where."""
-        return run_record(self._monitor.snapshot(hurry=True), self._placement)
-
-
-def _bursts(call: Call, inbox: Inbox, prompts: Iterable[Any]) -> Generator[Burst, None, None]:
-    dialogues: dict[int, Dialogue] = {}
-    unread, more = _first_turns(prompts, dialogues), True
-    partial: dict[int, list[OmniRequestOutput]] = {}
-    try:
-        while (more := more and top_up(call, inbox, unread, at_hand=True)) or call.live:
-            yield _ended(call, inbox.get(), partial, dialogues)
-    finally:
-        call.abort()
-
-
-def _first_turns(
-    prompts: Iterable[Any], dialogues: dict[int, Dialogue]
-) -> Iterator[tuple[int, Any]]:
-    for index, prompt in enumerate(prompts):
-        if type(prompt) is Dialogue:
-            dialogues[index] = prompt
-            prompt = prompt.prompt
-        yield index, prompt
-
-
-def _ended(
-    call: Call,
-    events: list[RequestEvent],
-    partial: dict[int, list[OmniRequestOutput]],
-    dialogues: dict[int, Dialogue],
-) -> Burst:
-    for event in events:
-        index = event.request.index
-        if (output := call.output(event)) is not None:
-            partial.setdefault(index, []).append(output)
-        if not event.last:
-            continue
-        if len(outputs := partial.pop(index, [])) > 1:
-            outputs.sort(key=IN_ORDER)
-        if dialogues and (dialogue := dialogues.get(index)):
-            if dialogue.advance(outputs):
-                if (request := call.request(dialogue.prompt, index)) is not None:
-                    call.engine.submit([request])
+    def _finished(self, events: list[RequestEvent]) -> FinishedPrompts:
+        for event in events:
+            index = event.request.index
+            if (output := self._call.read_event(event)) is not None:
+                self._outputs.setdefault(index, []).append(output)
+            if not event.last:
                 continue
-            outputs = dialogues.pop(index).outputs
-        if outputs:
-            yield outputs
+            if len(outputs := self._outputs.pop(index, [])) > 1:
+                outputs.sort(key=OUTPUT_ORDER)
+            if conversation := self._conversations.get(index):
+                if conversation.advance(outputs):
+                    if (request := self._call.make_request(index, conversation.prompt)) is not None:
+                        self._call.engine.submit([request])
+                    continue
+                outputs = self._conversations.pop(index).outputs
+            if outputs:
+                yield outputs

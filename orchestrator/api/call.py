@@ -1,6 +1,6 @@
-"""One call of `generate` or `stream`: its prompts become requests, and their events outputs.
+"""One call of `generate` or `stream`: turns its prompts into requests, and events into outputs.
 
-All of it runs on the caller's thread, so encoding and copying never hold up the engine's loop.
+All of this runs on the caller's thread, so encoding and copying never hold up the engine's loop.
 """
 
 from __future__ import annotations
@@ -8,13 +8,15 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from numbers import Real
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol
 
-from orchestrator.api.feeders import Feeder
-from orchestrator.api.front import Front
 from orchestrator.api.outputs import OmniRequestOutput
-from orchestrator.connectors.reader import NO_LEASES, read, unpack
+from orchestrator.api.stage_params import params_by_stage
+from orchestrator.connectors.reader import unpack
 from orchestrator.connectors.writers import INLINE
+from orchestrator.engine import commands
+from orchestrator.engine.client import EngineClient
+from orchestrator.engine.status import read_result
 from orchestrator.errors import InvalidRequest, RequestFailed
 from orchestrator.media.admission import media_in
 from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media, with_paths_as_text
@@ -32,73 +34,80 @@ from orchestrator.wire.messages import ACK_STEP, Chunks, Payload, chunk_units
 from orchestrator.wire.values import Output
 
 if TYPE_CHECKING:
-    import asyncio
+    from asyncio import AbstractEventLoop
 
-_LAST = 2**31  # An error's place among its request's outputs.
+_ERROR_POSITION = 2**31  # Sorts an error after its request's other outputs.
 _FOREVER_S = 1e12
-_STREAMS = (Iterator, AsyncIterator)
+_STREAM_TYPES = (Iterator, AsyncIterator)
 
 
-class Sink(Protocol):
+class EventSink(Protocol):
     def push(self, events: list[RequestEvent]) -> None:
         """Called on the engine's thread. It must not block."""
 
 
-class Call:
+class RequestSource:
+    """What requests are made through: an `Omni`, an `AsyncOmni`, or a session of one."""
+
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
+
+    def _open_session(self) -> SessionHandle | None:
+        return None
+
+
+class GenerateCall:
     def __init__(
         self,
-        front: Front,
-        sink: Sink,
+        source: RequestSource,
+        sink: EventSink,
         params: Any,
         modalities: Any,
         timeout: float | None,
-        priority: float,
+        priority: float = 0,
         wants_chunks: bool = False,
-        session: SessionHandle | None = None,
     ) -> None:
-        self.live: dict[
-            Submission, int
-        ] = {}  # Submitted and not seen to end, with its prompt's size.
-        self.live_bytes = 0
-        self.front = front
-        self.engine = front._engine
-        front._check_awake()
+        self.in_flight: dict[Submission, int] = {}  # With each prompt's size, until its last event.
+        self.prompt_bytes = 0  # The sum of those sizes.
+        self._source = source  # A call keeps its `Omni` alive, and so its engine running.
+        self._session = source._open_session()
+        self.engine = engine = source._engine
+        engine.check_awake()
         check_timeout(timeout)
         if type(priority) is not int and not is_number(priority):
             raise InvalidRequest(f"priority must be a number, not {priority!r}")
+        self._info = info = engine.info
+        self._specs = info.pipeline.stages
         self._sink = sink
-        self._pack = front._connector.pack
-        self._name = next(front._call_names)
-        self._packed: tuple[Payload | None, ...] = (None,) * len(front._stages)
+        self._name = next(engine.call_names)
+        self._params: tuple[Payload | None, ...] = (None,) * len(self._specs)  # Packed, by stage.
         if params is not None:
-            self._packed = self._with_params(params)
-        self._modalities = modalities
-        self._plan = front._finals_for(modalities)
+            self._params = self._params_with(params)
+        self._finals = info.finals if modalities is None else info.finals_for(modalities)
         self._timeout = None if timeout is None or timeout > _FOREVER_S else float(timeout)
         self._priority = priority
         self.wants_chunks = wants_chunks
-        self.keeps_chunks = True  # For the `value` of its outputs.
+        self.keeps_chunks = True  # To merge them into the `value` of its outputs.
         self.chunk_bytes = 0
-        self._session = session
-        self._streams: dict[int, tuple[list[Any], dict[str, Any]]] = {}  # By position.
-        self._unacknowledged = 0
+        self._streams: dict[int, tuple[list[Any], dict[str, Any]]] = {}  # Chunks and meta by stage.
+        self._unacknowledged = 0  # Units of chunks read since the engine was last told.
 
-    # Prompts in.
+    # From prompts to requests.
 
-    def request(
+    def make_request(
         self,
-        prompt: Any,
         index: int,
+        prompt: Any,
         request_id: str | None = None,
-        loop: asyncio.AbstractEventLoop | None = None,
+        loop: AbstractEventLoop | None = None,
     ) -> Submission | None:
-        """The request to submit for a prompt; or None for a bad one, which has had its error."""
+        """The request to submit for a prompt. A bad prompt gives None, and an error event."""
         request = (StreamSubmission if self.wants_chunks else Submission)(
             request_id or f"{index}_{self._name}",
             index,
             None,
-            self._plan,
-            self._packed,
+            self._finals,
+            self._params,
             self._sink,
             monotonic(),
             self._priority,
@@ -108,31 +117,29 @@ class Call:
             self._session,
             prompt if type(prompt) is str else None,
         )
-        self.live[request] = 0
+        self.in_flight[request] = 0
         try:
             if request.text is None:
-                prompt = self._tailor(request, prompt, loop)
+                prompt = self._prepare(request, prompt, loop)
                 if kinds := media_in(prompt):
-                    self.front._check_media(kinds, request.finals)
-            payload, leases = self._pack(prompt, "prompt")
+                    self._info.check_media(kinds, request.finals)
+            payload, leases = self.engine.pack(prompt, "prompt")
         except Exception as error:  # Reading a user's object may run its code.
-            request.sink, failure = None, RequestFailed("invalid_request", _refusal(error))
+            request.sink, failure = None, RequestFailed("invalid_request", _describe(error))
             self._sink.push(
                 [RequestEvent(request, "error", request.born, last=True, error=failure)]
             )
-            self.engine.post(lambda now: self.engine.recorder.count_invalid())
+            self.engine.post(commands.CountInvalid())
             return None
-        size = self.live[request] = payload.size if payload.buffers else len(payload.header)
-        self.live_bytes += size
+        size = self.in_flight[request] = payload.size if payload.buffers else len(payload.header)
+        self.prompt_bytes += size
         request.prompt = EncodedValue(payload, size, leases)
         return request
 
-    def _tailor(
-        self, request: Submission, prompt: Any, loop: asyncio.AbstractEventLoop | None
-    ) -> Any:
-        """Apply what the prompt says of itself, and return what is to be sent of it."""
+    def _prepare(self, request: Submission, prompt: Any, loop: AbstractEventLoop | None) -> Any:
+        """Normalize a prompt that is not plain text, and apply its own settings to the request."""
         if not isinstance(prompt, dict):
-            if not isinstance(prompt, _STREAMS):
+            if not isinstance(prompt, _STREAM_TYPES):
                 return prompt
             prompt = {"prompt": prompt}
         if not MEDIA_KEYS.isdisjoint(prompt):
@@ -144,33 +151,34 @@ class Call:
         if isinstance(given := prompt.get("prompt"), str):
             request.text = given
         if (own := prompt.get("sampling_params")) is not None:
-            request.params = self._with_params(own)
-        modalities = prompt.get("modalities")
-        streamed = request.text is None and isinstance(given, _STREAMS)
-        if streamed or modalities is not None:
-            modalities = self._modalities if modalities is None else modalities
-            request.finals, request.streamed = self.front._finals_for(modalities), streamed
-        if streamed:
-            Feeder(self.engine, self.front._connector, request, cast(Any, given), loop)
+            request.params = self._params_with(own)
+        if (modalities := prompt.get("modalities")) is not None:
+            request.finals = self._info.finals_for(modalities)
+        if request.text is None and isinstance(given, _STREAM_TYPES):
+            from orchestrator.api.prompt_stream import PromptStreamer  # It imports asyncio.
+
+            request.sink = PromptStreamer(self.engine, request, given, loop)
+            request.streamed = True
             return {key: value for key, value in prompt.items() if key != "prompt"}
         return prompt
 
     def _chat_prompt(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The normalized chat. Its `prompt` quotes the user, for stages that read only text."""
+        """Normalize a chat. `prompt` gets the user's last text, for stages that read only that."""
         chat = normalize_chat(given)
         if "prompt" in chat:  # It is not text, but the next turn as sound, for example.
             return chat
-        if self.front._only_listens and "audio" not in media_in(chat):
-            raise InvalidRequest("This model listens, so its prompt must hold audio.")
-        if self.front._first_listens:  # Such a stage may take text for the path of a sound file.
-            return {"prompt": "", **chat}
-        if self.front._first_converses and chat["messages"][-1]["role"] != "user":
+        first = self._info.first_stages
+        if any(stage.traits.listens for stage in first):
+            if len(first) == len(self._specs) and "audio" not in media_in(chat):
+                raise InvalidRequest("This model listens, so its prompt must hold audio.")
+            return {"prompt": "", **chat}  # Such a stage may take text for a sound file's path.
+        if self._info.takes_chats and chat["messages"][-1]["role"] != "user":
             return chat  # A language model would take the user's earlier words for a new turn.
         return {"prompt": last_user_text(chat["messages"]), **chat}
 
-    def _with_params(self, given: Any) -> tuple[Payload | None, ...]:
+    def _params_with(self, given: Any) -> tuple[Payload | None, ...]:
         """The call's parameters for each stage, with these laid over them."""
-        pairs = zip(self._packed, self.front._sorter.sort(given), strict=True)
+        pairs = zip(self._params, params_by_stage(self._info, given), strict=True)
         merged = [{**unpack(packed), **own} if packed else own for packed, own in pairs]
         try:
             return tuple(INLINE.pack(each, "params")[0] if each else None for each in merged)
@@ -178,76 +186,80 @@ class Call:
             raise InvalidRequest(str(error)) from None
 
     def abort(self) -> None:
-        """Abort whatever has not ended."""
-        if self.live:
-            requests, self.live, scheduler = list(self.live), {}, self.engine.scheduler
-            self.engine.post(lambda now: [*map(scheduler.abort, requests)])
+        """Abort the requests that are still in flight."""
+        if self.in_flight:
+            requests, self.in_flight = list(self.in_flight), {}
+            self.engine.post(commands.AbortRequests(requests))
 
-    # Outputs out.
+    # From events to outputs.
 
-    def output(self, event: RequestEvent) -> OmniRequestOutput | None:
+    def read_event(self, event: RequestEvent) -> OmniRequestOutput | None:
+        """The output for an event from the engine, if it has one."""
         request = event.request
-        if request not in self.live:
+        if request not in self.in_flight:
             return None
         if event.kind == "refused":
-            del self.live[request]
+            del self.in_flight[request]
             raise InvalidRequest(f"the request id {request.id!r} is in use. Choose another.")
-        if request.aborted and event.last and event.error is None:  # Its stages had finished.
+        if request.aborted and event.last and event.error is None:
+            # The caller aborted it after its stages had finished, but before reading this far.
             event.kind, event.error = "error", RequestFailed("aborted", "the request was aborted")
         try:
             output = self._output(event)
         except (CodecError, ValueError) as error:
-            spec = self.front._stages[event.position]
+            spec = self._specs[event.position]
             message = f"{spec.label}: its output can't be read: {error}"
             output = self._failure(event, RequestFailed("stage_error", message, spec.stage_id))
-            self.engine.post(lambda now: self.engine.scheduler.abort(request))
+            self.engine.post(commands.AbortRequests([request]))
             event.last = True
-        event.result = None  # Its slots go back now.
+        event.result = None  # Release its shared memory.
         if event.last:
-            self.live_bytes -= self.live.pop(request)
+            self.prompt_bytes -= self.in_flight.pop(request)
         return output
 
     def _output(self, event: RequestEvent) -> OmniRequestOutput | None:
         kind, result = event.kind, event.result
         if kind == "output":
             if result is None:
-                return self._new(event, None, None)
+                return self._make_output(event, None, None)
             payload = result.value
             if type(payload) is not Payload or payload.buffers or self._streams:
-                return self._from_parts(event, result)
+                return self._assemble_output(event, result)
             value = decode(payload.header, ())
             if type(value) is Output:
-                return self._new(event, value.value, _public(value.meta))
-            return self._new(event, value, None)
+                return self._make_output(event, value.value, _public(value.meta))
+            return self._make_output(event, value, None)
         if kind in ("chunk", "progress"):
-            return None if event.request.aborted else self._partial(event)
+            return None if event.request.aborted else self._chunk_output(event)
         return None if event.error is None else self._failure(event, event.error)
 
-    def _from_parts(self, event: RequestEvent, result: EncodedValue) -> OmniRequestOutput | None:
-        """An output that has buffers or items, or that may end a stream."""
+    def _assemble_output(
+        self, event: RequestEvent, result: EncodedValue
+    ) -> OmniRequestOutput | None:
+        """The slower path, for a result that has buffers or items, or may end a stream."""
         if event.request.aborted and isinstance(result.value, Chunks) and self.wants_chunks:
             return None  # Some of its chunks may have been dropped.
         if self._streams.get(event.position, ((),))[0]:
             return self._end_of_stream(event, result)
         whole = read_result(result)
-        return self._new(event, whole.value, _public(whole.meta))
+        return self._make_output(event, whole.value, _public(whole.meta))
 
-    def _partial(self, event: RequestEvent) -> OmniRequestOutput:
+    def _chunk_output(self, event: RequestEvent) -> OmniRequestOutput:
         chunks, meta = self._streams.setdefault(event.position, ([], {}))
         if event.result is None:
-            done, total = event.done, event.total
-            output = self._new(event, None, {**meta, "progress": {"done": done, "total": total}})
-            output.final_output_type = self.front._types[event.position]
+            progress = {"done": event.done, "total": event.total}
+            output = self._make_output(event, None, {**meta, "progress": progress})
+            output.final_output_type = self._info.stages[event.position].output_type
             self._unacknowledged += 1
         else:
             chunk = read_result(event.result)
             if chunks:
                 check_joinable(chunks[0], chunk.value)
-            if self.keeps_chunks or not chunks:  # The first shows what the others must be like.
+            if self.keeps_chunks or not chunks:  # The first is kept to check the others by.
                 chunks.append(chunk.value)
             self.chunk_bytes += event.result.size
             meta.update(_public(chunk.meta))
-            output = self._new(event, chunk.value, dict(meta))
+            output = self._make_output(event, chunk.value, dict(meta))
             output.delta = chunk.value
             self._unacknowledged += chunk_units(event.result.size)
         output.finished = False
@@ -255,7 +267,7 @@ class Call:
             output._chunks, output._count = chunks, len(chunks)
         if self._unacknowledged >= ACK_STEP:
             units, self._unacknowledged = self._unacknowledged, 0
-            self.engine.post(lambda now: self.engine.scheduler.on_chunks_read(event.request, units))
+            self.engine.post(commands.ChunksRead(event.request, units))
         return output
 
     def _end_of_stream(self, event: RequestEvent, result: EncodedValue) -> OmniRequestOutput:
@@ -264,30 +276,25 @@ class Call:
             meta.update(
                 _public(read_result(EncodedValue(result.value.notes, 0, result.leases)).meta)
             )
-        output = self._new(event, chunks[0], meta)
+        output = self._make_output(event, chunks[0], meta)
         output._chunks, output._count = chunks, len(chunks)
         return output
 
-    def _new(
+    def _make_output(
         self, event: RequestEvent, value: Any, meta: dict[str, Any] | None
     ) -> OmniRequestOutput:
         position = event.position
-        return OmniRequestOutput(
-            event,
-            self.front._stages,
-            position,
-            self.front._types[position] or ("text" if type(value) is str else type_of(value)),
-            value,
-            meta,
-        )
+        declared = self._info.stages[position].output_type
+        kind = declared or ("text" if type(value) is str else type_of(value))
+        return OmniRequestOutput(event, self._specs, position, kind, value, meta)
 
     def _failure(self, event: RequestEvent, error: RequestFailed) -> OmniRequestOutput:
-        output = OmniRequestOutput(event, self.front._stages, -1, None, None, {})
-        output.stage_id, output._position, output.error = error.stage_id, _LAST, error
+        output = OmniRequestOutput(event, self._specs, -1, None, None, {})
+        output.stage_id, output._position, output.error = error.stage_id, _ERROR_POSITION, error
         return output
 
 
-def _refusal(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, InvalidRequest | CodecError):
         return str(error)
     return f"reading the prompt raised {type(error).__name__}: {error}"
@@ -298,13 +305,8 @@ def check_timeout(timeout: Any) -> None:
         raise InvalidRequest(f"timeout must be a number of seconds, not {timeout!r}")
 
 
-def read_result(result: EncodedValue) -> Output:
-    leases = {lease.offset: lease for lease in result.leases} if result.leases else NO_LEASES
-    return read(result.value, leases, copy=True)
-
-
 def _public(meta: dict[str, Any]) -> dict[str, Any]:
-    """Keys that start with an underscore are for the next stages alone."""
+    """Drop the keys that start with an underscore: they are only for the next stages."""
     return {k: v for k, v in meta.items() if not (isinstance(k, str) and k.startswith("_"))}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from math import inf
@@ -9,14 +10,20 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.api import cluster
 from orchestrator.config.arguments import bind
-from orchestrator.config.graph import Pipeline, StageTraits
+from orchestrator.config.graph import Pipeline
 from orchestrator.config.load import load_pipeline
 from orchestrator.config.resources.placement import Placement, place
-from orchestrator.engine.loop import Engine
-from orchestrator.engine.setup import OnFiles, Setup, StartTimeouts
+from orchestrator.engine.client import EngineClient
+from orchestrator.engine.cluster_options import (
+    KEYWORDS,
+    MasterOptions,
+    RayOptions,
+    pipeline_arguments,
+)
+from orchestrator.engine.config import EngineConfig, OnFiles, StartTimeouts
 from orchestrator.errors import ConfigError, suggest
+from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.metrics.recorder import MetricsFiles
 
 _BACKENDS = ("multi_process", "inline", "ray")
@@ -30,9 +37,9 @@ _FOR_STAGES = (
 class Options(msgspec.Struct, frozen=True):
     pipeline: Pipeline
     timeouts: StartTimeouts
-    wishes: MetricsFiles
+    files: MetricsFiles
     profile_dir: str
-    master: cluster.Master | cluster.OnRay | None
+    master: MasterOptions | RayOptions | None
     on_files: OnFiles | None = None
 
     @classmethod
@@ -54,9 +61,9 @@ class Options(msgspec.Struct, frozen=True):
             raise ConfigError("overrides must be a list such as ['writer.runtime.threads=2']")
         if isinstance(rest.get("log_stats"), bool):
             rest["log_stats"] = "omni-stats" if rest["log_stats"] else None
-        wishes = MetricsFiles(_path(rest, "log_stats"), _path(rest, "trace"))
+        files = MetricsFiles(_path(rest, "log_stats"), _path(rest, "trace"))
         profile_dir = _path(rest, "profile_dir") or os.environ.get("VLLM_TORCH_PROFILER_DIR")
-        joining = {name: rest.pop(name, None) for name in cluster.KEYWORDS}
+        joining = {name: rest.pop(name, None) for name in KEYWORDS}
         file = rest.pop("stage_configs_path", None)
         pipeline = load_pipeline(
             model,
@@ -68,43 +75,44 @@ class Options(msgspec.Struct, frozen=True):
             keywords=rest,
         )
         master = (
-            cluster.OnRay.parse(joining, pipeline, ray_address)
+            RayOptions.parse(joining, pipeline, ray_address)
             if backend == "ray"
-            else cluster.Master.parse(joining, pipeline, cluster.naming(model, file, overrides))
+            else MasterOptions.parse(joining, pipeline, pipeline_arguments(model, file, overrides))
         )
-        return cls(pipeline, timeouts, wishes, os.path.abspath(profile_dir or "profiles"), master)
+        return cls(pipeline, timeouts, files, os.path.abspath(profile_dir or "profiles"), master)
 
     def place(self, lenient: bool = False) -> Placement:
-        """The workers of this machine. A `lenient` check also tries here what Ray would place."""
-        master = None if lenient and isinstance(self.master, cluster.OnRay) else self.master
+        """This machine's workers. With `lenient`, for a check, also those that Ray would place."""
+        master = None if lenient and isinstance(self.master, RayOptions) else self.master
         return place(self.pipeline, lenient=lenient, only=master.stage_ids if master else None)
 
-    def setup(self, placement: Placement) -> Setup:
-        joined = self.master.cluster(self.pipeline, self.timeouts.whole) if self.master else None
-        setup = self.pipeline, placement, self.timeouts, self.wishes, joined
-        return Setup(*setup, on_files=self.on_files)
+    def make_engine(self) -> EngineClient:
+        """Place the workers, check that they fit in memory, and return an engine to `start`."""
+        placement = self.place()
+        for warning in placement.warnings:
+            logging.getLogger("omni_run").warning("%s", warning)
+        check_memory(self.pipeline, placement)
+        cluster = self.master.cluster(self.pipeline, self.timeouts.whole) if self.master else None
+        shared = self.pipeline, placement, self.timeouts, self.files, cluster
+        return EngineClient(EngineConfig(*shared, False, self.on_files, self.profile_dir))
 
+    def check(self) -> tuple[Pipeline, Placement, list[str]]:
+        """Import each stage in a worker and check its arguments, but load no model.
 
-class Checked(msgspec.Struct, frozen=True):
-    pipeline: Pipeline
-    placement: Placement
-    warnings: tuple[str, ...]
-    traits: dict[int, StageTraits] = {}  # By stage id, of those that could be imported.
-
-
-def check(options: Options) -> Checked:
-    """Import each stage in a worker and check its arguments, but load no model."""
-    placement = options.place(lenient=True)
-    firsts = Placement(workers=tuple(each for each in placement.workers if each.replica == 0))
-    if not firsts.workers:  # We have an engine for none of its stages.
-        pipeline = bind(options.pipeline, {})
-        return Checked(pipeline, placement, (*pipeline.notices, *placement.warnings))
-    engine = Engine(Setup(options.pipeline, firsts, options.timeouts, check_only=True))
-    engine.start()
-    engine.close()
-    startup = engine.startup
-    warnings = (*startup.pipeline.notices, *placement.warnings, *startup.warnings)
-    return Checked(startup.pipeline, placement, warnings, startup.loader.traits)
+        Returns the pipeline with the keywords given to its stages, its placement, and warnings.
+        """
+        placement, warnings = self.place(lenient=True), tuple[str, ...]()
+        if workers := tuple(each for each in placement.workers if each.replica == 0):
+            one_each = Placement(workers=workers)
+            engine = EngineClient(
+                EngineConfig(self.pipeline, one_each, self.timeouts, check_only=True)
+            )
+            engine.start()
+            engine.stop()
+            pipeline, warnings = engine.info.pipeline, engine.info.warnings
+        else:  # No stage of it can run here.
+            pipeline = bind(self.pipeline, {})
+        return pipeline, placement, [*pipeline.notices, *placement.warnings, *warnings]
 
 
 def _seconds(keywords: dict[str, Any], name: str) -> float | None:

@@ -51,7 +51,7 @@ class OmniRequestOutput:
         self._order = event.order
         self._stages = stages
         self._position = position
-        self._chunks: list[Any] | None = None  # The stream's, of which `_count` are this one's.
+        self._chunks: list[Any] | None = None  # The stream's. The first `_count` make `value`.
         self._count = 0
 
     @property
@@ -66,7 +66,7 @@ class OmniRequestOutput:
     @property
     def meta(self) -> dict[str, Any]:
         """What the stage attached with `Output`."""
-        if self._meta is None:  # Most have none, and every dict that is kept wakes the collector.
+        if self._meta is None:  # Made late: a dict for each output would cost time in the GC.
             self._meta = {}
         return self._meta
 
@@ -84,7 +84,7 @@ class OmniRequestOutput:
         self._stats = [stats.only(self._order) for stats in self._stats]  # Not others' figures.
         return super().__reduce_ex__(protocol)
 
-    # vLLM-Omni's views.
+    # The attributes that vLLM-Omni's outputs have.
 
     is_pipeline_output = True
 
@@ -121,7 +121,7 @@ class OmniRequestOutput:
 
 
 def metrics_of(outputs: Sequence[OmniRequestOutput]) -> dict[str, Any]:
-    """A whole request's: those of the output that came last."""
+    """The metrics of a whole request, which are those of its last output."""
     return (outputs[0] if len(outputs) == 1 else max(outputs, key=lambda out: out._at)).metrics
 
 

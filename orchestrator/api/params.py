@@ -49,15 +49,15 @@ def _in_our_names(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
     return our_params(given, cls.__dataclass_fields__.keys())
 
 
-class _Tolerant(type):
-    """Lets a constructor take vLLM-Omni's names, without making fields of them."""
+class _AcceptsVllmOmniNames(type):
+    """Lets a constructor take vLLM-Omni's names for parameters, without making fields of them."""
 
     def __call__(cls, *args: Any, **given: Any) -> Any:
         return super().__call__(*args, **_in_our_names(cls, given))
 
 
 @dataclass(kw_only=True)
-class Params(metaclass=_Tolerant):
+class Params(metaclass=_AcceptsVllmOmniNames):
     """Remembers which fields were set, by the constructor or afterwards."""
 
     def __new__(cls, **given: Any) -> Self:
@@ -80,7 +80,7 @@ class Params(metaclass=_Tolerant):
             for each in ours.items():
                 setattr(self, *each)
             return
-        if name in state:  # The constructor's own assignment is the first.
+        if name in state:  # Not the constructor's assignment, but a later one.
             state["_given"] = {*state.get("_given", state), name}
         state[name] = value
 
@@ -97,7 +97,7 @@ class Params(metaclass=_Tolerant):
     def clone(self) -> Self:
         return copy.deepcopy(self)
 
-    def _number(
+    def _check_number(
         self, name: str, kind: type, low: float = -math.inf, high: float = math.inf
     ) -> None:
         value = vars(self)[name]
@@ -112,13 +112,13 @@ class Params(metaclass=_Tolerant):
                 what += f" of at least {low}"
             raise InvalidRequest(f"{name} must be {what}, not {value!r}")
 
-    def _adapter(self) -> None:
-        self._typed(
+    def _check_adapter(self) -> None:
+        self._check_type(
             "lora_request", "a LoRARequest, or an adapter's name or id", LoRARequest, str, int
         )
-        self._number("lora_scale", Real)
+        self._check_number("lora_scale", Real)
 
-    def _typed(self, name: str, what: str, *kinds: type, items: type = object) -> None:
+    def _check_type(self, name: str, what: str, *kinds: type, items: type = object) -> None:
         value = vars(self)[name]
         if value is None and self.__dataclass_fields__[name].default is None:
             return
@@ -155,26 +155,26 @@ class SamplingParams(Params):
     lora_scale: float | None = None
 
     def __post_init__(self) -> None:
-        self._adapter()
-        self._number("temperature", Real, 0)
-        self._number("top_p", Real, 0, 1)
-        self._number("top_k", Integral, -1)
-        self._number("min_p", Real, 0, 1)
-        self._number("max_tokens", Integral, 1)
-        self._number("min_tokens", Integral, 0)
-        self._number("repetition_penalty", Real, 1e-6)
-        self._number("frequency_penalty", Real, -2, 2)
-        self._number("presence_penalty", Real, -2, 2)
-        self._number("seed", Integral, -(2**63), 2**64 - 1)
-        self._number("n", Integral, 1)
-        self._number("logprobs", Integral, 0)
-        self._number("prompt_logprobs", Integral, 0)
-        self._number("guidance_scale", Real)
-        self._typed("stop", "text or a list of texts", str, list, tuple, items=str)
-        self._typed("stop_token_ids", "a list of token ids", list, tuple, items=Integral)
-        self._typed("logit_bias", "a dict from token id to number", dict)
+        self._check_adapter()
+        self._check_number("temperature", Real, 0)
+        self._check_number("top_p", Real, 0, 1)
+        self._check_number("top_k", Integral, -1)
+        self._check_number("min_p", Real, 0, 1)
+        self._check_number("max_tokens", Integral, 1)
+        self._check_number("min_tokens", Integral, 0)
+        self._check_number("repetition_penalty", Real, 1e-6)
+        self._check_number("frequency_penalty", Real, -2, 2)
+        self._check_number("presence_penalty", Real, -2, 2)
+        self._check_number("seed", Integral, -(2**63), 2**64 - 1)
+        self._check_number("n", Integral, 1)
+        self._check_number("logprobs", Integral, 0)
+        self._check_number("prompt_logprobs", Integral, 0)
+        self._check_number("guidance_scale", Real)
+        self._check_type("stop", "text or a list of texts", str, list, tuple, items=str)
+        self._check_type("stop_token_ids", "a list of token ids", list, tuple, items=Integral)
+        self._check_type("logit_bias", "a dict from token id to number", dict)
         for name in ("ignore_eos", "detokenize", "output_hidden_states"):
-            self._typed(name, "true or false", bool)
+            self._check_type(name, "true or false", bool)
 
 
 @dataclass(kw_only=True)
@@ -195,12 +195,12 @@ class OmniDiffusionSamplingParams(Params):
     lora_scale: float | None = None
 
     def __post_init__(self) -> None:
-        self._adapter()
+        self._check_adapter()
         counts = ("height", "width", "num_inference_steps", "num_outputs_per_prompt", "num_frames")
         for name in counts:
-            self._number(name, Integral, 1)
-        self._number("guidance_scale", Real)
-        self._number("true_cfg_scale", Real)
-        self._number("seed", Integral, -(2**63), 2**64 - 1)
-        self._number("fps", Real, 0.001)
-        self._typed("extra_args", "a dict", dict)
+            self._check_number(name, Integral, 1)
+        self._check_number("guidance_scale", Real)
+        self._check_number("true_cfg_scale", Real)
+        self._check_number("seed", Integral, -(2**63), 2**64 - 1)
+        self._check_number("fps", Real, 0.001)
+        self._check_type("extra_args", "a dict", dict)

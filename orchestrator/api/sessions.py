@@ -1,29 +1,26 @@
-"""What the blocking and the asyncio session share."""
+"""What the blocking and the asyncio session have in common. Each adds its own way of waiting."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 
-from orchestrator.api.call import check_timeout
-from orchestrator.api.front import Front
-from orchestrator.engine.loop import Engine
+from orchestrator.api.call import RequestSource, check_timeout
+from orchestrator.engine.commands import ChangeSession
 from orchestrator.errors import OmniError, RequestFailed
-from orchestrator.scheduler.interface import (
-    SessionHandle,
-)
-from orchestrator.scheduler.scheduler import Scheduler
+from orchestrator.scheduler.interface import SessionHandle
 
 OnPosition = Callable[[int], object]
-_Action = Callable[[Scheduler, SessionHandle], None]
 
 
-class SessionBase:
-    def __init__(self, front: Front, timeout: float | None, on_position: OnPosition | None) -> None:
+class SessionBase(RequestSource):
+    def __init__(
+        self, omni: RequestSource, timeout: float | None, on_position: OnPosition | None
+    ) -> None:
         check_timeout(timeout)
-        self._front = front
+        super().__init__(omni._engine)
+        self._omni = omni  # Dropping the `Omni` would stop the engine.
         self._timeout = timeout
         self._on_position = on_position
         self._session: SessionHandle | None = None
@@ -31,11 +28,11 @@ class SessionBase:
 
     def interrupt(self) -> None:
         """Abort the session's requests. What they have done to its state stays."""
-        self._act(Scheduler.interrupt_session)
+        self._engine.call(ChangeSession("interrupt", self._open_session()))
 
     def reset(self) -> None:
         """Abort the session's requests, and begin again with empty state in the same slots."""
-        self._act(Scheduler.reset_session)
+        self._engine.call(ChangeSession("reset", self._open_session()))
 
     def close(self) -> None:
         """Abort the session's requests, and give up its slots. Leaving `with` does this."""
@@ -43,47 +40,37 @@ class SessionBase:
         if self._session is not None:
             self._release()
 
-    def _target(self) -> tuple[Front, SessionHandle]:
+    def _open_session(self) -> SessionHandle:
         if not self._open or self._session is None:
             raise OmniError("the session is not open. Use it inside `with omni.session() as s:`.")
-        return self._front, self._session
+        return self._session
 
-    def _act(self, action: _Action) -> None:
-        engine = self._front._engine
-        engine.act(partial(_do, engine, action, self._target()[1]))
+    def _request_slots(self, on_event: Callable[[str, int, str], object]) -> float | None:
+        """Join the queue for slots, and return the deadline for getting them.
 
-    def _ask(self, tell: Callable[[str, int, str], object]) -> float | None:
-        """Join the queue for slots, and return the deadline. `tell` runs on the engine's thread."""
+        The engine's thread calls `on_event`, which must hand its arguments over to `_on_event`.
+        """
         if self._session is not None:
             raise OmniError("a session is entered only once. Ask for a new one.")
-        engine = self._front._engine
-        self._front._check_awake()
-        self._session = session = SessionHandle(tell, self._on_position is not None)
-        self._release = weakref.finalize(
-            self, engine.post, partial(_do, engine, Scheduler.close_session, session)
-        )
-        if not engine.act(partial(_do, engine, Scheduler.open_session, session)):
-            engine.check_open()
+        engine = self._engine
+        engine.check_awake()
+        self._session = session = SessionHandle(on_event, self._on_position is not None)
+        self._release = weakref.finalize(self, engine.post, ChangeSession("close", session))
+        engine.call(ChangeSession("open", session))
+        engine.check_open()
         return None if self._timeout is None else monotonic() + max(self._timeout, 0.05)
 
-    def _hear(self, kind: str, place: int, reason: str) -> bool:
-        """Take in news, and say whether the session is now open."""
-        assert self._session is not None
+    def _on_event(self, kind: str, place: int, reason: str) -> None:
+        """The session has moved to a `place` in the queue, is `open`, or is `lost`."""
         if kind == "lost":
-            self._front._engine.check_open()
+            self._engine.check_open()
             raise RequestFailed("session_lost", reason)
         if kind == "place" and self._on_position is not None:
             self._on_position(place)
         self._open = kind == "open"
-        return self._open
 
     def _timed_out(self) -> RequestFailed:
-        held = self._front.status()["paused"] or self._front._engine.controller.sleep.sleeping
-        cure = (
-            "The pipeline is paused or asleep." if held else "Wait longer, or raise max_sessions."
-        )
-        return RequestFailed("timeout", f"no slot came free within {self._timeout:g} s. {cure}")
-
-
-def _do(engine: Engine, action: _Action, session: SessionHandle, now: float | None = None) -> None:
-    action(engine.scheduler, session)
+        advice = "Wait longer, or raise max_sessions."
+        if self._engine.status().scheduler.paused:
+            advice = "The pipeline is paused or asleep."
+        return RequestFailed("timeout", f"no slot came free within {self._timeout:g} s. {advice}")

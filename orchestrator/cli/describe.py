@@ -26,20 +26,18 @@ def schema() -> str:
 
 def check(args: CommandLine, console: Console) -> str:
     from orchestrator.api.options import Options
-    from orchestrator.api.options import check as check_options
 
-    checked = check_options(Options.parse(args.model, args.keywords))
-    pipeline = checked.pipeline
-    needs = plan.needs(pipeline, checked.placement)
+    pipeline, placement, warnings = Options.parse(args.model, args.keywords).check()
+    needs = plan.needs(pipeline, placement)
     budgets = plan.budgets(needs)
-    for warning in (*checked.warnings, *plan.warnings(needs, budgets)):
+    for warning in (*warnings, *plan.warnings(needs, budgets)):
         console.say(f"warning: {warning}")
     if args.mermaid:
         return mermaid.flowchart(pipeline)
     graph = [["stage", "type", "model", "reads", "final output"]]
     graph += [_stage_row(stage, pipeline) for stage in pipeline.stages]
     parts = [f"Graph of {pipeline.name}\n{table(graph)}"]
-    if workers := checked.placement.workers:
+    if workers := placement.workers:
         places = [["stage", "replica", "runs", "threads", "devices"]]
         places += [row for worker in workers for row in _worker_rows(worker, pipeline)]
         parts.append(f"Placement\n{table(places)}")

@@ -40,9 +40,11 @@ def _dispatch(argv: Sequence[str], console: Console) -> int:
         console.result(args)
         return OK
     if args.command == "headless":
-        from orchestrator.api.headless import serve_stages
+        from orchestrator.api.options import Options
+        from orchestrator.engine.headless import serve_stages
 
-        serve_stages(args.model, args.keywords, args.devices)
+        options = Options.parse(args.model, args.keywords)
+        serve_stages(options.pipeline, options.master, args.keywords, args.devices)
         return OK
     with Interrupts() as interrupts:
         if args.command == "run":

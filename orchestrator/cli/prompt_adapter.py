@@ -12,23 +12,22 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.api.batch import BatchOmni
 from orchestrator.api.params import LoRARequest
+from orchestrator.api.stage_params import params_by_stage
 from orchestrator.batch.prompts import Prompt
 from orchestrator.batch.prompts.datasets import split_reference
+from orchestrator.engine.status import StartedPipeline
 from orchestrator.errors import InvalidRequest
 from orchestrator.wire.chat import is_chat, last_user_text
 
 
 class PromptAdapter:
-    def __init__(self, omni: BatchOmni) -> None:
-        self._sort = omni.parameters_by_stage
-        self._taken = omni.parameter_names()  # A stage that declares none is given all.
-        self._converses = omni.converses
+    def __init__(self, info: StartedPipeline) -> None:
+        self._info = info
         self._reported: set[str] = set()
 
     def adapt(self, prompt: Prompt) -> Prompt:
-        if self._converses and isinstance(prompt.value, dict):
+        if self._info.takes_chats and isinstance(prompt.value, dict):
             prompt = _as_question(prompt)
         return self._with_params(prompt) if prompt.params else prompt
 
@@ -40,8 +39,8 @@ class PromptAdapter:
             number = 2**32 + zlib.crc32(adapter["path"].encode(errors="replace"))
             params["lora_request"] = LoRARequest(adapter["path"], number, adapter["path"])
         by_stage = [
-            {key: value for key, value in params.items() if names is None or key in names}
-            for names in self._taken
+            {key: value for key, value in params.items() if stage.takes(key)}
+            for stage in self._info.stages
         ]
         unused = {key: prompt.params[key] for key in params if all(key not in s for s in by_stage)}
         if unreported := sorted(unused.keys() - self._reported):
@@ -56,7 +55,8 @@ class PromptAdapter:
         if (stated := value.get("sampling_params")) is None:
             return by_stage
         try:
-            return [a | b for a, b in zip(by_stage, self._sort(stated), strict=True)]
+            own = params_by_stage(self._info, stated)
+            return [a | b for a, b in zip(by_stage, own, strict=True)]
         except InvalidRequest:
             return stated  # The engine fails this prompt for the same reason.
 

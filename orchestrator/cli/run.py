@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.api.batch import BatchOmni, Burst, Dialogue
+from orchestrator.api.batch import Conversation, FinishedPrompts, PromptRunner
 from orchestrator.api.options import Options
 from orchestrator.batch.output.files import MANIFEST, REPORT, RESULTS
 from orchestrator.batch.output.folder import OutputFolder
@@ -36,6 +36,8 @@ from orchestrator.cli.printer import ResultPrinter
 from orchestrator.cli.prompt_adapter import PromptAdapter
 from orchestrator.cli.summary import summary_text
 from orchestrator.config.graph import Pipeline
+from orchestrator.engine.client import EngineClient
+from orchestrator.engine.status import StartedPipeline
 from orchestrator.errors import ConfigError, InvalidRequest, OmniError
 from orchestrator.media.admission import (
     InputMedia,
@@ -46,6 +48,7 @@ from orchestrator.media.admission import (
     stage_input_media,
 )
 from orchestrator.media.encoding import FORMATS
+from orchestrator.metrics.run_record import run_record
 
 _MAX_FAILURES_PRINTED = 20
 _WRITE_BYTES = 2**16  # Lines of results that end together are written together, up to this size.
@@ -147,8 +150,9 @@ class _BatchJob:
                 self._begin()
                 self._finish(*self._folder.manifest.earlier_figures(), ran=False)
             else:
-                with BatchOmni.start(options) as omni:
-                    self._run_on(omni)
+                with closing(options.make_engine()) as engine:
+                    engine.start()
+                    self._run_on(engine)
         finally:
             if self._begun and self._folder.path is not None:
                 # If this write fails, a resume at worst needs --keep-results.
@@ -156,18 +160,17 @@ class _BatchJob:
                     self._folder.note_last_writes()
                 self._write_report(self._folder.path)
 
-    def _run_on(self, omni: BatchOmni) -> None:
+    def _run_on(self, engine: EngineClient) -> None:
         args, started = self._args, time.monotonic()
         # This may yet refuse the command, so it comes before anything is overwritten.
-        bursts = omni.bursts(
-            self._pending_prompts(omni), timeout=args.timeout, modalities=args.modalities
-        )
+        runner = PromptRunner(engine, args.timeout, args.modalities)
         self._begin()
         try:
-            self._collect(bursts)
+            self._collect(runner.run(self._pending_prompts(engine.info)))
         finally:
             elapsed = {"elapsed_s": round(time.monotonic() - started, 3)}
-            figures, machine = omni.record()
+            metrics = engine.metrics(read_memory_now=True)
+            figures, machine = run_record(metrics, engine.config.placement)
             self._finish(elapsed | figures, machine, ran=True)
 
     def _begin(self) -> None:
@@ -175,10 +178,10 @@ class _BatchJob:
             self._folder.begin(logging_stats="log_stats" in self._args.keywords)
             self._begun = True
 
-    def _collect(self, bursts: Generator[Burst, None, None]) -> None:
-        with closing(bursts), self._console.progress(self._count, self._kept) as bar:
-            for burst in bursts:
-                while results := self._save(burst):
+    def _collect(self, groups: Generator[FinishedPrompts, None, None]) -> None:
+        with closing(groups), self._console.progress(self._count, self._kept) as bar:
+            for finished in groups:
+                while results := self._save(finished):
                     for result in results:
                         self._printer.offer(result)
                         if result.error is not None:
@@ -189,8 +192,8 @@ class _BatchJob:
                 if not self._console.listening and self._folder.path is None:
                     break  # Nobody would ever see the rest.
 
-    def _pending_prompts(self, omni: BatchOmni) -> Iterator[Any]:
-        adapter, read = PromptAdapter(omni), omni._input_media()
+    def _pending_prompts(self, info: StartedPipeline) -> Iterator[Any]:
+        adapter, read = PromptAdapter(info), info.input_media
         pending = self._prompts.first(self._count, skip=self._folder.results_file.has)
         for position, (index, prompt) in enumerate(pending):
             if inputs := digest_inputs(prompt):
@@ -198,13 +201,13 @@ class _BatchJob:
             prompt = adapter.adapt(prompt)
             self._running[position] = index, prompt
             value = _video_as_audio(prompt.value, read)
-            yield Dialogue(value, prompt.follow_ups) if prompt.follow_ups else value
+            yield Conversation(value, prompt.follow_ups) if prompt.follow_ups else value
 
-    def _save(self, burst: Burst) -> list[PromptResult]:
+    def _save(self, finished: FinishedPrompts) -> list[PromptResult]:
         """Save the next few finished requests, and return their results: none at the end."""
         results, size = [], 0
         with self._saving():
-            for outputs in burst:
+            for outputs in finished:
                 index, prompt = self._running.pop(outputs[0].index)
                 result = build_result(index, prompt, outputs, self._inputs.pop(index, None))
                 results.append(result)

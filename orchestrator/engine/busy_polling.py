@@ -26,8 +26,6 @@ class SpinPolicy:
         if scheduler.in_flight != 1 or not self._has_spare_core:
             return False
         if self._judged_at != scheduler.submitted:
-            self._judged_at, self._all_quick = (
-                scheduler.submitted,
-                scheduler.slowest_task_s() < _QUICK_S,
-            )
+            self._judged_at = scheduler.submitted
+            self._all_quick = scheduler.slowest_task_s() < _QUICK_S
         return self._all_quick

@@ -1,4 +1,8 @@
-"""The orchestrator's part in users' own connectors: it deletes what nobody needs any more."""
+"""Deletes values from users' own connectors when no request needs them any more.
+
+Each stored value gets a stand-in for a lease on shared memory. The scheduler holds that for as long
+as it needs the value, and when its last reference goes, a thread here calls `Connector.delete`.
+"""
 
 from __future__ import annotations
 
@@ -19,51 +23,49 @@ from orchestrator.wire import messages as m
 _CLOSE_S = 10.0
 
 
-class _Claim:
-    """To the scheduler it is a lease like any other."""
-
+class _StoredValue:
     size = 0
 
     def __init__(self, offset: int) -> None:
         self.offset = offset
 
 
-class Stored:
+class StoreCleaner:
     def __init__(self, pipeline: Pipeline, prefix: str) -> None:
         from orchestrator.worker.loading import resolve
 
         self._specs = {prefix + name: spec for name, spec in store_specs(pipeline).items()}
         stores.open_connectors(self._specs, partial(resolve, beside=pipeline.folder))
         self._slots = count(-1, -1)
-        self._kept: dict[weakref.ref[_Claim], m.Span] = {}
-        self._unwanted = SimpleQueue[weakref.ref[_Claim] | None]()
+        self._spans: dict[weakref.ref[_StoredValue], m.Span] = {}
+        self._released = SimpleQueue[weakref.ref[_StoredValue] | None]()
         self._thread = start_thread(self._delete, "omni-stores")
 
-    def before(
+    def track(
         self, on_report: Callable[..., None], replica: Replica, report: m.Report, now: float
     ) -> None:
-        """Claim what a report has put. Even a cancelled request's must be deleted."""
-        claims = []
+        """Track the values that a report has stored, a cancelled request's too, and pass it on."""
+        values = []
         for span in payload_buffers(report.messages):
             if isinstance(span, m.Span) and span.store is not None:
                 span.slot = next(self._slots)
-                claims.append(claim := _Claim(span.slot))
-                self._kept[weakref.ref(claim, self._unwanted.put)] = span
-        if claims and replica.worker is not None:
-            replica.worker.adopt(report, claims)
+                values.append(value := _StoredValue(span.slot))
+                self._spans[weakref.ref(value, self._released.put)] = span
+        if values and replica.worker is not None:
+            replica.worker.adopt(report, values)
         on_report(replica, report, now)
 
     def close(self) -> None:
-        for claim in list(self._kept):
-            self._unwanted.put(claim)
-        self._unwanted.put(None)
+        for value in list(self._spans):
+            self._released.put(value)
+        self._released.put(None)
         self._thread.join(_CLOSE_S)
         for name in self._specs:
             stores.OPEN.pop(name, None)
 
     def _delete(self) -> None:
-        while (claim := self._unwanted.get()) is not None:
-            if (span := self._kept.pop(claim, None)) is not None:
+        while (value := self._released.get()) is not None:
+            if (span := self._spans.pop(value, None)) is not None:
                 try:
                     stores.OPEN[span.store or ""].delete(span.key)
                 except Exception:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from time import monotonic
 from typing import Any
 
-from orchestrator.engine.workers.replicas import Replica
+from orchestrator.engine.status import EngineStatus
+from orchestrator.metrics.snapshot import ReplicaSnapshot
 from orchestrator.server.models import Model
 
 # From the best to the worst. A pipeline is as well as its worst stage.
 _STATES = ("ready", "degraded", "paused", "sleeping", "loading", "missing", "dead")
 SERVING = ("ready", "degraded")
-_HELD_UP_S = 2.0
+_HELD_UP_S = 2.0  # In work that nobody wants, such as a request that timed out.
 
 
 def worst(states: Sequence[str]) -> str:
@@ -21,10 +21,13 @@ def worst(states: Sequence[str]) -> str:
 
 def health_of(model: Model) -> dict[str, Any]:
     """Its state and each stage's, and nothing that a stranger should not see."""
-    specs, loaded = model.options.pipeline.stages, model.loaded
-    everyone = [] if model.engine is None else list(model.engine.replica_set.replicas)
-    replicas = [[each for each in everyone if each.position == at] for at in range(len(specs))]
-    states = _running(model, replicas) if loaded else list(map(_starting, replicas))
+    specs, engine, loaded = model.options.pipeline.stages, model.engine, model.loaded
+    if engine is not None and loaded:
+        status = engine.status()
+        states = [_running(status, engine.sleeping, at) for at in range(len(specs))]
+    else:
+        replicas = () if engine is None else engine.starting_replicas
+        states = [_starting([r for r in replicas if r.position == at]) for at in range(len(specs))]
     stages = [
         {"stage_id": spec.stage_id, "name": spec.name, "status": state}
         for spec, state in zip(specs, states, strict=True)
@@ -32,46 +35,29 @@ def health_of(model: Model) -> dict[str, Any]:
     return {"status": worst(states if loaded else [*states, "loading"]), "stages": stages}
 
 
-def _starting(replicas: list[Replica]) -> str:
-    if any(each.phase in ("loaded", "serving") for each in replicas):
+def _starting(replicas: list[ReplicaSnapshot]) -> str:
+    if any(each.loaded for each in replicas):
         return "ready"
     return "missing" if _is_missing(replicas) else "loading"
 
 
-def _running(model: Model, replicas: list[list[Replica]]) -> list[str]:
-    if (engine := model.engine) is None or engine.ended is not None:
-        return ["dead"] * len(replicas)
-    status = model.omni.status()
-    given_up = set(filter(engine.scheduler.is_unavailable, range(len(replicas))))
-    held = (
-        "sleeping"
-        if engine.controller.sleep.sleeping
-        else "paused"
-        if status["paused"]
-        else "ready"
-    )
-    states = []
-    for position, stage in enumerate(status["stages"]):
-        state = "missing" if _is_missing(replicas[position]) else _of_workers(stage["workers"])
-        if all(map(_is_held_up, replicas[position])):
-            state = worst([state, "degraded"])
-        states.append("dead" if position in given_up else worst([state, held]))
-    return states
+def _running(status: EngineStatus, sleeping: bool, position: int) -> str:
+    if status.ended or status.scheduler.stages[position].unavailable:
+        return "dead"
+    replicas = status.replicas_of(position)
+    states = ["missing" if _is_missing(replicas) else _of_workers(replicas)]
+    if all(each.abandoned_s >= _HELD_UP_S for each in replicas):
+        states.append("degraded")
+    return worst([*states, "sleeping" if sleeping else "paused" if status.paused else "ready"])
 
 
-def _is_held_up(replica: Replica) -> bool:
-    """Whether it has been in unwanted work, such as a request that timed out, for seconds."""
-    since = worker.abandoned_since if (worker := replica.worker) else None
-    return since is not None and monotonic() - since >= _HELD_UP_S
+def _is_missing(replicas: list[ReplicaSnapshot]) -> bool:
+    """Whether the stage is to run on other hosts, and none of them has joined."""
+    return bool(replicas) and not any(each.has_host for each in replicas)
 
 
-def _is_missing(replicas: list[Replica]) -> bool:
-    """Whether others run this stage, and none of them is here."""
-    return {each.host is None for each in replicas} == {True}
-
-
-def _of_workers(workers: list[dict[str, Any]]) -> str:
-    states = {worker["state"] for worker in workers}
+def _of_workers(replicas: list[ReplicaSnapshot]) -> str:
+    states = {rank["state"] for each in replicas for rank in each.ranks}
     if states & {"ready", "stuck"}:  # A stuck worker is replaced when the next request comes.
         return "ready" if states == {"ready"} else "degraded"
     return "sleeping" if "sleeping" in states else "loading" if "starting" in states else "dead"

@@ -7,13 +7,15 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 from cachetools import TTLCache
 
 from orchestrator.api.async_omni import AsyncOmni
 from orchestrator.api.options import Options
-from orchestrator.engine.loop import Engine
+from orchestrator.api.params import LoRARequest
+from orchestrator.api.stage_params import params_by_stage
+from orchestrator.engine.client import EngineClient
 from orchestrator.errors import suggest
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.pipeline_info import PipelineInfo
@@ -36,25 +38,23 @@ class Model:
         )
         self.ready = asyncio.Event()  # Set once it has loaded.
         self._loaded: tuple[AsyncOmni, PipelineInfo] | None = None
-        self.engine: Engine | None = None  # Also while it starts.
+        self.engine: EngineClient | None = None  # Also while it starts.
         self._closed = False
 
     def load(self) -> None:
         """Start the pipeline. It blocks, so it runs off the event loop; `close` ends it early."""
         is_inline = not all(spec.runtime.process for spec in self.options.pipeline.stages)
         with _INLINE_TURN if is_inline else nullcontext():
-            omni = AsyncOmni._from_options(self.options, self._hold)
-        self._loaded = omni, PipelineInfo(omni)
+            self.engine = engine = self.options.make_engine()
+            if self._closed:
+                engine.close()
+            engine.start()
+        self._loaded = AsyncOmni.from_engine(engine), PipelineInfo(engine.info)
 
     def close(self) -> None:
         self._closed = True
         if self.engine is not None:
             self.engine.close()
-
-    def _hold(self, engine: Engine) -> None:
-        self.engine = engine
-        if self._closed:
-            engine.close()
 
     @property
     def loaded(self) -> bool:
@@ -69,17 +69,23 @@ class Model:
     def info(self) -> PipelineInfo:
         return (self._loaded or self._loading())[1]
 
+    @property
+    def adapters(self) -> tuple[LoRARequest, ...]:
+        if self._loaded is None or self.engine is None:
+            self._loading()
+        return self.engine.status().adapters
+
     def awake(self) -> AsyncOmni:
         """`omni`, for new work: asleep too it raises a 503."""
-        if (omni := self.omni)._engine.controller.sleep.sleeping:
+        if self.engine is not None and self.engine.sleeping:
             raise ApiError(503, "sleeping", f"The model {self.name!r} is asleep.")
-        return omni
+        return self.omni
 
     def by_stage(self, params: Any) -> list[dict[str, Any]]:
         """Sampling parameters, in any form that `generate` takes, as a dict for each stage."""
-        return self.omni._sorter.sort(params)
+        return params_by_stage(self.info.started, params)
 
-    def _loading(self) -> tuple[AsyncOmni, PipelineInfo]:
+    def _loading(self) -> NoReturn:
         raise ApiError(503, "loading", f"The model {self.name!r} is still loading.")
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.api.front import Front
 from orchestrator.api.params import SamplingParams
+from orchestrator.engine.status import StartedPipeline
 from orchestrator.errors import ConfigError
 
 
@@ -31,27 +31,27 @@ class StageInfo:
 
 
 class PipelineInfo:
-    def __init__(self, omni: Front) -> None:
-        traits = omni._engine.startup.loader.traits
-        positions = {spec.stage_id: at for at, spec in enumerate(omni._stages)}
+    def __init__(self, started: StartedPipeline) -> None:
+        self.started = started
+        positions = {spec.stage_id: at for at, spec in enumerate(started.pipeline.stages)}
         self.stages = [
             StageInfo(
                 at,
-                spec.stage_id,
-                spec.name,
-                tuple(positions[source] for source in spec.engine_input_source),
-                spec.final_output,
-                omni._types[at],
-                traits[spec.stage_id].params_type,
-                frozenset(traits[spec.stage_id].param_names),
-                spec.default_sampling_params,
-                traits[spec.stage_id].listens,
+                stage.spec.stage_id,
+                stage.spec.name,
+                tuple(positions[source] for source in stage.spec.engine_input_source),
+                stage.spec.final_output,
+                stage.output_type,
+                stage.traits.params_type,
+                frozenset(stage.traits.param_names),
+                stage.spec.default_sampling_params,
+                stage.traits.listens,
             )
-            for at, spec in enumerate(omni._stages)
+            for at, stage in enumerate(started.stages)
         ]
         finals = (stage for stage in self.stages if stage.final)
         self.finals = sorted(finals, key=lambda stage: len(self.upstream([stage])))
-        self.input_media = omni._input_media()
+        self.input_media = started.input_media
         listeners = [stage for stage in self.stages if self._hears_client(stage)]
         self.needs_sound = bool(listeners)
         # A first stage that listens is never handed a chat's text, which is for the later ones.

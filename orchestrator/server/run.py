@@ -14,7 +14,6 @@ from contextlib import closing, contextmanager
 import uvicorn
 import uvloop
 
-from orchestrator.engine.workers import descriptors
 from orchestrator.errors import OmniError
 from orchestrator.server.app import create_app
 from orchestrator.server.errors import log
@@ -22,6 +21,7 @@ from orchestrator.server.http.connection import HttpConnection, WebSocketConnect
 from orchestrator.server.models import Model
 from orchestrator.server.settings import Settings
 from orchestrator.server.state import ServerState
+from orchestrator.transport import descriptors
 
 _BACKLOG = 4096
 _DESCRIPTORS = 65536  # At the usual limit, many connections would leave the engines none.

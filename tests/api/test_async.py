@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from orchestrator import EngineDeadError, InvalidRequest
-from support import log, scripted, stage, until, until_idle, values
+from support import engine_parts, log, scripted, stage, until, until_idle, values
 
 
 def asynchronous(test):
@@ -228,7 +228,9 @@ async def test_a_streamed_prompt_is_left_unread_if_its_request_ends_first(start_
 
     call = begin(omni, {"prompt": silent()}, "brief")
     await asyncio.sleep(0)
-    until(lambda: omni.status()["in_flight"] and not omni._engine.scheduler._state.caller.queued)
+    until(
+        lambda: omni.status()["in_flight"] and not engine_parts(omni).scheduler._state.caller.queued
+    )
     await omni.abort("brief")  # This loop has had no turn in which to begin reading.
     omni.close()
     assert values(await call) == ["aborted"]

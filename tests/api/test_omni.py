@@ -19,7 +19,7 @@ from orchestrator import (
     OmniRequestOutput,
     SamplingParams,
 )
-from support import run, stage, until, until_idle, values
+from support import OnLoop, engine_parts, run, stage, until, until_idle, values
 
 chain = partial(stage, file=chain_stages.__file__)
 
@@ -134,9 +134,9 @@ def test_a_timeout_may_be_any_kind_of_number(plain):
 def test_a_fault_of_the_engines_own_ends_every_call_that_was_on_its_way(write_pipeline):
     omni = Omni(write_pipeline(chain("same")), worker_backend="inline")
     engine, held, asked = omni._engine, threading.Event(), threading.Event()
-    engine.post(lambda now: (held.set(), asked.wait()))
+    engine.post(OnLoop(lambda parts: (held.set(), asked.wait())))
     held.wait()
-    engine.post(lambda now: 1 / 0)
+    engine.post(OnLoop(lambda parts: 1 / 0))
     submit = engine.submit
     engine.submit = lambda requests: (submit(requests), asked.set())
     with omni, ThreadPoolExecutor(1) as pool:
@@ -147,7 +147,7 @@ def test_a_fault_of_the_engines_own_ends_every_call_that_was_on_its_way(write_pi
 def test_chunks_that_are_unread_at_an_abort_are_dropped(omni, tmp_path):
     stream = omni.stream({"prompt": "a b", "gate": str(tmp_path / "never")})
     first = next(stream)
-    until(lambda: omni._engine.scheduler._state.requests[first.request_id].unread > 1)
+    until(lambda: engine_parts(omni).scheduler._state.requests[first.request_id].unread > 1)
     omni.abort(first.request_id)
     assert values(stream) == ["aborted"]
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from orchestrator import EngineDeadError, Omni, StartupError
-from support import gone, run, stage, until, values, workers
+from support import ROOT, gone, run, stage, until, values, workers
 
 chain = partial(stage, file=chain_stages.__file__)
 
@@ -263,7 +263,7 @@ def test_ctrl_c_at_any_moment_loses_no_request_or_slot(script, write_pipeline):
         until_idle(omni)
         """,
         arguments=[write_pipeline(chain("same"), chain("same"))],
-        env={"PYTHONPATH": os.path.dirname(chain_stages.__file__)},
+        env={"PYTHONPATH": str(ROOT / "tests")},
     )
     program.until_printed("True")
     assert program.stderr == ""

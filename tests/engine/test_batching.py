@@ -7,6 +7,7 @@ import pytest
 
 from support import (
     STAGE_FOLDER,
+    engine_parts,
     kill_worker,
     log,
     ref,
@@ -103,7 +104,7 @@ def test_a_stream_that_a_function_returns_after_an_abort_ends_and_the_worker_ser
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(run, omni, "wait for chunks")
         until(lambda: log(tmp_path))
-        omni.abort(list(omni._engine.scheduler._state.requests))
+        omni.abort(list(engine_parts(omni).scheduler._state.requests))
         assert values(call.result()) == ["aborted"]
     (tmp_path / "gate").touch()
     assert values(run(omni, "after")) == ["after"] and workers(omni, 0)[0]["pid"] == pid

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import STAGE_FOLDER, run, stage, until, values
+from support import STAGE_FOLDER, engine_parts, run, stage, until, values
 
 STAGES = STAGE_FOLDER / "hang_stages.py"
 FAILING = "went to requests that failed"
@@ -43,4 +43,4 @@ def test_work_on_an_aborted_request_counts_while_it_runs_and_after(start, tmp_pa
     until(lambda: omni.metrics()["stages"][1]["visits"])
     figures, text = figures_of(omni)
     assert figures["compute_ms"]["max"] > 500 and FAILING in text
-    assert not omni._engine.recorder._timeline._stops, "the timeline would keep it for ever"
+    assert not engine_parts(omni).recorder._timeline._stops, "the timeline would keep it for ever"

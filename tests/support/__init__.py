@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from orchestrator.connectors.pool import portable
+from orchestrator.engine.commands import Command
 
 ROOT = Path(__file__).parents[2]
 STAGE_FOLDER = Path(__file__).with_name("stages")
@@ -69,19 +70,38 @@ def until_idle(omni):
     until(idle, "every request and shared byte to be released")
 
 
-def assert_sound(omni):
-    engine = omni._engine
-    assert engine.ended in (None, "the engine has been closed")
+class OnLoop(Command, frozen=True):
+    """Calls a function with the engine's parts, on the loop's thread."""
 
-    def check():
+    function: object
+
+    def run(self, engine):
+        return self.function(engine)
+
+
+def on_loop(omni, function):
+    """The result of `function(parts)`, or None if the engine has ended."""
+
+    def attempt(parts):
         try:
-            if engine.ended is None:
-                engine.scheduler.check_invariants()
-        except AssertionError as error:
-            return error
+            return function(parts), None
+        except Exception as error:
+            return None, error
 
-    if error := engine.call(check):
+    result, error = omni._engine.call(OnLoop(attempt)) or (None, None)
+    if error is not None:
         raise error
+    return result
+
+
+def engine_parts(omni):
+    """For watching the engine's private state from a test's own thread."""
+    return omni._engine._loop._parts
+
+
+def assert_sound(omni):
+    assert omni._engine.ended in (None, "the engine has been closed")
+    on_loop(omni, lambda parts: parts.scheduler.check_invariants())
 
 
 def kill_worker(omni, position=0, replica=0):

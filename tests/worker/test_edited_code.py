@@ -50,7 +50,7 @@ def test_a_worker_that_restarts_after_an_edit_is_refused_until_a_reload(
     assert values(run(omni, "x")) == ["aaa"]
     write(tmp_path, *words)
     failures = []
-    omni._engine.notifier.callbacks.append(failures.append)
+    omni.on_failure(failures.append)
     os.kill(workers(omni, 0)[0]["pid"], signal.SIGKILL)
     until(lambda: failures)
     [out] = run(omni, "x")

@@ -119,7 +119,7 @@ def _ours(far: _Far) -> Trip:
     where = {"omni_master_address": far.address, "omni_master_port": free_port(far.address)}
     flags = ["-oma", far.address, "-omp", str(where["omni_master_port"])]
     far.start("orchestrator", str(path), "--headless", "--stage-id", "0", *flags)
-    with patch("orchestrator.api.cluster.log"):  # Hide the "start a worker" notice.
+    with patch("orchestrator.engine.cluster_options.log"):  # Hide the "start a worker" notice.
         omni = far.stack.enter_context(Omni(path, stage_id=[], init_timeout=60, **where))
 
     def trip(value: Any) -> Any:

@@ -21,14 +21,14 @@ from orchestrator.config.fingerprint import fingerprint, shared_files
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.engine.cluster import sharing
-from orchestrator.engine.workers import descriptors, reaper
+from orchestrator.engine.workers import reaper
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import ProcessGroup, WorkerProcess
 from orchestrator.engine.workers.replicas import assignment, host_name
 from orchestrator.errors import ConfigError, StartupError
 from orchestrator.metrics.memory.usage import sample
 from orchestrator.redaction import remember_secrets
-from orchestrator.transport import curve, sockets
+from orchestrator.transport import curve, descriptors, sockets
 from orchestrator.transport.poller import Waker
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.connectors.pool import SlotPool
 from orchestrator.engine.cluster.master import ClusterMaster
 from orchestrator.engine.cluster.validation import vet
-from orchestrator.engine.setup import Setup
+from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.transport import curve
 from orchestrator.transport.poller import Poller
@@ -22,17 +22,17 @@ OnReport = Callable[[Replica, Report, float], None]
 
 class Gateway:
     def __init__(
-        self, setup: Setup, poller: Poller, pool: SlotPool, replica_set: ReplicaSet
+        self, config: EngineConfig, poller: Poller, pool: SlotPool, replica_set: ReplicaSet
     ) -> None:
         """Without a cluster it serves this machine's workers alone, on loopback."""
-        if (cluster := setup.cluster) is None:
+        if (cluster := config.cluster) is None:
             self.port = TcpPort(poller, curve.random_keys(), "127.0.0.1", 0)
         else:
             self.port = TcpPort(poller, cluster.keys, cluster.address, cluster.port)
         self._replica_set = replica_set
         self._tcp = TcpTransport(self.port, pool)
         self._master = (
-            None if cluster is None else ClusterMaster(setup.pipeline, replica_set, self._tcp)
+            None if cluster is None else ClusterMaster(config.pipeline, replica_set, self._tcp)
         )
 
     def open_local_channel(self, worker_id: int, kill: Callable[[], None]) -> TcpChannel:

@@ -5,27 +5,10 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from orchestrator.redaction import redact
+from orchestrator.engine.status import WorkerFailure
 
 log = logging.getLogger("omni_run")
-
-
-@dataclass(frozen=True)
-class WorkerFailure:
-    """A worker has died, hung or failed to start again."""
-
-    stage_id: int
-    name: str
-    replica: int
-    pid: int | None
-    message: str
-    given_up: bool
-    """True if the replica has used up `max_restarts`, and stays down."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "message", redact(self.message))
 
 
 class FailureNotifier:

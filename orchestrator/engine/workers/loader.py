@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from orchestrator.config.contents import counterpart_path, digest_file, project_name
 from orchestrator.config.graph import StageSpec, StageTraits
 from orchestrator.connectors.writers import INLINE
-from orchestrator.engine.setup import OnFiles
+from orchestrator.engine.config import OnFiles
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.replicas import LoadConfig, Phase, Replica, ReplicaSet
 from orchestrator.errors import ConfigError, OmniError

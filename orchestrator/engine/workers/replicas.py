@@ -30,9 +30,9 @@ from msgspec.structs import replace
 
 from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec
 from orchestrator.config.resources.placement import WorkerPlace
-from orchestrator.engine.workers import descriptors
 from orchestrator.engine.workers.process import OnExit
 from orchestrator.scheduler.interface import WorkerView
+from orchestrator.transport import descriptors
 from orchestrator.wire import messages as m
 
 Phase = Literal[

@@ -15,7 +15,7 @@ from math import inf
 
 from orchestrator.config.arguments import bind
 from orchestrator.connectors.reader import unpack
-from orchestrator.engine.setup import Setup
+from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.loader import Loader, first_config
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
@@ -25,18 +25,18 @@ from orchestrator.wire import messages as m
 
 
 class Startup:
-    def __init__(self, setup: Setup, replica_set: ReplicaSet) -> None:
-        self.pipeline = setup.pipeline
-        self.loader = Loader(replica_set, setup.on_files)
+    def __init__(self, config: EngineConfig, replica_set: ReplicaSet) -> None:
+        self.pipeline = config.pipeline
+        self.loader = Loader(replica_set, config.on_files)
         self.warnings: list[str] = []
         self.done = False
         self._replica_set = replica_set
-        self._setup = setup
-        self._timeouts = setup.timeouts
+        self._config = config
+        self._timeouts = config.timeouts
         # How many remote workers the start waits for, by position.
         self._wanted = Counter(each.position for each in replica_set.replicas if each.remote)
         self._memory_checked = False
-        self._time_left = setup.timeouts.whole  # Of `init_timeout`, which downloads don't use up.
+        self._time_left = config.timeouts.whole  # Of `init_timeout`, which downloads don't use up.
         self._charged_at: float | None = None  # When `_time_left` was updated, unless downloading.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
@@ -76,7 +76,7 @@ class Startup:
             self._memory_checked = True
             pairs = zip(self.pipeline.stages, self.loader.configs.values(), strict=True)
             if fetched := {s.stage_id: unpack(c.fetched) for s, c in pairs if c.fetched}:
-                check_memory(self.pipeline, self._setup.placement, fetched)
+                check_memory(self.pipeline, self._config.placement, fetched)
 
     def _has_yet_to_import(self, replica: Replica) -> bool:
         if replica.remote:
@@ -99,13 +99,13 @@ class Startup:
 
     def _check_arguments(self) -> None:
         self.pipeline = bind(self.pipeline, self.loader.traits)
-        if self._setup.check_only:
+        if self._config.check_only:
             self.done = True
             return
         for notice in self.pipeline.notices:
             log.warning("%s", notice)
         for position, spec in enumerate(self.pipeline.stages):
-            traits, traced = self.loader.traits[spec.stage_id], self._setup.wishes.trace is not None
+            traits, traced = self.loader.traits[spec.stage_id], self._config.files.trace is not None
             self.loader.configs[position] = first_config(spec, traits, traced)
 
     def _expire(self, now: float) -> float:
@@ -145,7 +145,7 @@ class Startup:
             # Name every extra that the pipeline needs, so that one install is enough.
             extras = {each.stage_type.extra for each in self.pipeline.stages}
             text += f" Run: pip install 'omni-run[{','.join(sorted(filter(None, extras)))}]'"
-        if failure.blame == "config" or not self._setup.check_only:
+        if failure.blame == "config" or not self._config.check_only:
             self._fail(replica, ConfigError(text))
             return
         replica.enter("imported")

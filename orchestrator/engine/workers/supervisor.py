@@ -15,8 +15,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 
-from orchestrator.engine.setup import StartTimeouts
-from orchestrator.engine.workers.failures import FailureNotifier, WorkerFailure, log
+from orchestrator.engine.config import StartTimeouts
+from orchestrator.engine.status import WorkerFailure
+from orchestrator.engine.workers.failures import FailureNotifier, log
 from orchestrator.engine.workers.loader import Loader
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.scheduler.interface import WorkerLimits, WorkerView

@@ -13,11 +13,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from orchestrator.api.async_omni import AsyncOmni
 from orchestrator.api.params import LoRARequest
 from orchestrator.server.errors import ApiError, invalid, not_found
 from orchestrator.server.http.body import parse_request
 from orchestrator.server.http.responses import json_response
+from orchestrator.server.models import Model
 from orchestrator.server.payloads.prompts import adapter_id
 from orchestrator.server.payloads.values import to_json
 from orchestrator.server.state import IS_ADMIN, state_of
@@ -69,78 +69,77 @@ class ProfileRequest(AdminRequest):
     stages: list[int | str] | None = None
 
 
-async def sleep(omni: AsyncOmni, body: SleepRequest) -> Any:
-    freed = await omni.sleep(**body.given("level", "mode", "timeout"))
+async def sleep(model: Model, body: SleepRequest) -> Any:
+    freed = await model.omni.sleep(**body.given("level", "mode", "timeout"))
     return {"is_sleeping": True, "freed": freed}
 
 
-async def wake_up(omni: AsyncOmni, body: WakeUpRequest) -> Any:
-    await omni.wake_up(body.tags)
-    return await is_sleeping(omni, body)
+async def wake_up(model: Model, body: WakeUpRequest) -> Any:
+    await model.omni.wake_up(body.tags)
+    return await is_sleeping(model, body)
 
 
-async def is_sleeping(omni: AsyncOmni, body: AdminRequest) -> Any:
-    return {"is_sleeping": await omni.is_sleeping()}
+async def is_sleeping(model: Model, body: AdminRequest) -> Any:
+    return {"is_sleeping": await model.omni.is_sleeping()}
 
 
-async def pause(omni: AsyncOmni, body: PauseRequest) -> Any:
-    await omni.pause_generation(**body.given("mode", "timeout"))
+async def pause(model: Model, body: PauseRequest) -> Any:
+    await model.omni.pause_generation(**body.given("mode", "timeout"))
     return {"paused": True}
 
 
-async def resume(omni: AsyncOmni, body: AdminRequest) -> Any:
-    await omni.resume_generation()
+async def resume(model: Model, body: AdminRequest) -> Any:
+    await model.omni.resume_generation()
     return {"paused": False}
 
 
-async def load_adapter(omni: AsyncOmni, body: LoadLoraRequest) -> Any:
+async def load_adapter(model: Model, body: LoadLoraRequest) -> Any:
     number = adapter_id(body.lora_name) if body.lora_int_id is None else body.lora_int_id
     triggers = body.given("trigger_words", "trigger_position")
     adapter = LoRARequest(body.lora_name, number, body.lora_path, **triggers)
-    await omni.add_lora(adapter, body.stage_ids)
-    return _adapters(omni)
+    await model.omni.add_lora(adapter, body.stage_ids)
+    return _adapters(model)
 
 
-async def unload_adapter(omni: AsyncOmni, body: UnloadLoraRequest) -> Any:
-    known = {each["lora_name"]: each["lora_int_id"] for each in _adapters(omni)["adapters"]}
+async def unload_adapter(model: Model, body: UnloadLoraRequest) -> Any:
+    known = {each["lora_name"]: each["lora_int_id"] for each in _adapters(model)["adapters"]}
     if body.lora_name not in known:
         raise not_found(f"No adapter {body.lora_name[:200]!r} has been loaded.", "lora_name")
-    await omni.remove_lora(known[body.lora_name])
-    return _adapters(omni)
+    await model.omni.remove_lora(known[body.lora_name])
+    return _adapters(model)
 
 
-async def list_adapters(omni: AsyncOmni, body: AdminRequest) -> Any:
-    return _adapters(omni)
+async def list_adapters(model: Model, body: AdminRequest) -> Any:
+    return _adapters(model)
 
 
-async def set_stack(omni: AsyncOmni, body: LoraStackRequest) -> Any:
-    await omni.set_lora_stack(body.stack)
+async def set_stack(model: Model, body: LoraStackRequest) -> Any:
+    await model.omni.set_lora_stack(body.stack)
     return {"stack": body.stack}
 
 
-async def reload(omni: AsyncOmni, body: ReloadRequest) -> Any:
+async def reload(model: Model, body: ReloadRequest) -> Any:
     if body.engine_args.keys() & {"self", "stage_id"}:
         raise invalid("engine_args may not hold self or stage_id.", "engine_args")
-    await omni.reload(body.stage_id, **body.engine_args)
+    await model.omni.reload(body.stage_id, **body.engine_args)
     return {"reloaded": body.stage_id}
 
 
-async def start_profile(omni: AsyncOmni, body: ProfileRequest) -> Any:
-    await omni.start_profile(stages=body.stages)
+async def start_profile(model: Model, body: ProfileRequest) -> Any:
+    await model.omni.start_profile(stages=body.stages)
     return {"profiling": True}
 
 
-async def stop_profile(omni: AsyncOmni, body: ProfileRequest) -> Any:
-    return dict(await omni.stop_profile(stages=body.stages))
+async def stop_profile(model: Model, body: ProfileRequest) -> Any:
+    return dict(await model.omni.stop_profile(stages=body.stages))
 
 
-def _adapters(omni: AsyncOmni) -> dict[str, Any]:
-    added = list(omni._engine.controller.lora.added.values())
+def _adapters(model: Model) -> dict[str, Any]:
     keys = ("lora_name", "lora_int_id", "lora_path")
-    return {"adapters": [{key: vars(each)[key] for key in keys} for each in added]}
+    return {"adapters": [{key: vars(each)[key] for key in keys} for each in model.adapters]}
 
 
-def _route(method: str, path: str, action: Callable[[AsyncOmni, Any], Awaitable[Any]]) -> Route:
+def _route(method: str, path: str, action: Callable[[Model, Any], Awaitable[Any]]) -> Route:
     """The type of the action's `body` declares the fields. As in vLLM, the query may hold them."""
     struct = get_type_hints(action)["body"]
 
@@ -148,8 +147,8 @@ def _route(method: str, path: str, action: Callable[[AsyncOmni, Any], Awaitable[
         if not request.scope[IS_ADMIN]:
             raise ApiError(403, "admin_key_needed", "This route needs the admin key.")
         body = await parse_request(request, struct, with_query=True)
-        omni = state_of(request).models.find(body.model).omni
-        return json_response(to_json(await action(omni, body)))
+        model = state_of(request).models.find(body.model)
+        return json_response(to_json(await action(model, body)))
 
     return Route(path, endpoint, methods=[method])
 

@@ -118,7 +118,7 @@ def a_node_is_lost(folder):
         assert table["strategy"] == "PACK"
         assert list(table["bundles"].values()) == [{"CPU": 1}, {"CPU": 1, "GPU": 1}]
 
-        secret = omni._engine._setup.cluster.keys.client_secret
+        secret = omni._engine.config.cluster.keys.client_secret
         shown = [str(each.info["cmdline"]) for each in psutil.process_iter(["cmdline"])]
         logs = node.run("cat $RAY_TMPDIR/ray/session_latest/logs/*.* | tr -cd '[:print:]'")
         assert "OmniRunReplica" in logs and secret not in logs + str(shown)

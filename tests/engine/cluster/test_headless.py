@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from orchestrator import ConfigError, EngineDeadError, Omni, StartupError
-from orchestrator.api.cluster import naming
+from orchestrator.engine.cluster_options import pipeline_arguments
 from orchestrator.transport.tcp_port import TcpPort
 from support import (
     PATIENCE_S,
@@ -139,7 +139,7 @@ def test_the_master_prints_a_command_without_secrets(write_pipeline, master, cap
     ],
 )
 def test_the_printed_command_hides_secrets_and_nothing_else(setting):
-    _, shown = naming(None, None, [setting.replace("@", "1234567")])
+    _, shown = pipeline_arguments(None, None, [setting.replace("@", "1234567")])
     assert shown == setting.replace("@", "YOUR_SECRET")
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from orchestrator import LoRARequest, RpcError, StartupError
 from orchestrator.scheduler import hangs
-from support import STAGE_FOLDER, gone, log, run, stage, until, values, workers
+from support import STAGE_FOLDER, engine_parts, gone, log, run, stage, until, values, workers
 
 STAGES = STAGE_FOLDER / "hang_stages.py"
 
@@ -79,7 +79,7 @@ def test_a_batch_that_hangs_with_the_gil_frees_the_request_that_waits_behind_it(
         hung = asyncio.create_task(request("forever"))
         await asyncio.to_thread(until, lambda: log(tmp_path))
         waits = asyncio.create_task(request("waits"))
-        [worker] = omni._engine.scheduler._state.stages[0].workers
+        [worker] = engine_parts(omni).scheduler._state.stages[0].workers
         await asyncio.to_thread(until, lambda: worker.task_count == 2)
         hung.cancel()
         assert await asyncio.wait_for(waits, 60) == [workers(omni, 0)[0]["pid"]]
@@ -191,7 +191,7 @@ def test_a_hook_that_hangs_on_another_rank_costs_the_group(start, hanging, tmp_p
 
 def test_without_timeout_s_a_hook_may_take_as_long_as_a_start(start, hanging, tmp_path):
     omni = start(hanging())
-    [worker] = omni._engine.scheduler._state.stages[0].workers
+    [worker] = engine_parts(omni).scheduler._state.stages[0].workers
     assert worker.limits.hook_s == 300
     worker.limits = replace(worker.limits, hook_s=0.3)  # An init_timeout so short would not start.
     assert "from sleep within init_timeout" in hang_in("sleep", omni, tmp_path)

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from orchestrator import LoRARequest, RpcError, StartupError
-from support import kill_worker, log, run, until, values, workers
+from support import engine_parts, kill_worker, log, on_loop, run, until, values, workers
 
 
 def weights(omni):
@@ -27,20 +27,20 @@ def test_calls_keep_their_order_on_a_worker_that_restarts_between_them(
     async def request():
         return [out async for out in omni.generate({"prompt": 1, "gate": "open"})]
 
-    def unanswered():
-        return [len(worker.rpcs) for worker in omni._engine.scheduler._state.stages[0].workers]
+    def unanswered(parts):
+        return [len(worker.rpcs) for worker in parts.scheduler._state.stages[0].workers]
 
     async def main():
         busy = asyncio.create_task(request())
         await asyncio.to_thread(until, lambda: "waiting" in log(tmp_path))
-        idle = [bool(each.worker.task_count) for each in omni._engine.replica_set.replicas].index(
-            False
-        )
+        idle = [
+            bool(each.worker.task_count) for each in engine_parts(omni).replica_set.replicas
+        ].index(False)
         first = asyncio.create_task(call(10))
-        await asyncio.to_thread(until, lambda: sorted(omni._engine.call(unanswered)) == [0, 1])
+        await asyncio.to_thread(until, lambda: sorted(on_loop(omni, unanswered)) == [0, 1])
         await asyncio.to_thread(kill_worker, omni, 0, idle)
         second = asyncio.create_task(call(20))
-        await asyncio.to_thread(until, lambda: max(unanswered()) == 2)
+        await asyncio.to_thread(until, lambda: max(on_loop(omni, unanswered)) == 2)
         (tmp_path / "open").touch()
         await asyncio.gather(busy, first, second)
         assert await weights(omni) == [[20, 20]]

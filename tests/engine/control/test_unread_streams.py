@@ -3,7 +3,7 @@
 import chain_stages
 from chain_stages import pattern
 
-from support import stage, until
+from support import engine_parts, stage, until
 
 MIB = 2**20
 CHUNKS = 100
@@ -15,7 +15,7 @@ def test_a_reload_lets_only_its_own_stages_streams_run_ahead(start):
     omni = start(source, other)
     stream = omni.stream({"prompt": [pattern(MIB, 0)] * CHUNKS, "modalities": ["tensor"]})
     next(stream)
-    (request,) = omni._engine.scheduler._state.requests.values()
+    (request,) = engine_parts(omni).scheduler._state.requests.values()
     until(lambda: request.stalled, "the stream to pause")
     omni.reload("other")
     assert omni.status()["in_flight"] == 1 and request.unread < 50 * 33  # A MiB is 33 units.

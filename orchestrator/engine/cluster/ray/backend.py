@@ -23,7 +23,7 @@ from orchestrator.config.resources.placement import WorkerPlace, usable_cores
 from orchestrator.engine.cluster import shipping
 from orchestrator.engine.cluster.agent import Agent
 from orchestrator.engine.cluster.ray.resources import ReplicaResources, replica_resources
-from orchestrator.engine.setup import Cluster
+from orchestrator.engine.config import ClusterConfig
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import start_thread
 from orchestrator.errors import ConfigError, OmniError, StartupError
@@ -71,7 +71,7 @@ def connect_to_ray(
     ray_address: str | None,
     listen: tuple[str | None, int],
     limit: float,
-) -> Cluster:
+) -> ClusterConfig:
     """Connect to Ray, which will place the replicas of `stages` once the engine listens."""
     if find_spec("ray") is None:
         raise ConfigError("worker_backend 'ray' needs Ray. Run: pip install 'omni-run[ray]'")
@@ -83,7 +83,7 @@ def connect_to_ray(
     advertised = node_address if address in ("0.0.0.0", "::") else address
 
     @contextmanager
-    def launch_agents(port: int, fail: Callable[[OmniError], None]) -> Iterator[None]:
+    def launch_agents(port: int, fail: Callable[[OmniError], object]) -> Iterator[None]:
         client_keys, timeout = curve.Keys(**keys.for_client()), limit * _PLACEMENT_SHARE
         job = RayJob(pipeline, shipment, resources, advertised, port, client_keys, timeout)
         with closing(driver):
@@ -95,7 +95,7 @@ def connect_to_ray(
         for stage in stages
         for replica in range(stage.runtime.num_replicas)
     )
-    return Cluster(keys, address, listen[1], tuple(awaited), launch_agents)
+    return ClusterConfig(keys, address, listen[1], tuple(awaited), launch_agents)
 
 
 def _connect(ray_address: str | None, cpus: int, limit: float) -> tuple[_DriverProcess, str, int]:
@@ -182,7 +182,7 @@ class _DriverProcess:
             timer.cancel()
         return value[0], value[1]
 
-    def start_actors(self, job: RayJob, fail: Callable[[OmniError], None]) -> None:
+    def start_actors(self, job: RayJob, fail: Callable[[OmniError], object]) -> None:
         replies, close, stage_id = self._replies, self.close, job.resources[0].stage_id
 
         def relay() -> None:

@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
 
-from orchestrator.api.cluster import GROUP_KEYWORDS, KEYWORDS, Master
-from orchestrator.api.options import Options
+from orchestrator.config.graph import Pipeline
 from orchestrator.config.resources.placement import place
 from orchestrator.engine.cluster.agent import Agent
 from orchestrator.engine.cluster.secret import read_secret
+from orchestrator.engine.cluster_options import GROUP_KEYWORDS, KEYWORDS, MasterOptions
 from orchestrator.engine.workers.failures import log
 from orchestrator.errors import ConfigError
 from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.transport.curve import derive
 
-# What names the graph. All else is the master's to decide.
+# The keywords that select the pipeline and its master. The master decides all the others.
 _OWN = (*KEYWORDS, *GROUP_KEYWORDS, "overrides", "stage_configs_path")
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
-def serve_stages(model: str | None, keywords: Mapping[str, Any], devices: str | None) -> None:
+def serve_stages(
+    pipeline: Pipeline, master: object, keywords: Iterable[str], devices: str | None
+) -> None:
     """Returns once SIGTERM has drained the workers. A second one stops them at once."""
-    options = Options.parse(model, keywords)
-    master, pipeline = options.master, options.pipeline
-    if not isinstance(master, Master) or not master.stage_ids or not master.port:
+    if not isinstance(master, MasterOptions) or not master.stage_ids or not master.port:
         raise ConfigError("--headless needs --stage-id N, and the master's --omni-master-port.")
-    for name in keywords.keys() - set(_OWN):
+    for name in set(keywords).difference(_OWN):
         flag = f"--{name.replace('_', '-')}"
         log.warning("%s has no effect on a headless worker: give it to the master.", flag)
     placement = place(pipeline, only=master.stage_ids, devices=devices)

@@ -16,9 +16,9 @@ from orchestrator.metrics.recorder import MetricsFiles
 if TYPE_CHECKING:
     from orchestrator.transport.curve import Keys
 
-# Brings agents to the port that it is given, for as long as its context lasts. Any thread may call
-# the function that it is also given, to end the start with an error.
-Recruiter = Callable[[int, Callable[[OmniError], None]], AbstractContextManager[object]]
+# Gets other hosts' agents to join the master's port, and keeps them for as long as its context
+# lasts. Its second argument fails the start with an error, and may be called from any thread.
+Recruiter = Callable[[int, Callable[[OmniError], object]], AbstractContextManager[object]]
 # Takes a stage's id, the digests of modules that it has imported, and files that it has written.
 OnFiles = Callable[[int, dict[str, str], list[str]], object]
 
@@ -30,7 +30,7 @@ class StartTimeouts:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class ClusterConfig:
     """Makes the engine a master, which agents on other hosts join."""
 
     keys: Keys
@@ -41,11 +41,12 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineConfig:
     pipeline: Pipeline
     placement: Placement  # Of this machine's workers.
     timeouts: StartTimeouts
-    wishes: MetricsFiles = field(default_factory=MetricsFiles)
-    cluster: Cluster | None = None
-    check_only: bool = False
+    files: MetricsFiles = field(default_factory=MetricsFiles)
+    cluster: ClusterConfig | None = None
+    check_only: bool = False  # Only import the stages and check their arguments.
     on_files: OnFiles | None = None  # Called on the loop.
+    profile_dir: str = "profiles"

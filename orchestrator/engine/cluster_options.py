@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 import shlex
 import socket
@@ -15,37 +16,37 @@ import msgspec
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.naming import find_stage, no_such_stage
 from orchestrator.config.resources.placement import WorkerPlace
-from orchestrator.engine.setup import Cluster
-from orchestrator.engine.workers.failures import log
+from orchestrator.engine.config import ClusterConfig
 from orchestrator.errors import ConfigError, OmniError
 from orchestrator.redaction import PLACEHOLDER, redact_override
 
+log = logging.getLogger("omni_run")
 KEYWORDS = ("stage_id", "omni_master_address", "omni_master_port")
 GROUP_KEYWORDS = ("parallel_config", "tensor_parallel_size")
 
 
-class Master(msgspec.Struct, frozen=True):
+class MasterOptions(msgspec.Struct, frozen=True):
     """Where the master listens, and which stages this process runs."""
 
     address: str
     port: int
     stage_ids: tuple[int, ...] | None  # None is all.
-    naming: tuple[str, ...]  # The words that name the same pipeline on a command line.
+    arguments: tuple[str, ...]  # What selects the same pipeline on a worker's command line.
 
     @classmethod
     def parse(
-        cls, given: dict[str, Any], pipeline: Pipeline, naming: Iterable[str]
-    ) -> Master | None:
+        cls, given: dict[str, Any], pipeline: Pipeline, arguments: Iterable[str]
+    ) -> MasterOptions | None:
         stages, address, port = (given[name] for name in KEYWORDS)
         if port is None:
             for name in (name for name in KEYWORDS if given[name] is not None):
                 raise ConfigError(f"{name} needs omni_master_port (--omni-master-port) beside it.")
             return None
         ids = None if stages is None else _ids(stages, pipeline)
-        words = (*naming, *_group_flags(pipeline))
+        words = (*arguments, *_group_flags(pipeline))
         return cls(_address(address) or "127.0.0.1", _port(port), ids, words)
 
-    def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
+    def cluster(self, pipeline: Pipeline, timeout: float) -> ClusterConfig:
         from orchestrator.engine.cluster import secret
         from orchestrator.transport.curve import derive
 
@@ -53,9 +54,9 @@ class Master(msgspec.Struct, frozen=True):
         others = [spec for spec in pipeline.stages if own is not None and spec.stage_id not in own]
 
         @contextmanager
-        def invite(port: int, fail: Callable[[OmniError], None]) -> Iterator[None]:
+        def invite(port: int, fail: Callable[[OmniError], object]) -> Iterator[None]:
             if others:
-                hidden = any(PLACEHOLDER in word for word in self.naming)
+                hidden = any(PLACEHOLDER in word for word in self.arguments)
                 log.warning(
                     "waiting for %s. With %s%s, run:\n%s",
                     " and ".join(spec.label for spec in others),
@@ -71,17 +72,17 @@ class Master(msgspec.Struct, frozen=True):
             WorkerPlace(stage_id=s.stage_id, replica=0, inline=False, threads=1) for s in others
         )
         keys = derive(secret.read_secret(create=True))
-        return Cluster(keys, self.address, self.port, tuple(places), invite)
+        return ClusterConfig(keys, self.address, self.port, tuple(places), invite)
 
     def _command(self, stage_id: int, port: int) -> str:
         host = socket.gethostname() if self.address in ("0.0.0.0", "::") else self.address
         where = ["--omni-master-address", host, "--omni-master-port", str(port)]
         return shlex.join(
-            ["omni-run", *self.naming, "--headless", "--stage-id", str(stage_id), *where]
+            ["omni-run", *self.arguments, "--headless", "--stage-id", str(stage_id), *where]
         )
 
 
-class OnRay(msgspec.Struct, frozen=True):
+class RayOptions(msgspec.Struct, frozen=True):
     """Ray places the stages' workers, and the master lets in no others."""
 
     ray_address: str | None
@@ -90,7 +91,7 @@ class OnRay(msgspec.Struct, frozen=True):
     stage_ids: tuple[int, ...]  # Those that stay in this process or on this machine.
 
     @classmethod
-    def parse(cls, given: dict[str, Any], pipeline: Pipeline, ray_address: Any) -> OnRay:
+    def parse(cls, given: dict[str, Any], pipeline: Pipeline, ray_address: Any) -> RayOptions:
         stages, address, port = (given[name] for name in KEYWORDS)
         if ray_address is not None and not (isinstance(ray_address, str) and ray_address):
             raise ConfigError(f"ray_address must be auto or HOST:PORT, not {ray_address!r}")
@@ -103,14 +104,17 @@ class OnRay(msgspec.Struct, frozen=True):
             )
         return cls(ray_address, _address(address), _port(port or 0), tuple(sorted(own)))
 
-    def cluster(self, pipeline: Pipeline, limit: float) -> Cluster:
+    def cluster(self, pipeline: Pipeline, timeout: float) -> ClusterConfig:
         from orchestrator.engine.cluster.ray.backend import connect_to_ray
 
         others = [spec for spec in pipeline.stages if spec.stage_id not in self.stage_ids]
-        return connect_to_ray(pipeline, others, self.ray_address, (self.address, self.port), limit)
+        return connect_to_ray(
+            pipeline, others, self.ray_address, (self.address, self.port), timeout
+        )
 
 
-def naming(model: object, file: object, overrides: Sequence[str]) -> Iterator[str]:
+def pipeline_arguments(model: object, file: object, overrides: Sequence[str]) -> Iterator[str]:
+    """The command-line arguments that select the same pipeline, with secrets hidden."""
     if model is not None:
         yield str(model)
     if file is not None:

@@ -1,0 +1,187 @@
+"""Assembles the parts of an engine, and takes snapshots of them. Only the loop's thread uses it."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from orchestrator.config.graph import StageTraits
+from orchestrator.connectors.arena import Lease
+from orchestrator.connectors.pool import SlotPool, portable
+from orchestrator.engine.config import EngineConfig
+from orchestrator.engine.control.controller import Controller
+from orchestrator.engine.mailbox import Mailbox
+from orchestrator.engine.status import EngineStatus, StartedPipeline, StartedStage
+from orchestrator.engine.workers.failures import FailureNotifier
+from orchestrator.engine.workers.local import LocalHost
+from orchestrator.engine.workers.process import ProcessGroup
+from orchestrator.engine.workers.replicas import Replica, ReplicaSet, store_specs
+from orchestrator.engine.workers.shutdown import stop_workers
+from orchestrator.engine.workers.startup import Startup
+from orchestrator.engine.workers.supervisor import Supervisor
+from orchestrator.metrics.recorder import Recorder
+from orchestrator.metrics.snapshot import ReplicaSnapshot
+from orchestrator.scheduler.scheduler import Scheduler
+from orchestrator.transport.channel import Channel
+from orchestrator.transport.poller import Poller
+from orchestrator.transport.zmq_ipc import IpcChannel, IpcTransport
+
+if TYPE_CHECKING:  # Most pipelines need neither, and start sooner without importing them.
+    from orchestrator.engine.cluster.gateway import Gateway
+    from orchestrator.engine.store_cleanup import StoreCleaner
+
+
+class EngineParts:
+    def __init__(self, config: EngineConfig, mailbox: Mailbox, notifier: FailureNotifier) -> None:
+        self._config, self._mailbox, self._notifier = config, mailbox, notifier
+        self.replica_set = ReplicaSet(config.pipeline, mailbox.post)
+        self.gateway: Gateway | None = None
+        self.store_cleaner: StoreCleaner | None = None
+        self._pool: SlotPool | None = None
+        self._serving = False
+
+    def open(self, closers: ExitStack) -> None:
+        """Make the parts that start the workers. `closers` ends them in the opposite order."""
+        config, pipeline, replica_set = self._config, self._config.pipeline, self.replica_set
+        enter, post = closers.enter_context, self._mailbox.post
+        closers.callback(self._release)
+        self.recorder = enter(closing(Recorder(pipeline, config.files, self._describe_worker)))
+        self._processes = processes = enter(closing(ProcessGroup()))
+        processes.before_requests = True
+        self._pool = pool = SlotPool(pipeline.shm_limit, processes.folder)
+        self.poller = enter(closing(Poller(self._mailbox.waker)))
+        if not portable():
+            self._ipc = enter(closing(IpcTransport(self.poller, processes.folder)))
+        recruiter = enter(ExitStack())  # Ray's agents must outlast the gateway's farewell to them.
+        if config.cluster is not None or portable():
+            from orchestrator.engine.cluster.gateway import Gateway
+
+            self.gateway = enter(closing(Gateway(config, self.poller, pool, replica_set)))
+        local_host = LocalHost(pipeline, processes, self._open_channel, pool.spec, post)
+        for place in config.placement.workers:
+            replica_set.add(place, local_host, remote=False)
+        for place in config.cluster.awaited if config.cluster else ():
+            replica_set.add(place, None, remote=True)
+        self.startup = Startup(config, replica_set)
+        if store_specs(pipeline):
+            from orchestrator.engine.store_cleanup import StoreCleaner
+
+            cleaner = StoreCleaner(pipeline, self.startup.loader.store_prefix)
+            self.store_cleaner = enter(closing(cleaner))
+        closers.callback(stop_workers, replica_set.replicas, processes)
+        if config.cluster is not None and self.gateway is not None:
+            recruiter.enter_context(config.cluster.recruiter(self.gateway.port.number, post))
+
+    def finish_start(self) -> bool:
+        """Make the parts that serve requests, now that the workers are up. False after a check."""
+        config, loader = self._config, self.startup.loader
+        self._processes.before_requests = False
+        if config.check_only:
+            self._mailbox.info = self._describe_pipeline()
+            return False
+        stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
+        self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lease_memory)
+        self.supervisor = Supervisor(
+            self.replica_set, self.scheduler, loader, config.timeouts, self._notifier
+        )
+        self.controller = Controller(self.scheduler, self.supervisor)
+        self.supervisor.advance(now := monotonic())
+        self.controller.advance(now)
+        self.publish()
+        self._mailbox.last_status, self._serving = self.status(with_totals=True), True
+        return True
+
+    def lease_memory(self, size: int) -> Lease | None:
+        return None if self._pool is None else self._pool.take(size)
+
+    def end_turn(self, now: float) -> float:
+        """Give back idle shared memory, and write to other hosts. Returns when to do so again."""
+        due = inf if self._pool is None else self._pool.trim(now)
+        return due if self.gateway is None else min(due, self.gateway.write(now))
+
+    def _open_channel(self, replica: Replica) -> Channel:
+        def kill() -> None:
+            if replica.handle is not None:
+                replica.handle.kill()
+
+        if self.gateway is not None and portable():
+            return self.gateway.open_local_channel(replica.worker_id, kill)
+        return IpcChannel(self._ipc, replica.worker_id, kill)
+
+    def _release(self) -> None:
+        """Drop all that holds shared memory, since a caller may keep a closed engine for long."""
+        self._mailbox.queue.clear()
+        self._pool = None
+        for replica in self.replica_set.replicas:
+            replica.host = None
+        if self._serving:
+            last, replicas = self._mailbox.last_status, self.replicas(monotonic())
+            self._mailbox.last_status = replace(last, replicas=replicas, shared_bytes=0)
+
+    # Snapshots.
+
+    def publish(self) -> None:
+        """Bring the values that callers read without a round trip up to date."""
+        self._mailbox.info = self._describe_pipeline()
+        self._mailbox.sleeping = self.controller.sleep.sleeping
+        self._mailbox.max_in_flight = self.scheduler.max_in_flight()
+
+    def status(self, with_totals: bool) -> EngineStatus:
+        return EngineStatus(
+            pipeline=self.startup.pipeline,
+            scheduler=self.scheduler.snapshot(),
+            replicas=self.replicas(monotonic()),
+            shared_bytes=0 if self._pool is None else self._pool.leased_bytes,
+            totals=self.recorder.describe() if with_totals else None,
+            ended=self._mailbox.ended is not None,
+            paused=self.controller.sleep.paused,
+            adapters=tuple(self.controller.lora.added.values()),
+            cluster={} if self.gateway is None else self.gateway.status(),
+        )
+
+    def replicas(self, now: float) -> tuple[ReplicaSnapshot, ...]:
+        return tuple(_snapshot(replica, now) for replica in self.replica_set.replicas)
+
+    def _describe_pipeline(self) -> StartedPipeline:
+        pipeline, loader = self.startup.pipeline, self.startup.loader
+        stages = (
+            StartedStage(  # The defaults are for a check, in which no stage loads.
+                spec,
+                loader.traits.get(spec.stage_id) or StageTraits(),
+                spec.final_output_type or loader.output_types.get(spec.stage_id),
+                loader.input_media.get(spec.stage_id),
+                loader.configs[position].engine_args if loader.configs else spec.engine_args,
+            )
+            for position, spec in enumerate(pipeline.stages)
+        )
+        return StartedPipeline(pipeline, tuple(stages), tuple(self.startup.warnings))
+
+    def _describe_worker(self, worker_id: int) -> tuple[str, int | None] | None:
+        if (replica := self.replica_set.by_worker_id.get(worker_id)) is None:
+            return None
+        return replica.label, None if replica.remote or replica.place.inline else replica.pid
+
+
+def _snapshot(replica: Replica, now: float) -> ReplicaSnapshot:
+    pids: tuple[int, ...] = ()
+    if replica.pid is not None and replica.handle is not None:
+        pids = (replica.pid, *(replica.followers if replica.worker is not None else ()))
+    abandoned_since = replica.worker and replica.worker.abandoned_since
+    return ReplicaSnapshot(
+        position=replica.position,
+        place=replica.place,
+        remote=replica.remote,
+        has_host=replica.host is not None,
+        launched=replica.worker_id > 0,
+        loaded=replica.phase in ("loaded", "serving"),
+        ranks=tuple(replica.status()),
+        live_pids=pids,
+        reported_memory=tuple(replica.memory),
+        max_batch_size=replica.max_batch_size,
+        restarts=replica.restarts,
+        restarting_s=replica.restarting_s,
+        abandoned_s=now - abandoned_since if abandoned_since else 0.0,
+    )
