@@ -15,10 +15,8 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from orchestrator.connectors import slot_locks
 from orchestrator.connectors.views import PAGE, Views, page_map_works, unlock_pages
@@ -90,35 +88,17 @@ class Arena:
             for at in range(0, len(data), _COPY_BYTES):
                 piece = data[at : at + _COPY_BYTES]
                 self.shared[start + at : start + at + len(piece)] = piece
-            return
-        done = 0
-        while done < len(data):
-            if self._seek_lock is None:
-                done += os.pwrite(self.fd, data[done:], start + done)
-            else:
-                done += self._seek_and(start + done, io.FileIO.write, data[done:])
+        else:
+            self._transfer(start, data, write=True)
 
     def copy(self, span: Span) -> memoryview:
         """A private copy of the bytes."""
         data = _allocate(span.length)
         if (slot := self._inherited.copies.get(span.slot)) is not None:
             data[:] = slot[span.start - span.slot :][: span.length]
-        elif self._read(span.start, data) < span.length:
+        elif self._transfer(span.start, data, write=False) < span.length:
             raise OSError("the shared memory ends before the payload does")
         return data
-
-    def _read(self, start: int, data: memoryview) -> int:
-        """Fill `data`, unless the file ends first. Returns how many bytes were read."""
-        done = 0
-        while done < len(data):
-            if self._seek_lock is None:
-                count = os.preadv(self.fd, [data[done:]], start + done)
-            else:
-                count = self._seek_and(start + done, io.FileIO.readinto, data[done:])
-            if not count:
-                break
-            done += count
-        return done
 
     def peek(self, span: Span) -> memoryview:
         """The bytes, without a copy if possible. They are valid only while the slot is leased."""
@@ -126,11 +106,21 @@ class Arena:
             return self.copy(span)
         return memoryview(self.shared)[span.start : span.start + span.length]
 
-    def _seek_and(self, position: int, move: Callable[..., Any], data: memoryview) -> int:
-        assert self._seek_lock is not None
-        with self._seek_lock, io.FileIO(self.fd, "r+", closefd=False) as file:
-            file.seek(position)
-            return int(move(file, data))
+    def _transfer(self, start: int, data: memoryview, write: bool) -> int:
+        """Write or fill `data` with system calls. Returns its length, unless the file ends."""
+        done = 0
+        while rest := data[done:]:
+            if self._seek_lock is None:
+                at = start + done
+                count = os.pwrite(self.fd, rest, at) if write else os.preadv(self.fd, [rest], at)
+            else:
+                with self._seek_lock, io.FileIO(self.fd, "r+", closefd=False) as file:
+                    file.seek(start + done)
+                    count = (file.write if write else file.readinto)(rest)
+            if not count:
+                break
+            done += count
+        return done
 
     def _before_fork(self) -> _ForkState:
         """What the child needs in order to go on reading the slots that are held now."""
@@ -145,7 +135,7 @@ class Arena:
         else:
             for offset, size in slots:
                 state.copies[offset] = data = _allocate(size)
-                self._read(offset, data)
+                self._transfer(offset, data, write=False)
         return state
 
     def _after_fork_in_child(self, state: _ForkState) -> None:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import socket
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import closing
+from math import ceil
 from time import monotonic
-from typing import Any
 
 import msgspec
 import zmq
@@ -70,47 +70,38 @@ class Agent:
 
     def serve(self, process_group: ProcessGroup) -> None:
         """Register again after each lost master. Raises if one refuses or fails the replica."""
-        with closing(self.waker), zmq.Context() as context:
+        with closing(self.waker):
             while not self.leaving:
-                log.info(
-                    "%s: waiting for the master at %s:%d", self.spec.label, self.address, self.port
-                )
-                with ExitStack() as closers:
-                    end = _MasterConnection(self, process_group, context, closers).run()
+                self.log(f"waiting for the master at {self.address}:{self.port}")
+                with closing(_MasterConnection(self, process_group)) as connection:
+                    end = connection.run()
                 if end.misconfigured:
                     raise ConfigError(end.reason)
                 if end.failed:
                     raise StartupError(end.reason, self.spec.stage_id)
-                log.info("%s: %s", self.spec.label, end.reason)
+                self.log(end.reason)
                 if not end.reconnect:
                     return
+
+    def log(self, text: str) -> None:
+        log.info("%s: %s", self.spec.label, text)
 
 
 class _MasterConnection:
     """One connection to one master, from waiting for it until either side ends it."""
 
-    def __init__(
-        self,
-        agent: Agent,
-        process_group: ProcessGroup,
-        context: zmq.Context[Any],
-        closers: ExitStack,
-    ) -> None:
+    def __init__(self, agent: Agent, process_group: ProcessGroup) -> None:
         self._agent = agent
         self._process_group = process_group
-        self._closers = closers
+        self._context = zmq.Context()
         self._endpoint = curve.endpoint(agent.address, agent.port)
         routing_id = curve.AGENT + os.urandom(16)
-        self._socket = curve.client_socket(context, self._endpoint, agent.keys, routing_id)
-        closers.callback(self._socket.close)
+        self._socket = curve.client_socket(self._context, self._endpoint, agent.keys, routing_id)
         # ZeroMQ's own thread answers these, so a master that is merely busy is not taken for gone.
         self._socket.setsockopt(zmq.HEARTBEAT_IVL, int(c.HEARTBEAT_INTERVAL_S * 1000))
         self._socket.setsockopt(zmq.HEARTBEAT_TIMEOUT, int(c.HEARTBEAT_TIMEOUT_S * 1000))
         self._socket.setsockopt(zmq.CONNECT_TIMEOUT, 2000)
         self._monitor = self._socket.get_monitor_socket(_EVENTS)
-        closers.callback(self._monitor.close, 0)
-        closers.callback(self._socket.disable_monitor)
-        closers.callback(self._stop_worker)
         self._connected = self._registered = self._deregistered = False
         self._failed_handshakes = self._heartbeats = 0
         self._arena = m.NO_ARENA
@@ -126,10 +117,9 @@ class _MasterConnection:
             raise ConfigError(f"{agent.address!r} is not a host's name or address.") from None
         watched = [(each, zmq.POLLIN) for each in (self._socket, self._monitor, agent.waker.fd)]
         while not agent.stopping and (self._registered or not agent.leaving):
-            wait_ms = (
-                max(int((next_heartbeat - monotonic()) * 1000), 0) + 1 if self._registered else -1
-            )
-            ready: list[object] = [each for each, _ in zmq.zmq_poll(watched, wait_ms)]
+            wait_ms = max(ceil((next_heartbeat - monotonic()) * 1000), 0)
+            events = zmq.zmq_poll(watched, wait_ms if self._registered else -1)
+            ready: list[object] = [each for each, _ in events]
             if agent.waker.fd in ready:
                 agent.waker.drain()
             # Read the master's last messages before the event that says it has disconnected.
@@ -162,12 +152,10 @@ class _MasterConnection:
         agent = self._agent
         if isinstance(message, c.ArenaOffer):
             self._arena = sharing.accept(message)
-            if self._arena.fd >= 0:
-                self._closers.callback(os.close, self._arena.fd)
             self._send(self._registration())
         elif isinstance(message, c.Registered):
             self._registered = True
-            log.info("%s: joined the master at %s:%d", agent.spec.label, agent.address, agent.port)
+            agent.log(f"joined the master at {agent.address}:{agent.port}")
         elif isinstance(message, c.LaunchWorker):
             self._launch(message)
         elif (
@@ -215,10 +203,10 @@ class _MasterConnection:
     def _send_updates(self) -> None:
         while self._ended:
             self._send(ended := self._ended.popleft())
-            log.info("%s: its worker %s", self._agent.spec.label, ended.cause.partition("\n")[0])
+            self._agent.log("its worker " + ended.cause.partition("\n")[0])
         if self._registered and self._agent.leaving and not self._deregistered:
             self._deregistered = True
-            log.info("%s: finishing its requests, and then leaving", self._agent.spec.label)
+            self._agent.log("finishing its requests, and then leaving")
             self._send(c.Deregister())
 
     def _send_heartbeat(self) -> None:
@@ -231,12 +219,16 @@ class _MasterConnection:
             memory = sample([each.pid for each in ranks][: self._agent.spec.runtime.group_size])
         self._send(c.Heartbeat(memory))
 
-    def _stop_worker(self) -> None:
+    def close(self) -> None:
         if (worker := self._worker) is not None:
             worker.terminate()
             if not worker.join(_STOP_TIMEOUT_S):
                 worker.kill()
                 worker.join(_STOP_TIMEOUT_S)
+        if self._arena.fd >= 0:
+            os.close(self._arena.fd)
+        self._socket.disable_monitor()
+        self._context.destroy(linger=0)
 
 
 def _raise_if_secret_is_wrong(address: str, port: int) -> None:

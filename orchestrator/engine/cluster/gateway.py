@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.connectors.pool import SlotPool
 from orchestrator.engine.cluster.master import ClusterMaster
-from orchestrator.engine.cluster.validation import vet
+from orchestrator.engine.cluster.validation import validate_report
 from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet
 from orchestrator.transport import curve
@@ -82,5 +82,5 @@ def _checked_report(
     if worker is not None:
         if lease is not None:
             worker.adopt(report, [lease])
-        vet(report, worker, channel.shares_memory)
+        validate_report(report, worker, channel.shares_memory)
     return report

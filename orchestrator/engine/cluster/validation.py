@@ -1,25 +1,24 @@
-"""The scheduler trusts what a worker reports. What has come over TCP is checked here first."""
+"""Checks the reports that come over TCP, since the scheduler trusts whatever it is given."""
 
 from __future__ import annotations
 
 from collections import Counter
 
-from orchestrator.scheduler.interface import (
-    WorkerView,
-)
+from orchestrator.scheduler.interface import WorkerView
 from orchestrator.transport.fragments import MalformedMessage, payload_buffers
 from orchestrator.wire import messages as m
 
-_LONGEST_S = 1e12
-_MOST = 2**53
+_MAX_SECONDS = 1e12
+_MAX_COUNT = 2**53
 
 
-def vet(report: m.Report, worker: WorkerView, shares_memory: bool) -> None:
-    _require(0 <= report.busy < _LONGEST_S, "a time is out of range")
+def validate_report(report: m.Report, worker: WorkerView, shares_memory: bool) -> None:
+    """Raises `MalformedMessage` if a correct worker in this state could not have sent it."""
+    _require(0 <= report.busy < _MAX_SECONDS, "a time is out of range")
     answers = Counter(each.number for each in report.messages if isinstance(each, m.RpcReply))
     _require(answers <= Counter(list(worker.rpcs)), "a call was answered that was not made")
     for failure in report.running.failures if isinstance(report.running, m.RunningHook) else ():
-        _vet_usage(failure.usage or m.Usage())
+        _check_usage(failure.usage or m.Usage())
     released = Counter[int]()
     for message in report.messages:
         _require(not isinstance(message, m.Handshake), "a handshake came in the middle of work")
@@ -28,33 +27,35 @@ def vet(report: m.Report, worker: WorkerView, shares_memory: bool) -> None:
             held = len(worker.pinned.get(message.slot, ()))
             _require(released[message.slot] <= held, "a slot was released that was not held")
         elif isinstance(message, m.SlotRequest):
-            _require(shares_memory and message.size > 0, "a useless slot was asked for")
+            _require(
+                shares_memory and message.size > 0, "a slot was asked for that could not be used"
+            )
         elif isinstance(message, m.Parts | m.Skipped):
-            _vet_mode(message, worker)
+            _check_mode(message, worker)
         elif isinstance(message, m.CompactDone):
-            _vet_usage(m.Usage(message.compute, message.transfer))
+            _check_usage(m.Usage(message.compute, message.transfer))
         if isinstance(message, m.Done | m.End | m.Failed | m.Cancelled) and message.usage:
-            _vet_usage(message.usage)
+            _check_usage(message.usage)
         for buffer in payload_buffers([message]):
             if isinstance(buffer, m.Span):
-                _vet_span(buffer, worker, released[buffer.slot])
+                _check_span(buffer, worker, released[buffer.slot])
 
 
-def _vet_mode(message: m.Parts | m.Skipped, worker: WorkerView) -> None:
+def _check_mode(message: m.Parts | m.Skipped, worker: WorkerView) -> None:
     if (mode := worker.mode_of(message.attempt_id)) is None:
         return
     if isinstance(message, m.Skipped):
-        _require(mode in (m.WHOLE, m.SPLIT, m.EXPAND), "what can't be skipped was")
+        _require(mode in (m.WHOLE, m.SPLIT, m.EXPAND), "a task was skipped that must run")
     elif mode == m.EXPAND:
         _require(len(message.names) == len(message.parts), "a companion has no name")
     else:
         _require(mode == m.SPLIT, "parts came that were not asked for")
 
 
-def _vet_span(span: m.Span, worker: WorkerView, released: int) -> None:
-    _require(0 <= span.length < _MOST, "a buffer's length is out of range")
+def _check_span(span: m.Span, worker: WorkerView, released: int) -> None:
+    _require(0 <= span.length < _MAX_COUNT, "a buffer's length is out of range")
     if span.store is not None:
-        _require(worker.spec.connector.kind == "own", "a buffer is in no connector of its own")
+        _require(worker.spec.connector.kind == "own", "the stage has no connector class")
         return
     leases = worker.pinned.get(span.slot, [])
     _require(len(leases) > released, "a buffer is in a slot that is not held")
@@ -62,13 +63,13 @@ def _vet_span(span: m.Span, worker: WorkerView, released: int) -> None:
     _require(inside and span.slot >= 0, "a buffer lies outside its slot")
 
 
-def _vet_usage(usage: m.Usage) -> None:
+def _check_usage(usage: m.Usage) -> None:
     detail = usage.detail or m.UsageDetail()
     times = [usage.compute, usage.transfer, detail.audio_s or 0]
     times += [abs(moment) for span in detail.spans or () for moment in span[1:]]
     counts = (detail.calls, detail.batched, detail.tokens_in or 0, detail.tokens_out or 0)
-    _require(all(0 <= each < _LONGEST_S for each in times), "a time is out of range")
-    _require(all(0 <= each < _MOST for each in counts), "a count is out of range")
+    _require(all(0 <= each < _MAX_SECONDS for each in times), "a time is out of range")
+    _require(all(0 <= each < _MAX_COUNT for each in counts), "a count is out of range")
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -12,13 +12,14 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from logging import ERROR
-from queue import SimpleQueue
-from time import monotonic
+from math import inf
+from time import monotonic, sleep
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -31,125 +32,104 @@ _WARN_AFTER_S = 3.0  # Then the user is told what the start waits for.
 _STOP_S = 8.0
 
 Reply = Callable[[str, Any], None]
+_stopping = threading.Event()  # The parent has said to stop, or has died.
 
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Ray prints there what its actors print.
-    commands, stopping = SimpleQueue[Any](), threading.Event()
-    threading.Thread(target=_read_commands, args=(commands, stopping), daemon=True).start()
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(), stopping), daemon=True).start()
+    commands = os.fdopen(os.dup(0), "rb")  # The lock of sys.stdin would block the exit.
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+
+    def receive() -> Any:
+        """The `InitOptions`, then the `RayJob`, and None to stop."""
+        with suppress(EOFError, pickle.UnpicklingError):
+            if (command := pickle.load(commands)) is not None:
+                return command
+        _stopping.set()
+        return None
 
     def reply(kind: str, value: Any) -> None:
-        if not stopping.is_set():
+        if not _stopping.is_set():
             print(json.dumps([kind, value]), file=replies)
 
-    if (options := commands.get()) is None:
+    if (options := receive()) is None:
         return
     is_new = options.address == NEW_CLUSTER
-    keywords: dict[str, Any] = (
-        {"num_cpus": options.cpus, "include_dashboard": False} if is_new else {}
-    )
+    keywords = {"num_cpus": options.cpus, "include_dashboard": False} if is_new else {}
     try:
         ray.init(options.address, runtime_env=options.runtime_env, logging_level=ERROR, **keywords)
     except Exception as error:
         reply("error", str(error).strip().partition("\n")[0] or type(error).__name__)
         return
-    try:
+    with ExitStack() as closers:
+        closers.callback(ray.shutdown)  # This ends a cluster only if this process has started it.
         gpus = int(ray.cluster_resources().get("GPU", 0))
         reply("connected", [ray.util.get_node_ip_address(), gpus])
-        if (job := commands.get()) is not None:
-            _run_job(job, is_new, reply, stopping)
-    finally:
-        ray.shutdown()  # This ends a cluster only if this process has started it.
+        if (job := receive()) is None:
+            return
+        threading.Thread(target=receive, daemon=True).start()
+        group = placement_group([each.bundle for each in job.resources], strategy="PACK")
+        closers.callback(remove_placement_group, group)
+        # A new cluster has this one node, and will get no other.
+        timeout = min(job.placement_timeout, _WARN_AFTER_S if is_new else inf)
+        if _wait_for_room(group, timeout, reply):
+            _run_actors(job, group, reply)
+        _stopping.wait()
 
 
-def _read_commands(commands: SimpleQueue[Any], stopping: threading.Event) -> None:
-    # Not sys.stdin, whose lock would stop the interpreter's exit.
-    with open(os.dup(0), "rb") as parent:
-        try:
-            while (command := pickle.load(parent)) is not None:
-                commands.put(command)
-        except (EOFError, pickle.UnpicklingError):
-            pass
-    stopping.set()
-    commands.put(None)
-
-
-def _exit_with_parent(parent: int, stopping: threading.Event) -> None:
+def _exit_with_parent(parent: int) -> None:
     """Exit soon after the parent, even if a child of its keeps the pipe open or Ray hangs."""
-    while not stopping.wait(1) and os.getppid() == parent:
+    while not _stopping.wait(1) and os.getppid() == parent:
         pass
-    stopping.set()
-    threading.Event().wait(SHUTDOWN_TIMEOUT_S)
+    _stopping.set()
+    sleep(SHUTDOWN_TIMEOUT_S)
     os._exit(1)
 
 
-def _run_job(job: RayJob, is_new: bool, reply: Reply, stopping: threading.Event) -> None:
-    bundles = [each.bundle for each in job.resources]
-    group = placement_group(bundles, strategy="PACK")
-    actors = _ActorPool(job, group)
-    try:
-        began, warned = monotonic(), False
-        while not group.wait(_POLL_S):
-            waited = monotonic() - began
-            if stopping.is_set():
-                return
-            if waited > job.placement_timeout or (is_new and waited > _WARN_AFTER_S):
-                advice = "Add nodes, or lower the stages' threads, num_replicas or devices."
-                reply("unplaced", f"Ray has no room for the workers: {_shortage(bundles)} {advice}")
-                stopping.wait()
-            elif waited > _WARN_AFTER_S and not warned:
-                warned = True
-                reply("warning", f"waiting for Ray to find room: {_shortage(bundles)}")
-        actors.run(reply, stopping)
-    finally:
-        actors.stop()
-        remove_placement_group(group)
+def _wait_for_room(group: Any, timeout: float, reply: Reply) -> bool:
+    """Returns whether Ray has placed the group."""
+    began, warned, bundles = monotonic(), False, group.bundle_specs
+    while not group.wait(_POLL_S):
+        waited = monotonic() - began
+        if _stopping.is_set():
+            return False
+        if waited > timeout:
+            advice = "Add nodes, or lower the stages' threads, num_replicas or devices."
+            reply("unplaced", f"Ray has no room for the workers: {_shortage(bundles)} {advice}")
+            return False
+        if waited > _WARN_AFTER_S and not warned:
+            warned = True
+            reply("warning", f"waiting for Ray to find room: {_shortage(bundles)}")
+    return True
 
 
-class _ActorPool:
-    def __init__(self, job: RayJob, group: Any) -> None:
-        ray.cloudpickle.register_pickle_by_value(actor)
-        self._class: Any = ray.remote(actor.OmniRunReplica)
-        self._errand = job
-        self._pickled = pickle.dumps(job)
-        self._group = group
-        self._running: dict[Any, tuple[int, Any]] = {}
-
-    def run(self, reply: Reply, stopping: threading.Event) -> None:
-        """Start the actors, and replace any that dies. Ray moves the bundles of a lost node."""
-        for index in range(len(self._errand.resources)):
-            self._start(index)
-        while self._running and not stopping.is_set():
-            for ended in ray.wait(list(self._running), timeout=_POLL_S)[0]:
-                index, _ = self._running.pop(ended)
-                try:
-                    if (problem := ray.get(ended)) is not None:
-                        reply("error", problem)
-                except RayActorError:
-                    if not stopping.wait(_POLL_S):
-                        self._start(index)
-                except RayError as error:
-                    reply("error", f"Ray could not run a worker: {error}")
-        stopping.wait()
-
-    def stop(self) -> None:
-        """Ask the actors to stop, so that each stage's `close` runs."""
-        for _, handle in self._running.values():
-            handle.stop.remote()
-        if self._running:
-            ray.wait(list(self._running), num_returns=len(self._running), timeout=_STOP_S)
-
-    def _start(self, index: int) -> None:
-        resources = self._errand.resources[index]
-        handle = self._class.options(
+def _run_actors(job: RayJob, group: Any, reply: Reply) -> None:
+    """If an actor or its node dies, Ray itself starts it again and repeats the call to `run`."""
+    ray.cloudpickle.register_pickle_by_value(actor)
+    replica: Any = ray.remote(max_restarts=-1, max_task_retries=-1)(actor.OmniRunReplica)
+    actors = [
+        replica.options(
             num_cpus=resources.cpus,
             num_gpus=resources.gpus,
-            max_concurrency=2,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
+            max_concurrency=2,  # For `stop`.
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
         ).remote()
-        self._running[handle.run.remote(PROTOCOL, self._pickled, index)] = index, handle
+        for index, resources in enumerate(job.resources)
+    ]
+    pickled = pickle.dumps(job)
+    running = [each.run.remote(PROTOCOL, pickled, index) for index, each in enumerate(actors)]
+    while running and not _stopping.is_set():
+        ended, running = ray.wait(running, timeout=_POLL_S)
+        try:
+            for problem in filter(None, ray.get(ended)):
+                reply("error", problem)
+        except RayError as error:
+            reply("error", f"Ray could not run a worker: {error}")
+    for each in actors:
+        each.stop.remote()  # So that each stage's `close` runs.
+    if running:
+        ray.wait(running, num_returns=len(running), timeout=_STOP_S)
 
 
 def _shortage(bundles: Sequence[dict[str, float]]) -> str:
