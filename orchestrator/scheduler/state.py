@@ -216,7 +216,8 @@ class WorkerState:
     def at_work(self) -> tuple[list[StageTask], int]:
         """The tasks that it is computing rather than holding, and how many batched ones besides."""
         # It works on one call's worth, and on its open streams, which are not in its load.
-        first = islice(self._tasks.values(), self.base_credit + self.task_count - self.load)
+        count = min(self.base_credit + self.task_count - self.load, len(self._tasks))
+        first = islice(self._tasks.values(), count)
         return list(first), min(self.batched, max(self.base_credit - len(self._tasks), 0))
 
     def pin(self, leases: Iterable[Any]) -> tuple[Slot, ...]:
