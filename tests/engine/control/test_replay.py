@@ -28,14 +28,13 @@ def test_calls_keep_their_order_on_a_worker_that_restarts_between_them(
         return [out async for out in omni.generate({"prompt": 1, "gate": "open"})]
 
     def unanswered(parts):
-        return [len(worker.rpcs) for worker in parts.scheduler._state.stages[0].workers]
+        return [len(each.worker.rpcs) for each in parts.replica_set.replicas if each.worker]
 
     async def main():
         busy = asyncio.create_task(request())
         await asyncio.to_thread(until, lambda: "waiting" in log(tmp_path))
-        idle = [
-            bool(each.worker.task_count) for each in engine_parts(omni).replica_set.replicas
-        ].index(False)
+        replicas = engine_parts(omni).replica_set.replicas
+        idle = [bool(each.worker.task_count) for each in replicas].index(False)
         first = asyncio.create_task(call(10))
         await asyncio.to_thread(until, lambda: sorted(on_loop(omni, unanswered)) == [0, 1])
         await asyncio.to_thread(kill_worker, omni, 0, idle)
