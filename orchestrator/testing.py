@@ -6,7 +6,6 @@ pass through the real codec. So batching, streaming and errors are what a pipeli
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -24,10 +23,10 @@ from orchestrator.errors import RequestFailed
 from orchestrator.transport.poller import wait_readable
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
-from orchestrator.worker.blame import Stopped
-from orchestrator.worker.loading import FunctionStage, describe
-from orchestrator.worker.main import make_driver
-from orchestrator.worker.stage import Stage
+from orchestrator.worker.loader import describe
+from orchestrator.worker.runners.call import CallRunner
+from orchestrator.worker.runners.step import StepRunner
+from orchestrator.worker.stage import FunctionStage, Stage
 
 __all__ = ["StageResult", "run_stage"]
 
@@ -67,21 +66,16 @@ def run_stage(
     each_params = params if isinstance(params, list) else [params] * len(inputs)
     if len(each_params) != len(inputs):
         raise ValueError(f"params has {len(each_params)} entries, for {len(inputs)} inputs")
-    link = _Bench(stage.max_batch_size if traits.stepped else len(inputs))
+    channel = _LocalOrchestrator(stage.max_batch_size if traits.stepped else len(inputs))
     for value, own in zip(inputs, each_params, strict=True):
-        link.add(value, own, chunked)
-    with open(os.devnull) as nothing:
-        arena = m.ArenaSpec(nothing.fileno(), 0, views=False)
-        empty, tcp = _packed({}), ConnectorSpec(kind="tcp")
-        load = m.Load(empty, empty, (), tcp, arena, None, 0.0, timed=False, reruns=True)
-        driver = make_driver(stage, traits, load, {}, link, 0)
+        channel.add(value, own, chunked)
+    empty, tcp = _packed({}), ConnectorSpec(kind="tcp")
+    load = m.Load(empty, empty, (), tcp, m.NO_ARENA, None, 0.0, timed=False, reruns=True)
     try:
-        driver.serve()
-    except Stopped:
-        pass
+        (StepRunner if traits.stepped else CallRunner)(stage, traits, load, {}, channel, 0).serve()
     finally:
-        link.control.put([m.Stop()])
-    return link.results()
+        channel.control.put([m.Stop()])
+    return channel.results()
 
 
 def _packed(value: Any) -> m.Payload:
@@ -89,9 +83,11 @@ def _packed(value: Any) -> m.Payload:
 
 
 @dataclass
-class _Trial:
+class _TestInput:
+    """One input, and what the runner has sent back for it."""
+
     run: m.Run | None
-    alone: bool = False  # It shared a step that raised.
+    alone: bool = False  # It shared a step that raised, so it is rerun by itself.
     chunks: list[m.Payload] = field(default_factory=list)
     units: int = 0
     ending: m.Ending | None = None
@@ -111,74 +107,76 @@ class _Trial:
         return result
 
 
-class _Bench:
-    """Stands where the orchestrator would, as the worker's link."""
+class _LocalOrchestrator:
+    """The runner's channel. It sends the inputs, acknowledges chunks, and collects the answers."""
 
-    def __init__(self, at_once: int) -> None:
+    def __init__(self, max_running: int) -> None:
         self.control = SimpleQueue[list[m.ToWorker]]()
-        self._at_once = at_once
-        self._trials: list[_Trial] = []
-        self._unsent = deque[_Trial]()
-        self._held: dict[int, _Trial] = {}
-        self._tickets = count(1)
-        self._said = SimpleQueue[m.FromWorker]()
+        self._max_running = max_running
+        self._inputs: list[_TestInput] = []
+        self._unsent = deque[_TestInput]()
+        self._running: dict[int, _TestInput] = {}
+        self._attempt_ids = count(1)
+        self._from_runner = SimpleQueue[m.FromWorker]()
 
     def add(self, value: Any, params: Any, chunked: bool) -> None:
         try:
-            run = m.Run(0, str(len(self._trials)), _packed({} if chunked else value))
+            run = m.Run(0, str(len(self._inputs)), _packed({} if chunked else value))
             if params is not None:
                 given = dict(params) if isinstance(params, Mapping) else given_fields(params)
                 run.params = _packed(given)
             if chunked:
                 run.mode, run.inputs = m.STREAM, (m.Chunks([_packed(chunk) for chunk in value]),)
         except CodecError as error:
-            self._trials.append(_Trial(None, ending=m.Failed(0, "invalid_request", str(error))))
+            self._inputs.append(_TestInput(None, ending=m.Failed(0, "invalid_request", str(error))))
         else:
-            self._trials.append(trial := _Trial(run))
-            self._unsent.append(trial)
+            self._inputs.append(entry := _TestInput(run))
+            self._unsent.append(entry)
 
     def send(self, report: m.Report) -> None:
         for message in report.messages:
-            self._said.put(message)
+            self._from_runner.put(message)
 
     def receive_control(self) -> list[m.ToWorker]:
         return self.control.get()
 
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[m.ToWorker]:
-        answers = self._hear()
-        while self._unsent and len(self._held) < self._at_once:
-            if self._held and any(each.alone for each in (self._unsent[0], *self._held.values())):
+        messages = self._read_reports()
+        while self._unsent and len(self._running) < self._max_running:
+            if self._running and any(
+                each.alone for each in (self._unsent[0], *self._running.values())
+            ):
                 break
-            trial = self._held[attempt_id := next(self._tickets)] = self._unsent.popleft()
-            assert trial.run is not None
-            answers.append(replace(trial.run, attempt_id=attempt_id))
-        if not self._held:
+            entry = self._running[attempt_id := next(self._attempt_ids)] = self._unsent.popleft()
+            assert entry.run is not None
+            messages.append(replace(entry.run, attempt_id=attempt_id))
+        if not self._running:
             return [m.Stop()]
-        if not answers and timeout is None:
+        if not messages and timeout is None:
             if fd is None:
                 raise RuntimeError("the stage waits for input, and has had it all")
             wait_readable([fd], None)
-        return answers
+        return messages
 
-    def _hear(self) -> list[m.ToWorker]:
+    def _read_reports(self) -> list[m.ToWorker]:
         acks: list[m.ToWorker] = []
-        while not self._said.empty():
-            message = self._said.get()
+        while not self._from_runner.empty():
+            message = self._from_runner.get()
             if isinstance(message, m.Chunk):
-                trial = self._held[message.attempt_id]
-                trial.chunks.append(message.chunk)
-                trial.units += m.chunk_units(message.chunk.size)
-                acks.append(m.Ack(message.attempt_id, trial.units))
+                entry = self._running[message.attempt_id]
+                entry.chunks.append(message.chunk)
+                entry.units += m.chunk_units(message.chunk.size)
+                acks.append(m.Ack(message.attempt_id, entry.units))
             elif isinstance(message, m.Failed) and message.shared:
-                trial = self._held.pop(message.attempt_id)
-                trial.alone, trial.chunks, trial.units = True, [], 0
-                self._unsent.appendleft(trial)
+                entry = self._running.pop(message.attempt_id)
+                entry.alone, entry.chunks, entry.units = True, [], 0
+                self._unsent.appendleft(entry)
             elif isinstance(message, m.Done | m.End | m.Failed):
-                self._held.pop(message.attempt_id).ending = message
+                self._running.pop(message.attempt_id).ending = message
             elif isinstance(message, m.DeviceLost):
                 acks.append(m.Stop())
         return acks
 
     def results(self) -> list[StageResult]:
-        self._hear()
-        return [trial.result() for trial in self._trials]
+        self._read_reports()
+        return [entry.result() for entry in self._inputs]

@@ -4,7 +4,7 @@ Resuming a run compares `StageFingerprint`s: a stage's settings, its `runtime.en
 user's modules that this imports, the files that its arguments name, and its models' commits. What
 only decides where or how fast it runs is left out, and so are credentials. `Dependencies` starts
 from the pipeline file. Only a running worker knows what the stage imports and which files it writes
-(and so are not inputs); its reports (`worker/file_use.py`) add that. Output folders store these
+(and so are not inputs); its reports (`worker/file_tracker.py`) add that. Output folders store these
 digests, so a change to how one is computed stops old runs from resuming.
 
 A headless worker is compared with its master by less, since hosts differ in their environment and

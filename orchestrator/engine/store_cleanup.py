@@ -32,7 +32,7 @@ class _StoredValue:
 
 class StoreCleaner:
     def __init__(self, pipeline: Pipeline, prefix: str) -> None:
-        from orchestrator.worker.loading import resolve
+        from orchestrator.worker.loader import resolve
 
         self._specs = {prefix + name: spec for name, spec in store_specs(pipeline).items()}
         stores.open_connectors(self._specs, partial(resolve, beside=pipeline.folder))

@@ -1,4 +1,4 @@
-"""Care of the accelerator. Nothing here imports torch or wakes a device that is not in use."""
+"""Checks the GPU and frees memory, without importing torch or initializing an unused device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from orchestrator.worker.collector import collect_everything
+from orchestrator.worker.gc_freeze import collect_everything
 
 
 def _cuda_in_use() -> Any:
@@ -28,19 +28,19 @@ def probe() -> None:
 
 
 def free_memory() -> None:
-    """Give back what a stage has let go of."""
+    """Return the memory that a stage no longer refers to, on the host and on its devices."""
     collect_everything()
-    _give_back()
+    _return_to_system()
 
 
 def tidy_after_loading() -> None:
     """Loading a model leaves copies behind, which may be larger than the model."""
     if "torch" in sys.modules:
         gc.collect()
-        _give_back()
+        _return_to_system()
 
 
-def _give_back() -> None:
+def _return_to_system() -> None:
     if torch := _cuda_in_use():
         torch.cuda.empty_cache()
     if sys.platform == "linux":

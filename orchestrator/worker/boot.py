@@ -1,7 +1,8 @@
 """The script that a worker's interpreter runs: `python boot.py LABEL`, with settings in the
 environment.
 
-It loads this very copy of omni-run, so another interpreter needs only msgspec and pyzmq.
+It imports the copy of omni-run that it is part of, so a stage's own interpreter (`runtime.python`)
+needs only msgspec and pyzmq.
 """
 
 import importlib.util

@@ -1,32 +1,46 @@
-"""The stage that a worker hosts: importing its code, constructing it, and closing it."""
+"""Imports a stage's code, learns what it can do, constructs it, and closes it."""
 
 from __future__ import annotations
 
+import dataclasses
+import importlib
+import inspect
+import os
+import sys
 from contextlib import nullcontext
 from functools import partial
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
 from typing import Any
 
-from orchestrator.config.graph import StageTraits
+from orchestrator.config.graph import CodeRef, StageTraits
 from orchestrator.config.values import OUTPUT_TYPES
 from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
-from orchestrator.errors import ConfigError, InvalidRequest
+from orchestrator.errors import ConfigError, InvalidRequest, suggest
 from orchestrator.media.decoding import KINDS
 from orchestrator.redaction import remember_secrets
 from orchestrator.wire import messages as m
 from orchestrator.wire import modules
-from orchestrator.worker import accelerator, loading
-from orchestrator.worker.blame import log
-from orchestrator.worker.collector import importing
-from orchestrator.worker.runners.intake import Hooks, make_params
-from orchestrator.worker.stage import Stage
+from orchestrator.worker import accelerator
+from orchestrator.worker.errors import MissingPackage
+from orchestrator.worker.gc_freeze import importing
+from orchestrator.worker.logs import log
+from orchestrator.worker.runners.base import Runner
+from orchestrator.worker.runners.hooks import Hooks
+from orchestrator.worker.runners.task import make_params
+from orchestrator.worker.stage import FunctionStage, Stage, StepStage, overrides
+
+_KEYWORDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_METHODS = ("process", "process_batch", "process_chunk", "finish", "add", "step", "feed")
 
 
-class Tenant:
-    target: Any  # These three are known once its code has been imported.
+class StageLoader:
+    target: Any  # The stage's class or function. These three are set by `import_code`.
     hooks: Hooks
     traits: StageTraits
-    followers: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
+    follower_pids: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
 
     def __init__(self, inline: bool = False) -> None:
         self._inline = inline
@@ -36,12 +50,12 @@ class Tenant:
         remember_secrets()  # Of this host's environment, which the master may not know.
         if assign.folder and assign.masters_folder:
             modules.map_folder(assign.folder, assign.masters_folder)
-        resolve = partial(loading.resolve, beside=assign.folder)
+        find = partial(resolve, beside=assign.folder)
         with nullcontext() if self._inline else importing():
-            self.target = resolve(assign.stage)
-            self.hooks = {name: resolve(ref) for name, ref in assign.hooks.items()}
-        stores.open_connectors(assign.stores, resolve)
-        self.traits = loading.describe(self.target, assign.stage.text)
+            self.target = find(assign.stage)
+            self.hooks = {name: find(ref) for name, ref in assign.hooks.items()}
+        stores.open_connectors(assign.stores, find)
+        self.traits = describe(self.target, assign.stage.text)
 
     def load(self, load: m.Load) -> Stage:
         engine_args, default_params = unpack(load.engine_args), unpack(load.default_params)
@@ -51,7 +65,11 @@ class Tenant:
                 make_params(self.target.params_type, default_params)
         except InvalidRequest as error:
             raise ConfigError(f"default_sampling_params: {error}") from None
-        stage = self._stage = loading.construct(self.target, engine_args)
+        if isinstance(self.target, type):
+            stage: Stage = self.target(**engine_args)
+        else:
+            stage = FunctionStage(self.target, engine_args)
+        self._stage = stage
         if load.max_batch_size is not None:
             stage.max_batch_size = load.max_batch_size
         if not isinstance(stage.max_batch_size, int) or stage.max_batch_size < 1:
@@ -65,6 +83,9 @@ class Tenant:
             accelerator.tidy_after_loading()
         return stage
 
+    def serve(self, runner: Runner) -> None:
+        runner.serve()
+
     def close(self) -> None:
         stage, self._stage = self._stage, None
         if stage is not None:
@@ -72,3 +93,109 @@ class Tenant:
                 stage.close()
             except Exception:
                 log.exception("close() raised")
+
+
+def resolve(ref: CodeRef, beside: str | None) -> Any:
+    """Import the function or class that `ref` names, looking first in the folder `beside`."""
+    if beside is not None and ref.extra is None:
+        _search_first(beside, ref.module)
+    try:
+        if ref.file is not None:
+            if (folder := os.path.dirname(ref.file)) not in sys.path:
+                sys.path.append(folder)  # So that it can import the files beside it.
+            module = modules.module_from_file(ref.file)
+        else:
+            module = importlib.import_module(str(ref.module))
+    except ModuleNotFoundError as error:
+        if ref.extra is not None:
+            raise MissingPackage(f"{ref.text!r} needs the package {error.name!r}.") from None
+        if ref.module is not None and f"{ref.module}.".startswith(f"{error.name}."):
+            raise ConfigError(
+                f"{ref.text!r}: there is no module {error.name!r} beside the pipeline file or "
+                "installed. Mend the name, or install its package."
+            ) from None
+        raise MissingPackage(
+            f"{ref.text!r} imports {error.name!r}, which is not installed. Install its package."
+        ) from None
+    target = getattr(module, ref.name, None)
+    if target is None:
+        names = [name for name, each in vars(module).items() if callable(each) and name[0] != "_"]
+        raise ConfigError(
+            f"{ref.file or ref.module} defines no {ref.name!r}. {suggest(ref.name, names)}"
+        )
+    if not callable(target):
+        raise ConfigError(f"{ref.text!r} is a {type(target).__name__}, not a function or a class")
+    return target
+
+
+def describe(target: Any, text: str) -> StageTraits:
+    """The traits of a `Stage` subclass or a function."""
+    if not isinstance(target, type):
+        _refuse_async(target, text)
+        return StageTraits(**_signature(target, skip=1))
+    if not issubclass(target, Stage):
+        raise ConfigError(f"{text!r} must extend orchestrator.Stage, or be a function")
+    stepped = issubclass(target, StepStage)
+    own = {name for name in (*_METHODS, "fetch_models") if overrides(target, name)}
+    for name in own:
+        _refuse_async(getattr(target, name), f"{text}.{name}")
+    if stepped and not {"add", "step"} <= own:
+        raise ConfigError(f"{text!r} is a StepStage, so it must define both add and step")
+    if not stepped and not own & {"process", "process_batch", "process_chunk"}:
+        raise ConfigError(f"{text!r} must define process, process_batch or process_chunk")
+    params = target.params_type
+    if params is not None and not dataclasses.is_dataclass(params):
+        raise ConfigError(f"{text!r}: params_type must be a dataclass")
+    return StageTraits(
+        **_signature(target, skip=0),
+        takes_whole=stepped or bool(own & {"process", "process_batch"}),
+        takes_chunks=("feed" if stepped else "process_chunk") in own,
+        stepped=stepped,
+        batches="process_batch" in own,
+        fetches="fetch_models" in own,
+        sleeps=overrides(target, "sleep"),
+        listens=bool(target.listens),
+        output_type=target.output_type,
+        params_type=params.__name__ if params else None,
+        param_names=tuple(each.name for each in dataclasses.fields(params)) if params else (),
+    )
+
+
+def _search_first(folder: str, module: str | None) -> None:
+    if folder not in sys.path[:1]:
+        if folder in sys.path:
+            sys.path.remove(folder)
+        sys.path.insert(0, folder)
+    # A folder with no __init__.py would lose to a package of its name anywhere on the path.
+    top, *rest = (module or "").split(".")
+    package = Path(folder, top)
+    inner = package.joinpath(*rest)
+    beside = rest and (inner.is_dir() or inner.with_suffix(".py").is_file())
+    if beside and top not in sys.modules and not (package / "__init__.py").exists():
+        spec = ModuleSpec(top, None, is_package=True)
+        spec.submodule_search_locations = [str(package)]
+        sys.modules[top] = module_from_spec(spec)
+
+
+def _refuse_async(function: Any, text: str) -> None:
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(
+            f"{text!r} is async, and a stage's code must not be. Call asyncio.run inside a plain "
+            "function, or write a StepStage to serve many requests at once."
+        )
+
+
+def _signature(target: Any, skip: int) -> dict[str, Any]:
+    """The fields of `StageTraits` that say which `engine_args` the target takes."""
+    try:
+        parameters = list(inspect.signature(target).parameters.values())
+    except ValueError:  # A function written in C may not tell.
+        return {"any_argument": True}
+    if len(parameters) < skip:
+        raise ConfigError(f"{target.__name__} must take the stage's input as its first argument")
+    named = [each for each in parameters[skip:] if each.kind in _KEYWORDS]
+    return {
+        "arguments": tuple(each.name for each in named),
+        "required": tuple(each.name for each in named if each.default is each.empty),
+        "any_argument": any(each.kind is each.VAR_KEYWORD for each in parameters),
+    }

@@ -1,6 +1,6 @@
 """Says in each log record which stage made it, and for which requests.
 
-Nothing is done for a request: who is running is looked up when there is a record.
+This costs a request nothing: the running requests are looked up only when a record is made.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from orchestrator.worker.blame import log
+log = logging.getLogger("omni_run")
 
-_MOST_IDS = 4
+_MAX_IDS = 4
 _Lookup = Callable[[], list[str]]
 _serving: dict[int, tuple[str, _Lookup]] = {}  # The stages in this process, by thread.
 
@@ -33,8 +33,8 @@ def install(label: str) -> None:
 
 
 @contextmanager
-def following(label: str, running: _Lookup) -> Iterator[None]:
-    """While this thread serves a stage, `running` gives the ids of the requests inside it."""
+def serving(label: str, running: _Lookup) -> Iterator[None]:
+    """While this thread serves a stage, `running` gives the ids of the requests being run."""
     _serving[thread := threading.get_ident()] = label, running
     log.addFilter(_mark_inline)
     try:
@@ -55,8 +55,8 @@ def _mark(record: logging.LogRecord, label: str, ids: list[str]) -> None:
     vars(record).update(omni_stage=label, omni_request_ids=ids)
     if not isinstance(record.msg, str | BaseException) or record.levelno is None:
         return  # A structured message; or a record that is rebuilt from a dict.
-    shown = [each if each.isprintable() else ascii(each) for each in ids[:_MOST_IDS]]
-    more = f" and {len(ids) - _MOST_IDS} more" if len(ids) > _MOST_IDS else ""
+    shown = [each if each.isprintable() else ascii(each) for each in ids[:_MAX_IDS]]
+    more = f" and {len(ids) - _MAX_IDS} more" if len(ids) > _MAX_IDS else ""
     whose = f", request{'s' * (len(ids) > 1)} {', '.join(shown)}{more}" if ids else ""
     prefix = f"{label}{whose}: "
     record.msg = f"{prefix.replace('%', '%%') if record.args else prefix}{record.msg}"

@@ -2,6 +2,7 @@
 
 The start has three steps, so that every stage's arguments are checked, and every download has
 succeeded, before any model loads: `Assign` (import), `Fetch` (download) and `Load` (construct).
+After that a runner takes over the channel.
 """
 
 from __future__ import annotations
@@ -12,130 +13,105 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
-from orchestrator.config.graph import StageTraits
 from orchestrator.connectors.reader import unpack
 from orchestrator.connectors.writers import INLINE
 from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire import messages as m
-from orchestrator.worker.blame import Fault, Stopped, fault
-from orchestrator.worker.file_use import FileUse
-from orchestrator.worker.loader import Tenant
-from orchestrator.worker.loading import FunctionStage
-from orchestrator.worker.runners.base import Driver
-from orchestrator.worker.runners.call import CallDriver
-from orchestrator.worker.runners.functions import FunctionDriver
-from orchestrator.worker.runners.intake import Hooks
-from orchestrator.worker.runners.step import StepDriver
-from orchestrator.worker.stage import Stage
+from orchestrator.worker.errors import ErrorInfo, WorkerStopped, describe_error
+from orchestrator.worker.file_tracker import FileTracker
+from orchestrator.worker.loader import StageLoader
+from orchestrator.worker.runners.base import Runner
+from orchestrator.worker.runners.call import CallRunner
+from orchestrator.worker.runners.step import StepRunner
 
 
-class Life:
+class StageWorker:
     def __init__(
         self,
         channel: WorkerChannel,
-        worker_id: int,
-        turn: threading.Lock | None = None,
+        epoch: int,
+        load_lock: threading.Lock | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
-        """Inline stages take turns to import and load: few libraries can on two threads.
+        """Inline stages share a `load_lock`, since few libraries can load on two threads at once.
 
-        A process has `settings`, from which it makes those of a group's other ranks.
+        A worker process has `settings`, from which it makes those of a group's other ranks.
         """
-        self._turn = turn or threading.Lock()
+        self.closing = False
+        self.control_thread: threading.Thread | None = None  # It holds the stage until `Stop`.
+        self._load_lock = load_lock or threading.Lock()
         self._channel = channel
-        self._worker_id = worker_id
+        self._epoch = epoch
         self._settings = settings or {}
         self._inbox = deque[m.ToWorker]()
-        self._tenant = Tenant(inline=settings is None)
-        self._files: FileUse | None = None
-        self._speaking = threading.Lock()
-        self._said_all = False
-        self.closing = False
-        self.listener: threading.Thread | None = None  # The driver's, which may outlast `run`.
+        self._loader = StageLoader(inline=settings is None)
+        self._files: FileTracker | None = None
+        self._send_lock = threading.Lock()
+        self._handshake_over = False
 
     def run(self) -> None:
-        driver = None
         try:
-            driver = self._start()
-            driver.serve()
-        except Stopped:
+            runner = self._start()
+            self.control_thread = runner.control.thread
+            self._loader.serve(runner)
+        except WorkerStopped:
             pass
         finally:
             self.closing = True
-            self.listener = None if driver is None else driver.listener
-            self._tenant.close()
+            self._loader.close()
 
-    def _start(self) -> Driver:
-        self._say(m.Hello(m.PROTOCOL, os.getpid(), monotonic()))
+    def _start(self) -> Runner:
+        self._send(m.Hello(m.PROTOCOL, os.getpid(), monotonic()))
         try:
-            assign = self._next()
+            assign = self._receive()
             assert isinstance(assign, m.Assign)
             if assign.followers:
-                from orchestrator.worker.group.leader import Group
+                from orchestrator.worker.group.loader import GroupLoader
 
-                self._tenant = Group(assign.followers, self._settings, self._group_broke)
-            with self._turn:
-                self._files = FileUse(assign)
-                self._tenant.import_code(assign)
-            self._say(m.Described(self._tenant.traits))
-            while isinstance(order := self._next(), m.Fetch):
-                with self._turn:
-                    engine_args = self._tenant.target.fetch_models(unpack(order.engine_args))
-                self._say(m.Fetched(INLINE.pack(dict(engine_args), "engine_args")[0]))
-            assert isinstance(order, m.Load)
-            with self._turn:
-                return self._load(order)
+                self._loader = GroupLoader(assign.followers, self._settings, self._group_broke)
+            with self._load_lock:
+                self._files = FileTracker(assign)
+                self._loader.import_code(assign)
+            self._send(m.Described(self._loader.traits))
+            while isinstance(message := self._receive(), m.Fetch):
+                with self._load_lock:
+                    engine_args = self._loader.target.fetch_models(unpack(message.engine_args))
+                self._send(m.Fetched(INLINE.pack(dict(engine_args), "engine_args")[0]))
+            assert isinstance(message, m.Load)
+            with self._load_lock:
+                return self._load(message, self._files)
         except Exception as error:
-            self._say(fault(error).start_failed())
-        while True:  # To exit now could overtake the message.
-            self._next()
+            self._send(describe_error(error).to_start_failed())
+        while True:  # An exit could be noticed before the message, so wait to be stopped.
+            self._receive()
 
-    def _load(self, load: m.Load) -> Driver:
-        tenant, files = self._tenant, self._files
-        assert files is not None
+    def _load(self, load: m.Load, files: FileTracker) -> Runner:
         if load.watches_writes:
             files.watch_writes([unpack(load.engine_args), unpack(load.default_params)])
-        stage, traits = tenant.load(load), tenant.traits
-        parts = stage, traits, load, tenant.hooks, self._channel, self._worker_id
-        if tenant.followers:
-            from orchestrator.worker.group.driving import make_group_driver
-
-            driver: Driver = make_group_driver(tenant, *parts)
-        else:
-            driver = make_driver(*parts)
-        batch = stage.max_batch_size if traits.stepped or traits.batches else 1
+        stage, traits = self._loader.load(load), self._loader.traits
+        runner_type = StepRunner if traits.stepped else CallRunner
+        runner = runner_type(stage, traits, load, self._loader.hooks, self._channel, self._epoch)
+        batch_size = stage.max_batch_size if traits.stepped or traits.batches else 1
         media = None if stage.input_media is None else tuple(stage.input_media)
-        self._say(m.Ready(batch, stage.output_type, tenant.followers, media))
-        driver.outbox.take_files_used = files.take
-        return driver
+        self._send(m.Ready(batch_size, stage.output_type, self._loader.follower_pids, media))
+        runner.outbox.take_files_used = files.take
+        return runner
 
-    def _group_broke(self, cause: str, blame: Fault | None) -> None:
-        self._say(blame.start_failed() if blame else m.StartFailed("stage", f"its worker {cause}"))
+    def _group_broke(self, cause: str, error: ErrorInfo | None) -> None:
+        """Runs on another thread, if a rank dies or hangs during the start."""
+        lost = m.StartFailed("stage", f"its worker {cause}")
+        self._send(error.to_start_failed() if error else lost)
 
-    def _say(self, message: m.Handshake) -> None:
-        with self._speaking:  # A group's break is told from another thread.
-            if not self._said_all:
+    def _send(self, message: m.Handshake) -> None:
+        with self._send_lock:
+            if not self._handshake_over:
                 files = self._files.take() if self._files else None
-                self._channel.send(m.Report(self._worker_id, [message], files=files))
-            self._said_all |= isinstance(message, m.Ready | m.StartFailed)
+                self._channel.send(m.Report(self._epoch, [message], files=files))
+            self._handshake_over |= isinstance(message, m.Ready | m.StartFailed)
 
-    def _next(self) -> m.ToWorker:
+    def _receive(self) -> m.ToWorker:
         while not self._inbox:
             self._inbox.extend(self._channel.receive())
         if isinstance(message := self._inbox.popleft(), m.Stop):
-            raise Stopped
+            raise WorkerStopped
         return message
-
-
-def make_driver(
-    stage: Stage,
-    traits: StageTraits,
-    load: m.Load,
-    hooks: Hooks,
-    channel: WorkerChannel,
-    worker_id: int,
-) -> Driver:
-    if isinstance(stage, FunctionStage) and not hooks and not load.traced:
-        return FunctionDriver(stage, load, hooks, channel, worker_id, True)
-    driver = StepDriver if traits.stepped else CallDriver
-    return driver(stage, load, hooks, channel, worker_id, traits.takes_whole)

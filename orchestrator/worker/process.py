@@ -1,4 +1,4 @@
-"""What a worker does because it is a process of its own."""
+"""The entry point of a worker process: it opens the channel, handles SIGTERM, and exits."""
 
 from __future__ import annotations
 
@@ -13,30 +13,30 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.transport.channel import WorkerChannel
 from orchestrator.worker import logs
-from orchestrator.worker.blame import Stopped
-from orchestrator.worker.main import Life
+from orchestrator.worker.errors import WorkerStopped
+from orchestrator.worker.main import StageWorker
 
 if TYPE_CHECKING:
-    from orchestrator.worker.group.follower import Follower
+    from orchestrator.worker.group.follower import FollowerRank
 
 
 def main(settings: dict[str, Any]) -> None:
     logs.install(settings["label"])
-    life = _life(settings)
+    worker = _make_worker(settings)
     terminated, pid = False, os.getpid()
 
     def on_sigterm(number: int, frame: FrameType | None) -> None:
         nonlocal terminated
         if os.getpid() != pid:  # A child that the stage has forked.
             _die_of_sigterm()
-        elif not life.closing and not terminated:
+        elif not worker.closing and not terminated:
             terminated = True
-            raise Stopped
+            raise WorkerStopped
 
     signal.signal(signal.SIGTERM, on_sigterm)
     status = 0
     try:
-        life.run()
+        worker.run()
     except SystemExit as leaving:
         status = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
         if isinstance(leaving.code, str):
@@ -54,13 +54,13 @@ def main(settings: dict[str, Any]) -> None:
     os._exit(status)
 
 
-def _life(settings: dict[str, Any]) -> Life | Follower:
-    if "place" in settings:
-        from orchestrator.worker.group.follower import Follower
+def _make_worker(settings: dict[str, Any]) -> StageWorker | FollowerRank:
+    if "rank" in settings:
+        from orchestrator.worker.group.follower import FollowerRank
 
-        return Follower(*settings["place"])
-    os.environ.pop("OMNI_RUN_GROUP_SIZE", None)  # Of a rank that runs a pipeline of its own.
-    return Life(_open_channel(settings["channel"]), settings["worker_id"], settings=settings)
+        return FollowerRank(settings["rank"], settings["group_size"])
+    os.environ.pop("OMNI_RUN_GROUP_SIZE", None)  # Inherited, if a rank has started a pipeline.
+    return StageWorker(_open_channel(settings["channel"]), settings["epoch"], settings=settings)
 
 
 def _open_channel(settings: dict[str, Any]) -> WorkerChannel:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Request:
-    """One request's task to one stage. Make one yourself to call a stage in a test."""
+    """One request, as one stage sees it. Make one yourself to call a stage in a test."""
 
     id: str
     input: Any
@@ -53,7 +53,7 @@ class Request:
 
     @cached_property
     def state(self) -> dict[str, Any]:
-        """The stage's own notes, kept for as long as the request lasts."""
+        """A dict for the stage's own use, kept for as long as the request lasts."""
         return {}
 
     @property

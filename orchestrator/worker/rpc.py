@@ -1,42 +1,48 @@
-"""What a worker does between requests or steps, in the order asked: calls, and sessions' hooks."""
+"""What a worker runs between requests or steps: `collective_rpc` calls, and session hooks."""
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from orchestrator.connectors.reader import Leases
+from orchestrator.connectors.reader import Leases, unpack
 from orchestrator.connectors.writers import PayloadWriter
 from orchestrator.errors import RequestFailed
 from orchestrator.wire import messages as m
-from orchestrator.worker.blame import log, summary, trace
-from orchestrator.worker.procedures import Procedures
+from orchestrator.worker import accelerator
+from orchestrator.worker.errors import describe_error
+from orchestrator.worker.file_tracker import watch_arguments
+from orchestrator.worker.logs import log
 from orchestrator.worker.runners.outbox import Outbox
-from orchestrator.worker.stage import Stage
+from orchestrator.worker.stage import Stage, replay_mark
+
+_PROFILE_TABLE_ROWS = 100
 
 
-class Chores:
-    def __init__(
-        self, stage: Stage, procedures: Procedures, outbox: Outbox, connector: PayloadWriter
-    ) -> None:
+class RpcQueue:
+    """Runs them one at a time, in the order of their arrival."""
+
+    def __init__(self, stage: Stage, outbox: Outbox, writer: PayloadWriter) -> None:
         self.waiting = deque[tuple[m.RpcRequest | m.OpenSession, Leases]]()
-        self._procedures = procedures
-        self._stage = stage
+        self.stage = stage
+        self.methods = RpcMethods(stage)
         self._outbox = outbox
-        self._connector = connector
+        self._writer = writer
         self._sessions: dict[int, dict[str, Any] | str] = {}  # Or why it could not be opened.
 
-    def do_next(self) -> None:
+    def run_next(self) -> None:
         message, leases = self.waiting.popleft()
         if isinstance(message, m.RpcRequest):
             self._outbox.enter_hook(m.RunningHook(message.method, call=message.number))
             self._call(message, leases)
         elif message.taken:
             self._outbox.enter_hook(m.RunningHook("open_session", session=message.session))
-            self._open(message.session)
+            self._open_session(message.session)
         else:
             self._outbox.enter_hook(m.RunningHook("close_session"))
-            self._close(message.session)
+            self._close_session(message.session)
         self._outbox.leave()
         self._outbox.flush()
 
@@ -49,30 +55,98 @@ class Chores:
     def close(self) -> None:
         self.waiting.clear()
         for number in list(self._sessions):
-            self._close(number)
+            self._close_session(number)
 
     def _call(self, call: m.RpcRequest, leases: Leases) -> None:
         try:
-            values = self._procedures.run_on_ranks(call, leases)
-            payload, _leases = (
-                (None, ()) if values is None else self._connector.pack(values, "result")
-            )
-            self._outbox.put(self._procedures.answer(call, payload))
+            values = self.methods.call(call, leases)
+            payload, _leases = (None, ()) if values is None else self._writer.pack(values, "result")
+            self._outbox.put(self.methods.reply(call, payload))
         except Exception as error:
-            self._outbox.put(m.RpcReply(call.number, None, summary(error), trace(error)))
+            info = describe_error(error)
+            self._outbox.put(m.RpcReply(call.number, None, info.summary, info.traceback))
 
-    def _open(self, number: int) -> None:
+    def _open_session(self, number: int) -> None:
         session: dict[str, Any] = {}
         try:
-            self._stage.open_session(session)
+            self.stage.open_session(session)
             self._sessions[number] = session
         except Exception as error:
             log.exception("open_session raised")
-            self._sessions[number] = f"open_session raised {summary(error)}"
+            self._sessions[number] = f"open_session raised {describe_error(error).summary}"
 
-    def _close(self, number: int) -> None:
+    def _close_session(self, number: int) -> None:
         if isinstance(session := self._sessions.pop(number), dict):
             try:
-                self._stage.close_session(session)
+                self.stage.close_session(session)
             except Exception:
                 log.exception("close_session raised")
+
+
+class RpcMethods:
+    """What an `RpcRequest` can name: a method of the stage, or one of the worker's builtins."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._profiler: Any = None
+        self._builtins: dict[str, Callable[..., Any]] = {
+            "callable": self._callable,
+            "sleep": self._sleep,
+            "start_profile": self._start_profile,
+            "stop_profile": self._stop_profile,
+        }
+
+    def call(self, call: m.RpcRequest, leases: Leases) -> list[Any] | None:
+        """Each rank's result; or None, if the stage has no such method."""
+        method, (args, kwargs) = call.method, unpack(call.arguments, leases)
+        target = self._builtins[method] if call.builtin else getattr(self._stage, method, None)
+        if not callable(target):
+            return None
+        watch_arguments([*args, *kwargs.values()])
+        value = target(*args, **kwargs)
+        if method == "wake_up":
+            accelerator.tidy_after_loading()
+        return [value]
+
+    def reply(self, call: m.RpcRequest, values: m.Payload | None) -> m.RpcReply:
+        """The reply to a call that has succeeded, which says if new workers must replay it."""
+        if call.builtin or (mark := replay_mark(type(self._stage), call.method)) is None:
+            return m.RpcReply(call.number, values)
+        parts = None if mark.parts is None else list(map(str, mark.parts(self._stage)))
+        return m.RpcReply(call.number, values, replayed=True, parts=parts)
+
+    def _callable(self, pickled: bytes, /, *args: Any, **kwargs: Any) -> Any:
+        import pickle
+
+        return pickle.loads(pickled)(self._stage, *args, **kwargs)
+
+    def _sleep(self, level: int) -> dict[str, int]:
+        """Returns what was freed, as measured. Weights that leave a device take host memory."""
+        before = accelerator.memory_in_use()
+        self._stage.sleep(level)
+        accelerator.free_memory()
+        return {key: before[key] - now for key, now in accelerator.memory_in_use().items()}
+
+    def _start_profile(self) -> None:
+        if self._profiler is None:
+            from torch import profiler
+
+            started = profiler.profile(record_shapes=True)
+            started.start()
+            self._profiler = started
+
+    def _stop_profile(self) -> tuple[bytes, str] | None:
+        """The trace and the table themselves, since the caller may be on another host."""
+        profiler, self._profiler = self._profiler, None
+        if profiler is None:
+            return None
+        import tempfile
+
+        import torch
+
+        profiler.stop()
+        key = "self_device_time_total" if torch.cuda.is_initialized() else "self_cpu_time_total"
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+            table = profiler.key_averages().table(sort_by=key, row_limit=_PROFILE_TABLE_ROWS)
+            return path.read_bytes(), table or "No torch operator ran.\n"

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar, overload
 
 from orchestrator.worker import accelerator
 from orchestrator.worker.request import Request, StepEvent
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-Parts = Callable[[Any], Iterable[str]]
+PartNames = Callable[[Any], Iterable[str]]
 
 
 class ReplayMark(NamedTuple):
-    parts: Parts | None
+    parts: PartNames | None
 
 
 @overload
 def replayed(method: Method, /) -> Method: ...
 @overload
-def replayed(*, parts: Parts) -> Callable[[Method], Method]: ...
-def replayed(method: Any = None, /, *, parts: Parts | None = None) -> Any:
+def replayed(*, parts: PartNames) -> Callable[[Method], Method]: ...
+def replayed(method: Any = None, /, *, parts: PartNames | None = None) -> Any:
     """Mark a method that changes its stage: its last successful call is made on each new worker.
 
     If a call may set only some of the state, give `parts`. It is called with the stage after each
@@ -60,7 +61,7 @@ class Stage:
     """
 
     listens: ClassVar[bool] = False
-    """Whether it writes down speech. A server then hands it only sound, never a client's text."""
+    """Whether it transcribes speech. A server then hands it only sound, never a client's text."""
 
     params_type: ClassVar[type | None] = None
     """A dataclass for `request.params`, whose unknown keys are then refused. None gives a dict."""
@@ -124,7 +125,7 @@ class StepStage(Stage):
         raise NotImplementedError
 
     def step(self) -> Sequence[StepEvent] | None:
-        """Advance the requests, and return a `request.chunk`, `done` or `fail` for any news."""
+        """Advance the requests, and return a `request.chunk`, `done` or `fail` for each result."""
         raise NotImplementedError
 
     def feed(self, request: Request, chunk: Any) -> None:
@@ -135,8 +136,23 @@ class StepStage(Stage):
         """The streamed input is complete."""
 
     def wake_fd(self) -> int | None:
-        """For a stage that waits on others: a descriptor that turns readable when it has news.
+        """For a stage that waits on I/O: a descriptor that turns readable when there is work.
 
         After a step with no events, the worker then waits on it instead of stepping again.
         """
         return None
+
+
+class FunctionStage(Stage):
+    """A plain function as a stage. It is called with the request's input and the `engine_args`."""
+
+    def __init__(self, function: Callable[..., Any], engine_args: dict[str, Any]) -> None:
+        self._function = partial(function, **engine_args) if engine_args else function
+
+    def process(self, request: Request) -> Any:
+        return self._function(request.input)
+
+
+def overrides(cls: type, name: str) -> bool:
+    """Whether a stage class has its own version of this method."""
+    return any(name in vars(base) for base in cls.__mro__ if base not in (Stage, StepStage))

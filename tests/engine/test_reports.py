@@ -23,7 +23,7 @@ def reports(monkeypatch):
         return report(scheduler, worker, said, now)
 
     monkeypatch.setattr(Scheduler, "report", listen)
-    monkeypatch.setattr(Outbox, "_poke", lambda outbox: None)
+    monkeypatch.setattr(Outbox, "_wake_watchdog", lambda outbox: None)
     return heard
 
 

@@ -1,13 +1,14 @@
-"""The pass-through stage, for a worker that reads no clock. Importing this takes that out."""
+"""The pass-through stage, for a worker that times no task. Importing this turns the meter off."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from orchestrator.worker.runners import functions
+from orchestrator.worker.runners.meter import Meter
 
-assert "perf_counter" in vars(functions)
-vars(functions)["perf_counter"] = float  # It gives 0.0, in C.
+for _name in ("restart", "computed", "transferred"):
+    assert _name in vars(Meter)
+    setattr(Meter, _name, "".format)  # It takes any arguments and does nothing, in C.
 
 
 def same(value: Any) -> Any:

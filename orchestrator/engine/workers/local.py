@@ -59,18 +59,18 @@ class LocalHost:
 
         def run() -> str:
             from orchestrator.worker.accelerator import free_memory
-            from orchestrator.worker.main import Life
+            from orchestrator.worker.main import StageWorker
 
-            life = Life(channel, worker_id, lock)
+            worker = StageWorker(channel, worker_id, lock)
             try:
-                life.run()
+                worker.run()
             except BaseException as error:
                 log.warning("an inline stage ended with %r", error)
                 return f"ended with {type(error).__name__}"  # The error's text may quote a prompt.
             finally:
                 stop()
-                if life.listener is not None:
-                    life.listener.join()
+                if worker.control_thread is not None:
+                    worker.control_thread.join()
                 channel.close()
                 free_memory()
             return "stopped"

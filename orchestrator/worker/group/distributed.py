@@ -1,4 +1,4 @@
-"""A rank's place in `torch.distributed`. Nothing here listens beyond loopback."""
+"""Sets a rank up for `torch.distributed`. Nothing here listens beyond loopback."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ import sys
 from contextlib import suppress
 from datetime import timedelta
 
-from orchestrator.worker.collector import importing
-from orchestrator.worker.loading import MissingPackage
+from orchestrator.worker.errors import MissingPackage
+from orchestrator.worker.gc_freeze import importing
 
 _LOOPBACK = "127.0.0.1"
 _INTERFACES = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}
-_PATIENCE = timedelta(days=1)  # The orchestrator's start-up timeouts are the ones that count.
+_STORE_TIMEOUT = timedelta(days=1)  # The orchestrator's start-up timeouts are the ones that count.
 
 
-def take_place(rank: int, size: int) -> None:
+def set_environment(rank: int, size: int) -> None:
     """Set the variables that libraries read, before the stage imports any."""
-    gpus = _gpus()
+    gpus = _gpu_count()
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(size),
@@ -30,7 +30,7 @@ def take_place(rank: int, size: int) -> None:
 
 
 def listen() -> socket.socket:
-    """For the store, which would bind every interface if it were left to itself."""
+    """A socket for the `TCPStore`, which by itself would listen on every interface."""
     return socket.create_server((_LOOPBACK, 0))
 
 
@@ -43,7 +43,7 @@ def join(rank: int, size: int, port: int, listener: socket.socket | None = None)
         raise MissingPackage(
             f"a group_size above 1 needs the package {error.name!r}. Install it."
         ) from None
-    backend = "nccl" if _gpus() and torch.cuda.is_available() else "gloo"
+    backend = "nccl" if _gpu_count() and torch.cuda.is_available() else "gloo"
     if backend == "nccl":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     store = dist.TCPStore(  # type: ignore[attr-defined]
@@ -51,7 +51,7 @@ def join(rank: int, size: int, port: int, listener: socket.socket | None = None)
         port,
         size,
         is_master=listener is not None,
-        timeout=_PATIENCE,
+        timeout=_STORE_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=None if listener is None else listener.detach(),
         use_libuv=sys.platform != "win32",  # Its builds have none.
@@ -66,5 +66,5 @@ def leave() -> None:
             dist.destroy_process_group()
 
 
-def _gpus() -> int:
+def _gpu_count() -> int:
     return len([each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each])

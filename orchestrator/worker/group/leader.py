@@ -1,7 +1,8 @@
-"""Rank 0's side of a group: it gives each order, and waits until every rank has carried it out.
+"""Rank 0's side of a group: it sends each command, and waits until every rank has carried it out.
 
-A group breaks when a rank dies; or when one has raised and another does not come back, since that
-one most likely sits in a collective. Rank 0 may be the one that sits, so other threads report it.
+A group breaks when a rank dies. It also breaks when one rank has raised and another does not reply
+within `GRACE_S`, since that one is most likely blocked in a collective that will never be matched.
+Rank 0 may be the blocked one, so a break is noticed and reported by other threads.
 """
 
 from __future__ import annotations
@@ -18,204 +19,198 @@ from msgspec.structs import replace
 
 from orchestrator.connectors.reader import Leases
 from orchestrator.wire import messages as m
-from orchestrator.worker.blame import Fault, RankError, Stopped, fault, log
-from orchestrator.worker.group import distributed, talk
-from orchestrator.worker.group.child import Child
-from orchestrator.worker.group.rank import Rank, later
-from orchestrator.worker.loader import Tenant
-from orchestrator.worker.stage import Stage
+from orchestrator.worker.errors import ErrorInfo, RankError, WorkerStopped, describe_error
+from orchestrator.worker.group import distributed, protocol
+from orchestrator.worker.group.executor import RankExecutor, call_later
+from orchestrator.worker.group.rank_process import RankProcess
+from orchestrator.worker.logs import log
 
 GRACE_S = 5.0  # From one rank's error until the others must have left the call.
-_PATIENCE_S = 60.0  # Before rank 0 says whom it waits for.
+_WARN_AFTER_S = 60.0  # Before rank 0 logs which ranks it waits for.
 _CLOSE_S = 4.0
 
 T = TypeVar("T")
-Replies = dict[int, talk.Reply]  # By rank, in the order of their coming.
-OnBreak = Callable[[str, Fault | None], None]  # The cause; and the error, if one led to it.
+Replies = dict[int, protocol.RankReply]  # By rank, in the order of arrival.
+OnBreak = Callable[[str, ErrorInfo | None], None]  # The cause; and the error, if one led to it.
 
 
-class Group(Tenant):
+class GroupLeader:
     def __init__(
         self, followers: tuple[dict[str, str], ...], settings: dict[str, Any], on_break: OnBreak
     ) -> None:
-        super().__init__()
         self.size = len(followers) + 1
         self.interrupted = False  # Stopped in mid-call: the ranks will never be in step again.
         self._on_break = on_break
         self._serving = False
-        self._state = threading.Condition()
+        self._condition = threading.Condition()
         self._replies: Replies = {}
         self._alarm: threading.Timer | None = None
-        self._broken: tuple[str, Fault | None] | None = None
+        self._broken: tuple[str, ErrorInfo | None] | None = None
         self._closing = False
-        self._children = [Child(r, self.size, e, settings) for r, e in enumerate(followers, 1)]
-        self.followers = tuple(child.process.pid for child in self._children)
-        distributed.take_place(0, self.size)
-        for child in self._children:
-            child.watch(self._hear, self._break)
+        self.followers = [
+            RankProcess(r, self.size, e, settings) for r, e in enumerate(followers, 1)
+        ]
+        distributed.set_environment(0, self.size)
+        for follower in self.followers:
+            follower.watch(self._on_reply, self._break)
 
-    def import_code(self, assign: m.Assign) -> None:
-        own = super().import_code
-        # Whether a request runs at all, and with which companions, is for rank 0 alone to say.
-        alone = ("when", "prompt_expand_func")
-        hooks = {name: ref for name, ref in assign.hooks.items() if name not in alone}
-        self.ask(replace(assign, hooks=hooks, followers=()), lambda: (own(assign), talk.Reply()))
-
-    def load(self, load: m.Load) -> Stage:
-        listener, own = distributed.listen(), super().load
-        port = listener.getsockname()[1]
-
-        def join() -> tuple[Stage, talk.Reply]:
-            distributed.join(0, self.size, port, listener)
-            return own(load), talk.Reply()
-
-        return self.ask(talk.Join(port, load), join)[0]
-
-    def close(self) -> None:
+    def close(self, close_rank_0: Callable[[], None]) -> None:
+        """All ranks close their stages at the same time, since `close` may use collectives."""
         self._closing = True
-        self.tell(m.Stop())
-        super().close()
+        self.send(m.Stop())
+        close_rank_0()
         if self.interrupted:
             distributed.leave()
         deadline = monotonic() + _CLOSE_S
-        for child in self._children:
+        for follower in self.followers:
             with suppress(subprocess.TimeoutExpired):
-                child.process.wait(max(deadline - monotonic(), 0))
-            child.process.kill()
+                follower.process.wait(max(deadline - monotonic(), 0))
+            follower.process.kill()
 
     def interrupt(self) -> None:
         """Have the other ranks leave their call and close. That frees rank 0 from a collective."""
         if not self.interrupted and not self._closing:
             self.interrupted = True
-            for child in self._children:
-                child.process.terminate()
+            for follower in self.followers:
+                follower.process.terminate()
 
-    def serve(self, on_break: OnBreak) -> None:
-        with self._state:
+    def start_serving(self, on_break: OnBreak) -> None:
+        """The start is over: from here on, a break is reported to `on_break`."""
+        with self._condition:
             self._on_break, self._serving = on_break, True
             if self._broken is not None:
                 on_break(*self._broken)
 
     def lend(self, leases: Leases) -> tuple[m.Slot, ...]:
-        for child in self._children if leases else ():
-            child.lend(leases)
+        """The slots to name in a command. They stay leased until every rank has released them."""
+        for follower in self.followers if leases else ():
+            follower.lend(leases)
         return tuple((offset, lease.size) for offset, lease in leases.items())
 
-    def tell(self, order: talk.Order) -> None:
+    def send(self, command: protocol.RankCommand) -> None:
         if not self.interrupted:
-            talk.write([child.orders for child in self._children], order)
+            protocol.write([follower.commands for follower in self.followers], command)
 
-    def ask(
-        self, order: talk.Order, own: Callable[[], tuple[T, talk.Reply]], after: Fault | None = None
+    def run(
+        self,
+        command: protocol.RankCommand,
+        own: Callable[[], tuple[T, protocol.RankReply]],
+        after: ErrorInfo | None = None,
     ) -> tuple[T, Replies]:
-        """Give an order, and do rank 0's part. Raises if any rank did; never, for a death."""
+        """Send a command, do rank 0's `own` part of it, and wait for the replies.
+
+        Raises if any rank did. If the command follows an error, `after`, it has `GRACE_S` to end.
+        """
         if self.interrupted:
-            raise Stopped
+            raise WorkerStopped
         try:
             self._replies = {}
             if after is not None:
-                self._alarm = later(GRACE_S, self._ring, after)
-            self.tell(order)
+                self._alarm = call_later(GRACE_S, self._on_alarm, after)
+            self.send(command)
             try:
                 value, reply = own()
             except Exception as error:
-                replies = self._gather(talk.Reply(fault(error)))
-                if len(_faults(replies)) > 1 or isinstance(order, m.RpcRequest):
-                    raise self._disagreement(order, replies) from None
+                replies = self._gather(protocol.RankReply(describe_error(error)))
+                if len(_ranks_by_error(replies)) > 1 or isinstance(command, m.RpcRequest):
+                    raise self._rank_error(command, replies) from None
                 raise
             replies = self._gather(reply)
-            if any(each.fault for each in replies.values()):
-                raise self._disagreement(order, replies)
+            if any(each.error for each in replies.values()):
+                raise self._rank_error(command, replies)
             return value, replies
         except BaseException as error:
             if not isinstance(error, Exception):
                 self.interrupt()
             raise
 
-    def settle(self, blame: Fault) -> None:
-        """NCCL's collectives return before they have run: see that none is left unmatched."""
-        call = talk.Call("settle")
-        with suppress(Exception):  # A lost device is found by the driver's own probe.
-            self.ask(call, partial(Rank(None).perform, call), after=blame)
+    def synchronize(self, error: ErrorInfo) -> None:
+        """NCCL's collectives return before they have run: check that none is left unmatched."""
+        call = protocol.CallMethod("synchronize")
+        with suppress(Exception):  # A lost device is found by the runner's own probe.
+            self.run(call, partial(RankExecutor(None).execute, call), after=error)
 
-    def _disagreement(self, order: talk.Order, replies: Replies) -> RankError:
-        blame = _blame(replies)
-        if isinstance(order, talk.Call | m.RpcRequest) and order.method != "settle":
-            self.settle(blame)
-        return RankError(blame)
+    def _rank_error(self, command: protocol.RankCommand, replies: Replies) -> RankError:
+        error = _combined_error(replies)
+        if (
+            isinstance(command, protocol.CallMethod | m.RpcRequest)
+            and command.method != "synchronize"
+        ):
+            self.synchronize(error)
+        return RankError(error)
 
-    def _gather(self, own: talk.Reply) -> Replies:
+    def _gather(self, own: protocol.RankReply) -> Replies:
         """A broken group waits here until it is killed, so that no request is answered wrongly."""
-        self._hear(0, own)
+        self._on_reply(0, own)
 
         def all_in() -> bool:
             return len(self._replies) == self.size and self._broken is None
 
-        with self._state:
-            if not self._state.wait_for(all_in, _PATIENCE_S) and self._broken is None:
+        with self._condition:
+            if not self._condition.wait_for(all_in, _WARN_AFTER_S) and self._broken is None:
                 log.warning(
                     "rank 0 has waited %g s for %s. Every rank must enter the same collectives, "
                     "and yield at the same points.",
-                    _PATIENCE_S,
-                    _named(self._awaited()),
+                    _WARN_AFTER_S,
+                    _name_ranks(self._awaited()),
                 )
-            self._state.wait_for(all_in)
+            self._condition.wait_for(all_in)
             return self._replies
 
-    def _hear(self, rank: int, reply: talk.Reply) -> None:
-        with self._state:
+    def _on_reply(self, rank: int, reply: protocol.RankReply) -> None:
+        with self._condition:
             self._replies[rank] = reply
             if len(self._replies) == self.size:
                 if self._alarm is not None:
                     self._alarm.cancel()
                     self._alarm = None
-                self._state.notify()
+                self._condition.notify()
             elif self._alarm is None:
                 # A step or a batch that caught an error may have skipped a collective just as well.
-                for blame in filter(None, (reply.fault, *reply.ended.values())):
-                    self._alarm = later(GRACE_S, self._ring, on_ranks(blame, [rank]))
+                for error in filter(None, (reply.error, *reply.ended.values())):
+                    self._alarm = call_later(GRACE_S, self._on_alarm, on_ranks(error, [rank]))
                     break
 
-    def _ring(self, blame: Fault) -> None:
-        with self._state:
+    def _on_alarm(self, error: ErrorInfo) -> None:
+        with self._condition:
             if self._alarm is threading.current_thread():
-                late = f"{_named(self._awaited())} had not left the call {GRACE_S:g} s later"
-                blame.log()  # Its text may quote a prompt, and every caller is told the cause.
-                self._break(f"fell out of step: after {blame.kind}, {late}", blame)
+                late = f"{_name_ranks(self._awaited())} had not left the call {GRACE_S:g} s later"
+                error.log()  # Its text may quote a prompt, and every caller is told the cause.
+                self._break(f"fell out of step: after {error.type_name}, {late}", error)
 
     def _awaited(self) -> list[int]:
         return [rank for rank in range(self.size) if rank not in self._replies]
 
-    def _break(self, cause: str, blame: Fault | None = None) -> None:
-        with self._state:
+    def _break(self, cause: str, error: ErrorInfo | None = None) -> None:
+        with self._condition:
             if self._broken is None and not self._closing and not self.interrupted:
-                self._broken = cause, blame
-                self._on_break(cause, blame)
-                if not self._serving:  # Then it is asked to stop, and not killed.
+                self._broken = cause, error
+                self._on_break(cause, error)
+                if not self._serving:  # A worker that fails to start is asked to stop, not killed.
                     self.interrupt()
 
 
-def on_ranks(blame: Fault, ranks: list[int]) -> Fault:
-    where = f" (on {_named(ranks)})"
-    return replace(blame, message=blame.message + where, summary=blame.summary + where)
+def on_ranks(error: ErrorInfo, ranks: list[int]) -> ErrorInfo:
+    where = f" (on {_name_ranks(ranks)})"
+    return replace(error, message=error.message + where, summary=error.summary + where)
 
 
-def _faults(replies: Replies) -> dict[str | None, list[int]]:
+def _ranks_by_error(replies: Replies) -> dict[str | None, list[int]]:
     """The ranks, by what they raised."""
     ranks: dict[str | None, list[int]] = {}
     for rank, reply in replies.items():
-        ranks.setdefault(reply.fault.summary if reply.fault else None, []).append(rank)
+        ranks.setdefault(reply.error.summary if reply.error else None, []).append(rank)
     return ranks
 
 
-def _blame(replies: Replies) -> Fault:
-    """The first error, and after it the words of any others."""
-    faults = [(replies[ranks[0]].fault, ranks) for ranks in _faults(replies).values()]
-    first, *others = (on_ranks(each, ranks) for each, ranks in faults if each is not None)
+def _combined_error(replies: Replies) -> ErrorInfo:
+    """The first error, with the summaries of any others appended."""
+    errors = [(replies[ranks[0]].error, ranks) for ranks in _ranks_by_error(replies).values()]
+    first, *others = (on_ranks(each, ranks) for each, ranks in errors if each is not None)
     more = "".join(f"; {each.summary}" for each in others)
     return replace(first, message=first.message + more, summary=first.summary + more)
 
 
-def _named(ranks: list[int]) -> str:
+def _name_ranks(ranks: list[int]) -> str:
     *others, last = map(str, sorted(ranks))
     return f"ranks {', '.join(others)} and {last}" if others else f"rank {last}"

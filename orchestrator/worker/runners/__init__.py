@@ -1,1 +1,11 @@
-"""The loops that run a stage on requests: one for calls, and one for steps."""
+"""The loops that run a stage: `call.py` for a `Stage` or a function, `step.py` for a `StepStage`.
+
+A request goes through three files. `base.py` receives it and decodes its input, the runner calls
+the stage, and `outbox.py` encodes the result and sends it. All of that happens on one thread.
+
+With a quick stage these files are most of a request's cost, about 4 microseconds, and each further
+Python call adds 3%. So what most requests don't need is decoded lazily or decided once at load.
+
+A slot of shared memory is released when the last reference to its lease goes. Nothing here may
+keep a finished task, or tie one into a reference cycle.
+"""

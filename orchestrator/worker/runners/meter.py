@@ -1,4 +1,4 @@
-"""Charges a worker's time to its requests. One clock runs, and each reading starts the next lap."""
+"""Charges a worker's time to its tasks, like a stopwatch: each reading ends one lap."""
 
 from __future__ import annotations
 
@@ -7,72 +7,72 @@ from typing import Any
 
 from orchestrator.wire.messages import Load, Usage, UsageDetail
 from orchestrator.wire.values import Audio, Output
+from orchestrator.worker.runners.task import Task
 
-_MOST_SPANS = 20_000  # Of one task, which may be an endless stream.
+_MAX_SPANS = 20_000  # For one task, which may be an endless stream.
 
 
 class Meter:
     def __init__(self, load: Load) -> None:
+        self._lap_start = perf_counter()
         self._traced = load.traced
-        self._lap = perf_counter()
-        self._offset = monotonic() - self._lap + load.clock
+        self._to_orchestrator_time = monotonic() - self._lap_start + load.clock
 
-    def begin(self) -> None:
-        self._lap = perf_counter()
+    def restart(self) -> None:
+        """Begin a lap, and charge the time before it to nobody."""
+        self._lap_start = perf_counter()
 
     def computed(self, usage: Usage) -> None:
-        start, self._lap = self._lap, perf_counter()
-        usage.compute += self._lap - start
+        """The lap was spent in the stage's code or its hooks."""
+        start, self._lap_start = self._lap_start, perf_counter()
+        usage.compute += self._lap_start - start
         if self._traced:
-            self._span(usage, "compute", start)
+            self._add_span(usage, "compute", start)
 
-    def moved(self, usage: Usage, kind: str = "transfer") -> None:
-        start, self._lap = self._lap, perf_counter()
-        usage.transfer += self._lap - start
+    def transferred(self, usage: Usage, kind: str = "transfer") -> None:
+        """The lap was spent decoding or encoding."""
+        start, self._lap_start = self._lap_start, perf_counter()
+        usage.transfer += self._lap_start - start
         if self._traced:
-            self._span(usage, kind, start)
+            self._add_span(usage, kind, start)
 
-    def shared(self, usages: list[Usage]) -> None:
-        """A batch or a step has run."""
-        start, self._lap = self._lap, perf_counter()
-        for usage in usages:
-            usage.compute += self._lap - start
-            detail = usage.detail or _detail(usage)
+    def computed_together(self, tasks: list[Task]) -> None:
+        """The lap was a batch or a step. Each of its tasks is charged all of it."""
+        start, self._lap_start = self._lap_start, perf_counter()
+        for task in tasks:
+            task.usage.compute += self._lap_start - start
+            detail = task.usage.detail or _detail(task.usage)
             detail.calls += 1
-            detail.batched += len(usages)
+            detail.batched += len(tasks)
             if self._traced:
-                self._span(usage, "compute", start)
+                self._add_span(task.usage, "compute", start)
 
-    def _span(self, usage: Usage, kind: str, start: float) -> None:
-        detail = _detail(usage)
+    def _add_span(self, usage: Usage, kind: str, start: float) -> None:
+        detail, offset = _detail(usage), self._to_orchestrator_time
         detail.spans = spans = detail.spans or []
-        if len(spans) < _MOST_SPANS:
-            spans.append((kind, start + self._offset, self._lap + self._offset))
+        if len(spans) < _MAX_SPANS:
+            spans.append((kind, start + offset, self._lap_start + offset))
 
 
-def count_output(usage: Usage, made: Output | Audio, given: Any) -> None:
-    """Note the tokens and the sound that an output or a chunk tells of."""
-    value, meta = (made.value, made.meta) if isinstance(made, Output) else (made, {})
+def count_output(usage: Usage, output: Output | Audio, request_input: Any) -> None:
+    """Record the token counts and the seconds of sound of an output or a chunk."""
+    value, meta = (output.value, output.meta) if isinstance(output, Output) else (output, {})
     detail = _detail(usage)
     if isinstance(value, Audio):
-        detail.audio_s = (detail.audio_s or 0.0) + _seconds(value)
-    elif isinstance(given, Audio):
-        detail.audio_s = _seconds(given)
-    told = meta["usage"] if isinstance(meta.get("usage"), dict) else meta
-    several = meta["outputs"] if isinstance(meta.get("outputs"), list) else [meta]
-    listed = [each.get("token_ids") for each in several if isinstance(each, dict)]
-    counted = sum(len(each) for each in listed if isinstance(each, list | tuple))
-    detail.tokens_in = _count(told.get("prompt_tokens")) or detail.tokens_in
-    detail.tokens_out = _count(told.get("completion_tokens")) or counted or detail.tokens_out
+        detail.audio_s = (detail.audio_s or 0.0) + len(value.samples) / value.sample_rate
+    elif isinstance(request_input, Audio):
+        detail.audio_s = len(request_input.samples) / request_input.sample_rate
+    stated = meta["usage"] if isinstance(meta.get("usage"), dict) else meta
+    choices = meta["outputs"] if isinstance(meta.get("outputs"), list) else [meta]
+    token_ids = [each.get("token_ids") for each in choices if isinstance(each, dict)]
+    counted = sum(len(each) for each in token_ids if isinstance(each, list | tuple))
+    detail.tokens_in = _count(stated.get("prompt_tokens")) or detail.tokens_in
+    detail.tokens_out = _count(stated.get("completion_tokens")) or counted or detail.tokens_out
 
 
 def _detail(usage: Usage) -> UsageDetail:
     usage.detail = detail = usage.detail or UsageDetail()
     return detail
-
-
-def _seconds(audio: Audio) -> float:
-    return float(len(audio.samples) / audio.sample_rate)
 
 
 def _count(value: Any) -> int | None:

@@ -1,7 +1,11 @@
-"""Gathers what a worker has to say into few frames, without ever holding a result back for long.
+"""The way out of a worker: `ResultWriter` encodes results, and `Outbox` sends them in reports.
 
-The computing thread flushes when it runs out of work, or has a frame's worth. It can't know that
-its next call is slow, so a watchdog flushes for it; the watchdog sleeps while nothing happens.
+Messages are gathered so that few reports are sent. The computing thread flushes when it runs out of
+work, or has gathered for long enough. It can't know that its next call will be slow, so a watchdog
+thread flushes during slow calls. The watchdog sleeps while the worker is idle.
+
+Each report also says what the stage's code is running for. The scheduler uses that to enforce
+`timeout_s`, and to tell which request has crashed or hung a worker.
 """
 
 from __future__ import annotations
@@ -11,147 +15,240 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter
+from typing import Any
 
+from orchestrator.connectors.writers import Packed, PayloadWriter
 from orchestrator.transport.channel import WorkerChannel
-from orchestrator.wire.messages import (
-    FilesUsed,
-    FromWorker,
-    Report,
-    Running,
-    RunningHook,
-    SlotRelease,
-)
+from orchestrator.wire import messages as m
+from orchestrator.wire.values import Audio, Output
+from orchestrator.worker.runners.meter import Meter, count_output
+from orchestrator.worker.runners.task import Task
 
-_FRAME_MESSAGES = 256
-_FRAME_S = 0.002
-_TICK_S = 0.01
+_MAX_REPORT_MESSAGES = 256
+_MAX_REPORT_DELAY_S = 0.002
+_WATCHDOG_TICK_S = 0.01
+
+
+class ResultWriter:
+    """Keep the leases that packing returns until the payload is in the outbox."""
+
+    def __init__(
+        self,
+        outbox: Outbox,
+        writer: PayloadWriter,
+        meter: Meter,
+        tasks: dict[int, Task],
+        drop: Callable[[Task], None],
+        is_text: bool,
+    ) -> None:
+        self.on_end: Callable[[int], None] | None = None  # Called with the attempt id.
+        self._outbox = outbox
+        self._writer = writer
+        self._meter = meter
+        self._tasks = tasks
+        self._drop = drop
+        self._is_text = is_text
+
+    def complete(self, task: Task, value: Any, stream: bool = False) -> None:
+        """Send the task's whole output; or, for a stream, its last chunk and its end."""
+        if task.request.cancelled:
+            self._drop(task)
+            return
+        if task.annotations is not None:
+            value = _annotated(task, value)
+        if stream or task.sent:
+            self._end_stream(task, value)
+            return
+        payload, _leases = self._pack(task, value, "output", "transfer")
+        usage = task.usage
+        if payload.buffers or usage.detail is not None or type(task.request._message) is m.Run:
+            self.end(task, m.Done(task.attempt_id, payload, usage))
+        else:
+            self.end(
+                task, m.CompactDone(task.attempt_id, payload.header, usage.compute, usage.transfer)
+            )
+
+    def emit(self, task: Task, value: Any) -> None:
+        """Send one chunk. The first is sent at once, for the sake of latency."""
+        if task.annotations is not None:
+            value = _annotated(task, value)
+        if type(value) is Output and value.value is None:
+            task.annotations = Output(None, {**value.meta}, {**value.params})
+            return
+        payload, _leases = self._pack(task, value, "chunk", "chunk")
+        self._outbox.put(m.Chunk(task.attempt_id, payload))
+        if not task.sent:
+            self._outbox.flush()
+        task.sent += m.chunk_units(payload.size)
+        task.request.paused = task.sent - task.acked >= m.WINDOW
+
+    def _end_stream(self, task: Task, value: Any) -> None:
+        only_annotations = type(value) is Output and value.value is None
+        if self._is_text and not task.sent and (value is None or only_annotations):
+            # An empty text, where merging no chunks would give an empty list.
+            self.complete(task, Output("", value.meta, value.params) if value else "")
+            return
+        payload = None
+        if only_annotations:
+            payload, _leases = self._pack(task, value, "output", "transfer")
+        elif value is not None:
+            self.emit(task, value)
+        self.end(task, m.End(task.attempt_id, payload, task.usage))
+
+    def split(self, task: Task, parts: Output, names: list[tuple[str, str]]) -> None:
+        """Answer with the items of a `for_each`, or with a prompt's companions and their names."""
+        self._outbox.leave()
+        pack = self._writer.pack
+        items = [pack(value, f"[{at}]") for at, value in enumerate(parts.value)]
+        meta, _meta_leases = pack(parts.meta, "meta") if parts.meta else (None, ())
+        params, _params_leases = pack(parts.params, "params") if parts.params else (None, ())
+        self.end(task, m.Parts(task.attempt_id, [each for each, _ in items], names, meta, params))
+
+    def end(self, task: Task, message: m.Ending) -> None:
+        self._outbox.put(message)
+        task.ended, task.parts = True, None
+        del self._tasks[task.attempt_id]
+        if self.on_end is not None:
+            self.on_end(task.attempt_id)
+
+    def _pack(self, task: Task, value: Any, name: str, span_kind: str) -> Packed:
+        kind = type(value)
+        if kind is Output and not (isinstance(value.meta, dict) and isinstance(value.params, dict)):
+            raise TypeError("the meta and params of an Output must be dicts")
+        if kind is Output or kind is Audio:
+            count_output(task.usage, value, task.request.input)
+        packed = self._writer.pack(value, name)
+        self._meter.transferred(task.usage, span_kind)
+        return packed
+
+
+def _annotated(task: Task, value: Any) -> Output:
+    """The value with the meta and params that the task has been holding for it."""
+    held, task.annotations = task.annotations, None
+    assert held is not None
+    output = value if type(value) is Output else Output(value)
+    return Output(output.value, {**held.meta, **output.meta}, {**held.params, **output.params})
 
 
 class Outbox:
-    def __init__(self, channel: WorkerChannel, worker_id: int, timed: bool) -> None:
-        self._channel = channel
-        self._worker_id = worker_id
-        self._timed = timed
-        self._messages: list[FromWorker] = []
+    def __init__(self, channel: WorkerChannel, epoch: int, timed: bool) -> None:
+        self._messages: list[m.FromWorker] = []
         self.put = self._messages.append
-        self.put_together = self._messages.extend  # No report has only some of them.
-        self.take_files_used: Callable[[], FilesUsed | None] = lambda: None
+        self.put_together = self._messages.extend  # They will all be in the same report.
+        self.take_files_used: Callable[[], m.FilesUsed | None] = lambda: None
+        self.running: m.Running = ()  # What the stage's code is running for, right now.
+        self.progress_reports = 0
+        self._channel = channel
+        self._epoch = epoch
+        self._timed = timed
         self._lock = threading.Lock()
-        self._working_since: float | None = None
-        self._busy = 0.0
-        self._calls = 0
-        self.inside: Running = ()
-        self._told_running: Running = ()
-        self._must_tell = timed  # Whether the orchestrator must hear when `inside` changes.
-        self._clock = 0
-        self.signs = 0  # Of life.
+        self._busy_since: float | None = None  # The last flush or wake-up. None while idle.
+        self._busy_s = 0.0
+        self._calls = 0  # Into the stage's code. If it stands still, the call is a slow one.
+        self._reported_running: m.Running = ()
+        self._must_report = timed  # Whether the orchestrator must hear when `running` changes.
+        self._timeout_restarts = 0
         self._watching = False
-        self._pokes = SimpleQueue[bool]()
+        self._wake_ups = SimpleQueue[bool]()  # For the watchdog. False ends it.
         self._watchdog = threading.Thread(target=self._watch, name="omni-watchdog", daemon=True)
         self._watchdog.start()
 
-    def enter(self, attempt_ids: tuple[int, ...], restart_clock: bool = True) -> None:
+    def enter(self, attempt_ids: tuple[int, ...], restart_timeout: bool = True) -> None:
         """The stage's code is about to run for these attempts."""
         self._calls += 1
-        self.inside = attempt_ids
+        self.running = attempt_ids
         if not self._watching:
-            self._poke()
-        if not self._must_tell:
+            self._wake_watchdog()
+        if not self._must_report:
             return
         if self._timed:
-            # Said beforehand, because code that holds the GIL silences the watchdog.
-            self._clock += restart_clock
-            if restart_clock or attempt_ids != self._told_running:
+            # Reported beforehand, because code that holds the GIL would silence the watchdog.
+            self._timeout_restarts += restart_timeout
+            if restart_timeout or attempt_ids != self._reported_running:
                 self.flush()
-        elif attempt_ids != self._told_running:
-            self.inside = ()  # Only take back what was said: telling every entry would be slow.
+        elif attempt_ids != self._reported_running:
+            self.running = ()  # Only retract the last report: reporting every call would be slow.
             self.flush()
-            self.inside = attempt_ids
+            self.running = attempt_ids
 
-    def enter_hook(self, hook: RunningHook) -> None:
-        """The stage's code is about to run for no request. That is rare, so it is always told."""
+    def enter_hook(self, hook: m.RunningHook) -> None:
+        """The stage's code is about to run for no request. That is rare, so it is reported."""
         self._calls += 1
-        self._clock += 1
-        self.inside = hook
+        self._timeout_restarts += 1
+        self.running = hook
         self.flush()
 
     def leave(self) -> None:
-        self.inside = ()
+        self.running = ()
 
-    def alive(self, message: FromWorker) -> None:
-        """A sign of life from inside the stage's code, on any thread."""
-        self._clock += 1
-        self.signs += 1
+    def progress(self, message: m.Progress) -> None:
+        """For `Request.progress`, which the stage may call on any thread."""
+        self._timeout_restarts += 1
+        self.progress_reports += 1
         self.put(message)
         if self._timed:
             self.flush()
         elif not self._watching:
-            self._poke()
+            self._wake_watchdog()
 
     def release(self, slot: int) -> None:
-        """Runs in a finalizer, so it takes no lock."""
-        self.put(SlotRelease(slot))
-        if self._working_since is None or not self._watching:
-            self._poke()
-
-    def room(self) -> tuple[int, float]:
-        """After how many more messages, or at what time, a frame is due."""
-        return _FRAME_MESSAGES - len(self._messages), (self._working_since or 0.0) + _FRAME_S
+        """Give back a slot of shared memory. This runs in a finalizer, so it takes no lock."""
+        self.put(m.SlotRelease(slot))
+        if self._busy_since is None or not self._watching:
+            self._wake_watchdog()
 
     def flush_if_due(self) -> None:
-        since = self._working_since or 0.0
         if self._messages and (
-            len(self._messages) >= _FRAME_MESSAGES or perf_counter() - since > _FRAME_S
+            len(self._messages) >= _MAX_REPORT_MESSAGES
+            or perf_counter() - (self._busy_since or 0.0) > _MAX_REPORT_DELAY_S
         ):
             self.flush()
 
     def flush(self, slow: bool = False) -> None:
         with self._lock:
             messages = self._messages[:]
-            del self._messages[: len(messages)]
-            busy, self._busy = self._busy, 0.0
-            if self._working_since is not None:
+            del self._messages[: len(messages)]  # Other threads may be appending.
+            busy, self._busy_s = self._busy_s, 0.0
+            if self._busy_since is not None:
                 now = perf_counter()
-                busy += now - self._working_since
-                self._working_since = now
-            self._told_running = running = self.inside
-            self._must_tell = self._timed or bool(running)
-            files = self.take_files_used()
-            self._channel.send(
-                Report(self._worker_id, messages, busy, running, self._clock, slow, files)
-            )
+                busy += now - self._busy_since
+                self._busy_since = now
+            self._reported_running = running = self.running
+            self._must_report = self._timed or bool(running)
+            call, files = self._timeout_restarts, self.take_files_used()
+            self._channel.send(m.Report(self._epoch, messages, busy, running, call, slow, files))
 
-    def rest(self) -> None:
-        """The computing thread is about to wait."""
+    def begin_idle(self) -> None:
+        """The computing thread is about to wait for messages."""
         with self._lock:
-            if self._working_since is not None:
-                self._busy += perf_counter() - self._working_since
-                self._working_since = None
-        if self._messages or (self._must_tell and self._told_running != self.inside):
+            if self._busy_since is not None:
+                self._busy_s += perf_counter() - self._busy_since
+                self._busy_since = None
+        if self._messages or (self._must_report and self._reported_running != self.running):
             self.flush()
 
-    def resume(self) -> None:
-        self._working_since = perf_counter()
+    def end_idle(self) -> None:
+        self._busy_since = perf_counter()
 
     def close(self) -> None:
-        self._pokes.put(False)
+        self._wake_ups.put(False)
         self._watchdog.join()
 
-    def _poke(self) -> None:
+    def _wake_watchdog(self) -> None:
         self._watching = True
-        self._pokes.put(True)
+        self._wake_ups.put(True)
 
     def _watch(self) -> None:
-        while self._pokes.get():
-            seen = -1
-            while self._pokes.empty() and seen != self._calls:
-                seen = self._calls
-                time.sleep(_TICK_S)
-                slow = seen == self._calls and self._working_since is not None
+        while self._wake_ups.get():
+            calls_seen = -1
+            while self._wake_ups.empty() and calls_seen != self._calls:
+                calls_seen = self._calls
+                time.sleep(_WATCHDOG_TICK_S)
+                slow = calls_seen == self._calls and self._busy_since is not None
                 if slow or self._messages:
                     self.flush(slow)
             self._watching = False
             if self._messages:
                 self.flush()
-            if seen != self._calls and self._pokes.empty():
-                self._poke()
+            if calls_seen != self._calls and self._wake_ups.empty():
+                self._wake_watchdog()

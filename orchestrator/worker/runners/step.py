@@ -1,55 +1,56 @@
-"""Drives a `StepStage`: requests join and leave between steps."""
+"""Runs a `StepStage`: continuous batching, in which requests join and leave between steps."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from orchestrator.wire import messages as m
-from orchestrator.worker.request import Request, StepEvent
-from orchestrator.worker.runners.base import Driver
-from orchestrator.worker.runners.tasks import Task
+from orchestrator.worker.request import StepEvent
+from orchestrator.worker.runners.base import Runner
+from orchestrator.worker.runners.task import Task
 from orchestrator.worker.stage import StepStage
 
 
-class StepDriver(Driver):
+class StepRunner(Runner):
+    """`ready` is emptied before each step, so by then the stage has been given all of `tasks`."""
+
     stage: StepStage
 
     def work(self) -> None:
-        self._active: dict[Request, Task] = {}
-        self._waiting: set[Request] = set()  # Active, with an input that has not ended.
-        progressed = True  # The last step had events, or told of progress.
-        stirred = True  # That, or a message has come since.
+        progressed = True  # The last step returned events, or reported progress.
+        changed = True  # That, or a message has arrived since.
         while True:
-            while self.ready or self.chores.waiting:
-                if self.chores.waiting:
-                    self.chores.do_next()
-                else:
-                    self._turn(self.ready.popleft())
-            if not self._can_step(stirred):
+            if self.rpcs.waiting:
+                self.rpcs.run_next()
+            elif self.ready:
+                self._add_and_feed(self.ready.popleft())
+            elif self._can_step(changed):
+                reports = self.outbox.progress_reports
+                progressed = self._step(progressed) or self.outbox.progress_reports != reports
+                self.outbox.flush_if_due()
+                # Waiting on the stage's descriptor counts as time inside it, for `timeout_s`.
+                fd = None if progressed or not self._can_step(False) else self.stage.wake_fd()
+                changed = self.receive(0 if fd is None else None, fd) or progressed
+            else:
                 fd = self.stage.wake_fd() if self._can_step(True) else None
                 self.outbox.leave()
                 self.receive(None, fd)
-                stirred = progressed = True
-                continue
-            signs = self.outbox.signs
-            progressed = self._step(restart_clock=progressed) or self.outbox.signs != signs
-            self.outbox.flush_if_due()
-            # Waiting on the stage's descriptor counts as time inside it, for `timeout_s`.
-            fd = None if progressed or not self._can_step(False) else self.stage.wake_fd()
-            stirred = self.receive(0 if fd is None else None, fd) or progressed
+                changed = progressed = True
 
-    def _can_step(self, stirred: bool) -> bool:
-        """Whether any request can move. Unless stirred, one that awaits more input can't."""
+    def _can_step(self, changed: bool) -> bool:
+        """Whether any request can advance. One that awaits input can only after a change."""
         runnable = False
-        for request, task in self._active.items():
-            if not request.paused:
-                runnable = runnable or stirred or request not in self._waiting
+        for task in self.tasks.values():
+            if not task.request.paused:
+                runnable = runnable or changed or not task.awaits_input
             elif not task.parked and task.sent - task.acked >= 2 * m.WINDOW:
                 return False  # The stage ignores `paused`, so all wait for the slow reader.
         return runnable
 
-    def _turn(self, task: Task) -> None:
+    def _add_and_feed(self, task: Task) -> None:
         task.queued = False
         request = task.request
-        if task.over:
+        if task.ended:
             return
         try:
             if not task.started:
@@ -59,51 +60,46 @@ class StepDriver(Driver):
                 self.stage.add(request)
                 self.meter.computed(task.usage)
                 task.started = True
-                self._active[request] = task
-                if task.fed is not None:
-                    self._waiting.add(request)
-            while task.fed and not request.paused:
-                fed = task.fed.popleft()
-                self.outbox.enter((task.attempt_id,))
-                chunk = self.take(task, fed)
-                if fed.last:
-                    self._waiting.discard(request)
-                    self.stage.end_input(request)
-                else:
+            while task.parts and not request.paused:
+                chunk = self.next_chunk(task)
+                if task.awaits_input:
                     self.stage.feed(request, chunk)
+                else:
+                    self.stage.end_input(request)
                 self.meter.computed(task.usage)
         except Exception as error:
             self.meter.computed(task.usage)
             self.fail(task, error)
         self.outbox.leave()
 
-    def _step(self, restart_clock: bool) -> bool:
+    def _step(self, restart_timeout: bool) -> bool:
         """Take one step, and say whether it had any events."""
-        tasks = [task for task in self._active.values() if not task.request.paused]
-        self.outbox.enter(tuple(task.attempt_id for task in tasks), restart_clock)
-        self.meter.begin()
+        tasks = {task.request: task for task in self.tasks.values()}
+        running = [task for task in tasks.values() if not task.request.paused]
+        self.outbox.enter(tuple(task.attempt_id for task in running), restart_timeout)
+        self.meter.restart()
         try:
-            events = checked_events(self.stage.step())
+            events = check_events(self.stage.step())
         except Exception as error:
-            self.meter.shared([task.usage for task in tasks])
-            self.fail_together(list(self._active.values()), error)
+            self.meter.computed_together(running)
+            self.fail_together(list(tasks.values()), error)
             return True
-        self.meter.shared([task.usage for task in tasks])
+        self.meter.computed_together(running)
         if events:
             self.outbox.leave()
         for event in events:
-            if (task := self._active.get(event.request)) is not None:
+            if (task := tasks.get(event.request)) and not task.ended:  # type: ignore[call-overload]
                 self._apply(task, event)
         return bool(events)
 
     def _apply(self, task: Task, event: StepEvent) -> None:
-        # After its own `done` or `fail` the stage has let go, and is not asked to abort.
+        # After its own `done` or `fail` the stage has forgotten the request, so it needs no abort.
         task.started = event.kind == "chunk"
         try:
             if event.kind == "chunk":
-                self.emit(task, event.value)
+                self.results.emit(task, event.value)
             elif event.kind == "done":
-                self.complete(task, event.value)
+                self.results.complete(task, event.value)
             elif isinstance(event.value, BaseException):
                 self.fail(task, event.value)
             else:
@@ -111,16 +107,9 @@ class StepDriver(Driver):
         except Exception as error:
             self.fail_together([task], error)
 
-    def end(self, task: Task, message: m.Ending) -> None:
-        self._active.pop(task.request, None)
-        self._waiting.discard(task.request)
-        super().end(task, message)
 
-
-def checked_events(events: object) -> list[StepEvent]:
-    if events is None:
-        return []
-    listed = list(events)  # type: ignore[call-overload]
-    if not all(isinstance(event, StepEvent) for event in listed):
+def check_events(returned: Any) -> list[StepEvent]:
+    events = [] if returned is None else list(returned)
+    if not all(isinstance(event, StepEvent) for event in events):
         raise TypeError("step must return a list of request.chunk, request.done and request.fail")
-    return listed  # type: ignore[no-any-return]
+    return events

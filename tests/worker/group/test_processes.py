@@ -8,8 +8,8 @@ import pytest
 
 from orchestrator.config.graph import CodeRef
 from orchestrator.wire.messages import Assign
-from orchestrator.worker.group import talk
-from orchestrator.worker.group.child import Child
+from orchestrator.worker.group import protocol
+from orchestrator.worker.group.rank_process import RankProcess
 from support import PATIENCE_S, stage, until
 
 MODEL_AT_IMPORT = """
@@ -35,15 +35,15 @@ def test_a_rank_ends_by_itself_when_rank_0_has_gone(tmp_path, busy):
     (file := tmp_path / "slow.py").write_text(
         "import pathlib, time\npathlib.Path(__file__).with_name('busy').touch()\ntime.sleep(600)"
     )
-    child = Child(1, 2, {}, {"label": "orphan"})
+    child = RankProcess(1, 2, {}, {"label": "orphan"})
     with child.process as process:
         try:
-            assert process.stdout.readline() == talk.GREETING
+            assert process.stdout.readline() == protocol.GREETING
             if busy:
                 code = CodeRef(text="x", name="x", file=str(file))
-                talk.write([child.orders], Assign(code, {}, None))
+                protocol.write([child.commands], Assign(code, {}, None))
                 until((tmp_path / "busy").exists)
-            child.orders.close()
+            child.commands.close()
             assert process.wait(PATIENCE_S) == -signal.SIGTERM
         finally:
             process.kill()

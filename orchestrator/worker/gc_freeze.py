@@ -26,7 +26,7 @@ def importing() -> Iterator[None]:
 
 
 def collect_everything() -> None:
-    """Also what was made by an import, as a stage's module may load a model."""
+    """Collect the frozen objects too, since a stage's module may load a model at import."""
     if _frozen:
         gc.unfreeze()
     gc.collect()

@@ -1,4 +1,4 @@
-"""Rank 0's hold on one of the other ranks."""
+"""The process of one of ranks 1 and up, as rank 0 sees it."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ import msgspec
 
 from orchestrator.connectors.arena import Lease
 from orchestrator.connectors.reader import Leases
-from orchestrator.worker.group import talk
+from orchestrator.worker.group import protocol
 
 _BOOT = str(Path(__file__).parent.parent / "boot.py")
 
 
-class Child:
-    """It inherits rank 0's output, process group and family mark: what ends one ends both."""
+class RankProcess:
+    """It inherits rank 0's process group and environment, so whatever kills rank 0 kills it."""
 
     def __init__(self, rank: int, size: int, env: dict[str, str], settings: dict[str, Any]) -> None:
         self.rank = rank
         self._lent: dict[int, list[Lease]] = {}  # By offset, once for each time that it was sent.
         self._lending = threading.Lock()
         label, arena = f"{settings['label']}, rank {rank}", settings.get("arena")
-        own = {"label": label, "path": sys.path, "arena": arena, "place": [rank, size]}
+        own = {"label": label, "path": sys.path, "arena": arena, "rank": rank, "group_size": size}
         self.process = subprocess.Popen(
             [sys.executable, "-uXfaulthandler", _BOOT, ascii(label)[1:-1]],
             env={**os.environ, **env, "OMNI_RUN_WORKER": json.dumps(own)},
@@ -38,17 +38,17 @@ class Child:
             pass_fds=() if arena is None else (arena,),
         )
         assert self.process.stdin is not None
-        self.orders = self.process.stdin
+        self.commands = self.process.stdin
 
     def watch(
-        self, on_reply: Callable[[int, talk.Reply], None], on_exit: Callable[[str], None]
+        self, on_reply: Callable[[int, protocol.RankReply], None], on_exit: Callable[[str], None]
     ) -> None:
         # Two threads, because a process that the stage has forked keeps the pipe open.
         for target in (lambda: self._listen(on_reply), lambda: on_exit(self._await_exit())):
             threading.Thread(target=target, name=f"omni-rank-{self.rank}", daemon=True).start()
 
     def lend(self, leases: Leases) -> None:
-        """Keep these slots until the rank says that it has let go of them."""
+        """Keep these slots until the rank says that it has released them."""
         with self._lending:
             for offset, lease in leases.items():
                 self._lent.setdefault(offset, []).append(lease)
@@ -60,15 +60,18 @@ class Child:
                 if not self._lent[offset]:
                     del self._lent[offset]
 
-    def _listen(self, on_reply: Callable[[int, talk.Reply], None]) -> None:
-        pipe, decoder = self.process.stdout, msgspec.msgpack.Decoder(talk.Reply | talk.Freed)
+    def _listen(self, on_reply: Callable[[int, protocol.RankReply], None]) -> None:
+        pipe, decoder = (
+            self.process.stdout,
+            msgspec.msgpack.Decoder(protocol.RankReply | protocol.SlotsReleased),
+        )
         assert pipe is not None
         for line in pipe:
-            sys.stderr.write(line.removesuffix(talk.GREETING).decode(errors="replace"))
-            if line.endswith(talk.GREETING):
+            sys.stderr.write(line.removesuffix(protocol.GREETING).decode(errors="replace"))
+            if line.endswith(protocol.GREETING):
                 break
-        while (message := talk.read(pipe, decoder)) is not None:
-            if isinstance(message, talk.Reply):
+        while (message := protocol.read(pipe, decoder)) is not None:
+            if isinstance(message, protocol.RankReply):
                 on_reply(self.rank, message)
             else:
                 self._take_back(message.slots)

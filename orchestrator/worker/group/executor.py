@@ -1,4 +1,4 @@
-"""Makes a call into the stage's code. Every rank does so by this same code, rank 0 too."""
+"""Carries out a `CallMethod` on one rank's stage. Every rank uses this, rank 0 too."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ from contextlib import suppress
 from types import GeneratorType
 from typing import Any
 
+from orchestrator.wire.values import Output
 from orchestrator.worker import accelerator
-from orchestrator.worker.blame import Fault, fault
-from orchestrator.worker.group.talk import Call, Reply
+from orchestrator.worker.errors import ErrorInfo, describe_error
+from orchestrator.worker.group.protocol import CallMethod, RankReply
 from orchestrator.worker.request import StepEvent
-from orchestrator.worker.runners.intake import WorkerRequest
-from orchestrator.worker.runners.step import checked_events
+from orchestrator.worker.runners.step import check_events
+from orchestrator.worker.runners.task import InputPart, WorkerRequest
 
+TAKE_A_PART = ("process_chunk", "feed", "finish", "end_input")
 _MAY_YIELD = ("process", "process_chunk", "finish")
 
 
 class RankRequest(WorkerRequest):
-    """Its `cancelled` stands still within a call, or one rank would leave a loop before another."""
+    """`cancelled` does not change during a call, or one rank would leave a loop before another."""
 
-    _agreed: bool | None = None
+    _cancelled_in_call: bool | None = None
     _cancelled = False
+    _last_part: InputPart | None = None
 
     @property
     def cancelled(self) -> bool:
-        return self._cancelled if self._agreed is None else self._agreed
+        return self._cancelled if self._cancelled_in_call is None else self._cancelled_in_call
 
     @cancelled.setter
     def cancelled(self, value: bool) -> None:
@@ -36,52 +39,59 @@ class RankRequest(WorkerRequest):
     def cancelling(self) -> bool:
         return self._cancelled
 
+    def _read_part(self, part: InputPart) -> Output:
+        self._last_part = part
+        return super()._read_part(part)
 
-class Rank:
+    def _take_last_part(self) -> InputPart | None:
+        """The part that the runner has just read, still encoded, to send to the other ranks."""
+        part, self._last_part = self._last_part, None
+        return part
+
+
+class RankExecutor:
     def __init__(self, stage: Any) -> None:
-        self.requests: dict[int, RankRequest] = {}  # By attempt.
+        self.requests: dict[int, RankRequest] = {}  # By attempt id.
         self.sessions: dict[int, dict[str, Any]] = {}
         self._stage = stage
         self._generators: dict[int, Generator[Any, None, Any]] = {}
-        self._stepping: set[int] = set()  # Added, and not yet let go of.
+        self._stepping: set[int] = set()  # Attempts that a `StepStage` has added and not ended.
 
-    def perform(self, call: Call, *chunk: Any) -> tuple[Any, Reply]:
-        """What the call gave, and what rank 0 needs to know of that."""
+    def execute(self, call: CallMethod, *chunk: Any) -> tuple[Any, RankReply]:
+        """The call's result, and the reply that tells rank 0 how it went."""
         for attempt_id, request in self.requests.items():
-            request._agreed, request.paused = (
-                attempt_id in call.cancelled,
-                attempt_id in call.paused,
-            )
-            if request._agreed:
+            request.paused = attempt_id in call.paused
+            request._cancelled_in_call = attempt_id in call.cancelled
+            if request._cancelled_in_call:
                 request.cancelled = True
         try:
-            return self._perform(call, chunk)
+            return self._execute(call, chunk)
         finally:
             for request in self.requests.values():
-                request._agreed = None
+                request._cancelled_in_call = None
 
     def forget(self, attempt_id: int) -> None:
         request = self.requests.pop(attempt_id, None)
         self._generators.pop(attempt_id, None)
         if attempt_id in self._stepping:  # Only rank 0's step ended it.
             self._stepping.remove(attempt_id)
-            with suppress(Exception):  # This rank's may have let go too, without an event.
+            with suppress(Exception):  # This rank's stage may have dropped it without an event.
                 self._stage.abort(request)
 
-    def _perform(self, call: Call, chunk: tuple[Any, ...]) -> tuple[Any, Reply]:
+    def _execute(self, call: CallMethod, chunk: tuple[Any, ...]) -> tuple[Any, RankReply]:
         stage, method = self._stage, call.method
         requests = [self.requests[attempt_id] for attempt_id in call.attempt_ids]
         if method == "next":
             return self._advance(call.attempt_ids[0])
         if method == "step":
-            events = checked_events(stage.step())
-            return events, Reply(ended=self._ended_by(events))
+            events = check_events(stage.step())
+            return events, RankReply(ended=self._ended_by(events))
         if method == "process_batch":
             values = stage.process_batch(requests)
-            return values, Reply(ended=_failed_in(values, call.attempt_ids))
+            return values, RankReply(ended=_failed_in(values, call.attempt_ids))
         if method == "abort":
             self._abort(call.attempt_ids[0])
-        elif method == "settle":
+        elif method == "synchronize":
             accelerator.probe()
         elif method == "open_session":
             stage.open_session(self.sessions.setdefault(call.session, {}))
@@ -93,15 +103,15 @@ class Rank:
                 self._stepping.add(call.attempt_ids[0])
             elif type(value) is GeneratorType and method in _MAY_YIELD:
                 self._generators[call.attempt_ids[0]] = value
-                return None, Reply(shape="began to yield")
-            return value, Reply()
-        return None, Reply()
+                return None, RankReply(outcome="began to yield")
+            return value, RankReply()
+        return None, RankReply()
 
-    def _advance(self, attempt_id: int) -> tuple[Any, Reply]:
+    def _advance(self, attempt_id: int) -> tuple[Any, RankReply]:
         try:
-            return next(self._generators[attempt_id]), Reply(shape="yielded")
+            return next(self._generators[attempt_id]), RankReply(outcome="yielded")
         except StopIteration as stop:
-            return stop.value, Reply(shape="stopped yielding")
+            return stop.value, RankReply(outcome="stopped yielding")
 
     def _abort(self, attempt_id: int) -> None:
         self._stepping.discard(attempt_id)
@@ -109,9 +119,9 @@ class Rank:
             generator.close()
         self._stage.abort(self.requests[attempt_id])
 
-    def _ended_by(self, events: list[StepEvent]) -> dict[int, Fault | None]:
+    def _ended_by(self, events: list[StepEvent]) -> dict[int, ErrorInfo | None]:
         ended = {
-            request._run.attempt_id: fault(event.value) if event.kind == "fail" else None
+            request._run.attempt_id: describe_error(event.value) if event.kind == "fail" else None
             for event in events
             if event.kind != "chunk" and isinstance(request := event.request, RankRequest)
         }
@@ -119,15 +129,17 @@ class Rank:
         return ended
 
 
-def later(seconds: float, act: Callable[..., object], *args: Any) -> threading.Timer:
+def call_later(seconds: float, act: Callable[..., object], *args: Any) -> threading.Timer:
     timer = threading.Timer(seconds, act, args)
     timer.daemon = True
     timer.start()
     return timer
 
 
-def _failed_in(values: Any, attempt_ids: tuple[int, ...]) -> dict[int, Fault | None]:
+def _failed_in(values: Any, attempt_ids: tuple[int, ...]) -> dict[int, ErrorInfo | None]:
     pairs = zip(attempt_ids, values if isinstance(values, list | tuple) else (), strict=False)
     return {
-        attempt_id: fault(value) for attempt_id, value in pairs if isinstance(value, BaseException)
+        attempt_id: describe_error(value)
+        for attempt_id, value in pairs
+        if isinstance(value, BaseException)
     }

@@ -1,8 +1,8 @@
-"""The user's modules that a stage imports, the files that it writes and the variables it sets.
+"""Tracks the user's modules that a stage imports, and the files and variables that it writes.
 
 All go to the orchestrator with the worker's next report, and so no later than any result that
 depends on them. The files complete the stage's fingerprint (`config/fingerprint.py`), and the
-variables may hold secrets that must not be saved.
+environment variables may hold secrets that must not be saved.
 """
 
 from __future__ import annotations
@@ -26,19 +26,19 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
-class _Imported(NamedTuple):
+class _ImportedModule(NamedTuple):
     module: ModuleType
     file: str
     digest: str
 
 
 # What the stages of this process have imported: by their pipeline's folder, and then by name.
-_projects: dict[str, dict[str, _Imported]] = {}
+_projects: dict[str, dict[str, _ImportedModule]] = {}
 _lock = threading.Lock()
 
 
-class FileUse:
-    """Make it before the stage's code is imported."""
+class FileTracker:
+    """Create it before the stage's code is imported."""
 
     def __init__(self, assign: m.Assign) -> None:
         refs = [ref for ref in (assign.stage, *assign.hooks.values()) if ref.extra is None]
@@ -55,18 +55,18 @@ class FileUse:
             _forget_edited_modules(self._roots)
             self._project = _projects.setdefault(self._folder, {})
         # An inline stage shares its process with a program, whose other modules are not its own.
-        self._examined = {name for name in sys.modules.copy() if not self._may_be_used(name)}
+        self._examined = {name for name in sys.modules.copy() if not self._may_be_users(name)}
         _instances.add(self)
 
     def watch_writes(self, settings: Any) -> None:
-        """Report the writes to the files that these nested settings name, and in the folders."""
+        """Report writes to the files and folders that are named anywhere in `settings`."""
         self._watched |= {path for _, path in named_paths(settings)}
         self._variables += os.environ.items() - self._inherited.items()
         _start_auditing()
         _watchers.add(self)
 
     def take(self) -> m.FilesUsed | None:
-        """What is new since the last call."""
+        """What the stage has imported and written since the last call, if anything."""
         if len(sys.modules) == self._module_count and not self._written and not self._variables:
             return None
         written = [self._written.pop() for _ in range(len(self._written))]
@@ -86,7 +86,7 @@ class FileUse:
         if any(is_inside(path, watched) for watched in self._watched):
             self._written.add(path)
 
-    def _may_be_used(self, name: str) -> bool:
+    def _may_be_users(self, name: str) -> bool:
         file = file_of(sys.modules.get(name)) or ""
         is_near = any(is_inside(file, root) for root in self._roots)
         return is_near or name in self._project or name.partition(".")[0] in self._packages
@@ -103,7 +103,7 @@ class FileUse:
                 if known is None or known.module is not loaded[name]:
                     if (digest := digest_file(file)) is None:
                         continue
-                    known = self._project[name] = _Imported(loaded[name], file, digest)
+                    known = self._project[name] = _ImportedModule(loaded[name], file, digest)
                     _drop_ambiguous_bytecode(known)
             found[file] = known.digest
         return found
@@ -128,15 +128,17 @@ def _forget_edited_modules(roots: set[str]) -> None:
     """
     for project in _projects.values():
         loaded = {n: each for n, each in project.items() if sys.modules.get(n) is each.module}
-        rivals = {root for n, each in loaded.items() for root in _rival_roots(n, each.file, roots)}
-        if rivals or any(digest_file(each.file) != each.digest for each in loaded.values()):
-            sys.path[:0] = rivals
+        shadowing = {
+            root for n, each in loaded.items() for root in _shadowing_roots(n, each.file, roots)
+        }
+        if shadowing or any(digest_file(each.file) != each.digest for each in loaded.values()):
+            sys.path[:0] = shadowing
             for name in (n for n, each in loaded.items() if not is_installed(each.file)):
                 del sys.modules[name]
             project.clear()
 
 
-def _rival_roots(name: str, file: str, roots: set[str]) -> set[str]:
+def _shadowing_roots(name: str, file: str, roots: set[str]) -> set[str]:
     """The starting stage's folders that have a module of this name, if `file` is none of theirs."""
     places = {
         os.path.join(root, *name.split(".")) + ending: root
@@ -146,7 +148,7 @@ def _rival_roots(name: str, file: str, roots: set[str]) -> set[str]:
     return set() if file in places else {places[at] for at in places if os.path.isfile(at)}
 
 
-def _drop_ambiguous_bytecode(imported: _Imported) -> None:
+def _drop_ambiguous_bytecode(imported: _ImportedModule) -> None:
     """Python takes a .pyc for current after an edit that keeps the size, within the same second."""
     cached = vars(imported.module).get("__cached__")
     if isinstance(cached, str) and cached != imported.file:
@@ -155,8 +157,8 @@ def _drop_ambiguous_bytecode(imported: _Imported) -> None:
                 os.unlink(cached)
 
 
-_instances = WeakSet[FileUse]()
-_watchers = WeakSet[FileUse]()  # Those that have been asked to watch.
+_instances = WeakSet[FileTracker]()
+_watchers = WeakSet[FileTracker]()  # Those that have been asked to watch.
 _auditing = False
 
 

@@ -1,0 +1,96 @@
+"""Turns an exception of a stage into text that can be sent, and says whose fault it is."""
+
+from __future__ import annotations
+
+import traceback
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from orchestrator.errors import ConfigError, InvalidRequest, RequestFailed
+from orchestrator.redaction import redact
+from orchestrator.wire.codec import CodecError
+from orchestrator.wire.messages import Failed, StartFailed, Usage
+from orchestrator.worker.logs import log
+
+_OUR_FRAMES = (str(Path(__file__).parent.parent), "<frozen")
+_CODES_A_STAGE_MAY_RAISE = ("invalid_request", "stage_error", "timeout", "overloaded")
+
+
+class WorkerStopped(BaseException):
+    """The worker has been told to stop."""
+
+
+class MissingPackage(ConfigError):
+    """The code needs a package that is not installed."""
+
+
+class ErrorInfo(msgspec.Struct, array_like=True):
+    """An exception as text, with no secrets in it and no reference to the stage's frames."""
+
+    code: str
+    message: str  # For the request's caller.
+    summary: str  # The exception's type and text.
+    traceback: str
+    foreseen: bool = False  # The message explains it, so the caller gets no traceback.
+    blame: Literal["config", "missing", "stage"] = "stage"  # If it happened at start-up.
+
+    @property
+    def type_name(self) -> str:
+        return self.summary.partition(":")[0]
+
+    def to_failed(self, attempt_id: int, shared: bool, usage: Usage | None = None) -> Failed:
+        if shared:
+            # The error's text may quote any of the requests, and their callers may be strangers.
+            text = f"{self.type_name} in a call shared with other requests; the log has its text"
+            return Failed(attempt_id, self.code, text, "", True, usage)
+        details = "" if self.foreseen else self.traceback
+        return Failed(attempt_id, self.code, self.message, details, False, usage)
+
+    def to_start_failed(self) -> StartFailed:
+        if self.blame == "stage":
+            return StartFailed("stage", self.summary, self.traceback)
+        return StartFailed(self.blame, self.summary.partition(": ")[2])
+
+    def log(self) -> None:
+        """For an error whose text no caller is given."""
+        log.warning("%s", self.traceback.rstrip() or self.summary)
+
+
+class RankError(Exception):
+    """A call failed on some ranks of a group, or did not end the same way on all."""
+
+    def __init__(self, info: ErrorInfo) -> None:
+        super().__init__(f"{info.summary}\n{info.traceback}".rstrip())
+        self.info = info
+
+
+def describe_error(error: BaseException) -> ErrorInfo:
+    if isinstance(error, RankError):
+        return error.info
+    try:
+        text = _sendable(str(error))
+    except Exception:  # Its own __str__ is broken.
+        text = ""
+    summary = f"{type(error).__name__}: {text}".removesuffix(": ")
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES):
+        frames = frames.tb_next
+    trace = _sendable("".join(traceback.format_exception(type(error), error, frames)))
+    if isinstance(error, InvalidRequest):
+        return ErrorInfo("invalid_request", text, summary, trace, foreseen=True)
+    if isinstance(error, RequestFailed) and error.code in _CODES_A_STAGE_MAY_RAISE:
+        code, message = _sendable(error.code), _sendable(str(error.message))
+        return ErrorInfo(code, message, summary, trace, foreseen=True)
+    if isinstance(error, CodecError):
+        return ErrorInfo("stage_error", text, summary, trace, foreseen=True)
+    info = ErrorInfo("stage_error", summary, summary, trace)
+    if isinstance(error, ConfigError):
+        info.blame = "missing" if isinstance(error, MissingPackage) else "config"
+    return info
+
+
+def _sendable(text: str) -> str:
+    """Without this host's secrets, and without surrogates, which msgpack can't encode."""
+    return redact(text).encode(errors="backslashreplace").decode()

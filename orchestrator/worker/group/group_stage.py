@@ -1,0 +1,164 @@
+"""The stage that rank 0's runner sees. Each of its methods runs on every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from orchestrator.connectors.reader import Leases, unpack
+from orchestrator.wire import messages as m
+from orchestrator.worker.errors import ErrorInfo, RankError, describe_error
+from orchestrator.worker.group.executor import TAKE_A_PART, RankExecutor, RankRequest
+from orchestrator.worker.group.leader import GroupLeader, Replies, on_ranks
+from orchestrator.worker.group.protocol import CallMethod, ForgetRequest, NewRequest, RankReply
+from orchestrator.worker.request import Request, StepEvent
+from orchestrator.worker.rpc import RpcMethods
+from orchestrator.worker.stage import Stage, StepStage
+
+
+class GroupStage(StepStage):
+    def __init__(self, stage: Any, leader: GroupLeader) -> None:
+        self.max_batch_size = stage.max_batch_size
+        self.running: tuple[int, ...] = ()  # The attempts to fail, should the ranks diverge.
+        self._stage = stage
+        self._leader = leader
+        self._executor = RankExecutor(stage)
+
+    def process(self, request: Request) -> Any:
+        return self._call("process", [request])
+
+    def process_batch(self, requests: list[Request]) -> Any:
+        return self._call("process_batch", requests)
+
+    def process_chunk(self, request: Request, chunk: Any) -> Any:
+        return self._call("process_chunk", [request], chunk)
+
+    def finish(self, request: Request) -> Any:
+        return self._call("finish", [request])
+
+    def abort(self, request: Request) -> None:
+        if not self._leader.interrupted:
+            self._call("abort", [request])
+
+    def add(self, request: Request) -> None:
+        self._call_or_undo("add", "abort", [request])
+
+    def feed(self, request: Request, chunk: Any) -> None:
+        self._call("feed", [request], chunk)
+
+    def end_input(self, request: Request) -> None:
+        self._call("end_input", [request])
+
+    def step(self) -> list[StepEvent]:
+        return list(self._call("step"))
+
+    def wake_fd(self) -> Any:
+        return self._stage.wake_fd()
+
+    def open_session(self, session: dict[str, Any]) -> None:
+        self._executor.sessions[id(session)] = session
+        self._call_or_undo("open_session", "close_session", session=id(session))
+
+    def close_session(self, session: dict[str, Any]) -> None:
+        if not self._leader.interrupted:
+            self._call("close_session", session=id(session))
+
+    def probe_device(self) -> None:
+        self._call("probe_device")
+
+    def forget(self, attempt_id: int) -> None:
+        if attempt_id in self._executor.requests:
+            self._leader.send(ForgetRequest(attempt_id))
+            self._executor.forget(attempt_id)
+
+    def _call(
+        self, method: str, requests: Sequence[Any] = (), *chunk: Any, session: int = 0
+    ) -> Any:
+        call = self._command(method, requests, session)
+        self.running = tuple(self._executor.requests) if method == "step" else call.attempt_ids
+        try:
+            value, replies = self._leader.run(call, partial(self._executor.execute, call, *chunk))
+            if (error := _divergence(method, replies)) is not None:
+                self._leader.synchronize(error)
+                raise RankError(error)
+        finally:
+            self.running = ()
+        if replies[0].outcome == "began to yield":
+            return self._chunks(requests[0])
+        return (replies[0].outcome == "yielded", value) if method == "next" else value
+
+    def _call_or_undo(
+        self, method: str, undo: str, requests: Sequence[Any] = (), session: int = 0
+    ) -> None:
+        """The runner takes an error to mean that nothing was done, but some ranks may have."""
+        try:
+            self._call(method, requests, session=session)
+        except RankError:
+            with suppress(Exception):
+                self._call(undo, requests, session=session)
+            raise
+
+    def _chunks(self, request: Request) -> Generator[Any, None, Any]:
+        """Closing this does nothing: the `abort` that follows closes every rank's generator."""
+        while (found := list(self._call("next", [request])))[0]:
+            yield found.pop()  # Not kept, as it may be a view of shared memory.
+        return found[1]
+
+    def _command(self, method: str, requests: Sequence[RankRequest], session: int) -> CallMethod:
+        known, lend, new = self._executor.requests, self._leader.lend, []
+        for request in requests:
+            if known.get(request._run.attempt_id) is not request:
+                known[request._run.attempt_id] = request
+                its_session = 0 if request.session is None else id(request.session)
+                new.append(NewRequest(request._run, lend(request._leases), its_session))
+        part = requests[0]._take_last_part() if method in TAKE_A_PART else None
+        return CallMethod(
+            method,
+            tuple(request._run.attempt_id for request in requests),
+            tuple(new),
+            part.payload if part else None,
+            lend(part.leases) if part else (),
+            session,
+            tuple(attempt_id for attempt_id, request in known.items() if request.cancelled),
+            tuple(attempt_id for attempt_id, request in known.items() if request.paused),
+        )
+
+
+class GroupRpcMethods(RpcMethods):
+    def __init__(self, stage: Stage, leader: GroupLeader) -> None:
+        super().__init__(stage)
+        self._leader = leader
+
+    def call(self, call: m.RpcRequest, leases: Leases) -> list[Any] | None:
+        own, command = super().call, replace(call, slots=self._leader.lend(leases))
+        values, replies = self._leader.run(command, lambda: (own(call, leases), RankReply()))
+        others = [replies[rank].value for rank in range(1, self._leader.size)]
+        if values is None and not any(others):
+            return None
+        return [*(values or [None]), *(each and unpack(each) for each in others)]
+
+
+def _divergence(method: str, replies: Replies) -> ErrorInfo | None:
+    """An error if a call that raised on no rank has still ended otherwise than on rank 0."""
+    own = replies[0]
+    for rank, reply in replies.items():
+        if reply.outcome != own.outcome:
+            return _without_traceback(
+                f"rank {rank} {reply.outcome} where rank 0 {own.outcome}. Every rank must yield at "
+                "the same points; what the others yield is ignored"
+            )
+        for attempt_id, error in reply.ended.items():
+            if error is not None and own.ended.get(attempt_id) is None:
+                return on_ranks(error, [rank])
+            if attempt_id not in own.ended:
+                text = f"rank {rank}'s {method} ended a request that rank 0's did not"
+                return _without_traceback(text)
+    return None
+
+
+def _without_traceback(message: str) -> ErrorInfo:
+    return replace(describe_error(RuntimeError(message)), traceback="")

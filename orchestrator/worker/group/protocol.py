@@ -1,0 +1,87 @@
+"""The messages between ranks. They go over the standard input and output of ranks 1 and up."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import IO, Any, Literal
+
+import msgspec
+
+from orchestrator.wire import messages as m
+from orchestrator.worker.errors import ErrorInfo
+
+# Whatever a rank's interpreter prints while it starts comes before this line.
+GREETING = b"omni-run: the rank is listening\n"
+_LENGTH_BYTES = 8
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class _RankMessage(msgspec.Struct, array_like=True, omit_defaults=True, tag=True):
+    pass
+
+
+class LoadStage(_RankMessage):
+    """Join the process group through the store at this port, and construct the stage."""
+
+    port: int
+    load: m.Load
+
+
+class NewRequest(_RankMessage):
+    """A request that the ranks have not seen yet. It is sent with its first call."""
+
+    run: m.Run
+    slots: tuple[m.Slot, ...]
+    session: int
+
+
+class CallMethod(_RankMessage):
+    """Call a method of the stage; or "next", on a request's generator; or "synchronize"."""
+
+    method: str
+    attempt_ids: tuple[int, ...] = ()
+    new_requests: tuple[NewRequest, ...] = ()
+    part: m.Payload | None = None  # The next part of a streamed input,
+    slots: tuple[m.Slot, ...] = ()  # and the shared memory that it is in.
+    session: int = 0
+    cancelled: tuple[int, ...] = ()
+    paused: tuple[int, ...] = ()
+
+
+class ForgetRequest(_RankMessage):
+    """The request has ended. This is the only command that gets no reply."""
+
+    attempt_id: int
+
+
+RankCommand = m.Assign | LoadStage | CallMethod | ForgetRequest | m.RpcRequest | m.Stop
+
+
+class RankReply(_RankMessage):
+    """How a command went on one rank."""
+
+    error: ErrorInfo | None = None
+    outcome: Literal["returned", "began to yield", "yielded", "stopped yielding"] = "returned"
+    ended: dict[int, ErrorInfo | None] = {}  # The attempts that a step ended, or a batch failed.
+    value: m.Payload | None = None  # Only for an `RpcRequest`.
+
+
+class SlotsReleased(_RankMessage):
+    """The rank no longer refers to these slots of shared memory."""
+
+    slots: list[int]
+
+
+def write(pipes: list[IO[bytes]], message: RankCommand | RankReply | SlotsReleased) -> None:
+    data = _encode(message)
+    for pipe in pipes:
+        with suppress(OSError):  # Its reader has died, which another thread reports.
+            pipe.writelines([len(data).to_bytes(_LENGTH_BYTES, "little"), data])
+            pipe.flush()
+
+
+def read(pipe: IO[bytes], decoder: msgspec.msgpack.Decoder[Any]) -> Any:
+    """The next message, or None once the writer has gone."""
+    length = int.from_bytes(pipe.read(_LENGTH_BYTES), "little")
+    data = pipe.read(length)
+    return decoder.decode(data) if length and len(data) == length else None

@@ -1,0 +1,92 @@
+"""Calls the hooks that the pipeline file gives a stage, such as `when`, on a decoded request."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from orchestrator.wire.completion import completions
+from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, SPLIT, STREAM
+from orchestrator.wire.values import Output
+from orchestrator.worker.request import Companion
+from orchestrator.worker.runners.task import WorkerRequest
+
+Hooks = dict[str, Callable[..., Any]]  # By their key in the pipeline file.
+
+
+class InputHooks:
+    def __init__(self, hooks: Hooks, source_ids: tuple[int, ...]) -> None:
+        self._source_ids = source_ids
+        self._when = hooks.get("when")
+        self._transform = hooks.get("custom_process_input_func")
+        self._expand = hooks.get("prompt_expand_func")
+        self._collect = hooks.get("cfg_kv_collect_func")
+        self._vllm_form = self._transform is not None and _has_vllm_signature(self._transform)
+
+    def apply(self, request: WorkerRequest, sources: list[Any]) -> bool:
+        """Run the hooks that come before the stage. False if `when` skips the request."""
+        mode, when = request._run.mode, self._when
+        if when and mode not in (ITEM, MEMBER, STREAM) and not when(request.input, request.prompt):
+            return False
+        if mode not in (ITEM, EXPAND, STREAM):
+            request.input = self.transform(request, request.input, sources)
+        if self._collect is not None and mode != SPLIT:
+            if not isinstance(params := self._collect(request), dict | None):
+                kind = type(params).__name__
+                raise TypeError(f"cfg_kv_collect_func must return a dict, not a {kind}")
+            request._absorb(Output(None, params=params or {}))
+        if request._context.params_type is not None:
+            _ = request.params  # Bad ones fail the request here, and not inside a batch.
+        return True
+
+    def transform(self, request: WorkerRequest, value: Any, sources: list[Any]) -> Any:
+        """An input or a chunk after `custom_process_input_func`. It was made from `sources`."""
+        if self._transform is None:
+            return value
+        if not self._vllm_form:
+            return self._transform(value, request.prompt)
+        stages = [
+            SimpleNamespace(stage_id=index, engine_outputs=None)
+            for index in range(max(self._source_ids, default=-1) + 1)
+        ]
+        for stage_id, source in zip(self._source_ids, sources, strict=False):
+            output = source if type(source) is Output else Output(source)
+            stages[stage_id].engine_outputs = [_as_vllm_output(request.id, output)]
+        inputs = self._transform(stages, list(self._source_ids), request.prompt, False)
+        if not isinstance(inputs, list) or len(inputs) != 1:
+            raise TypeError("an input hook in vLLM-Omni's form must return a list of one input")
+        return inputs[0]
+
+    def companions(self, request: WorkerRequest) -> list[Companion]:
+        assert self._expand is not None
+        result = self._expand(request.prompt, request.params)
+        found = [result] if isinstance(result, Companion) else list(result or ())
+        if not all(isinstance(each, Companion) for each in found):
+            raise TypeError("prompt_expand_func must return a list of Companion(prompt, role)")
+        for name in (name for each in found for name in (each.role, each.request_id_suffix)):
+            if type(name) is not str or not name.isprintable():
+                raise TypeError(f"a companion's role and id suffix must be plain text: {name!r}")
+        for names in ({c.role for c in found}, {c.request_id_suffix for c in found}):
+            if len(names) < len(found):
+                raise ValueError("each companion needs a role and an id suffix of its own")
+        return found
+
+
+def _has_vllm_signature(hook: Callable[..., Any]) -> bool:
+    """vLLM-Omni's hooks take (stage_list, engine_input_source, prompt, requires_multimodal)."""
+    parameters = list(inspect.signature(hook).parameters.values())
+    required = [each for each in parameters if each.default is each.empty]
+    return len(parameters) >= 4 and (len(required) > 2 or parameters[0].name == "stage_list")
+
+
+def _as_vllm_output(request_id: str, source: Output) -> SimpleNamespace:
+    return SimpleNamespace(
+        request_id=request_id,
+        value=source.value,
+        meta=source.meta,
+        outputs=completions(source.value, source.meta),
+        prompt_token_ids=source.meta.get("prompt_token_ids", []),
+        finished=True,
+    )
