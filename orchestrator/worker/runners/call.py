@@ -18,7 +18,7 @@ class CallRunner(Runner):
                 self.rpcs.run_next()
             elif ready:
                 self._run(ready.popleft())
-                outbox.flush_if_due()
+                outbox.flush_if_due(self.meter.now)
             else:
                 self.receive()
 
@@ -97,7 +97,7 @@ class CallRunner(Runner):
                 if task.generator is not None or value is not None:
                     self.results.emit(task, value)
                 del value
-                outbox.flush_if_due()
+                outbox.flush_if_due(self.meter.now)
 
     def _flush_before_release(self) -> None:
         """Send the answers first, since releasing a view of shared memory scans all its pages.

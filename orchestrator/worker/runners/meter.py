@@ -14,33 +14,33 @@ _MAX_SPANS = 20_000  # For one task, which may be an endless stream.
 
 class Meter:
     def __init__(self, load: Load) -> None:
-        self._lap_start = perf_counter()
+        self.now = perf_counter()
         self._traced = load.traced
-        self._to_orchestrator_time = monotonic() - self._lap_start + load.clock
+        self._to_orchestrator_time = monotonic() - self.now + load.clock
 
     def restart(self) -> None:
         """Begin a lap, and charge the time before it to nobody."""
-        self._lap_start = perf_counter()
+        self.now = perf_counter()
 
     def computed(self, usage: Usage) -> None:
         """The lap was spent in the stage's code or its hooks."""
-        start, self._lap_start = self._lap_start, perf_counter()
-        usage.compute += self._lap_start - start
+        start, self.now = self.now, perf_counter()
+        usage.compute += self.now - start
         if self._traced:
             self._add_span(usage, "compute", start)
 
     def transferred(self, usage: Usage, kind: str = "transfer") -> None:
         """The lap was spent decoding or encoding."""
-        start, self._lap_start = self._lap_start, perf_counter()
-        usage.transfer += self._lap_start - start
+        start, self.now = self.now, perf_counter()
+        usage.transfer += self.now - start
         if self._traced:
             self._add_span(usage, kind, start)
 
     def computed_together(self, tasks: list[Task]) -> None:
         """The lap was a batch or a step. Each of its tasks is charged all of it."""
-        start, self._lap_start = self._lap_start, perf_counter()
+        start, self.now = self.now, perf_counter()
         for task in tasks:
-            task.usage.compute += self._lap_start - start
+            task.usage.compute += self.now - start
             detail = task.usage.detail or _detail(task.usage)
             detail.calls += 1
             detail.batched += len(tasks)
@@ -51,12 +51,16 @@ class Meter:
         detail, offset = _detail(usage), self._to_orchestrator_time
         detail.spans = spans = detail.spans or []
         if len(spans) < _MAX_SPANS:
-            spans.append((kind, start + offset, self._lap_start + offset))
+            spans.append((kind, start + offset, self.now + offset))
 
 
 def count_output(usage: Usage, output: Output | Audio, request_input: Any) -> None:
     """Record the token counts and the seconds of sound of an output or a chunk."""
     value, meta = (output.value, output.meta) if isinstance(output, Output) else (output, {})
+    if isinstance(output, Output) and not (
+        isinstance(meta, dict) and isinstance(output.params, dict)
+    ):
+        raise TypeError("the meta and params of an Output must be dicts")
     detail = _detail(usage)
     if isinstance(value, Audio):
         detail.audio_s = (detail.audio_s or 0.0) + len(value.samples) / value.sample_rate

@@ -27,6 +27,7 @@ from orchestrator.worker.runners.task import Task
 _MAX_REPORT_MESSAGES = 256
 _MAX_REPORT_DELAY_S = 0.002
 _WATCHDOG_TICK_S = 0.01
+_COUNTED = frozenset({Output, Audio})  # The outputs that have tokens or sound to count.
 
 
 class ResultWriter:
@@ -51,7 +52,8 @@ class ResultWriter:
 
     def complete(self, task: Task, value: Any, stream: bool = False) -> None:
         """Send the task's whole output; or, for a stream, its last chunk and its end."""
-        if task.request.cancelled:
+        request, usage = task.request, task.usage
+        if request.cancelled:
             self._drop(task)
             return
         if task.annotations is not None:
@@ -59,14 +61,15 @@ class ResultWriter:
         if stream or task.sent:
             self._end_stream(task, value)
             return
-        payload, _leases = self._pack(task, value, "output", "transfer")
-        usage = task.usage
-        if payload.buffers or usage.detail is not None or type(task.request._message) is m.Run:
+        if type(value) in _COUNTED:
+            count_output(usage, value, request.input)
+        payload, _leases = self._writer.pack(value, "output")
+        self._meter.transferred(usage)
+        if payload.buffers or usage.detail is not None or type(request._message) is m.Run:
             self.end(task, m.Done(task.attempt_id, payload, usage))
         else:
-            self.end(
-                task, m.CompactDone(task.attempt_id, payload.header, usage.compute, usage.transfer)
-            )
+            done = m.CompactDone(task.attempt_id, payload.header, usage.compute, usage.transfer)
+            self.end(task, done)
 
     def emit(self, task: Task, value: Any) -> None:
         """Send one chunk. The first is sent at once, for the sake of latency."""
@@ -112,10 +115,7 @@ class ResultWriter:
             self.on_end(task.attempt_id)
 
     def _pack(self, task: Task, value: Any, name: str, span_kind: str) -> Packed:
-        kind = type(value)
-        if kind is Output and not (isinstance(value.meta, dict) and isinstance(value.params, dict)):
-            raise TypeError("the meta and params of an Output must be dicts")
-        if kind is Output or kind is Audio:
+        if type(value) in _COUNTED:
             count_output(task.usage, value, task.request.input)
         packed = self._writer.pack(value, name)
         self._meter.transferred(task.usage, span_kind)
@@ -144,6 +144,7 @@ class Outbox:
         self._lock = threading.Lock()
         self._busy_since: float | None = None  # The last flush or wake-up. None while idle.
         self._busy_s = 0.0
+        self._flush_at = 0.0
         self._calls = 0  # Into the stage's code. If it stands still, the call is a slow one.
         self._reported_running: m.Running = ()
         self._must_report = timed  # Whether the orchestrator must hear when `running` changes.
@@ -197,11 +198,8 @@ class Outbox:
         if self._busy_since is None or not self._watching:
             self._wake_watchdog()
 
-    def flush_if_due(self) -> None:
-        if self._messages and (
-            len(self._messages) >= _MAX_REPORT_MESSAGES
-            or perf_counter() - (self._busy_since or 0.0) > _MAX_REPORT_DELAY_S
-        ):
+    def flush_if_due(self, now: float) -> None:
+        if (now > self._flush_at and self._messages) or len(self._messages) >= _MAX_REPORT_MESSAGES:
             self.flush()
 
     def flush(self, slow: bool = False) -> None:
@@ -212,7 +210,7 @@ class Outbox:
             if self._busy_since is not None:
                 now = perf_counter()
                 busy += now - self._busy_since
-                self._busy_since = now
+                self._busy_since, self._flush_at = now, now + _MAX_REPORT_DELAY_S
             self._reported_running = running = self.running
             self._must_report = self._timed or bool(running)
             call, files = self._timeout_restarts, self.take_files_used()
@@ -229,6 +227,7 @@ class Outbox:
 
     def end_idle(self) -> None:
         self._busy_since = perf_counter()
+        self._flush_at = self._busy_since + _MAX_REPORT_DELAY_S
 
     def close(self) -> None:
         self._wake_ups.put(False)

@@ -27,7 +27,7 @@ class StepRunner(Runner):
             elif self._can_step(changed):
                 reports = self.outbox.progress_reports
                 progressed = self._step(progressed) or self.outbox.progress_reports != reports
-                self.outbox.flush_if_due()
+                self.outbox.flush_if_due(self.meter.now)
                 # Waiting on the stage's descriptor counts as time inside it, for `timeout_s`.
                 fd = None if progressed or not self._can_step(False) else self.stage.wake_fd()
                 changed = self.receive(0 if fd is None else None, fd) or progressed

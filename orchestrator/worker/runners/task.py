@@ -63,6 +63,7 @@ class WorkerRequest(Request):
         self._message = message
         self._leases = leases
         self._context = context
+        self.cancelled = False
 
     @cached_property
     def _run(self) -> m.Run:
