@@ -29,7 +29,7 @@ class StageWorker:
     def __init__(
         self,
         channel: WorkerChannel,
-        epoch: int,
+        worker_id: int,
         load_lock: threading.Lock | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
@@ -41,7 +41,7 @@ class StageWorker:
         self.control_thread: threading.Thread | None = None  # It holds the stage until `Stop`.
         self._load_lock = load_lock or threading.Lock()
         self._channel = channel
-        self._epoch = epoch
+        self._worker_id = worker_id
         self._settings = settings or {}
         self._inbox = deque[m.ToWorker]()
         self._loader = StageLoader(inline=settings is None)
@@ -90,7 +90,9 @@ class StageWorker:
             files.watch_writes([unpack(load.engine_args), unpack(load.default_params)])
         stage, traits = self._loader.load(load), self._loader.traits
         runner_type = StepRunner if traits.stepped else CallRunner
-        runner = runner_type(stage, traits, load, self._loader.hooks, self._channel, self._epoch)
+        runner = runner_type(
+            stage, traits, load, self._loader.hooks, self._channel, self._worker_id
+        )
         batch_size = stage.max_batch_size if traits.stepped or traits.batches else 1
         media = None if stage.input_media is None else tuple(stage.input_media)
         self._send(m.Ready(batch_size, stage.output_type, self._loader.follower_pids, media))
@@ -106,7 +108,7 @@ class StageWorker:
         with self._send_lock:
             if not self._handshake_over:
                 files = self._files.take() if self._files else None
-                self._channel.send(m.Report(self._epoch, [message], files=files))
+                self._channel.send(m.Report(self._worker_id, [message], files=files))
             self._handshake_over |= isinstance(message, m.Ready | m.StartFailed)
 
     def _receive(self) -> m.ToWorker:

@@ -60,7 +60,7 @@ def _make_worker(settings: dict[str, Any]) -> StageWorker | FollowerRank:
 
         return FollowerRank(settings["rank"], settings["group_size"])
     os.environ.pop("OMNI_RUN_GROUP_SIZE", None)  # Inherited, if a rank has started a pipeline.
-    return StageWorker(_open_channel(settings["channel"]), settings["epoch"], settings=settings)
+    return StageWorker(_open_channel(settings["channel"]), settings["worker_id"], settings=settings)
 
 
 def _open_channel(settings: dict[str, Any]) -> WorkerChannel:

@@ -47,7 +47,7 @@ class Runner:
         load: m.Load,
         hooks: Hooks,
         channel: WorkerChannel,
-        epoch: int,
+        worker_id: int,
     ) -> None:
         self.stage = stage
         self.traits = traits
@@ -59,7 +59,7 @@ class Runner:
         self.tasks: dict[int, Task] = {}  # By attempt id, until they end.
         self.ready = deque[Task]()
         self.meter = Meter(load)
-        self.outbox = Outbox(channel, epoch, load.timed)
+        self.outbox = Outbox(channel, worker_id, load.timed)
         self.control = ControlListener(channel, self.outbox, self.tasks)
         self._channel = channel
         self._arena = Arena(load.arena)

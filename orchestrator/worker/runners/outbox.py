@@ -131,7 +131,7 @@ def _annotated(task: Task, value: Any) -> Output:
 
 
 class Outbox:
-    def __init__(self, channel: WorkerChannel, epoch: int, timed: bool) -> None:
+    def __init__(self, channel: WorkerChannel, worker_id: int, timed: bool) -> None:
         self._messages: list[m.FromWorker] = []
         self.put = self._messages.append
         self.put_together = self._messages.extend  # They will all be in the same report.
@@ -139,7 +139,7 @@ class Outbox:
         self.running: m.Running = ()  # What the stage's code is running for, right now.
         self.progress_reports = 0
         self._channel = channel
-        self._epoch = epoch
+        self._worker_id = worker_id
         self._timed = timed
         self._lock = threading.Lock()
         self._busy_since: float | None = None  # The last flush or wake-up. None while idle.
@@ -214,7 +214,9 @@ class Outbox:
             self._reported_running = running = self.running
             self._must_report = self._timed or bool(running)
             call, files = self._timeout_restarts, self.take_files_used()
-            self._channel.send(m.Report(self._epoch, messages, busy, running, call, slow, files))
+            self._channel.send(
+                m.Report(self._worker_id, messages, busy, running, call, slow, files)
+            )
 
     def begin_idle(self) -> None:
         """The computing thread is about to wait for messages."""
