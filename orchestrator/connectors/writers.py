@@ -26,7 +26,10 @@ class PayloadWriter:
 
     def pack(self, value: Any, root: str) -> Packed:
         """Encode `value` as it is now: the stage is free to change it afterwards."""
-        header, buffers = codec.encode(value, root)
+        return self.place(*codec.encode(value, root))
+
+    def place(self, header: bytes, buffers: Sequence[memoryview]) -> Packed:
+        """The payload for an encoded value."""
         if not buffers and len(header) < self.threshold:
             return Payload(header), ()
         if len(header) >= self.threshold:

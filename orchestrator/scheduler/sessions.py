@@ -8,7 +8,7 @@ from math import inf
 from orchestrator.scheduler.actions import NotifySession
 from orchestrator.scheduler.state import SchedulerState, SessionState, StageState, WorkerState
 from orchestrator.scheduler.tasks import fail
-from orchestrator.wire.messages import OpenSession
+from orchestrator.wire.messages import CloseSession, OpenSession
 
 _EXACT_PLACES = 64
 
@@ -109,10 +109,10 @@ def _take_slots(state: SchedulerState, session: SessionState) -> None:
     state.serial = session.number = state.serial + 1
     for worker in session.workers.values():
         worker.sessions[session] = None
-        state.send(worker, OpenSession(session.number, True))
+        state.send(worker, OpenSession(session.number))
 
 
 def _free_slots(state: SchedulerState, session: SessionState) -> None:
     for worker in session.workers.values():
         del worker.sessions[session]
-        state.send(worker, OpenSession(session.number, False))
+        state.send(worker, CloseSession(session.number))

@@ -237,10 +237,11 @@ PROFILER_CALLS: Final = ("start_profile", "stop_profile")  # They run no code of
 
 
 class OpenSession(_Message):
-    """A session begins or ends on this worker."""
-
     session: int
-    taken: bool
+
+
+class CloseSession(_Message):
+    session: int
 
 
 class Cancel(_Message):
@@ -271,6 +272,7 @@ Work = (
     | SlotGrant
     | RpcRequest
     | OpenSession
+    | CloseSession
 )
 ToWorker = Assign | Fetch | Load | Work | Cancel | Recall | Stop
 

@@ -25,7 +25,7 @@ class RpcQueue:
     """Runs them one at a time, in the order of their arrival."""
 
     def __init__(self, stage: Stage, outbox: Outbox, writer: PayloadWriter) -> None:
-        self.waiting = deque[tuple[m.RpcRequest | m.OpenSession, Leases]]()
+        self.waiting = deque[tuple[m.RpcRequest | m.OpenSession | m.CloseSession, Leases]]()
         self.stage = stage
         self.methods = RpcMethods(stage)
         self._outbox = outbox
@@ -37,7 +37,7 @@ class RpcQueue:
         if isinstance(message, m.RpcRequest):
             self._outbox.enter_hook(m.RunningHook(message.method, call=message.number))
             self._call(message, leases)
-        elif message.taken:
+        elif isinstance(message, m.OpenSession):
             self._outbox.enter_hook(m.RunningHook("open_session", session=message.session))
             self._open_session(message.session)
         else:

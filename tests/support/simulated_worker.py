@@ -110,7 +110,7 @@ class SimulatedWorker:
         if isinstance(message, m.SlotGrant):
             self.slot, self.asked = message.slot or (), False
             return
-        if isinstance(message, m.OpenSession):
+        if isinstance(message, m.OpenSession | m.CloseSession):
             return
         if isinstance(message, m.CompactRun):
             self.tasks[message.attempt_id] = Task(message.in_full(), [], brief=True)

@@ -171,7 +171,7 @@ class Runner:
                 del self._shares[shared]
             case m.RpcRequest():
                 self.rpcs.waiting.append((message, self._lease(message.slots)))
-            case m.OpenSession():
+            case m.OpenSession() | m.CloseSession():
                 self.rpcs.waiting.append((message, NO_LEASES))
             case m.Stop():
                 raise WorkerStopped
@@ -352,7 +352,9 @@ def read_input(request: WorkerRequest) -> list[Any]:
         values = [request._absorb(each) for each in sources]
         request.input = values[0] if len(values) == 1 else values
         return sources
-    if is_prompt:
+    if type(source) is str:  # Immutable, so `request.prompt` can wait and decode its own copy.
+        request.input = source
+    elif is_prompt:
         request.prompt = prompt = source if isinstance(source, dict) else {"prompt": source}
         request.input = source = prompt.get("prompt", prompt)
     else:

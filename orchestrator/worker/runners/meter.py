@@ -14,7 +14,7 @@ _MAX_SPANS = 20_000  # For one task, which may be an endless stream.
 
 class Meter:
     def __init__(self, load: Load) -> None:
-        self.now = perf_counter()
+        self.now = perf_counter()  # The latest reading, at which the current lap began.
         self._traced = load.traced
         self._to_orchestrator_time = monotonic() - self.now + load.clock
 
@@ -24,42 +24,44 @@ class Meter:
 
     def computed(self, usage: Usage) -> None:
         """The lap was spent in the stage's code or its hooks."""
-        start, self.now = self.now, perf_counter()
-        usage.compute += self.now - start
+        now = perf_counter()
+        usage.compute += now - self.now
         if self._traced:
-            self._add_span(usage, "compute", start)
+            self._add_span(usage, "compute", now)
+        self.now = now
 
     def transferred(self, usage: Usage, kind: str = "transfer") -> None:
         """The lap was spent decoding or encoding."""
-        start, self.now = self.now, perf_counter()
-        usage.transfer += self.now - start
+        now = perf_counter()
+        usage.transfer += now - self.now
         if self._traced:
-            self._add_span(usage, kind, start)
+            self._add_span(usage, kind, now)
+        self.now = now
 
     def computed_together(self, tasks: list[Task]) -> None:
         """The lap was a batch or a step. Each of its tasks is charged all of it."""
-        start, self.now = self.now, perf_counter()
+        now = perf_counter()
         for task in tasks:
-            task.usage.compute += self.now - start
+            task.usage.compute += now - self.now
             detail = task.usage.detail or _detail(task.usage)
             detail.calls += 1
             detail.batched += len(tasks)
             if self._traced:
-                self._add_span(task.usage, "compute", start)
+                self._add_span(task.usage, "compute", now)
+        self.now = now
 
-    def _add_span(self, usage: Usage, kind: str, start: float) -> None:
+    def _add_span(self, usage: Usage, kind: str, end: float) -> None:
         detail, offset = _detail(usage), self._to_orchestrator_time
         detail.spans = spans = detail.spans or []
         if len(spans) < _MAX_SPANS:
-            spans.append((kind, start + offset, self.now + offset))
+            spans.append((kind, self.now + offset, end + offset))
 
 
 def count_output(usage: Usage, output: Output | Audio, request_input: Any) -> None:
     """Record the token counts and the seconds of sound of an output or a chunk."""
-    value, meta = (output.value, output.meta) if isinstance(output, Output) else (output, {})
-    if isinstance(output, Output) and not (
-        isinstance(meta, dict) and isinstance(output.params, dict)
-    ):
+    output = output if isinstance(output, Output) else Output(output)
+    value, meta = output.value, output.meta
+    if not isinstance(meta, dict) or not isinstance(output.params, dict):
         raise TypeError("the meta and params of an Output must be dicts")
     detail = _detail(usage)
     if isinstance(value, Audio):

@@ -19,6 +19,7 @@ from typing import Any
 
 from orchestrator.connectors.writers import Packed, PayloadWriter
 from orchestrator.transport.channel import WorkerChannel
+from orchestrator.wire import codec
 from orchestrator.wire import messages as m
 from orchestrator.wire.values import Audio, Output
 from orchestrator.worker.runners.meter import Meter, count_output
@@ -63,13 +64,15 @@ class ResultWriter:
             return
         if type(value) in _COUNTED:
             count_output(usage, value, request.input)
-        payload, _leases = self._writer.pack(value, "output")
-        self._meter.transferred(usage)
-        if payload.buffers or usage.detail is not None or type(request._message) is m.Run:
-            self.end(task, m.Done(task.attempt_id, payload, usage))
+        header, buffers = codec.encode(value, "output")
+        is_small = not buffers and len(header) < self._writer.threshold
+        if is_small and type(request._message) is m.CompactRun and usage.detail is None:
+            self._meter.transferred(usage)
+            self.end(task, m.CompactDone(task.attempt_id, header, usage.compute, usage.transfer))
         else:
-            done = m.CompactDone(task.attempt_id, payload.header, usage.compute, usage.transfer)
-            self.end(task, done)
+            payload, _leases = self._writer.place(header, buffers)
+            self._meter.transferred(usage)
+            self.end(task, m.Done(task.attempt_id, payload, usage))
 
     def emit(self, task: Task, value: Any) -> None:
         """Send one chunk. The first is sent at once, for the sake of latency."""
