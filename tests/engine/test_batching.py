@@ -1,4 +1,4 @@
-"""Small requests travel in convoys, and a function runs them with no task. Nobody can tell."""
+"""Small requests travel in batches, and no caller can tell."""
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor

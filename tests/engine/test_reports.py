@@ -15,14 +15,14 @@ FOURS = stage("Fours", FUNCTIONS, runtime={"process": False})
 @pytest.fixture
 def reports(monkeypatch):
     """The kinds of message in each report of an inline stage, whose watchdog never wakes."""
-    heard, report = [], Scheduler.report
+    heard, report = [], Scheduler.on_report
 
-    def listen(scheduler, worker, said, now):
+    def listen(scheduler, said):
         if kinds := [type(each) for each in said.messages if type(each) is not m.SlotRelease]:
             heard.append(kinds)
-        return report(scheduler, worker, said, now)
+        return report(scheduler, said)
 
-    monkeypatch.setattr(Scheduler, "report", listen)
+    monkeypatch.setattr(Scheduler, "on_report", listen)
     monkeypatch.setattr(Outbox, "_wake_watchdog", lambda outbox: None)
     return heard
 
