@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from functools import cache
 from types import ModuleType
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -49,7 +50,7 @@ class FileTracker:
         self._watched = frozenset[str]()
         self._written: set[str] = set()
         self._inherited = dict(os.environ)
-        self._variables: list[tuple[Any, Any]] = []
+        self.variables: list[tuple[Any, ...]] = []  # (name, value), as str or bytes.
         self._module_count = 0
         with _lock:
             _forget_edited_modules(self._roots)
@@ -61,26 +62,23 @@ class FileTracker:
     def watch_writes(self, settings: Any) -> None:
         """Report writes to the files and folders that are named anywhere in `settings`."""
         self._watched |= {path for _, path in named_paths(settings)}
-        self._variables += os.environ.items() - self._inherited.items()
+        self.variables += os.environ.items() - self._inherited.items()
         _start_auditing()
         _watchers.add(self)
 
     def take(self) -> m.FilesUsed | None:
         """What the stage has imported and written since the last call, if anything."""
-        if len(sys.modules) == self._module_count and not self._written and not self._variables:
+        if len(sys.modules) == self._module_count and not self._written and not self.variables:
             return None
         written = [self._written.pop() for _ in range(len(self._written))]
         modules = self._new_modules() if len(sys.modules) != self._module_count else {}
-        assigned = [self._variables.pop(0) for _ in range(len(self._variables))]
+        assigned = [self.variables.pop(0) for _ in range(len(self.variables))]
         if not modules and not written and not assigned:
             return None
         digests = {os.fsencode(file): digest for file, digest in modules.items()}
         variables = {os.fsencode(name): os.fsencode(value) for name, value in assigned}
         paths = [*map(os.fsencode, written)]
         return m.FilesUsed(os.fsencode(self._folder), digests, paths, variables)
-
-    def on_variable(self, name: str | bytes, value: str | bytes) -> None:
-        self._variables.append((name, value))
 
     def on_write(self, path: str) -> None:
         if any(is_inside(path, watched) for watched in self._watched):
@@ -159,7 +157,6 @@ def _drop_ambiguous_bytecode(imported: _ImportedModule) -> None:
 
 _instances = WeakSet[FileTracker]()
 _watchers = WeakSet[FileTracker]()  # Those that have been asked to watch.
-_auditing = False
 
 
 def watch_arguments(arguments: list[Any]) -> None:
@@ -169,11 +166,9 @@ def watch_arguments(arguments: list[Any]) -> None:
             each.watch_writes(paths)
 
 
+@cache  # Once, since an audit hook cannot be removed.
 def _start_auditing() -> None:
-    global _auditing
-    if not _auditing:  # An audit hook cannot be removed.
-        _auditing = True
-        sys.addaudithook(_audit)
+    sys.addaudithook(_audit)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -187,7 +182,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.putenv":
             with suppress(RuntimeError):  # Another stage is starting.
                 for watcher in _watchers:
-                    watcher.on_variable(*arguments)
+                    watcher.variables.append(arguments)
         return
     for path in paths:
         with suppress(TypeError, OSError, RuntimeError):  # A descriptor has no path.

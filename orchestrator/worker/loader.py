@@ -23,9 +23,8 @@ from orchestrator.media.decoding import KINDS
 from orchestrator.redaction import remember_secrets
 from orchestrator.wire import messages as m
 from orchestrator.wire import modules
-from orchestrator.worker import accelerator
+from orchestrator.worker import resources
 from orchestrator.worker.errors import MissingPackage
-from orchestrator.worker.gc_freeze import importing
 from orchestrator.worker.logs import log
 from orchestrator.worker.runners.base import Runner
 from orchestrator.worker.runners.hooks import Hooks
@@ -51,7 +50,7 @@ class StageLoader:
         if assign.folder and assign.masters_folder:
             modules.map_folder(assign.folder, assign.masters_folder)
         find = partial(resolve, beside=assign.folder)
-        with nullcontext() if self._inline else importing():
+        with nullcontext() if self._inline else resources.importing():
             self.target = find(assign.stage)
             self.hooks = {name: find(ref) for name, ref in assign.hooks.items()}
         stores.open_connectors(assign.stores, find)
@@ -80,7 +79,7 @@ class StageLoader:
             raise ConfigError(f"input_media must be a list of some of {', '.join(KINDS)}")
         stage.warmup()
         if not self._inline:
-            accelerator.tidy_after_loading()
+            resources.tidy_after_loading()
         return stage
 
     def serve(self, runner: Runner) -> None:

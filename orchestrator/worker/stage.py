@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar, overload
 
-from orchestrator.worker import accelerator
+from orchestrator.worker import resources
 from orchestrator.worker.request import Request, StepEvent
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -112,7 +112,7 @@ class Stage:
 
     def probe_device(self) -> None:
         """Runs after the stage has raised. If this raises too, the worker is replaced."""
-        accelerator.probe()
+        resources.probe()
 
 
 class StepStage(Stage):

@@ -58,8 +58,8 @@ class LocalHost:
             channel.deliver([m.Stop()], [m.Stop()])
 
         def run() -> str:
-            from orchestrator.worker.accelerator import free_memory
             from orchestrator.worker.main import StageWorker
+            from orchestrator.worker.resources import free_memory
 
             worker = StageWorker(channel, worker_id, lock)
             try:

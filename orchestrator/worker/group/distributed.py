@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from orchestrator.worker.errors import MissingPackage
-from orchestrator.worker.gc_freeze import importing
+from orchestrator.worker.resources import importing
 
 _LOOPBACK = "127.0.0.1"
 _INTERFACES = {"darwin": "lo0", "win32": "Loopback Pseudo-Interface 1"}

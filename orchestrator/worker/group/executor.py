@@ -9,7 +9,7 @@ from types import GeneratorType
 from typing import Any
 
 from orchestrator.wire.values import Output
-from orchestrator.worker import accelerator
+from orchestrator.worker import resources
 from orchestrator.worker.errors import ErrorInfo, describe_error
 from orchestrator.worker.group.protocol import CallMethod, RankReply
 from orchestrator.worker.request import StepEvent
@@ -90,9 +90,12 @@ class RankExecutor:
             values = stage.process_batch(requests)
             return values, RankReply(ended=_failed_in(values, call.attempt_ids))
         if method == "abort":
-            self._abort(call.attempt_ids[0])
+            self._stepping.discard(call.attempt_ids[0])
+            if (generator := self._generators.pop(call.attempt_ids[0], None)) is not None:
+                generator.close()
+            stage.abort(requests[0])
         elif method == "synchronize":
-            accelerator.probe()
+            resources.probe()
         elif method == "open_session":
             stage.open_session(self.sessions.setdefault(call.session, {}))
         elif method == "close_session":
@@ -112,12 +115,6 @@ class RankExecutor:
             return next(self._generators[attempt_id]), RankReply(outcome="yielded")
         except StopIteration as stop:
             return stop.value, RankReply(outcome="stopped yielding")
-
-    def _abort(self, attempt_id: int) -> None:
-        self._stepping.discard(attempt_id)
-        if (generator := self._generators.pop(attempt_id, None)) is not None:
-            generator.close()
-        self._stage.abort(self.requests[attempt_id])
 
     def _ended_by(self, events: list[StepEvent]) -> dict[int, ErrorInfo | None]:
         ended = {

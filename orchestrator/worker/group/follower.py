@@ -20,9 +20,9 @@ from orchestrator.worker.group import distributed, protocol
 from orchestrator.worker.group.executor import TAKE_A_PART, RankExecutor, RankRequest, call_later
 from orchestrator.worker.loader import StageLoader
 from orchestrator.worker.request import StepEvent
-from orchestrator.worker.rpc import RpcMethods
 from orchestrator.worker.runners.base import read_input
 from orchestrator.worker.runners.hooks import InputHooks
+from orchestrator.worker.runners.rpc import RpcMethods
 from orchestrator.worker.runners.task import InputPart, RequestContext, WorkerLease, WorkerRequest
 
 _CLOSE_S = 3.0  # Time for a rank's `close`, which may wait in vain for ranks that have gone.

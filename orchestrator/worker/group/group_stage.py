@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,11 +16,13 @@ from orchestrator.worker.group.executor import TAKE_A_PART, RankExecutor, RankRe
 from orchestrator.worker.group.leader import GroupLeader, Replies, on_ranks
 from orchestrator.worker.group.protocol import CallMethod, ForgetRequest, NewRequest, RankReply
 from orchestrator.worker.request import Request, StepEvent
-from orchestrator.worker.rpc import RpcMethods
-from orchestrator.worker.stage import Stage, StepStage
+from orchestrator.worker.runners.rpc import RpcMethods
+from orchestrator.worker.stage import Stage
 
 
-class GroupStage(StepStage):
+class GroupStage:
+    """Has the methods of both `Stage` and `StepStage` that a runner calls."""
+
     def __init__(self, stage: Any, leader: GroupLeader) -> None:
         self.max_batch_size = stage.max_batch_size
         self.running: tuple[int, ...] = ()  # The attempts to fail, should the ranks diverge.
@@ -28,17 +30,17 @@ class GroupStage(StepStage):
         self._leader = leader
         self._executor = RankExecutor(stage)
 
-    def process(self, request: Request) -> Any:
-        return self._call("process", [request])
+    def _forward(self, method: str, request: Request, *chunk: Any) -> Any:
+        return self._call(method, [request], *chunk)
+
+    process = partialmethod(_forward, "process")
+    process_chunk = partialmethod(_forward, "process_chunk")
+    finish = partialmethod(_forward, "finish")
+    feed = partialmethod(_forward, "feed")
+    end_input = partialmethod(_forward, "end_input")
 
     def process_batch(self, requests: list[Request]) -> Any:
         return self._call("process_batch", requests)
-
-    def process_chunk(self, request: Request, chunk: Any) -> Any:
-        return self._call("process_chunk", [request], chunk)
-
-    def finish(self, request: Request) -> Any:
-        return self._call("finish", [request])
 
     def abort(self, request: Request) -> None:
         if not self._leader.interrupted:
@@ -46,12 +48,6 @@ class GroupStage(StepStage):
 
     def add(self, request: Request) -> None:
         self._call_or_undo("add", "abort", [request])
-
-    def feed(self, request: Request, chunk: Any) -> None:
-        self._call("feed", [request], chunk)
-
-    def end_input(self, request: Request) -> None:
-        self._call("end_input", [request])
 
     def step(self) -> list[StepEvent]:
         return list(self._call("step"))

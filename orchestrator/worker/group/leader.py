@@ -28,6 +28,7 @@ from orchestrator.worker.logs import log
 GRACE_S = 5.0  # From one rank's error until the others must have left the call.
 _WARN_AFTER_S = 60.0  # Before rank 0 logs which ranks it waits for.
 _CLOSE_S = 4.0
+_SYNCHRONIZE = protocol.CallMethod("synchronize")
 
 T = TypeVar("T")
 Replies = dict[int, protocol.RankReply]  # By rank, in the order of arrival.
@@ -83,8 +84,9 @@ class GroupLeader:
 
     def lend(self, leases: Leases) -> tuple[m.Slot, ...]:
         """The slots to name in a command. They stay leased until every rank has released them."""
-        for follower in self.followers if leases else ():
-            follower.lend(leases)
+        for offset, lease in leases.items():
+            for follower in self.followers:
+                follower.lent[offset].append(lease)
         return tuple((offset, lease.size) for offset, lease in leases.items())
 
     def send(self, command: protocol.RankCommand) -> None:
@@ -126,16 +128,13 @@ class GroupLeader:
 
     def synchronize(self, error: ErrorInfo) -> None:
         """NCCL's collectives return before they have run: check that none is left unmatched."""
-        call = protocol.CallMethod("synchronize")
         with suppress(Exception):  # A lost device is found by the runner's own probe.
-            self.run(call, partial(RankExecutor(None).execute, call), after=error)
+            self.run(_SYNCHRONIZE, partial(RankExecutor(None).execute, _SYNCHRONIZE), after=error)
 
     def _rank_error(self, command: protocol.RankCommand, replies: Replies) -> RankError:
         error = _combined_error(replies)
-        if (
-            isinstance(command, protocol.CallMethod | m.RpcRequest)
-            and command.method != "synchronize"
-        ):
+        is_call = isinstance(command, protocol.CallMethod | m.RpcRequest)
+        if is_call and command is not _SYNCHRONIZE:
             self.synchronize(error)
         return RankError(error)
 

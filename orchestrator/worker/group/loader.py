@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -50,7 +50,8 @@ class GroupLoader(StageLoader):
     def serve(self, runner: Runner) -> None:
         leader, outbox = self._leader, runner.outbox
         runner.rpcs.methods = GroupRpcMethods(runner.stage, leader)
-        runner.stage = runner.rpcs.stage = stage = GroupStage(runner.stage, leader)
+        stage = GroupStage(runner.stage, leader)
+        runner.stage = runner.rpcs.stage = cast(Stage, stage)
         runner.request_type = RankRequest
         runner.results.on_end = stage.forget
         # SIGTERM can't reach rank 0 inside a collective.

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,6 @@ from typing import Any
 import msgspec
 
 from orchestrator.connectors.arena import Lease
-from orchestrator.connectors.reader import Leases
 from orchestrator.worker.group import protocol
 
 _BOOT = str(Path(__file__).parent.parent / "boot.py")
@@ -26,8 +26,8 @@ class RankProcess:
 
     def __init__(self, rank: int, size: int, env: dict[str, str], settings: dict[str, Any]) -> None:
         self.rank = rank
-        self._lent: dict[int, list[Lease]] = {}  # By offset, once for each time that it was sent.
-        self._lending = threading.Lock()
+        # The slots that the rank may be reading: by offset, a lease for each time that it was sent.
+        self.lent = defaultdict[int, list[Lease]](list)
         label, arena = f"{settings['label']}, rank {rank}", settings.get("arena")
         own = {"label": label, "path": sys.path, "arena": arena, "rank": rank, "group_size": size}
         self.process = subprocess.Popen(
@@ -47,24 +47,9 @@ class RankProcess:
         for target in (lambda: self._listen(on_reply), lambda: on_exit(self._await_exit())):
             threading.Thread(target=target, name=f"omni-rank-{self.rank}", daemon=True).start()
 
-    def lend(self, leases: Leases) -> None:
-        """Keep these slots until the rank says that it has released them."""
-        with self._lending:
-            for offset, lease in leases.items():
-                self._lent.setdefault(offset, []).append(lease)
-
-    def _take_back(self, offsets: list[int]) -> None:
-        with self._lending:
-            for offset in offsets:
-                self._lent[offset].pop()
-                if not self._lent[offset]:
-                    del self._lent[offset]
-
     def _listen(self, on_reply: Callable[[int, protocol.RankReply], None]) -> None:
-        pipe, decoder = (
-            self.process.stdout,
-            msgspec.msgpack.Decoder(protocol.RankReply | protocol.SlotsReleased),
-        )
+        pipe = self.process.stdout
+        decoder = msgspec.msgpack.Decoder(protocol.RankReply | protocol.SlotsReleased)
         assert pipe is not None
         for line in pipe:
             sys.stderr.write(line.removesuffix(protocol.GREETING).decode(errors="replace"))
@@ -74,7 +59,8 @@ class RankProcess:
             if isinstance(message, protocol.RankReply):
                 on_reply(self.rank, message)
             else:
-                self._take_back(message.slots)
+                for offset in message.slots:
+                    self.lent[offset].pop()
 
     def _await_exit(self) -> str:
         status = self.process.wait()

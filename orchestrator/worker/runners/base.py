@@ -24,11 +24,11 @@ from orchestrator.wire.values import Output
 from orchestrator.worker import logs
 from orchestrator.worker.errors import WorkerStopped, describe_error
 from orchestrator.worker.logs import log
-from orchestrator.worker.rpc import RpcQueue
 from orchestrator.worker.runners.control import ControlListener
 from orchestrator.worker.runners.hooks import Hooks, InputHooks
 from orchestrator.worker.runners.meter import Meter
 from orchestrator.worker.runners.outbox import Outbox, ResultWriter
+from orchestrator.worker.runners.rpc import RpcQueue
 from orchestrator.worker.runners.task import (
     InputPart,
     RequestContext,

@@ -13,6 +13,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -31,31 +32,23 @@ _WATCHDOG_TICK_S = 0.01
 _COUNTED = frozenset({Output, Audio})  # The outputs that have tokens or sound to count.
 
 
+@dataclass
 class ResultWriter:
-    """Keep the leases that packing returns until the payload is in the outbox."""
+    """Encodes what the stage returns. A payload's `_leases` must live until it is in the outbox."""
 
-    def __init__(
-        self,
-        outbox: Outbox,
-        writer: PayloadWriter,
-        meter: Meter,
-        tasks: dict[int, Task],
-        drop: Callable[[Task], None],
-        is_text: bool,
-    ) -> None:
-        self.on_end: Callable[[int], None] | None = None  # Called with the attempt id.
-        self._outbox = outbox
-        self._writer = writer
-        self._meter = meter
-        self._tasks = tasks
-        self._drop = drop
-        self._is_text = is_text
+    outbox: Outbox
+    writer: PayloadWriter
+    meter: Meter
+    tasks: dict[int, Task]  # The runner's. A task leaves it when it ends.
+    drop: Callable[[Task], None]  # Ends a cancelled task.
+    is_text: bool  # The stage's `output_type` is "text".
+    on_end: Callable[[int], None] | None = None  # Called with the attempt id.
 
     def complete(self, task: Task, value: Any, stream: bool = False) -> None:
         """Send the task's whole output; or, for a stream, its last chunk and its end."""
         request, usage = task.request, task.usage
         if request.cancelled:
-            self._drop(task)
+            self.drop(task)
             return
         if task.annotations is not None:
             value = _annotated(task, value)
@@ -65,13 +58,13 @@ class ResultWriter:
         if type(value) in _COUNTED:
             count_output(usage, value, request.input)
         header, buffers = codec.encode(value, "output")
-        is_small = not buffers and len(header) < self._writer.threshold
+        is_small = not buffers and len(header) < self.writer.threshold
         if is_small and type(request._message) is m.CompactRun and usage.detail is None:
-            self._meter.transferred(usage)
+            self.meter.transferred(usage)
             self.end(task, m.CompactDone(task.attempt_id, header, usage.compute, usage.transfer))
         else:
-            payload, _leases = self._writer.place(header, buffers)
-            self._meter.transferred(usage)
+            payload, _leases = self.writer.place(header, buffers)
+            self.meter.transferred(usage)
             self.end(task, m.Done(task.attempt_id, payload, usage))
 
     def emit(self, task: Task, value: Any) -> None:
@@ -82,15 +75,15 @@ class ResultWriter:
             task.annotations = Output(None, {**value.meta}, {**value.params})
             return
         payload, _leases = self._pack(task, value, "chunk", "chunk")
-        self._outbox.put(m.Chunk(task.attempt_id, payload))
+        self.outbox.put(m.Chunk(task.attempt_id, payload))
         if not task.sent:
-            self._outbox.flush()
+            self.outbox.flush()
         task.sent += m.chunk_units(payload.size)
         task.request.paused = task.sent - task.acked >= m.WINDOW
 
     def _end_stream(self, task: Task, value: Any) -> None:
         only_annotations = type(value) is Output and value.value is None
-        if self._is_text and not task.sent and (value is None or only_annotations):
+        if self.is_text and not task.sent and (value is None or only_annotations):
             # An empty text, where merging no chunks would give an empty list.
             self.complete(task, Output("", value.meta, value.params) if value else "")
             return
@@ -103,25 +96,25 @@ class ResultWriter:
 
     def split(self, task: Task, parts: Output, names: list[tuple[str, str]]) -> None:
         """Answer with the items of a `for_each`, or with a prompt's companions and their names."""
-        self._outbox.leave()
-        pack = self._writer.pack
+        self.outbox.leave()
+        pack = self.writer.pack
         items = [pack(value, f"[{at}]") for at, value in enumerate(parts.value)]
         meta, _meta_leases = pack(parts.meta, "meta") if parts.meta else (None, ())
         params, _params_leases = pack(parts.params, "params") if parts.params else (None, ())
         self.end(task, m.Parts(task.attempt_id, [each for each, _ in items], names, meta, params))
 
     def end(self, task: Task, message: m.Ending) -> None:
-        self._outbox.put(message)
+        self.outbox.put(message)
         task.ended, task.parts = True, None
-        del self._tasks[task.attempt_id]
+        del self.tasks[task.attempt_id]
         if self.on_end is not None:
             self.on_end(task.attempt_id)
 
     def _pack(self, task: Task, value: Any, name: str, span_kind: str) -> Packed:
         if type(value) in _COUNTED:
             count_output(task.usage, value, task.request.input)
-        packed = self._writer.pack(value, name)
-        self._meter.transferred(task.usage, span_kind)
+        packed = self.writer.pack(value, name)
+        self.meter.transferred(task.usage, span_kind)
         return packed
 
 

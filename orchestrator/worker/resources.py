@@ -1,13 +1,31 @@
-"""Checks the GPU and frees memory, without importing torch or initializing an unused device."""
+"""Manages a worker's memory and checks its GPUs. It never imports torch or wakes a device."""
 
 from __future__ import annotations
 
 import gc
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from orchestrator.worker.gc_freeze import collect_everything
+_frozen = False
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector off the objects that imports make, which nearly all last for good.
+
+    Scanning them again and again takes a seventh of the time that diffusers needs to import. Only
+    a worker process does this: an inline stage shares the user's collector.
+    """
+    global _frozen
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        _frozen = True
 
 
 def _cuda_in_use() -> Any:
@@ -29,7 +47,9 @@ def probe() -> None:
 
 def free_memory() -> None:
     """Return the memory that a stage no longer refers to, on the host and on its devices."""
-    collect_everything()
+    if _frozen:  # A stage's module may have loaded a model at import.
+        gc.unfreeze()
+    gc.collect()
     _return_to_system()
 
 

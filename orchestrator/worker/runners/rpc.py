@@ -11,7 +11,7 @@ from orchestrator.connectors.reader import Leases, unpack
 from orchestrator.connectors.writers import PayloadWriter
 from orchestrator.errors import RequestFailed
 from orchestrator.wire import messages as m
-from orchestrator.worker import accelerator
+from orchestrator.worker import resources
 from orchestrator.worker.errors import describe_error
 from orchestrator.worker.file_tracker import watch_arguments
 from orchestrator.worker.logs import log
@@ -105,7 +105,7 @@ class RpcMethods:
         watch_arguments([*args, *kwargs.values()])
         value = target(*args, **kwargs)
         if method == "wake_up":
-            accelerator.tidy_after_loading()
+            resources.tidy_after_loading()
         return [value]
 
     def reply(self, call: m.RpcRequest, values: m.Payload | None) -> m.RpcReply:
@@ -122,10 +122,10 @@ class RpcMethods:
 
     def _sleep(self, level: int) -> dict[str, int]:
         """Returns what was freed, as measured. Weights that leave a device take host memory."""
-        before = accelerator.memory_in_use()
+        before = resources.memory_in_use()
         self._stage.sleep(level)
-        accelerator.free_memory()
-        return {key: before[key] - now for key, now in accelerator.memory_in_use().items()}
+        resources.free_memory()
+        return {key: before[key] - now for key, now in resources.memory_in_use().items()}
 
     def _start_profile(self) -> None:
         if self._profiler is None:
