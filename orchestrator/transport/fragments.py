@@ -127,7 +127,7 @@ class IncomingMessage:
         self.header = header
         self.lease = lease
         self.size = size
-        self.written = 0
+        self.written = 0  # How much of the body has arrived.
         self._heap = _allocate(size if lease is None else 0)
 
     def append_to_body(self, data: memoryview) -> None:

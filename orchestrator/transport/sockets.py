@@ -65,4 +65,4 @@ def exit_when_disconnected(monitors: list[Socket], explain: Callable[[], None]) 
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=watch, name="omni-link", daemon=True).start()
+    threading.Thread(target=watch, name="omni-channel", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The orchestrator's one TCP port. Every connection is encrypted, and must prove the secret."""
+"""The orchestrator's one TCP port. Every connection is encrypted, and must know the secret."""
 
 from __future__ import annotations
 

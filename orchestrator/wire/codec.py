@@ -185,7 +185,7 @@ class _Encoder:
         return self._object(value, depth + 1)
 
     def _object(self, value: Any, depth: int) -> Ext:
-        kind = type(value)
+        kind: type = type(value)
         if (record := records.describe(kind)) is not None:
             fields = self._values(value, record.flatten(value), depth, ".{}")
             return Ext(_RECORD, _pack((record.reference, fields)))

@@ -145,8 +145,8 @@ class RemoteHost:
     def assignment(self, replica: Replica) -> m.Assign:
         return self._registration.assign
 
-    def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
-        self._send(c.Disconnect(reason, failed, misconfigured=wrong))
+    def dismiss(self, reason: str, failed: bool, misconfigured: bool = False) -> None:
+        self._send(c.Disconnect(reason, failed, misconfigured))
         self.drop("was stopped")
 
     def on_message(self, message: c.ToMaster) -> None:

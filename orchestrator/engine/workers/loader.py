@@ -225,7 +225,8 @@ def _refuse(replica: Replica, file: str) -> str:
     reason = f"its {file} differs from the one that the master runs. Give both sides the same files"
     log.warning("a headless worker was refused: %s.", reason)
     if replica.host is not None:
-        replica.host.dismiss(f"the master has refused this worker: {reason}.", True, wrong=True)
+        refusal = f"the master has refused this worker: {reason}."
+        replica.host.dismiss(refusal, failed=True, misconfigured=True)
     return reason
 
 

@@ -86,5 +86,5 @@ class LocalHost:
     def assignment(self, replica: Replica) -> m.Assign:
         return assignment(replica.spec, replica.place, self._pipeline)
 
-    def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
+    def dismiss(self, reason: str, failed: bool, misconfigured: bool = False) -> None:
         pass

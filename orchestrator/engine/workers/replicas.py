@@ -69,8 +69,8 @@ class Host(Protocol):
 
     def assignment(self, replica: Replica) -> m.Assign: ...
 
-    def dismiss(self, reason: str, failed: bool, wrong: bool = False) -> None:
-        """Send a remote host away. `wrong` says that its own files are at fault."""
+    def dismiss(self, reason: str, failed: bool, misconfigured: bool = False) -> None:
+        """Send a remote host away. `misconfigured` says that its own files are at fault."""
 
 
 @dataclass(eq=False)
