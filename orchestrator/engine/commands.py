@@ -52,7 +52,11 @@ class WithReply(Command[None], frozen=True):
     reply: SimpleQueue[Any]  # Not a `Future`, whose lock Ctrl-C could leave held.
 
     def run(self, engine: EngineParts) -> None:
-        self.reply.put(self.command.run(engine))
+        result = None
+        try:
+            result = self.command.run(engine)
+        finally:  # An exception ends the engine, and must not leave the thread waiting.
+            self.reply.put(result)
 
     def cancel(self, reason: str) -> None:
         self.reply.put(None)

@@ -40,22 +40,26 @@ class EngineLoop:
 
     def _serve(self) -> None:
         parts, mailbox, due = self._parts, self._mailbox, 0.0
-        scheduler, supervisor, controller = parts.scheduler, parts.supervisor, parts.controller
-        spin = SpinPolicy(scheduler, self._config.placement)
+        scheduler, supervisor = parts.scheduler, parts.supervisor
+        operations, spin = (
+            parts.controller.operations,
+            SpinPolicy(scheduler, self._config.placement),
+        )
         while not mailbox.closing:
             reports, now = parts.poller.wait(due, spin.should_spin())
             scheduler.set_time(now)
             self._take_events(supervisor, reports, now)
-            self._perform(scheduler.expire(), now)
-            due = inf
+            if urgent := scheduler.expire():
+                self._perform(urgent, now)
+            due, admitted = inf, 0
             if parts.replica_set.unsettled:  # Some worker is starting or stopping.
                 due = supervisor.advance(now)
                 parts.publish()
-            due = min(due, controller.advance(now))
-            mailbox.sleeping = controller.sleep.sleeping
-            admitted = scheduler.admitted
+            if operations.pending:  # A sleep, a reload or an RPC is under way.
+                due, admitted = min(due, operations.advance(now)), scheduler.admitted
+                mailbox.sleeping = parts.controller.sleep.sleeping
             self._perform(scheduler.dispatch(), now)
-            if scheduler.admitted < admitted:
+            if admitted and scheduler.admitted < admitted:
                 due = now  # An operation may be waiting for the request that dispatch has ended.
             due = min(due, scheduler.next_deadline(), parts.end_turn(now))
 

@@ -55,7 +55,7 @@ class EngineParts:
         self.poller = enter(closing(Poller(self._mailbox.waker)))
         if not portable():
             self._ipc = enter(closing(IpcTransport(self.poller, processes.folder)))
-        recruiter = enter(ExitStack())  # Ray's agents must outlast the gateway's farewell to them.
+        recruiter = enter(ExitStack())  # Ends after the gateway has dismissed the agents.
         if config.cluster is not None or portable():
             from orchestrator.engine.cluster.gateway import Gateway
 
@@ -89,7 +89,7 @@ class EngineParts:
         )
         self.controller = Controller(self.scheduler, self.supervisor)
         self.supervisor.advance(now := monotonic())
-        self.controller.advance(now)
+        self.controller.operations.advance(now)
         self.publish()
         self._mailbox.last_status, self._serving = self.status(with_totals=True), True
         return True
@@ -147,8 +147,11 @@ class EngineParts:
 
     def _describe_pipeline(self) -> StartedPipeline:
         pipeline, loader = self.startup.pipeline, self.startup.loader
+        positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
         stages = (
             StartedStage(  # The defaults are for a check, in which no stage loads.
+                position,
+                tuple(positions[source] for source in spec.engine_input_source),
                 spec,
                 loader.traits.get(spec.stage_id) or StageTraits(),
                 spec.final_output_type or loader.output_types.get(spec.stage_id),

@@ -22,11 +22,18 @@ from orchestrator.wire.values import Output
 class StartedStage:
     """A stage's configuration, with what its workers reported when they loaded it."""
 
+    position: int  # Its index in the pipeline file.
+    sources: tuple[int, ...]  # The positions of the stages that it reads; none for the prompt.
     spec: StageSpec
     traits: StageTraits
     output_type: str | None  # None if each value decides.
     input_media: InputMedia
     engine_args: dict[str, Any]  # As of the last reload.
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether it reads a chat's `messages` and answers them."""
+        return self.traits.params_type == "SamplingParams"
 
     def takes(self, parameter: str) -> bool:
         """A stage that declares no type of sampling parameters takes any."""
@@ -36,18 +43,18 @@ class StartedStage:
 @dataclass(frozen=True, eq=False)
 class StartedPipeline:
     pipeline: Pipeline
-    stages: tuple[StartedStage, ...]  # By position, which is the order of the pipeline file.
+    stages: tuple[StartedStage, ...]  # By position.
     warnings: tuple[str, ...]  # About stages that a check could not import.
 
     @cached_property
     def first_stages(self) -> list[StartedStage]:
         """The stages that read the prompt."""
-        return [stage for stage in self.stages if not stage.spec.engine_input_source]
+        return [stage for stage in self.stages if not stage.sources]
 
     @cached_property
     def takes_chats(self) -> bool:
         """Whether a stage that reads the prompt is a language model."""
-        return any(stage.traits.params_type == "SamplingParams" for stage in self.first_stages)
+        return any(stage.is_language_model for stage in self.first_stages)
 
     @cached_property
     def input_media(self) -> InputMedia:
@@ -56,7 +63,7 @@ class StartedPipeline:
     @cached_property
     def finals(self) -> tuple[int, ...]:
         """The positions of the final stages."""
-        return tuple(at for at, stage in enumerate(self.stages) if stage.spec.final_output)
+        return tuple(stage.position for stage in self.stages if stage.spec.final_output)
 
     def finals_for(self, modalities: Any) -> tuple[int, ...]:
         """The positions of the final stages whose output types a request's `modalities` name."""
@@ -73,15 +80,17 @@ class StartedPipeline:
             raise InvalidRequest(f"modalities: no final stage gives {what}. {hint}".rstrip())
         return tuple(at for at, kind in types.items() if kind in wanted)
 
+    def upstream(self, stages: Iterable[StartedStage]) -> list[StartedStage]:
+        """These stages and all that they read from, the nearest first."""
+        found = list(stages)
+        for stage in found:
+            found += [self.stages[at] for at in stage.sources if self.stages[at] not in found]
+        return found
+
     def check_media(self, kinds: list[str], finals: Iterable[int]) -> None:
         """Refuse a prompt's media unless a stage that these final stages need reads them."""
         check_media(kinds, self.input_media)
-        by_id = {stage.spec.stage_id: stage for stage in self.stages}
-        needed = [self.stages[position] for position in finals]
-        for stage in needed:
-            needed += {by_id[source] for source in stage.spec.engine_input_source}.difference(
-                needed
-            )
+        needed = self.upstream(self.stages[position] for position in finals)
         media = read_by_any(stage.input_media for stage in needed)
         check_media(kinds, media, "the part of this pipeline that modalities chose")
 

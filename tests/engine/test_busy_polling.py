@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.engine import busy_polling as spinning
+from orchestrator.scheduler.scheduler import Scheduler
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,9 @@ from orchestrator.engine import busy_polling as spinning
 )
 def test_when_the_loop_spins(monkeypatch, in_flight, seconds, threads, spins):
     monkeypatch.setattr(spinning, "usable_cores", lambda: 4)
-    nodes = [SimpleNamespace(workers=[SimpleNamespace(seconds_each=each)]) for each in seconds]
-    board = SimpleNamespace(requests=dict.fromkeys(range(in_flight)), nodes=nodes, submitted=9)
+    stages = [SimpleNamespace(workers=[SimpleNamespace(task_s=each)]) for each in seconds]
+    scheduler = Scheduler.__new__(Scheduler)
+    scheduler._state = SimpleNamespace(requests=dict.fromkeys(range(in_flight)), stages=stages)
+    scheduler._submitted = 9
     placement = SimpleNamespace(workers=[SimpleNamespace(threads=threads)])
-    assert spinning.SpinPolicy(board, placement).should_spin() is spins
+    assert spinning.SpinPolicy(scheduler, placement).should_spin() is spins

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from math import inf
 
 from orchestrator.engine.control.collective import CollectiveRpc
 from orchestrator.engine.control.lora import STATIC_LORA_ID, LoraManager
@@ -33,10 +32,6 @@ class Controller:
         supervisor.on_loaded = lambda replica: self.operations.start(self._catch_up(replica))
         supervisor.describe_drift = lambda position: logs[position].describe_drift()
         loader.on_written = lambda position, files: logs[position].note_written(files)
-
-    def advance(self, now: float) -> float:
-        """Resume the operations under way, and return their earliest deadline."""
-        return self.operations.advance(now) if self.operations.pending else inf
 
     def forget_replay(self, key: Hashable) -> bool:
         """Stop replaying the calls under a key. False if no stage had any."""

@@ -17,13 +17,14 @@ import msgspec
 from starlette.requests import Request
 
 from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
+from orchestrator.engine.status import StartedStage
 from orchestrator.errors import suggest
 from orchestrator.server.capacity import Reservation
 from orchestrator.server.errors import client_error, invalid, log
 from orchestrator.server.models import Model
 from orchestrator.server.openai.parts import Parts, Targets, cannot_serve, interleave, parts_of
 from orchestrator.server.payloads.prompts import PromptReader
-from orchestrator.server.pipeline_info import PipelineInfo, StageInfo
+from orchestrator.server.pipeline_info import PipelineInfo
 from orchestrator.server.state import RESERVATION, state_of
 
 MAX_RESULTS = 64
@@ -74,9 +75,9 @@ class RequestBuilder:
         self.targets: Targets = {}
         for kind in kinds:
             if not (stages := model.info.finals_giving(kind)):
-                gives = " and ".join(dict.fromkeys(str(each.kind) for each in model.info.finals))
+                gives = " and ".join(dict.fromkeys(str(s.output_type) for s in model.info.finals))
                 raise cannot_serve(model.name, f"it gives {gives}, not {kind}")
-            self.targets[kind] = stages[-1:] if stages[-1].kind else stages
+            self.targets[kind] = stages[-1:] if stages[-1].output_type else stages
 
     @classmethod
     def for_output(cls, request: Request, body: OpenAIRequest, kind: str) -> RequestBuilder:
@@ -84,7 +85,7 @@ class RequestBuilder:
         model = find_model(request, body.model, lambda info: info.finals_giving(kind))
         return cls(request, model, [kind])
 
-    def stages_for(self, name: str) -> list[StageInfo]:
+    def stages_for(self, name: str) -> list[StartedStage]:
         """The stages that a sampling parameter goes to.
 
         These are the stage nearest the output that declares it, earlier stages with the same
@@ -94,20 +95,25 @@ class RequestBuilder:
         info = self.model.info
         paths = [info.upstream(stages) for stages in self.targets.values()]
         all_stages = info.upstream(stage for stages in self.targets.values() for stage in stages)
-        found = [stage for stage in all_stages if stage.params_type is None]
+        found = [stage for stage in all_stages if stage.traits.params_type is None]
         for path in [all_stages] if name == "seed" else paths:
-            if declared := [stage for stage in path if name in stage.param_names]:
-                first = declared[0].params_type
-                return found + [s for s in declared if s.params_type == first or name == "seed"]
+            if declared := [stage for stage in path if name in stage.traits.param_names]:
+                first = declared[0].traits.params_type
+                return found + [
+                    s for s in declared if s.traits.params_type == first or name == "seed"
+                ]
         return found
 
     def declares(self, name: str) -> bool:
-        return any(stage.params_type for stage in self.stages_for(name))
+        return any(stage.traits.params_type for stage in self.stages_for(name))
 
     def value_of(self, name: str) -> Any:
         """The parameter's value in the stage nearest the output: as set so far, or its default."""
-        stages = sorted(self.stages_for(name), key=lambda stage: stage.params_type is None)
-        values = ((stage.defaults | self._params[stage.position]).get(name) for stage in stages)
+        stages = sorted(self.stages_for(name), key=lambda stage: stage.traits.params_type is None)
+        values = (
+            (stage.spec.default_sampling_params | self._params[stage.position]).get(name)
+            for stage in stages
+        )
         value = next((value for value in values if value is not None), None)
         if not isinstance(value, str | int | float | None):
             raise invalid(f"{name} may not be a {type(value).__name__}.", name)
@@ -118,7 +124,7 @@ class RequestBuilder:
         if value is None:
             return
         if not (stages := self.stages_for(name)):
-            known = {name for stage in self.model.info.stages for name in stage.param_names}
+            known = {name for stage in self.model.info.stages for name in stage.traits.param_names}
             hint = "Leave it out." if field or name in known else suggest(name[:80], known)
             field = (field or name)[:80]
             raise invalid(f"The model {self.model.name!r} takes no {field!r} here. {hint}", field)
@@ -174,7 +180,7 @@ class RequestBuilder:
         return streams[0] if len(streams) == 1 else interleave(streams)
 
     async def _stream(self, prompt: Any, index: int, copy: int) -> Parts:
-        typed = all(stages[0].kind for stages in self.targets.values())
+        typed = all(stages[0].output_type for stages in self.targets.values())
         outputs = self.model.awake().generate(
             prompt,
             sampling_params_list=[
@@ -190,8 +196,8 @@ class RequestBuilder:
             async for part in parts:
                 yield part
 
-    def _params_for_copy(self, stage: StageInfo, copy: int) -> dict[str, Any]:
+    def _params_for_copy(self, stage: StartedStage, copy: int) -> dict[str, Any]:
         """Copy i gets `seed + i`, wherever the seed was set, so that the copies differ."""
         params = self._params[stage.position]
-        seed = params.get("seed", stage.defaults.get("seed"))
+        seed = params.get("seed", stage.spec.default_sampling_params.get("seed"))
         return {**params, "seed": seed + copy} if copy and type(seed) is int else params

@@ -81,7 +81,7 @@ def _output_types(body: ChatRequest, info: PipelineInfo) -> list[str]:
     kinds = set[str](body.modalities or [next(filter(info.finals_giving, _KINDS), "text")])
     if body.audio is not None and "audio" not in kinds:
         raise invalid('audio needs modalities to be ["text", "audio"].', "audio")
-    if "audio" in kinds and any(stage.kind == "text" for stage in info.finals):
+    if "audio" in kinds and any(stage.output_type == "text" for stage in info.finals):
         kinds.add("text")
     return [kind for kind in _KINDS if kind in kinds]
 
@@ -97,7 +97,7 @@ def _check_messages(messages: list[dict[str, Any]], model: Model) -> None:
     """Checks the messages against OpenAI's schema. The engine normalizes them later."""
     for at, message in enumerate(messages):
         _check_message(message, f"messages[{at}]", model.transcripts)
-    reads_chats = any(stage.is_language_model for stage in model.info.stages if not stage.sources)
+    reads_chats = model.info.started.takes_chats
     if not reads_chats and all(message["role"] != "user" for message in messages):
         raise invalid("This model needs a message whose role is user.", "messages")
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.api.async_omni import OutputStream
+from orchestrator.engine.status import StartedStage
 from orchestrator.server.errors import ApiError
 from orchestrator.server.payloads.values import DeltaTracker
-from orchestrator.server.pipeline_info import StageInfo
 from orchestrator.wire.merge import merge, type_of
 
-Targets = dict[str, list[StageInfo]]
+Targets = dict[str, list[StartedStage]]
 """For each output type, the stage that declares it, or else the stages that declare no type."""
 
 
@@ -65,14 +65,16 @@ async def parts_of(outputs: OutputStream, targets: Targets, index: int, model: s
             continue
         value = deltas.new_value(output)
         value = None if isinstance(value, list) and not value else value
-        own = [k for k, stages in targets.items() for s in stages if s.stage_id == output.stage_id]
+        own = [
+            k for k, stages in targets.items() for s in stages if s.spec.stage_id == output.stage_id
+        ]
         if own and value is not None:
             stage, kind = targets[own[0]][0], type_of(value)
-            if stage.kind is None:
+            if stage.output_type is None:
                 untyped.add(kind)
             elif kind != own[0]:
                 problem = f"is declared to give {own[0]}, and gave a {type(value).__name__}"
-                raise ApiError(500, "stage_error", f"{stage.name} {problem}.")
+                raise ApiError(500, "stage_error", f"{stage.spec.name} {problem}.")
             if kind in own and kind not in answering.values():
                 answering.setdefault(output.stage_id, kind)
         if (given := answering.get(output.stage_id)) is None:
@@ -88,7 +90,7 @@ async def parts_of(outputs: OutputStream, targets: Targets, index: int, model: s
             if len(complete) == len(targets):
                 return
     for kind in targets.keys() - complete:
-        if untyped and targets[kind][0].kind is None:
+        if untyped and targets[kind][0].output_type is None:
             raise cannot_serve(model, f"it gave {' and '.join(sorted(untyped))}, not {kind}")
 
 

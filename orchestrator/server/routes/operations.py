@@ -57,7 +57,7 @@ async def metrics(request: Request) -> Response:
 
 def _model_card(model: Model, name: str) -> dict[str, Any]:
     card = {"id": name, "object": "model", "created": model.created, "owned_by": "omni-run"}
-    kinds = [stage.kind for stage in model.info.finals] if model.loaded else []
+    kinds = [stage.output_type for stage in model.info.finals] if model.loaded else []
     card["output_modalities"] = list(dict.fromkeys(filter(None, kinds)))
     return {**card, "input_media": _input_media(model) if model.loaded else []}
 
@@ -83,8 +83,8 @@ def _status(model: Model) -> dict[str, Any]:
         status["stages"][stage.position] |= {
             "status": health["stages"][stage.position]["status"],
             "sources": spec.engine_input_source,
-            "final": stage.final,
-            "type": stage.kind,
+            "final": stage.spec.final_output,
+            "type": stage.output_type,
             "metrics": _without_buckets(figures["stages"][stage.position]),
         }
     status["requests"] = _without_buckets(figures["requests"])
