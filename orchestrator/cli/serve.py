@@ -20,7 +20,7 @@ from orchestrator.server.settings import Settings
 if TYPE_CHECKING:
     from orchestrator.server.models import Model
 
-_MODULES = (
+_REQUIRED_MODULES = (
     *("anyio", "cachetools", "httptools", "prometheus_client", "python_multipart"),
     *("starlette", "uvicorn", "uvloop", "websockets"),
 )
@@ -53,30 +53,35 @@ def _folder(text: str) -> str:
     return path
 
 
-def _each(kind: Any) -> dict[str, Any]:
+def _repeatable(kind: Any) -> dict[str, Any]:
     return {"action": "append", "type": kind}
 
 
 _TEXT, _SECONDS, _COUNT = flags.FILLED, flags.SECONDS, flags.whole(1)
 _SIZE: dict[str, Any] = {"type": _size}
-_HOSTS = _each(lambda text: text if text == "*" else _host(text))
-_DOMAINS = _each(lambda text: _host(text, r"(:\d{1,5})?"))
+_HOSTS = _repeatable(lambda text: text if text == "*" else _host(text))
+_DOMAINS = _repeatable(lambda text: _host(text, r"(:\d{1,5})?"))
 
 # Each of these but the first sets the field of `Settings` that has its name.
 FLAGS: dict[str, list[flags.Flag]] = {
     "the server": [
-        ("--served-model-name", "NAME", "what clients call it; may be repeated", _each(str)),
+        ("--served-model-name", "NAME", "what clients call it; may be repeated", _repeatable(str)),
         ("--host", "ADDRESS", "where to listen (127.0.0.1)", _TEXT),
         ("--port", "PORT", "0 takes any that is free (8000)", flags.whole(0, 65535)),
         ("--api-key", "KEY", "what clients must send; or set OMNI_RUN_API_KEY", _TEXT),
         ("--admin-key", "KEY", "turns on the admin routes; or set OMNI_RUN_ADMIN_KEY", _TEXT),
     ],
     "what clients may do (each may be repeated)": [
-        ("--allowed-origins", "ORIGIN", "call from a web page of this origin", _each(_origin)),
+        (
+            "--allowed-origins",
+            "ORIGIN",
+            "call from a web page of this origin",
+            _repeatable(_origin),
+        ),
         ("--allowed-hosts", "NAME", "reach a server with no key by this name", _HOSTS),
-        ("--allowed-local-media-path", "DIR", "name media files in here", _each(_folder)),
+        ("--allowed-local-media-path", "DIR", "name media files in here", _repeatable(_folder)),
         ("--allowed-media-domains", "HOST", "have media fetched from this host", _DOMAINS),
-        ("--allowed-lora-path", "DIR", "name adapters in here", _each(_folder)),
+        ("--allowed-lora-path", "DIR", "name adapters in here", _repeatable(_folder)),
     ],
     "limits": [
         ("--max-requests", "N", "in hand at once; more get 429 (256)", _COUNT),
@@ -104,7 +109,7 @@ def main(argv: Sequence[str], console: Console) -> int:
     if given.get("help"):
         console.result(parser.format_help().rstrip())
         return 0
-    if missing := [name for name in _MODULES if find_spec(name) is None]:
+    if missing := [name for name in _REQUIRED_MODULES if find_spec(name) is None]:
         raise ConfigError(f"serve needs {', '.join(missing)}. Run: pip install 'omni-run[serve]'")
     models = _models(given.pop("words", []), given)
     settings = _settings(given)
@@ -151,8 +156,8 @@ def _models(words: list[str], given: dict[str, Any]) -> list[Model]:
     for word in filter(holds_prompts, words):
         raise ConfigError(f"serve runs no prompts, so it takes no {word!r}.")
     if len(words) > 1:
-        return _several(words, given)
-    name, path = _named(words[0]) if words else (None, None)
+        return _several_models(words, given)
+    name, path = _split_name(words[0]) if words else (None, None)
     model, keywords = take_pipeline(paths := [] if path is None else [path], given)
     if paths:
         raise ConfigError(f"--model and --stage-configs-path name the pipeline: drop {paths[0]!r}.")
@@ -162,7 +167,7 @@ def _models(words: list[str], given: dict[str, Any]) -> list[Model]:
     return [Model(list(dict.fromkeys(names)) or [usual], options)]
 
 
-def _several(words: list[str], given: dict[str, Any]) -> list[Model]:
+def _several_models(words: list[str], given: dict[str, Any]) -> list[Model]:
     """Flags go to every pipeline, but `--set NAME:KEY=VALUE` to one."""
     from orchestrator.api.options import Options
     from orchestrator.server.models import Model
@@ -171,7 +176,7 @@ def _several(words: list[str], given: dict[str, Any]) -> list[Model]:
         if key in given:
             flag = flags.spelled(key)
             raise ConfigError(f"{flag} is for a server of one pipeline, and this has {len(words)}.")
-    pairs = [_named(word) for word in words]
+    pairs = [_split_name(word) for word in words]
     names = [name or re.sub(r".*/(?=.*\.ya?ml$)|\.ya?ml$", "", path) for name, path in pairs]
     for name in names:
         if names.count(name) > 1:
@@ -190,6 +195,6 @@ def _several(words: list[str], given: dict[str, Any]) -> list[Model]:
     ]
 
 
-def _named(word: str) -> tuple[str | None, str]:
+def _split_name(word: str) -> tuple[str | None, str]:
     found = None if os.path.exists(word) else _NAMED.fullmatch(word)
     return (found[1], found[2]) if found else (None, word)

@@ -1,6 +1,6 @@
 """Works out which kinds of media a pipeline reads, and refuses a prompt that holds another.
 
-A model that never got the picture would still answer a question about it.
+Otherwise a model that never received an image would still answer a question about it.
 """
 
 from __future__ import annotations

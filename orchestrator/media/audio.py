@@ -12,8 +12,7 @@ import numpy as np
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.media.containers import frames_of, main_track, open_container
-from orchestrator.media.encoding import channels_of
-from orchestrator.media.files import WHOLE, Budget, TimeRange
+from orchestrator.media.files import WHOLE, DecodeBudget, TimeRange
 from orchestrator.wire.values import MAX_CHANNELS, Audio, Video, as_array
 
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 768_000
@@ -51,7 +50,7 @@ def from_value(source: Any, name: str) -> Audio:
     return source
 
 
-def read(file: BinaryIO, name: str, budget: Budget, mono: bool, times: TimeRange) -> Audio:
+def read(file: BinaryIO, name: str, budget: DecodeBudget, mono: bool, times: TimeRange) -> Audio:
     if (audio := read_track(file, name, budget, mono=mono, times=times)) is None:
         raise InvalidRequest(f"{name} holds no sound.")
     if times != WHOLE and not len(audio.samples):
@@ -62,7 +61,7 @@ def read(file: BinaryIO, name: str, budget: Budget, mono: bool, times: TimeRange
 def read_track(
     file: BinaryIO,
     name: str,
-    budget: Budget,
+    budget: DecodeBudget,
     *,
     start_s: float | None = None,
     mono: bool = False,
@@ -75,15 +74,15 @@ def read_track(
     Only the samples within `times` are kept. They are counted, since few formats seek exactly.
     """
     first_s, last_s = times
-    refusal = f"{name} cannot be decoded as sound. Give WAV, FLAC, MP3, Ogg, M4A or WebM."
+    error_text = f"{name} cannot be decoded as sound. Give WAV, FLAC, MP3, Ogg, M4A or WebM."
     before = budget.reserved
-    with open_container(file, refusal) as container:
+    with open_container(file, error_text) as container:
         if (track := main_track(container, "audio")) is None:
             return None
         if not track.codec_context or not 0 < track.channels <= MAX_CHANNELS or not track.rate:
-            raise InvalidRequest(refusal)
+            raise InvalidRequest(error_text)
         rate, channels, seconds = track.rate, 1 if mono else track.channels, 0.0
-        for packet in container.demux(track):  # Far quicker than decoding, so a refusal is prompt.
+        for packet in container.demux(track):  # Far quicker than decoding, so it can refuse early.
             # A long packet is a gap in the timestamps, which decodes to nothing.
             seconds += min(float((packet.duration or 0) * track.time_base), 1.0)
             if seconds > last_s:
@@ -91,12 +90,12 @@ def read_track(
             budget.reserve(before + int((seconds - first_s) * rate) * channels * _SAMPLE_BYTES)
     data = bytearray()  # It grows in place, where joining a list of arrays would take twice this.
     delay_s, decoded = 0.0, 0
-    with open_container(file, refusal) as container:
-        for frame in _as_floats(frames_of(container, main_track(container, "audio"), refusal)):
+    with open_container(file, error_text) as container:
+        for frame in _as_floats(frames_of(container, main_track(container, "audio"), error_text)):
             block = Audio(frame.to_ndarray().reshape(frame.samples, -1), frame.sample_rate)
             block = block.mono() if mono else block
             if not data:
-                rate, channels = block.sample_rate, channels_of(block)
+                rate, channels = block.sample_rate, 1 if mono else frame.layout.nb_channels
                 if start_s is not None and frame.time is not None:
                     delay_s = frame.time - start_s
                 silence = max(round(delay_s * rate), 0) * channels * _SAMPLE_BYTES

@@ -14,32 +14,32 @@ PCM_RATE = 24000  # Raw PCM has no header, so it is always OpenAI's: mono, 16 bi
 
 
 @dataclass(frozen=True)
-class _Format:
+class _AudioCodec:
     media_type: str
     container: str
     codec: str
-    rates: tuple[int, ...] = ()  # Those that it can hold, if not all. The first stands in.
+    rates: tuple[int, ...] = ()  # Its sample rates, if limited. Any other becomes the first.
 
 
 _MPEG_RATES = (48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000)
 AudioFormat = Literal["mp3", "wav", "pcm", "flac", "opus", "aac"]
 AUDIO_FORMATS = {
-    "mp3": _Format("audio/mpeg", "mp3", "libmp3lame", _MPEG_RATES),
-    "wav": _Format("audio/wav", "s16le", "pcm_s16le"),
-    "pcm": _Format("audio/pcm", "s16le", "pcm_s16le", (PCM_RATE,)),
-    "flac": _Format("audio/flac", "flac", "flac"),
-    "opus": _Format("audio/ogg", "ogg", "libopus", (48000,)),
-    "aac": _Format("audio/aac", "adts", "aac", _MPEG_RATES),
+    "mp3": _AudioCodec("audio/mpeg", "mp3", "libmp3lame", _MPEG_RATES),
+    "wav": _AudioCodec("audio/wav", "s16le", "pcm_s16le"),
+    "pcm": _AudioCodec("audio/pcm", "s16le", "pcm_s16le", (PCM_RATE,)),
+    "flac": _AudioCodec("audio/flac", "flac", "flac"),
+    "opus": _AudioCodec("audio/ogg", "ogg", "libopus", (48000,)),
+    "aac": _AudioCodec("audio/aac", "adts", "aac", _MPEG_RATES),
 }
 
 
 class AudioEncoder:
-    """One file, made piece by piece: what `add` and `finish` return, joined in order."""
+    """Encodes one file piece by piece. The file is what `add` and `finish` return, joined."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._format = AUDIO_FORMATS[name]
-        self._sink = _Sink()
+        self._sink = _StreamBuffer()
         self._container: Any = None
         self._stream: Any = None
         self._position = 0
@@ -73,8 +73,8 @@ class AudioEncoder:
             self._sink.write(encoding.wav_header(rate, channels))
 
 
-class _Sink:
-    """It can't seek, which tells FFmpeg that what it has written is gone."""
+class _StreamBuffer:
+    """A file with no `seek`, so that FFmpeg never goes back to bytes that were sent."""
 
     def __init__(self) -> None:
         self._parts: list[bytes] = []

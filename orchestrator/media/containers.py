@@ -21,7 +21,7 @@ _OPTIONS = {
 }
 
 
-class _Unnamed:
+class _UnnamedFile:
     """A file without its name, whose suffix would sway FFmpeg's guess at the format."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -35,15 +35,15 @@ class _Unnamed:
 
 
 @contextmanager
-def open_container(file: BinaryIO, refusal: str) -> Iterator[Any]:
-    """The file from its start. If FFmpeg fails on it, `InvalidRequest(refusal)` is raised."""
+def open_container(file: BinaryIO, error_text: str) -> Iterator[Any]:
+    """The file from its start. If FFmpeg fails on it, `InvalidRequest(error_text)` is raised."""
     file.seek(0)
-    unnamed: Any = _Unnamed(file)
+    unnamed: Any = _UnnamedFile(file)
     try:
         with av.open(unnamed, "r", options=dict(_OPTIONS), metadata_errors="ignore") as container:
             yield container
     except av.FFmpegError:
-        raise InvalidRequest(refusal) from None
+        raise InvalidRequest(error_text) from None
 
 
 def main_track(container: Any, kind: str) -> Any:
@@ -60,10 +60,10 @@ def main_track(container: Any, kind: str) -> Any:
     )
 
 
-def frames_of(container: Any, track: Any, refusal: str) -> Iterator[Any]:
+def frames_of(container: Any, track: Any, error_text: str) -> Iterator[Any]:
     """A track's frames. Damaged packets are skipped, unless they are most of the track."""
     if not track.codec_context:
-        raise InvalidRequest(refusal)
+        raise InvalidRequest(error_text)
     track.codec_context.options = {"max_pixels": _OPTIONS["max_pixels"]}
     good = damaged = 0
     for packet in container.demux(track):
@@ -75,4 +75,4 @@ def frames_of(container: Any, track: Any, refusal: str) -> Iterator[Any]:
             good += len(frames)
             yield from frames
     if damaged > good:
-        raise InvalidRequest(refusal)
+        raise InvalidRequest(error_text)

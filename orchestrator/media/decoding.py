@@ -7,7 +7,14 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from orchestrator.errors import InvalidRequest, suggest
-from orchestrator.media.files import WHOLE, Budget, TimeRange, is_file, open_file, split_time_range
+from orchestrator.media.files import (
+    WHOLE,
+    DecodeBudget,
+    TimeRange,
+    is_file,
+    open_file,
+    split_time_range,
+)
 from orchestrator.wire.merge import type_of
 from orchestrator.wire.values import Audio, Video
 
@@ -40,7 +47,7 @@ def decode_media(kind: str, source: Any, name: str = "", *, keep_alpha: bool = F
         times = WHOLE
         if kind == "audio" and isinstance(source, str):
             source, times = split_time_range(source)
-        source = decode_file(kind, source, name, Budget.of_machine(name), times=times)
+        source = decode_file(kind, source, name, DecodeBudget.from_host_memory(name), times=times)
     if kind == "image":
         from orchestrator.media import images
 
@@ -58,7 +65,7 @@ def decode_file(
     kind: str,
     source: Any,
     name: str,
-    budget: Budget,
+    budget: DecodeBudget,
     *,
     mono: bool = False,
     times: TimeRange = WHOLE,

@@ -25,11 +25,11 @@ _SECONDS = r"(\d{1,9}(?:\.\d*)?)"
 _TIME_FRAGMENT = re.compile(rf"#t={_SECONDS}(?:,{_SECONDS})?\Z")
 
 
-class Budget:
-    """The memory of one decoded value. A small file may unpack to gigabytes, so a decoder reserves
-    its estimate before it starts, and again whenever the value grows.
+class DecodeBudget:
+    """Accounts for the memory of one decoded value.
 
-    `copies` is how many of the value will exist at once.
+    A small file may unpack to gigabytes, so a decoder reserves its estimate before it starts, and
+    again whenever the value grows. `copies` is how many of the value will exist at once.
     """
 
     def __init__(self, charge: Charge, copies: int = 1) -> None:
@@ -38,7 +38,7 @@ class Budget:
         self._copies = copies
 
     @classmethod
-    def of_machine(cls, name: str) -> Budget:
+    def from_host_memory(cls, name: str) -> DecodeBudget:
         """For a value that no server has set a limit for: half of this machine's memory."""
         limit, used = host_memory().total // 2, 0
 
@@ -54,7 +54,7 @@ class Budget:
 
     def reserve(self, total: int) -> None:
         """Make sure that a value of `total` bytes is counted."""
-        # Even for no more bytes: a server's `charge` ends the decoding of a request that has ended.
+        # Call it even with 0: the server's `charge` raises once the request has ended.
         self.charge(max(total - self.reserved, 0) * self._copies)
         self.reserved = max(total, self.reserved)
 

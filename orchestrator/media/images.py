@@ -13,7 +13,7 @@ from PIL import ExifTags, IcoImagePlugin, Image, ImageCms, ImageOps, Unidentifie
 
 from orchestrator.errors import InvalidRequest
 from orchestrator.media import heic
-from orchestrator.media.files import Budget
+from orchestrator.media.files import DecodeBudget
 from orchestrator.wire.values import as_array, is_a
 
 # Every other format that Pillow or one of its plugins knows is read.
@@ -95,7 +95,7 @@ def _check_icon_size(file: BinaryIO) -> None:
             raise Image.DecompressionBombError(f"An icon may have {_MAX_ICON_PIXELS:,}.")
 
 
-def read(file: BinaryIO, name: str, budget: Budget) -> Image.Image:
+def read(file: BinaryIO, name: str, budget: DecodeBudget) -> Image.Image:
     """The file's first frame, upright, in the mode that it is stored in."""
     with open_image(file, name) as image:
         pixels = image.width * image.height

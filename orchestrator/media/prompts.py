@@ -1,4 +1,4 @@
-"""The other ways in which a prompt may give its media."""
+"""Normalizes a prompt's media: top-level `image`, `audio` and `video` keys, and `Path`s."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, ImageSequence
 from orchestrator.errors import InvalidRequest
 from orchestrator.media import audio, images
 from orchestrator.media.containers import frames_of, main_track, open_container
-from orchestrator.media.files import Budget
+from orchestrator.media.files import DecodeBudget
 from orchestrator.wire.values import Video
 
 _MAX_FRAMES = 100_000  # Tiny frames take little memory, but each takes time.
@@ -38,41 +38,39 @@ def from_value(source: Any, name: str) -> Video:
     return source
 
 
-def read(file: BinaryIO, name: str, budget: Budget) -> Video:
+def read(file: BinaryIO, name: str, budget: DecodeBudget) -> Video:
     if images.is_image(file):
         return _read_animation(file, name, budget)
-    refusal = f"{name} cannot be decoded as video. Give MP4, MOV or WebM, up to 8K."
-    with open_container(file, refusal) as container:
+    error_text = f"{name} cannot be decoded as video. Give MP4, MOV or WebM, up to 8K."
+    with open_container(file, error_text) as container:
         if (track := main_track(container, "video")) is None:
             raise InvalidRequest(f"{name} holds no video.")
         if not track.codec_context:
-            raise InvalidRequest(refusal)
+            raise InvalidRequest(error_text)
         times: list[float | None] = []
-        for packet in container.demux(track):  # Far quicker than decoding, so a refusal is prompt.
+        for packet in container.demux(track):  # Far quicker than decoding, so it can refuse early.
             if packet.size and not packet.is_discard:
                 times.append(None if packet.pts is None else float(packet.pts * track.time_base))
                 _reserve(budget, len(times), track.width * track.height, name)
         stated = float(track.average_rate or track.guessed_rate or _USUAL_FPS)
         known = sorted({time for time in times if time is not None})
-        is_timed = len(known) == len(
-            times
-        )  # Some files have no timestamps, and joined ones repeat.
+        is_timed = len(known) == len(times)  # Timestamps may be missing, or repeat after a join.
         fps, is_constant = _frame_rate(known if is_timed else [], stated)
     start_s = known[0] if known else 0.0
-    with open_container(file, refusal) as container:
+    with open_container(file, error_text) as container:
         track, scaler = main_track(container, "video"), VideoReformatter()
         timed = (
             (
                 None if is_constant or frame.time is None else frame.time - start_s,
                 _as_displayed(frame, float(track.sample_aspect_ratio or 1), scaler, budget),
             )
-            for frame in frames_of(container, track, refusal)
+            for frame in frames_of(container, track, error_text)
         )
         frames = _stack(timed, fps, budget, name)
     return Video(frames, fps, audio.read_track(file, name, budget, start_s=start_s))
 
 
-def _read_animation(file: BinaryIO, name: str, budget: Budget) -> Video:
+def _read_animation(file: BinaryIO, name: str, budget: DecodeBudget) -> Video:
     """A GIF, or an animated PNG or WebP. A still image gives one frame."""
     with images.open_image(file, name) as image:
         budget.charge(image.width * image.height * _ANIMATION_WORKING_BYTES)
@@ -94,7 +92,7 @@ def _read_animation(file: BinaryIO, name: str, budget: Budget) -> Video:
         return Video(_stack(timed(), fps, budget, name), fps)
 
 
-def _reserve(budget: Budget, frames: int, pixels_each: int, name: str) -> None:
+def _reserve(budget: DecodeBudget, frames: int, pixels_each: int, name: str) -> None:
     if frames > _MAX_FRAMES:
         raise InvalidRequest(f"{name} has over {_MAX_FRAMES:,} frames. Cut it into parts.")
     budget.reserve(frames * pixels_each * 3)
@@ -114,7 +112,9 @@ def _frame_rate(times: list[float], stated: float) -> tuple[float, bool]:
     return round(float(1 / np.median(np.diff(offsets))), 3) or stated, False
 
 
-def _stack(timed: Iterable[tuple[float | None, Any]], fps: float, budget: Budget, name: str) -> Any:
+def _stack(
+    timed: Iterable[tuple[float | None, Any]], fps: float, budget: DecodeBudget, name: str
+) -> Any:
     """One array of frames. A frame with a time is put there, and the one before it is repeated."""
     data = bytearray()  # It grows in place, where stacking a list of arrays would take twice this.
     shape, last, count = None, b"", 0
@@ -133,7 +133,7 @@ def _stack(timed: Iterable[tuple[float | None, Any]], fps: float, budget: Budget
     return np.frombuffer(data, np.uint8).reshape(count, *shape)
 
 
-def _as_displayed(frame: Any, pixel_aspect: float, scaler: Any, budget: Budget) -> Any:
+def _as_displayed(frame: Any, pixel_aspect: float, scaler: Any, budget: DecodeBudget) -> Any:
     """The frame as RGB with square pixels, rotated and mirrored as its display matrix says."""
     width = max(round(frame.width * pixel_aspect), 1)
     budget.reserve(width * frame.height * 3)

@@ -17,7 +17,7 @@ from orchestrator.server.openai.builder import OpenAIRequest, RequestBuilder
 Meta = dict[str, Any]
 # The last two are vLLM's, for an answer that was cut short.
 _REASONS = ("stop", "length", "content_filter", "abort", "error")
-_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity.
+_MIN_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity.
 
 
 class StreamOptions(msgspec.Struct):
@@ -98,7 +98,7 @@ def token_entry(meta: Meta, chosen: int, step: dict[int, float] | None, top: int
     def entry(token: int) -> dict[str, Any]:
         text = meta.get("token_texts", {}).get(token, f"token_id:{token}")
         data = meta.get("token_bytes", {}).get(token) or [*text.encode()]
-        logprob = max(step[token], _LEAST_LOGPROB) if step else None
+        logprob = max(step[token], _MIN_LOGPROB) if step else None
         return {"token": text, "logprob": logprob, "bytes": data}
 
     likeliest = sorted(step, key=step.__getitem__, reverse=True)[:top] if step else []

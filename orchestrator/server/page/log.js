@@ -1,11 +1,11 @@
 // The prompts, and what came of each.
 
 import { $, make } from "./dom.js";
-import { Film } from "./film.js";
-import { Clip } from "./sound.js";
+import { VideoPlayer } from "./video.js";
+import { AudioPlayer } from "./sound.js";
 import { valueElements } from "./values.js";
 
-const films = new Map(); // By stage. They outlast their step.
+const videoPlayers = new Map(); // By stage. They outlast their step.
 
 // The log follows its end, unless the reader has scrolled up.
 let following = true;
@@ -40,14 +40,14 @@ const caption = (text) => make("p", { className: "caption" }, text);
 
 // Takes the messages that extend or end a video, which may also come between steps.
 export function showVideo(message) {
-  if (message.type === "video") films.get(message.stage_id)?.add(message);
-  if (message.type === "video_end") endFilms([message.stage_id]);
+  if (message.type === "video") videoPlayers.get(message.stage_id)?.add(message);
+  if (message.type === "video_end") endVideos([message.stage_id]);
 }
 
-export function endFilms(stages = [...films.keys()]) {
+export function endVideos(stages = [...videoPlayers.keys()]) {
   for (const stage of stages) {
-    films.get(stage)?.end();
-    films.delete(stage);
+    videoPlayers.get(stage)?.end();
+    videoPlayers.delete(stage);
   }
 }
 
@@ -75,14 +75,14 @@ export class Turn {
         (part.text ??= part.element.appendChild(make("p", { className: "text" }))).append(message.text);
         break;
       case "audio":
-        (part.clip ??= new Clip(part.element)).add(message);
+        (part.clip ??= new AudioPlayer(part.element)).add(message);
         break;
       case "video_start":
-        films.set(message.stage_id, new Film(message.media_type));
+        videoPlayers.set(message.stage_id, new VideoPlayer(message.media_type));
         break;
       case "video": {
         // The one player follows the steps down the log.
-        const { elements } = films.get(message.stage_id);
+        const { elements } = videoPlayers.get(message.stage_id);
         if (elements[0].parentElement !== part.element) {
           elements[0].before(caption("The video goes on below."));
           part.element.append(...elements);
@@ -105,7 +105,7 @@ export class Turn {
       clip?.finish();
       if (element.childElementCount === 1) element.remove();
     }
-    films.forEach((film) => film.rest());
+    videoPlayers.forEach((player) => player.flush());
     if (error?.code === "aborted") this.#element.append(caption("Stopped."));
     else if (error) this.#element.append(make("p", { className: "error" }, error.message));
     else if (!this.#parts.size) this.#element.append(caption("No output."));

@@ -2,9 +2,9 @@
 
 import { $, badge, make, parseExactly, write } from "./dom.js";
 import { blankGraph, showGraph } from "./graph.js";
-import { Turn, clearLog, endFilms, note, showVideo } from "./log.js";
+import { Turn, clearLog, endVideos, note, showVideo } from "./log.js";
 import { Session } from "./session.js";
-import { awaitAnswer, hush, openMicrophone, speaker, wakeSound } from "./sound.js";
+import { awaitAnswer, silence, openMicrophone, speaker, resumeAudio } from "./sound.js";
 
 const POLL_MS = 1000;
 const POLL_TIMEOUT_MS = 5000;
@@ -100,7 +100,7 @@ function switchModel(name) {
   stop();
   $("parameters").value = "";
   attach([]);
-  complain("");
+  showProblem("");
 }
 
 function stageName(id) {
@@ -115,11 +115,11 @@ function refresh() {
   const focused = document.activeElement;
   const waiting = position ? `Waiting for a slot: number ${position} in the queue` : "Joining…";
   const working = microphone ? "Listening…" : turn ? "Working…" : "Joined";
-  const state = session?.seated ? working : waiting;
+  const state = session?.joined ? working : waiting;
   const idle = "Starts with your next prompt";
   write($("state"), !reachable ? "The server does not answer" : session ? state : idle);
   $("send").disabled = Boolean(turn) || lacksSound();
-  $("reset").disabled = Boolean(turn) || !session?.seated;
+  $("reset").disabled = Boolean(turn) || !session?.joined;
   $("leave").disabled = !session;
   $("stop").disabled = !turn && !speaker.isBusy();
   $("speak").disabled = Boolean(turn) && !microphone;
@@ -140,10 +140,10 @@ function onMessage(message, awaited) {
     clearLog();
     note("Started over");
   }
-  if (message.type === "error" && !awaited) complain(message.error.message);
+  if (message.type === "error" && !awaited) showProblem(message.error.message);
   if (message.type === "closed") {
     [session, position] = [null, 0];
-    endFilms();
+    endVideos();
     const why = message.error && !awaited ? ` ${message.error.message}` : "";
     note(`The session has ended.${why}`);
   }
@@ -164,20 +164,20 @@ async function join() {
 async function run(spoken) {
   const text = $("prompt").value.trim();
   if (turn || !(text || spoken || files.length)) return;
-  if (!spoken && lacksSound()) return complain(`${NEEDS_SOUND}.`);
+  if (!spoken && lacksSound()) return showProblem(`${NEEDS_SOUND}.`);
   const step = { type: "step", ...(text && { prompt: text }) };
   try {
     step.sampling_params_list = parseExactly($("parameters").value.trim() || "null");
   } catch (error) {
-    return complain(`The parameters are not JSON: ${error.message}`);
+    return showProblem(`The parameters are not JSON: ${error.message}`);
   }
   const attached = files;
   const asked = [text, ...attached.map((file) => `[${file.name}]`), spoken && "[spoken]"];
   [turn, stopped] = [new Turn(asked.filter(Boolean).join(" "), stageName), false];
   $("prompt").value = "";
   attach([]);
-  complain("");
-  wakeSound();
+  showProblem("");
+  resumeAudio();
   awaitAnswer();
   refresh();
   const error = await perform(step, attached, spoken).catch((failure) => failure);
@@ -228,12 +228,12 @@ function finishSpeaking() {
 // otherwise the socket is closed, which ends the session too.
 function stop(command) {
   stopped = true;
-  hush();
-  if (command && reachable && session?.seated) session.send({ type: command });
+  silence();
+  if (command && reachable && session?.joined) session.send({ type: command });
   else if (turn || command !== "interrupt") session?.abandon();
 }
 
-function complain(text) {
+function showProblem(text) {
   write($("problem"), text);
   $("problem").hidden = !text;
 }
@@ -254,7 +254,7 @@ function attachIfFitting(chosen) {
   const most = Math.floor((maxBody - UPLOAD_OVERHEAD) / 4) * 3; // It is sent as base64.
   const refused = chosen.filter((file) => file.size > most).map((file) => file.name);
   const limit = `This server takes files of up to ${most.toLocaleString("en-US")} bytes (--max-body).`;
-  complain(refused.length ? `Too large to attach: ${refused.join(", ")}. ${limit}` : "");
+  showProblem(refused.length ? `Too large to attach: ${refused.join(", ")}. ${limit}` : "");
   attach([...files, ...chosen.filter((file) => file.size <= most)]);
 }
 
@@ -292,7 +292,7 @@ $("prompt").onkeydown = (event) => {
 $("speak").onclick = () => (microphone ? finishSpeaking() : run(true));
 $("stop").onclick = () => stop("interrupt");
 $("reset").onclick = () => {
-  hush();
+  silence();
   session.send({ type: "reset" });
 };
 $("leave").onclick = () => stop("leave");

@@ -5,7 +5,7 @@ import { parseExactly, stringifyExactly } from "./dom.js";
 export class Session {
   #socket;
   #expected = null;
-  seated = false;
+  joined = false;
   closed = false;
 
   // `onMessage` gets every message, and `closed` exactly once, last.
@@ -48,9 +48,9 @@ export class Session {
 
   #take(message, onMessage) {
     if (this.closed) return;
-    this.seated ||= message.type === "joined";
+    this.joined ||= message.type === "joined";
     if (message.type === "closed") {
-      [this.closed, this.seated] = [true, false];
+      [this.closed, this.joined] = [true, false];
       this.#socket.close();
     }
     const expected = this.#expected;

@@ -3,28 +3,28 @@
 import { fromBase64, make, urlOf } from "./dom.js";
 
 const LEAD_S = 0.05;
-const sounding = new Set();
+const playingSources = new Set();
 let context;
-// One output is heard at a time: a streaming `Clip`, or an audio or video element.
+// One output is heard at a time: a streaming `AudioPlayer`, or an audio or video element.
 let audible = null;
 let awaitingAnswer = false;
 
 // An output may play on long after its step is done.
-export const speaker = { isBusy: () => sounding.size > 0 || audible?.paused === false, onChange: () => {} };
+export const speaker = { isBusy: () => playingSources.size > 0 || audible?.paused === false, onChange: () => {} };
 
 // Browsers let sound start only from a click or a key, so this is called from one.
-export function wakeSound() {
+export function resumeAudio() {
   context ??= new AudioContext();
   context.resume();
   return context;
 }
 
 function stopStreamedSound() {
-  for (const source of sounding) source.stop();
+  for (const source of playingSources) source.stop();
 }
 
 // Silences all but `output`, including whatever the running step has yet to send.
-export function hush(output = null) {
+export function silence(output = null) {
   [audible, awaitingAnswer] = [output, false];
   stopStreamedSound();
   for (const player of document.querySelectorAll("audio, video")) if (player !== output) player.pause();
@@ -33,22 +33,22 @@ export function hush(output = null) {
 // Lets the next step's first sound or video play by itself. A video goes on meanwhile, since the
 // step may extend it.
 export function awaitAnswer() {
-  hush(audible instanceof HTMLVideoElement ? audible : null);
+  silence(audible instanceof HTMLVideoElement ? audible : null);
   awaitingAnswer = true;
 }
 
 // Called as each piece of an output arrives.
 export function offerToPlay(output) {
-  if (awaitingAnswer) hush(output);
+  if (awaitingAnswer) silence(output);
 }
 
 export const mayPlay = (output) => audible === output;
 
-addEventListener("play", ({ target }) => target.paused || mayPlay(target) || hush(target), true);
+addEventListener("play", ({ target }) => target.paused || mayPlay(target) || silence(target), true);
 for (const type of ["play", "pause"]) addEventListener(type, () => speaker.onChange(), true);
 
 // One stage's sound in one step. It plays as it comes, and then becomes a player.
-export class Clip {
+export class AudioPlayer {
   #parts = [];
   #form;
   #seconds = 0;
@@ -68,7 +68,7 @@ export class Clip {
     try {
       if (mayPlay(this)) this.#play(samples, rate, channels);
     } catch {
-      hush(); // Web Audio takes only some rates and layouts. The player may take more.
+      silence(); // Web Audio takes only some rates and layouts. The player may take more.
     }
     const activity = mayPlay(this) ? "Playing as it comes" : "Receiving";
     this.#label.textContent = `${activity}: ${this.#seconds.toFixed(1)} s`;
@@ -92,12 +92,12 @@ export class Clip {
     const source = new AudioBufferSourceNode(context, { buffer });
     source.connect(context.destination);
     source.onended = () => {
-      sounding.delete(source);
-      if (!sounding.size) speaker.onChange();
+      playingSources.delete(source);
+      if (!playingSources.size) speaker.onChange();
     };
     if (this.#due < context.currentTime) this.#due = context.currentTime + LEAD_S;
     source.start(this.#due);
-    sounding.add(source);
+    playingSources.add(source);
     this.#due += buffer.duration;
   }
 }
@@ -116,7 +116,7 @@ export async function openMicrophone() {
   if (!navigator.mediaDevices) {
     throw new Error("Browsers give the microphone only to pages on localhost or HTTPS.");
   }
-  await wakeSound().audioWorklet.addModule("page/capture.js");
+  await resumeAudio().audioWorklet.addModule("page/capture.js");
   const stream = await navigator.mediaDevices.getUserMedia({ audio: true }).catch((error) => {
     throw new Error(`The microphone can't be used: ${error.message}`);
   });

@@ -21,7 +21,7 @@ from orchestrator.media.admission import check_media, media_in
 from orchestrator.media.decoding import KINDS
 from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media
 from orchestrator.server.errors import ApiError, invalid
-from orchestrator.server.payloads.values import TYPE, ValueReader, is_cheap, member
+from orchestrator.server.payloads.values import TYPE, ValueReader, child_path, is_cheap
 from orchestrator.server.pipeline_info import PipelineInfo
 from orchestrator.wire.chat import (
     MEDIA,
@@ -34,8 +34,8 @@ from orchestrator.wire.chat import (
 from orchestrator.wire.values import Audio
 
 # Without these keys nothing is decoded, read or fetched. `type` is that of a message's part.
-_WEIGHTY = frozenset((TYPE, *MEDIA_KEYS, "type", "lora_request"))
-_PROSE = re.compile(r"(negative_)?prompt(_\d)?")
+_COSTLY_KEYS = frozenset((TYPE, *MEDIA_KEYS, "type", "lora_request"))
+_PROMPT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
 _LORA_SPELLINGS = {
     **dict.fromkeys(("name", "lora_name", "adapter"), "name"),
     **dict.fromkeys(("path", "lora_path", "local_path"), "path"),
@@ -44,7 +44,7 @@ _LORA_SPELLINGS = {
 }
 
 
-class _Lora(msgspec.Struct, forbid_unknown_fields=True):
+class _LoraChoice(msgspec.Struct, forbid_unknown_fields=True):
     name: str | None = None
     path: str | None = None
     scale: float | None = None
@@ -63,7 +63,7 @@ class PromptReader(ValueReader):
 
     async def params(self, given: Any, where: str = "sampling_params_list") -> Any:
         """Sampling parameters, in any form that `generate` takes, from their JSON form."""
-        return await _read(self._own_params, given, where)
+        return await _read(lambda item, at: self._params(self.value(item, at), at), given, where)
 
     async def lora(self, given: Any) -> dict[str, Any]:
         """The sampling parameters that choose an adapter: a loaded one, or one at a path."""
@@ -71,19 +71,15 @@ class PromptReader(ValueReader):
 
     def _prompt(self, info: PipelineInfo, given: Any, where: str) -> Any:
         prompt = self.value(given, where)
-        self._secure(prompt, where)
-        if isinstance(prompt, dict) and prompt.get("sampling_params") is not None:
-            own = prompt["sampling_params"]
+        self._load_nested_media(prompt, where)
+        if not isinstance(prompt, dict):
+            return prompt
+        if (own := prompt.get("sampling_params")) is not None:
             prompt["sampling_params"] = self._params(own, f"{where}.sampling_params")
-        return self._with_top_level(prompt, info, where) if isinstance(prompt, dict) else prompt
-
-    def _with_top_level(
-        self, prompt: dict[str, Any], info: PipelineInfo, where: str
-    ) -> dict[str, Any]:
         media = top_level_media(prompt)
         for kind, items in media.items():
             try:
-                media[kind] = self._loaded(kind, items, member(where, kind))
+                media[kind] = self._load_media(kind, items, child_path(where, kind))
             except ApiError as error:
                 if info.input_media is not None or error.status not in (400, 403):
                     raise
@@ -92,15 +88,12 @@ class PromptReader(ValueReader):
                 media[kind] = b""
         return with_media(prompt, media)
 
-    def _own_params(self, given: Any, where: str) -> Any:
-        return self._params(self.value(given, where), where)
-
     def _lora(self, given: Any, where: str) -> dict[str, Any]:
         given = {"name": given} if isinstance(given, str) else given
         if isinstance(given, dict):
             given = {_LORA_SPELLINGS.get(key, key): value for key, value in given.items()}
         try:
-            lora = msgspec.convert(given, _Lora)
+            lora = msgspec.convert(given, _LoraChoice)
         except msgspec.ValidationError as error:
             raise invalid(f"{where} takes name, path, scale and int_id: {error}", where) from None
         adapter: LoRARequest | str | int | None = lora.name or lora.int_id
@@ -111,24 +104,26 @@ class PromptReader(ValueReader):
         found = {"lora_request": adapter, "lora_scale": lora.scale}
         return {name: value for name, value in found.items() if value is not None}
 
-    def _secure(self, value: Any, where: str) -> None:
-        """At any depth, since a stage may hand on part of its prompt as the next one's prompt."""
+    def _load_nested_media(self, value: Any, where: str) -> None:
+        """Looks at every depth, since a stage may pass part of its prompt to the next stage."""
         if isinstance(value, list):
             for at, item in enumerate(value):
                 if isinstance(item, list | dict):
-                    self._secure(item, f"{where}[{at}]")
+                    self._load_nested_media(item, f"{where}[{at}]")
         elif isinstance(value, dict):
             if isinstance(media := value.get(MEDIA), dict):
                 for kind, items in media.items():
-                    media[kind] = self._loaded(kind, items, member(member(where, MEDIA), kind))
+                    media[kind] = self._load_media(
+                        kind, items, child_path(child_path(where, MEDIA), kind)
+                    )
             if isinstance(value.get("messages"), list):
-                self._load_parts(value["messages"], member(where, "messages"))
+                self._load_parts(value["messages"], child_path(where, "messages"))
             for key, item in value.items():
-                self._secure(item, member(where, key))
+                self._load_nested_media(item, child_path(where, key))
 
-    def _loaded(self, kind: Any, item: Any, where: str) -> Any:
+    def _load_media(self, kind: Any, item: Any, where: str) -> Any:
         if isinstance(item, list):
-            return [self._loaded(kind, each, f"{where}[{at}]") for at, each in enumerate(item)]
+            return [self._load_media(kind, each, f"{where}[{at}]") for at, each in enumerate(item)]
         if isinstance(item, str | bytes) and kind in KINDS:
             return self.media(kind, item, where)
         return item
@@ -148,36 +143,36 @@ class PromptReader(ValueReader):
         if part_text(part) is not None:
             return part
         if (media := media_source(part)) is not None:
-            return with_source(part, self._loaded(*media, f"{where}.{part['type']}"))
+            return with_source(part, self._load_media(*media, f"{where}.{part['type']}"))
         raise invalid(
             f"{where} must be a part of type text, image_url, input_audio, audio_url or "
-            "video_url, with a member of that name.",
+            "video_url, with a child_path of that name.",
             where,
         )
 
     def _params(self, given: Any, where: str) -> Any:
-        """Every dict is treated as one stage's, which covers all the forms."""
+        """Treats every dict as one stage's parameters, which covers the list and dict forms."""
         if isinstance(given, list):
             return [self._params(each, f"{where}[{at}]") for at, each in enumerate(given)]
         if not isinstance(given, dict):
             return given
-        found = {key: self._params(item, member(where, key)) for key, item in given.items()}
+        found = {key: self._params(item, child_path(where, key)) for key, item in given.items()}
         if isinstance(adapter := found.get("lora_request"), dict):
             del found["lora_request"]
-            found |= self._lora(adapter, member(where, "lora_request"))
+            found |= self._lora(adapter, child_path(where, "lora_request"))
         if isinstance(bias := found.get("logit_bias"), dict):
-            found["logit_bias"] = {_token(key): value for key, value in bias.items()}
+            found["logit_bias"] = {_token_id(key): value for key, value in bias.items()}
         if isinstance(extras := found.get("extra_args"), dict):
             for key, item in extras.items():
-                if not _PROSE.fullmatch(str(key)):
-                    _refuse_text(item, member(where, f"extra_args.{key}"))
+                if not _PROMPT_ARGUMENT.fullmatch(str(key)):
+                    _refuse_text(item, child_path(where, f"extra_args.{key}"))
         return found
 
 
 async def _read(read: Callable[[Any, str], Any], given: Any, where: str) -> Any:
     if not isinstance(given, list | dict):
         return given
-    if is_cheap(given, _WEIGHTY):
+    if is_cheap(given, _COSTLY_KEYS):
         return read(given, where)
     return await asyncio.to_thread(read, given, where)
 
@@ -194,16 +189,16 @@ def _suits_listener(prompt: Any, info: PipelineInfo) -> bool:
 
 
 def adapter_id(path: str) -> int:
-    """Far above the ids that people choose, and the same every time."""
+    """A stable id for an adapter that was given none, far above the ids that people choose."""
     return 2**32 + zlib.crc32(path.encode(errors="replace"))
 
 
-def _token(key: Any) -> Any:
+def _token_id(key: Any) -> Any:
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 
 def _refuse_text(value: Any, where: str) -> None:
-    """A model's own arguments are beyond our knowledge, and some take text for a path or URL."""
+    """Some of a model's `extra_args` open a string as a path or URL, and we can't know which."""
     if isinstance(value, str):
         raise invalid(
             f"{where} may not be text, which a model could take for a path. Send media in their "

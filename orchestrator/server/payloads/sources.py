@@ -1,4 +1,4 @@
-"""The bytes that a client points at: in a data: URL, or where the operator has allowed."""
+"""Loads the bytes that a client points at: a data: URL, or an allowed path or URL."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _BLOCK = 2**16
 
 
 class SourceLoader:
-    """Its methods block."""
+    """Its methods block, so call them off the event loop."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -35,24 +35,24 @@ class SourceLoader:
             return self._fetch(address, where)
         if address.startswith("file://"):
             address = unquote(address.removeprefix("file://"))
-        path = _inside(self._media_folders, address, where, "--allowed-local-media-path")
+        path = _resolve_inside(self._media_folders, address, where, "--allowed-local-media-path")
         return self._read_file(path, where)
 
     def adapter_path(self, path: str, where: str) -> str:
-        """It must exist, since a stage would take any other for a name on the hub."""
-        found = _inside(self._lora_folders, path, where, "--allowed-lora-path")
+        """The path must exist, or a stage would take it for a model id and download that."""
+        found = _resolve_inside(self._lora_folders, path, where, "--allowed-lora-path")
         if not os.path.exists(found):
             raise invalid(f"{where}: there is no such adapter.", where)
         return found
 
     def _read_file(self, path: str, where: str) -> bytes:
         try:
-            with open(path, "rb", opener=_open_as_is) as file:
-                facts = os.fstat(file.fileno())
-                if not stat.S_ISREG(facts.st_mode):
+            with open(path, "rb", opener=_open_safely) as file:
+                status = os.fstat(file.fileno())
+                if not stat.S_ISREG(status.st_mode):
                     raise invalid(f"{where}: that is not an ordinary file.", where)
-                self._check_size(facts.st_size, where)
-                return file.read(facts.st_size)
+                self._check_size(status.st_size, where)
+                return file.read(status.st_size)
         except OSError as error:
             raise invalid(f"{where}: the file can't be read: {error.strerror}.", where) from None
 
@@ -70,7 +70,7 @@ class SourceLoader:
             raise invalid(f"{where}: the URL can't be fetched: {error}", where) from None
 
     def _connect(self, url: SplitResult, where: str) -> http.client.HTTPConnection:
-        """A name without a port allows the usual ports alone."""
+        """An allowed host with no port matches only URLs with no port."""
         if url.netloc.lower() not in self._domains or url.hostname is None:
             raise _not_allowed(where, "URL", "--allowed-media-domains")
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
@@ -86,16 +86,11 @@ class SourceLoader:
         return bytes(data)
 
     def _check_size(self, size: int, where: str) -> None:
-        if size > (most := self._settings.max_body):
-            raise too_large(f"{where} is larger than {most:,} bytes (--max-body).")
+        if size > (limit := self._settings.max_body):
+            raise too_large(f"{where} is larger than {limit:,} bytes (--max-body).")
 
 
-def from_base64(text: object, where: str) -> bytes:
-    with client_error(where):
-        return files.from_base64(text, where)
-
-
-def _inside(folders: Sequence[str], path: str, where: str, flag: str) -> str:
+def _resolve_inside(folders: Sequence[str], path: str, where: str, flag: str) -> str:
     """The real path, with links followed. A relative one starts from the first folder."""
     if folders and "\0" not in path and len(path) < 4096:
         real = os.path.realpath(os.path.join(folders[0], path))
@@ -110,6 +105,6 @@ def _not_allowed(where: str, what: str, flag: str) -> ApiError:
     return ApiError(400, "source_not_allowed", message, where)
 
 
-def _open_as_is(path: str, flags: int) -> int:
-    """It follows no link made since the check, and does not wait for a pipe's writer."""
+def _open_safely(path: str, flags: int) -> int:
+    """Does not follow a link made since the path was checked, or block on a named pipe."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)

@@ -1,6 +1,8 @@
-"""The JSON form of values. Types that JSON lacks get a `$type` key: see docs/guides/server.md.
+"""The JSON form of values: a value that JSON lacks is an object with a `$type`.
 
-Both directions may take long, so they run off the event loop, unless the value `is_cheap`.
+docs/guides/server.md lists the types. Converting can be slow in either direction, so it runs off
+the event loop unless the value `is_cheap`. In this package, `where` is a value's path in the
+request, such as `prompt.messages[0]`, which errors give as their `param`.
 """
 
 from __future__ import annotations
@@ -17,9 +19,9 @@ import numpy as np
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.media.decoding import KINDS, decode_file
 from orchestrator.media.encoding import FORMATS
-from orchestrator.media.files import Budget, Charge
+from orchestrator.media.files import Charge, DecodeBudget, from_base64
 from orchestrator.server.errors import client_error, invalid
-from orchestrator.server.payloads.sources import SourceLoader, from_base64
+from orchestrator.server.payloads.sources import SourceLoader
 from orchestrator.wire import records
 from orchestrator.wire.merge import type_of
 
@@ -27,8 +29,8 @@ TYPE = "$type"
 _PLAIN = frozenset((str, int, bool, type(None)))  # These are their own JSON form.
 _NESTED = frozenset((list, dict))
 _TORCH_NUMBERS = ("float", "bfloat", "int", "uint", "bool", "complex")
-_FEW = 128  # So many values take less time than the way to a thread and back.
-_DEEPEST = 64
+_MAX_CHEAP_VALUES = 128  # Converting these takes less time than a hop to a thread.
+_MAX_DEPTH = 64
 _MEMBERS = {
     **{kind: {"data", "url", "format"} for kind in (*KINDS, "bytes")},
     **{kind: {"dtype", "shape", "data", "values"} for kind in ("tensor", "array")},
@@ -52,12 +54,14 @@ class DeltaTracker:
         return None if output.error is None and output.stage_id in self._streamed else output.value
 
 
-def is_cheap(value: Any, weighty: Set[str] = frozenset()) -> bool:
-    """Whether it is only a few texts and numbers, with none of these keys at any depth."""
+def is_cheap(value: Any, costly_keys: Set[str] = frozenset()) -> bool:
+    """Whether the value is only a few strings and numbers, with no costly key at any depth."""
     found = [value]
     for each in found:
         if (kind := type(each)) in _NESTED:
-            if len(found) + len(each) > _FEW or (kind is dict and not weighty.isdisjoint(each)):
+            if len(found) + len(each) > _MAX_CHEAP_VALUES or (
+                kind is dict and not costly_keys.isdisjoint(each)
+            ):
                 return False
             found += each.values() if kind is dict else each
         elif kind not in _PLAIN and kind is not float:
@@ -114,21 +118,21 @@ def _tensor_to_json(value: Any) -> dict[str, Any]:
     return {TYPE: "tensor", "dtype": name, "shape": shape, "data": data}
 
 
-def member(where: str, key: object) -> str:
-    """The path to a value, for messages. A long key is cut: the path is copied at every step."""
+def child_path(where: str, key: object) -> str:
+    """The path of a dict's member. A long key is cut, since every level copies the path."""
     return f"{where}.{key!s:.40}".lstrip(".")
 
 
 class ValueReader:
-    """Reads one request's values."""
+    """Reads one request's values from their JSON form, and charges their size to it."""
 
     def __init__(self, sources: SourceLoader, charge: Charge) -> None:
         self._sources = sources
         self._charge = charge
 
     def value(self, given: Any, where: str, depth: int = 0) -> Any:
-        if depth > _DEEPEST:
-            raise invalid(f"The request is nested over {_DEEPEST} levels deep.")
+        if depth > _MAX_DEPTH:
+            raise invalid(f"The request is nested over {_MAX_DEPTH} levels deep.")
         if isinstance(given, list):
             return [
                 self.value(item, f"{where}[{at}]", depth + 1) if type(item) in _NESTED else item
@@ -137,14 +141,16 @@ class ValueReader:
         if not isinstance(given, dict):
             return given
         if TYPE in given:
-            return self._special(given, where, depth)
-        return {key: self.value(item, member(where, key), depth + 1) for key, item in given.items()}
+            return self._typed_value(given, where, depth)
+        return {
+            key: self.value(item, child_path(where, key), depth + 1) for key, item in given.items()
+        }
 
     def media(self, kind: str, source: str | bytes, where: str, *, mono: bool = False) -> Any:
         """An audio, image or video value, from a file's bytes or a URL or path that is allowed."""
         data = self._load(source, where) if isinstance(source, str) else source
         with client_error(where):
-            budget = Budget(self._charge, copies=2)  # The second goes to the pipeline.
+            budget = DecodeBudget(self._charge, copies=2)  # The second goes to the pipeline.
             return decode_file(kind, data, where, budget, mono=mono)
 
     def _load(self, address: str, where: str) -> bytes:
@@ -152,7 +158,7 @@ class ValueReader:
         self._charge(len(data))
         return data
 
-    def _special(self, given: dict[str, Any], where: str, depth: int) -> Any:
+    def _typed_value(self, given: dict[str, Any], where: str, depth: int) -> Any:
         kind = given[TYPE]
         if not isinstance(kind, str) or kind not in _MEMBERS:
             raise invalid(f"{where}: {TYPE} must be one of {', '.join(_MEMBERS)}.", where)
@@ -175,7 +181,8 @@ class ValueReader:
             raise invalid(f"{where} is not a {kind}: {error}", where) from None
 
     def _data(self, given: dict[str, Any], where: str) -> bytes:
-        return from_base64(given["data"], f"{where}.data")
+        with client_error(f"{where}.data"):
+            return from_base64(given["data"], f"{where}.data")
 
     def _tensor(self, given: dict[str, Any], where: str, make: Callable[[Any, str], Any]) -> Any:
         dtype = msgspec.convert(given["dtype"], str)

@@ -3,13 +3,13 @@
 import { fromBase64, make, urlOf, write } from "./dom.js";
 import { mayPlay, offerToPlay } from "./sound.js";
 
-export class Film {
+export class VideoPlayer {
   #video = make("video", { controls: true, playsInline: true, ariaLabel: "The session's video" });
   #length = make("span");
   #link = make("a", { download: "video.mp4", hidden: true }, "Download");
   #parts = [];
   #appended = 0;
-  #resting = false;
+  #flushed = false;
   #source;
   #buffer;
   #resumeAt = 0;
@@ -34,15 +34,15 @@ export class Film {
     if (!this.#parts.length) this.#video.autoplay = mayPlay(this.#video);
     if (this.#video.ended) this.#resumeAt = this.#video.currentTime;
     this.#parts.push(fromBase64(data));
-    this.#resting = false;
+    this.#flushed = false;
     write(this.#length, `${seconds.toFixed(2)} s so far. `);
     this.#feed();
   }
 
   // No more will come for now, so the player may show a length and play to the end.
-  rest() {
-    if (this.#resting) return;
-    this.#resting = true;
+  flush() {
+    if (this.#flushed) return;
+    this.#flushed = true;
     URL.revokeObjectURL(this.#link.href);
     Object.assign(this.#link, { href: urlOf(this.#parts, "video/mp4"), hidden: false });
     if (!this.#source) this.#video.src = this.#link.href;
@@ -51,7 +51,7 @@ export class Film {
 
   end() {
     this.#resumeAt = 0;
-    this.rest();
+    this.flush();
   }
 
   #feed() {
@@ -69,7 +69,7 @@ export class Film {
       } catch (error) {
         if (error.name !== "QuotaExceededError") throw error; // Playing on makes room.
       }
-    } else if (this.#resting && this.#source.readyState === "open") {
+    } else if (this.#flushed && this.#source.readyState === "open") {
       this.#source.endOfStream();
     }
   }
