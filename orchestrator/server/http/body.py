@@ -13,19 +13,18 @@ from functools import cache
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
-from python_multipart import FormParser
-from python_multipart.multipart import Field, File, parse_options_header
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.payloads.json_limits import parsed_size
-from orchestrator.server.state import RESERVATION
+from orchestrator.server.state import RESERVATION, state_of
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 _MAX_FORM_FIELDS = 200
 _FORM_MEMBER = re.compile(r"(\w+)\[(\w*)\]")  # As in lora[name], and include[].
-_JSON_CONTAINER = re.compile(rb"\s*[\[{]")
+_JSON_CONTAINER = re.compile(r"\s*[\[{]")
 _FIELD_IN_ERROR = re.compile(r"^Object missing required field `(\w+)`$|at `\$\.(\w+)[^`]*`$")
 _JSON_OBJECT = msgspec.json.Decoder(dict[str, Any])
 _S = TypeVar("_S", bound=msgspec.Struct)
@@ -77,18 +76,13 @@ def _field_error(message: str, types: dict[str, Any]) -> ApiError:
 
 async def _read_body(request: Request, types: dict[str, Any]) -> dict[str, Any]:
     """Any body that is not a multipart form is JSON, since `curl -d` mislabels it."""
-    body, reservation = await request.body(), request.scope[RESERVATION]
-    media_type, options = parse_options_header(request.headers.get("content-type"))
-    if media_type == b"multipart/form-data":
+    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         try:
-            parts = _form_parts(body, options.get(b"boundary"))
-            texts = (part.value or b"" for part in parts if isinstance(part, Field))
-            reservation.charge(parsed_size(*filter(_JSON_CONTAINER.match, texts)))
-            return _from_form(_form_fields(parts), types)
-        except ValueError as error:
+            return _from_form(_group_members(await _read_form(request)), types)
+        except (MultiPartException, ValueError) as error:
             raise invalid(f"The form can't be read: {error}") from None
-    if size := parsed_size(body):
-        reservation.charge(size)
+    if size := parsed_size(body := await request.body()):
+        request.scope[RESERVATION].charge(size)
     try:
         values = _JSON_OBJECT.decode(body or b"{}")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -98,37 +92,36 @@ async def _read_body(request: Request, types: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _form_parts(body: bytes, boundary: bytes | None) -> list[Field | File]:
-    """Starlette's own `form()` would accept a truncated upload, and write uploads to disk."""
-    parts: list[Field | File] = []
-    ended: list[bool] = []
+class _FormParser(MultiPartParser):
+    """Starlette's parser would write large uploads to disk, and accept a truncated form."""
 
-    def add(part: Field | File) -> None:
-        if len(parts) == _MAX_FORM_FIELDS:
-            raise ValueError(f"it has over {_MAX_FORM_FIELDS} fields")
-        parts.append(part)
+    spool_max_size = 0  # No limit: --max-body bounds the uploads.
+    is_complete = False
 
-    in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(body)}
-    parser = FormParser(
-        "multipart/form-data", add, add, lambda: ended.append(True), boundary, config=in_memory
-    )
-    parser.write(body)
-    parser.finalize()
-    if not ended:
+    def on_end(self) -> None:
+        self.is_complete = True
+
+
+async def _read_form(request: Request) -> list[tuple[str, str | bytes]]:
+    limits = {"max_files": _MAX_FORM_FIELDS, "max_fields": _MAX_FORM_FIELDS}
+    limits["max_part_size"] = state_of(request).settings.max_body
+    parser = _FormParser(request.headers, request.stream(), **limits)
+    items = (form := await parser.parse()).multi_items()
+    parts = [(name, item if isinstance(item, str) else item.file.read()) for name, item in items]
+    await form.close()
+    if not parser.is_complete:
         raise ValueError("it ends before its last boundary.")
+    texts = (item for _, item in parts if isinstance(item, str) and _JSON_CONTAINER.match(item))
+    request.scope[RESERVATION].charge(parsed_size(*map(str.encode, texts)))
     return parts
 
 
-def _form_fields(parts: list[Field | File]) -> dict[str, Any]:
+def _group_members(parts: list[tuple[str, str | bytes]]) -> dict[str, Any]:
     """Gathers `name[]` parts into a list, and `name[key]` parts into a dict."""
+    if len(parts) > _MAX_FORM_FIELDS:
+        raise ValueError(f"it has over {_MAX_FORM_FIELDS} fields")
     values: dict[str, Any] = {}
-    for part in parts:
-        name = (part.field_name or b"").decode()
-        if isinstance(part, Field):
-            value: str | bytes = (part.value or b"").decode()
-        else:
-            part.file_object.seek(0)
-            value = part.file_object.read()
+    for name, value in parts:
         member = _FORM_MEMBER.fullmatch(name)
         group = member and values.setdefault(member[1], {} if member[2] else [])
         if member is None and "[" in name:

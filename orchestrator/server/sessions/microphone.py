@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator
 
+import anyio
 import numpy as np
 
 from orchestrator.media.files import Charge
@@ -70,11 +71,9 @@ class Microphone:
         return sound
 
     async def _wait(self) -> None:
-        message = "The microphone's sound stopped with no end_input (--stall-timeout)."
-        stalled = ApiError(408, "stalled", message)
-        timer = asyncio.get_running_loop().call_later(self._stall_timeout, self.end, stalled)
         self._changed.clear()
-        try:
+        with anyio.move_on_after(self._stall_timeout):
             await self._changed.wait()
-        finally:
-            timer.cancel()
+        if not self._changed.is_set():
+            message = "The microphone's sound stopped with no end_input (--stall-timeout)."
+            self.end(ApiError(408, "stalled", message))
