@@ -1,4 +1,4 @@
-"""How a pipeline and each of its stages are doing, in the words of `/health`."""
+"""Works out the `status` that `/health` reports for a pipeline and for each of its stages."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from orchestrator.engine.status import EngineStatus
 from orchestrator.metrics.snapshot import ReplicaSnapshot
 from orchestrator.server.models import Model
 
-# From the best to the worst. A pipeline is as well as its worst stage.
+# From the best to the worst. A pipeline's status is that of its worst stage.
 _STATES = ("ready", "degraded", "paused", "sleeping", "loading", "missing", "dead")
 SERVING = ("ready", "degraded")
-_HELD_UP_S = 2.0  # In work that nobody wants, such as a request that timed out.
+_HELD_UP_S = 2.0  # Time spent on an aborted or timed-out request before a stage is degraded.
 
 
 def worst(states: Sequence[str]) -> str:
@@ -20,7 +20,7 @@ def worst(states: Sequence[str]) -> str:
 
 
 def health_of(model: Model) -> dict[str, Any]:
-    """Its state and each stage's, and nothing that a stranger should not see."""
+    """`/health` needs no API key, so this must reveal nothing but names and states."""
     specs, engine, loaded = model.options.pipeline.stages, model.engine, model.loaded
     if engine is not None and loaded:
         status = engine.status()

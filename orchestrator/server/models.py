@@ -7,14 +7,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from cachetools import TTLCache
 
 from orchestrator.api.async_omni import AsyncOmni
 from orchestrator.api.options import Options
 from orchestrator.api.params import LoRARequest
-from orchestrator.api.stage_params import params_by_stage
 from orchestrator.engine.client import EngineClient
 from orchestrator.errors import suggest
 from orchestrator.server.errors import ApiError, invalid
@@ -22,7 +21,7 @@ from orchestrator.server.pipeline_info import PipelineInfo
 
 TRANSCRIPT_TTL_S = 3600
 _MAX_TRANSCRIPT_CHARACTERS = 2**23
-_INLINE_TURN = threading.Lock()  # Few libraries can import or load on two threads of a process.
+_INLINE_LOAD_LOCK = threading.Lock()  # Few model libraries can load on two threads at once.
 
 
 class Model:
@@ -38,13 +37,15 @@ class Model:
         )
         self.ready = asyncio.Event()  # Set once it has loaded.
         self._loaded: tuple[AsyncOmni, PipelineInfo] | None = None
-        self.engine: EngineClient | None = None  # Also while it starts.
+        self.engine: EngineClient | None = (
+            None  # Set before it starts, so that `close` can stop it.
+        )
         self._closed = False
 
     def load(self) -> None:
         """Start the pipeline. It blocks, so it runs off the event loop; `close` ends it early."""
         is_inline = not all(spec.runtime.process for spec in self.options.pipeline.stages)
-        with _INLINE_TURN if is_inline else nullcontext():
+        with _INLINE_LOAD_LOCK if is_inline else nullcontext():
             self.engine = engine = self.options.make_engine()
             if self._closed:
                 engine.close()
@@ -62,7 +63,7 @@ class Model:
 
     @property
     def omni(self) -> AsyncOmni:
-        """The engine. While it loads, this and `info` raise a 503."""
+        """While the pipeline loads, this and `info` raise a 503."""
         return (self._loaded or self._loading())[0]
 
     @property
@@ -76,14 +77,10 @@ class Model:
         return self.engine.status().adapters
 
     def awake(self) -> AsyncOmni:
-        """`omni`, for new work: asleep too it raises a 503."""
+        """`omni`, for new work: it also raises a 503 while the pipeline is asleep."""
         if self.engine is not None and self.engine.sleeping:
             raise ApiError(503, "sleeping", f"The model {self.name!r} is asleep.")
         return self.omni
-
-    def by_stage(self, params: Any) -> list[dict[str, Any]]:
-        """Sampling parameters, in any form that `generate` takes, as a dict for each stage."""
-        return params_by_stage(self.info.started, params)
 
     def _loading(self) -> NoReturn:
         raise ApiError(503, "loading", f"The model {self.name!r} is still loading.")

@@ -13,22 +13,22 @@ class PipelineInfo:
         self.input_media = started.input_media
         finals = (started.stages[position] for position in started.finals)
         self.finals = sorted(finals, key=lambda stage: len(started.upstream([stage])))
-        listeners = [stage for stage in self.stages if self._hears_client(stage)]
+        listeners = [stage for stage in self.stages if self._could_open_client_text(stage)]
         self.needs_sound = bool(listeners)
         # A first stage that listens is never handed a chat's text, which is for the later ones.
         later = [stage for stage in self.stages if stage.sources]
         self.takes_typed_chats = bool(later) and not set(later).intersection(listeners)
-        # A language model after it reads the text that comes beside the sound.
+        # A session's typed step is accepted if a language model follows, to read that text.
         self.takes_typed_steps = self.takes_typed_chats and any(
             each.is_language_model for each in later
         )
 
     def finals_giving(self, kind: str) -> list[StartedStage]:
-        """The final stages of this type; or else those whose values will tell. Upstream first."""
+        """The final stages of this output type, or else those with no type. Upstream first."""
         declared = [stage for stage in self.finals if stage.output_type == kind]
         return declared or [stage for stage in self.finals if stage.output_type is None]
 
-    def _hears_client(self, stage: StartedStage) -> bool:
+    def _could_open_client_text(self, stage: StartedStage) -> bool:
         """Whether a client's text could reach a stage that would open it as a file."""
         if not stage.traits.listens:
             return False

@@ -17,6 +17,7 @@ import msgspec
 from starlette.requests import Request
 
 from orchestrator.api.params import OmniDiffusionSamplingParams, SamplingParams
+from orchestrator.api.stage_params import params_by_stage
 from orchestrator.engine.status import StartedStage
 from orchestrator.errors import suggest
 from orchestrator.server.capacity import Reservation
@@ -69,14 +70,14 @@ class RequestBuilder:
         server = state_of(request)
         self._reservation: Reservation = request.scope[RESERVATION]
         self._timeout = server.settings.timeout
-        self._params: list[dict[str, Any]] = [{} for _ in model.info.stages]
+        self._params = {stage: dict[str, Any]() for stage in model.info.stages}
         self.model = model
         self.reader = PromptReader(server.sources, self._reservation.charge)
         self.targets: Targets = {}
         for kind in kinds:
             if not (stages := model.info.finals_giving(kind)):
-                gives = " and ".join(dict.fromkeys(str(s.output_type) for s in model.info.finals))
-                raise cannot_serve(model.name, f"it gives {gives}, not {kind}")
+                gives = dict.fromkeys(str(each.output_type) for each in model.info.finals)
+                raise cannot_serve(model.name, f"it gives {' and '.join(gives)}, not {kind}")
             self.targets[kind] = stages[-1:] if stages[-1].output_type else stages
 
     @classmethod
@@ -98,10 +99,9 @@ class RequestBuilder:
         found = [stage for stage in all_stages if stage.traits.params_type is None]
         for path in [all_stages] if name == "seed" else paths:
             if declared := [stage for stage in path if name in stage.traits.param_names]:
-                first = declared[0].traits.params_type
-                return found + [
-                    s for s in declared if s.traits.params_type == first or name == "seed"
-                ]
+                nearest = declared[0].traits.params_type
+                alike = [stage for stage in declared if stage.traits.params_type == nearest]
+                return found + (declared if name == "seed" else alike)
         return found
 
     def declares(self, name: str) -> bool:
@@ -110,10 +110,7 @@ class RequestBuilder:
     def value_of(self, name: str) -> Any:
         """The parameter's value in the stage nearest the output: as set so far, or its default."""
         stages = sorted(self.stages_for(name), key=lambda stage: stage.traits.params_type is None)
-        values = (
-            (stage.spec.default_sampling_params | self._params[stage.position]).get(name)
-            for stage in stages
-        )
+        values = (self._value_in(stage, name) for stage in stages)
         value = next((value for value in values if value is not None), None)
         if not isinstance(value, str | int | float | None):
             raise invalid(f"{name} may not be a {type(value).__name__}.", name)
@@ -132,7 +129,7 @@ class RequestBuilder:
             with client_error(field or name):
                 _CHECKED_BY[name](**{name: value})
         for stage in stages:
-            self._params[stage.position][name] = value
+            self._params[stage][name] = value
 
     def hint(self, name: str, value: Any) -> None:
         """Set a parameter that only advises the model, such as `reasoning_effort`.
@@ -160,8 +157,10 @@ class RequestBuilder:
             for name, value in (await self.reader.lora(body.lora)).items():
                 self.set_param(name, value, "lora")
         if body.sampling_params_list is not None:
-            own = self.model.by_stage(await self.reader.params(body.sampling_params_list))
-            self._params = [given | more for given, more in zip(self._params, own, strict=True)]
+            given = await self.reader.params(body.sampling_params_list)
+            own = params_by_stage(self.model.info.started, given)
+            for params, more in zip(self._params.values(), own, strict=True):
+                params.update(more)
 
     async def run(self, given: Sequence[dict[str, Any]], copies: int = 1) -> Parts:
         """Reads the prompts, and returns a generator that runs `copies` of each when iterated."""
@@ -196,8 +195,11 @@ class RequestBuilder:
             async for part in parts:
                 yield part
 
+    def _value_in(self, stage: StartedStage, name: str) -> Any:
+        return self._params[stage].get(name, stage.spec.default_sampling_params.get(name))
+
     def _params_for_copy(self, stage: StartedStage, copy: int) -> dict[str, Any]:
         """Copy i gets `seed + i`, wherever the seed was set, so that the copies differ."""
-        params = self._params[stage.position]
-        seed = params.get("seed", stage.spec.default_sampling_params.get("seed"))
+        params = self._params[stage]
+        seed = self._value_in(stage, "seed")
         return {**params, "seed": seed + copy} if copy and type(seed) is int else params

@@ -98,8 +98,7 @@ def _check_messages(messages: list[dict[str, Any]], model: Model) -> None:
     """Checks the messages against OpenAI's schema. The engine normalizes them later."""
     for at, message in enumerate(messages):
         _check_message(message, f"messages[{at}]", model.transcripts)
-    reads_chats = model.info.started.takes_chats
-    if not reads_chats and all(message["role"] != "user" for message in messages):
+    if not model.info.started.takes_chats and all(each["role"] != "user" for each in messages):
         raise invalid("This model needs a message whose role is user.", "messages")
 
 

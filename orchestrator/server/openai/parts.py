@@ -57,6 +57,7 @@ def cannot_serve(model: str, reason: str) -> ApiError:
 
 async def parts_of(outputs: OutputStream, targets: Targets, index: int, model: str) -> Parts:
     """Ends as soon as every target type is complete, which aborts any later stages."""
+    stage_ids = {kind: [each.spec.stage_id for each in stages] for kind, stages in targets.items()}
     answering: dict[int | None, str] = {}  # The type that each stage id answers with.
     deltas, complete, untyped = DeltaTracker(), set[str](), set[str]()
     async for output in outputs.deltas_only():
@@ -65,9 +66,7 @@ async def parts_of(outputs: OutputStream, targets: Targets, index: int, model: s
             continue
         value = deltas.new_value(output)
         value = None if isinstance(value, list) and not value else value
-        own = [
-            k for k, stages in targets.items() for s in stages if s.spec.stage_id == output.stage_id
-        ]
+        own = [kind for kind, ids in stage_ids.items() if output.stage_id in ids]
         if own and value is not None:
             stage, kind = targets[own[0]][0], type_of(value)
             if stage.output_type is None:

@@ -79,13 +79,13 @@ def _status(model: Model) -> dict[str, Any]:
     if not model.loaded:
         return health
     status, figures = model.omni.status(), model.omni.metrics()
-    for stage, spec in zip(model.info.stages, model.options.pipeline.stages, strict=True):
-        status["stages"][stage.position] |= {
-            "status": health["stages"][stage.position]["status"],
-            "sources": spec.engine_input_source,
+    for at, stage in enumerate(model.info.stages):
+        status["stages"][at] |= {
+            "status": health["stages"][at]["status"],
+            "sources": stage.spec.engine_input_source,
             "final": stage.spec.final_output,
             "type": stage.output_type,
-            "metrics": _without_buckets(figures["stages"][stage.position]),
+            "metrics": _without_buckets(figures["stages"][at]),
         }
     status["requests"] = _without_buckets(figures["requests"])
     status["needs_sound"] = model.info.needs_sound and not model.info.takes_typed_steps

@@ -31,10 +31,8 @@ class GenerateRequest(msgspec.Struct):
 
 async def generate(request: Request) -> Response:
     server, body = state_of(request), await parse_request(request, GenerateRequest)
-    model, reader = (
-        server.models.find(body.model),
-        PromptReader(server.sources, request.scope[RESERVATION].charge),
-    )
+    model = server.models.find(body.model)
+    reader = PromptReader(server.sources, request.scope[RESERVATION].charge)
     prompt = await reader.prompt(body.prompt, model.info)
     params = body.sampling_params_list and await reader.params(body.sampling_params_list)
     timeout = min(filter(None, (body.timeout, server.settings.timeout)), default=None)
