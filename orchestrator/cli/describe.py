@@ -64,13 +64,12 @@ def _stage_row(stage: StageSpec, pipeline: Pipeline) -> list[str]:
 
 
 def _budget_rows(budget: plan.PoolBudget) -> list[list[str]]:
-    pool = budget.pool
     rows = [
-        [pool.name, f"{stage.stage_id} {stage.name}", plan.show(size), arithmetic]
-        for stage, size, arithmetic in budget.terms(guesses=True)
+        [budget.name, f"{stage.stage_id} {stage.name}", plan.show(size), arithmetic]
+        for stage, _, _, size, arithmetic in budget.terms
     ]
-    room = f"of {plan.show(pool.total)}, with {plan.show(pool.free)} free"
-    return [*rows, [pool.name, "in all", plan.show(budget.total(guesses=True)), room]]
+    room = f"of {plan.show(budget.total)}, with {plan.show(budget.free)} free"
+    return [*rows, [budget.name, "in all", plan.show(budget.needed), room]]
 
 
 def _worker_rows(worker: WorkerPlace, pipeline: Pipeline) -> list[list[str]]:

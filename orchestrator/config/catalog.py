@@ -43,8 +43,6 @@ def is_builtin(code: CodeRef) -> bool:
 
 
 def builtin_of(stage_type: CodeRef) -> Builtin | None:
-    if not is_builtin(stage_type):
-        return None
     target = f"{stage_type.module}:{stage_type.name}"
     return next((each for each in read_catalog().stages.values() if each.target == target), None)
 

@@ -7,9 +7,9 @@ from copy import deepcopy
 from typing import Any
 
 from orchestrator.config.graph import StageTraits
+from orchestrator.config.resources.cgroups import host_memory
 from orchestrator.config.resources.placement import Placement, usable_cores
 from orchestrator.metrics.advice import SpareResources, StageLoad, find_bottleneck
-from orchestrator.metrics.memory.capacity import host_pools
 from orchestrator.metrics.memory.plan import ProcessNeed, needs
 from orchestrator.metrics.sampler import RankUsage, Sampler
 from orchestrator.metrics.snapshot import MetricsSnapshot
@@ -90,8 +90,8 @@ class Monitor:
         used = sum(each.cpu_s for each in ranks - {own}) / active_s
         used += min(own.cpu_s / active_s, 1.0)  # It includes the caller's work between calls.
         reserved = sum(each.host.size for each in self._needs.values() if each.host is not None)
-        memory = min(min(pool.free, pool.total - reserved) for pool in host_pools())
-        cores = usable_cores()
+        host, cores = host_memory(), usable_cores()
+        memory = min(host.free, host.total - reserved)
         return SpareResources(max(0.0, cores - used), max(0, memory), cores)
 
 

@@ -27,7 +27,7 @@ def run_record(
         {"stage_id": each.stage_id, "replica": each.replica, "rank": rank, "inline": each.inline}
         | {"threads": each.threads, "devices": None if each.devices is None else [*each.devices]}
         for worker in placement.workers
-        for rank, each in enumerate((worker, *worker.followers))
+        for rank, each in enumerate(worker.ranks)
     ]
     where = {"platform": platform.platform(), "cores": usable_cores(), "workers": workers}
     return figures, {"placement": where, "versions": _versions(), "memory": metrics["memory"]}

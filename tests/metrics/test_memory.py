@@ -3,6 +3,7 @@ import os
 import re
 import shlex
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -10,14 +11,15 @@ import pytest
 from orchestrator import ConfigError
 from orchestrator.config.catalog import Builtin, read_catalog
 from orchestrator.config.load import load_pipeline
+from orchestrator.config.resources import cgroups
 from orchestrator.config.resources.placement import place
-from orchestrator.metrics.memory import capacity, nvml, plan, usage
+from orchestrator.metrics.memory import nvml, plan, usage
 from support import cli as cli_support
 from support import kill_worker, run, until, workers
 from support.metrics import safetensors, stage, write
 
 MIB, GIB = 2**20, 2**30
-TOTAL = min(pool.total for pool in capacity.host_pools())
+TOTAL = cgroups.host_memory().total
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -164,8 +166,9 @@ def test_the_tightest_cgroup_counts(planned, tmp_path, monkeypatch, line, folder
     for name, text in texts.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert capacity.host_pools(tmp_path)[1][1:] == (64 * MIB, 54 * MIB)
-    monkeypatch.setattr(plan, "host_pools", lambda: capacity.host_pools(tmp_path))
+    assert cgroups.memory_limit(tmp_path) == (64 * MIB, 54 * MIB)
+    for name in ("host_memory", "memory_limit"):
+        monkeypatch.setattr(cgroups, name, partial(getattr(cgroups, name), tmp_path))
     with pytest.raises(ConfigError, match="needs 65 MiB of memory, and this process's cgroup has"):
         plan.check_memory(*planned(stage("same", runtime={"memory": "65MiB"})))
 
@@ -187,6 +190,18 @@ def test_each_device_is_counted_apart(planned, tmp_path, monkeypatch, caplog):
     model = safetensors(tmp_path / "m/model.safetensors", {"w": [4 * GIB]}, "F32")
     (need,) = plan.needs(*planned(builtin("llm", model)))
     assert (need.host, need.device.size) == (None, 8 * GIB)
+
+
+def test_a_number_among_mixed_gpus_may_mean_the_largest(monkeypatch):
+    cards = [nvml.Device(0, "GPU-aa", GIB, GIB), nvml.Device(1, "GPU-bb", 8 * GIB, GIB)]
+
+    def totals(*assigned):
+        return [(each.number, each.total // GIB) for each in nvml.select(cards, assigned)]
+
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    assert totals("0", "GPU-a", "MIG-x", "7") == [(0, 8), (0, 1)]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert totals("1", "0") == [(1, 8), (0, 1)]
 
 
 def test_check_shows_the_plan_and_only_warns(tmp_path):

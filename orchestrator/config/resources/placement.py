@@ -36,6 +36,10 @@ class WorkerPlace(msgspec.Struct, frozen=True, kw_only=True):
     env: dict[str, str] = {}  # To add to the orchestrator's.
     followers: tuple[WorkerPlace, ...] = ()  # In a group, ranks 1 and up. This one is rank 0.
 
+    @property
+    def ranks(self) -> tuple[WorkerPlace, ...]:
+        return (self, *self.followers)
+
 
 class Placement(msgspec.Struct, frozen=True, kw_only=True):
     workers: tuple[WorkerPlace, ...]

@@ -10,28 +10,21 @@ from __future__ import annotations
 
 import logging
 import shlex
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
-import msgspec
-
-from orchestrator.config.catalog import read_catalog
+from orchestrator.config.catalog import builtin_of
 from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.config.resources import cgroups
 from orchestrator.config.resources.placement import Placement, WorkerPlace
 from orchestrator.errors import ConfigError
 from orchestrator.metrics.memory import nvml
-from orchestrator.metrics.memory.capacity import MemoryPool, gpu_pools, host_pools
-from orchestrator.metrics.memory.weights import Estimate, estimate
+from orchestrator.metrics.memory.weights import Claim, estimate
 
 StageArguments = Mapping[int, Mapping[str, Any]]  # Each stage's `engine_args`, by stage id.
 log = logging.getLogger("omni_run")
-
-
-class Claim(NamedTuple):
-    size: int
-    how: str  # Where the figure comes from, as shown to the user.
-    weights: Estimate | None = None  # None for a reservation.
 
 
 class ProcessNeed(NamedTuple):
@@ -42,83 +35,79 @@ class ProcessNeed(NamedTuple):
     rank: int
     host: Claim | None
     device: Claim | None  # On each of the `gpus`.
-    gpus: list[MemoryPool]
+    gpus: list[nvml.Device]
 
 
-class PoolBudget(msgspec.Struct):
-    """All claims on one memory pool, and how many processes make each."""
+class Term(NamedTuple):
+    """What the processes of one stage claim of one pool."""
 
-    pool: MemoryPool
-    key: str  # The `runtime` key that reserves memory in this pool.
-    stages: dict[int, StageSpec] = {}
-    claims: Counter[tuple[int, Claim]] = msgspec.field(default_factory=Counter)
+    stage: StageSpec
+    claim: Claim
+    processes: int
+    size: int
+    arithmetic: str
 
-    def add(self, stage: StageSpec, claim: Claim) -> None:
-        self.stages[stage.stage_id] = stage
-        self.claims[stage.stage_id, claim] += 1
 
-    def total(self, guesses: bool) -> int:
-        return sum(size for _, size, _ in self.terms(guesses))
+class PoolBudget:
+    """All claims on one pool of memory: the host's, or a GPU's."""
 
-    def terms(self, guesses: bool) -> Iterator[tuple[StageSpec, int, str]]:
-        """For each claim: its stage, its total bytes, and the arithmetic in words."""
-        seen = set()
-        for (stage_id, (size, how, weights)), count in self.claims.items():
-            if weights is not None and not weights.sure and not guesses:
-                continue
-            total, sum_text = count * size, f"{count} x {show(size)} ({how})"
-            if weights is not None and weights.mapped:
-                shared = weights.mapped * (count - (weights.key not in seen))
-                seen.add(weights.key)
-                total -= shared
-                sum_text += f" - {show(shared)} (a file that they share)" if shared else ""
-            yield self.stages[stage_id], total, sum_text
+    def __init__(
+        self,
+        name: str,
+        memory: cgroups.Memory | nvml.Device,
+        key: str,
+        claims: list[tuple[StageSpec, Claim]],
+    ) -> None:
+        """`claims` has an entry for each process. `key` is the `runtime` key that reserves here."""
+        self.name, self.total, self.free, self._key = name, memory.total, memory.free, key
+        self.terms: list[Term] = []
+        for (stage, claim), alike in groupby(claims):
+            self._add_term(stage, claim, processes=len(list(alike)))
+        self.needed = sum(term.size for term in self.terms)
+
+    def _add_term(self, stage: StageSpec, claim: Claim, processes: int) -> None:
+        mapped = [term.claim.weights for term in self.terms if term.claim.mapped]
+        shared = claim.mapped * (processes if claim.weights in mapped else processes - 1)
+        text = f"{processes} x {show(claim.size)} ({claim.how})"
+        text += f" - {show(shared)} (a file that they share)" if shared else ""
+        self.terms.append(Term(stage, claim, processes, processes * claim.size - shared, text))
 
     def refusal(self) -> str | None:
-        total, pool = self.total(guesses=False), self.pool
-        if total <= pool.total:
+        terms = [term for term in self.terms if term.claim.sure]
+        needed = sum(term.size for term in terms)
+        if (excess := needed - self.total) <= 0:
             return None
-        terms = list(self.terms(guesses=False))
-        lines = [f"  {stage.label}: {text} = {show(size)}" for stage, size, text in terms]
-        excess = f"{show(total)} - {show(pool.total)} = {show(total - pool.total)} too much"
         return "\n".join([
-            f"The pipeline needs {show(total)} of memory, and {pool.name} has {show(pool.total)}:",
-            *lines,
-            f"  {excess}",
-            self._remedy(max(terms, key=lambda term: term[1])[0], total - pool.total),
+            f"The pipeline needs {show(needed)} of memory, and {self.name} has {show(self.total)}:",
+            *(f"  {term.stage.label}: {term.arithmetic} = {show(term.size)}" for term in terms),
+            f"  {show(needed)} - {show(self.total)} = {show(excess)} too much",
+            self._remedy(max(terms, key=lambda term: term.size), excess),
         ])  # fmt: skip
 
     def warning(self) -> str | None:
-        total, pool = self.total(guesses=True), self.pool
-        if total <= pool.free:
+        if self.needed <= self.free:
             return None
         return (
-            f"The pipeline may need {show(total)} of memory, and {pool.name} has {show(pool.free)} "
-            f"free, of {show(pool.total)}. If a worker is killed, free some or use smaller models."
+            f"The pipeline may need {show(self.needed)} of memory, and {self.name} has "
+            f"{show(self.free)} free, of {show(self.total)}. "
+            "If a worker is killed, free some or use smaller models."
         )
 
-    def _remedy(self, stage: StageSpec, excess: int) -> str:
-        (_, claim), count = next(
-            each for each in self.claims.items() if each[0][0] == stage.stage_id
-        )
-
-        def setting(text: str) -> str:
-            return f"--set {shlex.quote(f'{stage.name}.{text}')}"
-
-        each = claim.size - (claim.weights.mapped if claim.weights else 0)
-        fitting = (count * each - excess) // max(each * stage.runtime.group_size, 1)
-        options = [f"fewer replicas ({setting(f'runtime.num_replicas={fitting}')})"] * (fitting > 0)
+    def _remedy(self, term: Term, excess: int) -> str:
+        stage, claim = term.stage, term.claim
+        each = claim.size - claim.mapped
+        fitting = (term.processes * each - excess) // max(each * stage.runtime.group_size, 1)
+        fewer = _set(stage, f"runtime.num_replicas={fitting}")
+        options = [f"fewer replicas {fewer}"] if fitting > 0 else []
+        reserve = _set(stage, f"runtime.{self._key}=SIZE")
         if claim.weights is None:
-            options.append(f"a lower reservation ({setting(f'runtime.{self.key}=SIZE')})")
+            options.append(f"a lower reservation {reserve}")
         else:
             if claim.how.endswith(("4 bytes", "8 bytes")):
-                options.append(f"a smaller dtype ({setting('engine_args.dtype=bfloat16')})")
-            options.append("a smaller or quantized model")
-            options.append(
-                f"its true need, if that is less ({setting(f'runtime.{self.key}=SIZE')})"
-            )
-        if self.key == "device_memory":
-            options.append(f"other GPUs ({setting('runtime.devices=auto')})")
+                options.append(f"a smaller dtype {_set(stage, 'engine_args.dtype=bfloat16')}")
+            options += ["a smaller or quantized model", f"its true need, if that is less {reserve}"]
+        if self._key == "device_memory":
+            options.append(f"other GPUs {_set(stage, 'runtime.devices=auto')}")
         return f"Give {stage.label} {', or '.join(options)}."
 
 
@@ -154,22 +143,23 @@ def needs(
     planned = []
     for stage in pipeline.stages:
         arguments = (changed or {}).get(stage.stage_id) or pipeline.keywords | stage.engine_args
-        planner = _StagePlanner(stage, arguments)
-        for worker in (each for each in placement.workers if each.stage_id == stage.stage_id):
-            planned += [planner.need(*each) for each in enumerate((worker, *worker.followers))]
+        workers = [each for each in placement.workers if each.stage_id == stage.stage_id]
+        planned += _stage_needs(stage, arguments, workers)
     return planned
 
 
 def budgets(planned: list[ProcessNeed]) -> list[PoolBudget]:
-    """A budget for each pool with a claim on it: the cgroup, the host, and then the GPUs."""
-    hosts = host_pools()[::-1] if any(need.host for need in planned) else []
-    claims = [(pool, "memory", need.stage, need.host) for need in planned for pool in hosts]
-    claims += [(pool, "device_memory", n.stage, n.device) for n in planned for pool in n.gpus]
-    found: dict[str, PoolBudget] = {}
-    for pool, key, stage, claim in claims:
-        if claim is not None:
-            found.setdefault(pool.name, PoolBudget(pool, key)).add(stage, claim)
-    return list(found.values())
+    """A budget for each pool with a claim on it: the host's memory, and then the GPUs."""
+    found = []
+    if on_host := [(need.stage, need.host) for need in planned if need.host]:
+        memory, limit = cgroups.host_memory(), cgroups.memory_limit()
+        name = "this process's cgroup" if limit and limit.total == memory.total else "this host"
+        found.append(PoolBudget(name, memory, "memory", on_host))
+    for number, gpu in {gpu.number: gpu for need in planned for gpu in need.gpus}.items():
+        users = [need for need in planned if any(each.number == number for each in need.gpus)]
+        if on_gpu := [(need.stage, need.device) for need in users if need.device]:
+            found.append(PoolBudget(f"GPU {number}", gpu, "device_memory", on_gpu))
+    return found
 
 
 def show(size: float) -> str:
@@ -180,41 +170,32 @@ def show(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
-class _StagePlanner:
-    """Works out the needs of one stage's processes."""
+def _stage_needs(
+    stage: StageSpec, arguments: Mapping[str, Any], workers: Sequence[WorkerPlace]
+) -> Iterator[ProcessNeed]:
+    runtime, builtin = stage.runtime, builtin_of(stage.stage_type)
+    loads = builtin.loads if builtin else None
+    # A user's stage with a `model` argument probably loads it, so that counts as a guess.
+    has_weights = loads is not None if builtin else "model" in stage.engine_args
+    weights = cache(partial(estimate, arguments if has_weights else {}, loads))
+    devices = nvml.devices() if has_weights or runtime.device_memory else []
+    for worker in workers:
+        for rank, place in enumerate(worker.ranks):
+            gpus, device = nvml.select(devices, place.devices), None
+            if runtime.device_memory:
+                device = Claim(runtime.device_memory, "runtime.device_memory")
+            elif gpus and _torch_has_cuda():
+                device, gpus = weights(on_gpu=True), gpus[:1]
+            host = Claim(runtime.memory, "runtime.memory") if runtime.memory else None
+            # A GPU that NVML does not show, such as a MIG slice, may take the weights all the same.
+            unseen = has_weights and not gpus and place.devices != () and nvml.driver_present()
+            if host is None and not (gpus and device) and not unseen:
+                host = weights(on_gpu=False)
+            yield ProcessNeed(stage, place.replica, rank, host, device, gpus)
 
-    def __init__(self, stage: StageSpec, arguments: Mapping[str, Any]) -> None:
-        self._stage = stage
-        target = f"{stage.stage_type.module}:{stage.stage_type.name}"
-        builtin = next((b for b in read_catalog().stages.values() if b.target == target), None)
-        self._loads = builtin.loads if builtin else None
-        # A user's stage with a `model` argument probably loads it, so that counts as a guess.
-        self._estimated = self._loads is not None if builtin else "model" in stage.engine_args
-        self._arguments = arguments
-        self._estimates: dict[bool, Claim | None] = {}
-        wanted = self._estimated or stage.runtime.device_memory
-        self._devices = nvml.devices() if wanted else []
 
-    def need(self, rank: int, place: WorkerPlace) -> ProcessNeed:
-        runtime, gpus = self._stage.runtime, gpu_pools(place.devices, self._devices)
-        host = Claim(runtime.memory, "runtime.memory") if runtime.memory else None
-        device = None
-        if runtime.device_memory:
-            device = Claim(runtime.device_memory, "runtime.device_memory")
-        elif gpus and _torch_has_cuda():
-            device, gpus = self._weights(on_gpu=True), gpus[:1]
-        # A GPU that NVML does not show, such as a MIG slice, may take the weights all the same.
-        unseen = self._estimated and not gpus and place.devices != () and nvml.driver_present()
-        if host is None and not (gpus and device) and not unseen:
-            host = self._weights(on_gpu=False)
-        return ProcessNeed(self._stage, place.replica, rank, host, device, gpus)
-
-    def _weights(self, on_gpu: bool) -> Claim | None:
-        if on_gpu not in self._estimates:
-            found = estimate(self._arguments, self._loads, on_gpu) if self._estimated else None
-            guess = "" if found and found.sure else "a guess: "
-            self._estimates[on_gpu] = found and Claim(found.size, guess + found.how, found)
-        return self._estimates[on_gpu]
+def _set(stage: StageSpec, setting: str) -> str:
+    return f"(--set {shlex.quote(f'{stage.name}.{setting}')})"
 
 
 def _torch_has_cuda() -> bool:

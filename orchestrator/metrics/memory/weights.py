@@ -26,12 +26,14 @@ _VARIANT = re.compile(r"\.(fp16|bf16|fp32|fp8|ema|non_ema)[.-]|^consolidated|^tr
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 
 
-class Estimate(NamedTuple):
+class Claim(NamedTuple):
+    """The memory that one process needs: a reservation, or an estimate of its weights."""
+
     size: int
-    mapped: int  # The part that needs no converting, so that workers may share the file's pages.
-    sure: bool  # The stage is known to load these very tensors.
-    how: str  # The arithmetic, as shown to the user.
-    key: tuple[str, str | None]  # The same for workers that map the same pages.
+    how: str  # Where the figure comes from, as shown to the user.
+    sure: bool = True  # False for a guess: the stage is not known to load these very tensors.
+    mapped: int = 0  # The part that needs no converting, so workers may share the file's pages.
+    weights: tuple[Path, str | None] | None = None  # Equal for workers that map the same pages.
 
 
 class _Tensor(msgspec.Struct):
@@ -40,7 +42,7 @@ class _Tensor(msgspec.Struct):
     data_offsets: tuple[int, int] = (0, 0)
 
 
-def estimate(arguments: Mapping[str, Any], loads: str | None, on_gpu: bool) -> Estimate | None:
+def estimate(arguments: Mapping[str, Any], loads: str | None, on_gpu: bool) -> Claim | None:
     """The size of a stage's weights, or None if its model is not on disk or is unreadable.
 
     `loads` is a regular expression for the "subfolder/tensor name" of the tensors that a built-in
@@ -65,9 +67,9 @@ def estimate(arguments: Mapping[str, Any], loads: str | None, on_gpu: bool) -> E
     except (OSError, ValueError, RecursionError, msgspec.DecodeError):
         return None  # The stage will say what is wrong with them.
     kind = "int8" if int8 else f"{_FLOATS[served]} bytes"
-    how = f"{count / 1e6:,.0f}M" if count >= 10**7 else f"{count:,}"
-    found = Estimate(size, min(mapped, size), sure, f"{how} weights x {kind}", (str(folder), loads))
-    return found if size > 0 else None
+    shown = f"{count / 1e6:,.0f}M" if count >= 10**7 else f"{count:,}"
+    how = f"{'' if sure else 'a guess: '}{shown} weights x {kind}"
+    return Claim(size, how, sure, min(mapped, size), (folder, loads)) if size > 0 else None
 
 
 def _find(arguments: Mapping[str, Any]) -> Path | None:
