@@ -3,7 +3,6 @@ import os
 import re
 import shlex
 import sys
-from functools import partial
 
 import psutil
 import pytest
@@ -167,8 +166,8 @@ def test_the_tightest_cgroup_counts(planned, tmp_path, monkeypatch, line, folder
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cgroups.memory_limit(tmp_path) == (64 * MIB, 54 * MIB)
-    for name in ("host_memory", "memory_limit"):
-        monkeypatch.setattr(cgroups, name, partial(getattr(cgroups, name), tmp_path))
+    levels = cgroups.levels
+    monkeypatch.setattr(cgroups, "levels", lambda controller, _: levels(controller, tmp_path))
     with pytest.raises(ConfigError, match="needs 65 MiB of memory, and this process's cgroup has"):
         plan.check_memory(*planned(stage("same", runtime={"memory": "65MiB"})))
 

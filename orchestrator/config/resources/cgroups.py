@@ -24,29 +24,23 @@ def host_memory(root: Path = Path("/")) -> Memory:
     import psutil  # Slow to import, and a pipeline that plans no memory starts without it.
 
     host = psutil.virtual_memory()
-    return _tightest([Memory(host.total, host.available), *_memory_limits(root)])
+    limit = memory_limit(root) or Memory(host.total, host.available)
+    return Memory(min(host.total, limit.total), min(host.available, limit.free))
 
 
 def memory_limit(root: Path = Path("/")) -> Memory | None:
     """What this process's cgroups allow, if any has a limit. It may be above the host's size."""
-    return _tightest(found) if (found := _memory_limits(root)) else None
+    totals, free = [], []
+    for folder, version in levels("memory", root):
+        limit, usage, prefix = _MEMORY_FILES[version]
+        with suppress(ValueError):  # "max" is no limit.
+            totals.append(int(read(folder / limit)))
+            free.append(max(0, totals[-1] - _used(folder, usage, prefix)))
+    # A parent with busy siblings may have less free than the level whose limit is the lowest.
+    return Memory(min(totals), min(free)) if totals else None
 
 
-def _tightest(limits: list[Memory]) -> Memory:
-    """A parent with busy siblings may have less free than the level whose limit is the lowest."""
-    return Memory(min(each.total for each in limits), min(each.free for each in limits))
-
-
-def _memory_limits(root: Path) -> list[Memory]:
-    found = (_memory(at, *_MEMORY_FILES[version]) for at, version in levels("memory", root))
-    return [each for each in found if each is not None]
-
-
-def _memory(folder: Path, limit: str, usage: str, prefix: str) -> Memory | None:
-    try:
-        total = int(read(folder / limit))
-    except ValueError:  # "max" is no limit.
-        return None
+def _used(folder: Path, usage: str, prefix: str) -> int:
     used = 0
     with suppress(ValueError):
         used = int(read(folder / usage))
@@ -55,7 +49,7 @@ def _memory(folder: Path, limit: str, usage: str, prefix: str) -> Memory | None:
         # are, is "active", and can fill the limit.
         for name in ("inactive_file", "active_file"):
             used -= int(words[words.index(prefix + name) + 1])
-    return Memory(total, max(0, total - used))
+    return used
 
 
 def levels(controller: str, root: Path) -> Iterator[tuple[Path, int]]:

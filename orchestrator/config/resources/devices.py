@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import subprocess
 from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from itertools import chain, pairwise
 
 from orchestrator.config.graph import StageSpec
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PROBE_TIMEOUT_S = 30
-_ON_CPU = "--set '*.runtime.devices=cpu'"
 
 Seen = tuple[str, ...] | None  # None is every visible device; empty is the CPU.
 
@@ -38,96 +38,90 @@ def visible_devices() -> tuple[str, ...]:
 class GpuAllocator:
     """Assigns one host's GPUs to worker processes: first those that stages name, then the rest.
 
-    For each stage id, `seen` lists each process's devices: replica 0's ranks, then replica 1's.
+    `seen[stage_id][replica][rank]` has the devices that one process sees.
     """
 
-    def __init__(self, stages: Sequence[StageSpec], max_gpus: int | None, flag: bool) -> None:
-        self.seen: dict[int, list[Seen]] = {}
+    def __init__(
+        self,
+        stages: Sequence[StageSpec],
+        max_gpus: int | None,
+        list_gpus: Callable[[], tuple[str, ...]] = visible_devices,
+    ) -> None:
+        self.seen: dict[int, list[Sequence[Seen]]] = {}
         self._max_gpus = max_gpus
-        self._flag = flag  # The devices came from --devices, so errors suggest that flag.
+        self._visible = cache(list_gpus)
         self._bytes: Counter[str] = Counter()
         self._workers: Counter[str] = Counter()
         for stage in stages:
-            if (named := self._named_devices(stage)) is not None:
-                self._assign(stage, named)
+            self._assign_named(stage)
         self.named = tuple(self._workers)
         free = [stage for stage in stages if stage.stage_id not in self.seen]
         for stage in sorted(free, key=lambda stage: -(stage.runtime.device_memory or 0)):
             self._assign_least_used(stage)
 
-    def problem(self, stage: StageSpec) -> str | None:
-        """Why the stage cannot start on the devices that it was assigned, or None."""
+    def problem(self, stage: StageSpec, from_flag: bool) -> str | None:
+        """Why the stage cannot start on its devices. `from_flag`: they came from --devices."""
+        option = "--devices " if from_flag else f"--set {stage.name}.runtime.devices="
+        on_cpu = "--devices cpu" if from_flag else "--set '*.runtime.devices=cpu'"
         for entry in _listed(stage):
             if self._look_up(entry) is None:
-                return f"{stage.label} asks for device {entry}, but {self._shortage(stage)}"
-        ranks, seen = stage.runtime.group_size, self.seen[stage.stage_id]
-        for start in range(0, len(seen), ranks):
-            firsts = [devices[0] for devices in seen[start : start + ranks] if devices]
+                asks = f"{stage.label} asks for device {entry}, but"
+                if not self._visible():
+                    return f"{asks} no GPU is visible. To run on the CPU, use {on_cpu}."
+                fix = f"Use {option}0, or for the CPU {on_cpu}."
+                return f"{asks} the last visible one is {len(self._visible()) - 1}. {fix}"
+        for ranks in self.seen[stage.stage_id]:
+            firsts = [devices[0] for devices in ranks if devices]
             if len(set(firsts)) < len(firsts):
                 return (
-                    f"each of the {ranks} ranks of {stage.label} needs a GPU of its own, and they "
-                    f"have {len(set(firsts))}. List more in its devices, make the group smaller, "
-                    f"or for the CPU use {self._option_for(stage, 'cpu')}."
+                    f"each of the {len(ranks)} ranks of {stage.label} needs a GPU of its own, and "
+                    f"they have {len(set(firsts))}. List more in its devices, make the group "
+                    f"smaller, or for the CPU use {on_cpu}."
                 )
         return None
-
-    @cached_property
-    def _visible(self) -> tuple[str, ...]:
-        return visible_devices()
 
     @cached_property
     def _pool(self) -> tuple[str, ...]:
         """The GPUs that may be used. Those that stages name count toward `max_gpus` first."""
         if self._max_gpus is None:
-            return self._visible
-        spare = [device for device in self._visible if device not in self.named]
+            return self._visible()
+        spare = [device for device in self._visible() if device not in self.named]
         unused = spare[max(0, self._max_gpus - len(self.named)) :]
-        return tuple(device for device in self._visible if device not in unused)
+        return tuple(device for device in self._visible() if device not in unused)
 
-    def _named_devices(self, stage: StageSpec) -> list[Seen] | None:
-        runtime = stage.runtime
-        count = runtime.num_replicas * runtime.group_size
+    def _assign_named(self, stage: StageSpec) -> None:
+        runtime, ranks = stage.runtime, stage.runtime.group_size
+        count = runtime.num_replicas * ranks
         if VISIBLE in runtime.env:
-            return [_split_visible(runtime.env[VISIBLE])] * count
-        if runtime.devices in (None, "auto"):
-            return None
-        devices = [self._look_up(entry) or entry for entry in _listed(stage)]
-        return [_share_of(devices, position, count) for position in range(count)]
+            shares = [_split_visible(runtime.env[VISIBLE])] * count
+        elif runtime.devices not in (None, "auto"):
+            shares = _share([self._look_up(entry) or entry for entry in _listed(stage)], count)
+        else:
+            return
+        for first in range(0, count, ranks):
+            self._add_replica(stage, shares[first : first + ranks])
 
     def _assign_least_used(self, stage: StageSpec) -> None:
         runtime = stage.runtime
         if runtime.devices is None and runtime.group_size == 1:
             everything = None if self._max_gpus is None else self._pool
-            self.seen[stage.stage_id] = [everything] * runtime.num_replicas
+            self.seen[stage.stage_id] = [[everything]] * runtime.num_replicas
             return
         # A group's ranks would all compute on the first GPU if each saw every one.
         for _ in range(runtime.num_replicas):
             emptiest = sorted(self._pool, key=lambda gpu: (self._bytes[gpu], self._workers[gpu]))
-            taken, ranks = emptiest[: runtime.group_size], runtime.group_size
-            self._assign(stage, [_share_of(taken, rank, ranks) for rank in range(ranks)])
+            self._add_replica(stage, _share(emptiest[: runtime.group_size], runtime.group_size))
 
-    def _assign(self, stage: StageSpec, assigned: Sequence[Seen]) -> None:
-        self.seen.setdefault(stage.stage_id, []).extend(assigned)
-        for device in (device for devices in assigned for device in devices or ()):
+    def _add_replica(self, stage: StageSpec, ranks: list[tuple[str, ...]]) -> None:
+        self.seen.setdefault(stage.stage_id, []).append(ranks)
+        for device in chain(*ranks):
             self._workers[device] += 1
             self._bytes[device] += stage.runtime.device_memory or 0
 
     def _look_up(self, entry: str) -> str | None:
         if not entry.isdigit():
             return entry  # A UUID.
-        return self._visible[int(entry)] if int(entry) < len(self._visible) else None
-
-    def _shortage(self, stage: StageSpec) -> str:
-        if not self._visible:
-            return f"no GPU is visible. To run on the CPU, use {self._option_for(stage, 'cpu')}."
-        first, cpu = self._option_for(stage, "0"), self._option_for(stage, "cpu")
-        last = len(self._visible) - 1
-        return f"the last visible one is {last}. Use {first}, or for the CPU {cpu}."
-
-    def _option_for(self, stage: StageSpec, devices: str) -> str:
-        if self._flag:
-            return f"--devices {devices}"
-        return _ON_CPU if devices == "cpu" else f"--set {stage.name}.runtime.devices={devices}"
+        return self._visible()[int(entry)] if int(entry) < len(self._visible()) else None
 
 
 def _listed(stage: StageSpec) -> list[str]:
@@ -137,12 +131,13 @@ def _listed(stage: StageSpec) -> list[str]:
     return devices.split(",")
 
 
-def _share_of(devices: Sequence[str], position: int, count: int) -> tuple[str, ...]:
+def _share(devices: Sequence[str], count: int) -> list[tuple[str, ...]]:
     """Processes take equal runs of the list, or share its devices in turn if it is too short."""
     if 0 < len(devices) < count:
-        return (devices[position % len(devices)],)
-    run = devices[position * len(devices) // count : (position + 1) * len(devices) // count]
-    return tuple(dict.fromkeys(run))  # CUDA hides every device if its list repeats one.
+        return [(devices[position % len(devices)],) for position in range(count)]
+    cuts = (position * len(devices) // count for position in range(count + 1))
+    # CUDA hides every device if its list repeats one.
+    return [tuple(dict.fromkeys(devices[start:stop])) for start, stop in pairwise(cuts)]
 
 
 def _split_visible(text: str) -> tuple[str, ...]:

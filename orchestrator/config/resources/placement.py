@@ -62,12 +62,12 @@ def place(
     cores = usable_cores()
     share = _fair_share(stages, cores)
     in_processes = [stage for stage in stages if stage.runtime.process]
-    allocator = GpuAllocator(in_processes, pipeline.max_gpus, flag=devices is not None)
+    allocator = GpuAllocator(in_processes, pipeline.max_gpus)
     problems = list(filter(None, [missing_engines(pipeline)]))
     notices: list[str] = []
     for stage in in_processes:
         where = pipeline.where(f"{stage.path}.runtime.devices") if devices is None else "--devices"
-        if problem := allocator.problem(stage):
+        if problem := allocator.problem(stage, from_flag=devices is not None):
             problems.append(f"{where}: {problem}")
         if stage.runtime.devices and VISIBLE in stage.runtime.env:
             notices.append(f"{where}: devices has no effect, as {stage.label} sets {VISIBLE}.")
@@ -79,13 +79,13 @@ def place(
     if problems and not lenient:
         raise ConfigError(problems[0])
     processes = sum(stage.runtime.num_replicas * stage.runtime.group_size for stage in in_processes)
-    workers = [
-        _replica(stage, replica, share, allocator.seen[stage.stage_id], processes)
-        if stage.runtime.process
-        else WorkerPlace(stage_id=stage.stage_id, replica=replica, inline=True, threads=cores)
-        for stage in stages
-        for replica in range(stage.runtime.num_replicas)
-    ]
+    workers = []
+    for stage in stages:
+        if stage.runtime.process:
+            workers += _replicas(stage, share, allocator.seen[stage.stage_id], processes)
+        else:
+            inline = WorkerPlace(stage_id=stage.stage_id, replica=0, inline=True, threads=cores)
+            workers += [replace(inline, replica=n) for n in range(stage.runtime.num_replicas)]
     return Placement(workers=tuple(workers), warnings=(*problems, *notices))
 
 
@@ -119,18 +119,9 @@ def _chosen(
     return [replace(stage, runtime=replace(stage.runtime, devices=given)) for stage in stages]
 
 
-def _replica(
-    stage: StageSpec, replica: int, share: int, seen: Sequence[Seen], processes: int
-) -> WorkerPlace:
-    ranks = stage.runtime.group_size
-    mine = seen[replica * ranks : (replica + 1) * ranks]
-    leader, *followers = (_process(stage, replica, share, devices, processes) for devices in mine)
-    return replace(leader, followers=tuple(followers))
-
-
-def _process(
-    stage: StageSpec, replica: int, share: int, devices: Seen, processes: int
-) -> WorkerPlace:
+def _replicas(
+    stage: StageSpec, share: int, seen: Sequence[Sequence[Seen]], processes: int
+) -> Iterator[WorkerPlace]:
     runtime = stage.runtime
     # Torch prefers MKL's variable to OpenMP's, so the ones we add follow one that the user set.
     threads = (
@@ -144,16 +135,14 @@ def _process(
         name: str(threads) for name in THREAD_VARIABLES if is_explicit or not os.environ.get(name)
     }
     env[HOST_WORKERS] = str(processes)
-    if devices is not None:
-        env[VISIBLE] = ",".join(devices)
-    return WorkerPlace(
-        stage_id=stage.stage_id,
-        replica=replica,
-        inline=False,
-        threads=threads,
-        devices=devices,
-        env=env | runtime.env,
-    )
+    common = WorkerPlace(stage_id=stage.stage_id, replica=0, inline=False, threads=threads)
+    for replica, assigned in enumerate(seen):
+        ranks = []
+        for devices in assigned:
+            visible = {} if devices is None else {VISIBLE: ",".join(devices)}
+            own_env = env | visible | runtime.env
+            ranks.append(replace(common, replica=replica, devices=devices, env=own_env))
+        yield replace(ranks[0], followers=tuple(ranks[1:]))
 
 
 def _fair_share(stages: Sequence[StageSpec], cores: int) -> int:

@@ -42,12 +42,6 @@ class ReplicaResources:
         return place(alone).workers[0]
 
 
-class _ClusterGpuAllocator(GpuAllocator):
-    def __init__(self, stages: Sequence[StageSpec], max_gpus: int | None, gpus: int) -> None:
-        self._visible = tuple(map(str, range(gpus)))
-        super().__init__(stages, max_gpus, flag=False)
-
-
 def replica_resources(
     pipeline: Pipeline, stages: Sequence[StageSpec], gpus: int
 ) -> list[ReplicaResources]:
@@ -62,12 +56,11 @@ def replica_resources(
         replace(each, runtime=replace(each.runtime, devices=each.runtime.devices or "auto"))
         for each in stages
     ]
-    seen = _ClusterGpuAllocator(spread, pipeline.max_gpus, gpus).seen
+    seen = GpuAllocator(spread, pipeline.max_gpus, lambda: tuple(map(str, range(gpus)))).seen
     assigned = [
-        (stage, {gpu for rank in seen[stage.stage_id][at : at + ranks] for gpu in rank or ()})
+        (stage, {gpu for rank in ranks for gpu in rank or ()})
         for stage in stages
-        for ranks in [stage.runtime.group_size]
-        for at in range(0, stage.runtime.num_replicas * ranks, ranks)
+        for ranks in seen[stage.stage_id]
     ]
     users = Counter(gpu for _, own in assigned for gpu in own)
     return [
