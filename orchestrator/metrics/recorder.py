@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, closing
+from collections import Counter
+from contextlib import ExitStack
 from time import monotonic
 from typing import Any, NamedTuple
 
 from orchestrator.config.graph import Pipeline
+from orchestrator.metrics.histogram import Histogram
 from orchestrator.metrics.stats_log import StatsLog
 from orchestrator.metrics.timeline import DescribeWorker, Timeline
-from orchestrator.metrics.totals import RequestTotals, StageTotals
+from orchestrator.metrics.totals import StageTotals
 from orchestrator.scheduler.interface import RequestEvent
 from orchestrator.scheduler.stats import BatchStats
 
@@ -32,7 +34,8 @@ class Recorder:
         self, pipeline: Pipeline, files: MetricsFiles, describe_worker: DescribeWorker
     ) -> None:
         self._stages = [StageTotals() for _ in pipeline.stages]
-        self._requests = RequestTotals()
+        self._latency = Histogram()
+        self._failures = Counter[str]()  # By error code.
         # What has yet to be added up: the stats by stage, their number of tasks, and latencies.
         self._stats: list[list[BatchStats]] = [[] for _ in pipeline.stages]
         self._tasks = 0
@@ -41,10 +44,10 @@ class Recorder:
         self._log = self._timeline = None
         with ExitStack() as closers:
             if files.log_stats is not None:
-                self._log = closers.enter_context(closing(StatsLog(pipeline, files.log_stats)))
+                self._log = StatsLog(pipeline, files.log_stats, closers)
             if files.trace is not None:
-                timeline = Timeline(pipeline, files.trace, describe_worker)
-                self._timeline = closers.enter_context(closing(timeline))
+                self._timeline = Timeline(pipeline, files.trace, describe_worker)
+                closers.callback(self._timeline.close)
             self.close = closers.pop_all().close
 
     def add_stats(self, stats: list[BatchStats]) -> None:
@@ -65,20 +68,22 @@ class Recorder:
             if event.last:
                 latencies.append(event.at - event.request.born)
                 if event.error is not None:
-                    self._requests.failures[event.error.code] += 1
+                    self._failures[event.error.code] += 1
                 elif event.kind == "refused":
-                    self._requests.failures["invalid_request"] += 1
+                    self._failures["invalid_request"] += 1
         self._add_up_if_due()
 
     def count_invalid(self) -> None:
         """A prompt was refused before it reached the scheduler."""
-        self._requests.latency.add([0.0])
-        self._requests.failures["invalid_request"] += 1
+        self._latency.add([0.0])
+        self._failures["invalid_request"] += 1
 
     def describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The totals of the requests, and of each stage."""
         self._add_up(stride=1)
-        return self._requests.describe(), [totals.describe() for totals in self._stages]
+        outcomes = {"ok": self._latency.count - self._failures.total(), **self._failures}
+        requests = {"outcomes": outcomes, "latency_ms": self._latency.describe()}
+        return requests, [totals.describe() for totals in self._stages]
 
     def _add_up_if_due(self) -> None:
         if self._tasks >= _BULK or len(self._latencies) >= _BULK:
@@ -88,6 +93,6 @@ class Recorder:
         for totals, stats in zip(self._stages, self._stats, strict=True):
             totals.add(stats, stride)
             stats.clear()
-        self._requests.latency.add(self._latencies, stride)
+        self._latency.add(self._latencies, stride)
         self._latencies.clear()
         self._tasks, self._added_at = 0, monotonic()

@@ -17,12 +17,10 @@ from orchestrator.scheduler.stats import TaskStats
 
 
 class StatsLog:
-    def __init__(self, pipeline: Pipeline, folder: str) -> None:
+    def __init__(self, pipeline: Pipeline, folder: str, closers: ExitStack) -> None:
         self._stages = pipeline.stages
         self._encode = msgspec.json.Encoder().encode_lines
-        with ExitStack() as closers:
-            self._files = [closers.enter_context(closing(_open(folder, s))) for s in self._stages]
-            self.close = closers.pop_all().close
+        self._files = [closers.enter_context(closing(_open(folder, s))) for s in self._stages]
 
     def add(self, tasks: Iterable[TaskStats]) -> None:
         to_wall_clock = time.time() - time.monotonic()

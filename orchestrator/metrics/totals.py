@@ -1,4 +1,4 @@
-"""What all tasks and requests add up to. They are added in bulk, which keeps this cheap."""
+"""What the tasks of one stage add up to. They are added in bulk, which keeps this cheap."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ class StageTotals:
         for each in stats:
             compute += each.compute
             transfer += each.transfer
+            spent += [each.ended - each.queued] * len(each.compute)
             bytes_in += each.bytes_in
             bytes_out += each.bytes_out
-            spent += [each.ended - each.queued] * len(each.compute)
             if each.first_chunk:
                 first_chunks.append(each.first_chunk - each.queued)
             if each.detail is not None:
@@ -36,20 +36,15 @@ class StageTotals:
                 if each.detail.calls:
                     batch_sizes.append(each.detail.batched / each.detail.calls)
         self._sums.update(bytes_in=sum(bytes_in), bytes_out=sum(bytes_out))
-        self._add_times(compute, transfer, spent, stride)
-        self._first_chunk.add(first_chunks)
-        self._batch.add(batch_sizes)
-        alone = len(compute) - len(batch_sizes)
-        self._batch.add_sample([1], alone, alone)
-
-    def _add_times(
-        self, compute: list[float], transfer: list[float], spent: list[float], stride: int
-    ) -> None:
         count, computed, moved = len(compute), sum(compute), sum(transfer)
         self._compute.add_sample(compute[::stride], count, computed)
         self._transfer.add_sample(transfer[::stride], count, moved)
         waits = map(sub, spent[::stride], map(add, compute[::stride], transfer[::stride]))
         self._wait.add_sample(list(waits), count, sum(spent) - computed - moved)
+        self._first_chunk.add(first_chunks)
+        self._batch.add(batch_sizes)
+        alone = count - len(batch_sizes)
+        self._batch.add_sample([1], alone, alone)
 
     def _add_detail(self, task: TaskStats) -> None:
         assert task.detail is not None
@@ -77,13 +72,3 @@ class StageTotals:
             "first_chunk_ms": self._first_chunk.describe(),
             "batch_size": self._batch.describe(),
         }
-
-
-class RequestTotals:
-    def __init__(self) -> None:
-        self.latency = Histogram()
-        self.failures = Counter[str]()
-
-    def describe(self) -> dict[str, Any]:
-        outcomes = {"ok": self.latency.count - self.failures.total(), **self.failures}
-        return {"outcomes": outcomes, "latency_ms": self.latency.describe()}

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from math import inf
 from time import monotonic, thread_time
 from typing import TYPE_CHECKING
@@ -25,51 +26,47 @@ KINDS = ("rss", "pss", "device")
 _PSS_PAUSE_FACTOR = 200
 _ACTIVE_S = 0.05
 _PSS_GROWTH = 1.01
-_MAX_REMEMBERED = 4096
 _TICK_S = 0.01  # The unit of /proc's times, whatever the kernel's own clock.
 
 
 class _Reading(msgspec.Struct):
-    resident: int  # RSS when PSS was last read.
-    cpu_s: float  # CPU time when GPU memory was last read.
-    next_pss_at: float
-    sample: MemorySample
+    resident: int = 0  # RSS when PSS was last read.
+    pss: int | None = None
+    next_pss_at: float = 0.0
+    cpu_s: float = -inf  # CPU time when GPU memory was last read.
+    device: int | None = None
 
 
-_last: dict[int, _Reading] = {}
+@lru_cache(maxsize=4096)
+def _last_reading(process: Process) -> _Reading:
+    """psutil compares processes by pid and start time, so a reused pid starts afresh."""
+    return _Reading()
 
 
 def sample(pids: Sequence[int], force: bool = False) -> list[MemorySample]:
     """Each process's memory, with None for what is unknown. `force` skips the pauses."""
     import psutil
 
-    if len(_last) > _MAX_REMEMBERED:
-        _last.clear()
     samples = []
     for pid in pids:
         try:
             samples.append(_sample(psutil.Process(pid), force))
         except psutil.Error:
-            _last.pop(pid, None)
             samples.append(dict.fromkeys(KINDS))
     return samples
 
 
 def _sample(process: Process, force: bool) -> MemorySample:
-    pid, last = process.pid, _last.get(process.pid)
+    pid, last = process.pid, _last_reading(process)
     resident, cpu_s = process.memory_info().rss, sum(process.cpu_times()[:2])
     peak = max(resident, _kib(pid, "status", b"VmHWM") or 0)
-    if last is None or cpu_s < last.cpu_s:  # Less CPU time means that the pid was reused.
-        last = _Reading(0, -inf, 0.0, dict.fromkeys(KINDS))
-    last.sample["rss"] = peak
     if cpu_s - last.cpu_s >= _ACTIVE_S or force:
-        last.cpu_s, last.sample["device"] = cpu_s, nvml.used_by_process().get(pid)
+        last.cpu_s, last.device = cpu_s, nvml.used_by_process().get(pid)
     if resident > _PSS_GROWTH * last.resident and (force or monotonic() >= last.next_pss_at):
         began = thread_time()
-        last.resident, last.sample["pss"] = resident, _kib(pid, "smaps_rollup", b"Pss")
+        last.resident, last.pss = resident, _kib(pid, "smaps_rollup", b"Pss")
         last.next_pss_at = monotonic() + _PSS_PAUSE_FACTOR * (thread_time() - began)
-    _last[pid] = last
-    return dict(last.sample)
+    return {"rss": peak, "pss": last.pss, "device": last.device}
 
 
 def cpu_demand(pid: int, waiting: bool) -> float | None:
