@@ -79,9 +79,9 @@ class Dependencies:
         stage: StageSpec,
         salt: str,
         *,
-        earlier: StageFingerprint | None = None,
-        earlier_folder: str = "",
-        is_output: Callable[[str], bool] = lambda path: False,
+        earlier: StageFingerprint | None,
+        earlier_folder: str,
+        is_output: Callable[[str], bool],
     ) -> None:
         """`earlier` is the stored fingerprint of a run whose project was at `earlier_folder`.
 

@@ -14,7 +14,6 @@ from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from orchestrator.config import limits
-from orchestrator.config.graph import origin
 from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError
 
@@ -30,10 +29,8 @@ def resolve(root: Section) -> Section:
     texts = {path: item for path, item in _walk(root.data, ()) if isinstance(item, str)}
     for path, text in texts.items():
         if text == "???":
-            raise ConfigError(
-                f"{origin(root.origins, _dotted(path))}: {path[-1]} needs a value. "
-                f"Give one with --set {_dotted(path)}=VALUE."
-            )
+            fix = f"Give one with --set {_dotted(path)}=VALUE."
+            raise root.error(_dotted(path), f"{path[-1]} needs a value. {fix}")
     interpolated = {path: text for path, text in texts.items() if "${" in text}
     values = _Resolver(root, interpolated).values() if interpolated else {}
     return Section(_copy(root.data, (), values), "", root.origins)
@@ -43,7 +40,7 @@ class _Resolver:
     def __init__(self, root: Section, texts: dict[_Path, str]) -> None:
         from omegaconf import OmegaConf
 
-        self._origins = root.origins
+        self._root = root
         self._texts = texts
         self._paths = list(texts)
         self._stand_ins = {path: f"${{{_STAND_IN}:{number}}}" for number, path in enumerate(texts)}
@@ -140,8 +137,7 @@ class _Resolver:
 
     def _fail(self, path: _Path, message: str) -> NoReturn:
         """OmegaConf wraps what a stand-in raises, so the first failure is kept to raise again."""
-        where = origin(self._origins, _dotted(path))
-        self._failure = self._failure or ConfigError(f"{where}: {message}")
+        self._failure = self._failure or self._root.error(_dotted(path), message)
         raise self._failure from None
 
 

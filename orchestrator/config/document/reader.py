@@ -32,53 +32,32 @@ _Loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 def read_file(path: Path, label: str) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's mapping, and "label:line" for the path of each key."""
     text = _read_text(path, label)
-    try:
-        node = _compose(text, label)
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text, label) from None
     builder = _DataBuilder(label, numbered=True)
-    document = None if node is None else builder.build(node, "")
-    if not document:
-        raise ConfigError(
-            f"{label} is empty. A pipeline file lists its stages under `stage_args:`."
-        )
-    if not isinstance(document, dict):
-        raise ConfigError(
-            f"{label} is not a pipeline file, which lists stages under `stage_args:`."
-        )
+    try:
+        document = builder.parse(text)
+    except yaml.MarkedYAMLError as error:
+        index, problem = _explain(error, re.split(r"\r\n?|\n", text))
+        raise ConfigError(f"{label}:{index + 1}: {problem}") from None
+    if not document or not isinstance(document, dict):
+        problem = "not a pipeline file" if document else "empty"
+        raise ConfigError(f"{label} is {problem}. A pipeline lists its stages under `stage_args:`.")
     return document, {**builder.origins, "": label}
 
 
 def read_value(text: str, label: str) -> Any:
     """One value from a command line, where `: ` and ` #` in unquoted text are only text."""
-    text = text.strip()
-    node: Any
+    text, builder = text.strip(), _DataBuilder(label, numbered=False)
+    if not text.startswith(("[", "{", '"', "'")):
+        resolver: Any = yaml.resolver.Resolver()
+        tag = resolver.resolve(yaml.ScalarNode, text, (True, False))
+        return builder.build(yaml.ScalarNode(tag, text), "")
     try:
-        if text.startswith(("[", "{", '"', "'")):
-            node = _compose(text, label, numbered=False)
-        else:
-            resolver: Any = yaml.resolver.Resolver()
-            node = yaml.ScalarNode(resolver.resolve(yaml.ScalarNode, text, (True, False)), text)
+        return builder.parse(text)
     except (yaml.YAMLError, UnicodeError) as error:
+        problem = "not valid YAML. Close its brackets and quotes, or quote the value whole."
         if _LIBYAML_TOO_DEEP in str(error):
-            raise ConfigError(f"{label}: {_TOO_DEEP}") from None
-        raise ConfigError(
-            f"{label}: not valid YAML. Close its brackets and quotes, or quote the value whole."
-        ) from None
-    return _DataBuilder(label, numbered=False).build(node, "")
-
-
-def _compose(text: str, label: str, *, numbered: bool = True) -> Any:
-    """The tree of YAML nodes. Depth is checked first: libyaml's composer could crash on it."""
-    depth = 0
-    for count, event in enumerate(yaml.parse(text, _Loader)):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > limits.DEPTH or count > 3 * limits.VALUES:  # A key, a start and an end.
-            mark = event.start_mark
-            where = f"{label}:{mark.line + 1}" if numbered and mark else label
-            raise ConfigError(f"{where}: {_TOO_DEEP if depth > limits.DEPTH else _TOO_MANY}")
-    return yaml.compose(text, _Loader)
+            problem = _TOO_DEEP
+        raise ConfigError(f"{label}: {problem}") from None
 
 
 def _read_text(path: Path, label: str) -> str:
@@ -104,34 +83,31 @@ def _read_text(path: Path, label: str) -> str:
         raise ConfigError(f"{label}:{line}: {problem}") from None
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, text: str, label: str) -> ConfigError:
-    lines = re.split(r"\r\n?|\n", text)
+def _explain(error: yaml.MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
+    """The index of the line at fault, and what is wrong there. Usual slips get their own words."""
     marks = [mark.line for mark in (error.context_mark, error.problem_mark) if mark is not None]
     start, end = (min(line, len(lines) - 1) for line in (marks[0], marks[-1]))
     for number in (end, start, max(end - 1, 0)):
         indent = _INDENT.match(lines[number])
         if indent and (odd := indent[0].strip(" ")):
             what = "a tab" if odd[0] == "\t" else f"the character {odd[0]!r}"
-            return ConfigError(f"{label}:{number + 1}: indented with {what}. Use plain spaces.")
+            return number, f"indented with {what}. Use plain spaces."
         if odd_space := _ODD_SPACE.search(lines[number]):
-            message = f"holds {odd_space[1]!r}, which is not a plain space. Retype it."
-            return ConfigError(f"{label}:{number + 1}: {message}")
+            return number, f"holds {odd_space[1]!r}, which is not a plain space. Retype it."
     if (mark := error.problem_mark) and lines[end][mark.column : mark.column + 1] == "\t":
-        return ConfigError(f"{label}:{end + 1}: a tab where YAML takes none. Use plain spaces.")
+        return end, "a tab where YAML takes none. Use plain spaces."
     if lines[end].startswith("```"):
-        return ConfigError(
-            f"{label}:{end + 1}: a Markdown fence is not YAML. Remove the ``` lines."
-        )
+        return end, "a Markdown fence is not YAML. Remove the ``` lines."
     if _LIBYAML_TOO_DEEP in (error.problem or ""):
-        return ConfigError(f"{label}:{end + 1}: {_TOO_DEEP}")
+        return end, _TOO_DEEP
     if "another document" in (error.problem or ""):
-        return ConfigError(f"{label}:{end + 1}: a second document starts here. Remove the `---`.")
+        return end, "a second document starts here. Remove the `---`."
     if "${" in lines[end] and "flow" in (error.context or ""):
         fix = 'Inside [] or {}, quote an interpolation: "${...}".'
     else:
         fix = "Check the indentation, brackets and quotes."
     context = f" ({error.context} from line {start + 1})" if error.context and start != end else ""
-    return ConfigError(f"{label}:{end + 1}: not valid YAML: {error.problem}{context}. {fix}")
+    return end, f"not valid YAML: {error.problem}{context}. {fix}"
 
 
 class _DataBuilder:
@@ -143,6 +119,17 @@ class _DataBuilder:
         self._numbered = numbered
         self._scalars = yaml.constructor.SafeConstructor()
         self._count = self._characters = 0
+
+    def parse(self, text: str) -> Any:
+        """Depth is checked before the nodes are made: libyaml's composer could crash on it."""
+        depth = 0
+        for count, event in enumerate(yaml.parse(text, _Loader)):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > limits.DEPTH or count > 3 * limits.VALUES:  # A key, a start and an end.
+                raise self._error(event, _TOO_DEEP if depth > limits.DEPTH else _TOO_MANY)
+        node = yaml.compose(text, _Loader)
+        return None if node is None else self.build(node, "")
 
     def build(self, node: yaml.Node, prefix: str, depth: int = 0) -> Any:
         self._count_against_limits(node, depth)
@@ -209,13 +196,14 @@ class _DataBuilder:
 
     def _count_against_limits(self, node: yaml.Node, depth: int, values: int = 1) -> None:
         self._count += values
-        if depth > limits.DEPTH:  # `_compose` checked the text, so aliases caused this.
+        if depth > limits.DEPTH:  # `parse` checked the text, so aliases caused this.
             raise self._error(node, f"{_TOO_DEEP} Does an alias refer to itself?")
         if self._count > limits.VALUES or self._characters > limits.CHARACTERS:
             raise self._error(node, _TOO_MANY)
 
-    def _where(self, node: yaml.Node) -> str:
-        return f"{self._label}:{node.start_mark.line + 1}" if self._numbered else self._label
+    def _where(self, node: yaml.Node | yaml.Event) -> str:
+        mark = node.start_mark
+        return f"{self._label}:{mark.line + 1}" if self._numbered and mark else self._label
 
-    def _error(self, node: yaml.Node, message: str) -> ConfigError:
+    def _error(self, node: yaml.Node | yaml.Event, message: str) -> ConfigError:
         return ConfigError(f"{self._where(node)}: {message}")
