@@ -79,7 +79,7 @@ def place(
     if problems and not lenient:
         raise ConfigError(problems[0])
     processes = sum(stage.runtime.num_replicas * stage.runtime.group_size for stage in in_processes)
-    workers = []
+    workers: list[WorkerPlace] = []
     for stage in stages:
         if stage.runtime.process:
             workers += _replicas(stage, share, allocator.seen[stage.stage_id], processes)

@@ -140,7 +140,7 @@ def warnings(planned: list[ProcessNeed], pools: list[PoolBudget]) -> list[str]:
 def needs(
     pipeline: Pipeline, placement: Placement, changed: StageArguments | None = None
 ) -> list[ProcessNeed]:
-    planned = []
+    planned: list[ProcessNeed] = []
     for stage in pipeline.stages:
         arguments = (changed or {}).get(stage.stage_id) or pipeline.keywords | stage.engine_args
         workers = [each for each in placement.workers if each.stage_id == stage.stage_id]
