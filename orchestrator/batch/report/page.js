@@ -1,10 +1,8 @@
 // The summary, and the filters, search and paging. The view lives in the address, after the #.
 
 const PAGE_ROWS = 50;
-const rows = [...document.querySelectorAll("script.rows")].flatMap((block) => {
-  block.remove();
-  return JSON.parse(block.textContent);
-});
+const rows = JSON.parse($("#results-data").textContent);
+$("#results-data").remove();
 const total = run.ok + run.failed;
 const kindOf = (code, stage) => `${code}@${stage ?? ""}`;
 

@@ -1,4 +1,4 @@
-"""Writes the page: its template, style and script, and the results as blocks of JSON.
+"""Writes the page: its template, style and script, and the results as JSON.
 
 Users' text reaches the file only as JSON, and the script puts it on the page only as text nodes.
 A content security policy stands behind that: it allows no other script, and no other host.
@@ -28,7 +28,6 @@ from orchestrator.batch.report.scan import ReportLimits, ResultScan, script_json
 from orchestrator.batch.report.schema import StoredRun, StoredSummary
 from orchestrator.config.fingerprint import listed
 
-_BLOCK_BYTES = 2**20
 _LIMITS = ReportLimits()
 
 
@@ -50,13 +49,12 @@ def _page(run: StoredRun, scan: ResultScan, lines: Iterable[bytes]) -> Iterator[
         b"default-src 'none'; base-uri 'none'; form-action 'none'; img-src 'self' file: data:; "
         b"media-src 'self' file:; style-src %s; script-src %s" % (_digest(style), _digest(script))
     )
-    head, tail = _asset("page.html").split(b"<!-- data -->")
+    head, tail = _asset("page.html").split(b"/* rows */")
     yield head.replace(b"/* policy */", policy).replace(b"/* style */", style)
-    for block in _blocks(scan.rows(lines)):
-        yield b'<script type="application/json" class="rows">[%s]</script>\n' % b",\n".join(block)
+    for position, row in enumerate(scan.rows(lines)):
+        yield b",\n" + row if position else row
     about = script_json(_about(run) | scan.totals())
-    yield b'<script type="application/json" id="run">%s</script>\n' % about
-    yield tail.replace(b"/* script */", script)
+    yield tail.replace(b"/* script */", script).replace(b"/* run */", about)
 
 
 def _about(run: StoredRun) -> dict[str, object]:
@@ -70,17 +68,6 @@ def _about(run: StoredRun) -> dict[str, object]:
         "ended": run.summary is not None,
         "document": escape_controls(json.dumps(document, ensure_ascii=False, indent=2)),
     }
-
-
-def _blocks(rows: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """Groups the rows, so that neither this process nor the browser holds one huge string."""
-    block, size = [], 0
-    for row in rows:
-        block.append(row)
-        if (size := size + len(row)) >= _BLOCK_BYTES:
-            yield block
-            block, size = [], 0
-    yield block
 
 
 def _asset(name: str) -> bytes:

@@ -53,10 +53,7 @@ def make_row(line: ResultLine, characters: int) -> ReportRow:
         parts.append(row.error)
     _truncate(characters, parts)
     row.ms = line.metrics.latency_ms
-    row.times = [
-        (each.stage_id, each.wait_ms or 0, each.compute_ms or 0, each.transfer_ms or 0)
-        for each in line.metrics.stages
-    ]
+    row.times = [(each.stage_id, *each.phases()) for each in line.metrics.stages]
     return row
 
 
@@ -64,7 +61,7 @@ def label(text: str) -> str:
     return escape_controls(text if len(text) <= _LABEL_CHARS else f"{text[:_LABEL_CHARS]}…")
 
 
-def as_json(value: Any) -> str:
+def _as_json(value: Any) -> str:
     """Made here, as a browser's parser would round large whole numbers and reorder keys."""
     text = json.dumps(value, ensure_ascii=False)
     return json.dumps(value, ensure_ascii=False, indent=2) if 60 < len(text) < 2000 else text
@@ -72,7 +69,9 @@ def as_json(value: Any) -> str:
 
 def _part(value: Any, name: str = "", stage: int | None = None) -> RowPart:
     text = isinstance(value, str)
-    return RowPart(value if text else as_json(value), code=not text, label=label(name), stage=stage)
+    return RowPart(
+        value if text else _as_json(value), code=not text, label=label(name), stage=stage
+    )
 
 
 def _prompt(prompt: Any) -> list[RowPart]:

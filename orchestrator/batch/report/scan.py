@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
@@ -15,10 +14,9 @@ import msgspec
 
 from orchestrator.batch.output.files import parse_or_none
 from orchestrator.batch.report.rows import label, make_row
-from orchestrator.batch.report.schema import ResultError, ResultLine, ResultMetrics, ResultStatus
+from orchestrator.batch.report.schema import ResultError, ResultLine, ResultMetrics
 
 _BUCKETS = 32
-_MAX_KINDS = 200  # Of failure, and of stage. Only a file that we did not write has more.
 _Kind = tuple[str, int | None]  # An error's code and stage.
 
 
@@ -43,29 +41,26 @@ class ResultScan:
         self._chance = limits.timed / max(expected, 1)
         self._size = self._lines = self._unreadable = self._first = 0
         self._failed, self._listed = Counter[_Kind](), Counter[_Kind]()
-        self._latencies = array("d")
-        self._times: dict[int, list[array[float]]] = {}  # By stage: wait, compute, transfer.
+        self._latencies: list[float] = []
+        # By stage: its times of waiting, computing and transfer.
+        self._times = defaultdict[int, list[list[float]]](lambda: [[], [], []])
 
     def rows(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         """The JSON of each row to list."""
         limits, draw = self._limits, Random(0).random
         for text in lines:
-            # Three quarters of the page, so that later failures have room.
-            first = self._lines < limits.rows and self._size < 0.75 * limits.page_bytes
-            timed = draw() < self._chance and len(self._latencies) < 2 * limits.timed
-            line: Any = parse_or_none(text, ResultLine if first or timed else ResultStatus)
-            if line is None:
+            if (line := parse_or_none(text, ResultLine)) is None:
                 self._unreadable += bool(text.strip())
                 continue
+            # Three quarters of the page, so that later failures have room.
+            listed = self._lines < limits.rows and self._size < 0.75 * limits.page_bytes
             self._lines += 1
-            self._first += first
+            self._first += listed
             if line.error is not None:
-                first |= self._count_failure(line.error, first)
-            elif timed:
+                listed = self._count_failure(line.error, listed)
+            elif draw() < self._chance:
                 self._time(line.metrics)
-            if first and not isinstance(line, ResultLine):  # A late failure, which is listed too.
-                line = parse_or_none(text, ResultLine)
-            if first and line is not None:
+            if listed:
                 row = script_json(make_row(line, self._characters))
                 self._size += len(row)
                 yield row
@@ -81,7 +76,7 @@ class ResultScan:
                 for kind, count in self._failed.most_common()
             ],
             "timed": len(self._latencies),
-            "latency": _spread(self._latencies) | _histogram(self._latencies),
+            "latency": _histogram(self._latencies) if self._latencies else {},
             "times": [
                 {"stage": stage, "phases": [_spread(each) for each in phases]}
                 for stage, phases in self._times.items()
@@ -91,8 +86,6 @@ class ResultScan:
     def _count_failure(self, error: ResultError, first: bool) -> bool:
         """Count a failure by its kind, and return whether the page lists it."""
         kind, limits = (label(error.code), error.stage_id), self._limits
-        if kind not in self._failed and len(self._failed) >= _MAX_KINDS:
-            kind = "other", None
         self._failed[kind] += 1
         most = limits.failures if self._size < limits.page_bytes else limits.rare
         listed = first or self._listed[kind] < most
@@ -103,11 +96,8 @@ class ResultScan:
         if metrics.latency_ms is not None:
             self._latencies.append(metrics.latency_ms)
         for each in metrics.stages:
-            if each.stage_id in self._times or len(self._times) < _MAX_KINDS:
-                phases = self._times.setdefault(each.stage_id, [array("d") for _ in range(3)])
-                times = each.wait_ms, each.compute_ms, each.transfer_ms
-                for phase, ms in zip(phases, times, strict=True):
-                    phase.append(ms or 0)
+            for phase, ms in zip(self._times[each.stage_id], each.phases(), strict=True):
+                phase.append(ms)
 
 
 def script_json(value: Any) -> bytes:
@@ -119,18 +109,14 @@ def script_json(value: Any) -> bytes:
     return text.replace(b"<", rb"\u003c")
 
 
-def _spread(values: array[float]) -> dict[str, Any]:
-    if not values:
-        return {}
+def _spread(values: list[float]) -> dict[str, Any]:
     p95 = sorted(values)[round(0.95 * (len(values) - 1))]
     return {"mean": fmean(values), "p50": median(values), "p95": p95}
 
 
-def _histogram(values: array[float]) -> dict[str, Any]:
-    if not values:
-        return {}
+def _histogram(values: list[float]) -> dict[str, Any]:
     low, high = min(values), max(values)
     counts = [0] * (_BUCKETS if high > low else 1)
     for value in values:
         counts[min(int((value - low) / (high - low or 1) * _BUCKETS), _BUCKETS - 1)] += 1
-    return {"low": low, "high": high, "counts": counts}
+    return _spread(values) | {"low": low, "high": high, "counts": counts}

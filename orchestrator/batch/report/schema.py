@@ -30,13 +30,6 @@ class ResultError(msgspec.Struct, gc=False):
     stage_id: int | None = None
 
 
-class ResultStatus(msgspec.Struct, gc=False):
-    """The part of a line that is needed to count it, which is quicker to decode."""
-
-    index: int
-    error: ResultError | None = None
-
-
 class OutputEntry(msgspec.Struct):
     stage_id: int | None = None
     value: Any = None
@@ -48,6 +41,9 @@ class ResultStageTimes(msgspec.Struct, gc=False):
     wait_ms: float | None = None
     compute_ms: float | None = None
     transfer_ms: float | None = None
+
+    def phases(self) -> tuple[float, float, float]:
+        return self.wait_ms or 0, self.compute_ms or 0, self.transfer_ms or 0
 
 
 class ResultMetrics(msgspec.Struct):
