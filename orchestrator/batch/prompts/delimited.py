@@ -50,8 +50,6 @@ def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
     In one that is `called_text` (.txt), only tabs count, as that is how Excel saves text.
     """
     options = file.source.options
-    if options.separator is not None:
-        return True
     doubtful = called_text and options.prompt_column is None
     wanted = canonical(options.prompt_column or "prompt")
     for position, line in enumerate(file.head(5)):
@@ -65,12 +63,10 @@ def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
     return False
 
 
-def read_delimited(file: TextFile, *, tabs_first: bool = False) -> ReadItems:
+def read_delimited(file: TextFile, *, tabs_first: bool) -> ReadItems:
     file.source.options_used |= {"separator", "no_quoting"}
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    dialect = _dialect(file, tabs_first)
-    head = list(islice(_Splitter(file, dialect), HEADER_ROWS))
-    return read_table(head, _Splitter(file, dialect), file.source)
+    return read_table(_Splitter(file, _dialect(file, tabs_first)), file.source, separated=True)
 
 
 def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
@@ -241,9 +237,3 @@ def _is_markdown(file: TextFile) -> bool:
 def _markdown_cells(line: str) -> list[str]:
     inner = "" if _RULE.fullmatch(line) else line.strip().removeprefix("|")
     return [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
-
-
-def _closing_quote(line: str, start: int) -> int:
-    while (found := line.find('"', start)) >= 0 and line.startswith('"', found + 1):
-        start = found + 2
-    return found

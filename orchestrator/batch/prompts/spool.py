@@ -59,7 +59,7 @@ class PromptSpool:
     def first(
         self, count: int, skip: Callable[[int], bool] = lambda index: False
     ) -> Iterator[tuple[int, Prompt]]:
-        """PromptSpool with their indices. Those that are skipped are not even decoded."""
+        """Prompts with their indices. Those that are skipped are not even decoded."""
         self._spool.seek(0)
         for index, line in enumerate(islice(self._spool, count)):
             if not skip(index):

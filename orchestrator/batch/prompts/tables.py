@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, pairwise, zip_longest
+from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple
 
 from orchestrator.batch.prompts.base import (
@@ -41,6 +41,8 @@ _TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-\d., ]+)+"
 
 
 class TableRow(NamedTuple):
+    """A row that is not blank."""
+
     line: int
     cells: list[str]
     problem: str | None = None
@@ -92,7 +94,7 @@ def find_header(head: Sequence[TableRow], column: str | None) -> HeaderCandidate
 
 
 def _is_title_above(above: TableRow, row: TableRow, known: int) -> bool:
-    """Whether a row of several cells, such as "PromptSpool, 2024", is a title to the next one."""
+    """Whether a row of several cells, such as "Prompts, 2024", is a title to the next one."""
     spaced = [any(cell.startswith(" ") for cell in each.cells[1:]) for each in (above, row)]
     sentence = spaced == [True, False] and row.filled > 1 and _names_prompt(row)
     return sentence or (known > 1 and row.line - above.line > 1)
@@ -121,19 +123,11 @@ def _supersedes(later: HeaderCandidate, first: HeaderCandidate, below: Sequence[
     return fuller and regular and first.rank == _LIKELY and first.row.filled == 1
 
 
-def read_table(
-    head: Sequence[TableRow],
-    rows: Iterable[TableRow],
-    source: PromptSource,
-    *,
-    separated: bool = True,
-) -> ReadItems:
-    """`rows` are all the rows that are not blank, and `head` the first `HEADER_ROWS` of them.
-
-    If a character `separated` the cells, one too many means that a cell was split: a bad row.
-    """
+def read_table(all_rows: Iterable[TableRow], source: PromptSource, *, separated: bool) -> ReadItems:
+    """If a character `separated` the cells, one too many means that a cell was split: a bad row."""
     source.options_used |= {"no_header", "prompt_column"}
-    if not head:
+    rows = iter(all_rows)
+    if not (head := list(islice(rows, HEADER_ROWS))):
         return
     header, names, column = _layout(head, source)
     if above := sum(1 for row in head if row.line < header.line):
@@ -148,7 +142,7 @@ def read_table(
             raise BadRow("this looks like a row of totals. Remove it, or move it up")
         return reader.read(_by_name(row, names, column, separated))
 
-    for row, following in pairwise(chain(rows, [None])):
+    for row, following in pairwise(chain(head, rows, [None])):
         assert row is not None
         # Joined files repeat their header.
         if row.line <= header.line or (row.cells == header.cells and header.filled > 1):

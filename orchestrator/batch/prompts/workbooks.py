@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from functools import cache, partial
 from itertools import islice
 from typing import Any, BinaryIO
 
@@ -24,22 +24,17 @@ from orchestrator.errors import ConfigError
 _MAX_TEXTS = 2**30  # Unpacked bytes. A workbook keeps its texts in one table, which is read whole.
 _MAX_PACKING = 200
 _CONTROL = re.compile("_x(00[01][0-9A-Fa-f]|005F)_")
+_MAIN_PART = "xl/workbook.xml"
 _NEVER_COMPUTED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
 
 
 def read_workbook(file: BinaryIO, source: PromptSource) -> ReadItems:
     source.options_used.add("sheet")
     try:
-        with ExitStack() as stack:
-            stack.enter_context(warnings.catch_warnings())
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions.
-            with zipfile.ZipFile(file) as archive:
-                _check_size(archive, source)
-                placeholders = _has_placeholders(archive)
-            book = _Workbook(file, stack, placeholders)
-            name = _choose_sheet(book, source)
-            head = list(islice(book.rows(name), HEADER_ROWS))
-            yield from read_table(head, book.rows(name), source, separated=False)
+            book = _Workbook(file, source)
+            yield from read_table(book.rows(_choose_sheet(book, source)), source, separated=False)
     except (ConfigError, OSError, ImportError):
         raise
     except Exception as error:  # A damaged file fails anywhere in zipfile, XML or openpyxl.
@@ -57,12 +52,6 @@ def _check_size(archive: zipfile.ZipFile, source: PromptSource) -> None:
                 f"{source.name} unpacks to over {part.file_size >> 20} MiB, which is too "
                 "much for its size. Save it as .csv."
             )
-
-
-def _has_placeholders(archive: zipfile.ZipFile) -> bool:
-    """XlsxWriter, and so pandas, stores 0 for each formula, and asks its reader to compute them."""
-    main = "xl/workbook.xml"
-    return main in archive.namelist() and bool(_NEVER_COMPUTED.search(archive.read(main)))
 
 
 def _choose_sheet(book: _Workbook, source: PromptSource) -> str:
@@ -88,21 +77,24 @@ def _choose_sheet(book: _Workbook, source: PromptSource) -> str:
 class _Workbook:
     """openpyxl gives either formulas or their results, so a file with formulas is opened twice."""
 
-    def __init__(self, file: BinaryIO, stack: ExitStack, placeholders: bool) -> None:
-        self._file, self._stack, self._placeholders = file, stack, placeholders
-        self._typed = self._load(computed=False)
-        self._computed: Any = None
-        sheets = self._typed.worksheets
+    def __init__(self, file: BinaryIO, source: PromptSource) -> None:
+        from openpyxl import load_workbook
+
+        with zipfile.ZipFile(file) as archive:
+            _check_size(archive, source)
+            # XlsxWriter, and so pandas, stores 0 for each formula, and asks to have it computed.
+            main = archive.read(_MAIN_PART) if _MAIN_PART in archive.namelist() else b""
+            self._placeholders = bool(_NEVER_COMPUTED.search(main))
+        self._load = cache(partial(load_workbook, file, read_only=True, keep_links=False))
+        sheets = self._load(data_only=False).worksheets
         self.names: list[str] = [sheet.title for sheet in sheets]
         self.visible: list[str] = [each.title for each in sheets if each.sheet_state == "visible"]
 
     def rows(self, name: str) -> Iterator[TableRow]:
         """The rows that are not blank. Formulas' results take a second pass, beside the first."""
-        results: Iterator[tuple[int, Any]] | None = None
-        for number, cells in self._cells(self._typed, name):
+        results = self._cells(name, computed=True)  # Opens nothing until a formula is met.
+        for number, cells in self._cells(name, computed=False):
             if any(cell.data_type == "f" for cell in cells):
-                self._computed = self._computed or self._load(computed=True)
-                results = results or self._cells(self._computed, name)
                 computed = next(row for line, row in results if line == number)
                 texts = list(map(self._result, cells, computed))
             else:
@@ -118,16 +110,10 @@ class _Workbook:
             return BrokenCell(typed.value if isinstance(typed.value, str) else "a formula")
         return _text(computed)
 
-    def _load(self, *, computed: bool) -> Any:
-        from openpyxl import load_workbook
-
-        book = load_workbook(self._file, read_only=True, data_only=computed, keep_links=False)
-        return self._stack.enter_context(closing(book))
-
-    def _cells(self, book: Any, name: str) -> Iterator[tuple[int, Any]]:
-        sheet = book[name]
+    def _cells(self, name: str, *, computed: bool) -> Iterator[tuple[int, Any]]:
+        sheet = self._load(data_only=computed)[name]
         sheet.reset_dimensions()  # Some writers state a size that is too small.
-        return enumerate(sheet.iter_rows(), 1)
+        yield from enumerate(sheet.iter_rows(), 1)
 
 
 def _text(cell: Any) -> str:
