@@ -36,15 +36,19 @@ class Console:
         self.listening = True  # False once the reader of standard output has gone.
 
     def result(self, text: str) -> None:
-        """Print a line on standard output."""
+        self.results([text])
+
+    def results(self, texts: Iterable[str]) -> None:
+        """Print each as a line on standard output."""
         if not self.listening:
             return
         try:
-            if self._out_is_terminal:
-                self._write_around_bar(self._out, escape_controls(text) + "\n")
-            else:
-                self._out.write(text + "\n")
-                self._out.flush()
+            for text in texts:
+                if self._out_is_terminal:
+                    self._write_around_bar(self._out, escape_controls(text) + "\n")
+                else:
+                    self._out.write(text + "\n")
+            self._out.flush()
         except OSError as error:
             self.listening = False
             if not isinstance(error, BrokenPipeError):

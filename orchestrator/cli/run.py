@@ -67,8 +67,8 @@ def run(args: CommandLine, console: Console, interrupts: Interrupts) -> bool:
     ) as prompts:
         count = min(args.limit or prompts.count, prompts.count)
         _check_media(prompts, count, options.pipeline)
-        manifest = Manifest(options.pipeline, args.modalities, prompts, count)
-        with closing(OutputFolder(manifest, prompts, keep_results=args.keep_results)) as folder:
+        manifest = Manifest(options.pipeline, args.modalities, prompts, count, args.keep_results)
+        with closing(OutputFolder(manifest, prompts)) as folder:
             if args.output is not None:
                 path = Path(os.path.expanduser(args.output))
                 _refuse_to_overwrite_inputs(args, path)
@@ -134,9 +134,9 @@ class _BatchJob:
         self._args, self._prompts, self._count, self._folder = args, prompts, count, folder
         self._console, self._interrupts = console, interrupts
         self._printer = ResultPrinter(console, folder, count)
-        self._running: dict[int, tuple[int, Prompt]] = {}  # By the engine's index.
-        self._inputs: dict[int, str] = {}  # Of the running prompts that name files, by index.
-        self._kept = sum(map(folder.results_file.has, range(count))) if folder.kept else 0
+        # By the engine's index: the prompt's own index, the prompt, and the digest of its files.
+        self._running: dict[int, tuple[int, Prompt, str | None]] = {}
+        self._kept = sum(map(folder.results_file.has, range(count)))
         self._succeeded = self._reported = 0
         self._begun = False
         self.failed = 0
@@ -148,7 +148,7 @@ class _BatchJob:
         try:
             if self._kept == self._count:
                 self._begin()
-                self._finish(*self._folder.manifest.earlier_figures(), ran=False)
+                self._finish(self._folder.manifest.earlier_figures(), ran=False)
             else:
                 with closing(options.make_engine()) as engine:
                     engine.start()
@@ -157,7 +157,7 @@ class _BatchJob:
             if self._begun and self._folder.path is not None:
                 # If this write fails, a resume at worst needs --keep-results.
                 with suppress(OSError), self._interrupts.deferred():
-                    self._folder.note_last_writes()
+                    self._folder.manifest.note_last_writes()
                 self._write_report(self._folder.path)
 
     def _run_on(self, engine: EngineClient) -> None:
@@ -171,7 +171,7 @@ class _BatchJob:
             elapsed = {"elapsed_s": round(time.monotonic() - started, 3)}
             metrics = engine.metrics(read_memory_now=True)
             figures, machine = run_record(metrics, engine.config.placement)
-            self._finish(elapsed | figures, machine, ran=True)
+            self._finish(machine | {"summary": elapsed | figures}, ran=True)
 
     def _begin(self) -> None:
         with self._saving():
@@ -183,12 +183,11 @@ class _BatchJob:
             for finished in groups:
                 while results := self._save(finished):
                     for result in results:
-                        self._printer.offer(result)
                         if result.error is not None:
                             self._print_failure(result)
                             bar.set_postfix(failed=self.failed, refresh=False)
-                bar.update(self._kept + self._succeeded + self.failed - bar.n)
-                self._printer.print_ready()
+                    bar.update(len(results))
+                    self._printer.print_ready()
                 if not self._console.listening and self._folder.path is None:
                     break  # Nobody would ever see the rest.
 
@@ -196,10 +195,8 @@ class _BatchJob:
         adapter, read = PromptAdapter(info), info.input_media
         pending = self._prompts.first(self._count, skip=self._folder.results_file.has)
         for position, (index, prompt) in enumerate(pending):
-            if inputs := digest_inputs(prompt):
-                self._inputs[index] = inputs
-            prompt = adapter.adapt(prompt)
-            self._running[position] = index, prompt
+            inputs, prompt = digest_inputs(prompt), adapter.adapt(prompt)
+            self._running[position] = index, prompt, inputs
             value = _video_as_audio(prompt.value, read)
             yield Conversation(value, prompt.follow_ups) if prompt.follow_ups else value
 
@@ -208,8 +205,8 @@ class _BatchJob:
         results, size = [], 0
         with self._saving():
             for outputs in finished:
-                index, prompt = self._running.pop(outputs[0].index)
-                result = build_result(index, prompt, outputs, self._inputs.pop(index, None))
+                index, prompt, inputs = self._running.pop(outputs[0].index)
+                result = build_result(index, prompt, outputs, inputs)
                 results.append(result)
                 if result.files or (size := size + len(result.line)) > _WRITE_BYTES:
                     break
@@ -252,9 +249,10 @@ class _BatchJob:
         if self._reported == 1 and result.traceback:
             self._console.say(result.traceback.rstrip())
 
-    def _finish(self, figures: dict[str, Any], machine: dict[str, Any], *, ran: bool) -> None:
-        total, ok = self._folder.manifest.count, self._folder.kept + self._succeeded
-        summary = figures | {
+    def _finish(self, figures: dict[str, Any], *, ran: bool) -> None:
+        total, kept = self._folder.manifest.count, self._folder.manifest.kept
+        ok = kept + self._succeeded
+        summary = figures["summary"] | {
             "prompts": total,
             "ok": ok,
             "failed": self.failed,
@@ -262,10 +260,10 @@ class _BatchJob:
             "skipped_lines": self._prompts.skipped,
         }
         if ran or "resumed" not in summary:
-            summary["resumed"] = self._folder.kept
+            summary["resumed"] = kept
         try:
             with self._saving():
-                self._folder.finish(summary, machine)
+                self._folder.finish(figures | {"summary": summary})
         finally:
             self._printer.print_ready(skip_gaps=True)
             if self._console.listening or self._folder.path is not None:

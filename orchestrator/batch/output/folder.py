@@ -7,12 +7,11 @@ is the rename of a finished file. Without `-o`, a folder is made when the first 
 from __future__ import annotations
 
 import errno
-import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
-from itertools import count as counting
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +41,11 @@ _REMEDY = "Name another folder, or replace them with --overwrite."
 class OutputFolder:
     """A run calls the public methods in the order in which they stand here."""
 
-    def __init__(self, manifest: Manifest, prompts: PromptSpool, *, keep_results: bool) -> None:
+    def __init__(self, manifest: Manifest, prompts: PromptSpool) -> None:
         self.path: Path | None = None
-        self.kept = 0  # How many results of an earlier run are kept.
         self.manifest = manifest
         self.results_file = ResultsFile(manifest.count)
         self._prompts = prompts
-        self._keep_results = keep_results
         self._lock = ExitStack()
         self._renumbering: Renumbering | None = None
         self._made = False
@@ -66,16 +63,14 @@ class OutputFolder:
             if overwrite:
                 self._overwriting = stored is not None and read_stored(stored) is not None
             elif stored is None:
-                if clash := next(_clashing_files(path), None):
-                    raise ConfigError(
-                        f"{path} holds results of its own, such as {clash}. {_REMEDY}"
-                    )
+                named = [path / name for name in (RESULTS, REPORT) if (path / name).exists()]
+                for file in chain(named, _media_in(path)):
+                    raise ConfigError(f"{path} holds results of its own, such as {file}. {_REMEDY}")
             elif difference := self.manifest.resume(stored):
                 raise ConfigError(f"{path} holds {difference}. {_REMEDY}")
             else:
                 self._resume(path)
-                self._check_changes(self.manifest.changed_sources)
-            self.manifest.take_fingerprints()
+            self.manifest.check_sources(kept=self.results_file.count())
         except FileExistsError:
             raise ConfigError(f"{path} is a file. Give -o a folder.") from None
         except OSError as error:
@@ -86,8 +81,7 @@ class OutputFolder:
         """Remove what is not kept. Lines go before media, so that no line names a missing file."""
         if (path := self.path) is None:
             return
-        self._apply_reports()
-        self._check_changes(self.manifest.add_downloads(accept=self._accepts_changes))
+        self.manifest.check_loaded()
         (path / REPORT).unlink(missing_ok=True)
         if self._renumbering is not None:
             self._renumbering.move([*_media_in(path)])
@@ -106,30 +100,20 @@ class OutputFolder:
         self.results_file.sort_into(path / RESULTS)
 
     def add(self, results: Sequence[PromptResult]) -> None:
-        # `run.json` must record a dependency before any result that depends on it is saved.
-        if self.path and results and (self._apply_reports() | self.manifest.add_edits()):
-            self.manifest.write()
+        if self.path and results:
+            self.manifest.update()
         for name, data in (each for result in results for each in result.files.items()):
             if (path := self.path) is None:
                 self._lock_folder(path := _new_folder())
                 self.begin()
             (path / name).parent.mkdir(exist_ok=True)
             write_atomically(path / name, [data])
-        self.results_file.append(results)
+        self.results_file.append({result.index: result.line for result in results})
 
-    def finish(self, summary: dict[str, Any], machine: dict[str, Any]) -> None:
+    def finish(self, figures: dict[str, Any]) -> None:
         if self.path is not None:
             self.results_file.sort_into(self.path / RESULTS)
-            self.manifest.figures = machine | {"summary": summary}
-            self.manifest.add_edits(at_end=True)
-            self.manifest.write()
-
-    def note_last_writes(self) -> None:
-        """Record the files that the stages wrote as they closed, or these would block a resume."""
-        if self.path is not None and self.manifest.figures["summary"] is not None:
-            self.manifest.apply_reports(accept=False)
-            self.manifest.add_unreported_writes()
-            self.manifest.write()
+            self.manifest.finish(figures)
 
     def close(self) -> None:
         self.results_file.close()
@@ -149,24 +133,22 @@ class OutputFolder:
             self._renumber(path)
         elif (path / RESULTS).exists():
             self.results_file.adopt(path / RESULTS)
-        if self.manifest.resumed_from_version1:
+        if self.manifest.earlier and self.manifest.earlier.format_version == 1:
             self._upgrade_results(path)
-        elif self.manifest.prompts_name_files:
-            for index, prompt in self._finished(self.results_file):
-                if (inputs := digest_inputs(prompt)) and inputs != self.results_file.inputs(index):
-                    self.results_file.forget(index)
-        self.kept = self.results_file.count()
-        if not self.kept:
-            self.manifest.kept_despite.clear()
+            return
+        for index, prompt in self._finished(self.results_file):
+            inputs = digest_inputs(prompt)
+            if inputs and inputs != self.results_file.read(index).inputs:
+                self.results_file.forget(index)
 
     def _renumber(self, path: Path) -> None:
         self._renumbering = found = Renumbering(path, self._prompts)
-        if found.removed and not self._keep_results:
+        if found.removed and not self.manifest.keep_results:
             raise ConfigError(
                 f"{path} holds results for {listed(found.removed)}, no longer among the prompts. "
                 "Drop those and keep the others with --keep-results, or name another folder."
             )
-        self.results_file.append(found.results())
+        self.results_file.append(found.lines())
 
     def _finished(self, file: ResultsFile) -> Iterator[tuple[int, Prompt]]:
         return self._prompts.first(self.manifest.count, skip=lambda index: not file.has(index))
@@ -177,7 +159,7 @@ class OutputFolder:
             self.results_file = ResultsFile(self.manifest.count)
             for index, prompt in self._finished(old):
                 if name := version1.other_media_file(old.line(index), prompt):
-                    if self._keep_results:
+                    if self.manifest.keep_results:
                         continue
                     raise ConfigError(
                         f"{path} holds a result for {listed([name])} where another file now comes. "
@@ -186,33 +168,12 @@ class OutputFolder:
                     )
                 line = version1.upgrade_line(old.line(index), prompt)
                 if finished_index(line, path) == index:
-                    self.results_file.append([PromptResult(index, line)])
-
-    @property
-    def _accepts_changes(self) -> bool:
-        """Whether code and files may have changed: with --keep-results, or with nothing kept."""
-        return self._keep_results or not self.kept
-
-    def _apply_reports(self) -> bool:
-        has_grown, changed = self.manifest.apply_reports(accept=self._accepts_changes)
-        self._check_changes(changed)
-        return has_grown
-
-    def _check_changes(self, changed: list[str]) -> None:
-        if changed and not self._accepts_changes:
-            raise ConfigError(
-                f"{self.path} holds results from before a change to {listed(changed)}. Run all "
-                "the prompts again with --overwrite, or keep those results with --keep-results."
-            )
-        if changed and self.kept:
-            self.manifest.kept_despite += changed
-            notice = "Keeping the results from before the change to %s."
-            logging.getLogger("omni_run").warning(notice, listed(changed))
+                    self.results_file.append({index: line})
 
     def _is_stale(self, file: Path) -> bool:
         """Whether to remove a media file: omni-run wrote it, and no kept line names it."""
         index = int(file.stem.partition("-")[0])
-        if self._overwriting or not self.manifest.resumed:
+        if self._overwriting or self.manifest.earlier is None:
             return self._overwriting
         return index < self.manifest.count and not self.results_file.has(index)
 
@@ -238,14 +199,9 @@ def _clear_stats(folder: Path, *, in_use: bool) -> None:
         folder.rmdir()
 
 
-def _clashing_files(folder: Path) -> Iterator[Path]:
-    yield from (folder / name for name in (RESULTS, REPORT) if (folder / name).exists())
-    yield from _media_in(folder)
-
-
 def _new_folder() -> Path:
     stem = time.strftime("omni-run-%Y%m%d-%H%M%S")
-    for attempt in counting(1):
+    for attempt in count(1):
         path = Path(stem if attempt == 1 else f"{stem}-{attempt}")
         with suppress(FileExistsError):
             path.mkdir()

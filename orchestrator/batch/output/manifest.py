@@ -1,7 +1,9 @@
 """`run.json`: records what was run, and tells whether a folder's results belong to this run.
 
 Its `identity` is what a resume compares: a digest of the prompts, and a fingerprint of each stage.
-The fingerprints grow during a run, as workers report the modules and files that they use.
+Other prompts or settings make it another run. Changed code, files or variables are accepted with
+`--keep-results`, or if no result is kept. The fingerprints grow during a run, as workers report the
+modules and files that they use, so such a change may also be found then.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import logging
 import os
 import time
 from collections import deque
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +34,11 @@ from orchestrator.batch.prompts import PromptSpool
 from orchestrator.config.contents import is_inside, project_name
 from orchestrator.config.fingerprint import Dependencies, StageFingerprint, listed, project_folder
 from orchestrator.config.graph import Pipeline
+from orchestrator.errors import ConfigError
 from orchestrator.redaction import redact_settings
 
 FORMAT_VERSION = 2
+_FIGURES = ("placement", "versions", "memory", "summary")
 _SEARCH_SHARE = 0.02  # The most of a run's time that goes into looking for edited inputs.
 
 
@@ -63,119 +67,110 @@ class _StoredManifest(msgspec.Struct, frozen=True):
 
 class Manifest:
     def __init__(
-        self, pipeline: Pipeline, modalities: list[str] | None, prompts: PromptSpool, count: int
+        self,
+        pipeline: Pipeline,
+        modalities: list[str] | None,
+        prompts: PromptSpool,
+        count: int,
+        keep_results: bool = False,
     ) -> None:
         self.count = count  # The folder is for this many of the prompts, from the first on.
+        self.keep_results = keep_results
         self.output: Path | None = None
+        self.earlier: _StoredManifest | None = None  # Of the run that is resumed.
+        self.kept = 0  # How many of that run's results are kept.
         self.figures: dict[str, Any] = {"summary": None}  # What the run measured, once it ends.
-        self.changed_sources: list[str] = []  # Code, files and variables, since the stored run.
-        self.kept_despite: list[str] = []  # Those that have changed under results that were kept.
-        self.prompts_name_files = False
         self.needs_renumbering = False  # Media files have been added, removed or moved.
+        self._changed_sources: list[str] = []  # Code, files and variables, since the stored run.
+        self._kept_despite: list[str] = []  # Those that have changed under results that were kept.
         self._media_files = all(lone_media_file(each) for _, each in prompts.first(prompts.count))
-        self._pipeline = pipeline
+        self._pipeline, self._prompts = pipeline, prompts
         self._modalities = sorted(modalities or ())
         self._settings = dict(pipeline.keywords)
         if modalities:
             self._settings["modalities"] = self._modalities
-        self._earlier: _StoredManifest | None = None
         self._salt = os.urandom(16).hex()
         self._reports = deque[tuple[int, dict[str, str], list[str]]]()
         self._next_search = 0.0
         self._has_unchecked_results = False
-        self._prompts = prompts
-        self._digests: dict[int, str] = {}
+        self._digest = cache(partial(prompts.digest, rewrite=without_folders))
         self._digest(count)  # Cached here, because the run will be using the spool later.
-
-    @property
-    def resumed(self) -> bool:
-        return self._earlier is not None
-
-    @property
-    def resumed_from_version1(self) -> bool:
-        return self._earlier is not None and self._earlier.format_version == 1
 
     def resume(self, stored: bytes) -> str | None:
         """Continue from a folder's `run.json`; or return why its results are another run's.
 
-        PromptSpool added at the end are no difference, and nor is a lower `--limit`, or any change
-        to a list of media files. Whether results can be kept in spite of `changed_sources` is the
-        caller's to decide.
+        Prompts added at the end are no difference, and nor is a lower `--limit`, or any change to
+        a list of media files.
         """
         if (earlier := read_stored(stored)) is None:
             return "a run.json that this version of omni-run did not write"
-        self._earlier, identity = earlier, earlier.identity
+        self.earlier, identity = earlier, earlier.identity
         self._salt = identity.salt or self._salt
-        settings, self.changed_sources = self._changes(earlier)
-        if settings:
-            return (
-                f"the results of another pipeline or other settings (changed: {listed(settings)})"
-            )
+        settings, self._changed_sources = self._changes(earlier)
+        if names := listed(settings):
+            return f"the results of another pipeline or other settings (changed: {names})"
         count = identity.prompt_count
         if identity.media_files and self._media_files:
             self.needs_renumbering = identity.prompts != self._digest(max(count, 0))
             count = self._prompts.count if self.needs_renumbering else count
         if not 0 <= count <= self._prompts.count:
             return f"the results of other prompts ({count:,} of them, not {self._prompts.count:,})"
-        if not self.needs_renumbering and not self._has_same_prompts(identity.prompts, count):
+        if not self.needs_renumbering and not self._has_same_prompts(earlier, count):
             return "the results of other prompts (new ones may be added only at the end)"
-        self.count, self.kept_despite = max(count, self.count), list(earlier.kept_despite)
+        self.count = max(count, self.count)
         self._digest(self.count)
-        if self.resumed_from_version1:
+        if earlier.format_version == 1:
             logging.getLogger("omni_run").warning(
                 "An older omni-run wrote this folder, and did not record the code and files that "
                 "it ran. They are taken to be unchanged, and are compared from this run on."
             )
         return None
 
-    def take_fingerprints(self) -> None:
-        """Call this before the stages start, so that it sees their files unchanged."""
-        _ = self._stages
+    def check_sources(self, kept: int) -> None:
+        """Refuse to keep results whose code or files have changed. Call before the stages start."""
+        self.kept, _ = kept, self._stages  # Takes the fingerprints while the files are untouched.
+        if self.earlier and kept:
+            self._kept_despite += self.earlier.kept_despite
+        self._check(self._changed_sources)
 
     def on_files(self, stage_id: int, modules: dict[str, str], written: list[str]) -> None:
         """Queue a worker's report of its modules and writes. Any thread may call this."""
         self._reports.append((stage_id, modules, written))
 
-    def apply_reports(self, *, accept: bool) -> tuple[bool, list[str]]:
-        """Returns whether the fingerprints grew, and the modules that have changed."""
-        if not self._reports:
-            return False, []
-        before, changed = self._encoded_stages(), []
-        while self._reports:
-            stage_id, modules, written = self._reports.popleft()
-            changed += self._stages[stage_id].add_modules(modules, accept=accept)
-            for each in self._stages.values():  # Another stage's arguments may name the file too.
-                each.add_writes(written)
-        return self._encoded_stages() != before, changed
-
-    def add_edits(self, *, at_end: bool = False) -> bool:
-        """Look for stage inputs that were edited during the run. Returns whether one was."""
-        started = time.monotonic()
-        if at_end and not self._has_unchecked_results:
-            return False
-        self._has_unchecked_results = not at_end and started < self._next_search
-        if self._has_unchecked_results:
-            return False
-        edited = [each.add_edits() for each in self._stages.values()]
-        self._next_search = started + (time.monotonic() - started) / _SEARCH_SHARE
-        return any(edited)
-
-    def add_downloads(self, *, accept: bool) -> list[str]:
-        """Record the loaded models' hub commits. Returns those that have changed."""
-        return [name for each in self._stages.values() for name in each.add_download(accept=accept)]
-
-    def add_unreported_writes(self) -> None:
-        """Record what C code and child processes wrote. Call it once the stages have closed."""
+    def check_loaded(self) -> None:
+        """Record and check the modules and the hub commits that the stages have loaded."""
+        self._check(self._apply_reports(self._accepts_changes))
         for each in self._stages.values():
-            each.add_unreported_writes()
+            self._check(each.add_download(accept=self._accepts_changes))
 
-    def earlier_figures(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The stored summary and machine details, for a resume that has nothing left to run."""
-        earlier = self._earlier
-        assert earlier is not None
-        machine = {key: getattr(earlier, key) for key in ("placement", "versions", "memory")}
-        summary = earlier.summary or {"elapsed_s": 0.0, "stages": []}
-        return summary, {key: value for key, value in machine.items() if value is not None}
+    def update(self) -> None:
+        """Record new dependencies. Call it before saving results that may depend on them."""
+        before = self._encoded_stages() if self._reports else None
+        if before is not None:
+            self._check(self._apply_reports(self._accepts_changes))
+        self._has_unchecked_results = time.monotonic() < self._next_search
+        edited = not self._has_unchecked_results and self._add_edits()
+        if edited or (before is not None and before != self._encoded_stages()):
+            self.write()
+
+    def finish(self, figures: dict[str, Any]) -> None:
+        self.figures = figures
+        if self._has_unchecked_results:
+            self._add_edits()
+        self.write()
+
+    def note_last_writes(self) -> None:
+        """Record what C code, child processes and closing stages wrote: these are no inputs."""
+        if self.figures["summary"] is not None:
+            self._apply_reports(accept=False)
+            for each in self._stages.values():
+                each.add_unreported_writes()
+            self.write()
+
+    def earlier_figures(self) -> dict[str, Any]:
+        """What the stored run measured, for a resume that has nothing left to run."""
+        stored = {key: value for key in _FIGURES if (value := getattr(self.earlier, key))}
+        return stored | {"summary": stored.get("summary", {"elapsed_s": 0.0, "stages": []})}
 
     def write(self) -> None:
         assert self.output is not None
@@ -196,7 +191,7 @@ class Manifest:
             "format_version": FORMAT_VERSION,
             **redact_settings(head),
             "identity": msgspec.to_builtins(identity, order="deterministic"),
-            "kept_despite": sorted(set(self.kept_despite)),
+            "kept_despite": sorted(set(self._kept_despite)),
             **redact_settings(self.figures),
         }
         write_atomically(self.output / MANIFEST, [json.dumps(whole, indent=2).encode(), b"\n"])
@@ -204,7 +199,7 @@ class Manifest:
     @cached_property
     def _stages(self) -> dict[int, Dependencies]:
         """Computed only for a run that has a folder, since digesting a model takes long."""
-        identity = self._earlier.identity if self._earlier else None
+        identity = self.earlier.identity if self.earlier else None
         return {
             stage.stage_id: Dependencies(
                 self._pipeline,
@@ -217,14 +212,46 @@ class Manifest:
             for stage in self._pipeline.stages
         }
 
-    def _has_same_prompts(self, digest: str, count: int) -> bool:
+    @property
+    def _accepts_changes(self) -> bool:
+        return self.keep_results or not self.kept
+
+    def _check(self, changed: list[str]) -> None:
+        if changed and not self._accepts_changes:
+            raise ConfigError(
+                f"{self.output} holds results from before a change to {listed(changed)}. Run all "
+                "the prompts again with --overwrite, or keep those results with --keep-results."
+            )
+        if changed and self.kept:
+            self._kept_despite += changed
+            notice = "Keeping the results from before the change to %s."
+            logging.getLogger("omni_run").warning(notice, listed(changed))
+
+    def _apply_reports(self, accept: bool) -> list[str]:
+        """Returns the modules that have changed."""
+        changed = []
+        while self._reports:
+            stage_id, modules, written = self._reports.popleft()
+            changed += self._stages[stage_id].add_modules(modules, accept=accept)
+            for each in self._stages.values():  # Another stage's arguments may name the file too.
+                each.add_writes(written)
+        return changed
+
+    def _add_edits(self) -> bool:
+        """Look for stage inputs that were edited during the run. Returns whether one was."""
+        started = time.monotonic()
+        edited = [each.add_edits() for each in self._stages.values()]
+        self._next_search = started + (time.monotonic() - started) / _SEARCH_SHARE
+        return any(edited)
+
+    def _has_same_prompts(self, earlier: _StoredManifest, count: int) -> bool:
         """Prompts that 0.2.0 may have read differently pass, but count as a changed source."""
-        if not self.resumed_from_version1:
-            return digest == self._digest(count)
-        if version1.has_same_prompts(digest, self._prompts, count):
+        if earlier.format_version != 1:
+            return earlier.identity.prompts == self._digest(count)
+        if version1.has_same_prompts(earlier.identity.prompts, self._prompts, count):
             return True
         if in_doubt := version1.may_read_differently(self._prompts, count):
-            self.changed_sources.append(version1.OTHER_READING)
+            self._changed_sources.append(version1.OTHER_READING)
         return in_doubt
 
     def _is_output(self, path: str) -> bool:
@@ -250,16 +277,6 @@ class Manifest:
 
     def _encoded_stages(self) -> Any:
         return [msgspec.to_builtins(each.fingerprint) for each in self._stages.values()]
-
-    def _digest(self, count: int) -> str:
-        if count not in self._digests:
-            self._digests[count] = self._prompts.digest(count, self._portable)
-        return self._digests[count]
-
-    def _portable(self, line: bytes) -> bytes:
-        portable = without_folders(line)
-        self.prompts_name_files |= portable != line
-        return portable
 
 
 def read_stored(stored: bytes) -> _StoredManifest | None:

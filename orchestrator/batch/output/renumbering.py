@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.batch.output.files import RESULTS, write_atomically
 from orchestrator.batch.output.inputs import digest_inputs, lone_media_file
-from orchestrator.batch.output.results import MEDIA_PATH, PromptResult, encode_line
+from orchestrator.batch.output.results import MEDIA_PATH, encode_line
 from orchestrator.batch.output.results_file import finished_index
 from orchestrator.batch.prompts import Prompt, PromptSpool
 
@@ -37,9 +37,9 @@ class Renumbering:
             elif name not in names:
                 self.removed.append(str(name))
 
-    def results(self) -> list[PromptResult]:
+    def lines(self) -> dict[int, bytes]:
         """The lines as they will be after `move`."""
-        return [PromptResult(n, encode_line(_renumbered(row, n))) for n, row in self._rows.items()]
+        return {index: encode_line(_renumbered(row, index)) for index, row in self._rows.items()}
 
     def move(self, media: list[Path]) -> None:
         """Rewrite the lines and rename their files. The rest of the folder's `media` is removed.

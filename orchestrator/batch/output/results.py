@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 
 from orchestrator.api.outputs import OmniRequestOutput, metrics_of
-from orchestrator.batch.output.files import parse_or_none
 from orchestrator.batch.prompts import Prompt
 from orchestrator.media.encoding import FORMATS
 from orchestrator.redaction import redact, redact_result
@@ -34,32 +33,23 @@ class PromptResult(msgspec.Struct):
 
     index: int
     line: bytes = b""
-    entries: list[dict[str, Any]] = []  # The line's `outputs`.
     files: dict[str, bytes] = {}  # By their paths inside the output folder.
     error: dict[str, Any] | None = None
     traceback: str = ""  # Of the stage's own code.
-
-
-class _LineOutputs(msgspec.Struct):
-    outputs: list[dict[str, Any]]
-
-
-def read_entries(line: bytes) -> list[dict[str, Any]]:
-    return (parse_or_none(line, _LineOutputs) or _LineOutputs([])).outputs
 
 
 def build_result(
     index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput], inputs: str | None = None
 ) -> PromptResult:
     """`inputs` is the digest of the files that the prompt names."""
-    result, encoder = PromptResult(index), _OutputEncoder(index)
+    result, encoder, entries = PromptResult(index), _OutputEncoder(index), []
     for out in outputs:
         if out.error is not None:
             result.error = _error(out.error.code, out.error.message, out.error.stage_id)
             result.traceback = out.error.traceback if out.error.code == "stage_error" else ""
             continue
         try:
-            result.entries += encoder.entries(out.stage_id, out.final_output_type, out.value)
+            entries += encoder.entries(out.stage_id, out.final_output_type, out.value)
             result.files |= encoder.files
         except Exception as error:  # Each format's library has errors of its own.
             reason = f"The output of stage {out.stage_id} cannot be saved: {error}"
@@ -71,7 +61,7 @@ def build_result(
         "prompt": encoder.to_json(prompt.shown),
         "status": "ok" if result.error is None else "error",
         "error": result.error,
-        "outputs": result.entries,
+        "outputs": entries,
         "extra": encoder.to_json(prompt.extra) if prompt.extra else {},
         "metrics": metrics_of(outputs),
     }

@@ -9,29 +9,24 @@ from __future__ import annotations
 import os
 import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from time import monotonic
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
 
 from orchestrator.batch.output.files import parse_or_none, write_atomically
-from orchestrator.batch.output.results import PromptResult
 
 _SYNC_INTERVAL_S = 1.0  # What a power cut can cost. A killed process loses nothing.
 
 
-class _AnyObject(msgspec.Struct, gc=False):
-    """Matches any JSON object, without decoding its values."""
-
-
-class _StoredLine(msgspec.Struct, gc=False):
-    """What a resume needs of a line."""
+class StoredLine(msgspec.Struct, gc=False):
+    """What resuming and printing need of a line."""
 
     index: int
     status: str
-    outputs: list[_AnyObject]
+    outputs: list[dict[str, Any]]
     files: list[str] = []
     file_sizes: list[int] = []
     inputs: str | None = None
@@ -45,6 +40,7 @@ class ResultsFile:
         self._sizes = array("q", [0]) * count
         self._file: BinaryIO = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._path: Path | None = None
+        self._latest: dict[int, bytes] = {}  # Just appended, and about to be read for printing.
         self._end = 0
         self._last = -1
         self._in_order = True  # Up to `_end`, the file is its lines in order and nothing else.
@@ -57,6 +53,8 @@ class ResultsFile:
         return self._offsets[index] >= 0
 
     def line(self, index: int) -> bytes:
+        if index in self._latest:
+            return self._latest[index]
         self._file.seek(self._offsets[index])
         return self._file.read(self._sizes[index])
 
@@ -71,26 +69,25 @@ class ResultsFile:
                     self._record_place(index, offset, len(line))
                 offset += len(line)
 
-    def inputs(self, index: int) -> str | None:
-        """The digest of the files that this result's prompt named."""
-        row = parse_or_none(self.line(index), _StoredLine)
-        return row.inputs if row else None
+    def read(self, index: int) -> StoredLine:
+        return parse_or_none(self.line(index), StoredLine) or StoredLine(index, "error", [])
 
     def forget(self, index: int) -> None:
         """Drop a result. Its line stays on disk until the file is next sorted."""
         self._offsets[index], self._in_order = -1, False
 
-    def append(self, results: Sequence[PromptResult]) -> None:
+    def append(self, lines: dict[int, bytes]) -> None:
         """Uses one write for all, since each system call hands the GIL to the engine's thread."""
-        data, written = b"".join(result.line for result in results), 0
+        data, written = b"".join(lines.values()), 0
+        self._latest = lines
         self._file.seek(self._end)
         try:
             while written < len(data):  # A full disk first shows as a short write.
                 written += self._file.write(data[written:])
         finally:
-            for result in results:
-                if (written := written - len(result.line)) >= 0:
-                    self._record_place(result.index, self._end, len(result.line))
+            for index, line in lines.items():
+                if (written := written - len(line)) >= 0:
+                    self._record_place(index, self._end, len(line))
         if self._path is not None and monotonic() - self._synced_at > _SYNC_INTERVAL_S:
             self._sync()
 
@@ -135,7 +132,7 @@ class ResultsFile:
 
 def finished_index(line: bytes, folder: Path) -> int:
     """The index of a whole, successful result whose files are all whole; otherwise -1."""
-    row = parse_or_none(line, _StoredLine)
+    row = parse_or_none(line, StoredLine)
     if row is None or row.status != "ok" or not line.endswith(b"\n"):
         return -1
     # Format version 1 has no sizes. Of its files, only saved `bytes` can rightly be empty.
