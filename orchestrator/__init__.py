@@ -6,63 +6,37 @@ Names load on first use, so that a worker does not pay for the orchestrator's im
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from orchestrator.api.async_omni import AsyncOmni
-    from orchestrator.api.omni import Omni
-    from orchestrator.api.outputs import OmniRequestOutput
-    from orchestrator.api.params import LoRARequest, OmniDiffusionSamplingParams, SamplingParams
-    from orchestrator.config.resources.cgroups import host_memory
-    from orchestrator.config.values import parse_size
-    from orchestrator.connectors.stores import Connector
-    from orchestrator.engine.status import WorkerFailure
-    from orchestrator.errors import (
-        ConfigError,
-        EngineDeadError,
-        InvalidRequest,
-        OmniError,
-        RequestFailed,
-        RpcError,
-        StartupError,
-    )
-    from orchestrator.media.decoding import decode_media, media_items
-    from orchestrator.media.encoding import encode_media
-    from orchestrator.wire.chat import normalize_chat
-    from orchestrator.wire.values import Audio, Output, Video
-    from orchestrator.worker.request import Companion, Request, StepEvent
-    from orchestrator.worker.stage import Stage, StepStage, replayed
-
-__all__ = [
-    "AsyncOmni",
-    "Audio",
-    "Companion",
-    "ConfigError",
-    "Connector",
-    "EngineDeadError",
-    "InvalidRequest",
-    "LoRARequest",
-    "Omni",
-    "OmniDiffusionSamplingParams",
-    "OmniError",
-    "OmniRequestOutput",
-    "Output",
-    "Request",
-    "RequestFailed",
-    "RpcError",
-    "SamplingParams",
-    "Stage",
-    "StartupError",
-    "StepEvent",
-    "StepStage",
-    "Video",
-    "WorkerFailure",
-    "decode_media",
-    "encode_media",
-    "host_memory",
-    "media_items",
-    "normalize_chat",
-    "parse_size",
-    "replayed",
-]
+if TYPE_CHECKING:  # `X as X` tells a type checker that X is public.
+    from orchestrator.api.async_omni import AsyncOmni as AsyncOmni
+    from orchestrator.api.omni import Omni as Omni
+    from orchestrator.api.outputs import OmniRequestOutput as OmniRequestOutput
+    from orchestrator.api.params import LoRARequest as LoRARequest
+    from orchestrator.api.params import OmniDiffusionSamplingParams as OmniDiffusionSamplingParams
+    from orchestrator.api.params import SamplingParams as SamplingParams
+    from orchestrator.config.resources.cgroups import host_memory as host_memory
+    from orchestrator.config.values import parse_size as parse_size
+    from orchestrator.connectors.stores import Connector as Connector
+    from orchestrator.engine.status import WorkerFailure as WorkerFailure
+    from orchestrator.errors import ConfigError as ConfigError
+    from orchestrator.errors import EngineDeadError as EngineDeadError
+    from orchestrator.errors import InvalidRequest as InvalidRequest
+    from orchestrator.errors import OmniError as OmniError
+    from orchestrator.errors import RequestFailed as RequestFailed
+    from orchestrator.errors import RpcError as RpcError
+    from orchestrator.errors import StartupError as StartupError
+    from orchestrator.media.decoding import decode_media as decode_media
+    from orchestrator.media.decoding import media_items as media_items
+    from orchestrator.media.encoding import encode_media as encode_media
+    from orchestrator.wire.chat import normalize_chat as normalize_chat
+    from orchestrator.wire.values import Audio as Audio
+    from orchestrator.wire.values import Output as Output
+    from orchestrator.wire.values import Video as Video
+    from orchestrator.worker.request import Companion as Companion
+    from orchestrator.worker.request import Request as Request
+    from orchestrator.worker.request import StepEvent as StepEvent
+    from orchestrator.worker.stage import Stage as Stage
+    from orchestrator.worker.stage import StepStage as StepStage
+    from orchestrator.worker.stage import replayed as replayed
 
 _HOMES = {
     "api.async_omni": ("AsyncOmni",),
@@ -75,6 +49,10 @@ _HOMES = {
     "media.decoding": ("decode_media", "media_items"),
     "media.encoding": ("encode_media",),
     "engine.status": ("WorkerFailure",),
+    "errors": (
+        *("OmniError", "ConfigError", "StartupError", "EngineDeadError"),
+        *("InvalidRequest", "RequestFailed", "RpcError"),
+    ),
     "wire.chat": ("normalize_chat",),
     "wire.values": ("Audio", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),
@@ -82,11 +60,12 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = next((home for home, names in _HOMES.items() if name in names), "errors")
+        home = next(home for home, names in _HOMES.items() if name in names)
         value = globals()[name] = getattr(import_module(f"{__name__}.{home}"), name)
         return value
 
