@@ -39,7 +39,7 @@ pytestmark = pytest.mark.first
 
 INDEX = ROOT / "docs/README.md"
 MANUAL = sorted(set((ROOT / "docs").rglob("*.md")) - {INDEX})
-PAGES = [ROOT / "README.md", INDEX, *MANUAL]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", INDEX, *MANUAL]
 MOST_NOT_RUN = 16
 MOST_MODEL_STARTS = 12
 FENCE = re.compile(
