@@ -143,7 +143,7 @@ class JobStore:
 
 def _write_temporary_file(data: bytes) -> IO[bytes]:
     create = tempfile.NamedTemporaryFile if portable() else tempfile.TemporaryFile
-    file: IO[bytes] = create(prefix="omni-run-")
+    file: IO[bytes] = create(prefix="omni-run-video-")
     file.write(data)
     file.flush()
     return file

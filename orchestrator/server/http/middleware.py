@@ -14,7 +14,7 @@ from time import monotonic
 import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.routing import Match, Route, Router
+from starlette.routing import Route, Router
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
@@ -109,7 +109,7 @@ class AdmissionMiddleware:
     def _pattern(self, scope: Scope) -> str:
         """The route's label in the metrics. A refused request has never reached the router."""
         for route in self._router.routes:
-            if isinstance(route, Route) and route.matches(scope)[0] is not Match.NONE:
+            if isinstance(route, Route) and route.path_regex.match(scope["path"]):
                 return route.path
         return "other"
 

@@ -79,7 +79,7 @@ async def create_chat_completion(request: Request) -> Response:
 def _output_types(body: ChatRequest, info: PipelineInfo) -> list[str]:
     """Those asked for, or the first that the model gives. Speech comes with its transcript."""
     default = next((kind for kind in _KINDS if info.finals_giving(kind)), "text")
-    kinds = set[str](body.modalities or [default])
+    kinds = set[str](body.modalities or ()) or {default}
     if body.audio is not None and "audio" not in kinds:
         raise invalid('audio needs modalities to be ["text", "audio"].', "audio")
     if "audio" in kinds and any(stage.output_type == "text" for stage in info.finals):
