@@ -129,7 +129,7 @@ class GenerateCall:
             self._sink.push(
                 [RequestEvent(request, "error", request.born, last=True, error=failure)]
             )
-            self.engine.post(commands.CountInvalid())
+            self.engine.post(commands.count_invalid())
             return None
         size = self.in_flight[request] = payload.size if payload.buffers else len(payload.header)
         self.prompt_bytes += size
@@ -189,7 +189,7 @@ class GenerateCall:
         """Abort the requests that are still in flight."""
         if self.in_flight:
             requests, self.in_flight = list(self.in_flight), {}
-            self.engine.post(commands.AbortRequests(requests))
+            self.engine.post(commands.abort(requests))
 
     # From events to outputs.
 
@@ -210,7 +210,7 @@ class GenerateCall:
             spec = self._specs[event.position]
             message = f"{spec.label}: its output can't be read: {error}"
             output = self._failure(event, RequestFailed("stage_error", message, spec.stage_id))
-            self.engine.post(commands.AbortRequests([request]))
+            self.engine.post(commands.abort([request]))
             event.last = True
         event.result = None  # Release its shared memory.
         if event.last:
@@ -267,7 +267,7 @@ class GenerateCall:
             output._chunks, output._count = chunks, len(chunks)
         if self._unacknowledged >= ACK_STEP:
             units, self._unacknowledged = self._unacknowledged, 0
-            self.engine.post(commands.ChunksRead(event.request, units))
+            self.engine.post(commands.chunks_read(event.request, units))
         return output
 
     def _end_of_stream(self, event: RequestEvent, result: EncodedValue) -> OmniRequestOutput:

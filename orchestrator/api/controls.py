@@ -27,7 +27,7 @@ from orchestrator.wire.codec import CodecError
 
 P = ParamSpec("P")
 T = TypeVar("T")
-Control = Generator[commands.ControlCommand, Any, T]
+Control = Generator[commands.ControlCommand[Any], Any, T]
 Mode = Literal["wait", "abort"]
 Stages = Iterable[int | str] | int | str | None
 
@@ -92,13 +92,13 @@ def collective_rpc(
         payload, leases = self._engine.pack((tuple(args), kwargs), "(args, kwargs)")
     except CodecError as error:
         raise InvalidRequest(str(error)) from None
-    packed = EncodedValue(payload, payload.size, leases)
-    rpc = commands.CallWorkers.of(method, args, kwargs, packed, positions, replay, deadline)
+    call = commands.UserCall.of(method, args, kwargs, EncodedValue(payload, payload.size, leases))
     try:
-        return _by_stage((yield rpc), positions)
+        replies = yield commands.call_workers(call, positions, replay, deadline)
     except GeneratorExit:  # The caller has stopped waiting.
-        self._engine.post(commands.AbandonCall(rpc))
+        self._engine.post(commands.abandon_call(call))
         raise
+    return _by_stage(replies, positions)
 
 
 def forget_replay(self: OmniBase, key: Hashable) -> Control[bool]:
@@ -107,7 +107,7 @@ def forget_replay(self: OmniBase, key: Hashable) -> Control[bool]:
     False if there was none.
     """
     _check_key(key)
-    return bool((yield commands.ForgetReplay(key)))
+    return bool((yield commands.forget_replay(key)))
 
 
 def sleep(
@@ -119,36 +119,36 @@ def sleep(
     """
     if type(level) is not int or level not in (1, 2):
         raise InvalidRequest(f"level must be 1 or 2, not {level!r}")
-    replies = yield commands.Sleep(level, _aborts(mode), _deadline(timeout))
+    replies = yield commands.sleep(level, _aborts(mode), deadline=_deadline(timeout))
     return _by_stage(replies, positions_of(self, None))
 
 
 def wake_up(self: OmniBase, tags: Iterable[str] | str | None = None) -> Control[None]:
     """Wake "weights", "kv_cache" or both. Requests run again once both are awake."""
-    known = commands.WakeUp().tags
+    known = commands.TAGS
     wanted = list(known) if tags is None else _listed(tags)
     for tag in (each for each in wanted if not isinstance(each, str) or each not in known):
         raise InvalidRequest(f"there is no tag {tag!r}. {suggest(str(tag), known)}")
-    yield commands.WakeUp(frozenset(wanted))
+    yield commands.wake_up(frozenset(wanted))
 
 
 def pause_generation(
     self: OmniBase, mode: Mode = "wait", timeout: float | None = None
 ) -> Control[None]:
     """Drain, and hold new requests until `resume_generation`. Nothing is unloaded."""
-    yield commands.Pause(_aborts(mode), _deadline(timeout))
+    yield commands.pause(_aborts(mode), deadline=_deadline(timeout))
 
 
 def resume_generation(self: OmniBase) -> Control[None]:
     """Let the requests that were held run."""
-    yield commands.Resume()
+    yield commands.resume()
 
 
 def add_lora(self: OmniBase, lora_request: LoRARequest, stage_ids: Stages = None) -> Control[bool]:
     """Load an adapter on every worker that takes adapters, or on none."""
     if not isinstance(lora_request, LoRARequest):
         raise InvalidRequest(f"add_lora takes a LoRARequest, not {lora_request!r}")
-    yield commands.AddLora(lora_request, positions_of(self, stage_ids))
+    yield commands.add_lora(lora_request, positions_of(self, stage_ids))
     return True
 
 
@@ -156,12 +156,12 @@ def remove_lora(self: OmniBase, lora_int_id: int) -> Control[bool]:
     """Unload an adapter, and take it off the stack. False if it had not been added."""
     if type(lora_int_id) is not int:
         raise InvalidRequest(f"remove_lora takes an adapter's lora_int_id, not {lora_int_id!r}")
-    return bool((yield commands.RemoveLora(lora_int_id)))
+    return bool((yield commands.remove_lora(lora_int_id)))
 
 
 def list_loras(self: OmniBase) -> Control[list[int]]:
     """The ids of the adapters that are loaded."""
-    added, replies = yield commands.ListLoras()
+    added, replies = yield commands.list_loras()
     listed = (ids or () for reply in replies for ids in reply.by_rank())
     return sorted(set(added).union(*listed))
 
@@ -173,7 +173,7 @@ def set_lora_stack(self: OmniBase, stack: Iterable[tuple[str, float]] | None) ->
         is_pair = isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)
         if not (is_pair and is_number(pair[1]) and isfinite(pair[1])):
             raise InvalidRequest(f"the stack is a list of (name, scale), and {pair!r} is not one")
-    yield commands.SetLoraStack([(name, float(scale)) for name, scale in pairs])
+    yield commands.set_lora_stack([(name, float(scale)) for name, scale in pairs])
 
 
 def reload(self: OmniBase, /, stage_id: int | str, **engine_args: Any) -> Control[None]:
@@ -187,7 +187,7 @@ def reload(self: OmniBase, /, stage_id: int | str, **engine_args: Any) -> Contro
     arguments = {each.spec.stage_id: each.engine_args for each in info.stages}
     arguments[stage_id] = stage.engine_args | changes
     check_memory(info.pipeline, self._engine.config.placement, arguments)
-    yield commands.Reload(position, changes)
+    yield commands.reload(position, changes)
 
 
 def positions_of(omni: OmniBase, stages: Stages) -> list[int]:

@@ -211,7 +211,7 @@ def submit_more(
             engine.submit(requests)
             requests = []
     if more:
-        engine.refresh_max_in_flight()
+        engine.wants_max_in_flight = True
     if requests:
         engine.submit(requests)
     return more

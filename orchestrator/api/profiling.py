@@ -10,7 +10,7 @@ from pathlib import Path
 
 from orchestrator.api.base import OmniBase
 from orchestrator.api.controls import Control, Stages, positions_of
-from orchestrator.engine.commands import CallWorkers
+from orchestrator.engine.commands import UserCall, call_workers
 from orchestrator.errors import InvalidRequest, OmniError
 
 
@@ -21,13 +21,13 @@ def start_profile(self: OmniBase, stages: Stages = None) -> Control[None]:
     if sum(each.num_replicas for each in runtimes if not each.process) > 1:
         raise InvalidRequest("torch runs one profiler in a process: choose one inline stage")
     _writable_folder(self)  # Fail before there is a profile to lose.
-    yield CallWorkers.builtin("start_profile", positions)
+    yield call_workers(UserCall.builtin("start_profile"), positions)
 
 
 def stop_profile(self: OmniBase, stages: Stages = None) -> Control[dict[str, list[str]]]:
     """Stop it, and return the paths of the Chrome `traces` and of the `tables` of operators."""
     positions, folder = positions_of(self, stages), _writable_folder(self)
-    replies = yield CallWorkers.builtin("stop_profile", positions)
+    replies = yield call_workers(UserCall.builtin("stop_profile"), positions)
     saved: dict[str, list[str]] = {"traces": [], "tables": []}
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     for reply in replies:

@@ -75,7 +75,7 @@ class PromptStreamer:
                     room.clear()
                 if self._ended:
                     return None
-            self._engine.post(commands.PromptChunk(self._request, None))
+            self._engine.post(commands.prompt_chunk(self._request, None))
         except BaseException as error:
             self._fail(error)
 
@@ -94,7 +94,7 @@ class PromptStreamer:
                     room.clear()
                 if self._ended:
                     return
-            self._engine.post(commands.PromptChunk(self._request, None))
+            self._engine.post(commands.prompt_chunk(self._request, None))
         except (Exception, asyncio.CancelledError) as error:
             self._fail(error)
 
@@ -104,8 +104,8 @@ class PromptStreamer:
     def _send(self, chunk: Any) -> None:
         payload, leases = self._engine.pack(chunk, "chunk")
         self._sent += chunk_units(size := payload.size)
-        self._engine.post(commands.PromptChunk(self._request, EncodedValue(payload, size, leases)))
+        self._engine.post(commands.prompt_chunk(self._request, EncodedValue(payload, size, leases)))
 
     def _fail(self, error: BaseException) -> None:
         message = f"reading the streamed prompt raised {type(error).__name__}: {error}"
-        self._engine.post(commands.AbortRequests([self._request], "invalid_request", message))
+        self._engine.post(commands.abort([self._request], "invalid_request", message))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from orchestrator.api.call import RequestSource, check_timeout
-from orchestrator.engine.commands import ChangeSession
+from orchestrator.engine import commands
 from orchestrator.errors import OmniError, RequestFailed
 from orchestrator.scheduler.interface import SessionHandle
 
@@ -28,11 +28,11 @@ class SessionBase(RequestSource):
 
     def interrupt(self) -> None:
         """Abort the session's requests. What they have done to its state stays."""
-        self._engine.call(ChangeSession("interrupt", self._open_session()))
+        self._engine.call(commands.interrupt_session(self._open_session()))
 
     def reset(self) -> None:
         """Abort the session's requests, and begin again with empty state in the same slots."""
-        self._engine.call(ChangeSession("reset", self._open_session()))
+        self._engine.call(commands.reset_session(self._open_session()))
 
     def close(self) -> None:
         """Abort the session's requests, and give up its slots. Leaving `with` does this."""
@@ -55,8 +55,8 @@ class SessionBase(RequestSource):
         engine = self._engine
         engine.check_awake()
         self._session = session = SessionHandle(on_event, self._on_position is not None)
-        self._release = weakref.finalize(self, engine.post, ChangeSession("close", session))
-        engine.call(ChangeSession("open", session))
+        self._release = weakref.finalize(self, engine.post, commands.close_session(session))
+        engine.call(commands.open_session(session))
         engine.check_open()
         return None if self._timeout is None else monotonic() + max(self._timeout, 0.05)
 

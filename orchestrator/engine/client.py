@@ -21,11 +21,9 @@ from orchestrator.engine import commands
 from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.loop import EngineLoop
 from orchestrator.engine.mailbox import Mailbox
-from orchestrator.engine.status import EngineStatus, StartedPipeline
-from orchestrator.engine.workers.failures import FailureNotifier
+from orchestrator.engine.status import EngineStatus
 from orchestrator.errors import EngineDeadError, InvalidRequest, OmniError
 from orchestrator.metrics.monitor import Monitor
-from orchestrator.metrics.snapshot import ReplicaSnapshot
 from orchestrator.scheduler.interface import Submission
 
 T = TypeVar("T")
@@ -47,16 +45,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class EngineClient:
+class EngineClient(Mailbox):
     def __init__(self, config: EngineConfig) -> None:
+        super().__init__()
         self.config = config
         self.call_names = map(f"{os.urandom(4).hex()}-{{}}".format, count())  # For request ids.
         # Encodes a value on the caller's thread; a large one goes into shared memory.
         spec = ConnectorSpec(threshold=config.pipeline.shm_threshold_bytes)
-        self.pack = writer_for(spec, lambda size: self.call(commands.LeaseMemory(size))).pack
-        self._mailbox, notifier = Mailbox(), FailureNotifier()
-        self.failure_callbacks = notifier.callbacks
-        self._loop = EngineLoop(config, self._mailbox, notifier)
+        self.pack = writer_for(spec, lambda size: self.call(commands.lease_memory(size))).pack
+        self._loop = EngineLoop(config, self)
         self._thread = threading.Thread(target=self._loop.run, name="omni-loop", daemon=True)
         self._monitor: Monitor | None = None
         self._pid = _process_id
@@ -84,8 +81,8 @@ class EngineClient:
     def stop(self) -> None:
         """Abort what is in flight, or the start, and stop the workers."""
         if self._pid == _process_id:
-            self._mailbox.closing = True
-            self._mailbox.waker.wake()
+            self.closing = True
+            self.waker.wake()
             if self._thread.ident is not None and not self._on_own_thread():
                 self._thread.join()
                 if self._monitor is not None:
@@ -98,28 +95,34 @@ class EngineClient:
 
     def submit(self, requests: list[Submission]) -> None:
         """Queue requests. This makes no system call if the loop is about to wake anyway."""
-        mailbox = self._mailbox
-        mailbox.queue.extend(requests)
-        if not mailbox.woken:
-            mailbox.woken = True  # If Ctrl-C comes right here, the caller's abort wakes the loop.
-            mailbox.waker.wake()
-        if mailbox.ended is not None or self._pid != _process_id:
+        self.queue.extend(requests)
+        if not self.woken:
+            self.woken = True  # If Ctrl-C comes right here, the caller's abort wakes the loop.
+            self.waker.wake()
+        if self.ended is not None or self._pid != _process_id:
             self.check_open()
 
     def post(self, command: commands.Command[Any]) -> bool:
         """Have the loop run a command, without waiting. False if the engine has ended."""
-        return self._pid == _process_id and self._mailbox.post(command)
+        return self._pid == _process_id and self.put(command)
 
     def call(self, command: commands.Command[T]) -> T | None:
-        """Have the loop run a command, and wait for its result. None if the engine has ended."""
-        reply = SimpleQueue[T | None]()
-        return reply.get() if self.post(commands.WithReply(command, reply)) else None
+        """Have the loop run a command, and wait for its result. None if the engine has ended.
 
-    def control(self, command: commands.ControlCommand) -> Future[Any]:
+        The loop can't wait for itself, so a finalizer that runs on its thread only posts.
+        """
+        reply = SimpleQueue[T | None]()  # Not a `Future`, whose lock Ctrl-C could leave held.
+        replying = commands.Command(
+            lambda engine: reply.put(command.run(engine)), cancel=lambda reason: reply.put(None)
+        )
+        waits = self.post(replying) and threading.current_thread() is not self._thread
+        return reply.get() if waits else None
+
+    def control(self, command: commands.ControlCommand[T]) -> Future[T]:
         """Start a control operation. It runs to its end, even if nobody waits for it."""
-        future = Future[Any]()
+        future = Future[T]()
         future.set_running_or_notify_cancel()
-        if not self.post(commands.StartOperation(command, future)):
+        if not self.post(commands.start_operation(command, future)):
             self.check_open()
         return future
 
@@ -128,56 +131,31 @@ class EngineClient:
         ids: list[Any] = list(request_id) if many else [request_id]
         if not all(isinstance(each, str) for each in ids):
             raise InvalidRequest(f"abort takes a request's id or a list of ids, not {request_id!r}")
-        self.call(commands.AbortIds(ids))
+        self.call(commands.abort(ids))
 
-    # What the loop has published. Reading it costs no round trip.
-
-    @property
-    def info(self) -> StartedPipeline:
-        return self._mailbox.info
-
-    @property
-    def starting_replicas(self) -> tuple[ReplicaSnapshot, ...]:
-        """How far the start has come, until `status` can be asked."""
-        return self._mailbox.starting_replicas
-
-    @property
-    def sleeping(self) -> bool:
-        return self._mailbox.sleeping
-
-    @property
-    def ended(self) -> str | None:
-        """Why the engine takes no more work."""
-        return self._mailbox.ended
-
-    @property
-    def max_in_flight(self) -> tuple[int, int]:
-        """How many requests a caller should keep in flight: the least, and the most that helps."""
-        return self._mailbox.max_in_flight
-
-    def refresh_max_in_flight(self) -> None:
-        """Have the loop work that out again before it next delivers outputs."""
-        self._mailbox.wants_max_in_flight = True
+    # Checks that cost no round trip.
 
     def check_open(self) -> None:
         if self._pid != _process_id:
             raise EngineDeadError("an engine can't be used after a fork: make one in this process")
-        if self._mailbox.ended is not None:
-            raise EngineDeadError(self._mailbox.ended)
+        if self.ended is not None:
+            raise EngineDeadError(self.ended)
 
     def check_awake(self) -> None:
         self.check_open()
-        if self._mailbox.sleeping:
+        if self.sleeping:
             raise OmniError("the pipeline is asleep. Call wake_up() first.")
 
     # Snapshots, each of which takes a round trip to the loop.
 
     def status(self, with_totals: bool = False) -> EngineStatus:
-        if (status := self.call(commands.GetStatus(with_totals))) is not None:
+        if threading.current_thread() is self._thread:  # In a finalizer, or a log handler.
+            return self._loop.parts.status(with_totals)
+        if (status := self.call(commands.status(with_totals))) is not None:
             return status
         if self._pid == _process_id:
-            self._mailbox.finished.wait()
-        return self._mailbox.last_status
+            self.finished.wait()
+        return self.last_status
 
     def metrics(self, read_memory_now: bool = False) -> dict[str, Any]:
         assert self._monitor is not None

@@ -19,7 +19,6 @@ from orchestrator.engine.commands import Command
 from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.mailbox import Mailbox
 from orchestrator.engine.parts import EngineParts
-from orchestrator.engine.workers.failures import FailureNotifier
 from orchestrator.engine.workers.replicas import WorkerExited
 from orchestrator.engine.workers.startup import Startup
 from orchestrator.engine.workers.supervisor import Supervisor
@@ -32,19 +31,18 @@ log = logging.getLogger("omni_run")
 
 
 class EngineLoop:
-    def __init__(self, config: EngineConfig, mailbox: Mailbox, notifier: FailureNotifier) -> None:
+    def __init__(self, config: EngineConfig, mailbox: Mailbox) -> None:
         self.started = SimpleQueue[BaseException | None]()  # Gets the start's error, or None.
         self._config = config
         self._mailbox = mailbox
-        self._parts = EngineParts(config, mailbox, notifier)
+        self._actions: list[actions.Action] = []  # Those being performed.
+        self.parts = EngineParts(config, mailbox)
 
     def _serve(self) -> None:
-        parts, mailbox, due = self._parts, self._mailbox, 0.0
+        parts, mailbox, due = self.parts, self._mailbox, 0.0
         scheduler, supervisor = parts.scheduler, parts.supervisor
-        operations, spin = (
-            parts.controller.operations,
-            SpinPolicy(scheduler, self._config.placement),
-        )
+        operations = parts.controller.operations
+        spin = SpinPolicy(scheduler, self._config.placement)
         while not mailbox.closing:
             reports, now = parts.poller.wait(due, spin.should_spin())
             scheduler.set_time(now)
@@ -65,7 +63,7 @@ class EngineLoop:
 
     def _take_events(self, keeper: Startup | Supervisor, reports: list[Report], now: float) -> None:
         """Take in the workers' reports and the mailbox. `keeper` looks after the workers."""
-        parts, queue = self._parts, self._mailbox.queue
+        parts, queue = self.parts, self._mailbox.queue
         self._mailbox.woken = False
         by_worker_id, on_report = parts.replica_set.by_worker_id, keeper.on_report
         if parts.store_cleaner is not None:
@@ -83,7 +81,11 @@ class EngineLoop:
                 if (replica := by_worker_id.get(item.worker_id)) is not None:
                     on_report(replica, item, now)
             elif isinstance(item, Command):
-                item.run(parts)
+                try:
+                    item.run(parts)
+                except BaseException:
+                    queue.appendleft(item)  # For `_shut_down` to cancel, as a caller may wait.
+                    raise
             elif isinstance(item, WorkerExited):
                 keeper.on_exit(parts.replica_set.reap(item.worker_id), item.cause, now)
             elif parts.startup.done:  # An error from whatever recruits the cluster's hosts.
@@ -92,7 +94,8 @@ class EngineLoop:
                 raise item
 
     def _perform(self, todo: list[actions.Action], now: float) -> None:
-        parts, mailbox = self._parts, self._mailbox
+        parts, mailbox = self.parts, self._mailbox
+        self._actions = todo
         for action in todo:
             if type(action) is actions.SendToWorker:
                 replica = parts.replica_set.by_worker_id.get(action.worker_id)
@@ -112,6 +115,7 @@ class EngineLoop:
                 parts.controller.rpc.on_reply(action.reply, action.values)
             elif type(action) is actions.ReplaceWorker:
                 parts.supervisor.on_hang(action.worker, now)
+        todo.clear()  # They may hold shared memory.
 
     # Starting and ending.
 
@@ -120,9 +124,9 @@ class EngineLoop:
         reason, serving = "the engine has been closed", False
         with closing(self._mailbox.waker), ExitStack() as closers:
             try:
-                self._parts.open(closers)
+                self.parts.open(closers)
                 self._start_workers()
-                serving = self._parts.finish_start()
+                serving = self.parts.finish_start()
                 self.started.put(None)
                 if serving:
                     self._serve()
@@ -133,11 +137,12 @@ class EngineLoop:
                     log.exception("%s", reason)
             finally:
                 self._mailbox.ended = reason
+                closers.callback(self._mailbox.finished.set)  # The first of them to run.
                 if serving:
                     self._shut_down(reason)
 
     def _start_workers(self) -> None:
-        parts, due = self._parts, 0.0
+        parts, due = self.parts, 0.0
         while not parts.startup.done and not self._mailbox.closing:
             reports, now = parts.poller.wait(due)
             self._take_events(parts.startup, reports, now)
@@ -148,19 +153,21 @@ class EngineLoop:
 
     def _shut_down(self, reason: str) -> None:
         """End every request, session and operation, including those still in the mailbox."""
-        parts, queue, unsubmitted = self._parts, self._mailbox.queue, []
-        try:
-            while queue:
-                if isinstance(item := queue.popleft(), Submission):
-                    unsubmitted.append(item)
-                elif isinstance(item, Command):
-                    item.cancel(reason)
-            parts.scheduler.set_time(now := monotonic())
-            parts.controller.close(reason)
-            self._perform(parts.scheduler.shut_down(reason, unsubmitted), now)
-            self._mailbox.last_status = parts.status(with_totals=True)
-        finally:
-            self._mailbox.finished.set()
+        parts, queue, unsubmitted = self.parts, self._mailbox.queue, []
+        for (
+            action
+        ) in self._actions:  # Cut short by an error. The scheduler won't repeat them.
+            if type(action) is actions.DeliverEvents:
+                _deliver(action.events)
+        while queue:
+            if isinstance(item := queue.popleft(), Submission):
+                unsubmitted.append(item)
+            elif isinstance(item, Command):
+                item.cancel(reason)
+        parts.scheduler.set_time(now := monotonic())
+        parts.controller.close(reason)
+        self._perform(parts.scheduler.shut_down(reason, unsubmitted), now)
+        self._mailbox.last_status = parts.status(with_totals=True)
 
 
 def _deliver(events: list[RequestEvent]) -> None:

@@ -35,9 +35,9 @@ if TYPE_CHECKING:  # Most pipelines need neither, and start sooner without impor
 
 
 class EngineParts:
-    def __init__(self, config: EngineConfig, mailbox: Mailbox, notifier: FailureNotifier) -> None:
-        self._config, self._mailbox, self._notifier = config, mailbox, notifier
-        self.replica_set = ReplicaSet(config.pipeline, mailbox.post)
+    def __init__(self, config: EngineConfig, mailbox: Mailbox) -> None:
+        self._config, self._mailbox = config, mailbox
+        self.replica_set = ReplicaSet(config.pipeline, mailbox.put)
         self.gateway: Gateway | None = None
         self.store_cleaner: StoreCleaner | None = None
         self._pool: SlotPool | None = None
@@ -46,7 +46,7 @@ class EngineParts:
     def open(self, closers: ExitStack) -> None:
         """Make the parts that start the workers. `closers` ends them in the opposite order."""
         config, pipeline, replica_set = self._config, self._config.pipeline, self.replica_set
-        enter, post = closers.enter_context, self._mailbox.post
+        enter, post = closers.enter_context, self._mailbox.put
         closers.callback(self._release)
         self.recorder = enter(closing(Recorder(pipeline, config.files, self._describe_worker)))
         self._processes = processes = enter(closing(ProcessGroup()))
@@ -84,8 +84,9 @@ class EngineParts:
             return False
         stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
         self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lease_memory)
+        notifier = FailureNotifier(self._mailbox.failure_callbacks)
         self.supervisor = Supervisor(
-            self.replica_set, self.scheduler, loader, config.timeouts, self._notifier
+            self.replica_set, self.scheduler, loader, config.timeouts, notifier
         )
         self.controller = Controller(self.scheduler, self.supervisor)
         self.supervisor.advance(now := monotonic())

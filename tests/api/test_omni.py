@@ -19,7 +19,8 @@ from orchestrator import (
     OmniRequestOutput,
     SamplingParams,
 )
-from support import OnLoop, engine_parts, run, stage, until, until_idle, values
+from orchestrator.engine.commands import Command
+from support import engine_parts, on_loop, run, stage, until, until_idle, values
 
 chain = partial(stage, file=chain_stages.__file__)
 
@@ -134,14 +135,40 @@ def test_a_timeout_may_be_any_kind_of_number(plain):
 def test_a_fault_of_the_engines_own_ends_every_call_that_was_on_its_way(write_pipeline):
     omni = Omni(write_pipeline(chain("same")), worker_backend="inline")
     engine, held, asked = omni._engine, threading.Event(), threading.Event()
-    engine.post(OnLoop(lambda parts: (held.set(), asked.wait())))
+    engine.post(Command(lambda parts: (held.set(), asked.wait())))
     held.wait()
-    engine.post(OnLoop(lambda parts: 1 / 0))
+    engine.post(Command(lambda parts: 1 / 0))
     submit = engine.submit
     engine.submit = lambda requests: (submit(requests), asked.set())
     with omni, ThreadPoolExecutor(1) as pool:
         call = pool.submit(run, omni, "a")
         assert "ZeroDivisionError" in call.result()[0].error.message
+
+
+def test_a_fault_while_acting_loses_no_output_of_the_same_turn(write_pipeline):
+    omni = Omni(write_pipeline(chain("same")), worker_backend="inline")
+    engine_parts(omni).recorder.add_stats = lambda stats: 1 / 0
+    with omni:
+        assert values(run(omni, "a")) == ["a"]
+        until(lambda: omni._engine.ended)
+        assert "ZeroDivisionError" in omni._engine.ended
+
+
+def test_a_command_that_raises_does_not_leave_its_caller_waiting(write_pipeline):
+    with Omni(write_pipeline(chain("same")), worker_backend="inline") as omni:
+        assert omni._engine.call(Command(lambda parts: 1 / 0)) is None
+
+
+def test_a_finalizer_on_the_engines_thread_may_abort_and_ask(omni, tmp_path):
+    stream = omni.stream({"prompt": "a b", "gate": str(tmp_path / "never")})
+    request_id = next(stream).request_id
+
+    def finalizer(parts):
+        omni.abort(request_id)
+        return omni.status()["in_flight"]
+
+    assert on_loop(omni, finalizer) == 1
+    assert values(stream)[-1] == "aborted"
 
 
 def test_chunks_that_are_unread_at_an_abort_are_dropped(omni, tmp_path):

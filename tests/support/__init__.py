@@ -70,15 +70,6 @@ def until_idle(omni):
     until(idle, "every request and shared byte to be released")
 
 
-class OnLoop(Command, frozen=True):
-    """Calls a function with the engine's parts, on the loop's thread."""
-
-    function: object
-
-    def run(self, engine):
-        return self.function(engine)
-
-
 def on_loop(omni, function):
     """The result of `function(parts)`, or None if the engine has ended."""
 
@@ -88,7 +79,7 @@ def on_loop(omni, function):
         except Exception as error:
             return None, error
 
-    result, error = omni._engine.call(OnLoop(attempt)) or (None, None)
+    result, error = omni._engine.call(Command(attempt)) or (None, None)
     if error is not None:
         raise error
     return result
@@ -96,7 +87,7 @@ def on_loop(omni, function):
 
 def engine_parts(omni):
     """For watching the engine's private state from a test's own thread."""
-    return omni._engine._loop._parts
+    return omni._engine._loop.parts
 
 
 def assert_sound(omni):

@@ -7,27 +7,56 @@ the older ones on its stages have.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from itertools import takewhile
 from math import inf
+from typing import Any
 
+from orchestrator.config.contents import existing_paths
 from orchestrator.engine.control.operations import Operation
 from orchestrator.engine.control.replay_log import LogEntry, ReplayLog
-from orchestrator.engine.control.rpc import Broadcast, RpcCall, RpcClient, RpcResult, failure
+from orchestrator.engine.control.rpc import (
+    Broadcast,
+    RpcCall,
+    RpcClient,
+    RpcResult,
+    failure,
+    replies,
+)
 from orchestrator.engine.control.sleep import SleepManager
 from orchestrator.engine.control.source_files import SourceFiles
+from orchestrator.engine.status import WorkerReply
 from orchestrator.errors import RpcError
-from orchestrator.scheduler.interface import RpcState
+from orchestrator.scheduler.interface import EncodedValue, RpcState
 
 
 @dataclass(eq=False)
 class UserCall:
+    label: str  # How messages name it.
     rpc: RpcCall
-    positions: Collection[int]
     files: SourceFiles = field(default_factory=SourceFiles)
     names: frozenset[str] = frozenset()  # Its keywords, and the keys of its dict arguments.
-    abandoned: bool = False  # Its caller was interrupted. Any thread may set this.
+    abandoned: bool = False
+
+    @classmethod
+    def of(
+        cls, method: object, args: Sequence[Any], kwargs: dict[str, Any], encoded: EncodedValue
+    ) -> UserCall:
+        """For a method's name or a callable. It looks at files, so keep it off the loop."""
+        if isinstance(method, str):
+            label, rpc = repr(method), RpcCall(method, encoded)
+        else:
+            label = getattr(method, "__name__", "the callable")
+            rpc = RpcCall("callable", encoded, builtin=True)
+        values = [*args, *kwargs.values()]
+        files = SourceFiles(existing_paths(values), read_only=method == "update_weights")
+        return cls(label, rpc, files, frozenset(kwargs).union(*map(_names_in, values)))
+
+    @classmethod
+    def builtin(cls, method: str) -> UserCall:
+        return cls(method, RpcCall.of(method, builtin=True))
 
 
 class CollectiveRpc:
@@ -36,11 +65,15 @@ class CollectiveRpc:
         self._logs = logs
         self._sleep = sleep
 
+    def abandon(self, call: UserCall) -> None:
+        """The call's caller was interrupted, and waits no longer."""
+        call.abandoned = True
+
     def call(
-        self, label: str, call: UserCall, replay: Hashable, deadline: float
-    ) -> Operation[list[RpcResult]]:
-        """`label` names the call in messages. `replay` is the argument of `collective_rpc`."""
-        until, logs = self._rpc.operations.until, self._logs
+        self, call: UserCall, positions: list[int], replay: Hashable = None, deadline: float = inf
+    ) -> Operation[list[WorkerReply]]:
+        """`replay` is the argument of `collective_rpc`."""
+        label, until, logs = call.label, self._rpc.operations.until, self._logs
 
         def key_of(result: RpcResult) -> Hashable:
             if replay is None:
@@ -63,11 +96,11 @@ class CollectiveRpc:
             raise RpcError(
                 f"{label} was not called: the time ran out while the weights were waking"
             )
-        self._rpc.require_workers(label, call.positions)
+        self._rpc.require_workers(label, positions)
         state: RpcState = "wanted" if deadline == inf else "timed"
-        broadcast = Broadcast(self._rpc, call.rpc, call.positions, state, is_logged, retries=0)
+        broadcast = Broadcast(self._rpc, call.rpc, positions, state, is_logged, retries=0)
         entries = {}
-        for position in call.positions:
+        for position in positions:
             entries[position] = entry = LogEntry(call.rpc, deepcopy(call.files), label, call.names)
             logs[position].in_flight[entry] = None
         try:
@@ -82,7 +115,7 @@ class CollectiveRpc:
         for position, result in self._check(label, broadcast.results, in_time).items():
             dropped = self._sleep.weights_dropped
             logs[position].record(entries[position], key_of(result), result, dropped)
-        return broadcast.results
+        return replies(broadcast.results)
 
     def _check(self, label: str, results: list[RpcResult], in_time: bool) -> dict[int, RpcResult]:
         """Raise if the call failed. Else return a result for each stage that has the method."""
@@ -96,3 +129,11 @@ class CollectiveRpc:
             stages = dict.fromkeys(each.replica.spec.label for each in results)
             raise RpcError(f"there is no method {label} on {' or '.join(stages)}")
         return by_stage
+
+
+def _names_in(argument: Any) -> Iterable[str]:
+    """The keys of a dict, or of a list of (name, value) pairs as from `named_parameters()`."""
+    if isinstance(argument, list | tuple):
+        pairs = takewhile(lambda item: type(item) is tuple and len(item) == 2, argument)
+        return (name for name, _ in pairs if isinstance(name, str))
+    return map(str, argument) if isinstance(argument, Mapping) else ()

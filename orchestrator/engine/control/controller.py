@@ -33,8 +33,9 @@ class Controller:
         supervisor.describe_drift = lambda position: logs[position].describe_drift()
         loader.on_written = lambda position, files: logs[position].note_written(files)
 
-    def forget_replay(self, key: Hashable) -> bool:
+    def forget_replay(self, key: Hashable) -> Operation[bool]:
         """Stop replaying the calls under a key. False if no stage had any."""
+        yield from ()
         return sum(log.forget(key) for log in self._logs) > 0
 
     def close(self, reason: str) -> None:

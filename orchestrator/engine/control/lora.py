@@ -10,8 +10,9 @@ from orchestrator.config.contents import existing_paths
 from orchestrator.engine.control.operations import Operation
 from orchestrator.engine.control.reload import Reloader
 from orchestrator.engine.control.replay_log import LogEntry, ReplayLog
-from orchestrator.engine.control.rpc import RpcCall, RpcClient, failure
+from orchestrator.engine.control.rpc import RpcCall, RpcClient, failure, replies
 from orchestrator.engine.control.source_files import SourceFiles
+from orchestrator.engine.status import WorkerReply
 from orchestrator.engine.workers.replicas import LoadConfig
 from orchestrator.errors import InvalidRequest, RpcError, suggest
 
@@ -103,6 +104,13 @@ class LoraManager:
                 yield from self._rpc.broadcast(old or _CLEAR_STACK, [position])
             raise
         self._stack = stack
+
+    def list_loaded(self) -> Operation[tuple[list[int], list[WorkerReply]]]:
+        """The ids of the added adapters, and what each worker says that it has loaded."""
+        results = yield from self._rpc.broadcast(RpcCall.of("list_loras"))
+        if error := failure("list_loras", results):
+            raise error
+        return list(self.added), replies(results)
 
     def _change(
         self, call: RpcCall, undo: RpcCall | None, positions: Collection[int] | None

@@ -15,6 +15,7 @@ from typing import Any
 
 from orchestrator.connectors.writers import INLINE
 from orchestrator.engine.control.operations import Operation, OperationRunner
+from orchestrator.engine.status import WorkerReply
 from orchestrator.engine.workers.replicas import Phase, Replica, ReplicaSet
 from orchestrator.errors import RpcError
 from orchestrator.scheduler.interface import EncodedValue, RpcState, WorkerView
@@ -194,6 +195,15 @@ class Broadcast:
         if not result.done or result.same_worker or replica.out_of_service:
             return False
         return result.died or result.worker is None or self.is_lasting(result)
+
+
+def replies(results: list[RpcResult]) -> list[WorkerReply]:
+    """The results as values that another thread may have, by stage and replica."""
+    found = [
+        WorkerReply(r.position, r.place.replica, r.label, r.spec.runtime.group_size, values)
+        for r, values in ((result.replica, result.values) for result in results)
+    ]
+    return sorted(found, key=lambda reply: (reply.position, reply.replica))
 
 
 def failure(label: str, results: Sequence[RpcResult]) -> RpcError | None:

@@ -12,7 +12,8 @@ from collections.abc import Collection, Iterator
 from orchestrator.engine.control.operations import Operation
 from orchestrator.engine.control.reload import Reloader
 from orchestrator.engine.control.replay_log import ReplayLog
-from orchestrator.engine.control.rpc import RpcCall, RpcClient, RpcResult, failure
+from orchestrator.engine.control.rpc import RpcCall, RpcClient, RpcResult, failure, replies
+from orchestrator.engine.status import WorkerReply
 from orchestrator.engine.workers.replicas import Replica
 from orchestrator.errors import OmniError
 
@@ -37,7 +38,7 @@ class SleepManager:
     def weights_dropped(self) -> bool:
         return self._level == 2 and "weights" in self.asleep
 
-    def sleep(self, level: int, abort: bool, deadline: float) -> Operation[list[RpcResult]]:
+    def sleep(self, level: int, abort: bool, *, deadline: float) -> Operation[list[WorkerReply]]:
         self.sleeping = True
         try:
             yield from self._drain(abort, deadline)
@@ -56,7 +57,7 @@ class SleepManager:
             if error:
                 yield from self._wake(was_awake)
                 raise error
-            return results
+            return replies(results)
         finally:
             self._update_admission()
 
@@ -67,7 +68,7 @@ class SleepManager:
         finally:
             self._update_admission()
 
-    def pause(self, abort: bool, deadline: float) -> Operation[None]:
+    def pause(self, abort: bool, *, deadline: float) -> Operation[None]:
         try:
             yield from self._drain(abort, deadline)
             self.paused = True

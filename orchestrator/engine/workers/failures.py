@@ -14,8 +14,8 @@ log = logging.getLogger("omni_run")
 class FailureNotifier:
     """Runs the callbacks in order, off the loop's thread, so they may block or use the engine."""
 
-    def __init__(self) -> None:
-        self.callbacks: list[Callable[[WorkerFailure], object]] = []
+    def __init__(self, callbacks: list[Callable[[WorkerFailure], object]]) -> None:
+        self._callbacks = callbacks
         self._last: threading.Thread | None = None
 
     def notify(self, failure: WorkerFailure) -> None:
@@ -28,7 +28,7 @@ class FailureNotifier:
         log.warning("%s", failure.message)
         if previous is not None:
             previous.join()
-        for callback in list(self.callbacks):
+        for callback in list(self._callbacks):
             try:
                 callback(failure)
             except Exception:
