@@ -126,6 +126,8 @@ class TcpChannel:
         if (incoming := self._reassembler.feed(frame, borrow)) is None:
             return None
         report = _decode_report(incoming.header)
+        if report.worker_id != self.worker_id:
+            raise MalformedMessage("a report came under another worker's id")
         report.messages = incoming.attach(report.messages)
         return report, incoming.lease
 

@@ -209,6 +209,18 @@ def test_an_agent_of_an_older_release_can_read_why_it_is_refused(start, context)
     assert reply == {"type": "Dismiss", "failed": True, "wrong": True, "again": False}
 
 
+def test_a_report_under_another_workers_id_is_dropped(start, write_pipeline, context):
+    omni = start("same", keywords={"omni_master_port": 0})
+    with Impostor(context, omni.status()["master"]["port"], KEYS) as peer:
+        assert peer.join(application(load_pipeline(write_pipeline("same")), 0))
+        peer.start(3)
+        until(lambda: len(ready(omni, 0)) == 2)
+        peer.worker_id += 1000
+        peer.report()
+        assert type(peer.hear(c.KillWorker, c.Disconnect)) is c.KillWorker
+    assert omni.status()["master"]["dropped"] == 1 and values(run(omni, "a")) == ["a"]
+
+
 def test_a_peer_cannot_have_another_process_killed(start, write_pipeline, context):
     omni = start("same", keywords={"omni_master_port": 0})
     [victim] = workers(omni, 0)
