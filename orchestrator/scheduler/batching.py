@@ -49,8 +49,9 @@ class TaskBatch:
     worker: WorkerState | None = None
     attempt_id: int = 0  # The first request's. The others' follow from it.
 
-    def __contains__(self, attempt_id: int) -> bool:
-        return 0 <= attempt_id - self.attempt_id < len(self.requests)
+    @property
+    def attempt_ids(self) -> range:
+        return range(self.attempt_id, self.attempt_id + len(self.requests))
 
     def split_off(self, size: int) -> TaskBatch:
         """Move the first `size` requests to a new batch. This one keeps its place in its queue."""
@@ -103,7 +104,6 @@ def add(state: SchedulerState, request: RequestState, latest: TaskBatch | None) 
         return None
     if (
         (batch := latest) is None
-        or batch.queued_at != state.now
         or batch.status != QUEUED
         or batch.route is not route
         or (last := batch.requests[-1]).order + 1 != request.order
@@ -149,8 +149,8 @@ def send(state: SchedulerState, batch: TaskBatch, worker: WorkerState, most: int
 def complete(
     state: SchedulerState, worker: WorkerState, answers: list[CompactDone]
 ) -> list[CompactDone]:
-    """Take the answers that match the worker's oldest batches, in order. Returns the others."""
-    while answers and worker.batches:
+    """Remove the first `answers` while they match the worker's oldest batch. Returns the rest."""
+    while answers and worker.batches and answers[0].attempt_id == worker.batches[0].attempt_ids[0]:
         batch: Any = worker.batches[0]
         own = answers[: len(batch.requests)]
         expected = range(batch.attempt_id, batch.attempt_id + len(own))

@@ -23,7 +23,6 @@ from math import inf
 
 from orchestrator.scheduler import recovery
 from orchestrator.scheduler.state import (
-    ENDED,
     RUNNING,
     AbandonedWork,
     SchedulerState,
@@ -125,21 +124,20 @@ def _patience(state: SchedulerState, worker: WorkerState) -> float:
 
 def _loses_nothing(state: SchedulerState, worker: WorkerState) -> bool:
     """Whether it can be replaced with no request failing and no session lost."""
-    wanted = (each for each in worker.tasks if each.status == RUNNING)
-    return not (worker.sessions or any(recovery.why_not_rerun(state, each) for each in wanted))
+    if worker.sessions:
+        return False
+    if not worker.spec.runtime.max_retries:
+        return worker.task_count == len(worker.cancelled)
+    wanted = (each for each in worker.unbatched_tasks if each.status == RUNNING)
+    return not any(recovery.why_not_rerun(state, each) for each in wanted)
 
 
 def _track(state: SchedulerState, worker: WorkerState) -> None:
     """Note whether the worker is in unwanted work, and since when."""
     work, abandoned = _unwanted_work(state, worker), worker.abandoned
-    if not work:
-        worker.abandoned, worker.stuck, worker.unresponsive = None, None, False
-    elif abandoned is None or abandoned.work != work:
-        worker.abandoned, worker.stuck, worker.unresponsive = (
-            AbandonedWork(work, state.now),
-            None,
-            False,
-        )
+    if abandoned is None or abandoned.work != work:
+        worker.abandoned = AbandonedWork(work, state.now) if work else None
+        worker.stuck, worker.unresponsive = None, False
     else:
         if not worker.running:  # It has not said where it is, so only its silence counts.
             abandoned.since = max(abandoned.since, worker.reported_at)
@@ -156,31 +154,29 @@ def _unwanted_work(state: SchedulerState, worker: WorkerState) -> m.Running:
         return () if wanted else hook
     if not worker.cancelled:
         return ()
-    tasks = _current_tasks(worker)
-    if all(each.status == ENDED for each in tasks):
-        return tuple(each.attempt_id for each in tasks)
+    attempt_ids = _current_attempts(worker)
+    if all(each in worker.cancelled for each in attempt_ids):
+        return tuple(attempt_ids)
     if worker.running:
         return ()
     # Its last answers may be unsent, and a batch may be smaller than it could have been.
     return (min(worker.cancelled),) if _loses_nothing(state, worker) else ()
 
 
-def _current_tasks(worker: WorkerState) -> list[StageTask]:
-    """The tasks that the stage's code is running for; or, if the worker has not said, may be.
+def _current_attempts(worker: WorkerState) -> list[int]:
+    """The attempts that the stage's code is running for; or, if the worker has not said, may be.
 
     It starts its tasks in order, so it is in its oldest batch, or else in one of its streams. It
     answers a cancellation as soon as it reads it, so it has started nothing that came after one.
     """
-    running = worker.running if isinstance(worker.running, tuple) else ()
-    if reported := [task for task in map(worker.task, running) if task is not None]:
-        return reported
-    streams, whole = list[StageTask](), list[StageTask]()
+    held = worker.attempt_ids
+    if isinstance(worker.running, tuple) and (reported := set(worker.running).intersection(held)):
+        return sorted(reported)
     latest = min(worker.cancelled.values(), default=inf)
-    for task in worker.tasks:
-        if task.attempt_id <= latest:
-            interleaved = task.mode == m.STREAM or task.parked
-            (streams if interleaved else whole).append(task)
-    return streams + whole[: worker.limits.batch]
+    started = {each for each in held if each <= latest}
+    tasks = worker.unbatched_tasks
+    streams = started & {each.attempt_id for each in tasks if each.mode == m.STREAM or each.parked}
+    return sorted(streams) + sorted(started - streams)[: worker.limits.batch]
 
 
 def _blocks_others(state: SchedulerState, worker: WorkerState, abandoned: AbandonedWork) -> bool:
@@ -212,4 +208,5 @@ def interrupted_tasks(worker: WorkerState, now: float) -> tuple[list[StageTask],
         silence := unreported_seconds(worker, now)
     ):
         return [], 0.0
-    return _current_tasks(worker), now - worker.running_since if worker.running else silence
+    tasks = list(filter(None, map(worker.task, _current_attempts(worker))))
+    return tasks, now - worker.running_since if worker.running else silence

@@ -27,8 +27,8 @@ def on_report(
         messages: list[Any] = list(group)
         before = worker.task_count
         if kind is m.CompactDone:
-            for message in batching.complete(state, worker, messages):
-                _on_done(state, worker, message.in_full())
+            while batching.complete(state, worker, messages):
+                _on_done(state, worker, messages.pop(0).in_full())
         elif kind is m.SlotRequest:
             for message in messages:
                 lease = lend(message.size)

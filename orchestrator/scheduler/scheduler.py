@@ -69,7 +69,7 @@ class Scheduler:
         self._max_queued = pipeline.max_queued
         self._dispatch_order = [*downstream_first(self._state.stages), self._state.caller]
         self._plans: dict[tuple[tuple[int, ...], bool], Plan] = {}
-        self._open_batch: batching.TaskBatch | None = None
+        self._open_batch: batching.TaskBatch | None = None  # New requests join it until dispatch.
         self._submitted = 0
         self._active_s = 0.0
         self._active_since: float | None = None  # None while no request is in flight.
@@ -280,7 +280,7 @@ class Scheduler:
         return actions + self._take_results()
 
     def _place_tasks(self) -> None:
-        state = self._state
+        state, self._open_batch = self._state, None
         if state.waiting_sessions:
             sessions.open_waiting(state)
         admission.start_session_requests(state)
@@ -310,6 +310,8 @@ class Scheduler:
         """End every request and session. It trusts no count, as a bug here may be the reason."""
         state, error = self._state, RequestFailed("aborted", reason)
         for request in state.requests.values():
+            for task in request.tasks:
+                task.release()
             state.emit(request, "error", last=True, error=error)
             request.release()
         for each in unsubmitted:

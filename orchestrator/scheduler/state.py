@@ -17,7 +17,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from heapq import heapify, heappush
-from itertools import islice
+from itertools import chain
 from math import inf
 from typing import Any, Final, Protocol
 from weakref import WeakValueDictionary
@@ -60,7 +60,8 @@ class Batch(Protocol):
 
     status: int
 
-    def __contains__(self, attempt_id: int) -> bool: ...
+    @property
+    def attempt_ids(self) -> range: ...
     def unbatch(self) -> None: ...
 
 
@@ -178,15 +179,24 @@ class WorkerState:
         return len(self._tasks) + self.batched
 
     @property
-    def tasks(self) -> list[StageTask]:
+    def attempt_ids(self) -> list[int]:
         """All that it has yet to answer, cancelled ones too, in the order in which it got them."""
+        return sorted(chain(self._tasks, *(each.attempt_ids for each in self.batches)))
+
+    @property
+    def tasks(self) -> list[StageTask]:
         while self.batches:
             self.batches[0].unbatch()
-        return [self._tasks[attempt_id] for attempt_id in sorted(self._tasks)]
+        return [self._tasks[attempt_id] for attempt_id in self.attempt_ids]
+
+    @property
+    def unbatched_tasks(self) -> Iterable[StageTask]:
+        """Enough for finding streams, sessions and cancelled tasks, which are never batched."""
+        return self._tasks.values()
 
     def task(self, attempt_id: int) -> StageTask | None:
         if self.batches and attempt_id not in self._tasks:
-            for batch in [each for each in self.batches if attempt_id in each]:
+            for batch in [each for each in self.batches if attempt_id in each.attempt_ids]:
                 batch.unbatch()
         return self._tasks.get(attempt_id)
 
@@ -216,9 +226,9 @@ class WorkerState:
     def at_work(self) -> tuple[list[StageTask], int]:
         """The tasks that it is computing rather than holding, and how many batched ones besides."""
         # It works on one call's worth, and on its open streams, which are not in its load.
-        count = min(self.base_credit + self.task_count - self.load, len(self._tasks))
-        first = islice(self._tasks.values(), count)
-        return list(first), min(self.batched, max(self.base_credit - len(self._tasks), 0))
+        first = self.attempt_ids[: self.base_credit + self.task_count - self.load]
+        tasks = [self._tasks[each] for each in first if each in self._tasks]
+        return tasks, len(first) - len(tasks)
 
     def pin(self, leases: Iterable[Any]) -> tuple[Slot, ...]:
         """Keep slots of shared memory leased for the worker, until it releases them or dies."""
@@ -287,6 +297,7 @@ class RequestState(Struct, eq=False, gc=False):
     def release(self) -> None:
         self.prompt = self.joins = self.prompt_task = self.batch = None
         self._tasks.clear()
+        self.session = None
 
 
 class StageTask(Struct, eq=False):
@@ -317,6 +328,10 @@ class StageTask(Struct, eq=False):
     def is_in_queue(self) -> bool:
         """Of a stream group, only the first member is in its stage's queue."""
         return self.status == QUEUED and (self.group is None or self is self.group.members[0])
+
+    def release(self) -> None:
+        self.status, self.inputs = ENDED, ()
+        self.group = self.gather = self.stream = None
 
 
 QueueEntry = tuple[float, int, int, StageTask | Batch]  # By priority, request, and then arrival.

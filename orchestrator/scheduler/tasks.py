@@ -95,12 +95,10 @@ def detach_from_source(task: StageTask) -> None:
 
 def end_task(task: StageTask) -> None:
     """Take a task off its request, and drop the values that it holds."""
-    task.status = ENDED
     del task.request.tasks[task]
-    task.inputs = ()
     if task.group is not None:
         detach_from_source(task)
-    task.group = task.gather = task.stream = None
+    task.release()
 
 
 def cancel_task(state: SchedulerState, task: StageTask) -> None:

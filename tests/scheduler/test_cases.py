@@ -1,7 +1,11 @@
 """Orders of events that are too rare for the state machine or for real workers to come upon."""
 
+import gc
+import weakref
+
 import pytest
 
+from orchestrator.scheduler.interface import SessionHandle
 from orchestrator.scheduler.state import CALLER_BUFFER
 from orchestrator.wire import messages as m
 from support.scheduler import SMALL, Bench, reads
@@ -81,6 +85,46 @@ def test_an_abort_undoes_only_the_batch_of_its_own_request():
     bench.settle()
     alone = [name for name, request in bench.state.requests.items() if request.batch is None]
     assert alone == ["1.0", "1.1", "1.3"] and bench.errors() == {"1.2": "aborted"}
+
+
+def test_an_abort_leaves_the_other_batches_of_its_worker_whole():
+    bench = Bench(reads(), reads(0, final_output=True))
+    bench.workers[0].credit = 12
+    names = [f"{priority}.{number}" for priority in range(3) for number in range(4)]
+    for name in names:
+        bench.post(name, priority=int(name[0]))
+    bench.settle()
+    answers = [m.CompactDone(bench.attempt_id(0, name), b"x", 0, 0) for name in names]
+    bench.scheduler.abort_id("1.0")
+    bench.settle()
+    assert bench.scheduler.snapshot().waiting == 10  # The worker is at "0.0".
+    bench.workers[1].credit = 12
+    bench.say(0, *answers)
+    alone = [name for name, request in bench.state.requests.items() if request.batch is None]
+    assert alone == ["1.1", "1.2", "1.3"] and bench.errors() == {"1.0": "aborted"}
+
+
+def test_a_shutdown_frees_a_stream_group_and_a_session_without_the_garbage_collector():
+    class Tracked:
+        offset, size = 0, 1
+
+    bench = Bench(reads(), reads(0), reads(1, async_chunk=True, final_output=True))
+    handle, lease = SessionHandle(Tracked()), Tracked()
+    held = [weakref.ref(handle.sink), weakref.ref(lease)]
+    bench.scheduler.open_session(handle)
+    bench.settle()
+    bench.post("a", session=handle)
+    bench.settle()
+    (slot,) = bench.workers[0].pin([lease])
+    output = m.Payload(b"x", (m.Span(slot[0], 0, 1),))
+    bench.say(0, m.Done(bench.attempt_id(0, "a"), output), m.SlotRelease(slot[0]))
+    gc.disable()
+    try:
+        bench.scheduler.shut_down("closed", [])
+        del handle, lease
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_a_snapshot_changes_nothing_and_stays_as_it_was():
