@@ -70,6 +70,28 @@ def usual_columns(names: Collection[str]) -> list[str]:
     return usual or [name for name in datasets.CHAT_COLUMNS if name in names]
 
 
+def find_prompt_key(row: Collection[str], column: str | None, *, guess: bool = True) -> str | None:
+    """The key that holds the prompt, or None if other inputs stand in for it.
+
+    That is `column` if one is given; or else "prompt", or with `guess` the row's one usual column.
+    """
+    if (wanted := column or "prompt") in row:
+        return wanted
+    keys = {canonical(key): key for key in row}
+    if canonical(wanted) in keys:
+        return keys[canonical(wanted)]
+    if column is None:
+        usual = usual_columns(keys)
+        if not keys.keys().isdisjoint(INPUT_KEYS if usual else INPUT_KEYS + MEDIA):
+            return None
+        if guess and len(usual) == 1:
+            return keys[usual[0]]
+    raise BadRow(
+        f"there is no {wanted!r} among its keys ({quoted_list(list(row))}). "
+        "Add it, or name the right key with --prompt-column"
+    )
+
+
 class RowReader:
     """Reads the rows of one file. The first row that has a prompt settles which key holds it."""
 
@@ -156,29 +178,13 @@ class RowReader:
         if self._source.options.prompt_column is not None:
             return self._prompt_key(row)
         keys = {canonical(key): key for key in row}
-        names = [
-            "prompt",
-            *usual_columns([name for name in keys if not datasets.is_transcript(name)]),
-        ]
-        return next((keys[name] for name in names if name in keys), None)
+        usual = usual_columns([name for name in keys if not datasets.is_transcript(name)])
+        return next((keys[name] for name in ("prompt", *usual) if name in keys), None)
 
     def _prompt_key(self, row: dict[str, Any]) -> str | None:
-        wanted = self._column or "prompt"
-        if wanted in row:
-            self._settled = True
-            return wanted
-        keys = {canonical(key): key for key in row}
-        has_content = not keys.keys().isdisjoint(INPUT_KEYS)
-        usual = usual_columns(keys)
-        if not self._settled and not has_content and len(usual) == 1:
-            self._column = wanted = usual[0]
-        has_content |= not usual and not keys.keys().isdisjoint(MEDIA)
-        key = keys.get(canonical(wanted))
-        if key is None and (self._column or not has_content):
-            raise BadRow(
-                f"there is no {wanted!r} among its keys ({quoted_list(list(row))}). "
-                "Add it, or name the right key with --prompt-column"
-            )
+        key = find_prompt_key(row, self._column, guess=not self._settled)
+        if not self._settled and key is not None and canonical(key) != "prompt":
+            self._column = canonical(key)
         self._settled = True
         return key
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple
@@ -29,7 +30,7 @@ from orchestrator.batch.prompts.rows import (
     USUAL_COLUMNS,
     RowReader,
     canonical,
-    usual_columns,
+    find_prompt_key,
 )
 from orchestrator.batch.prompts.values import PARAMS
 from orchestrator.errors import ConfigError
@@ -195,15 +196,9 @@ def _names(header: TableRow, source: PromptSource) -> list[str]:
 
 def _prompt_column(header: TableRow, names: list[str], source: PromptSource) -> str | None:
     wanted = source.options.prompt_column
-    keys = {canonical(name): name for name in names if name}
-    if (column := keys.get(canonical(wanted or "prompt"))) is not None:
-        return column
-    usual = [keys[name] for name in usual_columns(keys)]
-    if wanted is None and not keys.keys().isdisjoint(INPUT_KEYS if usual else INPUT_KEYS + MEDIA):
-        return None
-    if wanted is None and len(usual) == 1:
-        return usual[0]
-    if wanted is None and not keys.keys().isdisjoint(RECORDING_COLUMNS):
+    with suppress(BadRow):
+        return find_prompt_key([*filter(None, names)], wanted)
+    if wanted is None and any(canonical(name) in RECORDING_COLUMNS for name in names):
         return None  # Its rows will show whether it is a speech manifest.
     if header.problem:
         raise ConfigError(f"{source.name}:{header.line}: {header.problem}.")
