@@ -64,7 +64,7 @@ class OutputFolder:
                 self._overwriting = stored is not None and read_stored(stored) is not None
             elif stored is None:
                 named = [path / name for name in (RESULTS, REPORT) if (path / name).exists()]
-                for file in chain(named, _media_in(path)):
+                if file := next(chain(named, _media_in(path)), None):
                     raise ConfigError(f"{path} holds results of its own, such as {file}. {_REMEDY}")
             elif difference := self.manifest.resume(stored):
                 raise ConfigError(f"{path} holds {difference}. {_REMEDY}")

@@ -92,7 +92,7 @@ class Manifest:
         self._salt = os.urandom(16).hex()
         self._reports = deque[tuple[int, dict[str, str], list[str]]]()
         self._next_search = 0.0
-        self._has_unchecked_results = False
+        self._has_unchecked_results = False  # Saved since the last search for edited inputs.
         self._digest = cache(partial(prompts.digest, rewrite=without_folders))
         self._digest(count)  # Cached here, because the run will be using the spool later.
 
@@ -128,7 +128,8 @@ class Manifest:
 
     def check_sources(self, kept: int) -> None:
         """Refuse to keep results whose code or files have changed. Call before the stages start."""
-        self.kept, _ = kept, self._stages  # Takes the fingerprints while the files are untouched.
+        _ = self._stages  # Takes the fingerprints before a stage can write to its files.
+        self.kept = kept
         if self.earlier and kept:
             self._kept_despite += self.earlier.kept_despite
         self._check(self._changed_sources)
@@ -139,18 +140,22 @@ class Manifest:
 
     def check_loaded(self) -> None:
         """Record and check the modules and the hub commits that the stages have loaded."""
-        self._check(self._apply_reports(self._accepts_changes))
+        changed = self._apply_reports(self._accepts_changes)
         for each in self._stages.values():
-            self._check(each.add_download(accept=self._accepts_changes))
+            changed += each.add_download(accept=self._accepts_changes)
+        self._check(changed)
 
     def update(self) -> None:
         """Record new dependencies. Call it before saving results that may depend on them."""
-        before = self._encoded_stages() if self._reports else None
-        if before is not None:
+        has_grown = False
+        if self._reports:
+            before = self._encoded_stages()
             self._check(self._apply_reports(self._accepts_changes))
+            has_grown = self._encoded_stages() != before
         self._has_unchecked_results = time.monotonic() < self._next_search
-        edited = not self._has_unchecked_results and self._add_edits()
-        if edited or (before is not None and before != self._encoded_stages()):
+        if not self._has_unchecked_results:
+            has_grown |= self._add_edits()
+        if has_grown:
             self.write()
 
     def finish(self, figures: dict[str, Any]) -> None:
