@@ -49,10 +49,17 @@ class CommandLine:
 class Parser(argparse.ArgumentParser):
     """Raises `ConfigError` for wrong arguments, and suggests the flag that was meant."""
 
-    def __init__(self, **texts: Any) -> None:
+    def __init__(self, groups: dict[str, list[flags.Flag]], words: str, **texts: Any) -> None:
+        """`groups` has the flags by heading, and `words` the positional arguments' help."""
         super().__init__(
             allow_abbrev=False, add_help=False, argument_default=argparse.SUPPRESS, **texts
         )
+        self.add_argument("words", nargs="*", metavar="PIPELINE ...", help=words)
+        for title, rows in groups.items():
+            group = self.add_argument_group(title)
+            for names, metavar, text, more in rows:
+                shape: Any = {"metavar": metavar} if metavar else {"action": "store_true"}
+                group.add_argument(*names.split(), help=text, **more | shape)
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See {self.prog} --help.")
@@ -163,19 +170,13 @@ def _take(names: Iterable[str], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parser() -> Parser:
-    parser = Parser(
+    return Parser(
+        flags.RUN,
+        words="a bundled name, a YAML file or a model; then .txt, .jsonl, .json, .csv, .tsv or "
+        ".xlsx files, audio, image or video files, folders of these, or - for standard input",
         prog="omni-run",
         usage=_USAGE,
         description="Run prompts through a graph of models.",
         epilog="Exit status: 0 all succeeded; 1 some failed, or the pipeline did not start; "
         "2 a wrong call, pipeline file or prompt file; 130 interrupted.",
     )
-    parser.add_argument(
-        "words",
-        nargs="*",
-        metavar="PIPELINE [FILE ...]",
-        help="a bundled name, a YAML file or a model; then .txt, .jsonl, .json, .csv, .tsv or "
-        ".xlsx files, audio, image or video files, folders of these, or - for standard input",
-    )
-    flags.add_flags(parser, flags.RUN)
-    return parser

@@ -99,11 +99,10 @@ class Console:
             try:
                 yield bar
             finally:
-                with self._lock, suppress(OSError):
-                    try:
+                with self._lock:
+                    with suppress(OSError):
                         self.relay("\n" if self._unfinished else "")
-                    finally:
-                        self._bar = None
+                    self._bar = None
 
 
 class _LineWriter:

@@ -15,15 +15,6 @@ from typing import Any
 Flag = tuple[str, str | None, str, dict[str, Any]]
 
 
-def add_flags(parser: argparse.ArgumentParser, groups: dict[str, list[Flag]]) -> None:
-    """Add flags by the title of their group. A flag that is not given sets no attribute."""
-    for title, flags in groups.items():
-        group = parser.add_argument_group(title)
-        for names, metavar, text, more in flags:
-            shape: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
-            group.add_argument(*names.split(), help=text, default=argparse.SUPPRESS, **more | shape)
-
-
 def spellings(groups: dict[str, list[Flag]]) -> dict[str, str]:
     """Maps the attribute that each flag sets to its long spelling, as `texts` to `--prompt`."""
     found = {}
@@ -37,7 +28,7 @@ def spelled(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _typed(
+def typed(
     expected: str, convert: Callable[[str], Any], is_valid: Callable[[Any], object]
 ) -> dict[str, Any]:
     """The `type` of a flag whose value must convert, and then be valid."""
@@ -53,25 +44,25 @@ def _typed(
 
 def whole(least: int, most: float = math.inf) -> dict[str, Any]:
     span = f"{least} or more" if most == math.inf else f"from {least} to {most}"
-    return _typed(f"a whole number, {span}", int, lambda n: least <= n <= min(most, 2**63 - 1))
+    return typed(f"a whole number, {span}", int, lambda n: least <= n <= min(most, 2**63 - 1))
 
 
-FILLED = _typed("some text", str, str.strip)
-SECONDS = _typed("a positive number of seconds", float, lambda seconds: 0 < seconds < math.inf)
-_WAIT = _typed("a number of seconds, 0 or more", float, lambda seconds: 0 <= seconds < math.inf)
-_NUMBER = _typed("a number", float, math.isfinite)
-_OBJECT = _typed("""JSON such as '{"key": 1}'""", json.loads, lambda value: type(value) is dict)
+FILLED = typed("some text", str, str.strip)
+SECONDS = typed("a positive number of seconds", float, lambda seconds: 0 < seconds < math.inf)
+_WAIT = typed("a number of seconds, 0 or more", float, lambda seconds: 0 <= seconds < math.inf)
+_NUMBER = typed("a number", float, math.isfinite)
+_OBJECT = typed("""JSON such as '{"key": 1}'""", json.loads, lambda value: type(value) is dict)
 _NAME_OR_OBJECT = {"type": lambda text: _OBJECT["type"](text) if text.strip()[:1] == "{" else text}
-_NAMES = _typed("names such as text,audio", lambda text: text.replace(",", " ").split(), bool)
+_NAMES = typed("names such as text,audio", lambda text: text.replace(",", " ").split(), bool)
 _IS_SEPARATOR = re.compile(r'tab|\\t|none|[^"\r\n]').fullmatch
-_SEPARATOR = _typed("one character, tab or none", str, _IS_SEPARATOR)
-_ENCODING = _typed("a name such as cp1251", str, "a".encode)
-_REPEATED = {"action": "append"}
+_SEPARATOR = typed("one character, tab or none", str, _IS_SEPARATOR)
+_ENCODING = typed("a name such as cp1251", str, "a".encode)
+REPEATED = {"action": "append"}
 _MODALITIES = _NAMES | {"action": "extend"}
 
 _PROMPTS: list[Flag] = [
-    ("-p --prompt", "TEXT", "a prompt; may be repeated", FILLED | _REPEATED | {"dest": "texts"}),
-    ("--txt-prompts", "FILE", "a file with a prompt on each line, whatever its name", _REPEATED),
+    ("-p --prompt", "TEXT", "a prompt; may be repeated", FILLED | REPEATED | {"dest": "texts"}),
+    ("--txt-prompts", "FILE", "a file with a prompt on each line, whatever its name", REPEATED),
 ]
 # Each of these sets the field of `ReadOptions` that has its name.
 READING: list[Flag] = [
@@ -97,7 +88,7 @@ _RESULTS: list[Flag] = [
 # Each of these sets the keyword of `Omni` that has its name.
 PIPELINE: dict[str, list[Flag]] = {
     "the pipeline": [
-        ("--set", "KEY=VALUE", "as writer.runtime.threads=2", _REPEATED | {"dest": "overrides"}),
+        ("--set", "KEY=VALUE", "as writer.runtime.threads=2", REPEATED | {"dest": "overrides"}),
         ("--model", "MODEL", "the model of the stages that name none", {}),
         ("--stage-configs-path", "YAML", "the pipeline file; PIPELINE is then a model", {}),
         ("--dtype", "DTYPE", "such as bfloat16", {}),
@@ -116,7 +107,7 @@ PIPELINE: dict[str, list[Flag]] = {
         ("--ray-address", "ADDRESS", "the Ray cluster to use", FILLED),
         ("--tensor-parallel-size", "N", "processes that share each model", whole(1)),
         ("--parallel-config", "JSON", 'such as {"cfg_parallel_size": 2}', _OBJECT),
-        ("--stage-id", "N", "run only this stage here; may be repeated", whole(0) | _REPEATED),
+        ("--stage-id", "N", "run only this stage here; may be repeated", whole(0) | REPEATED),
         ("-oma --omni-master-address", "HOST", "where the master listens (loopback)", FILLED),
         ("-omp --omni-master-port", "PORT", "its port, for headless stages", whole(0, 65535)),
     ],

@@ -1,4 +1,4 @@
-"""Prints results in prompt order. One that ends early is read back from disk in its turn."""
+"""What a run prints: its results in prompt order, and at the end its summary."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.batch.output.folder import OutputFolder
-from orchestrator.cli.console import Console
+from orchestrator.cli.console import Console, table
 
 
 class ResultPrinter:
+    """A result that ends before its turn is read back from disk when its turn comes."""
+
     def __init__(self, console: Console, folder: OutputFolder, count: int) -> None:
         self._console, self._folder, self._count = console, folder, count
         self._next = 0
@@ -34,3 +36,38 @@ class ResultPrinter:
             return str(Path(self._folder.path or "", entry["path"]))
         value = entry.get("value")
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def summary_text(summary: dict[str, Any], *, with_stages: bool) -> str:
+    words = {"ok": "succeeded", "failed": "failed", "not_run": "not run"}
+    counts = [f"{summary[key]} {word}" for key, word in words.items() if summary[key]]
+    text = f"Prompts: {', '.join(counts)}"
+    if not with_stages:
+        return f"{text}."
+    rows = [_stage_row(stage) for stage in summary["stages"]]
+    names = [name for name in rows[0] if any(row[name] for row in rows)]
+    lines = [table([names, *([row[name] or "-" for name in names] for row in rows)])]
+    lines += [summary["bottleneck"]["text"], f"{text}, in {summary['elapsed_s']:.1f} s."]
+    return "\n".join(filter(None, lines))
+
+
+def _stage_row(stage: dict[str, Any]) -> dict[str, str | None]:
+    """A column is left out if it is None for every stage."""
+    tokens, factor = stage["tokens_per_s"], stage["real_time_factor"]
+    return {
+        "stage": f"{stage['stage_id']} {stage['name']}",
+        **{key: str(stage[key]) for key in ("replicas", "completed", "failed")},
+        "busy": f"{stage['utilization']:.0%}",
+        "wait p50": _duration(stage["wait_ms"]["p50"]),
+        "compute p50": _duration(stage["compute_ms"]["p50"]),
+        "p99": _duration(stage["compute_ms"]["p99"]),
+        "tokens/s": f"{tokens:.1f}" if tokens else None,
+        "real-time factor": f"{factor:.2g}" if factor else None,
+        "restarts": str(stage["restarts"]) if stage["restarts"] else None,
+    }
+
+
+def _duration(ms: float | None) -> str | None:
+    if ms is None:
+        return None
+    return f"{ms:.3g} ms" if ms < 999 else f"{ms / 1000:.1f} s"

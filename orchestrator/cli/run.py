@@ -32,9 +32,8 @@ from orchestrator.batch.prompts import (
 from orchestrator.cli.arguments import CommandLine
 from orchestrator.cli.console import Console
 from orchestrator.cli.interrupts import Interrupts
-from orchestrator.cli.printer import ResultPrinter
+from orchestrator.cli.printer import ResultPrinter, summary_text
 from orchestrator.cli.prompt_adapter import PromptAdapter
-from orchestrator.cli.summary import summary_text
 from orchestrator.config.graph import Pipeline
 from orchestrator.engine.client import EngineClient
 from orchestrator.engine.status import StartedPipeline
@@ -93,12 +92,10 @@ def _check_media(prompts: PromptSpool, count: int, pipeline: Pipeline) -> None:
     for _, prompt in prompts.first(count):
         try:
             check_media(media_in(_video_as_audio(prompt.value, read)), read, pipeline.name)
-        except InvalidRequest as error:
-            refusal = refusal or ConfigError(str(error))
-        else:
             return
-    if refusal is not None:
-        raise refusal
+        except InvalidRequest as error:
+            refusal = refusal or error
+    raise ConfigError(str(refusal))
 
 
 def _video_as_audio(prompt: Any, read: InputMedia) -> Any:

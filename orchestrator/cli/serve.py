@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from orchestrator.api.options import Options
 from orchestrator.cli import flags
 from orchestrator.cli.arguments import Parser, holds_prompts, take_pipeline
 from orchestrator.cli.console import Console
@@ -16,9 +17,6 @@ from orchestrator.config.values import parse_size
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.redaction import remember_secrets
 from orchestrator.server.settings import Settings
-
-if TYPE_CHECKING:
-    from orchestrator.server.models import Model
 
 _REQUIRED_MODULES = (
     *("anyio", "cachetools", "httptools", "prometheus_client", "python_multipart"),
@@ -28,23 +26,7 @@ _KEY_VARIABLES = {"api_key": "OMNI_RUN_API_KEY", "admin_key": "OMNI_RUN_ADMIN_KE
 _NAMED = re.compile(r"([\w./-]+)=(.+)")
 _FOR_ONE_PIPELINE = ("served_model_name", "stage_id", "omni_master_port", "trace")
 
-
-def _size(text: str) -> int:
-    if (size := parse_size(text)) is None or size < 1:
-        raise argparse.ArgumentTypeError(f"expected a size such as 64MiB, not {text!r}")
-    return size
-
-
-def _origin(text: str) -> str:
-    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+/?", text.lower()):
-        raise argparse.ArgumentTypeError(f"expected such as https://example.com, not {text!r}")
-    return text.lower().removesuffix("/")
-
-
-def _host(text: str, port: str = "") -> str:
-    if not re.fullmatch(rf"([\w.-]+|\[[\da-f:]+\]){port}", text.lower()):
-        raise argparse.ArgumentTypeError(f"expected a name such as example.com, not {text!r}")
-    return text
+_Served = tuple[list[str], Options]  # A pipeline, after the names that clients call it by.
 
 
 def _folder(text: str) -> str:
@@ -53,35 +35,35 @@ def _folder(text: str) -> str:
     return path
 
 
-def _repeatable(kind: Any) -> dict[str, Any]:
-    return {"action": "append", "type": kind}
+def _names(example: str, pattern: str, convert: Callable[[str], str] = str) -> dict[str, Any]:
+    is_valid = re.compile(pattern, re.IGNORECASE).fullmatch
+    return flags.typed(f"a name such as {example}", convert, is_valid) | flags.REPEATED
 
 
 _TEXT, _SECONDS, _COUNT = flags.FILLED, flags.SECONDS, flags.whole(1)
-_SIZE: dict[str, Any] = {"type": _size}
-_HOSTS = _repeatable(lambda text: text if text == "*" else _host(text))
-_DOMAINS = _repeatable(lambda text: _host(text, r"(:\d{1,5})?"))
+_SIZE = flags.typed("a size such as 64MiB", parse_size, lambda size: size and size >= 1)
+_FOLDERS = {"type": _folder, **flags.REPEATED}
+_HOST = r"([\w.-]+|\[[\da-f:]+\])"
+_HOSTS = _names("example.com", rf"\*|{_HOST}")
+_DOMAINS = _names("example.com", rf"{_HOST}(:\d{{1,5}})?")
+_ORIGIN = r"\*|[a-z][a-z0-9+.-]*://[^/\s]+"
+_ORIGINS = _names("https://example.com", _ORIGIN, lambda text: text.lower().removesuffix("/"))
 
 # Each of these but the first sets the field of `Settings` that has its name.
 FLAGS: dict[str, list[flags.Flag]] = {
     "the server": [
-        ("--served-model-name", "NAME", "what clients call it; may be repeated", _repeatable(str)),
+        ("--served-model-name", "NAME", "what clients call it; may be repeated", flags.REPEATED),
         ("--host", "ADDRESS", "where to listen (127.0.0.1)", _TEXT),
         ("--port", "PORT", "0 takes any that is free (8000)", flags.whole(0, 65535)),
         ("--api-key", "KEY", "what clients must send; or set OMNI_RUN_API_KEY", _TEXT),
         ("--admin-key", "KEY", "turns on the admin routes; or set OMNI_RUN_ADMIN_KEY", _TEXT),
     ],
     "what clients may do (each may be repeated)": [
-        (
-            "--allowed-origins",
-            "ORIGIN",
-            "call from a web page of this origin",
-            _repeatable(_origin),
-        ),
+        ("--allowed-origins", "ORIGIN", "call from a web page of this origin", _ORIGINS),
         ("--allowed-hosts", "NAME", "reach a server with no key by this name", _HOSTS),
-        ("--allowed-local-media-path", "DIR", "name media files in here", _repeatable(_folder)),
+        ("--allowed-local-media-path", "DIR", "name media files in here", _FOLDERS),
         ("--allowed-media-domains", "HOST", "have media fetched from this host", _DOMAINS),
-        ("--allowed-lora-path", "DIR", "name adapters in here", _repeatable(_folder)),
+        ("--allowed-lora-path", "DIR", "name adapters in here", _FOLDERS),
     ],
     "limits": [
         ("--max-requests", "N", "in hand at once; more get 429 (256)", _COUNT),
@@ -111,27 +93,26 @@ def main(argv: Sequence[str], console: Console) -> int:
         return 0
     if missing := [name for name in _REQUIRED_MODULES if find_spec(name) is None]:
         raise ConfigError(f"serve needs {', '.join(missing)}. Run: pip install 'omni-run[serve]'")
-    models = _models(given.pop("words", []), given)
+    served = _pipelines(given.pop("words", []), given)
     settings = _settings(given)
     if settings.api_key is None and settings.host not in ("127.0.0.1", "::1", "localhost"):
         console.say(f"Anyone who can reach {settings.host} may use this server. See --api-key.")
 
+    from orchestrator.server.models import Model
     from orchestrator.server.run import serve
 
-    serve(settings, models, console.result)
+    serve(settings, [Model(names, options) for names, options in served], console.result)
     return 0
 
 
 def _parser() -> Parser:
-    parser = Parser(
+    return Parser(
+        FLAGS | flags.PIPELINE,
+        words="a bundled name, a YAML file or a model. NAME=PIPELINE chooses what clients call it",
         prog="omni-run serve",
         usage="omni-run serve PIPELINE [PIPELINE ...] [--host ADDRESS] [--port PORT] ...",
         description="Serve pipelines through OpenAI's API. Prints its address once it listens.",
     )
-    about = "a bundled name, a YAML file or a model. NAME=PIPELINE chooses what clients call it"
-    parser.add_argument("words", nargs="*", metavar="PIPELINE", help=about)
-    flags.add_flags(parser, FLAGS | flags.PIPELINE)
-    return parser
 
 
 def _settings(given: dict[str, Any]) -> Settings:
@@ -149,14 +130,11 @@ def _settings(given: dict[str, Any]) -> Settings:
     return Settings(**given)
 
 
-def _models(words: list[str], given: dict[str, Any]) -> list[Model]:
-    from orchestrator.api.options import Options
-    from orchestrator.server.models import Model
-
+def _pipelines(words: list[str], given: dict[str, Any]) -> list[_Served]:
     for word in filter(holds_prompts, words):
         raise ConfigError(f"serve runs no prompts, so it takes no {word!r}.")
     if len(words) > 1:
-        return _several_models(words, given)
+        return _several_pipelines(words, given)
     name, path = _split_name(words[0]) if words else (None, None)
     model, keywords = take_pipeline(paths := [] if path is None else [path], given)
     if paths:
@@ -164,14 +142,11 @@ def _models(words: list[str], given: dict[str, Any]) -> list[Model]:
     options = Options.parse(model, keywords)
     names = [*filter(None, [name]), *given.pop("served_model_name", ())]
     usual = model if model and "stage_configs_path" in keywords else options.pipeline.name
-    return [Model(list(dict.fromkeys(names)) or [usual], options)]
+    return [(list(dict.fromkeys(names)) or [usual], options)]
 
 
-def _several_models(words: list[str], given: dict[str, Any]) -> list[Model]:
+def _several_pipelines(words: list[str], given: dict[str, Any]) -> list[_Served]:
     """Flags go to every pipeline, but `--set NAME:KEY=VALUE` to one."""
-    from orchestrator.api.options import Options
-    from orchestrator.server.models import Model
-
     for key in (*_FOR_ONE_PIPELINE, "model", "stage_configs_path"):
         if key in given:
             flag = flags.spelled(key)
@@ -190,7 +165,7 @@ def _several_models(words: list[str], given: dict[str, Any]) -> list[Model]:
         overrides[name].append(rest)
     _, keywords = take_pipeline([pairs[0][1]], given)
     return [
-        Model([name], Options.parse(path, {**keywords, "overrides": overrides[name]}))
+        ([name], Options.parse(path, {**keywords, "overrides": overrides[name]}))
         for name, (_, path) in zip(names, pairs, strict=True)
     ]
 

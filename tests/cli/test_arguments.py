@@ -94,10 +94,7 @@ def test_vllm_omnis_spellings():
 
 
 def test_a_command_takes_the_pipelines_flags_and_leaves_its_own():
-    parser = Parser(prog="other")
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--port")
-    flags.add_flags(parser, flags.PIPELINE)
+    parser = Parser({"own": [("--port", "N", "a port", {})], **flags.PIPELINE}, "pipelines")
     given = parser.read(["a.yaml", "--dtype", "half", "b.yaml", "--port", "1"])
     words = given.pop("words")
     assert take_pipeline(words, given) == ("a.yaml", {"dtype": "half"})
