@@ -173,7 +173,7 @@ class _LocalOrchestrator:
                 self._unsent.appendleft(entry)
             elif isinstance(message, m.Done | m.End | m.Failed):
                 self._running.pop(message.attempt_id).ending = message
-            elif isinstance(message, m.DeviceLost):
+            elif isinstance(message, m.WorkerFault):
                 acks.append(m.Stop())
         return acks
 

@@ -154,9 +154,7 @@ class EngineLoop:
     def _shut_down(self, reason: str) -> None:
         """End every request, session and operation, including those still in the mailbox."""
         parts, queue, unsubmitted = self.parts, self._mailbox.queue, []
-        for (
-            action
-        ) in self._actions:  # Cut short by an error. The scheduler won't repeat them.
+        for action in self._actions:  # Cut short by an error. The scheduler won't repeat them.
             if type(action) is actions.DeliverEvents:
                 _deliver(action.events)
         while queue:

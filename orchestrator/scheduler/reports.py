@@ -20,7 +20,7 @@ Lend = Callable[[int], Any]  # Gives a lease on shared memory of at least this s
 
 def on_report(
     state: SchedulerState, worker: WorkerState, report: m.Report, lend: Lend
-) -> str | None:
+) -> m.WorkerFault | None:
     """Returns why the worker must be replaced, if it says that it must."""
     ended, fault = 0, None
     for kind, group in groupby(report.messages, type):
@@ -33,10 +33,8 @@ def on_report(
             for message in messages:
                 lease = lend(message.size)
                 state.send(worker, m.SlotGrant(lease and worker.pin((lease,))[0]))
-        elif kind is m.DeviceLost:
-            fault = f"lost its device ({messages[0].message})"
-        elif kind is m.GroupFailed:
-            fault = messages[0].cause
+        elif kind is m.WorkerFault:
+            fault = messages[0]
         else:
             for message in messages:
                 _HANDLERS[kind](state, worker, message)

@@ -194,7 +194,7 @@ class Scheduler:
         for task in worker.tasks:
             streams.set_draining(self._state, task.request, True)
 
-    def on_report(self, report: m.Report) -> str | None:
+    def on_report(self, report: m.Report) -> m.WorkerFault | None:
         """Returns why the worker must be replaced, if it says that it must."""
         return reports.on_report(
             self._state, self._state.workers[report.worker_id], report, self._lend

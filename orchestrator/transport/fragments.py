@@ -144,7 +144,7 @@ class IncomingMessage:
     def _attach(self, span: Buffer) -> Buffer:
         if not isinstance(span, m.Span) or span.slot != IN_BODY:
             return span
-        if min(span.start, span.length) < 0 or span.start + span.length > self.size:
+        if span.start < 0 or span.start + span.length > self.size:
             raise MalformedMessage("a buffer lies outside its message")
         if self.lease is None:
             return self._heap[span.start : span.start + span.length]  # type: ignore[return-value]

@@ -29,6 +29,13 @@ def chunk_units(size: int) -> int:
     return min(WINDOW // 2, 1 + (size >> 15))
 
 
+# Decoding checks these ranges, so that no report can make the metrics' totals meaningless.
+MAX_COUNT: Final = 2**53
+Count = Annotated[int, msgspec.Meta(ge=0, lt=MAX_COUNT)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
+Moment = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
+
+
 class _Message(msgspec.Struct, array_like=True, omit_defaults=True, gc=False, tag=True):
     pass
 
@@ -45,7 +52,7 @@ class Span(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
     slot: int
     start: int
-    length: int
+    length: Count
     store: str | None = None
     key: str = ""
 
@@ -313,19 +320,19 @@ class StartFailed(_Message):
 class UsageDetail(msgspec.Struct, omit_defaults=True, gc=False):
     """Figures that only some tasks have. They are kept apart so that `Usage` stays small."""
 
-    calls: int = 0  # Batches or steps that it shared, and the sum of their sizes.
-    batched: int = 0
-    tokens_in: int | None = None
-    tokens_out: int | None = None
-    audio_s: float | None = None  # Of the sound that it made; or else, that it heard.
-    spans: list[tuple[str, float, float]] | None = None  # (compute|transfer|chunk, start, end).
+    calls: Count = 0  # Batches or steps that it shared, and the sum of their sizes.
+    batched: Count = 0
+    tokens_in: Count | None = None
+    tokens_out: Count | None = None
+    audio_s: Seconds | None = None  # Of the sound that it made; or else, that it heard.
+    spans: list[tuple[str, Moment, Moment]] | None = None  # (compute|transfer|chunk, start, end).
 
 
 class Usage(msgspec.Struct, array_like=True, gc=False):
     """What one task took. Times are seconds, on the orchestrator's clock."""
 
-    compute: float = 0.0  # In the stage's code and hooks. In a batch, the whole batch's time.
-    transfer: float = 0.0  # Decoding its input and encoding its output.
+    compute: Seconds = 0.0  # In the stage's code and hooks. In a batch, the whole batch's time.
+    transfer: Seconds = 0.0  # Decoding its input and encoding its output.
     detail: UsageDetail | None = None
 
 
@@ -340,8 +347,8 @@ class CompactDone(_Message):
 
     attempt_id: int
     output: bytes
-    compute: float
-    transfer: float
+    compute: Seconds
+    transfer: Seconds
 
     def in_full(self) -> Done:
         return Done(self.attempt_id, Payload(self.output), Usage(self.compute, self.transfer))
@@ -424,14 +431,8 @@ class RpcReply(_Message):
     parts: list[str] | None = None  # Which parts of the state it has set, if it says.
 
 
-class DeviceLost(_Message):
-    """The device can't compute any more: replace this worker."""
-
-    message: str
-
-
-class GroupFailed(_Message):
-    """A rank of its group has died or hangs: replace this worker."""
+class WorkerFault(_Message):
+    """Replace this worker: it has lost its device, or a rank of its group has died or hangs."""
 
     cause: str  # In words that follow "its worker".
     charged: bool  # A request has already been failed because of it.
@@ -439,7 +440,6 @@ class GroupFailed(_Message):
 
 Handshake = Hello | Described | Fetched | Ready | StartFailed
 Ending = Done | CompactDone | End | Parts | Skipped | Failed | Cancelled
-WorkerFault = DeviceLost | GroupFailed
 FromWorker = (
     Handshake
     | Ending

@@ -38,5 +38,5 @@ def test_the_failure_of_a_large_input_comes_with_the_news_of_a_lost_device(repor
     """Otherwise the next request is sent to a worker that is about to end."""
     omni = start(FOURS)
     assert values(run(omni, numpy.ones(2**21, numpy.uint8))) == ["stage_error"]
-    assert reports == [[m.Failed, m.DeviceLost]]
+    assert reports == [[m.Failed, m.WorkerFault]]
     until(lambda: omni.metrics()["stages"][0]["restarts"])

@@ -1,4 +1,7 @@
-"""Checks the reports that come over TCP, since the scheduler trusts whatever it is given."""
+"""Checks the reports that come over TCP, since the scheduler trusts whatever it is given.
+
+Decoding has checked their types and most ranges. This checks them against the worker's state.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,6 @@ from orchestrator.transport.fragments import MalformedMessage, payload_buffers
 from orchestrator.wire import messages as m
 
 _MAX_SECONDS = 1e12
-_MAX_COUNT = 2**53
 
 
 def validate_report(report: m.Report, worker: WorkerView, shares_memory: bool) -> None:
@@ -17,8 +19,6 @@ def validate_report(report: m.Report, worker: WorkerView, shares_memory: bool) -
     _require(0 <= report.busy < _MAX_SECONDS, "a time is out of range")
     answers = Counter(each.number for each in report.messages if isinstance(each, m.RpcReply))
     _require(answers <= Counter(list(worker.rpcs)), "a call was answered that was not made")
-    for failure in report.running.failures if isinstance(report.running, m.RunningHook) else ():
-        _check_usage(failure.usage or m.Usage())
     released = Counter[int]()
     for message in report.messages:
         _require(not isinstance(message, m.Handshake), "a handshake came in the middle of work")
@@ -32,10 +32,6 @@ def validate_report(report: m.Report, worker: WorkerView, shares_memory: bool) -
             )
         elif isinstance(message, m.Parts | m.Skipped):
             _check_mode(message, worker)
-        elif isinstance(message, m.CompactDone):
-            _check_usage(m.Usage(message.compute, message.transfer))
-        if isinstance(message, m.Done | m.End | m.Failed | m.Cancelled) and message.usage:
-            _check_usage(message.usage)
         for buffer in payload_buffers([message]):
             if isinstance(buffer, m.Span):
                 _check_span(buffer, worker, released[buffer.slot])
@@ -53,7 +49,6 @@ def _check_mode(message: m.Parts | m.Skipped, worker: WorkerView) -> None:
 
 
 def _check_span(span: m.Span, worker: WorkerView, released: int) -> None:
-    _require(0 <= span.length < _MAX_COUNT, "a buffer's length is out of range")
     if span.store is not None:
         _require(worker.spec.connector.kind == "own", "the stage has no connector class")
         return
@@ -61,15 +56,6 @@ def _check_span(span: m.Span, worker: WorkerView, released: int) -> None:
     _require(len(leases) > released, "a buffer is in a slot that is not held")
     inside = span.slot <= span.start and span.start + span.length <= span.slot + leases[0].size
     _require(inside and span.slot >= 0, "a buffer lies outside its slot")
-
-
-def _check_usage(usage: m.Usage) -> None:
-    detail = usage.detail or m.UsageDetail()
-    times = [usage.compute, usage.transfer, detail.audio_s or 0]
-    times += [abs(moment) for span in detail.spans or () for moment in span[1:]]
-    counts = (detail.calls, detail.batched, detail.tokens_in or 0, detail.tokens_out or 0)
-    _require(all(0 <= each < _MAX_SECONDS for each in times), "a time is out of range")
-    _require(all(0 <= each < _MAX_COUNT for each in counts), "a count is out of range")
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -60,7 +60,7 @@ class Loader:
             phase, stage_id = replica.phase, replica.spec.stage_id
             if isinstance(message, m.StartFailed):
                 return message
-            if isinstance(message, m.GroupFailed):
+            if isinstance(message, m.WorkerFault):
                 return m.StartFailed("stage", f"its worker {message.cause}")
             if isinstance(message, m.Hello) and phase == "importing":
                 if message.protocol != m.PROTOCOL:

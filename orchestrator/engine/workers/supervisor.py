@@ -56,8 +56,7 @@ class Supervisor:
             self.fail(replica, f"has other code: {reason}", now)
         elif replica.worker is not None:
             if (fault := self._scheduler.on_report(report)) is not None:
-                charged = all(x.charged for x in report.messages if type(x) is m.GroupFailed)
-                self.fail(replica, fault, now, charged)
+                self.fail(replica, fault.cause, now, fault.charged)
         elif (failure := self.loader.on_report(replica, report, now)) is not None:
             cause = f"did not start: {failure.message}\n{failure.traceback}"
             self.fail(replica, cause.rstrip(), now)

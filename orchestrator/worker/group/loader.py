@@ -60,7 +60,7 @@ class GroupLoader(StageLoader):
         def report_break(cause: str, error: ErrorInfo | None) -> None:
             running = stage.running
             failures = [error.to_failed(each, len(running) > 1) for each in running if error]
-            outbox.put_together([*failures, m.GroupFailed(cause, charged=bool(failures))])
+            outbox.put_together([*failures, m.WorkerFault(cause, charged=bool(failures))])
             outbox.flush()
             call_later(GRACE_S, _exit, cause)
 

@@ -328,7 +328,8 @@ class Runner:
             self.stage.probe_device()
         except Exception as error:
             self.outbox.leave()
-            self.outbox.put_together([*failures, m.DeviceLost(describe_error(error).summary)])
+            cause = f"lost its device ({describe_error(error).summary})"
+            self.outbox.put_together([*failures, m.WorkerFault(cause, charged=True)])
             self.outbox.flush()
             # An exit could be noticed before the message, so wait to be stopped.
             while not any(isinstance(each, m.Stop) for each in self._channel.receive()):

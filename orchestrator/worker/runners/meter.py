@@ -5,7 +5,7 @@ from __future__ import annotations
 from time import monotonic, perf_counter
 from typing import Any
 
-from orchestrator.wire.messages import Load, Usage, UsageDetail
+from orchestrator.wire.messages import MAX_COUNT, Load, Usage, UsageDetail
 from orchestrator.wire.values import Audio, Output
 from orchestrator.worker.runners.task import Task
 
@@ -82,4 +82,4 @@ def _detail(usage: Usage) -> UsageDetail:
 
 
 def _count(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**63 else None
+    return value if type(value) is int and 0 <= value < MAX_COUNT else None

@@ -38,7 +38,7 @@ KEYS = curve.derive(TOKEN)
 FROM_AGENT, FROM_WORKER = get_args(c.ToMaster), get_args(m.FromWorker)
 AT_WORK = [each for each in FROM_WORKER if each not in get_args(m.Handshake)]
 # These say "my stage can't start", and it is right that they end a start.
-FAILURES = (c.WorkerEnded, m.StartFailed, m.GroupFailed, m.Hello)
+FAILURES = (c.WorkerEnded, m.StartFailed, m.WorkerFault, m.Hello)
 PROMPTS = [{"prompt": "a b", "negative_prompt": "c"}] * 40
 
 
