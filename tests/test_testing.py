@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import traceback
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +53,43 @@ def test_a_failed_stream_keeps_the_chunks_that_came_before():
 def test_chunked_inputs_each_have_their_own_state():
     results = run_stage(Numberer(), [["a", "b"], [], ["choke"]], chunked=True)
     assert values(results) == [[(1, "a"), (2, "b"), ("end", 2)], [("end", 0)], "stage_error"]
+
+
+@pytest.mark.parametrize("chunked", [False, True], ids=["whole", "streamed"])
+def test_a_whole_input_is_treated_as_a_stream_of_one_chunk(chunked):
+    aborted = []
+
+    class Chunky(Stage):
+        def process_chunk(self, request, chunk):
+            if chunk == "early":
+                raise ValueError
+            if chunk == "late":
+                return None
+            yield "yielded"
+            return "returned"
+
+        def finish(self, request):
+            if request.id == "2":
+                raise ValueError
+
+        def abort(self, request):
+            aborted.append(request.id)
+
+    inputs = [[each] if chunked else each for each in ("fine", "early", "late")]
+    results = run_stage(Chunky(), inputs, chunked=chunked)
+    assert results[0].chunks == ["yielded", "returned"]
+    assert values(results)[1:] == ["stage_error"] * 2
+    assert aborted == ["1", "2"]
+
+
+def test_refusing_a_request_formats_no_traceback(monkeypatch):
+    formatted = []
+    monkeypatch.setattr(
+        traceback, "format_exception", lambda kind, *_: formatted.append(kind) or []
+    )
+    assert values(run_stage(Batcher(), ["refuse"])) == ["invalid_request"]
+    assert values(run_stage(Batcher(), ["raise"])) == ["stage_error"]
+    assert len(formatted) == 1
 
 
 def test_batches_have_the_stages_size_and_are_rerun_as_in_a_pipeline():

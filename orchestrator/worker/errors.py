@@ -32,7 +32,7 @@ class ErrorInfo(msgspec.Struct, array_like=True):
     code: str
     message: str  # For the request's caller.
     summary: str  # The exception's type and text.
-    traceback: str
+    traceback: str = ""
     foreseen: bool = False  # The message explains it, so the caller gets no traceback.
     blame: Literal["config", "missing", "stage"] = "stage"  # If it happened at start-up.
 
@@ -66,7 +66,8 @@ class RankError(Exception):
         self.info = info
 
 
-def describe_error(error: BaseException) -> ErrorInfo:
+def describe_error(error: BaseException, always_trace: bool = True) -> ErrorInfo:
+    """Without `always_trace`, a foreseen error gets no traceback, which is slow to format."""
     if isinstance(error, RankError):
         return error.info
     try:
@@ -74,20 +75,22 @@ def describe_error(error: BaseException) -> ErrorInfo:
     except Exception:  # Its own __str__ is broken.
         text = ""
     summary = f"{type(error).__name__}: {text}".removesuffix(": ")
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES):
-        frames = frames.tb_next
-    trace = _sendable("".join(traceback.format_exception(type(error), error, frames)))
     if isinstance(error, InvalidRequest):
-        return ErrorInfo("invalid_request", text, summary, trace, foreseen=True)
-    if isinstance(error, RequestFailed) and error.code in _CODES_A_STAGE_MAY_RAISE:
+        info = ErrorInfo("invalid_request", text, summary, foreseen=True)
+    elif isinstance(error, RequestFailed) and error.code in _CODES_A_STAGE_MAY_RAISE:
         code, message = _sendable(error.code), _sendable(str(error.message))
-        return ErrorInfo(code, message, summary, trace, foreseen=True)
-    if isinstance(error, CodecError):
-        return ErrorInfo("stage_error", text, summary, trace, foreseen=True)
-    info = ErrorInfo("stage_error", summary, summary, trace)
+        info = ErrorInfo(code, message, summary, foreseen=True)
+    elif isinstance(error, CodecError):
+        info = ErrorInfo("stage_error", text, summary, foreseen=True)
+    else:
+        info = ErrorInfo("stage_error", summary, summary)
     if isinstance(error, ConfigError):
         info.blame = "missing" if isinstance(error, MissingPackage) else "config"
+    if always_trace or not info.foreseen:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES):
+            frames = frames.tb_next
+        info.traceback = _sendable("".join(traceback.format_exception(type(error), error, frames)))
     return info
 
 

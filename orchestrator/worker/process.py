@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 def main(settings: dict[str, Any]) -> None:
     logs.install(settings["label"])
+    # Python 3.13's threshold. At the older 700, each frame of a few hundred tasks would start a
+    # collection, which frees nothing and takes an eighth of a quick stage's time.
+    gc.set_threshold(2000)
     worker = _make_worker(settings)
     terminated, pid = False, os.getpid()
 

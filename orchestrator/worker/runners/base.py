@@ -38,6 +38,8 @@ from orchestrator.worker.runners.task import (
 )
 from orchestrator.worker.stage import Stage, overrides
 
+_UNTIMED_BYTES = 256  # An input this short decodes in about the time that timing it would take.
+
 
 class Runner:
     def __init__(
@@ -205,6 +207,7 @@ class Runner:
     def start(self, task: Task) -> bool:
         """Decode the task's input and run the hooks. False if that has ended the task."""
         attempt_id, request, control = task.attempt_id, task.request, self.control
+        run = request._message
         if attempt_id > control.last_started:
             control.last_started = attempt_id
         if control.pending:
@@ -216,13 +219,14 @@ class Runner:
         self.meter.restart()
         try:
             sources = read_input(request)
-            if self._always_prepares or type(request._message) is m.Run:
+            if self._always_prepares or not isinstance(run, m.CompactRun):
                 return self._prepare(task, sources)
         except Exception as error:
             self.meter.computed(task.usage)
             self.fail(task, error)
             return False
-        self.meter.transferred(task.usage)
+        if len(run.input or run.prompt) > _UNTIMED_BYTES:
+            self.meter.transferred(task.usage)
         task.started = True
         return True
 
@@ -296,15 +300,16 @@ class Runner:
             log.exception("aborting request %s raised", task.request.id)
 
     def fail(self, task: Task, error: BaseException) -> None:
-        if task.generator is None and not task.request.streaming and not task.sent:
+        if task.generator is None and task.parts is None and not task.sent:
             task.started = False  # Its only call has raised, so the stage holds nothing for it.
         self.fail_together([task], error)
 
     def fail_together(self, tasks: list[Task], error: BaseException) -> None:
         """Fail the tasks that shared a call, once the stage has cleaned up after it."""
-        info = describe_error(error)
+        shared = len(tasks) > 1
+        info = describe_error(error, always_trace=shared)
         error.__traceback__ = None  # Its frames would keep the request's input alive.
-        if shared := len(tasks) > 1:
+        if shared:
             info.log()
         failures = [info.to_failed(task.attempt_id, shared, task.usage) for task in tasks]
         if started := [task for task in tasks if task.started]:

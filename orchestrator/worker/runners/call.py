@@ -53,14 +53,15 @@ class CallRunner(Runner):
         except Exception as error:
             self.meter.computed(task.usage)
             self.fail(task, error)
-        self.outbox.running = ()
         if task.ended:
             if request._leases:
                 self._flush_before_release()
-        elif task.generator is None and request.streaming:
-            self.enqueue(task)  # Streams take turns, chunk by chunk.
         elif task.generator is None:
-            self._run(task)  # A whole input goes from `process_chunk` straight on to `finish`.
+            self.outbox.leave()
+            if request.streaming:
+                self.enqueue(task)  # Streams take turns, chunk by chunk.
+            else:
+                self._run(task)  # A whole input goes from `process_chunk` straight on to `finish`.
 
     def _feed(self, task: Task) -> object:
         chunk = self.next_chunk(task)
