@@ -44,8 +44,8 @@ def dispatch_all(state: SchedulerState, stages: Iterable[StageState]) -> None:
                 pass
         if stage.at_joins and _join_is_behind(stage):
             join_is_behind = True
-    if join_is_behind:
-        _let_oldest_pass(state)
+    while join_is_behind and (blocked := _let_oldest_pass(state)) and _evict_for(state, blocked):
+        pass
 
 
 def _dispatch_stage(state: SchedulerState, stage: StageState) -> StageTask | None:
@@ -108,18 +108,23 @@ def _join_is_behind(stage: StageState) -> bool:
     return stage.join_bytes >= BACKLOG_BYTES or stage.at_joins >= 2 * credits.AHEAD_TASKS
 
 
-def _let_oldest_pass(state: SchedulerState) -> None:
-    """Ignore back-pressure for one request, so that the joins which caused it can complete."""
+def _let_oldest_pass(state: SchedulerState) -> StageTask | None:
+    """Ignore back-pressure for one request, so that the joins which caused it can complete.
+
+    Returns its first task that found no room.
+    """
     for request in state.requests.values():
-        queued = False
-        for task in request.tasks:
-            if task.is_in_queue():
-                queued = True
-                if not _place(state, task) and task.gather is not None:
+        queued, blocked = False, None
+        for task in filter(StageTask.is_in_queue, request.tasks):
+            queued = True
+            if not _place(state, task):
+                blocked = blocked or task
+                if task.gather is not None:
                     break  # The rest of a long `for_each` waits until its first items make room.
         # A stream may last for ever, so it must not keep the exemption from the next request.
         if queued or (request.tasks and not any(task.stream for task in request.tasks)):
-            return
+            return blocked
+    return None
 
 
 def _evict_for(state: SchedulerState, blocked: StageTask) -> bool:

@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 
+from orchestrator.scheduler import dispatch
 from orchestrator.scheduler.interface import SessionHandle
 from orchestrator.scheduler.state import CALLER_BUFFER
 from orchestrator.wire import messages as m
@@ -125,6 +126,20 @@ def test_a_shutdown_frees_a_stream_group_and_a_session_without_the_garbage_colle
         assert [each() for each in held] == [None, None]
     finally:
         gc.enable()
+
+
+def test_unread_streams_make_way_for_a_request_that_a_full_join_holds_back(monkeypatch):
+    monkeypatch.setattr(dispatch, "BACKLOG_BYTES", 8)
+    streamer = reads(0, async_chunk=True, final_output=True)
+    bench = Bench(reads(), streamer, reads(0, 1, final_output=True), stepped=[1])
+    for name in "01234567":  # Each takes a place in stage 1, and leaves a byte at the join.
+        bench.submit(name)
+        bench.say(0, m.Done(bench.attempt_id(0, name), SMALL))
+        bench.stream(1, name, CALLER_BUFFER)
+    bench.submit("new")
+    assert bench.errors() == dict.fromkeys("0123", "overloaded")  # They keep half of the places.
+    bench.say(1, m.Cancelled(bench.attempt_id(1, "0")))
+    assert bench.attempt_id(1, "new")
 
 
 def test_a_snapshot_changes_nothing_and_stays_as_it_was():
