@@ -9,7 +9,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.api import controls, profiling
+from orchestrator.api import controls
 from orchestrator.api.base import OmniBase
 from orchestrator.api.call import GenerateCall, RequestSource
 from orchestrator.api.controls import awaitable
@@ -46,7 +46,7 @@ class _AsyncGenerate(RequestSource):
         ):
             raise InvalidRequest(f"request_id must be printable text, not {request_id!r}")
         queue, params = _AsyncEventQueue(), sampling_params_list
-        call = GenerateCall(self, queue, params, output_modalities, timeout, priority, True)
+        call = GenerateCall(self, queue.push, params, output_modalities, timeout, priority, True)
         return OutputStream(call, queue, prompt, request_id)
 
 
@@ -97,8 +97,8 @@ class AsyncOmni(OmniBase, _AsyncGenerate):
     remove_lora = awaitable(controls.remove_lora)
     list_loras = awaitable(controls.list_loras)
     set_lora_stack = awaitable(controls.set_lora_stack)
-    start_profile = awaitable(profiling.start_profile)
-    stop_profile = awaitable(profiling.stop_profile)
+    start_profile = awaitable(controls.start_profile)
+    stop_profile = awaitable(controls.stop_profile)
     reload = awaitable(controls.reload)
 
     async def is_sleeping(self) -> bool:

@@ -50,7 +50,8 @@ class PromptRunner:
         self, engine: EngineClient, timeout: float | None, modalities: list[str] | None
     ) -> None:
         self._events = EventQueue()
-        self._call = GenerateCall(RequestSource(engine), self._events, None, modalities, timeout)
+        source = RequestSource(engine)
+        self._call = GenerateCall(source, self._events.put, None, modalities, timeout)
         self._conversations: dict[int, Conversation] = {}  # By the prompt's index, as is the next.
         self._outputs: dict[int, list[OmniRequestOutput]] = {}  # Of requests still in flight.
 

@@ -5,10 +5,10 @@ All of this runs on the caller's thread, so encoding and copying never hold up t
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from numbers import Real
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.outputs import OmniRequestOutput
 from orchestrator.api.stage_params import params_by_stage
@@ -41,11 +41,6 @@ _FOREVER_S = 1e12
 _STREAM_TYPES = (Iterator, AsyncIterator)
 
 
-class EventSink(Protocol):
-    def push(self, events: list[RequestEvent]) -> None:
-        """Called on the engine's thread. It must not block."""
-
-
 class RequestSource:
     """What requests are made through: an `Omni`, an `AsyncOmni`, or a session of one."""
 
@@ -60,13 +55,14 @@ class GenerateCall:
     def __init__(
         self,
         source: RequestSource,
-        sink: EventSink,
+        sink: Callable[[list[RequestEvent]], None],
         params: Any,
         modalities: Any,
         timeout: float | None,
         priority: float = 0,
         wants_chunks: bool = False,
     ) -> None:
+        """The engine's thread calls `sink` with the requests' events, so it must not block."""
         self.in_flight: dict[Submission, int] = {}  # With each prompt's size, until its last event.
         self.prompt_bytes = 0  # The sum of those sizes.
         self._source = source  # A call keeps its `Omni` alive, and so its engine running.
@@ -126,9 +122,7 @@ class GenerateCall:
             payload, leases = self.engine.pack(prompt, "prompt")
         except Exception as error:  # Reading a user's object may run its code.
             request.sink, failure = None, RequestFailed("invalid_request", _describe(error))
-            self._sink.push(
-                [RequestEvent(request, "error", request.born, last=True, error=failure)]
-            )
+            self._sink([RequestEvent(request, "error", request.born, last=True, error=failure)])
             self.engine.post(commands.count_invalid())
             return None
         size = self.in_flight[request] = payload.size if payload.buffers else len(payload.header)
@@ -157,7 +151,7 @@ class GenerateCall:
         if request.text is None and isinstance(given, _STREAM_TYPES):
             from orchestrator.api.prompt_stream import PromptStreamer  # It imports asyncio.
 
-            request.sink = PromptStreamer(self.engine, request, given, loop)
+            request.sink = PromptStreamer(self.engine, request, given, loop).push
             request.streamed = True
             return {key: value for key, value in prompt.items() if key != "prompt"}
         return prompt

@@ -1,4 +1,4 @@
-"""The control methods of `Omni` and `AsyncOmni`: calls on workers, sleep, adapters and reloads.
+"""The control methods of `Omni` and `AsyncOmni`: RPCs, sleep, adapters, reloads and profiles.
 
 Each is written once, as a generator that runs on the caller's thread. It checks its arguments,
 yields one command, is sent the result when the engine has carried that out, and returns the
@@ -7,11 +7,15 @@ method's value. `blocking` and `awaitable` make a method of it, and differ only 
 
 from __future__ import annotations
 
+import os
+import re
+import tempfile
 from collections.abc import Callable, Coroutine, Generator, Hashable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import wraps
 from math import inf, isfinite
-from time import monotonic
+from pathlib import Path
+from time import monotonic, strftime
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from orchestrator.api.base import OmniBase
@@ -20,7 +24,7 @@ from orchestrator.api.params import LoRARequest
 from orchestrator.config.arguments import check_stage_arguments
 from orchestrator.engine import commands
 from orchestrator.engine.status import WorkerReply
-from orchestrator.errors import InvalidRequest, RpcError, suggest
+from orchestrator.errors import InvalidRequest, OmniError, RpcError, suggest
 from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.scheduler.interface import EncodedValue
 from orchestrator.wire.codec import CodecError
@@ -79,7 +83,7 @@ def collective_rpc(
     each method marked `@replayed`, is made again on any worker that starts later. `replay=False`
     keeps a marked method's call from that.
     """
-    positions, deadline = positions_of(self, stage_ids), _deadline(timeout)
+    positions, deadline = _positions(self, stage_ids), _deadline(timeout)
     if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
         raise InvalidRequest("args must be a tuple or a list, and kwargs a dict")
     _check_key(replay)
@@ -120,7 +124,7 @@ def sleep(
     if type(level) is not int or level not in (1, 2):
         raise InvalidRequest(f"level must be 1 or 2, not {level!r}")
     replies = yield commands.sleep(level, _aborts(mode), deadline=_deadline(timeout))
-    return _by_stage(replies, positions_of(self, None))
+    return _by_stage(replies, _positions(self, None))
 
 
 def wake_up(self: OmniBase, tags: Iterable[str] | str | None = None) -> Control[None]:
@@ -148,7 +152,7 @@ def add_lora(self: OmniBase, lora_request: LoRARequest, stage_ids: Stages = None
     """Load an adapter on every worker that takes adapters, or on none."""
     if not isinstance(lora_request, LoRARequest):
         raise InvalidRequest(f"add_lora takes a LoRARequest, not {lora_request!r}")
-    yield commands.add_lora(lora_request, positions_of(self, stage_ids))
+    yield commands.add_lora(lora_request, _positions(self, stage_ids))
     return True
 
 
@@ -181,7 +185,7 @@ def reload(self: OmniBase, /, stage_id: int | str, **engine_args: Any) -> Contro
 
     Requests wait meanwhile. If the stage fails to load, it serves as before, and this raises.
     """
-    info, [position] = self._engine.info, positions_of(self, [stage_id])
+    info, [position] = self._engine.info, _positions(self, [stage_id])
     stage, stage_id = info.stages[position], info.stages[position].spec.stage_id
     changes = check_stage_arguments(info.pipeline, stage_id, stage.traits, engine_args)
     arguments = {each.spec.stage_id: each.engine_args for each in info.stages}
@@ -190,7 +194,48 @@ def reload(self: OmniBase, /, stage_id: int | str, **engine_args: Any) -> Contro
     yield commands.reload(position, changes)
 
 
-def positions_of(omni: OmniBase, stages: Stages) -> list[int]:
+def start_profile(self: OmniBase, stages: Stages = None) -> Control[None]:
+    """Start torch's profiler in every worker of these stages; by default, of all."""
+    positions = _positions(self, stages)
+    runtimes = [self._engine.info.stages[position].spec.runtime for position in positions]
+    if sum(each.num_replicas for each in runtimes if not each.process) > 1:
+        raise InvalidRequest("torch runs one profiler in a process: choose one inline stage")
+    _writable_folder(self)  # Fail before there is a profile to lose.
+    yield commands.call_workers(commands.UserCall.builtin("start_profile"), positions)
+
+
+def stop_profile(self: OmniBase, stages: Stages = None) -> Control[dict[str, list[str]]]:
+    """Stop it, and return the paths of the Chrome `traces` and of the `tables` of operators."""
+    positions, folder = _positions(self, stages), _writable_folder(self)
+    replies = yield commands.call_workers(commands.UserCall.builtin("stop_profile"), positions)
+    saved: dict[str, list[str]] = {"traces": [], "tables": []}
+    stamp = f"{strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    for reply in replies:
+        spec = self._engine.info.stages[reply.position].spec
+        stage = f"stage{spec.stage_id}-{re.sub(r'[^A-Za-z0-9_]+', '_', spec.name)[:40]}"
+        for rank, found in enumerate(reply.by_rank()):
+            if found is not None:
+                stem = folder / f"{stamp}-{stage}-worker{reply.replica}-rank{rank}"
+                (trace := stem.with_suffix(".json")).write_bytes(found[0])
+                (table := stem.with_suffix(".txt")).write_text(found[1], encoding="utf-8")
+                saved["traces"].append(str(trace))
+                saved["tables"].append(str(table))
+    return saved
+
+
+def _writable_folder(omni: OmniBase) -> Path:
+    folder = Path(omni._engine.config.profile_dir)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OmniError(
+            f"profiles can't be written to {folder}: {error.strerror}. Set profile_dir."
+        ) from None
+    return folder
+
+
+def _positions(omni: OmniBase, stages: Stages) -> list[int]:
     """The positions in the pipeline of stages given by id or name. None stands for all."""
     specs = omni._engine.info.pipeline.stages
     if stages is None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from operator import attrgetter
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from orchestrator.api import controls, profiling
+from orchestrator.api import controls
 from orchestrator.api.base import OmniBase
 from orchestrator.api.call import GenerateCall, RequestSource
 from orchestrator.api.controls import blocking
@@ -22,12 +22,7 @@ if TYPE_CHECKING:
 
 _MAX_PROMPT_BYTES = 128 * 2**20  # In flight for one call, once every stage has something to do.
 OUTPUT_ORDER = attrgetter("index", "_position")
-
-
-class EventQueue(SimpleQueue[list[RequestEvent]]):
-    """Carries a call's events from the engine's thread to the caller's."""
-
-    push: Callable[[list[RequestEvent]], None] = SimpleQueue.put  # type: ignore[assignment]
+EventQueue = SimpleQueue[list[RequestEvent]]  # From the engine's thread to the caller's.
 
 
 class _BlockingGenerate(RequestSource):
@@ -72,8 +67,8 @@ class _BlockingGenerate(RequestSource):
         `prompts` is one prompt, or an iterable that is read only as fast as the stages work.
         A request that fails ends with an output whose `error` is set, and the others go on.
         """
-        events = EventQueue()
-        call = GenerateCall(self, events, sampling_params_list, None, timeout, priority)
+        events: EventQueue = SimpleQueue()
+        call = GenerateCall(self, events.put, sampling_params_list, None, timeout, priority)
         prompts = [prompts] if _is_one_prompt(prompts) else prompts
         outputs = _run(call, events, prompts, py_generator, use_tqdm)
         return outputs if py_generator else sorted(outputs, key=OUTPUT_ORDER)
@@ -87,8 +82,8 @@ class _BlockingGenerate(RequestSource):
         priority: float = 0,
     ) -> Generator[OmniRequestOutput, None, None]:
         """One request's chunks as they come, and a finished output for each final stage."""
-        events = EventQueue()
-        call = GenerateCall(self, events, sampling_params_list, None, timeout, priority, True)
+        events: EventQueue = SimpleQueue()
+        call = GenerateCall(self, events.put, sampling_params_list, None, timeout, priority, True)
         return _run(call, events, [prompt], lazy=True, use_tqdm=False)
 
 
@@ -123,8 +118,8 @@ class Omni(OmniBase, _BlockingGenerate):
     remove_lora = blocking(controls.remove_lora)
     list_loras = blocking(controls.list_loras)
     set_lora_stack = blocking(controls.set_lora_stack)
-    start_profile = blocking(profiling.start_profile)
-    stop_profile = blocking(profiling.stop_profile)
+    start_profile = blocking(controls.start_profile)
+    stop_profile = blocking(controls.stop_profile)
     reload = blocking(controls.reload)
 
     def is_sleeping(self) -> bool:

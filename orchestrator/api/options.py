@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from orchestrator.config.arguments import bind
 from orchestrator.config.graph import Pipeline
@@ -21,7 +21,7 @@ from orchestrator.engine.cluster_options import (
     RayOptions,
     pipeline_arguments,
 )
-from orchestrator.engine.config import EngineConfig, OnFiles, StartTimeouts
+from orchestrator.engine.config import EngineConfig
 from orchestrator.errors import ConfigError, suggest
 from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.metrics.recorder import MetricsFiles
@@ -34,13 +34,10 @@ _FOR_STAGES = (
 )
 
 
-class Options(msgspec.Struct, frozen=True):
-    pipeline: Pipeline
-    timeouts: StartTimeouts
-    files: MetricsFiles
-    profile_dir: str
+class Options(EngineConfig, frozen=True, kw_only=True):
+    """An engine's configuration, whose `placement` and `cluster` are left to `make_engine`."""
+
     master: MasterOptions | RayOptions | None
-    on_files: OnFiles | None = None
 
     @classmethod
     def parse(cls, model: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
@@ -52,10 +49,8 @@ class Options(msgspec.Struct, frozen=True):
             raise ConfigError(f"there is no worker_backend {backend!r}. {hint}")
         if (ray_address := rest.pop("ray_address", None)) is not None and backend != "ray":
             raise ConfigError("ray_address needs worker_backend 'ray' (--worker-backend ray).")
-        timeouts = StartTimeouts(
-            _seconds(rest, "init_timeout") or StartTimeouts.whole,
-            _seconds(rest, "stage_init_timeout") or inf,
-        )
+        init_timeout = _seconds(rest, "init_timeout") or 300.0
+        stage_init_timeout = _seconds(rest, "stage_init_timeout") or inf
         overrides = rest.pop("overrides", None) or ()
         if not isinstance(overrides, list | tuple) or not all(type(o) is str for o in overrides):
             raise ConfigError("overrides must be a list such as ['writer.runtime.threads=2']")
@@ -79,7 +74,14 @@ class Options(msgspec.Struct, frozen=True):
             if backend == "ray"
             else MasterOptions.parse(joining, pipeline, pipeline_arguments(model, file, overrides))
         )
-        return cls(pipeline, timeouts, files, os.path.abspath(profile_dir or "profiles"), master)
+        return cls(
+            pipeline=pipeline,
+            init_timeout=init_timeout,
+            stage_init_timeout=stage_init_timeout,
+            files=files,
+            profile_dir=os.path.abspath(profile_dir or "profiles"),
+            master=master,
+        )
 
     def place(self, lenient: bool = False) -> Placement:
         """This machine's workers. With `lenient`, for a check, also those that Ray would place."""
@@ -92,9 +94,8 @@ class Options(msgspec.Struct, frozen=True):
         for warning in placement.warnings:
             logging.getLogger("omni_run").warning("%s", warning)
         check_memory(self.pipeline, placement)
-        cluster = self.master.cluster(self.pipeline, self.timeouts.whole) if self.master else None
-        shared = self.pipeline, placement, self.timeouts, self.files, cluster
-        return EngineClient(EngineConfig(*shared, False, self.on_files, self.profile_dir))
+        cluster = self.master.cluster(self.pipeline, self.init_timeout) if self.master else None
+        return EngineClient(replace(self, placement=placement, cluster=cluster))
 
     def check(self) -> tuple[Pipeline, Placement, list[str]]:
         """Import each stage in a worker and check its arguments, but load no model.
@@ -103,10 +104,8 @@ class Options(msgspec.Struct, frozen=True):
         """
         placement, warnings = self.place(lenient=True), tuple[str, ...]()
         if workers := tuple(each for each in placement.workers if each.replica == 0):
-            one_each = Placement(workers=workers)
-            engine = EngineClient(
-                EngineConfig(self.pipeline, one_each, self.timeouts, check_only=True)
-            )
+            config = replace(self, placement=Placement(workers=workers), files=MetricsFiles())
+            engine = EngineClient(replace(config, check_only=True))
             engine.start()
             engine.stop()
             pipeline, warnings = engine.info.pipeline, engine.info.warnings

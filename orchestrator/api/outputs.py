@@ -8,9 +8,7 @@ from typing import Any, SupportsIndex
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
 from orchestrator.metrics.figures import request_metrics
-from orchestrator.scheduler.interface import (
-    RequestEvent,
-)
+from orchestrator.scheduler.interface import RequestEvent
 from orchestrator.wire.completion import Completion, completions
 from orchestrator.wire.merge import merge, type_of
 from orchestrator.wire.values import Video

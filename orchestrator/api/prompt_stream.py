@@ -47,7 +47,7 @@ class PromptStreamer:
         with suppress(RuntimeError):  # The caller's event loop has closed.
             self._wake()
         if events := [event for event in events if event.kind != "window"]:
-            self._sink.push(events)
+            self._sink(events)
 
     def _start(self) -> None:
         self._started = True

@@ -146,11 +146,10 @@ def _port(given: Any) -> int:
 
 def _ids(stages: Any, pipeline: Pipeline) -> tuple[int, ...]:
     listed = stages if isinstance(stages, list | tuple) else [stages]
-    return tuple(dict.fromkeys(_id(each, pipeline) for each in listed))
-
-
-def _id(stage: Any, pipeline: Pipeline) -> int:
     names = {spec.stage_id: spec.name for spec in pipeline.stages}
-    if type(stage) not in (int, str) or (found := find_stage(stage, names)) is None:
-        raise ConfigError(f"stage_id: {no_such_stage(stage, names)}")
-    return found
+    ids = []
+    for stage in listed:
+        if type(stage) not in (int, str) or (found := find_stage(stage, names)) is None:
+            raise ConfigError(f"stage_id: {no_such_stage(stage, names)}")
+        ids.append(found)
+    return tuple(dict.fromkeys(ids))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
-from math import inf
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.resources.placement import Placement, WorkerPlace
@@ -23,14 +23,7 @@ Recruiter = Callable[[int, Callable[[OmniError], object]], AbstractContextManage
 OnFiles = Callable[[int, dict[str, str], list[str]], object]
 
 
-@dataclass(frozen=True)
-class StartTimeouts:
-    whole: float = 300.0  # `init_timeout`
-    stage: float = inf  # `stage_init_timeout`
-
-
-@dataclass(frozen=True)
-class ClusterConfig:
+class ClusterConfig(Struct, frozen=True):
     """Makes the engine a master, which agents on other hosts join."""
 
     keys: Keys
@@ -40,13 +33,13 @@ class ClusterConfig:
     recruiter: Recruiter
 
 
-@dataclass(frozen=True)
-class EngineConfig:
+class EngineConfig(Struct, frozen=True, kw_only=True):
     pipeline: Pipeline
-    placement: Placement  # Of this machine's workers.
-    timeouts: StartTimeouts
-    files: MetricsFiles = field(default_factory=MetricsFiles)
+    init_timeout: float
+    stage_init_timeout: float
+    files: MetricsFiles
+    profile_dir: str
+    placement: Placement = Placement(workers=())  # Of this machine's workers.
     cluster: ClusterConfig | None = None
     check_only: bool = False  # Only import the stages and check their arguments.
     on_files: OnFiles | None = None  # Called on the loop.
-    profile_dir: str = "profiles"

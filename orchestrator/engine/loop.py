@@ -7,6 +7,7 @@ scheduler what has happened, and performs the actions that the scheduler returns
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from contextlib import ExitStack, closing
 from functools import partial
 from math import inf
@@ -35,7 +36,6 @@ class EngineLoop:
         self.started = SimpleQueue[BaseException | None]()  # Gets the start's error, or None.
         self._config = config
         self._mailbox = mailbox
-        self._actions: list[actions.Action] = []  # Those being performed.
         self.parts = EngineParts(config, mailbox)
 
     def _serve(self) -> None:
@@ -87,7 +87,7 @@ class EngineLoop:
                     queue.appendleft(item)  # For `_shut_down` to cancel, as a caller may wait.
                     raise
             elif isinstance(item, WorkerExited):
-                keeper.on_exit(parts.replica_set.reap(item.worker_id), item.cause, now)
+                keeper.on_exit(*parts.replica_set.reap(item), now)
             elif parts.startup.done:  # An error from whatever recruits the cluster's hosts.
                 log.warning("%s", item)
             else:
@@ -95,27 +95,29 @@ class EngineLoop:
 
     def _perform(self, todo: list[actions.Action], now: float) -> None:
         parts, mailbox = self.parts, self._mailbox
-        self._actions = todo
-        for action in todo:
-            if type(action) is actions.SendToWorker:
-                replica = parts.replica_set.by_worker_id.get(action.worker_id)
-                if replica is not None and replica.handle is not None:
-                    replica.handle.send(action.inbox, action.control)
-            elif type(action) is actions.RecordStats:
-                parts.recorder.add_stats(action.stats)
-            elif type(action) is actions.DeliverEvents:
-                if mailbox.wants_max_in_flight:
-                    mailbox.wants_max_in_flight = False
-                    mailbox.max_in_flight = parts.scheduler.max_in_flight()
-                parts.recorder.add_events(action.events)
-                _deliver(action.events)
-            elif type(action) is actions.NotifySession:
-                action.session.sink(action.kind, action.place, action.reason)
-            elif type(action) is actions.CompleteRpc:
-                parts.controller.rpc.on_reply(action.reply, action.values)
-            elif type(action) is actions.ReplaceWorker:
-                parts.supervisor.on_hang(action.worker, now)
-        todo.clear()  # They may hold shared memory.
+        try:
+            for action in todo:
+                if type(action) is actions.SendToWorker:
+                    replica = parts.replica_set.by_worker_id.get(action.worker_id)
+                    if replica is not None and replica.handle is not None:
+                        replica.handle.send(action.inbox, action.control)
+                elif type(action) is actions.RecordStats:
+                    parts.recorder.add_stats(action.stats)
+                elif type(action) is actions.DeliverEvents:
+                    if mailbox.wants_max_in_flight:
+                        mailbox.wants_max_in_flight = False
+                        mailbox.max_in_flight = parts.scheduler.max_in_flight()
+                    parts.recorder.add_events(action.events)
+                elif type(action) is actions.NotifySession:
+                    action.session.sink(action.kind, action.place, action.reason)
+                elif type(action) is actions.CompleteRpc:
+                    parts.controller.rpc.on_reply(action.reply, action.values)
+                elif type(action) is actions.ReplaceWorker:
+                    parts.supervisor.on_hang(action.worker, now)
+        finally:  # Even after an error: the scheduler has forgotten the requests that these end.
+            for action in todo:
+                if type(action) is actions.DeliverEvents:
+                    _deliver(action.events)
 
     # Starting and ending.
 
@@ -154,9 +156,6 @@ class EngineLoop:
     def _shut_down(self, reason: str) -> None:
         """End every request, session and operation, including those still in the mailbox."""
         parts, queue, unsubmitted = self.parts, self._mailbox.queue, []
-        for action in self._actions:  # Cut short by an error. The scheduler won't repeat them.
-            if type(action) is actions.DeliverEvents:
-                _deliver(action.events)
         while queue:
             if isinstance(item := queue.popleft(), Submission):
                 unsubmitted.append(item)
@@ -170,17 +169,13 @@ class EngineLoop:
 
 def _deliver(events: list[RequestEvent]) -> None:
     """Push the events to their requests' sinks, with one call for each sink."""
-    by_sink: dict[Any, list[RequestEvent]] = {}
+    by_sink: dict[Any, list[RequestEvent]] = defaultdict(list)
     for event in events:
-        if (sink := event.request.sink) is None:
-            continue
-        if (batch := by_sink.get(sink)) is None:
-            by_sink[sink] = [event]
-        else:
-            batch.append(event)
+        if (sink := event.request.sink) is not None:
+            by_sink[sink].append(event)
         if event.last:
             event.request.sink = None  # Unread events would otherwise keep themselves alive.
     events.clear()
     while by_sink:
         sink, batch = by_sink.popitem()
-        sink.push(batch)
+        sink(batch)

@@ -16,10 +16,9 @@ from orchestrator.engine.control.controller import Controller
 from orchestrator.engine.mailbox import Mailbox
 from orchestrator.engine.status import EngineStatus, StartedPipeline, StartedStage
 from orchestrator.engine.workers.failures import FailureNotifier
-from orchestrator.engine.workers.local import LocalHost
+from orchestrator.engine.workers.local import LocalHost, stop_workers
 from orchestrator.engine.workers.process import ProcessGroup
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet, store_specs
-from orchestrator.engine.workers.shutdown import stop_workers
 from orchestrator.engine.workers.startup import Startup
 from orchestrator.engine.workers.supervisor import Supervisor
 from orchestrator.metrics.recorder import Recorder
@@ -85,9 +84,7 @@ class EngineParts:
         stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
         self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lease_memory)
         notifier = FailureNotifier(self._mailbox.failure_callbacks)
-        self.supervisor = Supervisor(
-            self.replica_set, self.scheduler, loader, config.timeouts, notifier
-        )
+        self.supervisor = Supervisor(self.replica_set, self.scheduler, loader, config, notifier)
         self.controller = Controller(self.scheduler, self.supervisor)
         self.supervisor.advance(now := monotonic())
         self.controller.operations.advance(now)
@@ -144,7 +141,7 @@ class EngineParts:
         )
 
     def replicas(self, now: float) -> tuple[ReplicaSnapshot, ...]:
-        return tuple(_snapshot(replica, now) for replica in self.replica_set.replicas)
+        return tuple(replica.snapshot(now) for replica in self.replica_set.replicas)
 
     def _describe_pipeline(self) -> StartedPipeline:
         pipeline, loader = self.startup.pipeline, self.startup.loader
@@ -167,25 +164,3 @@ class EngineParts:
         if (replica := self.replica_set.by_worker_id.get(worker_id)) is None:
             return None
         return replica.label, None if replica.remote or replica.place.inline else replica.pid
-
-
-def _snapshot(replica: Replica, now: float) -> ReplicaSnapshot:
-    pids: tuple[int, ...] = ()
-    if replica.pid is not None and replica.handle is not None:
-        pids = (replica.pid, *(replica.followers if replica.worker is not None else ()))
-    abandoned_since = replica.worker and replica.worker.abandoned_since
-    return ReplicaSnapshot(
-        position=replica.position,
-        place=replica.place,
-        remote=replica.remote,
-        has_host=replica.host is not None,
-        launched=replica.worker_id > 0,
-        loaded=replica.phase in ("loaded", "serving"),
-        ranks=tuple(replica.status()),
-        live_pids=pids,
-        reported_memory=tuple(replica.memory),
-        max_batch_size=replica.max_batch_size,
-        restarts=replica.restarts,
-        restarting_s=replica.restarting_s,
-        abandoned_s=now - abandoned_since if abandoned_since else 0.0,
-    )

@@ -145,13 +145,12 @@ def test_a_fault_of_the_engines_own_ends_every_call_that_was_on_its_way(write_pi
         assert "ZeroDivisionError" in call.result()[0].error.message
 
 
-def test_a_fault_while_acting_loses_no_output_of_the_same_turn(write_pipeline):
-    omni = Omni(write_pipeline(chain("same")), worker_backend="inline")
-    engine_parts(omni).recorder.add_stats = lambda stats: 1 / 0
-    with omni:
+@pytest.mark.parametrize("method", ["add_stats", "add_events"])
+def test_a_fault_while_acting_loses_no_output_of_the_same_turn(write_pipeline, method):
+    with Omni(write_pipeline(chain("same")), worker_backend="inline") as omni:
+        setattr(engine_parts(omni).recorder, method, lambda records: 1 / 0)
         assert values(run(omni, "a")) == ["a"]
-        until(lambda: omni._engine.ended)
-        assert "ZeroDivisionError" in omni._engine.ended
+        assert "ZeroDivisionError" in until(lambda: omni._engine.ended)
 
 
 def test_a_command_that_raises_does_not_leave_its_caller_waiting(write_pipeline):

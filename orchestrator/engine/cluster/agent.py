@@ -24,7 +24,7 @@ from orchestrator.engine.cluster import sharing
 from orchestrator.engine.workers import reaper
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import ProcessGroup, WorkerProcess
-from orchestrator.engine.workers.replicas import assignment, host_name
+from orchestrator.engine.workers.replicas import assignment
 from orchestrator.errors import ConfigError, StartupError
 from orchestrator.metrics.memory.usage import sample
 from orchestrator.redaction import remember_secrets
@@ -170,7 +170,7 @@ class _MasterConnection:
         pipeline, spec, place = self._agent.pipeline, self._agent.spec, self._agent.place
         followers = tuple(replace(each, env={}) for each in place.followers)
         return c.Register(
-            host_name(),
+            socket.gethostname(),
             fingerprint(pipeline),
             replace(place, env={}, followers=followers),
             assignment(spec, place, pipeline),

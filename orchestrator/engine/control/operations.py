@@ -56,9 +56,8 @@ class OperationRunner:
             except Exception as error:
                 if future is None:
                     raise
-                expected = isinstance(
-                    error, OmniError
-                )  # Its frames would keep shared memory leased.
+                # The frames of a traceback would keep shared memory leased.
+                expected = isinstance(error, OmniError)
                 future.set_exception(error.with_traceback(None) if expected else error)
             del self.pending[operation]
             due = now  # An older operation may have been waiting for this one to end.

@@ -42,9 +42,7 @@ class Loader:
         self.configs: dict[int, LoadConfig] = {}  # By position, once the arguments are checked.
         self.store_prefix = f"{os.urandom(8).hex()}:"  # One process may hold several engines.
         self.on_written: Callable[[int, list[str]], None] = lambda position, files: None
-        self._digests: dict[
-            int, dict[str, str]
-        ] = {}  # Of the user's modules, by position and path.
+        self._digests: dict[int, dict[str, str]] = {}  # Of user modules, by position and path.
         self._shipped = set[int]()  # The positions whose code was copied to Ray's nodes.
         self._replica_set = replica_set
         self._on_files = on_files
@@ -64,10 +62,9 @@ class Loader:
                 return m.StartFailed("stage", f"its worker {message.cause}")
             if isinstance(message, m.Hello) and phase == "importing":
                 if message.protocol != m.PROTOCOL:
-                    ours = f"and the orchestrator {m.PROTOCOL}: restart the program"
-                    return m.StartFailed(
-                        "stage", f"its worker speaks protocol {message.protocol}, {ours}"
-                    )
+                    theirs = f"its worker speaks protocol {message.protocol}"
+                    ours = f"the orchestrator {m.PROTOCOL}"
+                    return m.StartFailed("stage", f"{theirs}, and {ours}: restart the program")
                 replica.pid = message.pid
                 replica.clock_offset = now - message.clock if replica.remote else 0.0
                 assign = host.assignment(replica)
@@ -87,10 +84,8 @@ class Loader:
                 self.output_types[stage_id] = message.output_type
                 self.input_media[stage_id] = stage_input_media(replica.spec, message.input_media)
                 replica.load_s, replica.phase_since = now - replica.phase_since, now
-                replica.max_batch_size, replica.followers = (
-                    message.max_batch_size,
-                    message.followers,
-                )
+                replica.max_batch_size = message.max_batch_size
+                replica.followers = message.followers
                 replica.enter("loaded")
         return None
 

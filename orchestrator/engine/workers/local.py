@@ -1,19 +1,25 @@
-"""Launches workers on this machine: as processes, or for inline stages as threads."""
+"""Launches workers on this machine, as processes or inline threads, and stops them at the end."""
 
 from __future__ import annotations
 
 import os
+import socket
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 from orchestrator.config.graph import Pipeline
+from orchestrator.engine.workers import reaper
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import OnExit, ProcessGroup, WorkerProcess, start_thread
-from orchestrator.engine.workers.replicas import Replica, WorkerHandle, assignment, host_name
+from orchestrator.engine.workers.replicas import Replica, WorkerHandle, assignment
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.inproc import InprocChannel
 from orchestrator.wire import messages as m
+
+_FINISH_S = 1.0  # How long a request in progress has to end before SIGTERM.
+_CLOSE_S = 5.0  # How long a stage's `close`, which SIGTERM does not interrupt, has before SIGKILL.
 
 
 class LocalHost:
@@ -25,7 +31,7 @@ class LocalHost:
         arena: m.ArenaSpec,
         post: Callable[[Any], object],
     ) -> None:
-        self.name = host_name()
+        self.name = socket.gethostname()
         self.arena = arena
         self.engine_args: dict[str, Any] = {}
         self._pipeline = pipeline
@@ -88,3 +94,35 @@ class LocalHost:
 
     def dismiss(self, reason: str, failed: bool, misconfigured: bool = False) -> None:
         pass
+
+
+def stop_workers(replicas: list[Replica], process_group: ProcessGroup) -> None:
+    """Stop all workers, as the engine closes: with `Stop`, then SIGTERM, then SIGKILL."""
+    process_group.ending = True
+    handles = {each: each.handle for each in replicas if each.handle is not None}
+    processes = [h for r, h in handles.items() if not r.remote and not r.place.inline]
+    everyone = reaper.process_trees(h.pid for h in processes if h.pid) if processes else []
+    awaited = []
+    for replica, handle in handles.items():
+        handle.ask_to_stop()
+        loaded = replica.phase in ("loaded", "replaying", "serving", "stopping")
+        if not loaded:
+            handle.terminate()  # It has nothing to finish.
+        if loaded or not replica.place.inline:
+            awaited.append(handle)
+    for replica in replicas:
+        replica.enter("down")
+        replica.handle, replica.given_up = None, True
+    for handle in (awaited := _survivors(awaited, _FINISH_S)):
+        handle.terminate()
+    _survivors(awaited, _CLOSE_S)
+    if processes:
+        reaper.kill_all([*everyone, *reaper.marked(process_group.mark)])
+    _survivors(processes, _CLOSE_S)
+    for handle in handles.values():
+        handle.close()
+
+
+def _survivors(handles: list[WorkerHandle], seconds: float) -> list[WorkerHandle]:
+    deadline = monotonic() + seconds
+    return [handle for handle in handles if not handle.join(max(deadline - monotonic(), 0))]

@@ -12,11 +12,11 @@ from __future__ import annotations
 import os
 import signal
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
-
     import psutil
 
 # This variable holds a worker's unique mark, after those of any workers that its engine runs in.
@@ -31,11 +31,9 @@ def process_trees(pids: Iterable[int]) -> list[psutil.Process]:
 
     found = []
     for pid in pids:
-        try:
+        with suppress(psutil.Error):
             process = psutil.Process(pid)
             found += [process, *process.children(recursive=True)]
-        except psutil.Error:
-            continue
     return found
 
 
@@ -45,10 +43,8 @@ def marked(mark: str, among: Iterable[psutil.Process] | None = None) -> list[psu
 
     found = []
     for process in psutil.process_iter() if among is None else among:
-        try:
+        with suppress(psutil.Error):
             found += [process] if mark in process.environ().get(MARKS, "") else []
-        except psutil.Error:
-            continue
     return found
 
 
@@ -56,20 +52,16 @@ def kill_all(processes: Iterable[psutil.Process]) -> None:
     import psutil
 
     for process in processes:
-        try:
+        with suppress(psutil.Error):
             process.kill()
-        except psutil.Error:
-            continue
 
 
 def signal_group(pid: int, name: str) -> bool:
     """Signal a worker's POSIX process group. False on a system that has none."""
     if not hasattr(os, "killpg"):
         return False
-    try:  # noqa: SIM105 - contextlib would double this process's start-up time.
+    with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, getattr(signal, name))
-    except (ProcessLookupError, PermissionError):
-        pass
     return True
 
 

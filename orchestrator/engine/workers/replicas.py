@@ -20,7 +20,6 @@ launches a worker for one that is down and has a host, and drains and removes on
 from __future__ import annotations
 
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
@@ -31,6 +30,7 @@ from msgspec.structs import replace
 from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec
 from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.engine.workers.process import OnExit
+from orchestrator.metrics.snapshot import ReplicaSnapshot
 from orchestrator.scheduler.interface import WorkerView
 from orchestrator.transport import descriptors
 from orchestrator.wire import messages as m
@@ -146,16 +146,34 @@ class Replica:
         assert self.handle is not None
         self.handle.send([message], [])
 
-    def status(self) -> list[dict[str, Any]]:
-        """An entry for each rank."""
+    def snapshot(self, now: float) -> ReplicaSnapshot:
+        worker = self.worker
         if self.phase == "serving":
-            stuck = (worker := self.worker) is not None and worker.stuck
+            stuck = worker is not None and worker.stuck
             state = "stuck" if stuck else "sleeping" if self.asleep else "ready"
         else:
             waits = self.phase == "down" and (self.worker_id or self.given_up)
             state = "dead" if waits else "starting"
         shared = {"host": self.host_name or None, "state": state, "restarts": self.restarts}
-        return [{"pid": pid, **shared} for pid in (self.pid, *self.followers)]
+        pids: tuple[int, ...] = ()
+        if self.pid is not None and self.handle is not None:
+            pids = (self.pid, *(self.followers if worker is not None else ()))
+        abandoned_since = worker and worker.abandoned_since
+        return ReplicaSnapshot(
+            position=self.position,
+            place=self.place,
+            remote=self.remote,
+            has_host=self.host is not None,
+            launched=self.worker_id > 0,
+            loaded=self.phase in ("loaded", "serving"),
+            ranks=tuple({"pid": pid, **shared} for pid in (self.pid, *self.followers)),
+            live_pids=pids,
+            reported_memory=tuple(self.memory),
+            max_batch_size=self.max_batch_size,
+            restarts=self.restarts,
+            restarting_s=self.restarting_s,
+            abandoned_s=now - abandoned_since if abandoned_since else 0.0,
+        )
 
 
 @dataclass(frozen=True)
@@ -214,12 +232,8 @@ class ReplicaSet:
     def remove_if_spare(self, replica: Replica, keep: int) -> None:
         """Remove a replica with neither host nor worker, if that leaves its stage `keep` others."""
         peers = self.of(replica.position)
-        if (
-            replica.host is None
-            and replica.handle is None
-            and replica in peers
-            and len(peers) > keep
-        ):
+        is_vacant = replica.host is None and replica.handle is None
+        if is_vacant and replica in peers and len(peers) > keep:
             self.replicas.remove(replica)
 
     def launch(self, replica: Replica, deadline: float) -> None:
@@ -229,23 +243,23 @@ class ReplicaSet:
         replica.host_name = replica.host.name
         replica.enter("importing", deadline)
 
-        def on_exit(cause: str) -> None:
-            if replica.place.followers and replica.host is not None:
-                cause = f"lost rank 0 (pid {replica.pid}), which {cause}"
+        def on_exit(cause: str) -> None:  # Called on any thread, so it must not read the replica.
             self._post(WorkerExited(worker_id, cause))
 
         with descriptors.launching(1 + len(replica.place.followers), on_exit):
             replica.handle = replica.host.launch(replica, on_exit)
             replica.pid = replica.handle.pid
 
-    def reap(self, worker_id: int) -> Replica:
-        """Release the channel of a worker that has exited."""
-        replica = self.by_worker_id.pop(worker_id)
+    def reap(self, exited: WorkerExited) -> tuple[Replica, str]:
+        """Release the channel of a worker that has exited. Returns its replica, and the cause."""
+        replica, cause = self.by_worker_id.pop(exited.worker_id), exited.cause
+        if replica.place.followers and replica.host is not None:
+            cause = f"lost rank 0 (pid {replica.pid}), which {cause}"
         if replica.handle is not None:
             replica.handle.close()
         replica.handle, self.unsettled = None, True
         self.remove_if_spare(replica, replica.spec.runtime.num_replicas)
-        return replica
+        return replica, cause
 
 
 def assignment(spec: StageSpec, place: WorkerPlace, pipeline: Pipeline) -> m.Assign:
@@ -263,7 +277,3 @@ def store_specs(pipeline: Pipeline, reader: StageSpec | None = None) -> dict[str
         if spec.connector.kind == "own"
         and (reader is None or spec.stage_id in (reader.stage_id, *reader.engine_input_source))
     }
-
-
-def host_name() -> str:
-    return socket.gethostname()

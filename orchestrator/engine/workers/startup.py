@@ -23,6 +23,8 @@ from orchestrator.errors import ConfigError, OmniError, StartupError
 from orchestrator.metrics.memory.plan import check_memory
 from orchestrator.wire import messages as m
 
+_ADVICE = "Raise it, or see what the stage waits for."
+
 
 class Startup:
     def __init__(self, config: EngineConfig, replica_set: ReplicaSet) -> None:
@@ -32,11 +34,10 @@ class Startup:
         self.done = False
         self._replica_set = replica_set
         self._config = config
-        self._timeouts = config.timeouts
         # How many remote workers the start waits for, by position.
         self._wanted = Counter(each.position for each in replica_set.replicas if each.remote)
         self._memory_checked = False
-        self._time_left = config.timeouts.whole  # Of `init_timeout`, which downloads don't use up.
+        self._time_left = config.init_timeout  # Of `init_timeout`, which downloads don't use up.
         self._charged_at: float | None = None  # When `_time_left` was updated, unless downloading.
 
     def on_report(self, replica: Replica, report: m.Report, now: float) -> None:
@@ -59,7 +60,7 @@ class Startup:
             if replica.retiring and replica.host is not None:
                 replica.host.dismiss("drained", failed=False)
             elif replica.phase == "down" and replica.host is not None:
-                self._replica_set.launch(replica, now + self._timeouts.stage)
+                self._replica_set.launch(replica, now + self._config.stage_init_timeout)
         if not loader.configs and not any(map(self._has_yet_to_import, replicas)):
             self._check_arguments()
         if loader.configs:
@@ -112,10 +113,8 @@ class Startup:
         replicas = self._replica_set.replicas
         for replica in list(replicas):
             if replica.deadline <= now and replica.host is not None:
-                text = (
-                    f"{replica.spec.label} did not load within stage_init_timeout "
-                    f"({self._timeouts.stage:g} s). Raise it, or see what the stage waits for."
-                )
+                limit = f"within stage_init_timeout ({self._config.stage_init_timeout:g} s)"
+                text = f"{replica.spec.label} did not load {limit}. {_ADVICE}"
                 self._fail(replica, StartupError(text, replica.spec.stage_id))
         self._time_left -= 0 if self._charged_at is None else now - self._charged_at
         downloading = any(each.phase == "fetching" for each in replicas)
@@ -128,11 +127,11 @@ class Startup:
         missing = [each for each in late if each.host is None]
         specs = [each.spec for each in missing or late]
         names = " and ".join(dict.fromkeys(spec.label for spec in specs))
-        limit = f"within init_timeout ({self._timeouts.whole:g} s)"
+        limit = f"within init_timeout ({self._config.init_timeout:g} s)"
         if missing:
             text = f"no worker for {names} joined {limit}. Start one, or raise the limit."
         else:
-            text = f"{names} did not start {limit}. Raise it, or see what the stage waits for."
+            text = f"{names} did not start {limit}. {_ADVICE}"
         return StartupError(text, specs[0].stage_id)
 
     def _on_start_failed(self, replica: Replica, failure: m.StartFailed) -> None:

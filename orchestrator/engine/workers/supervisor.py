@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import inf
 
-from orchestrator.engine.config import StartTimeouts
+from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.status import WorkerFailure
 from orchestrator.engine.workers.failures import FailureNotifier, log
 from orchestrator.engine.workers.loader import Loader
@@ -36,7 +36,7 @@ class Supervisor:
         replica_set: ReplicaSet,
         scheduler: Scheduler,
         loader: Loader,
-        timeouts: StartTimeouts,
+        config: EngineConfig,
         notifier: FailureNotifier,
     ) -> None:
         self.replica_set = replica_set
@@ -45,8 +45,8 @@ class Supervisor:
         self.on_loaded: Callable[[Replica], None] = lambda replica: None
         self.describe_drift: Callable[[int], str] = lambda position: ""
         self._scheduler = scheduler
-        self._init_timeout = timeouts.whole
-        self._start_timeout = min(timeouts.whole, timeouts.stage)
+        self._init_timeout = config.init_timeout
+        self._start_timeout = min(config.init_timeout, config.stage_init_timeout)
         self._notifier = notifier
         self._join_deadlines: dict[int, float] = {}  # For the stages with no host, by position.
 
