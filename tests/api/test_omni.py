@@ -148,7 +148,9 @@ def test_a_fault_of_the_engines_own_ends_every_call_that_was_on_its_way(write_pi
 @pytest.mark.parametrize("method", ["add_stats", "add_events"])
 def test_a_fault_while_acting_loses_no_output_of_the_same_turn(write_pipeline, method):
     with Omni(write_pipeline(chain("same")), worker_backend="inline") as omni:
-        setattr(engine_parts(omni).recorder, method, lambda records: 1 / 0)
+        submit, submitted = omni._engine.submit, threading.Event()
+        omni._engine.submit = lambda requests: (submit(requests), submitted.set())
+        setattr(engine_parts(omni).recorder, method, lambda records: submitted.wait() / 0)
         assert values(run(omni, "a")) == ["a"]
         assert "ZeroDivisionError" in until(lambda: omni._engine.ended)
 
