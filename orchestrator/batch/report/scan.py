@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -41,9 +42,9 @@ class ResultScan:
         self._chance = limits.timed / max(expected, 1)
         self._size = self._lines = self._unreadable = self._first = 0
         self._failed, self._listed = Counter[_Kind](), Counter[_Kind]()
-        self._latencies: list[float] = []
-        # By stage: its times of waiting, computing and transfer.
-        self._times = defaultdict[int, list[list[float]]](lambda: [[], [], []])
+        self._latencies = array("d")
+        self._times: dict[int, list[array[float]]]  # By stage: wait, compute, transfer.
+        self._times = defaultdict(lambda: [array("d") for _ in range(3)])
 
     def rows(self, lines: Iterable[bytes]) -> Iterator[bytes]:
         """The JSON of each row to list."""
@@ -109,12 +110,12 @@ def script_json(value: Any) -> bytes:
     return text.replace(b"<", rb"\u003c")
 
 
-def _spread(values: list[float]) -> dict[str, Any]:
+def _spread(values: array[float]) -> dict[str, Any]:
     p95 = sorted(values)[round(0.95 * (len(values) - 1))]
     return {"mean": fmean(values), "p50": median(values), "p95": p95}
 
 
-def _histogram(values: list[float]) -> dict[str, Any]:
+def _histogram(values: array[float]) -> dict[str, Any]:
     low, high = min(values), max(values)
     counts = [0] * (_BUCKETS if high > low else 1)
     for value in values:
