@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from orchestrator.batch.output.files import PARTIAL
 from support import gone, until
 from support.cli import (
     ALWAYS,
@@ -200,11 +201,10 @@ def test_killed_at_twenty_random_moments_it_ends_as_an_unbroken_run():
 
 
 def test_the_second_ctrl_c_stops_at_once():
-    # Nobody reads standard output, so the first one cannot finish printing.
-    with started(pipeline("overtaken"), prompts("a", *["x" * 2**17] * 3), "-o", "out") as process:
-        assert process.stdout.readline() == "a\n"
+    with started(pipeline("shout"), prompts("a", "hang"), "-o", "out") as process:
+        assert process.stdout.readline() == "A\n"
         workers = psutil.Process(process.pid).children(recursive=True)
-        until(lambda: Path("out/results.jsonl").read_bytes().count(b"\n") > 1)
+        os.mkfifo(Path("out", PARTIAL))  # After the first Ctrl-C, writing run.json never ends.
         until(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None)
         assert process.returncode == 130 and "stopped at once" in process.stderr.read()
     until(lambda: all(gone(each.pid) for each in workers))
