@@ -95,10 +95,8 @@ class _TestInput:
     def result(self) -> StageResult:
         result = StageResult(chunks=[read(part, NO_LEASES).value for part in self.chunks])
         if isinstance(ending := self.ending, m.Done | m.End):
-            value = (
-                ending.output if isinstance(ending, m.Done) else m.Chunks(self.chunks, ending.notes)
-            )
-            whole = read(value, NO_LEASES)
+            sent = ending.output if type(ending) is m.Done else m.Chunks(self.chunks, ending.notes)
+            whole = read(sent, NO_LEASES)
             result.value, result.meta = whole.value, whole.meta
         elif isinstance(ending, m.Failed):
             result.error = RequestFailed(ending.code, ending.message, None, ending.traceback)
@@ -117,7 +115,7 @@ class _LocalOrchestrator:
         self._unsent = deque[_TestInput]()
         self._running: dict[int, _TestInput] = {}
         self._attempt_ids = count(1)
-        self._from_runner = SimpleQueue[m.FromWorker]()
+        self._from_runner = deque[m.FromWorker]()  # The watchdog's thread sends too.
 
     def add(self, value: Any, params: Any, chunked: bool) -> None:
         try:
@@ -134,8 +132,7 @@ class _LocalOrchestrator:
             self._unsent.append(entry)
 
     def send(self, report: m.Report) -> None:
-        for message in report.messages:
-            self._from_runner.put(message)
+        self._from_runner.extend(report.messages)
 
     def receive_control(self) -> list[m.ToWorker]:
         return self.control.get()
@@ -143,9 +140,8 @@ class _LocalOrchestrator:
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[m.ToWorker]:
         messages = self._read_reports()
         while self._unsent and len(self._running) < self._max_running:
-            if self._running and any(
-                each.alone for each in (self._unsent[0], *self._running.values())
-            ):
+            together = [*self._running.values(), self._unsent[0]]
+            if len(together) > 1 and any(each.alone for each in together):
                 break
             entry = self._running[attempt_id := next(self._attempt_ids)] = self._unsent.popleft()
             assert entry.run is not None
@@ -160,8 +156,8 @@ class _LocalOrchestrator:
 
     def _read_reports(self) -> list[m.ToWorker]:
         acks: list[m.ToWorker] = []
-        while not self._from_runner.empty():
-            message = self._from_runner.get()
+        while self._from_runner:
+            message = self._from_runner.popleft()
             if isinstance(message, m.Chunk):
                 entry = self._running[message.attempt_id]
                 entry.chunks.append(message.chunk)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import traceback
 from pathlib import Path
 from typing import Literal
@@ -92,6 +93,15 @@ def describe_error(error: BaseException, always_trace: bool = True) -> ErrorInfo
             frames = frames.tb_next
         info.traceback = _sendable("".join(traceback.format_exception(type(error), error, frames)))
     return info
+
+
+def describe_exit(status: int) -> str:
+    """How a process with this `returncode` ended, in words that follow "its worker"."""
+    if status >= 0:
+        return f"exited with code {status}"
+    name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
+    why = ", sent by a user or for being out of memory" if name == "SIGKILL" else ""
+    return f"was killed by {name}{why}"
 
 
 def _sendable(text: str) -> str:

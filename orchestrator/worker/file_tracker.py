@@ -68,17 +68,15 @@ class FileTracker:
 
     def take(self) -> m.FilesUsed | None:
         """What the stage has imported and written since the last call, if anything."""
-        if len(sys.modules) == self._module_count and not self._written and not self.variables:
-            return None
-        written = [self._written.pop() for _ in range(len(self._written))]
         modules = self._new_modules() if len(sys.modules) != self._module_count else {}
-        assigned = [self.variables.pop(0) for _ in range(len(self.variables))]
-        if not modules and not written and not assigned:
+        if not modules and not self._written and not self.variables:
             return None
         digests = {os.fsencode(file): digest for file, digest in modules.items()}
+        # Taken one at a time, since other threads may be adding to them.
+        written = [os.fsencode(self._written.pop()) for _ in range(len(self._written))]
+        assigned = [self.variables.pop(0) for _ in range(len(self.variables))]
         variables = {os.fsencode(name): os.fsencode(value) for name, value in assigned}
-        paths = [*map(os.fsencode, written)]
-        return m.FilesUsed(os.fsencode(self._folder), digests, paths, variables)
+        return m.FilesUsed(os.fsencode(self._folder), digests, written, variables)
 
     def on_write(self, path: str) -> None:
         if any(is_inside(path, watched) for watched in self._watched):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from orchestrator.connectors.pool import portable
 from orchestrator.engine.workers import reaper
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.relay import OutputRelay
+from orchestrator.worker.errors import describe_exit
 
 _BOOT = str(Path(__file__).parents[2] / "worker" / "boot.py")
 _SIGKILL = 9
@@ -158,15 +158,9 @@ class WorkerProcess:
         reaper.signal_group(self.pid, "SIGKILL")
         self._process_group.tell_reaper(-self.pid)
         self._relay.join(0.2)  # A child that left the group may still hold the pipe.
-        if status >= 0:
-            cause = f"exited with code {status}"
-        elif -status != _SIGKILL:
-            names = {each.value: each.name for each in signal.Signals}
-            cause = f"was killed by {names.get(-status, f'signal {-status}')}"
-        elif _oom_kills() > self._oom_kills:
+        cause = describe_exit(status)
+        if status == -_SIGKILL and _oom_kills() > self._oom_kills:
             cause = "was killed by SIGKILL, most likely because the machine ran out of memory"
-        else:
-            cause = "was killed by SIGKILL, sent by a user or for being out of memory"
         if lines := self._output.last_lines():
             quoted = "The last lines that it printed:\n" + "\n".join(f"  {x}" for x in lines)
             if self._process_group.before_requests:

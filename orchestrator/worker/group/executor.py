@@ -16,7 +16,6 @@ from orchestrator.worker.request import StepEvent
 from orchestrator.worker.runners.step import check_events
 from orchestrator.worker.runners.task import InputPart, WorkerRequest
 
-TAKE_A_PART = ("process_chunk", "feed", "finish", "end_input")
 _MAY_YIELD = ("process", "process_chunk", "finish")
 
 
@@ -25,7 +24,7 @@ class RankRequest(WorkerRequest):
 
     _cancelled_in_call: bool | None = None
     _cancelled = False
-    _last_part: InputPart | None = None
+    _unsent_part: InputPart | None = None  # Read on rank 0, and due to go with the next call.
 
     @property
     def cancelled(self) -> bool:
@@ -40,13 +39,9 @@ class RankRequest(WorkerRequest):
         return self._cancelled
 
     def _read_part(self, part: InputPart) -> Output:
-        self._last_part = part
-        return super()._read_part(part)
-
-    def _take_last_part(self) -> InputPart | None:
-        """The part that the runner has just read, still encoded, to send to the other ranks."""
-        part, self._last_part = self._last_part, None
-        return part
+        source = super()._read_part(part)
+        self._unsent_part = part
+        return source
 
 
 class RankExecutor:
@@ -82,7 +77,10 @@ class RankExecutor:
         stage, method = self._stage, call.method
         requests = [self.requests[attempt_id] for attempt_id in call.attempt_ids]
         if method == "next":
-            return self._advance(call.attempt_ids[0])
+            try:
+                return next(self._generators[call.attempt_ids[0]]), RankReply(outcome="yielded")
+            except StopIteration as stop:
+                return stop.value, RankReply(outcome="stopped yielding")
         if method == "step":
             events = check_events(stage.step())
             return events, RankReply(ended=self._ended_by(events))
@@ -109,12 +107,6 @@ class RankExecutor:
                 return None, RankReply(outcome="began to yield")
             return value, RankReply()
         return None, RankReply()
-
-    def _advance(self, attempt_id: int) -> tuple[Any, RankReply]:
-        try:
-            return next(self._generators[attempt_id]), RankReply(outcome="yielded")
-        except StopIteration as stop:
-            return stop.value, RankReply(outcome="stopped yielding")
 
     def _ended_by(self, events: list[StepEvent]) -> dict[int, ErrorInfo | None]:
         ended = {

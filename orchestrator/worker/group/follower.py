@@ -17,7 +17,7 @@ from orchestrator.connectors.writers import INLINE
 from orchestrator.wire import messages as m
 from orchestrator.worker.errors import WorkerStopped, describe_error
 from orchestrator.worker.group import distributed, protocol
-from orchestrator.worker.group.executor import TAKE_A_PART, RankExecutor, RankRequest, call_later
+from orchestrator.worker.group.executor import RankExecutor, RankRequest, call_later
 from orchestrator.worker.loader import StageLoader
 from orchestrator.worker.request import StepEvent
 from orchestrator.worker.runners.base import read_input
@@ -42,8 +42,8 @@ class FollowerRank:
         threading.Thread(target=self._listen, name="omni-commands", daemon=True).start()
         try:
             while self._handle(self._commands.get()):
-                if released := [self._released.popleft() for _ in range(len(self._released))]:
-                    protocol.write([self._out], protocol.SlotsReleased(released))
+                while self._released:
+                    protocol.write([self._out], m.SlotRelease(self._released.popleft()))
         except BaseException as error:
             call_later(_CLOSE_S, os._exit, 1)
             if not isinstance(error, WorkerStopped):
@@ -91,17 +91,16 @@ class FollowerRank:
         self._context = RequestContext(load.default_params, stage.params_type, lambda _: None)
 
     def _call(self, call: protocol.CallMethod) -> protocol.RankReply:
-        executor, new_requests = self._executor, []
+        requests = self._executor.requests
         # All is leased before anything can raise, since rank 0 waits for each slot's release.
         part = InputPart(call.part, self._lease(call.slots))
-        for new in call.new_requests:
-            request = RankRequest(new.run, self._lease(new.slots), self._context)
-            request.session = executor.sessions.get(new.session)
-            executor.requests[new.run.attempt_id] = request
-            new_requests.append(request)
-        for request in new_requests:
+        for run in call.new_requests:
+            requests[run.attempt_id] = RankRequest(run, self._lease(run.slots), self._context)
+        for run in call.new_requests:
+            request = requests[run.attempt_id]
+            request.session = self._executor.sessions.get(run.session)
             self._hooks.apply(request, read_input(request))
-        values, reply = executor.execute(call, *self._chunk(call, part))
+        values, reply = self._executor.execute(call, *self._chunk(call, part))
         for each in values if reply.ended else ():
             if isinstance(error := each.value if type(each) is StepEvent else each, BaseException):
                 error.__traceback__ = None
@@ -109,15 +108,16 @@ class FollowerRank:
 
     def _chunk(self, call: protocol.CallMethod, part: InputPart) -> tuple[Any, ...]:
         """The argument that follows the request, if the method has one."""
-        if call.method not in TAKE_A_PART:
+        if not call.attempt_ids:
             return ()
         request = self._executor.requests[call.attempt_ids[0]]
+        # Not through `RankRequest`, which would keep the part.
         source = WorkerRequest._read_part(request, part) if part.payload else None
         if call.method not in ("process_chunk", "feed"):
             return ()
-        return (
-            self._hooks.transform(request, source.value, [source]) if source else request.input,
-        )
+        if source is None:
+            return (request.input,)
+        return (self._hooks.transform(request, source.value, [source]),)
 
     def _rpc(self, call: m.RpcRequest) -> m.Payload | None:
         values = self._methods.call(call, self._lease(call.slots))

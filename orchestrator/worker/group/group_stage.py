@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from orchestrator.connectors.reader import Leases, unpack
 from orchestrator.wire import messages as m
 from orchestrator.worker.errors import ErrorInfo, RankError, describe_error
-from orchestrator.worker.group.executor import TAKE_A_PART, RankExecutor, RankRequest
+from orchestrator.worker.group.executor import RankExecutor, RankRequest
 from orchestrator.worker.group.leader import GroupLeader, Replies, on_ranks
-from orchestrator.worker.group.protocol import CallMethod, ForgetRequest, NewRequest, RankReply
+from orchestrator.worker.group.protocol import CallMethod, ForgetRequest, RankReply
 from orchestrator.worker.request import Request, StepEvent
 from orchestrator.worker.runners.rpc import RpcMethods
 from orchestrator.worker.stage import Stage
@@ -105,23 +105,20 @@ class GroupStage:
         return found[1]
 
     def _command(self, method: str, requests: Sequence[RankRequest], session: int) -> CallMethod:
-        known, lend, new = self._executor.requests, self._leader.lend, []
+        known, lend = self._executor.requests, self._leader.lend
+        call = CallMethod(method, tuple(each._run.attempt_id for each in requests), session=session)
         for request in requests:
             if known.get(request._run.attempt_id) is not request:
                 known[request._run.attempt_id] = request
-                its_session = 0 if request.session is None else id(request.session)
-                new.append(NewRequest(request._run, lend(request._leases), its_session))
-        part = requests[0]._take_last_part() if method in TAKE_A_PART else None
-        return CallMethod(
-            method,
-            tuple(request._run.attempt_id for request in requests),
-            tuple(new),
-            part.payload if part else None,
-            lend(part.leases) if part else (),
-            session,
-            tuple(attempt_id for attempt_id, request in known.items() if request.cancelled),
-            tuple(attempt_id for attempt_id, request in known.items() if request.paused),
-        )
+                run = replace(
+                    request._run, slots=lend(request._leases), session=id(request.session)
+                )
+                call.new_requests.append(run)
+            if (part := request._unsent_part) is not None:
+                call.part, call.slots, request._unsent_part = part.payload, lend(part.leases), None
+        call.cancelled = tuple(attempt_id for attempt_id, each in known.items() if each.cancelled)
+        call.paused = tuple(attempt_id for attempt_id, each in known.items() if each.paused)
+        return call
 
 
 class GroupRpcMethods(RpcMethods):
@@ -143,18 +140,15 @@ def _divergence(method: str, replies: Replies) -> ErrorInfo | None:
     own = replies[0]
     for rank, reply in replies.items():
         if reply.outcome != own.outcome:
-            return _without_traceback(
+            text = (
                 f"rank {rank} {reply.outcome} where rank 0 {own.outcome}. Every rank must yield at "
                 "the same points; what the others yield is ignored"
             )
+            return describe_error(RuntimeError(text))
         for attempt_id, error in reply.ended.items():
             if error is not None and own.ended.get(attempt_id) is None:
                 return on_ranks(error, [rank])
             if attempt_id not in own.ended:
                 text = f"rank {rank}'s {method} ended a request that rank 0's did not"
-                return _without_traceback(text)
+                return describe_error(RuntimeError(text))
     return None
-
-
-def _without_traceback(message: str) -> ErrorInfo:
-    return replace(describe_error(RuntimeError(message)), traceback="")

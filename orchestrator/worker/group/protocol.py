@@ -27,23 +27,15 @@ class LoadStage(_RankMessage):
     load: m.Load
 
 
-class NewRequest(_RankMessage):
-    """A request that the ranks have not seen yet. It is sent with its first call."""
-
-    run: m.Run
-    slots: tuple[m.Slot, ...]
-    session: int
-
-
 class CallMethod(_RankMessage):
     """Call a method of the stage; or "next", on a request's generator; or "synchronize"."""
 
     method: str
     attempt_ids: tuple[int, ...] = ()
-    new_requests: tuple[NewRequest, ...] = ()
+    new_requests: list[m.Run] = []  # Those that the ranks have not seen yet.
     part: m.Payload | None = None  # The next part of a streamed input,
     slots: tuple[m.Slot, ...] = ()  # and the shared memory that it is in.
-    session: int = 0
+    session: int = 0  # Here and in `new_requests`, the `id` of rank 0's session dict.
     cancelled: tuple[int, ...] = ()
     paused: tuple[int, ...] = ()
 
@@ -66,13 +58,7 @@ class RankReply(_RankMessage):
     value: m.Payload | None = None  # Only for an `RpcRequest`.
 
 
-class SlotsReleased(_RankMessage):
-    """The rank no longer refers to these slots of shared memory."""
-
-    slots: list[int]
-
-
-def write(pipes: list[IO[bytes]], message: RankCommand | RankReply | SlotsReleased) -> None:
+def write(pipes: list[IO[bytes]], message: RankCommand | RankReply | m.SlotRelease) -> None:
     data = _encode(message)
     for pipe in pipes:
         with suppress(OSError):  # Its reader has died, which another thread reports.

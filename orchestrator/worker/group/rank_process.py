@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -16,6 +15,8 @@ from typing import Any
 import msgspec
 
 from orchestrator.connectors.arena import Lease
+from orchestrator.wire.messages import SlotRelease
+from orchestrator.worker.errors import describe_exit
 from orchestrator.worker.group import protocol
 
 _BOOT = str(Path(__file__).parent.parent / "boot.py")
@@ -49,7 +50,7 @@ class RankProcess:
 
     def _listen(self, on_reply: Callable[[int, protocol.RankReply], None]) -> None:
         pipe = self.process.stdout
-        decoder = msgspec.msgpack.Decoder(protocol.RankReply | protocol.SlotsReleased)
+        decoder = msgspec.msgpack.Decoder(protocol.RankReply | SlotRelease)
         assert pipe is not None
         for line in pipe:
             sys.stderr.write(line.removesuffix(protocol.GREETING).decode(errors="replace"))
@@ -59,16 +60,8 @@ class RankProcess:
             if isinstance(message, protocol.RankReply):
                 on_reply(self.rank, message)
             else:
-                for offset in message.slots:
-                    self.lent[offset].pop()
+                self.lent[message.slot].pop()
 
     def _await_exit(self) -> str:
-        status = self.process.wait()
-        name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
-        if status >= 0:
-            how = f"exited with code {status}"
-        elif name == "SIGKILL":
-            how = "was killed by SIGKILL, sent by a user or for being out of memory"
-        else:
-            how = f"was killed by {name}"
+        how = describe_exit(self.process.wait())
         return f"lost rank {self.rank} (pid {self.process.pid}), which {how}"
