@@ -95,8 +95,10 @@ class _TestInput:
     def result(self) -> StageResult:
         result = StageResult(chunks=[read(part, NO_LEASES).value for part in self.chunks])
         if isinstance(ending := self.ending, m.Done | m.End):
-            sent = ending.output if type(ending) is m.Done else m.Chunks(self.chunks, ending.notes)
-            whole = read(sent, NO_LEASES)
+            value = (
+                ending.output if isinstance(ending, m.Done) else m.Chunks(self.chunks, ending.notes)
+            )
+            whole = read(value, NO_LEASES)
             result.value, result.meta = whole.value, whole.meta
         elif isinstance(ending, m.Failed):
             result.error = RequestFailed(ending.code, ending.message, None, ending.traceback)
