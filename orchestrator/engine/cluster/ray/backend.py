@@ -38,15 +38,6 @@ _NO_CLIENT = "the master must run on a node of the cluster, and not as a client 
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, also on Linux.
 
 
-@dataclass(frozen=True)
-class InitOptions:
-    """For `ray.init`."""
-
-    address: str
-    runtime_env: dict[str, Any] | None
-    cpus: int  # Only for a new cluster.
-
-
 @dataclass(frozen=True, repr=False)
 class RayJob:
     """All that the actors need. It holds the keys, so it travels only as a call's argument."""
@@ -102,9 +93,13 @@ def _connect(ray_address: str | None, cpus: int, limit: float) -> tuple[_DriverP
     """Also returns this machine's address in the cluster, and the cluster's number of GPUs."""
     address, runtime_env = _find_cluster(ray_address)
     _probe(address)
+    is_new = address == NEW_CLUSTER
+    options: dict[str, Any] = {"address": address or "auto", "runtime_env": runtime_env}
+    if is_new:
+        options |= {"num_cpus": cpus, "include_dashboard": False}
     try:
-        driver = _DriverProcess({} if address != NEW_CLUSTER else _ON_LOOPBACK)
-        return driver, *driver.connect(InitOptions(address or "auto", runtime_env, cpus), limit)
+        driver = _DriverProcess(_ON_LOOPBACK if is_new else {})
+        return driver, *driver.connect(options, limit)
     except ConfigError:
         if address is not None:
             raise
@@ -163,8 +158,8 @@ class _DriverProcess:
         # It also runs if the engine fails before it starts the actors.
         self.close = weakref.finalize(self, _stop, self._process, os.getpid())
 
-    def connect(self, options: InitOptions, limit: float) -> tuple[str, int]:
-        """Returns this node's address, and the cluster's number of GPUs."""
+    def connect(self, options: dict[str, Any], limit: float) -> tuple[str, int]:
+        """Call `ray.init(**options)`. Returns this node's address, and the number of GPUs."""
         limit = min(limit, 3600)
         timer, due = threading.Timer(limit, self._process.kill), monotonic() + limit
         try:
@@ -173,7 +168,7 @@ class _DriverProcess:
             kind, value = next(self._replies)
             if kind != "connected":
                 late = f"it did not answer within init_timeout ({limit:g} s)"
-                raise _unreachable(options.address, late if monotonic() >= due else value)
+                raise _unreachable(options["address"], late if monotonic() >= due else value)
         except BaseException:
             self._process.kill()  # A Ray that it has started goes with it.
             self.close()
@@ -205,7 +200,7 @@ def _replies(process: subprocess.Popen[bytes]) -> Iterator[list[Any]]:
     yield ["ended", "the process that talks to Ray has ended, and with it Ray's workers"]
 
 
-def _send(process: subprocess.Popen[bytes], command: InitOptions | RayJob | None) -> None:
+def _send(process: subprocess.Popen[bytes], command: dict[str, Any] | RayJob | None) -> None:
     assert process.stdin is not None
     with suppress(OSError):  # It has ended, which `_replies` reports.
         pickle.dump(command, process.stdin)

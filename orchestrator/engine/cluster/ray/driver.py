@@ -42,7 +42,7 @@ def main() -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def receive() -> Any:
-        """The `InitOptions`, then the `RayJob`, and None to stop."""
+        """The keywords of `ray.init`, then the `RayJob`, and None to stop."""
         with suppress(EOFError, pickle.UnpicklingError):
             if (command := pickle.load(commands)) is not None:
                 return command
@@ -55,10 +55,8 @@ def main() -> None:
 
     if (options := receive()) is None:
         return
-    is_new = options.address == NEW_CLUSTER
-    keywords = {"num_cpus": options.cpus, "include_dashboard": False} if is_new else {}
     try:
-        ray.init(options.address, runtime_env=options.runtime_env, logging_level=ERROR, **keywords)
+        ray.init(**options, logging_level=ERROR)
     except Exception as error:
         reply("error", str(error).strip().partition("\n")[0] or type(error).__name__)
         return
@@ -72,6 +70,7 @@ def main() -> None:
         group = placement_group([each.bundle for each in job.resources], strategy="PACK")
         closers.callback(remove_placement_group, group)
         # A new cluster has this one node, and will get no other.
+        is_new = options["address"] == NEW_CLUSTER
         timeout = min(job.placement_timeout, _WARN_AFTER_S if is_new else inf)
         if _wait_for_room(group, timeout, reply):
             _run_actors(job, group, reply)
