@@ -20,7 +20,7 @@ from orchestrator.config.graph import ConnectorSpec
 from orchestrator.connectors.reader import NO_LEASES, read
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import RequestFailed
-from orchestrator.transport.poller import wait_readable
+from orchestrator.transport.sockets import wait_readable
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
 from orchestrator.worker.loader import describe

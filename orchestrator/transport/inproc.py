@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from orchestrator.transport.poller import Waker, wait_readable
+from orchestrator.transport.poller import Waker
+from orchestrator.transport.sockets import wait_readable
 from orchestrator.wire.messages import Report, ToWorker
 
 
@@ -30,10 +31,9 @@ class InprocChannel:
         self._on_report(report)
 
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[ToWorker]:
-        if not self._inbox and timeout != 0:
-            fds = [each for each in (self._waker.fd, fd) if each is not None]
-            if self._waker.fd in wait_readable(fds, timeout):
-                self._waker.drain()
+        waker = self._waker
+        if not self._inbox and timeout != 0 and waker.fd in wait_readable((waker.fd, fd), timeout):
+            waker.drain()
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
 
     def receive_control(self) -> list[ToWorker]:

@@ -12,15 +12,12 @@ from __future__ import annotations
 import os
 import select
 import socket
-import sys
 from collections.abc import Callable
-from math import ceil, inf
 from time import monotonic, sleep
 from typing import Any
 
-import zmq
-
 from orchestrator.connectors.pool import portable
+from orchestrator.transport.sockets import wait_readable
 from orchestrator.wire.messages import Report
 
 _LONGEST_WAIT_S = 3600.0
@@ -101,13 +98,14 @@ class Poller:
         return reports, now
 
     def _poll(self, seconds: float, spin: bool = False) -> None:
-        seconds = -1 if seconds == inf else min(max(seconds, 0), _LONGEST_WAIT_S)
+        seconds = min(max(seconds, 0), _LONGEST_WAIT_S)
         if self._unread:
             seconds = 0
             readers = self._readers
             self._unread = [fd for fd in self._unread if fd in readers and readers[fd]()]
         if self._zmq_sockets:
-            if not self._wait_with_zmq(seconds):
+            ours = self._waker.fd if self._epoll is None else self._epoll.fileno()
+            if ours not in wait_readable([ours, *self._zmq_sockets], seconds):
                 return
             seconds = 0
         if self._epoll is None:
@@ -117,13 +115,6 @@ class Poller:
         for fd, _ in ready or self._epoll.poll(seconds, len(self._readers)):
             if self._readers[fd]() and fd not in self._unread:
                 self._unread.append(fd)
-
-    def _wait_with_zmq(self, seconds: float) -> bool:
-        """Returns whether there is anything to read besides the sockets given to `watch`."""
-        ours = self._waker.fd if self._epoll is None else self._epoll.fileno()
-        watched = [(each, zmq.POLLIN) for each in (ours, *self._zmq_sockets)]
-        ready = zmq.zmq_poll(watched, -1 if seconds < 0 else ceil(seconds * 1000))
-        return any(each == ours for each, _ in ready)
 
     def close(self) -> None:
         self._readers.clear()
@@ -136,13 +127,3 @@ def _busy_poll(epoll: select.epoll) -> list[tuple[int, int]]:
     while not (ready := epoll.poll(0, 64)) and monotonic() < until:
         os.sched_yield()
     return ready
-
-
-def wait_readable(fds: list[int], timeout: float | None) -> list[int]:
-    """Wait until any of these descriptors is readable, and return those that are."""
-    if sys.platform == "win32":
-        return select.select(fds, [], [], timeout)[0]
-    poller = select.poll()  # Unlike `select`, it takes a descriptor of any number.
-    for each in fds:
-        poller.register(each, select.POLLIN)
-    return [each for each, _ in poller.poll(timeout and timeout * 1000)]

@@ -1,4 +1,4 @@
-"""Operations on ZeroMQ sockets that the ipc and TCP channels share."""
+"""Operations on ZeroMQ sockets and descriptors that the channels share."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import ceil
 from typing import Any
 
@@ -40,10 +40,11 @@ def readable(socket: Socket) -> bool:
     return bool(events & _POLLIN)
 
 
-def wait_for_message(socket: Socket, fd: int | None, timeout: float | None) -> None:
-    """Returns when `socket` or `fd` is readable, or after `timeout` seconds."""
-    watched = [(each, zmq.POLLIN) for each in (socket, fd) if each is not None]
-    zmq.zmq_poll(watched, -1 if timeout is None else ceil(timeout * 1000))
+def wait_readable(sources: Iterable[Socket | int | None], timeout: float | None) -> list[Any]:
+    """Wait until any of these sockets or descriptors is readable, and return those that are."""
+    watched = [(each, _POLLIN) for each in sources if each is not None]
+    ready = zmq.zmq_poll(watched, -1 if timeout is None else ceil(max(timeout, 0) * 1000))
+    return [each for each, _ in ready]
 
 
 def next_event(monitor: Socket) -> tuple[int, int]:
@@ -59,7 +60,7 @@ def exit_when_disconnected(monitors: list[Socket], explain: Callable[[], None]) 
     """
 
     def watch() -> None:
-        zmq.zmq_poll([(each, zmq.POLLIN) for each in monitors], -1)
+        wait_readable(monitors, None)
         try:
             explain()
         finally:

@@ -182,7 +182,7 @@ class IpcWorkerChannel:
         if timeout is None and fd is None:
             messages = _decode_messages(inbox.recv())
         elif timeout != 0:
-            sockets.wait_for_message(inbox, fd, timeout)
+            sockets.wait_readable((inbox, fd), timeout)
         while sockets.readable(inbox):
             messages += _decode_messages(inbox.recv())
         return messages

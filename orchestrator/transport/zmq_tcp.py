@@ -216,7 +216,7 @@ class TcpWorkerChannel:
             while not messages and not self._cancels:
                 messages = self._read(inbox)
         elif timeout != 0:
-            sockets.wait_for_message(inbox, fd, timeout)
+            sockets.wait_readable((inbox, fd), timeout)
         # What has come of a large message is taken in, but the stage does not wait for the rest.
         while sockets.readable(inbox):
             messages += self._read(inbox)

@@ -10,7 +10,6 @@ import os
 import socket
 from collections import deque
 from contextlib import closing
-from math import ceil
 from time import monotonic
 
 import msgspec
@@ -33,7 +32,6 @@ from orchestrator.transport.poller import Waker
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m
 
-_ENCODE = msgspec.msgpack.Encoder().encode
 _DECODE = msgspec.msgpack.Decoder(c.ToAgent).decode
 _EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
 _HANDSHAKES_BEFORE_PROBE = 3
@@ -115,11 +113,9 @@ class _MasterConnection:
             self._socket.connect(self._endpoint)
         except zmq.ZMQError:
             raise ConfigError(f"{agent.address!r} is not a host's name or address.") from None
-        watched = [(each, zmq.POLLIN) for each in (self._socket, self._monitor, agent.waker.fd)]
         while not agent.stopping and (self._registered or not agent.leaving):
-            wait_ms = max(ceil((next_heartbeat - monotonic()) * 1000), 0)
-            events = zmq.zmq_poll(watched, wait_ms if self._registered else -1)
-            ready: list[object] = [each for each, _ in events]
+            timeout = next_heartbeat - monotonic() if self._registered else None
+            ready = sockets.wait_readable((self._socket, self._monitor, agent.waker.fd), timeout)
             if agent.waker.fd in ready:
                 agent.waker.drain()
             # Read the master's last messages before the event that says it has disconnected.
@@ -135,7 +131,7 @@ class _MasterConnection:
         return c.Disconnect("stopped")
 
     def _send(self, message: c.ToMaster) -> None:
-        sockets.send(self._socket, _ENCODE(message))
+        sockets.send(self._socket, msgspec.msgpack.encode(message))
 
     def _read_event(self) -> bool:
         """Returns False once a connection that had been made has ended."""
@@ -158,11 +154,7 @@ class _MasterConnection:
             agent.log(f"joined the master at {agent.address}:{agent.port}")
         elif isinstance(message, c.LaunchWorker):
             self._launch(message)
-        elif (
-            isinstance(message, c.KillWorker)
-            and self._worker
-            and message.worker_id == self._worker_id
-        ):
+        elif self._worker is not None and message == c.KillWorker(self._worker_id):
             self._worker.kill()
         return message if isinstance(message, c.Disconnect) else None
 

@@ -14,14 +14,11 @@ from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import OnExit
 from orchestrator.engine.workers.replicas import Replica, ReplicaSet, WorkerHandle
 from orchestrator.redaction import remember_secrets
-from orchestrator.transport.fragments import MalformedMessage
 from orchestrator.transport.zmq_tcp import DECODE_ERRORS, TcpChannel, TcpTransport
 from orchestrator.wire import cluster as c
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError, encode
 
-_MAX_MESSAGE_BYTES = 2**21
-_ENCODE = msgspec.msgpack.Encoder().encode
 _DECODE = msgspec.msgpack.Decoder(c.ToMaster).decode
 
 
@@ -38,12 +35,10 @@ class ClusterMaster:
         self._last_heartbeat = 0.0
 
     def send(self, routing_id: bytes, message: c.ToAgent) -> bool:
-        return self.tcp.port.send(routing_id, _ENCODE(message))
+        return self.tcp.port.send(routing_id, msgspec.msgpack.encode(message))
 
     def on_frame(self, routing_id: bytes, frame: memoryview, now: float) -> None:
         try:
-            if len(frame) > _MAX_MESSAGE_BYTES:
-                raise MalformedMessage
             message = _DECODE(frame)
         except DECODE_ERRORS:
             self.tcp.port.count("dropped")

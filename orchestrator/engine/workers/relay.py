@@ -13,7 +13,7 @@ from time import monotonic
 from typing import IO
 
 from orchestrator.redaction import redact
-from orchestrator.transport.poller import wait_readable
+from orchestrator.transport.sockets import wait_readable
 
 _READ_BYTES = 65536
 _LONGEST_LINE = 1 << 20
@@ -51,7 +51,7 @@ class OutputRelay:
     def _more_comes_before(self, due: float) -> bool:
         if sys.platform == "win32":  # There, `select` takes only sockets.
             return False
-        return bool(wait_readable([self._pipe.fileno()], max(0.0, due - monotonic())))
+        return bool(wait_readable([self._pipe.fileno()], due - monotonic()))
 
 
 def _show(text: str) -> None:
