@@ -13,22 +13,22 @@ def admit(state: SchedulerState, request: RequestState) -> None:
         fail(state, request, "session_lost", "the session has been closed")
     elif session is not None and session.end_reason is not None:
         fail(state, request, "session_lost", session.end_reason)
-    elif state.paused:
-        state.deferred[request] = None
-        if session is not None:
-            session.deferred[request] = None
-    elif session is None:
-        routing.start(state, request)
     else:
-        session.requests[request] = None
-        state.ready_sessions[session] = None
+        if session is not None:
+            session.requests[request] = None
+            state.ready_sessions[session] = None
+        if state.paused:
+            state.deferred[request] = None
+        elif session is None:
+            routing.start(state, request)
 
 
 def start_session_requests(state: SchedulerState) -> None:
     """Start the next request of each session that has none running."""
     while state.ready_sessions:
         session, _ = state.ready_sessions.popitem()
-        if (request := next(iter(session.requests), None)) is not None and not request.tasks:
+        request = next(iter(session.requests), None)
+        if request is not None and not request.tasks and request not in state.deferred:
             routing.start(state, request)
 
 
@@ -37,8 +37,6 @@ def set_paused(state: SchedulerState, paused: bool) -> None:
     if not paused:
         deferred, state.deferred = state.deferred, {}
         for request in deferred:
-            if request.session is not None:
-                request.session.deferred.pop(request, None)
             admit(state, request)
 
 

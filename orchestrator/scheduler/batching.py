@@ -6,8 +6,8 @@ A `TaskBatch` is a compact form of its requests' tasks at one stage. It handles 
 it is queued, sent, answered with small values and queued at the next stage, for as long as the
 graph is a chain. For anything else, such as an abort, a failure or a worker's death, the other
 rules ask for `request.tasks`, `worker.tasks` or `worker.task(id)` as they always do. Those call
-`unbatch` on just the batches in question, which turns each into ordinary tasks. So no rule can see
-a batch, or forget to undo one.
+`unbatch` on just the batches in question, which turns each into ordinary tasks. So no rule can
+forget to undo a batch. Only `dispatch` and `reports` handle one, by passing it to this module.
 """
 
 from __future__ import annotations

@@ -94,7 +94,7 @@ def _end(state: SchedulerState, session: SessionState, reason: str) -> None:
 def _fail_requests(
     state: SchedulerState, session: SessionState, code: str, reason: str, stage: StageState | None
 ) -> None:
-    for request in [*session.requests, *session.deferred]:
+    for request in list(session.requests):
         fail(state, request, code, reason, stage)
 
 

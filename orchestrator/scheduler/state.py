@@ -255,7 +255,6 @@ class SessionState(Struct, eq=False):
     place: int = 0  # In the queue of waiting sessions, from 1, as its caller was last told.
     workers: dict[StageState, WorkerState] = {}  # Empty unless it is open.
     requests: OrderedDict[RequestState, None] = msgspec.field(default_factory=OrderedDict)
-    deferred: dict[RequestState, None] = {}  # Its own among `SchedulerState.deferred`.
     end_reason: str | None = None
 
 

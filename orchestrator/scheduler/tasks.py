@@ -141,7 +141,6 @@ def finish(state: SchedulerState, request: RequestState) -> None:
         state.deferred.pop(request, None)
     if (session := request.session) is not None:
         session.requests.pop(request, None)
-        session.deferred.pop(request, None)
         state.ready_sessions[session] = None
     request.release()
     del state.requests[request.submission.id]
