@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -42,11 +42,15 @@ class LoRARequest:
 
 
 def _in_our_names(cls: Any, given: dict[str, Any]) -> dict[str, Any]:
-    if given.keys() <= cls.__dataclass_fields__.keys():
-        return given
-    from orchestrator.config.vllm_omni import our_params  # Workers need not pay for the import.
+    """Translate vLLM-Omni's names for parameters, and refuse any that is then not a field."""
+    names = cls.__dataclass_fields__.keys()
+    if not given.keys() <= names:
+        from orchestrator.config.vllm_omni import our_params  # Workers need not pay for the import.
 
-    return our_params(given, cls.__dataclass_fields__.keys())
+        given = our_params(given, names)
+    for name in (name for name in given if name not in names):
+        raise InvalidRequest(f"{cls.__name__} has no {name!r}. {suggest(name, names)}")
+    return given
 
 
 class _AcceptsVllmOmniNames(type):
@@ -61,10 +65,6 @@ class Params(metaclass=_AcceptsVllmOmniNames):
     """Remembers which fields were set, by the constructor or afterwards."""
 
     def __new__(cls, **given: Any) -> Self:
-        names = [each.name for each in fields(cls)]
-        for name in given:
-            if name not in names:
-                raise InvalidRequest(f"{cls.__name__} has no {name!r}. {suggest(name, names)}")
         self = super().__new__(cls)
         vars(self)["_given"] = frozenset(given)
         return self
@@ -73,11 +73,7 @@ class Params(metaclass=_AcceptsVllmOmniNames):
         state = vars(self)
         if name not in self.__dataclass_fields__:
             extra = {"extra_args": state["extra_args"]} if state.get("extra_args") else {}
-            ours = _in_our_names(type(self), {name: value, **extra})
-            if name in ours:
-                hint = suggest(name, self.__dataclass_fields__)
-                raise InvalidRequest(f"{type(self).__name__} has no {name!r}. {hint}")
-            for each in ours.items():
+            for each in _in_our_names(type(self), {name: value, **extra}).items():
                 setattr(self, *each)
             return
         if name in state:  # Not the constructor's assignment, but a later one.

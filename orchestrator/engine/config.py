@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Gets other hosts' agents to join the master's port, and keeps them for as long as its context
 # lasts. Its second argument fails the start with an error, and may be called from any thread.
-Recruiter = Callable[[int, Callable[[OmniError], object]], AbstractContextManager[object]]
+AgentLauncher = Callable[[int, Callable[[OmniError], object]], AbstractContextManager[object]]
 # Takes a stage's id, the digests of modules that it has imported, and files that it has written.
 OnFiles = Callable[[int, dict[str, str], list[str]], object]
 
@@ -30,7 +30,7 @@ class ClusterConfig(Struct, frozen=True):
     address: str
     port: int
     awaited: tuple[WorkerPlace, ...]  # The replicas that the start waits for.
-    recruiter: Recruiter
+    launch_agents: AgentLauncher
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):

@@ -61,11 +61,11 @@ class EngineLoop:
                 due = now  # An operation may be waiting for the request that dispatch has ended.
             due = min(due, scheduler.next_deadline(), parts.end_turn(now))
 
-    def _take_events(self, keeper: Startup | Supervisor, reports: list[Report], now: float) -> None:
-        """Take in the workers' reports and the mailbox. `keeper` looks after the workers."""
+    def _take_events(self, owner: Startup | Supervisor, reports: list[Report], now: float) -> None:
+        """Take in the workers' reports and the mailbox. `owner` looks after the workers."""
         parts, queue = self.parts, self._mailbox.queue
         self._mailbox.woken = False
-        by_worker_id, on_report = parts.replica_set.by_worker_id, keeper.on_report
+        by_worker_id, on_report = parts.replica_set.by_worker_id, owner.on_report
         if parts.store_cleaner is not None:
             on_report = partial(parts.store_cleaner.track, on_report)
         if parts.gateway is not None:
@@ -87,8 +87,8 @@ class EngineLoop:
                     queue.appendleft(item)  # For `_shut_down` to cancel, as a caller may wait.
                     raise
             elif isinstance(item, WorkerExited):
-                keeper.on_exit(*parts.replica_set.reap(item), now)
-            elif parts.startup.done:  # An error from whatever recruits the cluster's hosts.
+                owner.on_exit(*parts.replica_set.reap(item), now)
+            elif parts.startup.done:  # An error from the cluster's `launch_agents`.
                 log.warning("%s", item)
             else:
                 raise item

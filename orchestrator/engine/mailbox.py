@@ -24,7 +24,7 @@ class Mailbox:
         self.waker = Waker()
         self.woken = False  # The loop will look at the queue without another wake-up.
         self.closing = False
-        self.wants_max_in_flight = False  # Has it refreshed before the next outputs are delivered.
+        self.wants_max_in_flight = False  # Asks for a new value before the next outputs.
         self.failure_callbacks: list[Callable[[WorkerFailure], object]] = []
 
         self.starting_replicas: tuple[ReplicaSnapshot, ...] = ()  # Until `status` can be asked.

@@ -54,7 +54,7 @@ class EngineParts:
         self.poller = enter(closing(Poller(self._mailbox.waker)))
         if not portable():
             self._ipc = enter(closing(IpcTransport(self.poller, processes.folder)))
-        recruiter = enter(ExitStack())  # Ends after the gateway has dismissed the agents.
+        agents = enter(ExitStack())  # Ends after the gateway has dismissed them.
         if config.cluster is not None or portable():
             from orchestrator.engine.cluster.gateway import Gateway
 
@@ -72,7 +72,7 @@ class EngineParts:
             self.store_cleaner = enter(closing(cleaner))
         closers.callback(stop_workers, replica_set.replicas, processes)
         if config.cluster is not None and self.gateway is not None:
-            recruiter.enter_context(config.cluster.recruiter(self.gateway.port.number, post))
+            agents.enter_context(config.cluster.launch_agents(self.gateway.port.number, post))
 
     def finish_start(self) -> bool:
         """Make the parts that serve requests, now that the workers are up. False after a check."""

@@ -4,7 +4,7 @@ It reads a `+PID` line from a pipe when a worker starts, and a `-PID` line when 
 pipe closes, it kills the remaining workers with their descendants, and removes the socket folder.
 A watchdog thread in each worker would not do: stage code that holds the GIL would block it.
 
-This file is that process's script, so it imports nothing of omni-run, and the rest lazily.
+This file is that process's script, so it imports nothing of omni-run, and psutil lazily.
 """
 
 from __future__ import annotations
