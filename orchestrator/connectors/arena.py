@@ -64,7 +64,7 @@ class Arena:
         return self._map(mmap.MAP_SHARED) if self._mappable else None
 
     @cached_property
-    def views(self) -> Views | None:
+    def views(self) -> Views[Lease] | None:
         """None where readers must copy."""
         if not self._mappable or not page_map_works():
             return None

@@ -16,17 +16,16 @@ import threading
 import weakref
 from collections import deque
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
-if TYPE_CHECKING:
-    from orchestrator.connectors.arena import Lease
+Lease = TypeVar("Lease")  # Whatever keeps a slot from being reused.
 
 PAGE = mmap.PAGESIZE
 # The top byte of a page map entry holds: 0x80 present, 0x40 swapped, 0x20 still the file's page.
 _UNWRITTEN = bytes(byte for byte in range(256) if byte & 0x20 or not byte & 0xC0)
 
 
-class Views:
+class Views(Generic[Lease]):
     def __init__(self, private_mapping: mmap.mmap) -> None:
         self.lock = threading.Lock()
         self._memory = private_mapping
@@ -81,7 +80,7 @@ class Views:
 class _ViewGuard:
     """Lives as long as one view, and keeps its slot leased."""
 
-    def __init__(self, views: Views, lease: Lease, start: int, length: int) -> None:
+    def __init__(self, views: Views[Lease], lease: Lease, start: int, length: int) -> None:
         self._views, self._lease, self._pages = views, lease, (start, length)
 
     def __del__(self) -> None:
