@@ -25,6 +25,7 @@ class CodeRef(msgspec.Struct, frozen=True, kw_only=True):
 # `builder.pipeline` resolves the keys of these types, which need the file's folder or other stages.
 Hook = Annotated[CodeRef, v.Format("", written_as=(Annotated[str, msgspec.Meta(pattern=v.CODE)],))]
 Sources = Annotated[tuple[int, ...], v.Format("", written_as=(list[int | str] | int | str,))]
+StageRef = Annotated[int, v.Format("", written_as=(int | str,))]
 Environment = Annotated[
     dict[str, str], v.Format("", written_as=(dict[str, str | float | bool | None],))
 ]
@@ -65,6 +66,17 @@ class StageRuntime(msgspec.Struct, frozen=True, kw_only=True):
     python: Annotated[v.Text | None, "Another interpreter, as a path or a name on PATH."] = None
 
 
+class Repeat(msgspec.Struct, frozen=True, kw_only=True):
+    """A loop, which is declared on its last stage."""
+
+    first: Annotated[
+        StageRef, "The stage that gets the output as its input. Default: this one."
+    ] = msgspec.field(name="from")
+    until: Annotated[Hook, "A hook (value, prompt). True lets the output leave the loop."]
+    max_rounds: Annotated[v.Count, "The most rounds. After them, the code is loop_limit."]
+    stages: tuple[int, ...] = ()  # The ids of all that are in the loop.
+
+
 class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     """An entry of `stage_args`."""
 
@@ -97,6 +109,11 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     cfg_kv_collect_func: Annotated[
         Hook | None, "A hook (request) that turns its companions into parameters."
     ] = None
+    repeat: Annotated[Repeat | None, "Send the output back, until a hook accepts it."] = None
+    on_error: Annotated[
+        v.OnError, "What an exception in the stage does to its request or item: fail, or drop."
+    ] = "fail"
+    keep: bool = False  # Deliver its output too, although it need not be final.
     connector: ConnectorSpec = ConnectorSpec()
     runtime: Annotated[StageRuntime, "How the stage is run."] = StageRuntime()
     no_engine: str | None = None  # Why only vLLM-Omni can run it, such as "of SomeModel".

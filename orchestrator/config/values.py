@@ -110,6 +110,7 @@ Milliseconds = Annotated[
 Text = Annotated[str, Meta(pattern=r"\S", max_length=limits.NAME), _TEXT]
 Arguments = Annotated[dict[str, Any], Format("a mapping of `key: value` pairs")]
 Devices = Annotated[str, _DEVICE_LIST]
+OnError = Annotated[Literal["fail", "drop"], Format("fail or drop")]
 OutputType = Annotated[str, Format("text", _as_output_type)]
 
 

@@ -13,7 +13,8 @@ forget to undo a batch. Only `dispatch` and `reports` handle one, by passing it 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from itertools import count, repeat
+from itertools import count, groupby, repeat
+from operator import attrgetter
 from typing import Any
 
 from orchestrator.scheduler import routing
@@ -43,8 +44,9 @@ class TaskBatch:
     requests: list[RequestState] = field(default_factory=list)
     request_ids: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    inputs: list[bytes] = field(default_factory=list)  # Empty at the first stage.
+    inputs: list[bytes] = field(default_factory=list)  # Empty if the stage takes the prompts.
     stats: list[BatchStats] = field(default_factory=list)  # One for each stage so far.
+    round: int = 0  # In the loop that it is in.
     status: int = QUEUED
     worker: WorkerState | None = None
     attempt_id: int = 0  # The first request's. The others' follow from it.
@@ -58,7 +60,7 @@ class TaskBatch:
         columns: list[list[Any]] = [self.requests, self.request_ids, self.sizes, self.inputs]
         requests, request_ids, sizes, inputs = [column[:size] for column in columns]
         head = TaskBatch(
-            self.route, self.queued_at, requests, request_ids, sizes, inputs, self.stats
+            self.route, self.queued_at, requests, request_ids, sizes, inputs, self.stats, self.round
         )
         for column in columns:
             del column[:size]
@@ -76,6 +78,12 @@ class TaskBatch:
         self.route.stage.queued += sign * len(self.requests)
         self.route.stage.queued_bytes += sign * sum(self.sizes)
 
+    def release(self, request: RequestState) -> None:
+        """Give a request that leaves the batch what the batch has kept for it."""
+        request.batch, request.stats = None, list(self.stats)
+        if (loop := self.route.stage.loop) is not None:
+            request.rounds = {loop: self.round}
+
     def unbatch(self) -> None:
         """Give each request the task that it would have had without batching."""
         if (worker := self.worker) is not None:
@@ -85,7 +93,7 @@ class TaskBatch:
         for at, (request, size) in enumerate(zip(self.requests, self.sizes, strict=True)):
             inputs = (EncodedValue(Payload(self.inputs[at]), size),) if self.inputs else ()
             task = StageTask(request, self.route, inputs, size, WHOLE, self.queued_at)
-            request.batch, request.stats = None, list(self.stats)
+            self.release(request)
             request.tasks[task] = None
             if worker is None:
                 self.route.stage.push(task, request.submission.priority, request.order)
@@ -128,11 +136,16 @@ def send(state: SchedulerState, batch: TaskBatch, worker: WorkerState, most: int
     batch.count_queued(-1)
     batch.status, batch.worker, batch.attempt_id = RUNNING, worker, state.serial + 1
     requests: list[Any] = batch.requests
-    position = worker.stage.position
+    position, round = worker.stage.position, batch.round
     rows = zip(count(batch.attempt_id), batch.request_ids, requests, batch.inputs or repeat(None))
     worker.inbox += [
         CompactRun(
-            attempt_id, name, each.prompt.value.header, given, each.submission.params[position]
+            attempt_id,
+            name,
+            each.prompt.value.header,
+            given,
+            each.submission.params[position],
+            round,
         )
         for attempt_id, name, each, given in rows
     ]
@@ -153,6 +166,8 @@ def complete(
     while answers and worker.batches and answers[0].attempt_id == worker.batches[0].attempt_ids[0]:
         batch: Any = worker.batches[0]
         own = answers[: len(batch.requests)]
+        if batch.route.back is not None:  # Those that go round again part from those that leave.
+            own = list(next(groupby(own, attrgetter("again")))[1])
         expected = range(batch.attempt_id, batch.attempt_id + len(own))
         if [each.attempt_id for each in own] != list(expected):
             break
@@ -177,23 +192,28 @@ def _advance(
     worker.recent_bytes += sum(sizes)
     worker.has_served = True
     worker.stage.completed += len(requests)
-    stats = _record(state, worker, batch, answers, sizes)
-    if route.next_in_line is not None:
+    stats = batch.stats = _record(state, worker, batch, answers, sizes)
+    again, loop = answers[0].again, route.stage.loop
+    leaves = route.back is None or again is False
+    may_repeat = again and loop is not None and batch.round + 1 < loop.max_rounds
+    if (onward := route.next_in_line if leaves else route.back if may_repeat else None) is not None:
+        if route.back is not None:
+            batch.round = 0 if leaves else batch.round + 1
         # The stats keep the batch's old lists, and a split would change them.
         batch.request_ids, batch.sizes = list(batch.request_ids), list(sizes)
-        batch.route, batch.inputs, batch.stats = route.next_in_line, outputs, stats
+        batch.route, batch.inputs = onward, outputs
         batch.status, batch.worker, batch.queued_at = QUEUED, None, now
         batch.enqueue()
         return
     batch.status, batch.requests = ENDED, []
     position, events = route.position, state.out.events
     for request, output, size in zip(requests, outputs, sizes, strict=True):
-        result, request.batch = EncodedValue(Payload(output), size), None
-        if route.readers:
-            request.stats = list(stats)
-            routing.forward(state, request, route, result)
+        result = EncodedValue(Payload(output), size)
+        if route.readers or not leaves:
+            batch.release(request)
+            routing.on_output(state, request, route, result, again)
         else:
-            submission, request.prompt = request.submission, None
+            submission, request.prompt, request.batch = request.submission, None, None
             del state.requests[submission.id]
             events.append(
                 RequestEvent(

@@ -1,8 +1,11 @@
 """Which queued task goes to which worker, and when.
 
 Credits bound what a worker holds, and back-pressure bounds the queues: a stage gets no work while
-the stages after it are behind. Queues alone can't deadlock, since the graph has no cycle. Results
+the stages after it are behind. Queues alone can't deadlock, since the waits form no cycle. Results
 that wait at a join could, so the oldest request is exempt from back-pressure.
+
+A loop is no such cycle: its last stage never waits for room at its first. A request that is in a
+loop can therefore always go round, and the queue that this builds keeps new requests out.
 """
 
 from __future__ import annotations
@@ -231,6 +234,7 @@ def _send(state: SchedulerState, task: StageTask, worker: WorkerState) -> None:
         task.item,
         companions,
         session.number if session else 0,
+        round=request.round_at(task.route.stage),
     )
     state.send(worker, run)
 

@@ -67,7 +67,7 @@ class RequestEvent(Struct, gc=False):
     """
 
     request: Submission
-    kind: Literal["output", "chunk", "progress", "window", "error", "refused", "end"]
+    kind: Literal["output", "chunk", "progress", "window", "dropped", "error", "refused", "end"]
     at: float
     position: int = -1
     result: EncodedValue | None = None
@@ -77,6 +77,7 @@ class RequestEvent(Struct, gc=False):
     error: RequestFailed | None = None
     done: int = 0  # For "progress"; for "window", the units of the prompt that have been read.
     total: int = 0
+    reason: str = ""  # For "dropped".
 
 
 class WorkerLimits(Struct, frozen=True):

@@ -69,6 +69,8 @@ def _check_task(state: SchedulerState, task: StageTask) -> None:
     if (session := task.request.session) is not None:
         assert task.request is next(iter(session.requests)), "out of its session's order"
         assert task.worker in (None, session.workers.get(task.route.stage))
+    if (loop := task.route.stage.loop) is not None:
+        assert task.request.round_at(task.route.stage) < loop.max_rounds and task.group is None
     assert not task.parked or task.request.stalled
 
 
@@ -76,7 +78,8 @@ def _check_batch(state: SchedulerState, batch: TaskBatch) -> None:
     orders = [request.order for request in batch.requests]
     assert orders == list(range(orders[0], orders[0] + len(batch.sizes)))
     assert batch.request_ids == [request.submission.id for request in batch.requests]
-    assert len(batch.inputs) == (len(orders) if batch.route.stage.spec.engine_input_source else 0)
+    takes_prompts = not (batch.route.stage.spec.engine_input_source or batch.round)
+    assert len(batch.inputs) == (0 if takes_prompts else len(orders))
     assert not state.unavailable, "a batch may be on its way to a stage that has no worker"
     assert batch.status == QUEUED or batch.worker in batch.route.stage.workers, "its worker is dead"
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from graphlib import TopologicalSorter
 
 from orchestrator.config.graph import CodeRef, Pipeline, StageSpec
-from orchestrator.scheduler.state import Plan, Route, SchedulerState, StageState
+from orchestrator.scheduler.state import Loop, Plan, Route, SchedulerState, StageState
 from orchestrator.wire.messages import EXPAND, SPLIT, WHOLE
 
 _CALLER = StageSpec(stage_id=-1, name="prompt", stage_type=CodeRef(text="", name=""))
@@ -24,6 +24,10 @@ def initial_state(pipeline: Pipeline, stepped: Collection[int]) -> SchedulerStat
         stage.fixed_credit = stage.stepped or not stage.spec.runtime.max_retries
         for source in [stages[each] for each in stage.spec.engine_input_source] or [caller]:
             source.readers.append(stage)
+        if (repeat := stage.spec.repeat) is not None:
+            loop = Loop(stages[repeat.first], stage, repeat.max_rounds)
+            for stage_id in repeat.stages:
+                stages[stage_id].loop = loop
     for stage in [*downstream_first(list(stages.values())), caller]:
         for reader in stage.readers:
             if _is_streaming_edge(stage, reader):
@@ -40,6 +44,8 @@ def downstream_first(stages: Sequence[StageState]) -> list[StageState]:
 def make_plan(state: SchedulerState, finals: Collection[int], streamed: bool) -> Plan:
     """The routes to the final stages at these positions. `streamed`: the prompt is in chunks."""
     routes: dict[StageState, Route] = {}
+    # A final stage inside a loop needs the rest of the loop, which decides on its last round.
+    loop_ends = {loop.last for position in finals if (loop := state.stages[position].loop)}
     for stage in [*downstream_first(state.stages), state.caller]:
         is_caller, spec = stage is state.caller, stage.spec
         route = Route(stage, stage.position, final=stage.position in finals)
@@ -54,11 +60,14 @@ def make_plan(state: SchedulerState, finals: Collection[int], streamed: bool) ->
             route.mode = SPLIT
         elif spec.prompt_expand_func is not None and route.readers:
             route.mode = EXPAND
-        if len(route.readers) == 1 and not (route.final or route.followers or streamed):
+        to_caller = route.final or spec.keep
+        if len(route.readers) == 1 and not (to_caller or route.followers or streamed):
             reader = route.readers[0][0]
             route.next_in_line = reader if _is_one_plain_call(reader) else None
-        if route.final or route.readers or route.followers:
+        if route.final or route.readers or route.followers or stage in loop_ends:
             routes[stage] = route
+            if stage.loop is not None and stage is stage.loop.first:
+                routes[stage.loop.last].back = route
     return Plan(routes[state.caller], frozenset(routes))
 
 
@@ -68,4 +77,4 @@ def _is_one_plain_call(route: Route) -> bool:
 
 def _is_streaming_edge(source: StageState, reader: StageState) -> bool:
     gathers = source.spec.for_each or source.spec.prompt_expand_func is not None
-    return bool(reader.spec.async_chunk) and not gathers
+    return bool(reader.spec.async_chunk) and not (gathers or source.loop or reader.loop)

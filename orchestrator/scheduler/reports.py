@@ -70,7 +70,7 @@ def _on_done(state: SchedulerState, worker: WorkerState, message: m.Done) -> Non
         result = _hold(worker, message.output)
         _record(state, worker, task, message.usage, result.size)
         if task.group is None:
-            routing.complete(state, task, result)
+            routing.complete(state, task, result, again=message.again)
         else:
             streams.on_whole(state, task, result)
 
@@ -93,6 +93,18 @@ def _on_skipped(state: SchedulerState, worker: WorkerState, message: m.Skipped) 
         routing.skip(state, task)
 
 
+def _on_checked(state: SchedulerState, worker: WorkerState, message: m.Checked) -> None:
+    if (task := _take_task(state, worker, message.attempt_id, None)) is not None:
+        routing.on_checked(state, task, message.again)
+
+
+def _on_dropped(state: SchedulerState, worker: WorkerState, message: m.Dropped) -> None:
+    if (task := _take_task(state, worker, message.attempt_id, message.usage)) is not None:
+        worker.has_served = True
+        _record(state, worker, task, message.usage, 0)
+        routing.drop_task(state, task, message.reason)
+
+
 def _on_cancelled(state: SchedulerState, worker: WorkerState, message: m.Cancelled) -> None:
     """A task that is still wanted was recalled, or its worker is stopping."""
     if (task := _take_task(state, worker, message.attempt_id, message.usage)) is not None:
@@ -104,6 +116,8 @@ def _on_failed(state: SchedulerState, worker: WorkerState, message: m.Failed) ->
         _record_failure(state, worker, task, message.usage)
         if message.shared and not task.isolated:
             recovery.retry(state, task, "suspect", message.code, message.message, message.traceback)
+        elif worker.spec.on_error == "drop":
+            routing.drop_task(state, task, message.message)
         else:
             fail_task(state, task, message.code, message.message, message.traceback)
 
@@ -161,6 +175,8 @@ _HANDLERS: dict[type, Callable[[SchedulerState, WorkerState, Any], None]] = {
     m.End: _on_end,
     m.Parts: _on_parts,
     m.Skipped: _on_skipped,
+    m.Checked: _on_checked,
+    m.Dropped: _on_dropped,
     m.Cancelled: _on_cancelled,
     m.Failed: _on_failed,
     m.Chunk: _on_chunk,

@@ -1,4 +1,10 @@
-"""Where a request goes next: to its first stages, and from a stage to its readers or its caller."""
+"""Where a request goes next: to its first stages, and from a stage to its readers or its caller.
+
+In a loop, the last stage's output goes back to the first stage until the `until` hook accepts it.
+The last stage's worker calls that hook. It does so as it answers, if it has the whole output; an
+output in chunks or items is put together here and sent back to that stage in a `CHECK` task. Every
+stage of a loop leads to the last one and takes its input whole, so rounds never overlap.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +13,7 @@ from collections.abc import Callable
 from orchestrator.scheduler.interface import EncodedValue
 from orchestrator.scheduler.state import (
     Gather,
+    Loop,
     RequestState,
     Route,
     SchedulerState,
@@ -15,6 +22,7 @@ from orchestrator.scheduler.state import (
 )
 from orchestrator.scheduler.tasks import (
     cancel_group,
+    drop,
     end_task,
     enqueue,
     enqueue_group,
@@ -23,7 +31,7 @@ from orchestrator.scheduler.tasks import (
     leave_join,
     unshare,
 )
-from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, Items, Parts, Payload, Run
+from orchestrator.wire.messages import CHECK, EXPAND, ITEM, MEMBER, Items, Parts, Payload, Run
 
 
 def start(state: SchedulerState, request: RequestState) -> None:
@@ -57,7 +65,11 @@ def _enter(
 
 
 def complete(
-    state: SchedulerState, task: StageTask, result: EncodedValue, kept: bool = True
+    state: SchedulerState,
+    task: StageTask,
+    result: EncodedValue,
+    kept: bool = True,
+    again: bool | None = None,
 ) -> None:
     """A task has given its output. `kept` is false if `result` lacks the chunks that it sent."""
     request, route, group, gather = task.request, task.route, task.group, task.gather
@@ -68,7 +80,69 @@ def complete(
     if group is not None:
         group.done[route] = result if kept else None
     route.stage.completed += 1
-    forward(state, request, route, result)
+    on_output(state, request, route, result, again)
+
+
+def on_output(
+    state: SchedulerState,
+    request: RequestState,
+    route: Route,
+    result: EncodedValue,
+    again: bool | None = None,
+) -> None:
+    """A stage has its whole output. At the end of a loop, `again` is the verdict, if known."""
+    if route.back is None or again is False:
+        forward(state, request, route, result)
+    elif again is None:
+        enqueue(state, StageTask(request, route, (result,), result.size, CHECK))
+    else:
+        _next_round(state, request, route, route.back, result)
+
+
+def on_checked(state: SchedulerState, task: StageTask, again: bool) -> None:
+    (result,) = task.inputs
+    assert result is not None
+    end_task(task)
+    on_output(state, task.request, task.route, result, again)
+
+
+def _next_round(
+    state: SchedulerState, request: RequestState, last: Route, first: Route, result: EncodedValue
+) -> None:
+    loop, rounds = last.stage.loop, request.round_at(last.stage) + 1
+    assert loop is not None
+    if rounds >= loop.max_rounds:
+        _withhold(request, last, result)
+        reason = f"`until` accepted the output of none of its {rounds} rounds (repeat.max_rounds)"
+        fail(state, request, "loop_limit", reason, last.stage)
+        return
+    request.rounds = {**(request.rounds or {}), loop: rounds}
+    _take_withheld(request, loop)
+    if request.crashes:  # A new round has new inputs, and so its own `max_retries`.
+        request.crashes = {key: n for key, n in request.crashes.items() if key[0].loop is not loop}
+    _enter(state, request, first, (result,), result.size)
+
+
+def _withhold(request: RequestState, route: Route, result: EncodedValue | None) -> None:
+    if route.is_delivered:
+        request.withheld = {**(request.withheld or {}), route: result}
+
+
+def _take_withheld(request: RequestState, loop: Loop) -> list[tuple[Route, EncodedValue | None]]:
+    withheld = request.withheld or {}
+    routes = [each for each in withheld if each.stage.loop is loop]
+    routes.sort(key=lambda route: route.final)  # The last final one may end the request.
+    return [(route, withheld.pop(route)) for route in routes]
+
+
+def drop_task(state: SchedulerState, task: StageTask, reason: str) -> None:
+    """An item leaves its list. Any other task ends its request."""
+    if task.mode == ITEM and (gather := task.gather) is not None:
+        task.route.stage.dropped_items += 1
+        end_task(task)
+        _gather(state, task, gather, None)
+    else:
+        drop(state, task.request, task.route.stage, reason)
 
 
 def skip(state: SchedulerState, task: StageTask) -> None:
@@ -84,7 +158,11 @@ def forward(
     state: SchedulerState, request: RequestState, route: Route, result: EncodedValue | None
 ) -> None:
     """Pass on a stage's result; or, with None, that the stage was skipped."""
-    if route.final:
+    if (loop := route.stage.loop) is not None:
+        _withhold(request, route, result)
+        for each, output in _take_withheld(request, loop) if route.back else ():
+            _deliver(state, request, each, output)
+    elif route.is_delivered:
         _deliver(state, request, route, result)
     for reader, index in route.readers:
         if request.ended:
@@ -105,6 +183,10 @@ def _deliver(
     state: SchedulerState, request: RequestState, route: Route, result: EncodedValue | None
 ) -> None:
     """A skipped final stage gives no output, unless the request would otherwise have none."""
+    if not route.final:  # It is only kept.
+        if result is not None:
+            state.emit(request, "output", route.position, result=result)
+        return
     request.finals_left -= 1
     last = not request.finals_left
     if result is not None or (last and not request.has_output):
@@ -174,6 +256,7 @@ def scatter(
             shared=state.serial,
             meta=message.meta,
             overrides=message.overrides,
+            round=request.round_at(route.stage),
         )
         tasks = [StageTask(request, route, (part,), part.size, ITEM) for part in parts]
     for item, member in enumerate(tasks):
@@ -182,17 +265,19 @@ def scatter(
             enqueue(state, member)
     if not tasks:
         route.stage.completed += 1
-        forward(state, request, route, EncodedValue(Items([]), 0))
+        on_output(state, request, route, EncodedValue(Items([]), 0))
 
 
-def _gather(state: SchedulerState, task: StageTask, gather: Gather, result: EncodedValue) -> None:
-    """Keep the result of an item or a companion, and pass them all on after the last."""
+def _gather(
+    state: SchedulerState, task: StageTask, gather: Gather, result: EncodedValue | None
+) -> None:
+    """Keep an item's or a companion's result, or None if dropped. Pass all on after the last."""
     request, route = task.request, task.route
     gather.results[task.item] = result
     gather.left -= 1
     if not gather.left:
         unshare(state, gather)
-    gather.size += result.size
+    gather.size += result.size if result else 0
     if gather.size > state.merge_limit and task.mode == ITEM:
         fail_too_large(state, task, "items")
     if gather.left or request.ended:
@@ -207,7 +292,7 @@ def _gather(state: SchedulerState, task: StageTask, gather: Gather, result: Enco
         companions = {role: each.value for role, each in zip(roles, results[1:], strict=True)}
         whole = EncodedValue(results[0].value, gather.size, leases, companions)
     route.stage.completed += 1
-    forward(state, request, route, whole)
+    on_output(state, request, route, whole)
 
 
 def fail_too_large(state: SchedulerState, task: StageTask, what: str) -> None:

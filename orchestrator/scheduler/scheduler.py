@@ -371,6 +371,8 @@ class Scheduler:
             running=sum(worker.task_count for worker in workers),
             completed=stage.completed,
             failed=stage.failed,
+            dropped=stage.dropped,
+            dropped_items=stage.dropped_items,
             busy_s=stage.busy_s + running_s,
             failed_s=stage.failed_s,
             shared_bytes=sum(pinned.values()),

@@ -11,6 +11,8 @@ class StageCounts:
     running: int
     completed: int
     failed: int
+    dropped: int
+    dropped_items: int
     busy_s: float  # Includes the calls that are still running.
     failed_s: float  # Compute time of the tasks that failed, were aborted or were lost.
     shared_bytes: int

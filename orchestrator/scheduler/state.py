@@ -65,6 +65,14 @@ class Batch(Protocol):
     def unbatch(self) -> None: ...
 
 
+class Loop(Struct, eq=False):
+    """Stages that run again while the last one's output is not accepted. See `routing`."""
+
+    first: StageState
+    last: StageState
+    max_rounds: int
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class StageState:
     """One stage; or the caller, as the source of a streamed prompt."""
@@ -72,6 +80,7 @@ class StageState:
     spec: StageSpec
     position: int = -1
     stepped: bool = False
+    loop: Loop | None = None
     fixed_credit: bool = False  # Its workers hold one call's worth of tasks, and never more.
     readers: list[StageState] = field(default_factory=list)
     followers: list[StageState] = field(default_factory=list)  # Stream from it, directly or not.
@@ -88,6 +97,8 @@ class StageState:
     join_bytes: int = 0
     completed: int = 0
     failed: int = 0
+    dropped: int = 0
+    dropped_items: int = 0
     busy_s: float = 0.0
     failed_s: float = 0.0
 
@@ -106,10 +117,15 @@ class Route(Struct, eq=False):
     position: int
     mode: int = WHOLE
     final: bool = False
+    back: Route | None = None  # On the last stage of a loop, the first.
     joins: int = 1  # How many sources it waits for.
     readers: list[tuple[Route, int]] = []  # Those that take the whole result, and as which input.
     followers: list[Route] = []  # Those that take the chunks as they come.
     next_in_line: Route | None = None  # Its reader, if the graph is a plain chain here.
+
+    @property
+    def is_delivered(self) -> bool:
+        return self.final or self.stage.spec.keep
 
 
 class Plan(Struct, frozen=True):
@@ -275,6 +291,9 @@ class RequestState(Struct, eq=False, gc=False):
     joins: dict[Route, dict[int, tuple[StageState, EncodedValue | None]]] | None = None
     # By stage and item, the tasks that are suspects of a crash, and how often each crashed alone.
     crashes: dict[tuple[StageState, int], int] | None = None
+    rounds: dict[Loop, int] | None = None  # For each loop that has sent it back, how often.
+    # This round's outputs for the caller, which are delivered only if it is the last round.
+    withheld: dict[Route, EncodedValue | None] | None = None
     unread: int = 0  # Units of chunks that the caller has not taken.
     buffer: int = CALLER_BUFFER  # How many there may be before the request is `stalled`.
     stalled: bool = False
@@ -293,8 +312,11 @@ class RequestState(Struct, eq=False, gc=False):
             self.batch.unbatch()
         return self._tasks
 
+    def round_at(self, stage: StageState) -> int:
+        return self.rounds.get(stage.loop, 0) if self.rounds and stage.loop else 0
+
     def release(self) -> None:
-        self.prompt = self.joins = self.prompt_task = self.batch = None
+        self.prompt = self.joins = self.withheld = self.prompt_task = self.batch = None
         self._tasks.clear()
         self.session = None
 

@@ -34,7 +34,7 @@ def on_chunk(state: SchedulerState, task: StageTask, chunk: EncodedValue) -> Non
     stream.bytes += chunk.size
     _send_to_followers(state, stream, chunk)
     to_caller = _streams_to_caller(task)
-    if route.readers or (route.final and not to_caller):
+    if route.readers or route.back or (route.is_delivered and not to_caller):
         stream.log.append(chunk)
         stream.log_bytes += chunk.size + _ENTRY_BYTES
         if stream.log_bytes > state.merge_limit:
@@ -47,7 +47,8 @@ def on_chunk(state: SchedulerState, task: StageTask, chunk: EncodedValue) -> Non
 
 def _streams_to_caller(task: StageTask) -> bool:
     is_main = task.gather is None or (task.mode == m.MEMBER and task.item == 0)
-    return task.route.final and task.request.submission.wants_chunks and is_main
+    is_settled = task.route.final and task.route.stage.loop is None
+    return is_settled and task.request.submission.wants_chunks and is_main
 
 
 def _send_to_caller(

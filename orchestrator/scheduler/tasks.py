@@ -195,6 +195,22 @@ def fail(
         message = f"{stage.spec.label}: {message}"
         stage_id, position = stage.spec.stage_id, stage.position
     request.submission.aborted = code == "aborted"
-    finish(state, request)
+    _finish_early(state, request)
     error = RequestFailed(code, message, stage_id, traceback)
     state.emit(request, "error", position, last=True, error=error)
+
+
+def drop(state: SchedulerState, request: RequestState, stage: StageState, reason: str) -> None:
+    """End a request at a stage, with neither a result nor an error."""
+    stage.dropped += 1
+    _finish_early(state, request)
+    state.emit(request, "dropped", stage.position, last=True, reason=reason)
+
+
+def _finish_early(state: SchedulerState, request: RequestState) -> None:
+    """The round that it was in turns out to be its last, so `keep` applies to that round."""
+    withheld = request.withheld or {}
+    finish(state, request)
+    for route, result in withheld.items():
+        if route.stage.spec.keep and result is not None:
+            state.emit(request, "output", route.position, result=result)

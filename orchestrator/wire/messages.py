@@ -94,6 +94,7 @@ SPLIT: Final = 2  # Call the `when` and input hooks, and return the items as `Pa
 ITEM: Final = 3  # Run the stage on one of those items.
 EXPAND: Final = 4  # Call the `when` hook, and return the prompt's companions as `Parts`.
 MEMBER: Final = 5  # Run the stage on that prompt, or on one of its companions.
+CHECK: Final = 6  # Call a loop's `until` on this output of the stage, and answer `Checked`.
 
 
 # To a worker, while it starts.
@@ -165,6 +166,7 @@ class Run(_Message):
     shared: int = 0  # For an item: the `Share` that has its prompt and all else but its input.
     meta: Payload | None = None  # For an item: what its source attached to the whole list.
     overrides: Payload | None = None
+    round: int = 0  # In a loop, how often the request has been sent back.
 
 
 class Share(_Message):
@@ -188,10 +190,12 @@ class CompactRun(_Message):
     prompt: bytes
     input: bytes | None
     params: Payload | None
+    round: int = 0
 
     def in_full(self) -> Run:
         inputs = () if self.input is None else (Payload(self.input),)
-        return Run(self.attempt_id, self.request_id, Payload(self.prompt), inputs, self.params)
+        prompt = Payload(self.prompt)
+        return Run(self.attempt_id, self.request_id, prompt, inputs, self.params, round=self.round)
 
 
 class InputChunk(_Message):
@@ -340,6 +344,7 @@ class Done(_Message):
     attempt_id: int
     output: Payload
     usage: Usage | None = None
+    again: bool | None = None  # As in `Checked`, if the worker has called `until` on this output.
 
 
 class CompactDone(_Message):
@@ -349,9 +354,11 @@ class CompactDone(_Message):
     output: bytes
     compute: Seconds
     transfer: Seconds
+    again: bool | None = None
 
     def in_full(self) -> Done:
-        return Done(self.attempt_id, Payload(self.output), Usage(self.compute, self.transfer))
+        usage = Usage(self.compute, self.transfer)
+        return Done(self.attempt_id, Payload(self.output), usage, self.again)
 
 
 class End(_Message):
@@ -374,6 +381,19 @@ class Parts(_Message):
 
 class Skipped(_Message):
     attempt_id: int
+
+
+class Checked(_Message):
+    attempt_id: int
+    again: bool  # The loop's `until` was false.
+
+
+class Dropped(_Message):
+    """The stage has returned a `Drop`."""
+
+    attempt_id: int
+    reason: str
+    usage: Usage | None = None
 
 
 class Failed(_Message):
@@ -439,7 +459,7 @@ class WorkerFault(_Message):
 
 
 Handshake = Hello | Described | Fetched | Ready | StartFailed
-Ending = Done | CompactDone | End | Parts | Skipped | Failed | Cancelled
+Ending = Done | CompactDone | End | Parts | Skipped | Checked | Dropped | Failed | Cancelled
 FromWorker = (
     Handshake
     | Ending

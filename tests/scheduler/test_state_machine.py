@@ -1,4 +1,4 @@
-"""The scheduler on random graphs with tiny limits, through deaths, hangs, aborts and timeouts.
+"""The scheduler on random graphs, with loops, drops and tiny limits, through every mishap.
 
 In CI the examples are always the same ones, so that it has no flakes. Elsewhere each run draws new
 ones; a failure prints its `--hypothesis-seed`. OMNI_RUN_EXAMPLES sets how many there are.
@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
 
-from orchestrator.config.graph import CodeRef, Pipeline, StageRuntime, StageSpec
+from orchestrator.config.graph import CodeRef, Pipeline, Repeat, StageRuntime, StageSpec
 from orchestrator.scheduler import actions, credits, dispatch, hangs, streams
 from orchestrator.scheduler.interface import (
     EncodedValue,
@@ -29,7 +29,16 @@ from orchestrator.scheduler.interface import (
 from orchestrator.scheduler.scheduler import Scheduler
 from orchestrator.scheduler.state import RUNNING
 from orchestrator.wire import messages as m
-from support.simulated_worker import BIG, Behaviour, SimulatedWorker, payload, pieces, text_of
+from support.simulated_worker import (
+    BIG,
+    Behaviour,
+    SimulatedWorker,
+    accepts,
+    is_dropped,
+    payload,
+    pieces,
+    text_of,
+)
 
 CODE = CodeRef(text="code", name="code")
 PROMPT_CHUNKS = ["x", "y", "z"]
@@ -38,27 +47,49 @@ rarely = st.sampled_from([False, False, False, True])
 
 
 @st.composite
+def loops_among(draw, size):
+    """Up to two loops, each a range of stage ids."""
+    cuts = sorted(draw(st.lists(st.integers(0, size), max_size=4)))
+    return [range(a, b) for a, b in zip(cuts[::2], cuts[1::2], strict=False) if a < b]
+
+
+@st.composite
+def sources_of(draw, stage_id, loops, read, in_line):
+    """Any earlier stages, such that each loop has one way in and one way out."""
+    if in_line or not stage_id:
+        return (stage_id - 1,) if stage_id else ()
+    loop = next((each for each in loops if stage_id in each), range(0))
+    if stage_id in loop[1:]:
+        earlier = range(loop[0], stage_id)
+        chosen = draw(st.sets(st.sampled_from(earlier), min_size=1, max_size=2))
+        return tuple(chosen | (set(earlier) - read if stage_id == loop[-1] else set()))
+    earlier = [each for each in range(stage_id) if not any(each in inner[:-1] for inner in loops)]
+    return tuple(draw(st.lists(st.sampled_from(earlier), max_size=1 if loop else 3, unique=True)))
+
+
+@st.composite
 def graphs(draw, lines):
     """With `lines`, most stages just follow the one before with small values, as batches need."""
     size = draw(st.integers(1, 6))
     expands = not lines and draw(rarely)
+    loops = [] if expands else draw(loops_among(size))
     drawn, read = [], set()
     for stage_id in range(size):
-        earlier = st.lists(st.sampled_from(range(stage_id)), max_size=3, unique=True)
-        sources = tuple(draw(earlier)) if stage_id else ()
+        loop = next((each for each in loops if stage_id in each), None)
         in_line = lines and draw(st.integers(0, 5)) < 5
-        if in_line and stage_id:
-            sources = (stage_id - 1,)
+        sources = draw(sources_of(stage_id, loops, read, in_line))
         read.update(sources)
         expanding = expands and stage_id == 0
         plain = len(sources) < 2 and not expanding and not (expands and sources == (0,))
-        streaming = plain and not in_line and draw(st.booleans())
+        streaming = plain and not (in_line or loop) and draw(st.booleans())
         for_each = not (streaming or expanding or in_line) and draw(rarely)
         behaviour = Behaviour(
             chunks=draw(st.sampled_from([None, None, 0, 1, 6])),
             items=draw(st.integers(0, 3)),
             companions=draw(st.integers(0, 2)),
             skips=not streaming and draw(rarely),
+            drops=not streaming and draw(rarely),
+            ends_loop=bool(loop) and stage_id == loop[-1],
             stepped=draw(rarely),
             batch=draw(st.integers(1, 3)),
             small=draw(rarely),
@@ -73,6 +104,14 @@ def graphs(draw, lines):
         )
         keys = {"engine_input_source": sources, "async_chunk": streaming, "for_each": for_each}
         keys |= {"prompt_expand_func": CODE if expanding else None, "runtime": runtime}
+        keys |= {
+            "keep": draw(st.integers(0, 7)) == 7,
+        }
+        if not for_each and draw(rarely):  # The oracle can't know which items will raise.
+            keys["on_error"] = "drop"
+        if behaviour.ends_loop:
+            most = draw(st.sampled_from([3, 3, 2, 1]))
+            keys["repeat"] = Repeat(first=loop[0], until=CODE, max_rounds=most, stages=tuple(loop))
         drawn.append((keys, behaviour, not in_line and draw(rarely)))
     specs = [
         StageSpec(
@@ -84,35 +123,65 @@ def graphs(draw, lines):
     return pipeline, [behaviour for _, behaviour, _ in drawn]
 
 
-def expected_outputs(pipeline, behaviours, number, finals, streamed):
+class Oracle:
     """What a request gives, worked out without the scheduler."""
-    needed = set(finals)
-    for spec in reversed(pipeline.stages):
-        if spec.stage_id in needed:
-            needed.update(spec.engine_input_source)
-    results, companions = {}, ""
-    for spec, behaviour in zip(pipeline.stages, behaviours, strict=True):
-        sources = [pipeline.stages[each] for each in spec.engine_input_source]
-        inputs = [results[each] for each in spec.engine_input_source]
-        prompt = "".join(PROMPT_CHUNKS) if streamed else str(number)
+
+    def __init__(self, pipeline, behaviours, number, finals, streamed):
+        self.stages, self.behaviours = pipeline.stages, behaviours
+        self.number, self.streamed = number, streamed
+        self.results, self.companions = {}, ""
+        self.early_ends = set()  # With several, whichever comes first ends the request.
+        self.loops = {s.repeat.first: s for s in self.stages if s.repeat}
+        self.looped = {each for s in self.loops.values() for each in s.repeat.stages}
+        needed = {
+            *finals,
+            *(s.stage_id for s in self.loops.values() if {*s.repeat.stages} & {*finals}),
+        }
+        for spec in reversed(self.stages):
+            if spec.stage_id in needed:
+                needed.update(spec.engine_input_source)
+        for stage_id in sorted(needed):
+            if stage_id in self.loops:
+                self.run_loop(self.loops[stage_id])
+            elif stage_id not in self.looped:
+                self.run(stage_id)
+        delivered = {*finals, *(each for each in needed if self.stages[each].keep)}
+        self.outputs = {at: self.results[at] for at in delivered if self.results[at] is not None}
+
+    def run_loop(self, last):
+        inputs = None
+        for round in range(last.repeat.max_rounds):
+            for stage_id in last.repeat.stages:
+                self.run(stage_id, round, inputs if stage_id == last.repeat.first else None)
+            inputs = [self.results[last.stage_id]]
+            if inputs == [None] or accepts(str(self.number), round):
+                return
+        self.early_ends.add("loop_limit")
+
+    def run(self, stage_id, round=0, inputs=None):
+        spec, behaviour = self.stages[stage_id], self.behaviours[stage_id]
+        sources = [self.stages[each] for each in spec.engine_input_source]
+        inputs = inputs or [self.results[each] for each in spec.engine_input_source]
+        prompt = "".join(PROMPT_CHUNKS) if self.streamed else str(self.number)
         given = "+".join("-" if each is None else each for each in inputs) if inputs else prompt
-        own = companions if 0 in spec.engine_input_source else ""
-        if (inputs and all(each is None for each in inputs)) or (behaviour.skips and number % 2):
+        own = self.companions if 0 in spec.engine_input_source else ""
+        whole = sources and (sources[0].for_each or sources[0].stage_id in self.looped)
+        if inputs.count(None) == len(inputs) > 0 or (behaviour.skips and self.number % 2):
             result = None
-        elif spec.async_chunk and (not sources[0].for_each if sources else streamed):
+        elif spec.async_chunk and (not whole if sources else self.streamed):
             result = f"{given}|{spec.name}"
         elif spec.for_each:
-            made = [
-                pieces(spec.name, behaviour, f"{i}:{given}", own) for i in range(behaviour.items)
-            ]
+            items = [each for each in range(behaviour.items) if not behaviour.drops or each != 1]
+            made = [pieces(spec.name, behaviour, f"{i}:{given}", own, round) for i in items]
             result = "[" + ",".join(map("".join, made)) + "]"
         else:
-            result = "".join(pieces(spec.name, behaviour, given, own))
+            result = "".join(pieces(spec.name, behaviour, given, own, round))
+            if behaviour.drops and is_dropped(str(self.number)):
+                self.early_ends.add("dropped")
         if spec.prompt_expand_func and result is not None:
-            roles = [f"c{each}" for each in range(behaviour.companions)]
-            companions = "".join("&" + "".join(pieces(spec.name, behaviour, r)) for r in roles)
-        results[spec.stage_id] = result
-    return {position: results[position] for position in finals if results[position] is not None}
+            made = [pieces(spec.name, behaviour, f"c{n}") for n in range(behaviour.companions)]
+            self.companions = "".join("&" + "".join(each) for each in made)
+        self.results[stage_id] = result
 
 
 class Lease:
@@ -123,7 +192,7 @@ class Lease:
 @dataclass
 class Caller:
     request: StreamSubmission
-    expected: dict
+    expected: Oracle
     reads: bool
     unsent: list | None
     window: int | None = None
@@ -161,7 +230,7 @@ class Simulation(RuleBasedStateMachine):
         return lease
 
     def record(self, name, run):
-        self.runs[name, run.request_id, run.mode] += 1
+        self.runs[name, run.request_id, run.mode, run.round] += 1
 
     # What callers do.
 
@@ -203,7 +272,7 @@ class Simulation(RuleBasedStateMachine):
             request.timeout, request.wants_chunks, request.bounded = timeout, wants_chunks, bounded
             if session is not None and self.open_sessions:
                 request.session = choose(self.open_sessions, session)
-            expected = expected_outputs(self.pipeline, self.behaviours, number, finals, streamed)
+            expected = Oracle(self.pipeline, self.behaviours, number, finals, streamed)
             unsent = [*PROMPT_CHUNKS, None] if streamed else None
             self.callers[request] = Caller(request, expected, reads, unsent)
             self.scheduler.submit(request)
@@ -273,9 +342,13 @@ class Simulation(RuleBasedStateMachine):
     @rule(pick=picks)
     def raise_in_stage(self, pick):
         if busy := [each for each in self.workers.values() if each.tasks]:
-            self.excuses.add("stage_error")
+            worker = choose(busy, pick)
+            spec = self.pipeline.stages[int(worker.name[1:])]
+            self.excuses |= (
+                {"stage_error", "dropped"} if spec.on_error == "drop" else {"stage_error"}
+            )
             for _ in range(4):
-                choose(busy, pick).step(fail=True)
+                worker.step(fail=True)
 
     @rule(seed=st.integers(0, 2**32))
     def flurry(self, seed):
@@ -299,7 +372,7 @@ class Simulation(RuleBasedStateMachine):
             lambda: self.abort(pick()): 1,
             lambda: self.raise_in_stage(pick()): 1,
             lambda: self.hang(pick(), rng.randint(1, 2)): 0.5,
-            lambda: self.stay_in_a_request(pick(), rng.random() < 0.5, rng.random() < 0.7): 0.5,
+            lambda: self.stay_in_a_request(pick(), rng.random() < 0.5, rng.random() < 0.7): 2,
         }
         for action in rng.choices(list(weights), list(weights.values()), k=40):
             action()
@@ -419,7 +492,13 @@ class Simulation(RuleBasedStateMachine):
                 self.open_sessions.append(session)
             case actions.RecordStats(stats):
                 SEEN["batched"] += sum(len(s.compute) for s in stats if len(s.compute) > 1)
+                SEEN["batched again"] += sum(
+                    len(each.requests) > 1 and each.round > 0
+                    for worker in self.workers
+                    for each in worker.batches
+                )
             case actions.DeliverEvents(events):
+                self.cut_short = {each.request for each in events if each.error or each.reason}
                 for event in events:
                     self.observe(event)
 
@@ -431,23 +510,32 @@ class Simulation(RuleBasedStateMachine):
         elif event.kind == "chunk":
             assert event.request.wants_chunks and event.position not in caller.outputs
             heard = caller.chunks.get(event.position, "") + text_of(event.result.value)
-            assert caller.expected[event.position].startswith(heard)
+            assert caller.expected.outputs[event.position].startswith(heard)
             caller.chunks[event.position] = heard
             caller.unread += m.chunk_units(event.result.size)
         elif event.kind == "output" and event.result is not None:
             assert event.position not in caller.outputs, "an output was given twice"
             value = caller.chunks.get(event.position) or text_of(event.result.value)
-            assert value == caller.expected[event.position]
+            # What `keep` delivers of a loop that is cut short may be from any round.
+            cut_short = self.state.stages[event.position].loop and event.request in self.cut_short
+            assert cut_short or value == caller.expected.outputs[event.position]
             caller.outputs[event.position] = value
         if event.last:
-            caller.ending = event.error.code if event.error else "ok"
+            caller.ending = event.error.code if event.error else "dropped" if event.reason else "ok"
             evicted = caller.ending == "overloaded" and caller.unread >= streams.CALLER_BUFFER
-            assert caller.ending in self.excuses or evicted or caller.outputs == caller.expected
+            if caller.ending == "ok":
+                assert caller.outputs == caller.expected.outputs
+                assert not caller.expected.early_ends
+            else:
+                assert caller.ending in self.excuses | caller.expected.early_ends or evicted
             ENDINGS[caller.ending] += 1
+            SEEN["looped"] += caller.ending == "ok" and any(
+                "@1" in v or "@2" in v for v in caller.outputs.values()
+            )
 
     @invariant()
     def a_stage_without_retries_runs_nothing_twice(self):
-        for (name, _, _), times in self.runs.items():
+        for (name, *_), times in self.runs.items():
             assert times == 1 or self.pipeline.stages[int(name[1:])].runtime.max_retries
 
     def drain(self):
@@ -508,7 +596,7 @@ def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(machine, monkeyp
     monkeypatch.setattr(credits, "AHEAD_TASKS", 4 if machine.lines else 2)
     monkeypatch.setattr(dispatch, "BACKLOG_BYTES", 2 * BIG)
     monkeypatch.setattr(streams, "CALLER_BUFFER", m.WINDOW)
-    examples = int(os.environ.get("OMNI_RUN_EXAMPLES", 150))
+    examples = int(os.environ.get("OMNI_RUN_EXAMPLES", 250))
     options = settings(
         max_examples=examples,
         stateful_step_count=30,
@@ -524,7 +612,9 @@ def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(machine, monkeyp
     finally:
         gc.enable()
     codes = {"aborted", "overloaded", "session_lost", "stage_error", "timeout", "worker_died"}
-    assert set(ENDINGS) == {"ok", *codes}
+    assert set(ENDINGS) == {"ok", "dropped", "loop_limit", *codes}
     assert ENDINGS["ok"] > examples, "too few requests got through for the run to mean much"
     assert SEEN["replaced by default"] > examples / 5, "too few stayed in an aborted request"
     assert SEEN["batched"] > examples or not machine.lines, "too few were batched"
+    assert SEEN["looped"] > examples / 10, "too few got through a loop's later rounds"
+    assert SEEN["batched again"] or not machine.lines, "no batch went round a loop"

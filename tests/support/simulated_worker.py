@@ -5,6 +5,7 @@ unless that is parked, and lets a cancel or a recall overtake the work. A value 
 how it was made, so a result that is wrong, doubled or spliced from two attempts shows.
 """
 
+import zlib
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ class Behaviour:
     items: int = 0
     companions: int = 0
     skips: bool = False  # For odd prompts.
+    drops: bool = False  # One prompt in five; in a `for_each`, the second item.
+    ends_loop: bool = False
     stepped: bool = False
     batch: int = 1
     small: bool = False  # Its whole values need no shared memory.
@@ -39,9 +42,19 @@ def text_of(value):
     return "".join(parts) if isinstance(value, m.Chunks) else "[" + ",".join(parts) + "]"
 
 
-def pieces(name, behaviour, given, companions=""):
-    """What a stage makes of an input."""
-    whole = f"{name}({given}{companions})"
+def accepts(prompt, round):
+    """The `until` of every loop: a request takes one, two or three rounds."""
+    return round >= zlib.crc32(prompt.encode()) % 3
+
+
+def is_dropped(prompt):
+    return zlib.crc32(prompt.encode()) % 5 == 0
+
+
+def pieces(name, behaviour, given, companions="", round=0):
+    """What a stage makes of an input. A long one is digested, or a loop would blow it up."""
+    given += companions
+    whole = f"{name}@{round}({given if len(given) < 200 else zlib.crc32(given.encode())})"
     if behaviour.chunks is None:
         return [whole]
     return [f"<{number}{whole}>" for number in range(behaviour.chunks)]
@@ -124,7 +137,9 @@ class SimulatedWorker:
         if isinstance(message, m.Run):
             if message.shared:
                 common = self.shares[message.shared]
-                message = replace(message, prompt=common.prompt, companions=common.companions)
+                message = replace(
+                    message, prompt=common.prompt, companions=common.companions, round=common.round
+                )
             task = self.tasks[message.attempt_id] = Task(message, list(message.slots))
             if message.mode == m.STREAM and message.inputs:
                 replayed = message.inputs[0]
@@ -175,7 +190,9 @@ class SimulatedWorker:
                 self._end(task, m.End(run.attempt_id))
             return True
         if self.behaviour.small and self.behaviour.chunks is None and run.mode != m.STREAM:
-            done = m.CompactDone(run.attempt_id, task.to_say.popleft().encode(), 0.0, 0.0)
+            done = m.CompactDone(
+                run.attempt_id, task.to_say.popleft().encode(), 0.0, 0.0, self._again(run)
+            )
             self._end(task, done if task.brief else done.in_full())
             return True
         if self.slot is None:
@@ -187,7 +204,7 @@ class SimulatedWorker:
         slot, self.slot = self.slot, None
         made = payload(task.to_say.popleft(), slot or None)
         if self.behaviour.chunks is None and run.mode != m.STREAM:
-            self._end(task, m.Done(run.attempt_id, made))
+            self._end(task, m.Done(run.attempt_id, made, None, self._again(run)))
         else:
             self.said.append(m.Chunk(run.attempt_id, made))
             task.sent += m.chunk_units(made.size)
@@ -198,7 +215,9 @@ class SimulatedWorker:
         run, behaviour = task.run, self.behaviour
         prompt = text_of(run.prompt)
         given = "+".join(map(text_of, run.inputs)) if run.inputs else prompt
-        if behaviour.skips and run.mode not in (m.ITEM, m.MEMBER) and int(prompt) % 2:
+        if run.mode == m.CHECK:
+            self._end(task, m.Checked(run.attempt_id, not accepts(prompt, run.round)))
+        elif behaviour.skips and run.mode not in (m.ITEM, m.MEMBER) and int(prompt) % 2:
             self._end(task, m.Skipped(run.attempt_id))
         elif run.mode == m.SPLIT:
             parts = [payload(f"{item}:{given}") for item in range(behaviour.items)]
@@ -207,10 +226,19 @@ class SimulatedWorker:
             roles = [f"c{number}" for number in range(behaviour.companions)]
             parts = [payload(role) for role in roles]
             self._end(task, m.Parts(run.attempt_id, parts, [(role, role) for role in roles]))
+        elif behaviour.drops and (
+            run.item == 1 if run.mode == m.ITEM else not run.item and is_dropped(prompt)
+        ):
+            self._end(task, m.Dropped(run.attempt_id, "unwanted"))
         else:
             companions = "".join(f"&{text_of(v)}" for v in (run.companions or {}).values())
-            task.to_say = deque(pieces(self.name, behaviour, given, companions))
+            task.to_say = deque(pieces(self.name, behaviour, given, companions, run.round))
             task.finishing = True
+
+    def _again(self, run):
+        if self.behaviour.ends_loop and run.mode == m.WHOLE:
+            return not accepts(text_of(run.prompt), run.round)
+        return None
 
     def _take(self, task):
         """A streaming stage passes each chunk on, and adds its name at the end."""
