@@ -16,6 +16,9 @@ def flowchart(pipeline: Pipeline) -> str:
         arrow = ("-.->" if stage.when else "-->") + (f'|"{label}"|' if label else "")
         sources = [f"s{source}" for source in stage.engine_input_source] or ["prompt"]
         lines += [f"{source} {arrow} s{stage.stage_id}" for source in sources]
+        if stage.repeat and stage.until:
+            label = _escape(repeat_label(stage))
+            lines.append(f's{stage.stage_id} -.->|"{label}"| s{stage.repeat.first}')
         if stage.final_output:
             output = _escape(stage.final_output_type or "output")
             lines.append(f's{stage.stage_id} --> out{stage.stage_id}(["{output}"])')
@@ -31,6 +34,11 @@ def input_modes(stage: StageSpec) -> list[str]:
         "with companions": stage.prompt_expand_func,
     }
     return list(filter(applies.get, applies))
+
+
+def repeat_label(stage: StageSpec) -> str:
+    assert stage.repeat is not None and stage.until is not None
+    return f"until {stage.until.name}, at most {stage.repeat.max_rounds} rounds"
 
 
 def stage_type_label(stage: StageSpec) -> str:

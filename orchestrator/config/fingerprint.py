@@ -33,7 +33,7 @@ from orchestrator.config.contents import (
     named_paths,
     project_name,
 )
-from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
+from orchestrator.config.graph import HOOK_KEYS, HOOKS, CodeRef, Pipeline, Repeat, StageSpec
 from orchestrator.config.hub_cache import cached_commits
 from orchestrator.config.naming import DEFAULT_TYPE
 from orchestrator.redaction import HIDDEN, redact_settings, secrecy, without_credentials
@@ -272,7 +272,9 @@ def _settings(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
         value = getattr(stage, field.name)
         if field.name in _NOT_SETTINGS or value == field.default:
             continue
-        if isinstance(value, dict):
+        if isinstance(value, Repeat):
+            found |= {"repeat.from": value.first, "repeat.max_rounds": value.max_rounds}
+        elif isinstance(value, dict):
             found |= {f"{field.name}.{k}": value[k] for k in value if k not in PLACEMENT_ARGUMENTS}
         else:
             found[field.name] = value.text if isinstance(value, CodeRef) else value
@@ -366,7 +368,10 @@ def _shared_settings(stage: StageSpec, written: Mapping[str, Any]) -> dict[str, 
         "engine_input_source": stage.engine_input_source,
         "final_output": stage.final_output,
         "for_each": stage.for_each,
-        **{key: written.get(key) for key in ("final_output_type", "async_chunk", *HOOKS)},
+        **{
+            key: written.get(key)
+            for key in ("final_output_type", "async_chunk", "repeat", *HOOK_KEYS)
+        },
     }
     if stage.connector.code:  # Its readers must be able to read what it writes.
         settings["output_connectors"] = stage.connector.code.name

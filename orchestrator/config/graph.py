@@ -25,7 +25,6 @@ class CodeRef(msgspec.Struct, frozen=True, kw_only=True):
 # `builder.pipeline` resolves the keys of these types, which need the file's folder or other stages.
 Hook = Annotated[CodeRef, v.Format("", written_as=(Annotated[str, msgspec.Meta(pattern=v.CODE)],))]
 Sources = Annotated[tuple[int, ...], v.Format("", written_as=(list[int | str] | int | str,))]
-StageRef = Annotated[int, v.Format("", written_as=(int | str,))]
 Environment = Annotated[
     dict[str, str], v.Format("", written_as=(dict[str, str | float | bool | None],))
 ]
@@ -67,13 +66,10 @@ class StageRuntime(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Repeat(msgspec.Struct, frozen=True, kw_only=True):
-    """A loop, which is declared on its last stage."""
+    """A loop. It is declared on its last stage, which holds its hook as `StageSpec.until`."""
 
-    first: Annotated[
-        StageRef, "The stage that gets the output as its input. Default: this one."
-    ] = msgspec.field(name="from")
-    until: Annotated[Hook, "A hook (value, prompt). True lets the output leave the loop."]
-    max_rounds: Annotated[v.Count, "The most rounds. After them, the code is loop_limit."]
+    first: int  # `from` in the file.
+    max_rounds: int
     stages: tuple[int, ...] = ()  # The ids of all that are in the loop.
 
 
@@ -113,6 +109,7 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     on_error: Annotated[
         v.OnError, "What an exception in the stage does to its request or item: fail, or drop."
     ] = "fail"
+    until: CodeRef | None = None
     keep: bool = False  # Deliver its output too, although it need not be final.
     connector: ConnectorSpec = ConnectorSpec()
     runtime: Annotated[StageRuntime, "How the stage is run."] = StageRuntime()
@@ -124,7 +121,8 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
         return f"stage {self.stage_id} ({self.name})"
 
 
-HOOKS = tuple(name for name, key in v.file_keys(StageSpec).items() if key.type == Hook)
+HOOK_KEYS = tuple(name for name, key in v.file_keys(StageSpec).items() if key.type == Hook)
+HOOKS = (*HOOK_KEYS, "until")
 
 
 class Pipeline(msgspec.Struct, frozen=True, kw_only=True):

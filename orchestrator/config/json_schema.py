@@ -10,7 +10,7 @@ import msgspec
 from orchestrator.config import limits, values, vllm_omni
 from orchestrator.config.builder import connectors
 from orchestrator.config.catalog import stage_types
-from orchestrator.config.graph import Pipeline, StageRuntime, StageSpec
+from orchestrator.config.graph import Hook, Pipeline, StageRuntime, StageSpec
 
 _Schema = dict[str, Any]
 _IGNORED = {"description": "vLLM-Omni's key. It has no effect here.", "doNotSuggest": True}
@@ -30,12 +30,18 @@ def json_schema() -> _Schema:
         "edges": _any_of(edges) | {"description": "Checked against each engine_input_source."},
     }
 
+    repeat = {
+        "from": _value(int | str) | {"description": "The loop's first stage. Default: this one."},
+        "until": _value(Hook) | {"description": "A hook (value, prompt). True ends the loop."},
+        "max_rounds": _value(values.Count) | {"description": "Past this, the code is loop_limit."},
+    }
     stage = _keys(
         StageSpec,
         stage_type=_any_of({"enum": list(stage_types())}, text=r"^\S.*:[^:/\s]+$"),
         final_output_type=_any_of(
             {"enum": list(values.OUTPUT_TYPES)}, text=f"^({'|'.join(vllm_omni.OUTPUT_TYPES)})$"
         ),
+        repeat=_any_of(_mapping(repeat) | {"required": ["until", "max_rounds"]}),
         runtime=_any_of(_mapping(_keys(StageRuntime), vllm_omni.RUNTIME_KEYS)),
     )
     for side, prefix in connectors.SIDES.items():

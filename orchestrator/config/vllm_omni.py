@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from orchestrator.config.catalog import read_catalog
-from orchestrator.config.graph import HOOKS, Pipeline, StageSpec
+from orchestrator.config.graph import HOOK_KEYS, Pipeline, StageSpec
 from orchestrator.config.section import Section
 from orchestrator.config.values import Count, Flag, Text
 from orchestrator.errors import InvalidRequest, suggest
@@ -225,7 +225,7 @@ class Translator:
             message = f"{architecture} has no model_stage {part!r}. {suggest(str(part), parts)}"
             raise engine_args.error("model_stage", message)
         stage.data["stage_type"] = parts[part]
-        for key in HOOKS:
+        for key in HOOK_KEYS:
             if stage.get(key, Text) in catalog.absorbed_hooks:
                 del stage.data[key]
         return None
@@ -241,5 +241,5 @@ class Translator:
 
 def _their_hook(stage: Section) -> str | None:
     """A hook from the `vllm_omni` package cannot run here: it reads that engine's objects."""
-    hooks = (stage.get(key, Text, "") for key in HOOKS)
+    hooks = (stage.get(key, Text, "") for key in HOOK_KEYS)
     return next((f"with the hook {hook}" for hook in hooks if hook.startswith("vllm_omni.")), None)

@@ -111,7 +111,7 @@ def graphs(draw, lines):
             keys["on_error"] = "drop"
         if behaviour.ends_loop:
             most = draw(st.sampled_from([3, 3, 2, 1]))
-            keys["repeat"] = Repeat(first=loop[0], until=CODE, max_rounds=most, stages=tuple(loop))
+            keys["repeat"] = Repeat(first=loop[0], max_rounds=most, stages=tuple(loop))
         drawn.append((keys, behaviour, not in_line and draw(rarely)))
     specs = [
         StageSpec(

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from orchestrator.config import vllm_omni
-from orchestrator.config.builder import groups, references, topology
+from orchestrator.config.builder import groups, loops, references, topology
 from orchestrator.config.builder.connectors import ConnectorChooser
 from orchestrator.config.builder.overrides import apply_overrides
 from orchestrator.config.document.interpolation import resolve
-from orchestrator.config.graph import HOOKS, Pipeline, StageRuntime, StageSpec
+from orchestrator.config.graph import HOOK_KEYS, Pipeline, StageRuntime, StageSpec
 from orchestrator.config.naming import find_stage, name_stages, no_such_stage
 from orchestrator.config.section import Section
 from orchestrator.config.values import Arguments, Flag, file_keys
@@ -91,7 +91,9 @@ def _stage(
         engine_input_source=_sources(stage, stage_id, names),
         async_chunk=stage.get("async_chunk", Flag),
         runtime=_runtime(stage.section("runtime"), names[stage_id], folder, inline),
-        **{key: references.hook(stage, key, folder) for key in HOOKS},
+        repeat=loops.read(stage, stage_id, names),
+        until=references.hook(stage.section("repeat"), "until", folder),
+        **{key: references.hook(stage, key, folder) for key in HOOK_KEYS},
     )
     return StageSpec(**fields, path=stage.path)
 

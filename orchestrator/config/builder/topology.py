@@ -8,6 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from msgspec.structs import replace
 
 from orchestrator.config import limits
+from orchestrator.config.builder import loops
 from orchestrator.config.graph import StageSpec
 from orchestrator.config.section import Section
 
@@ -17,13 +18,15 @@ def check_graph(
 ) -> list[StageSpec]:
     """Check the graph, and fill in `final_output` and `async_chunk` where the file is silent."""
     order = _topological_order(stages, sections)
+    stages = loops.find_members(stages, order, sections)
+    looped = {each for stage in stages if stage.repeat for each in stage.repeat.stages}
     finals = _final_stages(order, sections)
     expander = _expanding_stage(stages, sections)
     return [
         replace(
             stage,
             final_output=stage.stage_id in finals,
-            async_chunk=_async_chunk(stage, sections[stage.stage_id], expander, stream),
+            async_chunk=_async_chunk(stage, sections[stage.stage_id], expander, looped, stream),
         )
         for stage in stages
     ]
@@ -50,6 +53,7 @@ def _topological_order(
     culprit = next(sections[key] for key in cycle if sections[key].has("engine_input_source"))
     names = " -> ".join(by_id[stage_id].name for stage_id in cycle)
     message = f"the stages form a cycle: {names}. Change an engine_input_source; [] is the prompt."
+    message += " For a loop, use `repeat` on its last stage."
     raise culprit.error("engine_input_source", message)
 
 
@@ -93,9 +97,9 @@ def _expanding_stage(stages: Sequence[StageSpec], sections: Mapping[int, Section
 
 
 def _async_chunk(
-    stage: StageSpec, section: Section, expander: int | None, stream: bool | None
+    stage: StageSpec, section: Section, expander: int | None, looped: set[int], stream: bool | None
 ) -> bool | None:
-    obstacle = _obstacle_to_chunks(stage, expander)
+    obstacle = _obstacle_to_chunks(stage, expander, looped)
     if stage.async_chunk and obstacle:
         raise section.error(
             "async_chunk",
@@ -107,9 +111,10 @@ def _async_chunk(
     return None if not obstacle and (stream or not stage.engine_input_source) else False
 
 
-def _obstacle_to_chunks(stage: StageSpec, expander: int | None) -> str | None:
+def _obstacle_to_chunks(stage: StageSpec, expander: int | None, looped: set[int]) -> str | None:
     obstacles = {
         "joins several sources": len(stage.engine_input_source) > 1,
+        "is in a loop": stage.stage_id in looped,
         "has `when`": stage.when is not None,
         "has `for_each`": stage.for_each,
         "has a prompt_expand_func": stage.prompt_expand_func is not None,

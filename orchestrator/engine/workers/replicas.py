@@ -27,7 +27,7 @@ from typing import Any, Literal, Protocol, get_args
 
 from msgspec.structs import replace
 
-from orchestrator.config.graph import ConnectorSpec, Pipeline, StageSpec
+from orchestrator.config.graph import HOOKS, ConnectorSpec, Pipeline, StageSpec
 from orchestrator.config.resources.placement import WorkerPlace
 from orchestrator.engine.workers.process import OnExit
 from orchestrator.metrics.snapshot import ReplicaSnapshot
@@ -40,7 +40,6 @@ Phase = Literal[
     "replaying", "serving", "stopping",
 ]  # fmt: skip
 _PHASES: tuple[Phase, ...] = get_args(Phase)
-_HOOKS = ("when", "custom_process_input_func", "prompt_expand_func", "cfg_kv_collect_func")
 
 
 @dataclass(frozen=True)
@@ -264,7 +263,7 @@ class ReplicaSet:
 
 def assignment(spec: StageSpec, place: WorkerPlace, pipeline: Pipeline) -> m.Assign:
     """The message that tells a new worker which code to import."""
-    hooks = {name: ref for name in _HOOKS if (ref := getattr(spec, name)) is not None}
+    hooks = {name: ref for name in HOOKS if (ref := getattr(spec, name)) is not None}
     followers = tuple(each.env for each in place.followers)
     return m.Assign(spec.stage_type, hooks, pipeline.folder, followers, store_specs(pipeline, spec))
 
