@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is public.
     from orchestrator.media.encoding import encode_media as encode_media
     from orchestrator.wire.chat import normalize_chat as normalize_chat
     from orchestrator.wire.values import Audio as Audio
+    from orchestrator.wire.values import Drop as Drop
     from orchestrator.wire.values import Output as Output
     from orchestrator.wire.values import Video as Video
     from orchestrator.worker.request import Companion as Companion
@@ -54,7 +55,7 @@ _HOMES = {
         *("InvalidRequest", "RequestFailed", "RpcError"),
     ),
     "wire.chat": ("normalize_chat",),
-    "wire.values": ("Audio", "Output", "Video"),
+    "wire.values": ("Audio", "Drop", "Output", "Video"),
     "worker.request": ("Companion", "Request", "StepEvent"),
     "worker.stage": ("Stage", "StepStage", "replayed"),
 }

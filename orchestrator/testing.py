@@ -33,12 +33,13 @@ __all__ = ["StageResult", "run_stage"]
 
 @dataclass
 class StageResult:
-    """What a stage made of one input. `value` is None if it failed."""
+    """What a stage made of one input. `value` is None if it failed or was dropped."""
 
     value: Any = None
     chunks: list[Any] = field(default_factory=list)
     meta: dict[str, Any] = field(default_factory=dict)
     error: RequestFailed | None = None
+    dropped: str | None = None  # The reason, if it returned a `Drop`.
 
 
 def run_stage(
@@ -100,6 +101,8 @@ class _TestInput:
             )
             whole = read(value, NO_LEASES)
             result.value, result.meta = whole.value, whole.meta
+        elif isinstance(ending, m.Dropped):
+            result.dropped = ending.reason
         elif isinstance(ending, m.Failed):
             result.error = RequestFailed(ending.code, ending.message, None, ending.traceback)
         else:
@@ -169,7 +172,7 @@ class _LocalOrchestrator:
                 entry = self._running.pop(message.attempt_id)
                 entry.alone, entry.chunks, entry.units = True, [], 0
                 self._unsent.appendleft(entry)
-            elif isinstance(message, m.Done | m.End | m.Failed):
+            elif isinstance(message, m.Done | m.End | m.Dropped | m.Failed):
                 self._running.pop(message.attempt_id).ending = message
             elif isinstance(message, m.WorkerFault):
                 acks.append(m.Stop())

@@ -20,6 +20,7 @@ from orchestrator.engine.status import read_result
 from orchestrator.errors import InvalidRequest, RequestFailed
 from orchestrator.media.admission import media_in
 from orchestrator.media.prompts import MEDIA_KEYS, top_level_media, with_media, with_paths_as_text
+from orchestrator.redaction import redact
 from orchestrator.scheduler.interface import (
     EncodedValue,
     RequestEvent,
@@ -36,7 +37,7 @@ from orchestrator.wire.values import Output
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-_ERROR_POSITION = 2**31  # Sorts an error after its request's other outputs.
+_LAST_POSITION = 2**31  # Sorts an error or a drop after its request's other outputs.
 _FOREVER_S = 1e12
 _STREAM_TYPES = (Iterator, AsyncIterator)
 
@@ -225,6 +226,10 @@ class GenerateCall:
             return self._make_output(event, value, None)
         if kind in ("chunk", "progress"):
             return None if event.request.aborted else self._chunk_output(event)
+        if kind == "dropped":
+            output = OmniRequestOutput(event, self._specs, event.position, None, None, {})
+            output._position, output.dropped = _LAST_POSITION, redact(event.reason)
+            return output
         return None if event.error is None else self._failure(event, event.error)
 
     def _assemble_output(
@@ -284,7 +289,7 @@ class GenerateCall:
 
     def _failure(self, event: RequestEvent, error: RequestFailed) -> OmniRequestOutput:
         output = OmniRequestOutput(event, self._specs, -1, None, None, {})
-        output.stage_id, output._position, output.error = error.stage_id, _ERROR_POSITION, error
+        output.stage_id, output._position, output.error = error.stage_id, _LAST_POSITION, error
         return output
 
 

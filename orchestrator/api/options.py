@@ -66,6 +66,7 @@ class Options(EngineConfig, frozen=True, kw_only=True):
             overrides=overrides,
             shm_threshold_bytes=rest.pop("shm_threshold_bytes", None),
             batch_timeout=rest.pop("batch_timeout", None),
+            keep=() if (keep := rest.pop("keep", None)) is None else keep,
             inline=backend == "inline",
             keywords=rest,
         )

@@ -20,7 +20,7 @@ class OmniRequestOutput:
     __slots__ = (
         *("_at", "_born", "_chunks", "_count", "_position", "_stages", "_stats", "_value"),
         *("_meta", "_order", "delta", "error", "final_output_type", "finished", "index"),
-        *("prompt", "request_id", "stage_id"),
+        *("dropped", "prompt", "request_id", "stage_id"),
     )
 
     def __init__(
@@ -42,6 +42,7 @@ class OmniRequestOutput:
         self.delta: Any = None
         self.finished = True
         self.error: RequestFailed | None = None
+        self.dropped: str | None = None  # The reason, if a stage has dropped the request.
         self._value = value
         self._born = request.born
         self._at = event.at
@@ -113,6 +114,8 @@ class OmniRequestOutput:
     def __repr__(self) -> str:
         if self.error is not None:
             body = f"error={self.error!r}"
+        elif self.dropped is not None:
+            body = f"dropped={self.dropped!r}"
         else:
             body = f"value={self.value!r:.200}" if self.finished else f"delta={self.delta!r:.200}"
         return f"OmniRequestOutput(index={self.index}, stage_id={self.stage_id}, {body})"

@@ -54,11 +54,15 @@ def _name(pipeline: Pipeline, stage_id: int) -> str:
 
 def _stage_row(stage: StageSpec, pipeline: Pipeline) -> list[str]:
     reads = " + ".join(_name(pipeline, source) for source in stage.engine_input_source)
+    modes = mermaid.input_modes(stage)
+    for last in pipeline.stages:
+        if last.repeat is not None and last.repeat.first == stage.stage_id:
+            modes.append(f"then {last.name} {mermaid.repeat_label(last)}")
     return [
         f"{stage.stage_id} {stage.name}",
         mermaid.stage_type_label(stage),
         str(stage.engine_args.get("model") or "-"),
-        ", ".join([reads or "the prompt", *mermaid.input_modes(stage)]),
+        ", ".join([reads or "the prompt", *modes]),
         (stage.final_output_type or "by its value") if stage.final_output else "-",
     ]
 

@@ -14,6 +14,7 @@ from orchestrator.config.builder.pipeline import build_pipeline
 from orchestrator.config.catalog import bundled_files, read_catalog
 from orchestrator.config.document.reader import read_file
 from orchestrator.config.graph import Pipeline, StageSpec
+from orchestrator.config.naming import find_stage, no_such_stage
 from orchestrator.config.section import Section
 from orchestrator.config.values import SecondsOrZero, SizeOrZero
 from orchestrator.errors import ConfigError, nearest
@@ -29,6 +30,7 @@ def load_pipeline(
     overrides: Sequence[str] = (),
     shm_threshold_bytes: int | None = None,
     batch_timeout: float | None = None,
+    keep: Sequence[int | str] | int | str = (),
     inline: bool = False,
     keywords: Mapping[str, Any] | None = None,
 ) -> Pipeline:
@@ -40,9 +42,22 @@ def load_pipeline(
 
     source = _open(model, stage_configs_path, dict(keywords or {}))
     pipeline = build_pipeline(source, overrides, inline=inline, shm_threshold_bytes=threshold)
+    pipeline = _keeping(pipeline, keep)
     if longest_wait_s is None:
         return pipeline
     return replace(pipeline, stages=tuple(_cap_wait(s, longest_wait_s) for s in pipeline.stages))
+
+
+def _keeping(pipeline: Pipeline, keep: object) -> Pipeline:
+    """Mark the stages whose outputs are delivered besides the final ones'."""
+    names = {stage.stage_id: stage.name for stage in pipeline.stages}
+    kept: set[int] = set()
+    for reference in keep if isinstance(keep, list | tuple | set) else [keep]:
+        if (stage_id := find_stage(reference, names)) is None and reference != "all":
+            raise ConfigError(f"keep (--keep): {no_such_stage(reference, names)}")
+        kept.update(names if stage_id is None else [stage_id])
+    stages = (replace(stage, keep=stage.stage_id in kept) for stage in pipeline.stages)
+    return replace(pipeline, stages=tuple(stages))
 
 
 def _open(model: object, stage_configs_path: object, keywords: dict[str, Any]) -> Pipeline:

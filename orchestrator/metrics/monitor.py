@@ -105,6 +105,8 @@ def _stage_figures(snapshot: MetricsSnapshot, position: int) -> dict[str, Any]:
         "replicas": len(replicas),
         "completed": counts.completed,
         "failed": counts.failed,
+        "dropped": counts.dropped,
+        "dropped_items": counts.dropped_items,
         "busy_s": counts.busy_s,
         "failed_s": counts.failed_s,
         "restarting_s": sum(each.restarting_s for each in replicas),

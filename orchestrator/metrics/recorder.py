@@ -35,7 +35,7 @@ class Recorder:
     ) -> None:
         self._stages = [StageTotals() for _ in pipeline.stages]
         self._latency = Histogram()
-        self._failures = Counter[str]()  # By error code.
+        self._not_ok = Counter[str]()  # By error code, or "dropped".
         # What has yet to be added up: the stats by stage, their number of tasks, and latencies.
         self._stats: list[list[BatchStats]] = [[] for _ in pipeline.stages]
         self._tasks = 0
@@ -68,20 +68,22 @@ class Recorder:
             if event.last:
                 latencies.append(event.at - event.request.born)
                 if event.error is not None:
-                    self._failures[event.error.code] += 1
+                    self._not_ok[event.error.code] += 1
+                elif event.kind == "dropped":
+                    self._not_ok["dropped"] += 1
                 elif event.kind == "refused":
-                    self._failures["invalid_request"] += 1
+                    self._not_ok["invalid_request"] += 1
         self._add_up_if_due()
 
     def count_invalid(self) -> None:
         """A prompt was refused before it reached the scheduler."""
         self._latency.add([0.0])
-        self._failures["invalid_request"] += 1
+        self._not_ok["invalid_request"] += 1
 
     def describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The totals of the requests, and of each stage."""
         self._add_up(stride=1)
-        outcomes = {"ok": self._latency.count - self._failures.total(), **self._failures}
+        outcomes = {"ok": self._latency.count - self._not_ok.total(), **self._not_ok}
         requests = {"outcomes": outcomes, "latency_ms": self._latency.describe()}
         return requests, [totals.describe() for totals in self._stages]
 

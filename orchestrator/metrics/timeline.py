@@ -92,7 +92,7 @@ class Timeline:
         request, pid = event.request, self._pid
         start, end = self._us(request.born), self._us(event.at)
         lane = self._lane(pid, "request", start, end)
-        outcome = "ok" if event.error is None else event.error.code
+        outcome = event.error.code if event.error else "dropped" if event.reason else "ok"
         args = {"request_id": request.id, "outcome": outcome}
         self._slice(request.id, pid, lane, start, end, args, "request")
         if stops := self._stops.pop(request.id, None):

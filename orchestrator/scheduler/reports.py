@@ -117,7 +117,7 @@ def _on_failed(state: SchedulerState, worker: WorkerState, message: m.Failed) ->
         if message.shared and not task.isolated:
             recovery.retry(state, task, "suspect", message.code, message.message, message.traceback)
         elif worker.spec.on_error == "drop":
-            routing.drop_task(state, task, message.message)
+            routing.drop_task(state, task, message.message or message.code)
         else:
             fail_task(state, task, message.code, message.message, message.traceback)
 

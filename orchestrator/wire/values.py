@@ -97,6 +97,21 @@ class Output:
     params: dict[str, Any] = field(default_factory=dict)
 
 
+class Drop:
+    """Returned or yielded by a stage: the request ends here, and has not failed.
+
+    In a `for_each` stage, only the item leaves its list.
+    """
+
+    def __init__(self, reason: str) -> None:
+        if not isinstance(reason, str) or not reason:
+            raise TypeError(f"Drop takes a reason, such as Drop('too short'), not {reason!r}")
+        self.reason = reason
+
+    def __repr__(self) -> str:
+        return f"Drop({self.reason!r})"
+
+
 def is_a(value: Any, library: str, name: str) -> bool:
     """`isinstance` for a library's class, without importing the library."""
     module = sys.modules.get(library)

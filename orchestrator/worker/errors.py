@@ -72,14 +72,14 @@ def describe_error(error: BaseException, always_trace: bool = True) -> ErrorInfo
     if isinstance(error, RankError):
         return error.info
     try:
-        text = _sendable(str(error))
+        text = sendable(str(error))
     except Exception:  # Its own __str__ is broken.
         text = ""
     summary = f"{type(error).__name__}: {text}".removesuffix(": ")
     if isinstance(error, InvalidRequest):
         info = ErrorInfo("invalid_request", text, summary, foreseen=True)
     elif isinstance(error, RequestFailed) and error.code in _CODES_A_STAGE_MAY_RAISE:
-        code, message = _sendable(error.code), _sendable(str(error.message))
+        code, message = sendable(error.code), sendable(str(error.message))
         info = ErrorInfo(code, message, summary, foreseen=True)
     elif isinstance(error, CodecError):
         info = ErrorInfo("stage_error", text, summary, foreseen=True)
@@ -91,7 +91,7 @@ def describe_error(error: BaseException, always_trace: bool = True) -> ErrorInfo
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OUR_FRAMES):
             frames = frames.tb_next
-        info.traceback = _sendable("".join(traceback.format_exception(type(error), error, frames)))
+        info.traceback = sendable("".join(traceback.format_exception(type(error), error, frames)))
     return info
 
 
@@ -104,6 +104,6 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}{why}"
 
 
-def _sendable(text: str) -> str:
+def sendable(text: str) -> str:
     """Without this host's secrets, and without surrogates, which msgpack can't encode."""
     return redact(text).encode(errors="backslashreplace").decode()

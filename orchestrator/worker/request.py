@@ -28,6 +28,8 @@ class Request:
     streaming = False
     """True if the input arrives in chunks; `input` is then None."""
     session: dict[str, Any] | None = None
+    round = 0
+    """In a loop, how often the request has been sent back."""
 
     prompt: dict[str, Any]
     params: Any
@@ -43,6 +45,7 @@ class Request:
         params: Any = None,
         meta: dict[str, Any] | None = None,
         companions: dict[str, Any] | None = None,
+        round: int = 0,
     ) -> None:
         self.id = id
         self.input = input
@@ -50,6 +53,7 @@ class Request:
         self.params = {} if params is None else params
         self.meta = meta or {}
         self.companions = companions or {}
+        self.round = round
 
     @cached_property
     def state(self) -> dict[str, Any]:

@@ -30,18 +30,20 @@ def validate_report(report: m.Report, worker: WorkerView, shares_memory: bool) -
             _require(
                 shares_memory and message.size > 0, "a slot was asked for that could not be used"
             )
-        elif isinstance(message, m.Parts | m.Skipped):
+        elif isinstance(message, m.Parts | m.Skipped | m.Checked):
             _check_mode(message, worker)
         for buffer in payload_buffers([message]):
             if isinstance(buffer, m.Span):
                 _check_span(buffer, worker, released[buffer.slot])
 
 
-def _check_mode(message: m.Parts | m.Skipped, worker: WorkerView) -> None:
+def _check_mode(message: m.Parts | m.Skipped | m.Checked, worker: WorkerView) -> None:
     if (mode := worker.mode_of(message.attempt_id)) is None:
         return
     if isinstance(message, m.Skipped):
         _require(mode in (m.WHOLE, m.SPLIT, m.EXPAND), "a task was skipped that must run")
+    elif isinstance(message, m.Checked):
+        _require(mode == m.CHECK, "a verdict came that was not asked for")
     elif mode == m.EXPAND:
         _require(len(message.names) == len(message.parts), "a companion has no name")
     else:

@@ -67,7 +67,16 @@ class Runner:
         self._arena = Arena(load.arena)
         writer = worker_writer(load, self._borrow_slot, self._arena)
         is_text = (load.output_type or stage.output_type) == "text"
-        self.results = ResultWriter(self.outbox, writer, self.meter, self.tasks, self.drop, is_text)
+        self.results = ResultWriter(
+            self.outbox,
+            writer,
+            self.meter,
+            self.tasks,
+            self.drop,
+            self._abort,
+            hooks.get("until"),
+            is_text,
+        )
         self.rpcs = RpcQueue(stage, self.outbox, writer)
         self._context = RequestContext(load.default_params, stage.params_type, self.outbox.progress)
         self._hooks = InputHooks(hooks, load.sources)
@@ -233,6 +242,10 @@ class Runner:
     def _prepare(self, task: Task, sources: list[Any]) -> bool:
         """The rest of `start`, for a task that has more to it than an input."""
         request, run = task.request, task.request._run
+        if run.mode == m.CHECK:
+            again = bool(self.results.again(task, request.input))
+            self.results.end(task, m.Checked(task.attempt_id, again))
+            return False
         if run.session:
             request.session = self.rpcs.session(run.session)
         wanted = self._hooks.apply(request, sources)

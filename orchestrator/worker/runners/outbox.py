@@ -22,7 +22,8 @@ from orchestrator.connectors.writers import Packed, PayloadWriter
 from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire import codec
 from orchestrator.wire import messages as m
-from orchestrator.wire.values import Audio, Output
+from orchestrator.wire.values import Audio, Drop, Output
+from orchestrator.worker.errors import sendable
 from orchestrator.worker.runners.meter import Meter, count_output
 from orchestrator.worker.runners.task import Task
 
@@ -40,7 +41,9 @@ class ResultWriter:
     writer: PayloadWriter
     meter: Meter
     tasks: dict[int, Task]  # The runner's. A task leaves it when it ends.
-    drop: Callable[[Task], None]  # Ends a cancelled task.
+    cancel: Callable[[Task], None]  # Ends a cancelled task.
+    abort: Callable[[Task], None]  # Has the stage let go of a task that it has not finished.
+    until: Callable[..., Any] | None  # The hook, if this is the last stage of a loop.
     is_text: bool  # The stage's `output_type` is "text".
     on_end: Callable[[int], None] | None = None  # Called with the attempt id.
 
@@ -48,7 +51,10 @@ class ResultWriter:
         """Send the task's whole output; or, for a stream, its last chunk and its end."""
         request, usage = task.request, task.usage
         if request.cancelled:
-            self.drop(task)
+            self.cancel(task)
+            return
+        if type(value) is Drop:
+            self.end(task, m.Dropped(task.attempt_id, sendable(value.reason), usage))
             return
         if task.annotations is not None:
             value = _annotated(task, value)
@@ -61,14 +67,32 @@ class ResultWriter:
         is_small = not buffers and len(header) < self.writer.threshold
         if is_small and type(request._message) is m.CompactRun and usage.detail is None:
             self.meter.transferred(usage)
-            self.end(task, m.CompactDone(task.attempt_id, header, usage.compute, usage.transfer))
+            again = self.until and self.again(task, value)
+            done = m.CompactDone(task.attempt_id, header, usage.compute, usage.transfer, again)
+            self.end(task, done)
         else:
             payload, _leases = self.writer.place(header, buffers)
             self.meter.transferred(usage)
-            self.end(task, m.Done(task.attempt_id, payload, usage))
+            again = self.until and self.again(task, value)
+            self.end(task, m.Done(task.attempt_id, payload, usage, again))
+
+    def again(self, task: Task, value: Any) -> bool | None:
+        """Whether the loop must run again after this output. None if it is only a part of one."""
+        message, prompt = task.request._message, task.request.prompt
+        if self.until is None or (type(message) is m.Run and message.mode in (m.ITEM, m.MEMBER)):
+            return None
+        self.outbox.enter((task.attempt_id,))
+        again = not self.until(value.value if type(value) is Output else value, prompt)
+        self.meter.computed(task.usage)
+        self.outbox.leave()
+        return again
 
     def emit(self, task: Task, value: Any) -> None:
         """Send one chunk. The first is sent at once, for the sake of latency."""
+        if type(value) is Drop:
+            self.abort(task)
+            self.complete(task, value)
+            return
         if task.annotations is not None:
             value = _annotated(task, value)
         if type(value) is Output and value.value is None:

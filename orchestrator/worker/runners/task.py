@@ -18,6 +18,9 @@ from orchestrator.wire import messages as m
 from orchestrator.wire.values import Output
 from orchestrator.worker.request import Request
 
+# Items, completions and neighbouring rows count up from a seed, so the rounds must be far apart.
+_SEEDS_PER_ROUND = 1_000_003
+
 
 class WorkerLease(Lease):
     """A lease on a slot of shared memory, which calls `release` when its last reference goes."""
@@ -69,6 +72,10 @@ class WorkerRequest(Request):
     def _run(self) -> m.Run:
         return self._message.in_full() if isinstance(self._message, m.CompactRun) else self._message
 
+    @property
+    def round(self) -> int:  # type: ignore[override]
+        return self._message.round
+
     @cached_property
     def prompt(self) -> dict[str, Any]:  # type: ignore[override]
         prompt = unpack(self._run.prompt, self._leases)
@@ -94,8 +101,9 @@ class WorkerRequest(Request):
         if run.params is not None:
             params.update(unpack(run.params))
         params.update(self._overrides)
-        if run.mode == m.ITEM and isinstance(seed := params.get("seed"), Integral):
-            params["seed"] = int(seed) + run.item
+        offset = run.round * _SEEDS_PER_ROUND + (run.item if run.mode == m.ITEM else 0)
+        if offset and isinstance(seed := params.get("seed"), Integral):
+            params["seed"] = int(seed) + offset
         return make_params(self._context.params_type, params)
 
     def progress(self, done: int, total: int) -> None:
