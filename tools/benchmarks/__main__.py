@@ -20,6 +20,7 @@ LIBRARIES = {
     "overhead": ("pyzmq", "msgspec", "numpy"),
     "peers": ("pyzmq", "ray", "mosec"),
     "scaling": ("pyzmq", "msgspec"),
+    "loops": ("pyzmq", "msgspec"),
     "recovery": ("pyzmq", "msgspec"),
     "footprint": ("pyzmq", "msgspec"),
     "metrics": ("pyzmq", "msgspec"),

@@ -16,6 +16,15 @@ def same(value: Any) -> Any:
     return value
 
 
+def mark_twice(text: str) -> str:
+    """The first two calls each add a mark, and the third takes both off."""
+    return text.removesuffix("!!") if text.endswith("!!") else text + "!"
+
+
+def is_unmarked(text: str, prompt: Any) -> bool:
+    return not text.endswith("!")
+
+
 def waits(value: Any, ms: float = 20) -> Any:
     time.sleep(ms / 1000)
     return value
