@@ -71,7 +71,9 @@ _SHORTEST_PART = 8  # Of a secret that has been cut short.
 # From each spelling of each known secret, longest first, to whether results hide it too. The dict
 # is replaced and never changed, so readers take no lock.
 _known: dict[str, bool] = {}
-_searched_environment: dict[str, str] = {}
+_searched_environment: dict[Any, Any] = {}
+# The undecoded variables. Comparing `os.environ` itself would cost each message 100 times as much.
+_raw_environment: dict[Any, Any] = vars(os.environ)["_data"]
 _lock = threading.RLock()  # Reentrant, since a signal handler may print.
 
 
@@ -86,14 +88,14 @@ class _Span(NamedTuple):
 def remember_secrets(*settings: Any) -> None:
     """From here on, hide the secrets in these nested settings and in the environment."""
     global _known, _searched_environment
-    environment, found = dict(os.environ), []
+    raw, environment, found = dict(_raw_environment), dict(os.environ), []
     for secret, level in _secrets_in([*settings, environment], "public"):
         is_credential = level == "credential" and _is_distinctive(secret)
         in_results = is_credential or (level != "unnamed" and _looks_random(secret))
         found += [(each, in_results) for each in _spellings(secret) if len(each) >= _SHORTEST]
     with _lock:  # Of two entries for one spelling, True sorts last, and so wins.
         _known = dict(sorted([*_known.items(), *found], key=lambda e: (-len(e[0]), e[1])))
-    _searched_environment = environment
+    _searched_environment = raw
 
 
 def redact(text: str) -> str:
@@ -187,7 +189,7 @@ def _is_flag(value: Any) -> bool:
 
 def _hide_known(text: str) -> str:
     with suppress(KeyError):  # Another thread is removing a variable.
-        if os.environ != _searched_environment:  # As after a stage's `load_dotenv()`.
+        if _raw_environment != _searched_environment:  # As after a stage's `load_dotenv()`.
             remember_secrets()
     for secret in _known:
         text = text.replace(secret, HIDDEN)
