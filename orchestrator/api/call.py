@@ -110,7 +110,7 @@ class GenerateCall:
             self._priority,
             self._timeout,
             self.wants_chunks,
-            loop is not None,
+            loop is not None,  # `bounded`: only asyncio callers get `max_queued`.
             self._session,
             prompt if type(prompt) is str else None,
         )
@@ -123,7 +123,9 @@ class GenerateCall:
             payload, leases = self.engine.pack(prompt, "prompt")
         except Exception as error:  # Reading a user's object may run its code.
             request.sink, failure = None, RequestFailed("invalid_request", _describe(error))
-            self._sink([RequestEvent(request, "error", request.born, last=True, error=failure)])
+            self._sink(
+                [RequestEvent(request, "error", request.submitted_at, last=True, error=failure)]
+            )
             self.engine.post(commands.count_invalid())
             return None
         size = self.in_flight[request] = payload.size if payload.buffers else len(payload.header)

@@ -18,7 +18,7 @@ class OmniRequestOutput:
     """One final stage's result for one prompt; or, in a stream, its progress so far."""
 
     __slots__ = (
-        *("_at", "_born", "_chunks", "_count", "_position", "_stages", "_stats", "_value"),
+        *("_at", "_submitted_at", "_chunks", "_count", "_position", "_stages", "_stats", "_value"),
         *("_meta", "_order", "delta", "error", "final_output_type", "finished", "index"),
         *("dropped", "prompt", "request_id", "stage_id"),
     )
@@ -44,7 +44,7 @@ class OmniRequestOutput:
         self.error: RequestFailed | None = None
         self.dropped: str | None = None  # The reason, if a stage has dropped the request.
         self._value = value
-        self._born = request.born
+        self._submitted_at = request.submitted_at
         self._at = event.at
         self._stats = event.stats
         self._order = event.order
@@ -77,7 +77,7 @@ class OmniRequestOutput:
     def metrics(self) -> dict[str, Any]:
         """The latency, and what each stage that had ended by then took."""
         tasks = [stats.row(self._order) for stats in self._stats]
-        return request_metrics(self._born, self._at, self._position, tasks, self._stages)
+        return request_metrics(self._submitted_at, self._at, self._position, tasks, self._stages)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         self._stats = [stats.only(self._order) for stats in self._stats]  # Not others' figures.

@@ -13,16 +13,20 @@ _PLAIN = UsageDetail()
 
 
 def request_metrics(
-    born: float, at: float, position: int, tasks: Iterable[TaskStats], stages: Sequence[StageSpec]
+    submitted_at: float,
+    at: float,
+    position: int,
+    tasks: Iterable[TaskStats],
+    stages: Sequence[StageSpec],
 ) -> dict[str, Any]:
     """A request's figures as of time `at`, when the stage at `position` gave an output."""
-    figures: dict[str, Any] = {"latency_ms": _ms(at - born)}
+    figures: dict[str, Any] = {"latency_ms": _ms(at - submitted_at)}
     by_stage: dict[int, list[TaskStats]] = {}
     for task in tasks:
         if task.ended <= at:
             by_stage.setdefault(task.position, []).append(task)
     if firsts := [each.first_chunk for each in by_stage.get(position, ()) if each.first_chunk]:
-        figures["first_chunk_ms"] = _ms(min(firsts) - born)
+        figures["first_chunk_ms"] = _ms(min(firsts) - submitted_at)
     figures["stages"] = [
         _of_tasks(own, stages[place]) if len(own) > 1 else of_task(own[0], stages[place])
         for place, own in sorted(by_stage.items())

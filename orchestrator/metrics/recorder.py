@@ -66,7 +66,7 @@ class Recorder:
         latencies = self._latencies
         for event in events:
             if event.last:
-                latencies.append(event.at - event.request.born)
+                latencies.append(event.at - event.request.submitted_at)
                 if event.error is not None:
                     self._not_ok[event.error.code] += 1
                 elif event.kind == "dropped":

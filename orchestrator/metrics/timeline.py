@@ -90,7 +90,7 @@ class Timeline:
 
     def _request(self, event: RequestEvent) -> None:
         request, pid = event.request, self._pid
-        start, end = self._us(request.born), self._us(event.at)
+        start, end = self._us(request.submitted_at), self._us(event.at)
         lane = self._lane(pid, "request", start, end)
         outcome = event.error.code if event.error else "dropped" if event.reason else "ok"
         args = {"request_id": request.id, "outcome": outcome}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from orchestrator.scheduler import routing
+from orchestrator.scheduler import batching, routing
 from orchestrator.scheduler.state import RUNNING, RequestState, SchedulerState
 from orchestrator.scheduler.tasks import fail
 
@@ -19,7 +19,7 @@ def admit(state: SchedulerState, request: RequestState) -> None:
             state.ready_sessions[session] = None
         if state.paused:
             state.deferred[request] = None
-        elif session is None:
+        elif session is None and not batching.add(state, request):
             routing.start(state, request)
 
 
@@ -46,12 +46,12 @@ def admitted(state: SchedulerState) -> list[RequestState]:
 
 def count_waiting(state: SchedulerState) -> int:
     """How many requests no stage is working on. One that was sent ahead to a worker waits too."""
-    computing, unnamed = set[RequestState](), 0
+    computing, batched = set[RequestState](), 0
     for worker in state.workers.values():
         tasks, more = worker.at_work()
         computing.update(task.request for task in tasks if task.status == RUNNING)
-        unnamed += more
-    return len(state.requests) - len(computing) - unnamed
+        batched += more
+    return len(state.requests) - len(computing) - batched
 
 
 def on_timeout(state: SchedulerState, request: RequestState) -> None:

@@ -1,6 +1,7 @@
-"""Moves small requests that arrived together as one record, which doubles their throughput.
+"""Moves small requests as one record for all that arrive in a turn, which doubles throughput.
 
-This is bookkeeping inside the scheduler, and has nothing to do with a stage's `max_batch_size`.
+A lone request is a batch of one. This is bookkeeping inside the scheduler, and has nothing to do
+with a stage's `max_batch_size`.
 
 A `TaskBatch` is a compact form of its requests' tasks at one stage. It handles only the plain case:
 it is queued, sent, answered with small values and queued at the next stage, for as long as the
@@ -102,23 +103,24 @@ class TaskBatch:
         self.status, self.requests, self.inputs = ENDED, [], []  # Its entry may stay in the queue.
 
 
-def add(state: SchedulerState, request: RequestState, latest: TaskBatch | None) -> TaskBatch | None:
-    """Queue a new request in the `latest` batch or a new one. None if it can't be batched."""
+def add(state: SchedulerState, request: RequestState) -> bool:
+    """Queue an admitted request in the open batch or a new one. False if it can't be batched."""
     route, prompt, submission = request.plan.prompt.next_in_line, request.prompt, request.submission
-    if route is None or prompt is None or submission.session or state.paused or state.unavailable:
-        return None
+    if route is None or prompt is None or state.unavailable:
+        return False
     payload: Any = prompt.value
     if payload.buffers or prompt.leases:
-        return None
+        return False
+    batch: Any = state.open_batch
     if (
-        (batch := latest) is None
+        batch is None
         or batch.status != QUEUED
         or batch.route is not route
         or (last := batch.requests[-1]).order + 1 != request.order
         or last.submission.priority != submission.priority
         or len(batch.requests) >= MAX_BATCH
     ):
-        batch = TaskBatch(route, state.now)
+        batch = state.open_batch = TaskBatch(route, state.now)
         route.stage.push(batch, submission.priority, request.order)
     request.batch = batch
     batch.requests.append(request)
@@ -126,7 +128,7 @@ def add(state: SchedulerState, request: RequestState, latest: TaskBatch | None) 
     batch.sizes.append(prompt.size)
     route.stage.queued += 1
     route.stage.queued_bytes += prompt.size
-    return batch
+    return True
 
 
 def send(state: SchedulerState, batch: TaskBatch, worker: WorkerState, most: int) -> None:

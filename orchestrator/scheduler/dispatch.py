@@ -2,7 +2,7 @@
 
 Credits bound what a worker holds, and back-pressure bounds the queues: a stage gets no work while
 the stages after it are behind. Queues alone can't deadlock, since the waits form no cycle. Results
-that wait at a join could, so the oldest request is exempt from back-pressure.
+that wait at a join could, so while a join is behind, the oldest request ignores back-pressure.
 
 A loop is no such cycle: its last stage never waits for room at its first. A request that is in a
 loop can therefore always go round, and the queue that this builds keeps new requests out.
@@ -63,7 +63,7 @@ def _dispatch_stage(state: SchedulerState, stage: StageState) -> StageTask | Non
         task: Any = queue[0][3]
         if task.status != QUEUED:
             heappop(queue)
-        elif type(task) is not StageTask:
+        elif type(task) is not StageTask:  # It is a batch.
             if (worker := _least_loaded(stage.workers)) is None:
                 break
             batching.send(state, task, worker, _room_for(worker, share))
@@ -99,6 +99,7 @@ def _has_back_pressure(stage: StageState) -> bool:
     if stage.at_joins and _join_is_behind(stage):
         return True
     for later in stage.downstream:
+        # Room for what its workers can take next, and for what ours may return at once.
         if later.queued and (
             later.queued_bytes >= BACKLOG_BYTES
             or later.queued >= 2 + capacity(later) + capacity(stage)

@@ -44,8 +44,8 @@ class Submission(Struct, eq=False, gc=False):
     finals: tuple[int, ...]  # The positions of the stages whose outputs are wanted.
     params: tuple[Payload | None, ...]  # By the position of the stage.
     sink: Any  # Where its events go. The scheduler only hands it back.
-    born: float
-    priority: float = 0
+    submitted_at: float
+    priority: float = 0  # Lower runs first.
     timeout: float | None = None
     wants_chunks: bool = False
     bounded: bool = False  # Whether `runtime.max_queued` applies.

@@ -49,7 +49,7 @@ def make_plan(state: SchedulerState, finals: Collection[int], streamed: bool) ->
     for stage in [*downstream_first(state.stages), state.caller]:
         is_caller, spec = stage is state.caller, stage.spec
         route = Route(stage, stage.position, final=stage.position in finals)
-        route.joins = max(1, len(spec.engine_input_source))
+        route.source_count = max(1, len(spec.engine_input_source))
         for reader in (routes[each] for each in stage.readers if each in routes):
             if _is_streaming_edge(stage, reader.stage) and (streamed or not is_caller):
                 route.followers.append(reader)
@@ -72,7 +72,11 @@ def make_plan(state: SchedulerState, finals: Collection[int], streamed: bool) ->
 
 
 def _is_one_plain_call(route: Route) -> bool:
-    return route.joins == 1 and route.mode == WHOLE and not (route.followers or route.stage.stepped)
+    return (
+        route.source_count == 1
+        and route.mode == WHOLE
+        and not (route.followers or route.stage.stepped)
+    )
 
 
 def _is_streaming_edge(source: StageState, reader: StageState) -> bool:

@@ -167,7 +167,7 @@ def forward(
     for reader, index in route.readers:
         if request.ended:
             return
-        if reader.joins > 1:
+        if reader.source_count > 1:
             _join(state, request, route, reader, index, result)
         elif result is None:
             forward(state, request, reader, None)
@@ -213,10 +213,10 @@ def _join(
     arrived[index] = (source.stage, result)
     source.stage.at_joins += 1
     source.stage.join_bytes += result.size if result else 0
-    if len(arrived) < join.joins:
+    if len(arrived) < join.source_count:
         return
     leave_join(request.joins.pop(join))
-    inputs = tuple(arrived[each][1] for each in range(join.joins))
+    inputs = tuple(arrived[each][1] for each in range(join.source_count))
     if any(inputs):
         _enter(state, request, join, inputs, sum(each.size for each in inputs if each))
     else:

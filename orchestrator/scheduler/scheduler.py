@@ -20,7 +20,6 @@ from orchestrator.config.graph import Pipeline
 from orchestrator.errors import RequestFailed
 from orchestrator.scheduler import (
     admission,
-    batching,
     credits,
     hangs,
     invariants,
@@ -69,7 +68,6 @@ class Scheduler:
         self._max_queued = pipeline.max_queued
         self._dispatch_order = [*downstream_first(self._state.stages), self._state.caller]
         self._plans: dict[tuple[tuple[int, ...], bool], Plan] = {}
-        self._open_batch: batching.TaskBatch | None = None  # New requests join it until dispatch.
         self._submitted = 0
         self._active_s = 0.0
         self._active_since: float | None = None  # None while no request is in flight.
@@ -89,7 +87,7 @@ class Scheduler:
         if (plan := self._plans.get(kind := (submission.finals, submission.streamed))) is None:
             plan = self._plans[kind] = make_plan(state, *kind)
         if self._active_since is None:
-            self._active_since = max(submission.born, self._idle_since)
+            self._active_since = max(submission.submitted_at, self._idle_since)
         self._submitted += 1
         request = RequestState(submission, prompt, plan, self._submitted, len(submission.finals))
         if submission.session is not None:
@@ -98,11 +96,9 @@ class Scheduler:
             self._admit_bounded(request, self._max_queued)
         else:
             state.requests[submission.id] = request
-            self._open_batch = batching.add(state, request, self._open_batch)
-            if self._open_batch is None:
-                admission.admit(state, request)
+            admission.admit(state, request)
         if submission.timeout is not None and not request.ended:
-            seconds = submission.born + submission.timeout - state.now
+            seconds = submission.submitted_at + submission.timeout - state.now
             state.set_timer(seconds, request, admission.on_timeout)
 
     def _admit_bounded(self, request: RequestState, max_queued: int) -> None:
@@ -280,7 +276,8 @@ class Scheduler:
         return actions + self._take_results()
 
     def _place_tasks(self) -> None:
-        state, self._open_batch = self._state, None
+        state = self._state
+        state.open_batch = None
         if state.waiting_sessions:
             sessions.open_waiting(state)
         admission.start_session_requests(state)
@@ -363,7 +360,7 @@ class Scheduler:
 
     def _count(self, stage: StageState) -> StageCounts:
         workers, now = stage.workers, self._state.now
-        # A StepStage's worker may only be waiting for a descriptor.
+        # A StepStage holds its requests while it waits, so its silence does not mean that it works.
         running_s = 0 if stage.stepped else sum(hangs.unreported_seconds(w, now) for w in workers)
         pinned = {slot: held[0].size for worker in workers for slot, held in worker.pinned.items()}
         return StageCounts(

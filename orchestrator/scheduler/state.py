@@ -2,7 +2,8 @@
 
 A *request* is one prompt. A *task* is one attempt to run one stage for it. Stages that are joined
 by streaming edges run at the same time, so their tasks form a *stream group*, which is placed,
-cancelled and retried as a whole.
+cancelled and retried as a whole. A *companion* is a second prompt that runs the first stage beside
+its parent, such as a negative prompt.
 
 Shared memory is freed by reference counting, so a record that has ended must drop its values and
 must not be left in a reference cycle.
@@ -79,7 +80,7 @@ class StageState:
 
     spec: StageSpec
     position: int = -1
-    stepped: bool = False
+    stepped: bool = False  # It is a `StepStage`.
     loop: Loop | None = None
     fixed_credit: bool = False  # Its workers hold one call's worth of tasks, and never more.
     readers: list[StageState] = field(default_factory=list)
@@ -118,7 +119,7 @@ class Route(Struct, eq=False):
     mode: int = WHOLE
     final: bool = False
     back: Route | None = None  # On the last stage of a loop, the first.
-    joins: int = 1  # How many sources it waits for.
+    source_count: int = 1  # How many sources it waits for.
     readers: list[tuple[Route, int]] = []  # Those that take the whole result, and as which input.
     followers: list[Route] = []  # Those that take the chunks as they come.
     next_in_line: Route | None = None  # Its reader, if the graph is a plain chain here.
@@ -149,7 +150,7 @@ class WorkerState:
     """One worker process, from when it has loaded its stage until it dies or is stopped."""
 
     stage: StageState
-    worker_id: int  # Its id. A replica's next worker has another.
+    worker_id: int  # New for each process, so a restarted replica's differs.
     limits: WorkerLimits
     base_credit: int  # The least credit: what it takes to keep a slow stage busy.
     credit: int  # How much `load` it may have.
@@ -164,15 +165,15 @@ class WorkerState:
     pinned: dict[int, list[Any]] = field(default_factory=dict)  # By slot, a lease for each send.
     inbox: list[ToWorker] = field(default_factory=list)  # The next frame of each queue.
     control: list[ToWorker] = field(default_factory=list)
-    recent_busy_s: float = 0.0  # Since a task last ended, as is the next.
-    recent_bytes: int = 0
+    recent_busy_s: float = 0.0  # Time worked since a task last ended.
+    recent_bytes: int = 0  # Bytes sent to and from it in that time.
     task_s: float = 0.0  # A moving average of its time for one task.
     rpcs: dict[int, RpcState] = field(default_factory=dict)  # Unanswered ones, by number.
     has_served: bool = False
     # The rest is for `hangs`.
     reported_at: float = 0.0  # The time of its last report; or of getting work, if it had none.
-    running: Running = ()  # As of that report, as is the next.
-    call: int = 0
+    running: Running = ()  # What that report said the stage's code was doing.
+    call: int = 0  # That report's `call`, which changes when `timeout_s` starts to count anew.
     running_since: float = 0.0
     deadline: float = inf
     # For each cancelled attempt that it holds, the latest attempt id at the time of cancelling.
@@ -196,7 +197,7 @@ class WorkerState:
 
     @property
     def attempt_ids(self) -> list[int]:
-        """All that it has yet to answer, cancelled ones too, in the order in which it got them."""
+        """Its unanswered tasks in order, cancelled ones too. Reading this undoes its batches."""
         return sorted(chain(self._tasks, *(each.attempt_ids for each in self.batches)))
 
     @property
@@ -211,6 +212,7 @@ class WorkerState:
         return self._tasks.values()
 
     def task(self, attempt_id: int) -> StageTask | None:
+        """One of its unanswered tasks. If that is in a batch, the batch is undone."""
         if self.batches and attempt_id not in self._tasks:
             for batch in [each for each in self.batches if attempt_id in each.attempt_ids]:
                 batch.unbatch()
@@ -307,7 +309,7 @@ class RequestState(Struct, eq=False, gc=False):
 
     @property
     def tasks(self) -> dict[StageTask, None]:
-        """Those that are queued or running."""
+        """Its queued and running tasks. Reading this undoes its batch, if it is in one."""
         if self.batch is not None:
             self.batch.unbatch()
         return self._tasks
@@ -366,8 +368,8 @@ class ChunkStream(Struct, eq=False):
     log_bytes: int = 0
     first_at: float | None = None
     bytes: int = 0
-    sent: int = 0  # In units, as is the next.
-    acked: int = 0
+    sent: int = 0  # In the units of `chunk_units`.
+    acked: int = 0  # How many of those the producer has been told are read.
     reached_caller: bool = False  # Then it can't be run again.
 
 
@@ -385,9 +387,9 @@ class Gather(Struct, eq=False):
 
     results: list[EncodedValue | None]
     left: int
-    prompts: list[EncodedValue] = []  # The companions', as are the next two.
-    names: list[tuple[str, str]] = []
-    timer_set: bool = False
+    prompts: list[EncodedValue] = []  # The companions' prompts.
+    names: list[tuple[str, str]] = []  # Each companion's role and id suffix.
+    timer_set: bool = False  # For `companion_timeout_s`.
     size: int = 0
     # What the items have in common, the leases that it needs, and the workers that have it.
     common: Run | None = None
@@ -418,6 +420,7 @@ class SchedulerState:
     serial: int = 0  # Numbers attempts, sessions and timers.
     out: PendingActions = field(default_factory=PendingActions)
     requests: dict[str, RequestState] = field(default_factory=dict)  # By id, oldest first.
+    open_batch: Batch | None = None  # New requests may join it, until the next dispatch.
     # Those that have ended, and whose callers may still be reading their chunks.
     unread: WeakValueDictionary[str, Submission] = field(default_factory=WeakValueDictionary)
     timers: list[tuple[float, int, RequestState, OnTimer]] = field(default_factory=list)  # A heap.

@@ -19,8 +19,8 @@ def pipeline(tmp_path):
     return load_pipeline(write(tmp_path, stage("same")))
 
 
-def request(born):
-    return Submission("id", 0, None, (), (), None, born)
+def request(submitted_at):
+    return Submission("id", 0, None, (), (), None, submitted_at)
 
 
 def test_percentiles_are_within_four_percent_and_buckets_are_exact():
