@@ -291,6 +291,7 @@ class GenerateCall:
 
     def _failure(self, event: RequestEvent, error: RequestFailed) -> OmniRequestOutput:
         output = OmniRequestOutput(event, self._specs, -1, None, None, {})
+        output.kept = False  # The event may be a kept output that could not be read.
         output.stage_id, output._position, output.error = error.stage_id, _LAST_POSITION, error
         return output
 

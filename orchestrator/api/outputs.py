@@ -20,7 +20,7 @@ class OmniRequestOutput:
     __slots__ = (
         *("_at", "_submitted_at", "_chunks", "_count", "_position", "_stages", "_stats", "_value"),
         *("_meta", "_order", "delta", "error", "final_output_type", "finished", "index"),
-        *("dropped", "prompt", "request_id", "stage_id"),
+        *("dropped", "kept", "prompt", "request_id", "stage_id"),
     )
 
     def __init__(
@@ -43,6 +43,7 @@ class OmniRequestOutput:
         self.finished = True
         self.error: RequestFailed | None = None
         self.dropped: str | None = None  # The reason, if a stage has dropped the request.
+        self.kept = event.kept  # True if it is no part of the answer, and only `keep` delivers it.
         self._value = value
         self._submitted_at = request.submitted_at
         self._at = event.at

@@ -78,6 +78,7 @@ class RequestEvent(Struct, gc=False):
     done: int = 0  # For "progress"; for "window", the units of the prompt that have been read.
     total: int = 0
     reason: str = ""  # For "dropped".
+    kept: bool = False  # For "output": it is no part of the answer, and only `keep` delivers it.
 
 
 class WorkerLimits(Struct, frozen=True):

@@ -185,7 +185,7 @@ def _deliver(
     """A skipped final stage gives no output, unless the request would otherwise have none."""
     if not route.final:  # It is only kept.
         if result is not None:
-            state.emit(request, "output", route.position, result=result)
+            state.emit(request, "output", route.position, result=result, kept=True)
         return
     request.finals_left -= 1
     last = not request.finals_left

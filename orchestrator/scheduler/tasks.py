@@ -213,4 +213,4 @@ def _finish_early(state: SchedulerState, request: RequestState) -> None:
     finish(state, request)
     for route, result in withheld.items():
         if route.stage.spec.keep and result is not None:
-            state.emit(request, "output", route.position, result=result)
+            state.emit(request, "output", route.position, result=result, kept=True)

@@ -85,6 +85,8 @@ def test_keep_delivers_the_last_round_of_a_loop_that_gave_up(start):
     omni = start(toy("Grow"), toy("same", repeat=repeat(0, most=2)), keywords={"keep": "all"})
     assert values(run(omni, needing(9))) == ["01", "01", "loop_limit"]
     assert values(run(omni, needing(2))) == ["01", "01"]
+    assert [out.kept for out in run(omni, needing(9))] == [True, True, False]
+    assert [out.kept for out in run(omni, needing(2))] == [True, False]
 
 
 def named(*keys):
