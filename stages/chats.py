@@ -17,6 +17,8 @@ def prompt_of(request: Request) -> dict[str, Any]:
     it. If that stage transcribed the prompt's recordings, it reads the prompt with the transcripts
     in their places.
     """
+    if request.rendered_prompt is not None:
+        return unwrap(request.rendered_prompt)
     value = request.input
     if isinstance(value, str) and "transcripts" in request.meta:
         return _transcribed(request.prompt, value, request.meta["transcripts"])

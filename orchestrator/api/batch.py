@@ -32,9 +32,14 @@ class Conversation:
     def advance(self, outputs: list[OmniRequestOutput]) -> bool:
         """Take in the outputs of a turn. True if `prompt` is then the next turn, to be run."""
         self.outputs += outputs
-        if not self.follow_ups or not outputs or any(each.error for each in outputs):
+        if (
+            not self.follow_ups
+            or not outputs
+            or any(each.error or each.dropped for each in outputs)
+        ):
             return False
-        if not (answers := [each.value for each in outputs if isinstance(each.value, str)]):
+        finals = [each for each in outputs if not each.kept]
+        if not (answers := [each.value for each in finals if isinstance(each.value, str)]):
             reason = "A row with several turns needs a pipeline that answers each in text."
             outputs[-1].error = RequestFailed("invalid_request", reason)
             return False

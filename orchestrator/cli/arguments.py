@@ -177,6 +177,6 @@ def _parser() -> Parser:
         prog="omni-run",
         usage=_USAGE,
         description="Run prompts through a graph of models.",
-        epilog="Exit status: 0 all succeeded; 1 some failed, or the pipeline did not start; "
+        epilog="Exit status: 0 none failed; 1 some failed, or the pipeline did not start; "
         "2 a wrong call, pipeline file or prompt file; 130 interrupted.",
     )

@@ -89,6 +89,7 @@ _RESULTS: list[Flag] = [
 PIPELINE: dict[str, list[Flag]] = {
     "the pipeline": [
         ("--set", "KEY=VALUE", "as writer.runtime.threads=2", REPEATED | {"dest": "overrides"}),
+        ("--keep", "STAGE", "also give its output, or all; may be repeated", FILLED | REPEATED),
         ("--model", "MODEL", "the model of the stages that name none", {}),
         ("--stage-configs-path", "YAML", "the pipeline file; PIPELINE is then a model", {}),
         ("--dtype", "DTYPE", "such as bfloat16", {}),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,24 @@ class ResultPrinter:
         """Print up to the first prompt without a result; or, with `skip_gaps`, to the end."""
         self._console.results(map(self._text, self._ready_outputs(skip_gaps)))
 
+    def say_details(self, index: int, labels: Mapping[Any, str]) -> None:
+        """For a run without `-o`: a prompt's kept outputs, and why it was dropped, if it was."""
+        line = self._folder.results_file.read(index)
+        for entry in line.outputs:
+            if "kept" in entry:
+                self._console.say(
+                    f"Prompt {index}, {labels[entry['stage_id']]}: {self._text(entry)}"
+                )
+        if line.status == "dropped":
+            self._console.say(f"Prompt {index} dropped by {labels[line.dropped_by]}: {line.reason}")
+
     def _ready_outputs(self, skip_gaps: bool) -> Iterator[dict[str, Any]]:
         results_file = self._folder.results_file
         for index in range(self._next, self._count):
             if results_file.has(index):
                 self._next = index + 1
-                yield from results_file.read(index).outputs
+                if not results_file.is_dropped(index):
+                    yield from (e for e in results_file.read(index).outputs if "kept" not in e)
             elif not skip_gaps:
                 break
 
@@ -39,7 +51,7 @@ class ResultPrinter:
 
 
 def summary_text(summary: dict[str, Any], *, with_stages: bool) -> str:
-    words = {"ok": "succeeded", "failed": "failed", "not_run": "not run"}
+    words = {"ok": "succeeded", "dropped": "dropped", "failed": "failed", "not_run": "not run"}
     counts = [f"{summary[key]} {word}" for key, word in words.items() if summary[key]]
     text = f"Prompts: {', '.join(counts)}"
     if not with_stages:
@@ -57,6 +69,8 @@ def _stage_row(stage: dict[str, Any]) -> dict[str, str | None]:
     return {
         "stage": f"{stage['stage_id']} {stage['name']}",
         **{key: str(stage[key]) for key in ("replicas", "completed", "failed")},
+        "dropped": str(stage["dropped"]) if stage["dropped"] else None,
+        "dropped items": str(stage["dropped_items"]) if stage["dropped_items"] else None,
         "busy": f"{stage['utilization']:.0%}",
         "wait p50": _duration(stage["wait_ms"]["p50"]),
         "compute p50": _duration(stage["compute_ms"]["p50"]),

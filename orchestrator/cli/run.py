@@ -26,6 +26,7 @@ from orchestrator.batch.prompts import (
     Prompt,
     PromptSpool,
     ReadOptions,
+    TemplateColumns,
     check_modalities,
     read_prompts,
 )
@@ -60,7 +61,7 @@ def run(args: CommandLine, console: Console, interrupts: Interrupts) -> bool:
     with read_prompts(
         args.files,
         args.texts,
-        ReadOptions(**args.read_options),
+        ReadOptions(**args.read_options, templates=TemplateColumns.of(options.pipeline)),
         text_files=args.txt_prompts,
         skip_invalid=args.skip_invalid,
     ) as prompts:
@@ -72,7 +73,7 @@ def run(args: CommandLine, console: Console, interrupts: Interrupts) -> bool:
                 path = Path(os.path.expanduser(args.output))
                 _refuse_to_overwrite_inputs(args, path)
                 folder.claim(path, overwrite=args.overwrite)
-            batch = _BatchJob(args, prompts, count, folder, console, interrupts)
+            batch = _BatchJob(args, options.pipeline, prompts, count, folder, console, interrupts)
             batch.run(replace(options, on_files=manifest.on_files))
             return not batch.failed
 
@@ -122,6 +123,7 @@ class _BatchJob:
     def __init__(
         self,
         args: CommandLine,
+        pipeline: Pipeline,
         prompts: PromptSpool,
         count: int,
         folder: OutputFolder,
@@ -131,10 +133,13 @@ class _BatchJob:
         self._args, self._prompts, self._count, self._folder = args, prompts, count, folder
         self._console, self._interrupts = console, interrupts
         self._printer = ResultPrinter(console, folder, count)
+        self._keep = [stage.stage_id for stage in pipeline.stages if stage.keep]
+        self._labels = {stage.stage_id: stage.label for stage in pipeline.stages}
         # By the engine's index: the prompt's own index, the prompt, and the digest of its files.
         self._running: dict[int, tuple[int, Prompt, str | None]] = {}
         self._kept = sum(map(folder.results_file.has, range(count)))
-        self._succeeded = self._reported = 0
+        self._finished = 0  # In this run, and without failing: a dropped prompt counts.
+        self._reported = 0
         self._begun = False
         self.failed = 0
 
@@ -176,13 +181,19 @@ class _BatchJob:
             self._begun = True
 
     def _collect(self, groups: Generator[FinishedPrompts, None, None]) -> None:
+        results_file = self._folder.results_file
         with closing(groups), self._console.progress(self._count, self._kept) as bar:
             for finished in groups:
                 while results := self._save(finished):
                     for result in results:
+                        has_details = self._keep or results_file.is_dropped(result.index)
+                        if has_details and self._args.output is None:
+                            self._printer.say_details(result.index, self._labels)
                         if result.error is not None:
                             self._print_failure(result)
-                            bar.set_postfix(failed=self.failed, refresh=False)
+                    dropped = results_file.dropped
+                    counts = f"failed={self.failed}" + (f", dropped={dropped}" if dropped else "")
+                    bar.set_postfix_str(counts, refresh=False)
                     bar.update(len(results))
                     self._printer.print_ready()
                 if not self._console.listening and self._folder.path is None:
@@ -203,7 +214,7 @@ class _BatchJob:
         with self._saving():
             for outputs in finished:
                 index, prompt, inputs = self._running.pop(outputs[0].index)
-                result = build_result(index, prompt, outputs, inputs)
+                result = build_result(index, prompt, outputs, inputs, self._keep)
                 results.append(result)
                 if result.files or (size := size + len(result.line)) > _WRITE_BYTES:
                     break
@@ -211,7 +222,7 @@ class _BatchJob:
                 self._folder.add(results)
             finally:  # If the disk has filled up, only some were saved.
                 saved = [each for each in results if self._folder.results_file.has(each.index)]
-                self._succeeded += sum(each.error is None for each in saved)
+                self._finished += sum(each.error is None for each in saved)
                 self.failed += sum(each.error is not None for each in saved)
         return results
 
@@ -248,12 +259,13 @@ class _BatchJob:
 
     def _finish(self, figures: dict[str, Any], *, ran: bool) -> None:
         total, kept = self._folder.manifest.count, self._folder.manifest.kept
-        ok = kept + self._succeeded
+        done, dropped = kept + self._finished, self._folder.results_file.dropped
         summary = figures["summary"] | {
             "prompts": total,
-            "ok": ok,
+            "ok": done - dropped,
+            "dropped": dropped,
             "failed": self.failed,
-            "not_run": total - ok - self.failed,
+            "not_run": total - done - self.failed,
             "skipped_lines": self._prompts.skipped,
         }
         if ran or "resumed" not in summary:
@@ -271,7 +283,7 @@ class _BatchJob:
         from orchestrator.batch.report import write_report
 
         self._console.say(f"Results: {path / RESULTS}")
-        if self._kept + self._succeeded < self._count:
+        if self._kept + self._finished < self._count:
             self._console.say(f"To resume, {self._how_to_retry()}.")
         try:
             self._console.say(f"Report: {write_report(path)}")

@@ -43,7 +43,7 @@ PLACEMENT_ARGUMENTS = (
     *("parallel_config", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("device", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
 )
-_NOT_SETTINGS = ("runtime", "connector", "path")
+_NOT_SETTINGS = ("runtime", "connector", "path", "keep")
 _PATH_WORD = "(_?(path|file|dir|directory|folder|root))?"
 _SCRATCH_KEY = rf"(?i)(.*[._])?(cache|te?mp|scratch|downloads?|offload){_PATH_WORD}"
 _OUTPUT_KEY = (
@@ -368,9 +368,10 @@ def _shared_settings(stage: StageSpec, written: Mapping[str, Any]) -> dict[str, 
         "engine_input_source": stage.engine_input_source,
         "final_output": stage.final_output,
         "for_each": stage.for_each,
+        "on_error": stage.on_error,
         **{
             key: written.get(key)
-            for key in ("final_output_type", "async_chunk", "repeat", *HOOK_KEYS)
+            for key in ("final_output_type", "async_chunk", "input_template", "repeat", *HOOK_KEYS)
         },
     }
     if stage.connector.code:  # Its readers must be able to read what it writes.

@@ -99,6 +99,10 @@ class StageSpec(msgspec.Struct, frozen=True, kw_only=True):
     custom_process_input_func: Annotated[
         Hook | None, "A hook (value, prompt) that reshapes the input."
     ] = None
+    input_template: Annotated[
+        v.Template | None,
+        "A Jinja template that gives the input, from `input` and the prompt's keys.",
+    ] = None
     prompt_expand_func: Annotated[
         Hook | None, "A hook (prompt, params) that returns companions. First stage only."
     ] = None

@@ -72,6 +72,14 @@ def _as_devices(value: object) -> str | None:
     return "".join(text.split()) if re.match(_DEVICES, text) else None
 
 
+def _as_template(value: object) -> object:
+    if isinstance(value, str):
+        from orchestrator.config.template import compile_template
+
+        compile_template(value)
+    return value
+
+
 def _as_output_type(value: object) -> object:
     if isinstance(value, str) and value not in OUTPUT_TYPES:
         raise ConfigError(f"{value[:40]!r} is no output type. {suggest(value[:40], OUTPUT_TYPES)}")
@@ -111,6 +119,9 @@ Text = Annotated[str, Meta(pattern=r"\S", max_length=limits.NAME), _TEXT]
 Arguments = Annotated[dict[str, Any], Format("a mapping of `key: value` pairs")]
 Devices = Annotated[str, _DEVICE_LIST]
 OnError = Annotated[Literal["fail", "drop"], Format("fail or drop")]
+Template = Annotated[
+    str, Meta(pattern=r"\S"), Format("text, such as 'Sum up: {{ input }}'", _as_template)
+]
 OutputType = Annotated[str, Format("text", _as_output_type)]
 
 

@@ -64,6 +64,21 @@ def last_user_text(messages: Sequence[Message]) -> str:
     return content if isinstance(content, str) else ""
 
 
+def with_last_user_text(messages: Sequence[Message], text: str) -> list[Message]:
+    """A normalized chat with `text` in the user's last message, which is added if there is none."""
+    result = list(messages)
+    users = [index for index, message in enumerate(result) if message["role"] == "user"]
+    if not users:
+        return [*result, {"role": "user", "content": text}]
+    content: Any = text
+    if isinstance(parts := result[users[-1]].get("content"), list):
+        first = next((n for n, part in enumerate(parts) if part_text(part) is not None), len(parts))
+        content = [part for part in parts if part_text(part) is None]
+        content.insert(first, {"type": "text", "text": text})
+    result[users[-1]] = {**result[users[-1]], "content": content}
+    return result
+
+
 def part_text(part: Any) -> str | None:
     """The text of a part of a message's content, or None if it is not a text part."""
     name = _type_of(part)

@@ -142,6 +142,7 @@ class Load(_Message):
     timed: bool  # The stage has a `timeout_s`, so each entry into its code is reported first.
     reruns: bool
     output_type: str | None = None
+    input_template: str | None = None
     store: str | None = None  # The name of its connector, if that is the user's own.
     traced: bool = False  # Each `Usage` lists its spans.
     clock: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.

@@ -17,7 +17,7 @@ def read_prompt(request: Request, *, takes_image: bool = False) -> dict[str, Any
 
     What an earlier stage made (text, images or a prompt dict) replaces that part of the prompt.
     """
-    given, prompt = request.input, request.prompt
+    given, prompt = request.input, request.rendered_prompt or request.prompt
     own_text = prompt.get("prompt")
     is_first = isinstance(given, str) and isinstance(own_text, str) and given == own_text
     if not is_first and not takes_image:

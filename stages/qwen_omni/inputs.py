@@ -169,7 +169,7 @@ class InputReader:
 
 def _as_prompt(request: Request) -> dict[str, Any]:
     """The input as a prompt dict. It comes from the caller, or from a stage before this one."""
-    value = request.input
+    value = request.rendered_prompt or request.input
     if isinstance(value, dict):
         prompt = value
     elif isinstance(value, Video):

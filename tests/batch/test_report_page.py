@@ -59,6 +59,25 @@ def tiles(page):
     return dict(zip(names, values, strict=True))
 
 
+def test_dropped_prompts_and_kept_outputs(page, tmp_path):
+    kept = {"stage_id": 0, "type": "text", "value": "draft", "kept": True}
+    dropped = {"status": "dropped", "reason": NOT_MARKUP[2], "dropped_by": 1, "outputs": [kept]}
+    lines = [line(0), line(1, **dropped), line(2, error=failure("loop_limit"))]
+    page.goto(write_report(make_folder(tmp_path, lines)).as_uri())
+    assert tiles(page) == {"Prompts": "3", "Succeeded": "1", "Dropped": "1", "Failed": "1"}
+    page.locator("#tiles a").first.click()
+    expect(ids(page)).to_have_text(["1"])
+    assert page.locator(".outputs h4").all_inner_texts() == ["stage 0 (kept)"]
+    assert page.locator(".dropped .cause").inner_text() == "Dropped in stage 1"
+    assert page.locator(".dropped .text").inner_text() == NOT_MARKUP[2]
+    assert page.locator("article img").count() == 0
+    page.get_by_role("button", name="Succeeded").click()
+    expect(ids(page)).to_have_text(["0"])
+    page.get_by_role("button", name="All").click()
+    page.locator("#search").fill("onerror")
+    expect(ids(page)).to_have_text(["1"])
+
+
 def test_each_prompt_stands_beside_outputs_that_load_and_play(page, report):
     page.goto(report.as_uri())
     sound, pictures, film, data, _, _, again, long, chat = page.locator("article").all()

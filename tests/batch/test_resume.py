@@ -424,6 +424,24 @@ def test_a_folder_of_format_1_is_compared_as_far_as_it_can_be_and_then_upgraded(
     assert "toys.py" in run_here(*words, "-p", "d", status=2).stderr
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "input_template=A {{ input }}",
+        "on_error=drop",
+        "repeat={until: 'toys.py:pack', max_rounds: 2}",
+    ],
+)
+def test_a_template_a_loop_or_on_error_is_a_change_in_both_formats(change):
+    shutil.copytree(OLD_FOLDERS / "toys", ".", dirs_exist_ok=True)
+    words = ("toys.yaml", "-p", "a", "-p", "b", "-p", "c", "-o", "out")
+    for version in (1, 2):
+        assert json.loads(Path("out/run.json").read_text())["format_version"] == version
+        said = run_here(*words, f"--set=packer.{change}", "--keep-results", status=2).stderr
+        assert "other settings" in said and change.partition("=")[0] in said
+        assert "3 of 3 prompts are done" in run_here(*words).stderr
+
+
 def test_a_module_that_is_edited_before_a_resumed_run_imports_it_stops_that_run():
     code = """
         def say(text):

@@ -61,6 +61,7 @@ def server(folder, upstream):
         pipeline(folder, "show", stage("Show", STAGES)),
         pipeline(folder, "thinker", stage("Thinker", STAGES)),
         pipeline(folder, "proxy", proxy),
+        pipeline(folder, "templated", proxy | {"input_template": "In French: {{ input }}"}),
         pipeline(folder, "voice", *voice),
         pipeline(folder, "painter", "Painter"),
         pipeline(folder, "listener", "Listener", "same"),
@@ -159,6 +160,14 @@ def test_a_stage_that_listens_is_never_handed_a_chats_text(server, folder):
         ({"messages": [user(path)]}, "alone"),
     ]:
         assert "must hold audio" in refusal(server.generate(prompt, model=model))["message"]
+
+
+def test_a_template_rewrites_only_the_text_of_the_users_last_message(client, upstream):
+    earlier = [user("Hi"), {"role": "assistant", "content": "Hello."}]
+    reply(client, "templated", *earlier, user(image_url(), text("What is {{ it }}?")))
+    *sent, last = upstream[1][-1]["messages"]
+    assert sent == earlier and last["content"][1:] == [text("In French: What is {{ it }}?")]
+    assert picture(last["content"][0]["image_url"]["url"]).getpixel((0, 0)) == (255, 0, 0)
 
 
 def test_a_served_openai_stage_sends_pictures_and_sound_in_their_places(client, upstream):

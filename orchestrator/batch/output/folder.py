@@ -70,6 +70,7 @@ class OutputFolder:
                 raise ConfigError(f"{path} holds {difference}. {_REMEDY}")
             else:
                 self._resume(path)
+                self.manifest.check_keep(self.results_file)
             self.manifest.check_sources(kept=self.results_file.count())
         except FileExistsError:
             raise ConfigError(f"{path} is a file. Give -o a folder.") from None

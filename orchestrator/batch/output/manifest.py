@@ -30,6 +30,7 @@ from orchestrator.batch.output.files import (
 )
 from orchestrator.batch.output.inputs import lone_media_file, without_folders
 from orchestrator.batch.output.results import MEDIA_PATH
+from orchestrator.batch.output.results_file import ResultsFile
 from orchestrator.batch.prompts import PromptSpool
 from orchestrator.config.contents import is_inside, project_name
 from orchestrator.config.fingerprint import Dependencies, StageFingerprint, listed, project_folder
@@ -125,6 +126,21 @@ class Manifest:
                 "it ran. They are taken to be unchanged, and are compared from this run on."
             )
         return None
+
+    def check_keep(self, results: ResultsFile) -> None:
+        """Count it as a change if `--keep` asks for an output that finished results lack."""
+        assert self.earlier is not None
+        wanted = {
+            stage.stage_id: change
+            for stage in self._pipeline.stages
+            if stage.keep and (self._modalities or not stage.final_output)
+            if (change := f"--keep {stage.name}") not in self.earlier.kept_despite
+        }
+        lacking: set[int] = set()
+        for index in filter(results.has, range(self.count if wanted else 0)):
+            line = results.read(index)
+            lacking |= wanted.keys() - {*line.keep, *(each["stage_id"] for each in line.outputs)}
+        self._changed_sources += [wanted[stage_id] for stage_id in sorted(lacking)]
 
     def check_sources(self, kept: int) -> None:
         """Refuse to keep results whose code or files have changed. Call before the stages start."""

@@ -39,17 +39,27 @@ class PromptResult(msgspec.Struct):
 
 
 def build_result(
-    index: int, prompt: Prompt, outputs: Sequence[OmniRequestOutput], inputs: str | None = None
+    index: int,
+    prompt: Prompt,
+    outputs: Sequence[OmniRequestOutput],
+    inputs: str | None = None,
+    keep: Sequence[int] = (),
 ) -> PromptResult:
-    """`inputs` is the digest of the files that the prompt names."""
-    result, encoder, entries = PromptResult(index), _OutputEncoder(index), []
-    for out in outputs:
+    """`inputs` is the digest of the files that the prompt names; `keep`, the ids from `--keep`."""
+    result, encoder, drop = PromptResult(index), _OutputEncoder(index), None
+    entries: dict[OmniRequestOutput, list[dict[str, Any]]] = {}
+    # The final stages' files are named first, so that `--keep` does not change their names.
+    for out in sorted(outputs, key=lambda out: out.kept) if keep else outputs:
+        if out.dropped is not None:
+            drop = out
+            continue
         if out.error is not None:
             result.error = _error(out.error.code, out.error.message, out.error.stage_id)
             result.traceback = out.error.traceback if out.error.code == "stage_error" else ""
             continue
         try:
-            entries += encoder.entries(out.stage_id, out.final_output_type, out.value)
+            encoded = encoder.entries(out.stage_id, out.final_output_type, out.value)
+            entries[out] = [each | {"kept": True} for each in encoded] if out.kept else encoded
             result.files |= encoder.files
         except Exception as error:  # Each format's library has errors of its own.
             reason = f"The output of stage {out.stage_id} cannot be saved: {error}"
@@ -61,10 +71,14 @@ def build_result(
         "prompt": encoder.to_json(prompt.shown),
         "status": "ok" if result.error is None else "error",
         "error": result.error,
-        "outputs": entries,
+        "outputs": [entry for out in outputs for entry in entries.get(out, ())],
         "extra": encoder.to_json(prompt.extra) if prompt.extra else {},
         "metrics": metrics_of(outputs),
     }
+    if drop is not None and result.error is None:
+        line |= {"status": "dropped", "reason": drop.dropped, "dropped_by": drop.stage_id}
+    if keep:
+        line["keep"] = keep
     if result.files:
         line["files"] = list(result.files)
         line["file_sizes"] = [*map(len, result.files.values())]

@@ -30,6 +30,9 @@ class StoredLine(msgspec.Struct, gc=False):
     files: list[str] = []
     file_sizes: list[int] = []
     inputs: str | None = None
+    reason: str = ""  # Why it was dropped.
+    dropped_by: int | None = None
+    keep: list[int] = []  # The stages whose outputs `--keep` asked for when it ran.
 
 
 class ResultsFile:
@@ -41,6 +44,8 @@ class ResultsFile:
         self._file: BinaryIO = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._path: Path | None = None
         self._latest: dict[int, bytes] = {}  # Just appended, and about to be read for printing.
+        self._is_dropped = bytearray(count)
+        self.dropped = 0  # How many lines have that status.
         self._end = 0
         self._last = -1
         self._in_order = True  # Up to `_end`, the file is its lines in order and nothing else.
@@ -48,6 +53,9 @@ class ResultsFile:
 
     def count(self) -> int:
         return len(self._offsets) - self._offsets.count(-1)
+
+    def is_dropped(self, index: int) -> bool:
+        return bool(self._is_dropped[index])
 
     def has(self, index: int) -> bool:
         return self._offsets[index] >= 0
@@ -66,15 +74,16 @@ class ResultsFile:
             for line in lines:
                 index = finished_index(line, path.parent)
                 if 0 <= index < len(self._offsets) and not self.has(index):
-                    self._record_place(index, offset, len(line))
+                    self._record_line(index, offset, line)
                 offset += len(line)
 
     def read(self, index: int) -> StoredLine:
         return parse_or_none(self.line(index), StoredLine) or StoredLine(index, "error", [])
 
     def forget(self, index: int) -> None:
-        """Drop a result. Its line stays on disk until the file is next sorted."""
+        """Discard a result. Its line stays on disk until the file is next sorted."""
         self._offsets[index], self._in_order = -1, False
+        self._set_dropped(index, False)
 
     def append(self, lines: dict[int, bytes]) -> None:
         """Uses one write for all, since each system call hands the GIL to the engine's thread."""
@@ -87,7 +96,7 @@ class ResultsFile:
         finally:
             for index, line in lines.items():
                 if (written := written - len(line)) >= 0:
-                    self._record_place(index, self._end, len(line))
+                    self._record_line(index, self._end, line)
         if self._path is not None and monotonic() - self._synced_at > _SYNC_INTERVAL_S:
             self._sync()
 
@@ -114,6 +123,15 @@ class ResultsFile:
     def _indices(self) -> Iterator[int]:
         return (index for index, offset in enumerate(self._offsets) if offset >= 0)
 
+    def _record_line(self, index: int, offset: int, line: bytes) -> None:
+        self._record_place(index, offset, len(line))
+        if b'"dropped"' in line and (row := parse_or_none(line, StoredLine)):
+            self._set_dropped(index, row.status == "dropped")
+
+    def _set_dropped(self, index: int, is_dropped: bool) -> None:
+        self.dropped += is_dropped - self._is_dropped[index]
+        self._is_dropped[index] = is_dropped
+
     def _record_place(self, index: int, offset: int, size: int) -> None:
         if index < self._last or offset != self._end:
             self._in_order = False
@@ -131,9 +149,9 @@ class ResultsFile:
 
 
 def finished_index(line: bytes, folder: Path) -> int:
-    """The index of a whole, successful result whose files are all whole; otherwise -1."""
+    """The index of a whole result that has not failed and has all its files whole; else -1."""
     row = parse_or_none(line, StoredLine)
-    if row is None or row.status != "ok" or not line.endswith(b"\n"):
+    if row is None or row.status not in ("ok", "dropped") or not line.endswith(b"\n"):
         return -1
     # Format version 1 has no sizes. Of its files, only saved `bytes` can rightly be empty.
     sizes = row.file_sizes or [int(not name.endswith(".bin")) for name in row.files]

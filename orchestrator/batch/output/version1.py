@@ -32,6 +32,10 @@ _DEFAULTS: dict[str, Any] = {
     "async_chunk": False,
     "for_each": False,
     **dict.fromkeys(("final_output_type", "no_engine", *HOOKS)),
+    # 0.2.0 had none of these, so a stage that sets one matches no stored digest.
+    "input_template": None,
+    "repeat": None,
+    "on_error": "fail",
 }
 _SECRET_KEY = (
     r"(?i)(?:api|access|secret|private|admin|subscription)[_-]?key$"

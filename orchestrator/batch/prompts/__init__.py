@@ -7,6 +7,14 @@ into a `Prompt`, and `spool` keeps the prompts and reports the bad lines.
 
 from orchestrator.batch.prompts.base import Prompt, ReadOptions
 from orchestrator.batch.prompts.spool import PromptSpool, read_prompts
+from orchestrator.batch.prompts.templates import TemplateColumns
 from orchestrator.batch.prompts.values import check_modalities
 
-__all__ = ["Prompt", "PromptSpool", "ReadOptions", "check_modalities", "read_prompts"]
+__all__ = [
+    "Prompt",
+    "PromptSpool",
+    "ReadOptions",
+    "TemplateColumns",
+    "check_modalities",
+    "read_prompts",
+]

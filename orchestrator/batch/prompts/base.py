@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from orchestrator.batch.prompts.templates import TemplateColumns
+
 BLOCK_SIZE = 2**20  # How much of a file is read at a time.
 MAX_PROMPT = 16 * 2**20  # Characters.
 MAX_LINE = 64 * 2**20  # Characters.
@@ -17,7 +19,7 @@ INPUT_KEYS = ("prompt", "messages", "prompt_token_ids", "multi_modal_data")
 
 
 class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """How to read the prompt files. Each field is named after its flag, such as `--no-header`."""
+    """How to read the prompt files. A field is named after its flag, such as `--no-header`."""
 
     prompt_column: str | None = None
     no_header: bool = False
@@ -25,6 +27,7 @@ class ReadOptions(msgspec.Struct, frozen=True, kw_only=True):
     no_quoting: bool = False
     sheet: str | None = None
     encoding: str | None = None
+    templates: TemplateColumns = TemplateColumns()  # From the pipeline, and not from a flag.
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -36,14 +39,14 @@ class Prompt(msgspec.Struct, frozen=True):
 
     @property
     def shown(self) -> Any:
-        """The prompt as `results.jsonl` gives it: its text, or else its other inputs."""
+        """The prompt as `results.jsonl` gives it: its text, or else its other inputs, if any."""
         if not isinstance(self.value, dict):
             return self.value
         if self.follow_ups:
             return [self.value["prompt"], *self.follow_ups]
         if "prompt" in self.value:
             return self.value["prompt"]
-        return {key: self.value[key] for key in INPUT_KEYS if key in self.value}
+        return {key: self.value[key] for key in INPUT_KEYS if key in self.value} or None
 
 
 class BadRow(Exception):

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 
-from orchestrator.batch.prompts.base import MAX_LINE, MAX_PROMPT, BadRow, ReadItems
+from orchestrator.batch.prompts.base import MAX_LINE, MAX_PROMPT, BadRow, ReadItems, ReadOptions
 from orchestrator.batch.prompts.encoding import check_decoded
 from orchestrator.batch.prompts.rows import USUAL_COLUMNS, canonical
 from orchestrator.batch.prompts.tables import HEADER_ROWS, TableRow, find_header, read_table
@@ -58,6 +58,7 @@ def looks_like_table(file: TextFile, *, called_text: bool) -> bool:
             if len(names) == 1 and (doubtful or position):
                 continue
             named = wanted in names or ("id" in names and not names.isdisjoint(USUAL_COLUMNS))
+            named |= bool(options.templates.count_in(names))
             if named and all(name.count("_") < _MAX_NAME_WORDS for name in names):
                 return True
     return False
@@ -83,7 +84,7 @@ def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
         each: list(islice(_Splitter(file, replace(dialect, separator=each)), HEADER_ROWS))
         for each in separators
     }
-    separator, top = _choose_separator(heads, options.prompt_column, options.no_header)
+    separator, top = _choose_separator(heads, options)
     if options.separator is not None:
         separator = separators[0]
     elif len(top) < 2:
@@ -97,10 +98,11 @@ def _dialect(file: TextFile, tabs_first: bool) -> _Dialect:
 
 
 def _choose_separator(
-    heads: dict[str, list[TableRow]], column: str | None, no_header: bool
+    heads: dict[str, list[TableRow]], options: ReadOptions
 ) -> tuple[str, list[str]]:
     """The separator that gives the best header, or else the most regular rows; and such a row."""
-    found = {} if no_header else {each: find_header(heads[each], column) for each in heads}
+    column, no_header = options.prompt_column, options.no_header
+    found = {} if no_header else {each: find_header(heads[each], options) for each in heads}
     if headers := {each: header for each, header in found.items() if header}:
         best = max(headers, key=lambda each: (headers[each].weight, len(headers[each].row.cells)))
         return best, headers[best].row.cells

@@ -118,6 +118,8 @@ def _members(scanner: JsonScanner, source: PromptSource) -> _Rows:
 
 
 def _is_row(members: dict[str, Any], source: PromptSource) -> bool:
+    if source.options.templates.count_in(members):
+        return True
     wanted = canonical(source.options.prompt_column or "prompt")
     return not {*INPUT_KEYS, *USUAL_COLUMNS, wanted, "body"}.isdisjoint(map(canonical, members))
 

@@ -22,6 +22,7 @@ from orchestrator.batch.prompts.base import (
     normalize_name,
     quoted_list,
 )
+from orchestrator.batch.prompts.templates import TemplateColumns
 from orchestrator.batch.prompts.values import PARAMS, check_modalities, parameter, structured
 from orchestrator.media.files import split_time_range
 from orchestrator.wire.chat import media_source, with_source
@@ -70,7 +71,9 @@ def usual_columns(names: Collection[str]) -> list[str]:
     return usual or [name for name in datasets.CHAT_COLUMNS if name in names]
 
 
-def find_prompt_key(row: Collection[str], column: str | None, *, guess: bool = True) -> str | None:
+def find_prompt_key(
+    row: Collection[str], column: str | None, templates: TemplateColumns, *, guess: bool = True
+) -> str | None:
     """The key that holds the prompt, or None if other inputs stand in for it.
 
     That is `column` if one is given; or else "prompt", or with `guess` the row's one usual column.
@@ -81,7 +84,10 @@ def find_prompt_key(row: Collection[str], column: str | None, *, guess: bool = T
     if canonical(wanted) in keys:
         return keys[canonical(wanted)]
     if column is None:
-        usual = usual_columns(keys)
+        if _templates_suffice(keys, templates):
+            return None
+        # In "{{ question }} {{ input }}", the input is preferably another column than `question`.
+        usual = usual_columns(keys.keys() - (templates.first or set())) or usual_columns(keys)
         if not keys.keys().isdisjoint(INPUT_KEYS if usual else INPUT_KEYS + MEDIA):
             return None
         if guess and len(usual) == 1:
@@ -92,12 +98,24 @@ def find_prompt_key(row: Collection[str], column: str | None, *, guess: bool = T
     )
 
 
+def _templates_suffice(names: Collection[str], templates: TemplateColumns) -> bool:
+    """Whether the first stages' templates need no prompt column beside these canonical names."""
+    if templates.first is None:
+        return False
+    if templates.ignores_prompt:
+        return True
+    others = usual_columns(set(names) - templates.first)
+    # `input` may be a column, as in Alpaca; or, in a loop, only what the last round sent back.
+    return not others and ("input" in names or "round" in templates.first)
+
+
 class RowReader:
     """Reads the rows of one file. The first row that has a prompt settles which key holds it."""
 
     def __init__(self, source: PromptSource, column: str | None) -> None:
         source.options_used.add("prompt_column")
         self._source, self._column = source, column
+        self._templates = source.options.templates
         self._settled = column is not None
         self._reported_keys = {"model", "stream", "user", "metadata"}
         self._recordings = datasets.RecordingFinder(self._locate)
@@ -124,11 +142,18 @@ class RowReader:
             check_length(text)
         # Most rows are a text and an id, which need no closer look.
         if type(text) is not str or len(known) > 1 + (type(known.get("id")) in (str, int)):
-            params = self._take_params(known)
+            params = self._take_params(known, needs_input=self._needs_input(row, column))
         own = {key: value for key, value in extra.items() if key not in _SHAPES} if extra else {}
+        if self._templates.named:  # The prompt's column, for one, has lost its name by now.
+            own |= {key: value for key, value in row.items() if self._templates.names(key)}
         return Prompt(own | known, _identifier(known.get("id")), extra, params, follow_ups)
 
-    def _take_params(self, known: dict[str, Any]) -> dict[str, Any]:
+    def _needs_input(self, row: dict[str, Any], column: str | None) -> bool:
+        if column is not None:
+            return not self._templates.ignores_prompt
+        return not _templates_suffice([*map(canonical, row)], self._templates)
+
+    def _take_params(self, known: dict[str, Any], *, needs_input: bool) -> dict[str, Any]:
         """Checks and converts the values in place, and takes the sampling parameters out."""
         params = {key: parameter(key, known.pop(key)) for key in list(known) if key in PARAMS}
         media = {kind: known.pop(kind) for kind in MEDIA if kind in known}
@@ -139,7 +164,7 @@ class RowReader:
             raise BadRow(f"{twice.pop()!r} is also in multi_modal_data. Remove one")
         if media:
             known["multi_modal_data"] = known.get("multi_modal_data", {}) | media
-        if all(known.get(key) in (None, [], {}) for key in INPUT_KEYS):
+        if needs_input and all(known.get(key) in (None, [], {}) for key in INPUT_KEYS):
             raise BadRow(f"the prompt is empty. Fill in {self._column or 'prompt'!r}")
         if "lora" in known:
             params = self._adapter(known.pop("lora")) | params
@@ -154,7 +179,8 @@ class RowReader:
         for key, value in row.items():
             name = "prompt" if key == column else canonical(key)
             foreign = name in MEDIA and not isinstance(value, str | list | None)
-            if key != column and (name not in KNOWN_KEYS or name == "prompt" or foreign):
+            is_data = foreign or (name in PARAMS and self._templates.names(key))
+            if key != column and (name not in KNOWN_KEYS or name == "prompt" or is_data):
                 extra[key] = value
             elif name in known:
                 raise BadRow(f"{name!r} is given twice. Remove one")
@@ -182,7 +208,7 @@ class RowReader:
         return next((keys[name] for name in ("prompt", *usual) if name in keys), None)
 
     def _prompt_key(self, row: dict[str, Any]) -> str | None:
-        key = find_prompt_key(row, self._column, guess=not self._settled)
+        key = find_prompt_key(row, self._column, self._templates, guess=not self._settled)
         if not self._settled and key is not None and canonical(key) != "prompt":
             self._column = canonical(key)
         self._settled = True

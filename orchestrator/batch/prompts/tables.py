@@ -20,6 +20,7 @@ from orchestrator.batch.prompts.base import (
     Prompt,
     PromptSource,
     ReadItems,
+    ReadOptions,
     catch_bad_row,
     quoted_list,
 )
@@ -37,6 +38,7 @@ from orchestrator.errors import ConfigError
 
 HEADER_ROWS = 50  # The header is among this many rows that are not blank.
 _CERTAIN, _LIKELY = 2, 1
+_INPUT_COLUMNS = INPUT_KEYS + USUAL_COLUMNS + MEDIA
 _MAX_TITLES = 5  # Rows like "Author,Ann", as full as the header, that may be directly above it.
 _TOTALS = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?(\t[-\d., ]+)+")
 
@@ -68,20 +70,23 @@ class HeaderCandidate:
         return self.rank, self.row.filled, -self.row.line
 
 
-def find_header(head: Sequence[TableRow], column: str | None) -> HeaderCandidate | None:
+def find_header(head: Sequence[TableRow], options: ReadOptions) -> HeaderCandidate | None:
     """The first row that names the prompt's column, unless it is the title above a better one."""
+    column, templates = options.prompt_column, options.templates
     best: HeaderCandidate | None = None
     for position, row in enumerate(head):
         names = {canonical(cell) for cell in row.cells if len(cell) < 200}
-        known = len(names & KNOWN_KEYS.union(USUAL_COLUMNS))
+        usual = names & KNOWN_KEYS.union(USUAL_COLUMNS)
+        known = len(usual) + templates.count_in(names - usual)
+        templated = templates.count_in(names) if column is None else 0
         apart = position in (1, 2) and _is_title_above(head[position - 1], row, known)
         # A prompt may well be the word "text", so such a name counts only below a mere title.
         on_top = apart or all(above.filled < row.filled for above in head[:position])
         if column is None and known == 1 and _is_among_data(head, position):
             continue
-        if canonical(column or "prompt") in names:
+        if canonical(column or "prompt") in names or 1 < templated == len(templates.named):
             found = HeaderCandidate(row, _CERTAIN, known)
-        elif column is None and on_top and not names.isdisjoint(INPUT_KEYS + USUAL_COLUMNS + MEDIA):
+        elif column is None and on_top and (templated or not names.isdisjoint(_INPUT_COLUMNS)):
             found = HeaderCandidate(row, _LIKELY, known)
         else:
             continue
@@ -134,14 +139,15 @@ def read_table(all_rows: Iterable[TableRow], source: PromptSource, *, separated:
     if above := sum(1 for row in head if row.line < header.line):
         rows_above = "the row above is" if above == 1 else f"the {above} rows above are"
         source.notice(f"the header is on line {header.line}, and {rows_above} left out.")
-    if params := [name for name in names if name != column and canonical(name) in PARAMS]:
+    read = [name for name in names if name == column or source.options.templates.names(name)]
+    if params := [name for name in names if name not in read and canonical(name) in PARAMS]:
         source.notice(f"these columns are sampling parameters: {quoted_list(params)}.")
     reader = RowReader(source, column)
 
     def read_row(row: TableRow, is_last: bool) -> Prompt:
         if is_last and _TOTALS.fullmatch("\t".join(filter(None, map(str.strip, row.cells)))):
             raise BadRow("this looks like a row of totals. Remove it, or move it up")
-        return reader.read(_by_name(row, names, column, separated))
+        return reader.read(_by_name(row, names, read, separated))
 
     for row, following in pairwise(chain(head, rows, [None])):
         assert row is not None
@@ -166,7 +172,7 @@ def _layout(
             )
         width = max(len(row.cells) for row in head)
         header, number = TableRow(0, [""] * width), min(used) if number is None else number
-    elif number is None and (found := find_header(head, wanted)):
+    elif number is None and (found := find_header(head, source.options)):
         header = found.row
     else:
         widest = max(row.filled for row in head)
@@ -184,7 +190,7 @@ def _names(header: TableRow, source: PromptSource) -> list[str]:
     seen: set[str] = set()
     for position, name in enumerate(map(str.strip, header.cells), 1):
         if name and canonical(name) in seen:
-            if canonical(name) in effective:
+            if canonical(name) in effective or source.options.templates.names(name):
                 raise ConfigError(
                     f"{source.name}:{header.line}: two columns are called {name!r}. Rename one."
                 )
@@ -197,7 +203,7 @@ def _names(header: TableRow, source: PromptSource) -> list[str]:
 def _prompt_column(header: TableRow, names: list[str], source: PromptSource) -> str | None:
     wanted = source.options.prompt_column
     with suppress(BadRow):
-        return find_prompt_key([*filter(None, names)], wanted)
+        return find_prompt_key([*filter(None, names)], wanted, source.options.templates)
     if wanted is None and any(canonical(name) in RECORDING_COLUMNS for name in names):
         return None  # Its rows will show whether it is a speech manifest.
     if header.problem:
@@ -211,9 +217,8 @@ def _prompt_column(header: TableRow, names: list[str], source: PromptSource) -> 
     )
 
 
-def _by_name(
-    row: TableRow, names: list[str], column: str | None, separated: bool
-) -> dict[str, str]:
+def _by_name(row: TableRow, names: list[str], read: list[str], separated: bool) -> dict[str, str]:
+    """`read` are the prompt's column and those that a template names."""
     if row.problem:
         raise BadRow(row.problem)
     if separated and any(map(str.strip, row.cells[len(names) :])):
@@ -224,7 +229,7 @@ def _by_name(
     found = {}
     for position, (name, cell) in enumerate(zip_longest(names, row.cells, fillvalue=""), 1):
         if type(cell) is BrokenCell:
-            if name == column or canonical(name) in KNOWN_KEYS:
+            if name in read or canonical(name) in KNOWN_KEYS:
                 raise BadRow(
                     f"{name} is {cell[:60]}, with no value. Mend the formula or save the file "
                     "from a spreadsheet, or format the cell as text"

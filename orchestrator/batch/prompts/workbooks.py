@@ -62,8 +62,7 @@ def _choose_sheet(book: _Workbook, source: PromptSource) -> str:
         raise ConfigError(f"{source.name} has no sheet {wanted!r}, only {quoted_list(book.names)}.")
     heads = {name: list(islice(book.rows(name), HEADER_ROWS)) for name in book.visible}
     filled = [name for name in heads if heads[name]] or book.names[:1]
-    column = source.options.prompt_column
-    names = [name for name in filled if find_header(heads.get(name, []), column)] or filled
+    names = [name for name in filled if find_header(heads.get(name, []), source.options)] or filled
     if len(names) > 1:
         raise ConfigError(
             f"{source.name} has several sheets that may hold the prompts: {quoted_list(names)}. "

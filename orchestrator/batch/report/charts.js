@@ -30,6 +30,8 @@ function stageFacts({ phases, total }) {
   if (total?.real_time_factor) facts.push(`${figure(total.real_time_factor)} s per second of sound`);
   if (total?.replicas > 1) facts.push(plural(total.replicas, "replica"));
   if (total?.failed) facts.push(`${number(total.failed)} failed`);
+  if (total?.dropped) facts.push(`${number(total.dropped)} dropped`);
+  if (total?.dropped_items) facts.push(`${plural(total.dropped_items, "item")} dropped`);
   if (total?.restarts) facts.push(plural(total.restarts, "restart"));
   return facts.map((fact) => fact.replaceAll(" ", "\u00a0")).join("\u00a0· ");
 }

@@ -3,12 +3,13 @@
 const PAGE_ROWS = 50;
 const rows = JSON.parse($("#results-data").textContent);
 $("#results-data").remove();
-const total = run.ok + run.failed;
+const total = run.ok + run.dropped + run.failed;
 const kindOf = (code, stage) => `${code}@${stage ?? ""}`;
 
 const filters = [
   { key: "", name: "All", count: total, test: () => true },
-  { key: "ok", name: "Succeeded", count: run.ok, test: (row) => !row.error },
+  { key: "ok", name: "Succeeded", count: run.ok, test: (row) => !row.error && !row.dropped },
+  ...(run.dropped ? [{ key: "dropped", name: "Dropped", count: run.dropped, test: (row) => row.dropped }] : []),
   { key: "failed", name: "Failed", count: run.failed, test: (row) => row.error, bad: true },
   ...run.failures.map(({ code, stage, count }) => ({
     key: kindOf(code, stage),
@@ -25,13 +26,13 @@ function drawSummary() {
   $("#document").textContent = run.document;
   const notRun = Math.max(0, run.prompts - total), perSecond = (total - run.resumed) / run.elapsed_s;
   const tile = (name, value, tone = "") => el(`div${tone}`, {}, el("dt", {}, name), el("dd", {}, value));
-  const failed = el("a", { href: "#show=failed" }, number(run.failed));
-  failed.onclick = () => $("#results").scrollIntoView();
+  const link = (key) => el("a", { href: `#show=${key}`, onclick: () => $("#results").scrollIntoView() }, number(run[key]));
   const speed = perSecond < 1 ? ["Prompts a minute", 60 * perSecond] : ["Prompts a second", perSecond];
   $("#tiles").append(...[
     tile("Prompts", number(total + notRun)),
     tile("Succeeded", number(run.ok), run.ok ? ".good" : ""),
-    run.failed ? tile("Failed", failed, ".bad") : tile("Failed", "0"),
+    run.dropped > 0 && tile("Dropped", link("dropped")),
+    run.failed ? tile("Failed", link("failed"), ".bad") : tile("Failed", "0"),
     notRun > 0 && tile("Not run", number(notRun), ".warn"),
     run.elapsed_s > 0 && tile(run.resumed ? "Time since resuming" : "Time", duration(1e3 * run.elapsed_s)),
     run.elapsed_s > 0 && perSecond > 0 && tile(speed[0], figure(speed[1])),
@@ -63,7 +64,7 @@ function searchTerms(search) {
 }
 
 function matches(row, terms) {
-  row.haystack ??= [{ text: row.id }, row.prompt, row.outputs ?? [], row.extra ?? [], row.error ?? []]
+  row.haystack ??= [{ text: row.id }, row.prompt, row.outputs ?? [], row.extra ?? [], row.error ?? row.dropped ?? []]
     .flat().map((part) => `${part.label ?? ""}\0${part.text ?? part.file ?? ""}`).join("\0").normalize();
   return terms.every((term) => term.test(row.haystack));
 }

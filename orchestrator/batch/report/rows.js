@@ -43,16 +43,20 @@ function partBlock(part, pattern, heading) {
   return [heading && el("h4", {}, heading), el(tile ? "div.part.tile" : "div.part", {}, body)];
 }
 
-function outputBlocks({ outputs = [], error, more }, pattern) {
+// Why a prompt failed or was dropped, and in which stage.
+function endingBlock(tag, part, title, pattern) {
+  const where = part.stage !== undefined && ` in ${stageName(part.stage)}`;
+  const head = el("div.cause", {}, el("strong", {}, marked(title, pattern)), where);
+  return el(tag, {}, head, textBlock(part, pattern));
+}
+
+function outputBlocks({ outputs = [], error, dropped, more }, pattern) {
   const blocks = outputs.flatMap((part, n) => {
-    const named = run.stages.length > 1 && part.stage !== undefined && part.stage !== outputs[n - 1]?.stage;
-    return partBlock(part, pattern, named && stageName(part.stage));
+    const named = (run.stages.length > 1 || part.kept) && part.stage !== undefined && part.stage !== outputs[n - 1]?.stage;
+    return partBlock(part, pattern, named && stageName(part.stage) + (part.kept ? " (kept)" : ""));
   });
-  if (error) {
-    const where = error.stage !== undefined && ` in ${stageName(error.stage)}`;
-    const head = el("div.cause", {}, el("strong", {}, marked(error.label ?? "", pattern)), where);
-    blocks.push(el("div.part.error", {}, head, textBlock(error, pattern)));
-  }
+  if (error) blocks.push(endingBlock("div.part.error", error, error.label ?? "", pattern));
+  if (dropped) blocks.push(endingBlock("div.part.dropped", dropped, "Dropped", pattern));
   if (more) blocks.push(el("div.part.aside", {}, `${number(more)} more in results.jsonl`));
   return blocks;
 }

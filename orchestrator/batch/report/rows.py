@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from orchestrator.batch.control_characters import escape_controls
 from orchestrator.batch.output.results import MEDIA_PATH, saved_files_in
@@ -27,6 +28,7 @@ class RowPart(msgspec.Struct, omit_defaults=True):
     label: str = ""
     file: str = ""
     stage: int | None = None
+    kept: bool = False  # It is an output that `--keep` asked for.
 
 
 class ReportRow(msgspec.Struct, omit_defaults=True):
@@ -36,6 +38,7 @@ class ReportRow(msgspec.Struct, omit_defaults=True):
     outputs: list[RowPart] = []
     extra: list[RowPart] = []
     error: RowPart | None = None  # Its label is the error's code.
+    dropped: RowPart | None = None  # Its text is the reason.
     more: int = 0  # Outputs and extra columns left out.
     ms: float | None = None
     times: list[tuple[int, float, float, float]] = []  # Stage, wait, compute, transfer.
@@ -43,7 +46,11 @@ class ReportRow(msgspec.Struct, omit_defaults=True):
 
 def make_row(line: ResultLine, characters: int) -> ReportRow:
     """The row for a line, with its texts cut to about that many characters in all."""
-    outputs = [part for entry in line.outputs for part in _output(entry, line.index)]
+    outputs = [
+        replace(part, kept=True) if entry.kept else part
+        for entry in line.outputs
+        for part in _output(entry, line.index)
+    ]
     extra = [_part(value, key) for key, value in islice(line.extra.items(), _MAX_EXTRAS)]
     row = ReportRow(line.index, label(line.id), _prompt(line.prompt), outputs[:_MAX_OUTPUTS], extra)
     row.more = len(outputs) - len(row.outputs) + len(line.extra) - len(extra)
@@ -51,6 +58,9 @@ def make_row(line: ResultLine, characters: int) -> ReportRow:
     if (error := line.error) is not None:
         row.error = RowPart(error.message, label=label(error.code), stage=error.stage_id)
         parts.append(row.error)
+    if line.reason is not None:
+        row.dropped = RowPart(line.reason, stage=line.dropped_by)
+        parts.append(row.dropped)
     _truncate(characters, parts)
     row.ms = line.metrics.latency_ms
     row.times = [(each.stage_id, *each.phases()) for each in line.metrics.stages]
@@ -76,6 +86,8 @@ def _part(value: Any, name: str = "", stage: int | None = None) -> RowPart:
 
 def _prompt(prompt: Any) -> list[RowPart]:
     match prompt:
+        case None:  # A template made it from the other columns.
+            return []
         case {"messages": [*messages], **rest} if not rest and 0 < len(messages) <= _MAX_OUTPUTS:
             return [_message(message) for message in messages]
     return [_part(prompt)]

@@ -40,7 +40,7 @@ class ResultScan:
         share = limits.row_characters if roomy else limits.text_bytes // listed
         self._characters = min(share, limits.row_characters)
         self._chance = limits.timed / max(expected, 1)
-        self._size = self._lines = self._unreadable = self._first = 0
+        self._size = self._lines = self._unreadable = self._first = self._dropped = 0
         self._failed, self._listed = Counter[_Kind](), Counter[_Kind]()
         self._latencies = array("d")
         self._times: dict[int, list[array[float]]]  # By stage: wait, compute, transfer.
@@ -59,6 +59,8 @@ class ResultScan:
             self._first += listed
             if line.error is not None:
                 listed = self._count_failure(line.error, listed)
+            elif line.reason is not None:
+                self._dropped += 1
             elif draw() < self._chance:
                 self._time(line.metrics)
             if listed:
@@ -68,7 +70,8 @@ class ResultScan:
 
     def totals(self) -> dict[str, Any]:
         return {
-            "ok": self._lines - self._failed.total(),
+            "ok": self._lines - self._failed.total() - self._dropped,
+            "dropped": self._dropped,
             "failed": self._failed.total(),
             "unreadable": self._unreadable,
             "first": self._first,

@@ -34,6 +34,7 @@ class OutputEntry(msgspec.Struct):
     stage_id: int | None = None
     value: Any = None
     path: str | None = None
+    kept: bool = False
 
 
 class ResultStageTimes(msgspec.Struct, gc=False):
@@ -56,6 +57,8 @@ class ResultLine(msgspec.Struct):
     id: str = ""
     prompt: Any = None
     error: ResultError | None = None
+    reason: str | None = None  # Why it was dropped.
+    dropped_by: int | None = None
     outputs: list[OutputEntry] = []
     extra: dict[str, Any] = {}
     metrics: ResultMetrics = msgspec.field(default_factory=ResultMetrics)

@@ -116,6 +116,7 @@ def _obstacle_to_chunks(stage: StageSpec, expander: int | None, looped: set[int]
         "joins several sources": len(stage.engine_input_source) > 1,
         "is in a loop": stage.stage_id in looped,
         "has `when`": stage.when is not None,
+        "has an input_template": stage.input_template is not None,
         "has `for_each`": stage.for_each,
         "has a prompt_expand_func": stage.prompt_expand_func is not None,
         "reads companions": expander in stage.engine_input_source,

@@ -19,6 +19,7 @@ from orchestrator.errors import ConfigError
 
 _Path = tuple[Any, ...]
 _STAND_IN = "omni_run_value"
+_DOLLAR_BEFORE_JINJA = re.compile(r"(?<!\\)\$(?=\{[{%#])")  # As in "${{ price }}": plain text.
 _LOOP = "this interpolation leads back to itself. Write a value somewhere in the loop."
 _TOO_DEEP = "this interpolation nests too deeply. Does it lead back to what holds it?"
 _current: ContextVar[_Resolver] = ContextVar("resolver")
@@ -31,7 +32,11 @@ def resolve(root: Section) -> Section:
         if text == "???":
             fix = f"Give one with --set {_dotted(path)}=VALUE."
             raise root.error(_dotted(path), f"{path[-1]} needs a value. {fix}")
-    interpolated = {path: text for path, text in texts.items() if "${" in text}
+    interpolated = {
+        path: _DOLLAR_BEFORE_JINJA.sub(r"\\$", text) if path[-1] == "input_template" else text
+        for path, text in texts.items()
+        if "${" in text
+    }
     values = _Resolver(root, interpolated).values() if interpolated else {}
     return Section(_copy(root.data, (), values), "", root.origins)
 

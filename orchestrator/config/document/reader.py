@@ -47,7 +47,8 @@ def read_file(path: Path, label: str) -> tuple[dict[str, Any], dict[str, str]]:
 def read_value(text: str, label: str) -> Any:
     """One value from a command line, where `: ` and ` #` in unquoted text are only text."""
     text, builder = text.strip(), _DataBuilder(label, numbered=False)
-    if not text.startswith(("[", "{", '"', "'")):
+    is_template = text.startswith(("{{", "{%", "{#"))
+    if is_template or not text.startswith(("[", "{", '"', "'")):
         resolver: Any = yaml.resolver.Resolver()
         tag = resolver.resolve(yaml.ScalarNode, text, (True, False))
         return builder.build(yaml.ScalarNode(tag, text), "")

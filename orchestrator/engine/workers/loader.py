@@ -183,6 +183,7 @@ def first_config(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConf
         timed=spec.runtime.timeout_s is not None,
         reruns=spec.runtime.max_retries > 0,
         output_type=spec.final_output_type,
+        input_template=spec.input_template,
         traced=traced,
         label=spec.label,
     )

@@ -87,7 +87,7 @@ class FollowerRank:
         stage = self._loader.load(load := command.load)
         self._executor, self._methods = RankExecutor(stage), RpcMethods(stage)
         self._arena = Arena(load.arena)
-        self._hooks = InputHooks(self._loader.hooks, load.sources)
+        self._hooks = InputHooks(self._loader.hooks, load)
         self._context = RequestContext(load.default_params, stage.params_type, lambda _: None)
 
     def _call(self, call: protocol.CallMethod) -> protocol.RankReply:

@@ -79,9 +79,10 @@ class Runner:
         )
         self.rpcs = RpcQueue(stage, self.outbox, writer)
         self._context = RequestContext(load.default_params, stage.params_type, self.outbox.progress)
-        self._hooks = InputHooks(hooks, load.sources)
-        self._always_prepares = bool(hooks or stage.params_type or not traits.takes_whole)
-        self._charge_start = self.meter.computed if hooks else self.meter.transferred
+        self._hooks = InputHooks(hooks, load)
+        has_hooks = bool(hooks or load.input_template)
+        self._always_prepares = bool(has_hooks or stage.params_type or not traits.takes_whole)
+        self._charge_start = self.meter.computed if has_hooks else self.meter.transferred
         self._deferred: list[m.ToWorker] = []  # Received while waiting for a slot.
         self._shares: dict[int, tuple[m.Run, Leases]] = {}  # What a for_each's items share.
 

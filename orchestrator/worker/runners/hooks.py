@@ -1,4 +1,4 @@
-"""Calls the hooks that the pipeline file gives a stage, such as `when`, on a decoded request."""
+"""Applies a stage's hooks, such as `when`, and its `input_template` to a decoded request."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from orchestrator.wire.completion import completions
-from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, SPLIT, STREAM
+from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, SPLIT, STREAM, Load
 from orchestrator.wire.values import Output
 from orchestrator.worker.request import Companion
 from orchestrator.worker.runners.task import WorkerRequest
@@ -17,13 +17,18 @@ Hooks = dict[str, Callable[..., Any]]  # By their key in the pipeline file.
 
 
 class InputHooks:
-    def __init__(self, hooks: Hooks, source_ids: tuple[int, ...]) -> None:
-        self._source_ids = source_ids
+    def __init__(self, hooks: Hooks, load: Load) -> None:
+        self._source_ids = load.sources
         self._when = hooks.get("when")
         self._transform = hooks.get("custom_process_input_func")
         self._expand = hooks.get("prompt_expand_func")
         self._collect = hooks.get("cfg_kv_collect_func")
         self._vllm_form = self._transform is not None and _has_vllm_signature(self._transform)
+        self._template = None
+        if load.input_template is not None:
+            from orchestrator.worker.runners.template import InputTemplate
+
+            self._template = InputTemplate(load.input_template, reads_prompt=not load.sources)
 
     def apply(self, request: WorkerRequest, sources: list[Any]) -> bool:
         """Run the hooks that come before the stage. False if `when` skips the request."""
@@ -32,6 +37,10 @@ class InputHooks:
             return False
         if mode not in (ITEM, EXPAND, STREAM):
             request.input = self.transform(request, request.input, sources)
+        if self._template is not None and mode not in (SPLIT, EXPAND):
+            is_companion = mode == MEMBER and request._run.item > 0  # It has none of the columns.
+            if not is_companion:
+                self._template.apply(request)
         if self._collect is not None and mode != SPLIT:
             if not isinstance(params := self._collect(request), dict | None):
                 kind = type(params).__name__
