@@ -78,6 +78,13 @@ def test_dropped_prompts_and_kept_outputs(page, tmp_path):
     expect(ids(page)).to_have_text(["1"])
 
 
+def test_an_answer_that_only_calls_a_tool_shows_the_call(page, tmp_path):
+    called = [{"function": {"name": "look_up", "arguments": "{}"}}]
+    only = line(0, outputs=[{"stage_id": 0, "type": "text", "value": "", "tool_calls": called}])
+    page.goto(write_report(make_folder(tmp_path, [only])).as_uri())
+    assert json.loads(page.locator(".outputs").inner_text()) == {"tool_calls": called}
+
+
 def test_each_prompt_stands_beside_outputs_that_load_and_play(page, report):
     page.goto(report.as_uri())
     sound, pictures, film, data, _, _, again, long, chat = page.locator("article").all()

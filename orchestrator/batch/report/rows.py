@@ -105,7 +105,10 @@ def _output(entry: OutputEntry, index: int) -> Iterator[RowPart]:
         ours = MEDIA_PATH.fullmatch(entry.path)
         yield RowPart(file=entry.path, stage=entry.stage_id) if ours else _part(entry.path)
         return
-    yield _part(entry.value, stage=entry.stage_id)
+    if entry.value or not entry.tool_calls:  # An answer that only calls tools has no text.
+        yield _part(entry.value, stage=entry.stage_id)
+    if entry.tool_calls:
+        yield _part({"tool_calls": entry.tool_calls}, stage=entry.stage_id)
     if not isinstance(entry.value, str):
         for path in saved_files_in(entry.value, index):
             yield RowPart(file=path, stage=entry.stage_id)

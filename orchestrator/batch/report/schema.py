@@ -35,6 +35,7 @@ class OutputEntry(msgspec.Struct):
     value: Any = None
     path: str | None = None
     kept: bool = False
+    tool_calls: Any = None
 
 
 class ResultStageTimes(msgspec.Struct, gc=False):
