@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
@@ -149,6 +150,12 @@ class SamplingParams(Params):
     output_hidden_states: bool = False
     lora_request: LoRARequest | str | int | None = None
     lora_scale: float | None = None
+    response_format: dict[str, Any] | None = None
+    """This and the next three have the forms of OpenAI's chat completions."""
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self._check_adapter()
@@ -169,8 +176,57 @@ class SamplingParams(Params):
         self._check_type("stop", "text or a list of texts", str, list, tuple, items=str)
         self._check_type("stop_token_ids", "a list of token ids", list, tuple, items=Integral)
         self._check_type("logit_bias", "a dict from token id to number", dict)
-        for name in ("ignore_eos", "detokenize", "output_hidden_states"):
+        self._check_type("chat_template_kwargs", "a dict", dict)
+        self._check_type("tools", "a list of tools", list, tuple)
+        for name in ("ignore_eos", "detokenize", "output_hidden_states", "parallel_tool_calls"):
             self._check_type(name, "true or false", bool)
+        _check_response_format(self.response_format)
+        _check_tools(self.tools or ())
+        _check_tool_choice(self.tool_choice)
+
+
+def _check_response_format(value: Any) -> None:
+    match value:
+        case None | {"type": "text" | "json_object"} if len(value or ()) <= 1:
+            return
+        case {"type": "json_schema", "json_schema": {"schema": dict()}}:
+            return
+    raise InvalidRequest(
+        'response_format must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}, '
+        f"not {value!r:.200}"
+    )
+
+
+def _check_tools(tools: Iterable[Any]) -> None:
+    names = set()
+    for index, tool in enumerate(tools):
+        match tool:
+            case {"type": "function", "function": {"name": str(name), **rest}} if name:
+                if not isinstance(rest.get("parameters"), dict | None):
+                    raise InvalidRequest(
+                        f"tools[{index}].function.parameters must be a JSON schema"
+                    )
+                if name in names:
+                    raise InvalidRequest(f"tools has two functions named {name!r}")
+                names.add(name)
+            case _:
+                raise InvalidRequest(
+                    f'tools[{index}] must be {{"type": "function", "function": {{"name": ..., '
+                    f'"description": ..., "parameters": {{...}}}}}}, not {tool!r:.200}'
+                )
+
+
+def _check_tool_choice(value: Any) -> None:
+    match value:
+        case None | "auto" | "none" | "required":
+            return
+        case {"type": "function", "function": {"name": str()}}:
+            return
+    raise InvalidRequest(
+        'tool_choice must be "auto", "none", "required" or '
+        f'{{"type": "function", "function": {{"name": ...}}}}, not {value!r:.200}'
+    )
 
 
 @dataclass(kw_only=True)
