@@ -12,6 +12,7 @@ from orchestrator import InvalidRequest, Output, Request, SamplingParams, StepEv
 from .model import LanguageModel
 from .reply import Reply, reasoning_parser
 from .sampler import PromptScorer, Sampler
+from .structured.plan import AnswerPlan
 from .text import describe_tokens
 
 _MOST_COMPLETIONS = 128
@@ -28,8 +29,9 @@ def start_completions(
     params = model.defaults.apply(request.params)
     if params.n > _MOST_COMPLETIONS:
         raise InvalidRequest(f"n must be at most {_MOST_COMPLETIONS}, not {params.n}")
-    group = CompletionGroup(request, params, prompt, model)
     preceding = [] if model.encoder_decoder else prompt
+    plan = AnswerPlan(model, params, preceding, is_chat=is_chat)
+    group = CompletionGroup(request, params, prompt, model, plan)
     completions = []
     for index in range(params.n):
         sampler = Sampler(
@@ -39,9 +41,10 @@ def start_completions(
             prompt_token_ids=preceding,
             max_tokens=max_tokens,
             index=index,
+            constraint=plan.constraint(),
         )
         parser = reasoning_parser(model.tokenizer, preceding) if is_chat else None
-        reply = Reply(params, sampler, model.tokenizer, preceding, parser)
+        reply = Reply(params, sampler, model.tokenizer, preceding, parser, plan.call_parser())
         completions.append(Completion(group, index, reply))
     return completions
 
@@ -57,6 +60,7 @@ class CompletionGroup:
     params: SamplingParams
     prompt: list[int]
     model: LanguageModel
+    plan: AnswerPlan
     outputs: dict[int, dict[str, Any]] = field(default_factory=dict)
     extra_meta: dict[str, Any] = field(default_factory=dict)
 
@@ -101,6 +105,7 @@ class Completion:
         """After the last token. Returns the request's end, if no other completion is open."""
         group, reply = self.group, self._reply
         output = {"text": reply.text, **reply.extra_meta(), "weights_version": self._versions[-1]}
+        output |= group.plan.meta(reply)
         if len(set(self._versions)) > 1:
             output["weights_versions"] = self._versions
         if self.scorer:

@@ -7,8 +7,12 @@ short cut: it serves for as many tokens as it has in common with that reading.
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+from orchestrator import SamplingParams
 
 from ..chats import Messages
 from ..lora.layers import AdapterMix
@@ -27,7 +31,12 @@ class Conversation:
         return conversation
 
     def begin(
-        self, reader: PromptReader, prompt: dict[str, Any], mix: AdapterMix, most: int
+        self,
+        reader: PromptReader,
+        prompt: dict[str, Any],
+        params: SamplingParams,
+        mix: AdapterMix,
+        most: int,
     ) -> Turn:
         """The next turn, read within `most` tokens if forgetting old turns can achieve that.
 
@@ -35,15 +44,16 @@ class Conversation:
         """
         new = reader.messages_in(prompt)
         if not new or reader.is_verbatim(prompt):
-            return Turn(self, None, reader.read(prompt, mix))
+            return Turn(self, None, reader.read(prompt, params, mix))
+        tokenize = partial(reader.tokenize, params=params, mix=mix)
         if prompt.get("messages") is not None:
-            return Turn(self, new, reader.check(reader.tokenize(new, mix)))
+            return Turn(self, new, reader.check(tokenize(new)))
         messages = whole = [*self.messages, *new]
-        tokens = reader.tokenize(messages, mix)
+        tokens = tokenize(messages)
         if len(tokens) > most:
             # Forgetting loses the cache, so enough goes at once for it to be rare.
-            messages = _recent(whole, reader, mix, most // 2)
-            tokens = reader.tokenize(messages, mix)
+            messages = _recent(whole, tokenize, most // 2)
+            tokens = tokenize(messages)
         return Turn(self, messages, reader.check(tokens), forgotten=len(whole) - len(messages))
 
 
@@ -56,20 +66,22 @@ class Turn:
     tokens: list[int]
     forgotten: int = 0
     said: str = ""
+    tool_calls: list[dict[str, Any]] | None = None
     is_chat: bool = False
 
     def commit(self) -> None:
         if self.messages is not None:
-            answer = {"role": "assistant", "content": self.said}
+            calls = {"tool_calls": self.tool_calls} if self.tool_calls else {}
+            answer = {"role": "assistant", "content": self.said, **calls}
             self.conversation.messages = [*self.messages, answer]
 
 
-def _recent(messages: Messages, reader: PromptReader, mix: AdapterMix, most: int) -> Messages:
+def _recent(messages: Messages, tokenize: Callable[[Messages], list[int]], most: int) -> Messages:
     """The system message and the latest turns that fit in `most` tokens; always the last one."""
     system = messages[:1] if messages[0]["role"] == "system" else []
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
 
     def fits(start: int) -> bool:
-        return len(reader.tokenize(system + messages[start:], mix)) <= most
+        return len(tokenize(system + messages[start:])) <= most
 
     return system + messages[starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)] :]

@@ -15,6 +15,7 @@ from .prompts import check_fits
 from .sampler import check_tokens
 
 _DEFAULTS = asdict(SamplingParams())
+_SHAPE_THE_PROMPT = ("lora_request", "lora_scale", "tools", "tool_choice", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def unpack_prefill(value: Any, model: LanguageModel, mix: AdapterMix) -> Prefix:
 def check_params(value: dict[str, Any], params: SamplingParams) -> None:
     """Refuse what was set for the prefill stage alone, where it could have no effect."""
     own = asdict(params)
-    for name in ("lora_request", "lora_scale"):
+    for name in _SHAPE_THE_PROMPT:
         if value["params"].get(name) != own[name]:
             raise InvalidRequest(
                 f"{name} differs between the prefill and decode stages. Give both the same."

@@ -25,6 +25,8 @@ from ..variants import weights_variant
 from ..weights import Weights
 from .fast_linear import speed_up_batches
 from .generation_config import GenerationDefaults
+from .structured.chat_template import ChatTemplate
+from .structured.constraint import GrammarCompiler
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _DEFAULT_CONTEXT = 2048
@@ -41,6 +43,8 @@ class LanguageModel:
     vocab_size: int
     defaults: GenerationDefaults
     encoder_decoder: bool
+    chat_template: ChatTemplate
+    grammars: GrammarCompiler
 
     def room_after(self, prompt_length: int) -> int:
         """How many tokens may follow a prompt. A decoder with an encoder starts afresh."""
@@ -70,15 +74,19 @@ def load_model(
     network = load(folder).to(device).eval().requires_grad_(False)
     quantize(network, quantization_config)
     speed_up_batches(network)
+    vocab_size = config.get_text_config(decoder=True).vocab_size
+    defaults = GenerationDefaults.read(network.generation_config.to_diff_dict(), tokenizer)
     return LanguageModel(
         network=network,
         weights=Weights(network, folder, load),
         tokenizer=tokenizer,
         device=device,
         context=context,
-        vocab_size=config.get_text_config(decoder=True).vocab_size,
-        defaults=GenerationDefaults.read(network.generation_config.to_diff_dict(), tokenizer),
+        vocab_size=vocab_size,
+        defaults=defaults,
         encoder_decoder=bool(config.is_encoder_decoder),
+        chat_template=ChatTemplate(tokenizer),
+        grammars=GrammarCompiler(tokenizer, vocab_size, defaults.eos_token_ids),
     )
 
 

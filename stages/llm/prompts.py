@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import TemplateError
 
-from orchestrator import Companion, ConfigError, InvalidRequest
+from orchestrator import Companion, ConfigError, InvalidRequest, SamplingParams
 
 from ..chats import Messages, check_text, is_part, is_raw, last_user_index, messages_of, unwrap
 from ..checks import check_flag
@@ -17,6 +16,7 @@ from ..lora.layers import AdapterMix
 from .chat_format import ChatFormat
 from .model import LanguageModel
 from .sampler import check_tokens
+from .structured.chat_template import offered_tools
 
 NEGATIVE = "negative"
 IS_NEGATIVE = "is_negative_prompt"
@@ -56,14 +56,16 @@ class PromptReader:
         self._chats = chat_template and bool(model.tokenizer.chat_template)
         self._format = ChatFormat(model.tokenizer) if self._chats else None
 
-    def read(self, prompt: dict[str, Any], mix: AdapterMix = ()) -> list[int]:
+    def read(
+        self, prompt: dict[str, Any], params: SamplingParams, mix: AdapterMix = ()
+    ) -> list[int]:
         """The prompt's tokens, with the trigger words of `mix` if it is text."""
         prompt = unwrap(prompt)
         messages = self.messages_in(prompt)
         if messages is None:
             return self.check(_listed(prompt["prompt_token_ids"]))
         if not messages or not self.is_verbatim(prompt):
-            return self.check(self.tokenize(messages, mix))
+            return self.check(self.tokenize(messages, params, mix))
         text = with_triggers(prompt["prompt"], mix)
         if self._format is None or is_raw(prompt):
             return self.check(self._encode(text, add_special_tokens=True))
@@ -80,6 +82,19 @@ class PromptReader:
         """Whether the model reads the prompt as a chat, and not as raw text or token ids."""
         prompt = unwrap(prompt)
         return self._chats and not is_raw(prompt) and prompt.get("prompt_token_ids") is None
+
+    def check_template_params(self, prompt: dict[str, Any], params: SamplingParams) -> None:
+        """Refuse what only the chat template can act on, if the prompt won't go through it."""
+        given = {
+            "tools": offered_tools(params),
+            "chat_template_kwargs": params.chat_template_kwargs,
+        }
+        for name, value in given.items():
+            if value and (not self.is_chat(prompt) or self.is_verbatim(prompt)):
+                raise InvalidRequest(
+                    f"{name} must go through the chat template, which this prompt does not. Give "
+                    "messages or plain text to a model that has a template."
+                )
 
     def check(self, tokens: list[Any]) -> list[int]:
         if not tokens:
@@ -108,26 +123,21 @@ class PromptReader:
         in_chat = not is_raw(prompt) and self._chats
         return [] if in_chat and not messages and not (text or "").strip() else read
 
-    def tokenize(self, messages: Messages, mix: AdapterMix) -> list[int]:
+    def tokenize(self, messages: Messages, params: SamplingParams, mix: AdapterMix) -> list[int]:
         if not messages:
             return []
         messages = _triggered(messages, mix)
         if self._chats:
-            return self._chat(messages)
+            return self._chat(messages, params)
         text = "".join(message["content"] for message in messages)
         if self._system_prompt:
             text = f"{self._system_prompt}\n\n{text}"
         return self._encode(text, add_special_tokens=True)
 
-    def _chat(self, messages: Messages) -> list[int]:
+    def _chat(self, messages: Messages, params: SamplingParams) -> list[int]:
         if self._system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        try:
-            text = self._model.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
-        except TemplateError as error:
-            raise InvalidRequest(f"The chat template refuses these messages: {error}") from None
+        text = self._model.chat_template.render(messages, params)
         return self._encode(text, add_special_tokens=False)
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

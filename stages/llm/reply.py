@@ -11,20 +11,19 @@ from orchestrator import InvalidRequest, Output, SamplingParams
 
 from ..reasoning import ReasoningParser, first_chunk, open_tag_at_end, still_reasoning
 from .sampler import Sampler
-from .text import TextStream
-
-_TAG_TOKENS = 24  # Enough for a tag and the space after it, even at a token for each byte.
+from .structured.tool_calls import ToolCallParser
+from .text import TextStream, prompt_ending
 
 
 def reasoning_parser(tokenizer: Any, prompt: Sequence[int]) -> ReasoningParser:
     """A parser for the answer to this chat prompt, whose template may have opened the tag."""
-    return ReasoningParser(open_tag_at_end(tokenizer.decode(prompt[-_TAG_TOKENS:])))
+    return ReasoningParser(open_tag_at_end(prompt_ending(tokenizer, prompt)))
 
 
 class Reply:
     """Call `advance` until `finish_reason` is set. The text continues the `preceding` tokens.
 
-    With a `parser`, the model's reasoning is kept out of the text.
+    With a `parser`, the model's reasoning is kept out of the text, and with `calls` its tool calls.
     """
 
     def __init__(
@@ -34,6 +33,7 @@ class Reply:
         tokenizer: Any,
         preceding: Sequence[int] = (),
         parser: ReasoningParser | None = None,
+        calls: ToolCallParser | None = None,
     ) -> None:
         stop = [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
         if "" in stop:
@@ -46,7 +46,15 @@ class Reply:
         self._params = params
         self._sampler = sampler
         self._parser = parser
-        self._stream = TextStream(tokenizer, stop=stop, prompt_token_ids=preceding, parser=parser)
+        self.calls = calls
+        self._stream = TextStream(
+            tokenizer, stop=stop, prompt_token_ids=preceding, parser=parser, calls=calls
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the model has written all that it meant to: no limit or stop string cut it."""
+        return self._sampler.is_whole and not self._stream.stopped
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str | Output:
         """Pick the next token, and return the chunk to stream for it, or "" for none."""
@@ -54,15 +62,16 @@ class Reply:
         token = self._sampler.sample(logits, unconditional)
         reason = self._sampler.finish_reason
         text = ""
-        if params.detokenize and reason != "stop":
+        if params.detokenize and not self._sampler.at_stop_token:
             text = stream.push(token, may_stop=len(self.token_ids) >= params.min_tokens)
         if reason:
-            text += stream.finish()
+            text += stream.finish(is_cut=not self.is_whole)
         self.finish_reason = "stop" if stream.stopped else reason
         is_first, self.text = not self.text, self.text + text
         if is_first and self._parser and self._parser.found:
             return first_chunk(text, self._parser.reasoning) if text else still_reasoning()
-        return text
+        # A long tool call streams nothing either, and must not be taken for a hang.
+        return still_reasoning() if self.calls and not text else text
 
     def extra_meta(self) -> dict[str, Any]:
         """For an output's `meta`, after the last token."""

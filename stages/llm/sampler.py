@@ -2,7 +2,8 @@
 
 The order is that of transformers' `generate`: guidance, bias, repetition penalty, `min_tokens`,
 temperature, top-k, top-p, min-p. The frequency and presence penalties follow the repetition
-penalty, as in vLLM. Text is not known here, so `stop` is the caller's to apply.
+penalty, as in vLLM, and a grammar's mask comes before the temperature. Text is not known here, so
+`stop` is the caller's to apply.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ import torch
 from torch import Tensor
 
 from orchestrator import InvalidRequest, SamplingParams
+
+from .structured.constraint import Constraint
 
 _BLOCK = 256
 
@@ -38,6 +41,7 @@ class Sampler:
         prompt_token_ids: Iterable[int] = (),
         max_tokens: int | None = None,
         index: int = 0,
+        constraint: Constraint | None = None,
     ) -> None:
         self.token_ids: list[int] = []
         self.logprobs: list[dict[int, float]] = []
@@ -55,6 +59,7 @@ class Sampler:
             if (vars(params)[name] or 0) > vocab_size:
                 raise InvalidRequest(f"{name} must be at most {vocab_size}, the vocabulary's size")
         self._params = params
+        self._constraint = constraint
         self._bias = _read_bias(params.logit_bias or {}, vocab_size)
         self._stops = set(check_tokens("stop_token_ids", params.stop_token_ids or (), vocab_size))
         if not params.ignore_eos:
@@ -63,6 +68,16 @@ class Sampler:
         self._counts = Counter[int]()  # Of the answer's tokens, if a penalty needs them.
         seed = None if params.seed is None else (int(params.seed) + index) % 2**64
         self._random = np.random.default_rng(seed)
+
+    @property
+    def at_stop_token(self) -> bool:
+        """Whether the last token only ends the text, and is no part of it."""
+        return self.token_ids[-1] in self._stops
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the text has ended by itself, and with all that its grammar demands."""
+        return self.finish_reason == "stop" and (not self._constraint or self._constraint.may_end)
 
     def sample(self, logits: Tensor, unconditional: Tensor | None = None) -> int:
         """Pick and record the next token. `logits` is one row, and is left as it was.
@@ -74,6 +89,8 @@ class Sampler:
             base = unconditional.float().log_softmax(-1)
             scores = self._params.guidance_scale * (scores.log_softmax(-1) - base) + base
         self._adjust(scores)
+        if self._constraint:
+            self._constraint.mask(scores, self._stops)
         best = float(scores.amax())
         if not math.isfinite(best):
             raise ValueError(
@@ -126,7 +143,9 @@ class Sampler:
             self._counts[token] += 1
         if self._params.logprobs is not None:
             self.logprobs.append(_logprobs_of(token, logits, self._params.logprobs))
-        if token in self._stops:
+        if self._constraint and not self.at_stop_token:
+            self._constraint.advance(token)
+        if self.at_stop_token or (self._constraint and self._constraint.must_end):
             self.finish_reason = "stop"
         elif len(self.token_ids) >= self._max_tokens:
             self.finish_reason = "length"

@@ -28,9 +28,11 @@ class Prefill(LLM):
 
     def add(self, request: Request) -> None:
         mix = self._adapters.choose(request.params)
-        triggers = () if request.prompt.get(IS_NEGATIVE) else mix
         given = prompt_of(request)
-        prompt = Prefix(self._reader.read(given, triggers), is_chat=self._reader.is_chat(given))
+        if not (is_negative := request.prompt.get(IS_NEGATIVE)):
+            self._reader.check_template_params(given, request.params)
+        tokens = self._reader.read(given, request.params, () if is_negative else mix)
+        prompt = Prefix(tokens, is_chat=self._reader.is_chat(given))
         if request.session is not None:
             text = {key: given[key] for key in _TEXT_KEYS if key in given}
             prompt = replace(prompt, source={"prompt": text, "settings": self._reader.settings})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -77,9 +78,10 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
     def add(self, request: Request) -> None:
         mix = self._adapters.choose(request.params)
         given = prompt_of(request)
+        self._reader.check_template_params(given, request.params)
         is_chat = self._reader.is_chat(given)
         if request.session is None:
-            turn, tokens = None, self._reader.read(given, mix)
+            turn, tokens = None, self._reader.read(given, request.params, mix)
         else:
             turn = self._begin_turn(request, self._reader, given, mix)
             tokens = turn.tokens
@@ -122,7 +124,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
     ) -> Turn:
         assert request.session is not None
         most = self._longest_history(request.params)
-        return Conversation.of(request.session).begin(reader, given, mix, most)
+        return Conversation.of(request.session).begin(reader, given, request.params, mix, most)
 
     def _write(
         self,
@@ -142,7 +144,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
             return None
         given = negative_of(request.prompt)
         # With no negative prompt, `generate` guides away from the prompt's last token alone.
-        return Prefix(prompt[-1:] if given is None else self._reader.read(given))
+        return Prefix(prompt[-1:] if given is None else self._reader.read(given, request.params))
 
     def _longest_history(self, params: SamplingParams) -> int:
         """How many tokens a conversation may take, and leave room for the answer."""
@@ -163,6 +165,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
             meta = event.value.meta
             meta.setdefault("cached_tokens", 0)
             meta["forgotten_messages"] = turn.forgotten
+            turn.tool_calls = deepcopy(meta.get("tool_calls"))  # The caller may edit its own.
             if not event.request.params.detokenize:
                 turn.said = self._answer_in(meta["token_ids"], turn)
             turn.commit()

@@ -10,13 +10,21 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..reasoning import ALL_TAGS, ReasoningParser
+from .structured.tool_calls import ToolCallParser
 
+_TAG_TOKENS = 24  # Enough for a tag and the space after it, even at a token for each byte.
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's token for one byte.
 # Byte-level BPE writes each byte as a printable character. ByT5 uses the byte's own code point.
 _BYTE_OF = {chr(byte): byte for byte in range(256)} | {
     char: byte for byte, char in bytes_to_unicode().items()
 }
+
+
+def prompt_ending(tokenizer: Any, prompt: Sequence[int]) -> str:
+    """The end of a prompt's text, where a chat template may have written a reasoning tag."""
+    text: str = tokenizer.decode(prompt[-_TAG_TOKENS:])
+    return text
 
 
 def describe_tokens(tokenizer: Any, logprobs: Iterable[Iterable[int]]) -> dict[str, Any]:
@@ -50,7 +58,7 @@ class TextStream:
     """`push` each token and then `finish`. Between them they return all of `text`, once.
 
     Special tokens have no text. With a `parser`, the model's reasoning is no part of the text, and
-    a stop string in it stops nothing.
+    a stop string in it stops nothing. With `calls`, the same holds for its tool calls.
     """
 
     def __init__(
@@ -60,18 +68,20 @@ class TextStream:
         stop: Sequence[str] = (),
         prompt_token_ids: Sequence[int] = (),
         parser: ReasoningParser | None = None,
+        calls: ToolCallParser | None = None,
     ) -> None:
         self.text = ""
         self.stopped = False
         self.skipped = 0
         """How many characters the parser has kept out of `text`."""
         self._parser = parser
+        self._calls = calls
         self._tokenizer = tokenizer
         self._stop = stop
         self._released = 0
-        self._kept = {  # The parser's tags that are special tokens.
+        self._kept = {  # The parsers' tags that are special tokens.
             token: text
-            for text in (ALL_TAGS if parser else ())
+            for text in (*(ALL_TAGS if parser else ()), *(calls.tags if calls else ()))
             if (token := tokenizer.convert_tokens_to_ids(text)) is not None
             if tokenizer.convert_ids_to_tokens(token) == text and not self._decode([token])
         }
@@ -97,14 +107,21 @@ class TextStream:
         else:
             self._lead, self._lead_text = self._lead + self._pending, self._lead_text + new
         self._pending = []
-        self._append(new + kept, may_stop)
+        self._append(self._answer_in(new + kept), may_stop)
         return self._release(len(self.text) - (0 if self.stopped else self._undecided()))
 
-    def finish(self) -> str:
-        """What was held back, less a last character that the model did not complete."""
+    def finish(self, *, is_cut: bool = False) -> str:
+        """What was held back, less a last character that the model did not complete.
+
+        `is_cut` says that the model had more to write, so a tool call that it had begun is dropped.
+        """
         rest = self._pending_text().rstrip(_INCOMPLETE) if self._pending else ""
         self._pending = []
-        self._append(rest, may_stop=True, is_last=True)
+        answer = self._answer_in(rest, is_last=True)
+        if self._calls and not is_cut:
+            answer += self._calls.finish()
+        if not self.stopped:
+            self._append(answer, may_stop=True)
         return self._release(len(self.text))
 
     def _pending_text(self) -> str:
@@ -116,11 +133,14 @@ class TextStream:
         )
         return text
 
-    def _append(self, new: str, may_stop: bool, *, is_last: bool = False) -> None:
+    def _answer_in(self, new: str, *, is_last: bool = False) -> str:
         if self._parser:
             answer = self._parser.push(new) + (self._parser.finish() if is_last else "")
             self.skipped += len(new) - len(answer)
             new = answer
+        return self._calls.push(new) if self._calls else new
+
+    def _append(self, new: str, may_stop: bool) -> None:
         old = len(self.text)
         self.text += new
         if may_stop and new:

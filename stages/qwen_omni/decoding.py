@@ -17,6 +17,13 @@ from ..checks import refuse_adapters
 THOUGHTS = "_thoughts"
 SPEAKER = "_speaker"
 
+_LLM_ONLY = ("response_format", "tools", "tool_choice", "chat_template_kwargs")
+# Values that OpenAI's clients send, and that ask for nothing.
+_AS_DEFAULT: dict[str, list[Any]] = {
+    "response_format": [{"type": "text"}],
+    "tool_choice": ["auto", "none"],
+}
+
 
 class ThinkerStates(TypedDict):
     """What the talker speaks from. A row is a token's embedding plus its last hidden state."""
@@ -86,12 +93,16 @@ def token_limit(params: SamplingParams, default: int, prompt_length: int, contex
 def changed_fields(params: SamplingParams, names: Iterable[str]) -> list[str]:
     """Those of these fields that ask for something other than the default."""
     values, defaults = vars(params), vars(SamplingParams())
-    return [name for name in names if values[name] != defaults[name] and values[name] != []]
+    return [
+        name
+        for name in names
+        if values[name] not in (defaults[name], [], {}, *_AS_DEFAULT.get(name, ()))
+    ]
 
 
 def refuse_fields(params: SamplingParams, stage: str, *names: str) -> None:
     refuse_adapters(params, f"Qwen2.5-Omni's {stage}")
-    if changed := changed_fields(params, names):
+    if changed := changed_fields(params, (*names, *_LLM_ONLY)):
         raise InvalidRequest(
             f"Qwen2.5-Omni's {stage} cannot act on {' or '.join(changed)}. Leave that unset, or "
             'give each stage its own parameters, as in {"thinker": SamplingParams(...)}.'

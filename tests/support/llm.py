@@ -78,9 +78,12 @@ def generate(network, tokens, max_tokens, *, negative=None, **arguments):
     return output[0, 1 if network.config.is_encoder_decoder else len(tokens) :].tolist()
 
 
-def make_tiny(folder: Path, kind="llama", *, chat_template=None, **settings) -> Tiny:
+def make_tiny(folder: Path, kind="llama", *, chat_template=None, tags=(), **settings) -> Tiny:
+    """Each of `tags` becomes a special token."""
     special = {"eos_token_id": EOS, "bos_token_id": EOS, "pad_token_id": EOS + 1}
-    config = AutoConfig.for_model(kind, vocab_size=VOCAB, **special, **(settings or SIZES))
+    config = AutoConfig.for_model(
+        kind, vocab_size=VOCAB + len(tags), **special, **(settings or SIZES)
+    )
     torch.manual_seed(0)
     loader = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     network = loader.from_config(config).eval().requires_grad_(False)
@@ -90,6 +93,7 @@ def make_tiny(folder: Path, kind="llama", *, chat_template=None, **settings) -> 
         if weight.ndim > 1:
             weight.normal_(0, 0.3)
     tokenizer = byte_tokenizer(chat_template)
+    tokenizer.add_tokens(list(tags), special_tokens=True)
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Tiny(str(folder), network, tokenizer)

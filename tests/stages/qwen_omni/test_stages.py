@@ -314,7 +314,14 @@ def test_bad_prompts_are_refused(stages, prompt, message):
 
 def test_parameters_that_cannot_act_are_refused_by_name(stages):
     _, meta = stages.think("Hi")
-    neither = {"n": 2, "guidance_scale": 3.0}
+    neither = {
+        "n": 2,
+        "guidance_scale": 3.0,
+        "response_format": {"type": "json_object"},
+        "tools": [{"type": "function", "function": {"name": "now"}}],
+        "tool_choice": "required",
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
     for name, value in neither.items():
         with pytest.raises(InvalidRequest, match=f"thinker cannot act on {name}"):
             stages.think("Hi", **{name: value})
