@@ -232,3 +232,14 @@ def test_a_typed_chat_is_refused_by_a_pipeline_that_only_listens():
     values, (typed, _) = answers("Ears", name, status=1)
     assert values == [[], ["heard"]]
     assert "must hold audio" in typed["error"]["message"]
+
+
+def test_tools_are_parameters_only_in_the_form_of_openai(caplog):
+    tool = {"type": "function", "function": {"name": "now"}}
+    cells = [json.dumps([tool]), json.dumps(tool), '{"type": "json_object"}']
+    header = ["prompt", "tools", "tool_choice", "response_format"]
+    others = ["hammer, saw", "saw", "mp3"]
+    call, data, _ = read(table(header, ["Hi", *cells], ["Ho", *others], ["Ha", *others]))
+    assert call.params == dict(zip(header[1:], map(json.loads, cells), strict=True))
+    assert (data.params, data.extra) == ({}, dict(zip(header[1:], others, strict=True)))
+    assert caplog.text.count("tools has no effect") == 1

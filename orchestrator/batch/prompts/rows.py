@@ -51,6 +51,8 @@ _ALIASES = {
     "negativeprompt": "negative_prompt",
 }
 KNOWN_KEYS = frozenset([*_SHAPES, *PARAMS, *MEDIA])
+# Data sets have columns of these names in other forms, and OpenAI's audio requests do too.
+_ALSO_DATA = ("tools", "tool_choice", "response_format")
 _RECORDING_COLUMNS = frozenset(datasets.RECORDING_COLUMNS)
 _MESSAGE_BODY_KEYS = ("content", "tool_calls", "audio", "refusal")  # A message needs one of these.
 _OPENAI_ENVELOPE = ("custom_id", "method", "url", "body")
@@ -180,6 +182,8 @@ class RowReader:
             name = "prompt" if key == column else canonical(key)
             foreign = name in MEDIA and not isinstance(value, str | list | None)
             is_data = foreign or (name in PARAMS and self._templates.names(key))
+            if not is_data and name in _ALSO_DATA and key != column:
+                is_data = self._is_data(name, value)
             if key != column and (name not in KNOWN_KEYS or name == "prompt" or is_data):
                 extra[key] = value
             elif name in known:
@@ -187,6 +191,19 @@ class RowReader:
             elif value not in (None, "") and (name == "stop" or not _is_spaces(value)):
                 known[name] = value
         return known, extra
+
+    def _is_data(self, name: str, value: Any) -> bool:
+        """Whether a value under a parameter's name is something else, which a notice then says."""
+        if value in (None, "") or _is_spaces(value):
+            return False
+        try:
+            parameter(name, value)
+        except BadRow as error:
+            if name not in self._reported_keys:
+                self._reported_keys.add(name)
+                self._source.notice(f"{name} has no effect, and is kept under extra: {error}")
+            return True
+        return False
 
     def _recording(self, row: dict[str, Any]) -> str | None:
         """The sound file of a speech manifest's row, unless `--prompt-column` asks for its text."""

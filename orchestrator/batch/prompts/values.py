@@ -44,7 +44,9 @@ def _parameter(name: str, value: Any) -> Any:
         value = int(value)
     elif kind == "bool" and isinstance(value, str):
         value = SWITCHES.get(value.strip().lower(), value)
-    elif isinstance(value, str) and (kind != "str" or value.startswith('["')):
+    elif isinstance(value, str) and (
+        kind != "str" or name == "tool_choice" or value.startswith('["')
+    ):
         value = structured(name, value)
     try:
         cls(**{name: value})
