@@ -27,7 +27,7 @@ LIBRARIES = {
     "hosts": ("pyzmq", "msgspec", "numpy"),
     "batch": ("pyzmq", "msgspec"),
     "serving": ("uvicorn", "uvloop", "starlette", "mosec"),
-    "llm": ("torch", "transformers"),
+    "llm": ("torch", "transformers", "llguidance"),
     "llm_mixed": ("torch", "transformers"),
     "voice": ("torch", "transformers", "piper-tts"),
     "asr": ("torch", "transformers", "silero-vad", "piper-tts"),

@@ -3,6 +3,8 @@
 Every side has all the cores, computes in float32, and must write the same greedy tokens. They take
 turns in each round, after a warm-up. Reading the prompts is timed, and loading is not.
 
+Then the stage writes JSON by a schema, beside its own free text of as many tokens.
+
 llama.cpp is the `llama-server` on PATH, or else the tests' own from conda-forge. That one is built
 with no AVX, so for a fair figure build one from source, which fits it to the CPU.
 """
@@ -18,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -31,6 +34,19 @@ from .report import Median, Row
 Answers = list[list[int]]
 Writer = Callable[[Sequence[str]], Answers]
 _SLOTS = 16
+# Short members, so that even a few tokens cover keys, punctuation, numbers and bounded text.
+_FACT = {
+    "type": "object",
+    "properties": {
+        "topic": {"type": "string", "maxLength": 30},
+        "year": {"type": "integer", "minimum": 0, "maximum": 2100},
+        "certain": {"type": "boolean"},
+        "fact": {"type": "string"},
+    },
+    "required": ["topic", "year", "certain", "fact"],
+    "additionalProperties": False,
+}
+_FACTS = {"type": "array", "items": _FACT, "minItems": 8}
 
 
 def run(quick: bool = False) -> Iterator[Row]:
@@ -43,13 +59,32 @@ def run(quick: bool = False) -> Iterator[Row]:
             peers[name] = stack.enter_context(_llama_server(program, plain, max_tokens))
         else:
             print("llm: llama.cpp is left out, since llama-server is not on PATH", file=sys.stderr)
-        ours: Writer = partial(answers_of, stack.enter_context(Omni(MODEL)), max_tokens)
+        omni = stack.enter_context(Omni(MODEL))
+        ours: Writer = partial(answers_of, omni, max_tokens)
         for write in (ours, *peers.values()):
             write([WARM_UP] * _SLOTS)
         for count, title in ((1, "llm, 1 request"), (_SLOTS, f"llm, {_SLOTS} requests at once")):
             our_rate, rates = _race(ours, peers, [_prompts(count, turn) for turn in range(rounds)])
             for name, rate in rates.items():
                 yield Row(title, "tokens/s", our_rate, rate, name)
+        yield from _json_rows(omni, max_tokens, 1 if quick else 7)
+
+
+def _json_rows(omni: Omni, max_tokens: int, rounds: int) -> Iterator[Row]:
+    response_format = {"type": "json_schema", "json_schema": {"name": "facts", "schema": _FACTS}}
+    as_json = partial(answers_of, omni, max_tokens, response_format=response_format)
+    as_text = partial(answers_of, omni, max_tokens, ignore_eos=True)
+    as_json([WARM_UP])  # The first schema has the vocabulary indexed.
+    for count, who in ((1, "1 request"), (_SLOTS, f"{_SLOTS} requests at once")):
+        rates: dict[Writer, list[float]] = {as_json: [], as_text: []}
+        for turn in range(rounds):
+            for write in (as_text, as_json) if turn % 2 else (as_json, as_text):
+                answers, rate = timed(write, _prompts(count, turn))
+                if any(len(answer) != max_tokens for answer in answers):
+                    raise RuntimeError(f"An answer has fewer than {max_tokens} tokens: {answers}")
+                rates[write].append(rate)
+        ours, free = Median(rates[as_json]), Median(rates[as_text])
+        yield Row(f"llm, JSON, {who}", "tokens/s", ours, free, "free text", at_least=0.9)
 
 
 def _prompts(count: int, turn: int) -> list[str]:
@@ -86,8 +121,8 @@ def check_same(name: str, answers: Answers, ours: Answers) -> None:
             raise RuntimeError(f"For prompt {index}, {name} wrote {theirs} and omni-run {own}")
 
 
-def answers_of(omni: Omni, max_tokens: int, prompts: Sequence[str]) -> Answers:
-    params = SamplingParams(temperature=0, max_tokens=max_tokens)
+def answers_of(omni: Omni, max_tokens: int, prompts: Sequence[str], **more: Any) -> Answers:
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, **more)
     outputs = omni.generate(prompts, params, use_tqdm=False)
     return [list(out.outputs[0].token_ids) for out in outputs]
 
