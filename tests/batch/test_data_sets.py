@@ -243,3 +243,26 @@ def test_tools_are_parameters_only_in_the_form_of_openai(caplog):
     assert call.params == dict(zip(header[1:], map(json.loads, cells), strict=True))
     assert (data.params, data.extra) == ({}, dict(zip(header[1:], others, strict=True)))
     assert caplog.text.count("tools has no effect") == 1
+
+
+def test_parsed_json_and_tool_calls_are_saved_with_the_text():
+    Path("model.py").write_text("""
+from orchestrator import Output
+
+def answer(text):
+    meta = {"tool_calls": [{"id": text}]} if text == "call" else {"parsed": [text]}
+    return Output(text, meta={**meta, "token_ids": [1]})
+
+def split(text):
+    return [text, "json"]
+""")
+    stages = [
+        {"stage_type": "model.py:answer", "name": "one", "final_output": True},
+        {"stage_type": "model.py:split"},
+        {"stage_type": "model.py:answer", "name": "each", "for_each": True, "final_output": True},
+    ]
+    Path("my.yaml").write_text(json.dumps({"stage_args": stages}))
+    run_here("my.yaml", jsonl("call"), "-o", "out")
+    one, each = results()[0]["outputs"]
+    assert one == {"stage_id": 0, "type": "text", "value": "call", "tool_calls": [{"id": "call"}]}
+    assert (each["tool_calls"], each["parsed"]) == ([[{"id": "call"}], None], [None, ["json"]])

@@ -22,6 +22,7 @@ from orchestrator.wire.merge import type_of
 MEDIA_PATH = re.compile(
     "|".join(rf"{kind}/[0-9]{{6,}}(?:-[0-9]+)?\.{suffix}" for kind, (suffix, _) in FORMATS.items())
 )
+_ANSWER_KEYS = ("parsed", "tool_calls")
 # JSON allows these in text, but splitlines() splits at some, and a terminal obeys others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
 _dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -59,6 +60,8 @@ def build_result(
             continue
         try:
             encoded = encoder.entries(out.stage_id, out.final_output_type, out.value)
+            if out._meta:  # Reading `meta` would make a dict for every output.
+                encoded[-1] |= encoder.to_json(_answer_fields(out.meta))
             entries[out] = [each | {"kept": True} for each in encoded] if out.kept else encoded
             result.files |= encoder.files
         except Exception as error:  # Each format's library has errors of its own.
@@ -113,6 +116,17 @@ def saved_files_in(value: Any, index: int) -> list[str]:
     """The paths that replace the media of the prompt `index` inside one of its outputs."""
     stem = f"/{index:06d}"
     return [text for text in strings_in(value) if stem in text and MEDIA_PATH.fullmatch(text)]
+
+
+def _answer_fields(meta: dict[str, Any]) -> dict[str, Any]:
+    """What a language model's answer holds beside its text. After a `for_each`, lists by item."""
+    found = {key: meta[key] for key in _ANSWER_KEYS if key in meta}
+    items = meta.get("items")
+    if isinstance(items, list) and all(isinstance(item, dict) for item in items):
+        for key in _ANSWER_KEYS:
+            if any(key in item for item in items):
+                found[key] = [item.get(key) for item in items]
+    return found
 
 
 def _error(code: str, message: str, stage_id: int | None) -> dict[str, Any]:
