@@ -1,7 +1,8 @@
 """Test a stage without starting a pipeline.
 
-The stage runs on the calling thread, under the loop that a worker uses, and its inputs and outputs
-pass through the real codec. So batching, streaming and errors are what a pipeline would see.
+The stage runs under the loop that a worker uses, and its inputs and outputs pass through the real
+codec. So batching, streaming and errors are what a pipeline would see. It runs on the calling
+thread; or, if it is async, on the event loop that inline stages share.
 """
 
 from __future__ import annotations
@@ -16,17 +17,17 @@ from typing import Any
 from msgspec.structs import replace
 
 from orchestrator.api.stage_params import given_fields
-from orchestrator.config.graph import ConnectorSpec
+from orchestrator.config.graph import ConnectorSpec, StageRuntime
 from orchestrator.connectors.reader import NO_LEASES, read
 from orchestrator.connectors.writers import INLINE
 from orchestrator.errors import RequestFailed
+from orchestrator.transport.poller import Waker
 from orchestrator.transport.sockets import wait_readable
 from orchestrator.wire import messages as m
 from orchestrator.wire.codec import CodecError
-from orchestrator.worker.loader import describe
-from orchestrator.worker.runners.call import CallRunner
-from orchestrator.worker.runners.step import StepRunner
-from orchestrator.worker.stage import FunctionStage, Stage
+from orchestrator.worker.functions import function_stage
+from orchestrator.worker.loader import describe, runner_type
+from orchestrator.worker.stage import Stage
 
 __all__ = ["StageResult", "run_stage"]
 
@@ -43,7 +44,7 @@ class StageResult:
 
 
 def run_stage(
-    stage: Stage | Callable[[Any], Any],
+    stage: Stage | Callable[..., Any],
     inputs: Iterable[Any],
     *,
     params: Any = None,
@@ -56,9 +57,9 @@ def run_stage(
     """
     if isinstance(stage, type):
         raise TypeError(f"run_stage takes an instance: pass {stage.__name__}(...)")
+    traits = describe(type(stage) if isinstance(stage, Stage) else stage, type(stage).__name__)
     if not isinstance(stage, Stage):
-        stage = FunctionStage(stage, {})
-    traits = describe(type(stage), type(stage).__name__)
+        stage = function_stage(stage, {})
     if chunked and not traits.takes_chunks:
         raise TypeError("with chunked=True the stage must define process_chunk, or feed")
     if isinstance(inputs, str | bytes | Mapping):
@@ -67,15 +68,16 @@ def run_stage(
     each_params = params if isinstance(params, list) else [params] * len(inputs)
     if len(each_params) != len(inputs):
         raise ValueError(f"params has {len(each_params)} entries, for {len(inputs)} inputs")
-    channel = _LocalOrchestrator(stage.max_batch_size if traits.stepped else len(inputs))
-    for value, own in zip(inputs, each_params, strict=True):
-        channel.add(value, own, chunked)
+    at_once = StageRuntime().max_concurrency if traits.asynchronous else stage.max_batch_size
+    channel = _LocalOrchestrator(at_once if traits.interleaves else len(inputs))
     empty, tcp = _packed({}), ConnectorSpec(kind="tcp")
-    load = m.Load(empty, empty, (), tcp, m.NO_ARENA, None, 0.0, timed=False, reruns=True)
+    load = m.Load(empty, empty, (), tcp, m.NO_ARENA, None, 0.0, timeout_s=None, reruns=True)
     try:
-        (StepRunner if traits.stepped else CallRunner)(stage, traits, load, {}, channel, 0).serve()
+        for value, own in zip(inputs, each_params, strict=True):
+            channel.add(value, own, chunked)
+        runner_type(traits, inline=True)(stage, traits, load, {}, channel, 0).serve()
     finally:
-        channel.control.put([m.Stop()])
+        channel.close()
     return channel.results()
 
 
@@ -114,13 +116,14 @@ class _LocalOrchestrator:
     """The runner's channel. It sends the inputs, acknowledges chunks, and collects the answers."""
 
     def __init__(self, max_running: int) -> None:
-        self.control = SimpleQueue[list[m.ToWorker]]()
+        self._control = SimpleQueue[list[m.ToWorker]]()
         self._max_running = max_running
         self._inputs: list[_TestInput] = []
         self._unsent = deque[_TestInput]()
         self._running: dict[int, _TestInput] = {}
         self._attempt_ids = count(1)
         self._from_runner = deque[m.FromWorker]()  # The watchdog's thread sends too.
+        self._waker = Waker()
 
     def add(self, value: Any, params: Any, chunked: bool) -> None:
         try:
@@ -138,9 +141,15 @@ class _LocalOrchestrator:
 
     def send(self, report: m.Report) -> None:
         self._from_runner.extend(report.messages)
+        if report.messages:
+            self._waker.wake()
+
+    def close(self) -> None:
+        self._control.put([m.Stop()])
+        self._waker.close()
 
     def receive_control(self) -> list[m.ToWorker]:
-        return self.control.get()
+        return self._control.get()
 
     def receive(self, timeout: float | None = None, fd: int | None = None) -> list[m.ToWorker]:
         messages = self._read_reports()
@@ -156,7 +165,8 @@ class _LocalOrchestrator:
         if not messages and timeout is None:
             if fd is None:
                 raise RuntimeError("the stage waits for input, and has had it all")
-            wait_readable([fd], None)
+            if self._waker.fd in wait_readable([fd, self._waker.fd], None):
+                self._waker.drain()
         return messages
 
     def _read_reports(self) -> list[m.ToWorker]:

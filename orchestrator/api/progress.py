@@ -1,4 +1,4 @@
-"""The progress bar of `generate`. It is a module of its own because tqdm is slow to import."""
+"""The progress bar. It is a module of its own because tqdm is slow to import."""
 
 from __future__ import annotations
 
@@ -7,11 +7,17 @@ from typing import Any
 
 from tqdm import tqdm
 
+from orchestrator.worker import debugger
+
 
 class ProgressBar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the bar,
     _lock: Any = threading.RLock()  # and so would its lock between processes.
     _failed = 0
+
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        debugger.progress_bars.add(self)
+        return not debugger.prompt.locked() and super().display(*args, **kwargs)
 
     def count(self, failed: bool) -> None:
         if failed:

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 from orchestrator.batch.control_characters import escape_controls
 from orchestrator.errors import OmniError
 from orchestrator.redaction import redact
+from orchestrator.worker import debugger
 
 _LOGGED_BAR_INTERVAL_S = 30
 
@@ -63,7 +64,7 @@ class Console:
         """Print what a stage or a library has printed. Their progress bars need a bare \\r."""
         with self._lock:
             text, self._unfinished = self._unfinished + escape_controls(text, keep="\r"), ""
-            if self._bar is not None:
+            if self._shown_bar is not None:
                 lines, end, self._unfinished = text.rpartition("\n")
                 text = lines + end
             if text:
@@ -71,21 +72,25 @@ class Console:
 
     def _write_around_bar(self, stream: TextIO, text: str) -> None:
         with self._lock:
-            if self._bar is not None:
-                self._bar.clear(nolock=True)
+            if (bar := self._shown_bar) is not None:
+                bar.clear(nolock=True)
             stream.write(text)
             stream.flush()
-            if self._bar is not None:
-                self._bar.refresh(nolock=True)
+            if bar is not None:
+                bar.refresh(nolock=True)
+
+    @property
+    def _shown_bar(self) -> Any:
+        return None if debugger.prompt.locked() else self._bar
 
     @contextmanager
     def progress(self, total: int, done: int) -> Iterator[Any]:
         """A tqdm bar. On a terminal it stays below everything else that is printed."""
-        from tqdm import tqdm
+        from orchestrator.api.progress import ProgressBar
 
-        tqdm.set_lock(self._lock)  # Its default is a semaphore between processes.
+        ProgressBar.set_lock(self._lock)
         live = self._err.isatty()
-        with tqdm(
+        with ProgressBar(
             total=total,
             initial=done,
             unit="prompt",

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from orchestrator.config import vllm_omni
 from orchestrator.config.builder import groups, references
-from orchestrator.config.graph import Pipeline, StageSpec, StageTraits
+from orchestrator.config.graph import Pipeline, StageRuntime, StageSpec, StageTraits
 from orchestrator.config.section import Section
 from orchestrator.errors import ConfigError, nearest, suggest
 from orchestrator.redaction import remember_secrets
@@ -47,6 +47,7 @@ def bind(pipeline: Pipeline, traits: Mapping[int, StageTraits]) -> Pipeline:
         if stage.stage_id in traits:
             bound = _bind_stage(pipeline, stage, traits[stage.stage_id], keywords)
             notices += _ignored_batching(stage, traits[stage.stage_id])
+            notices += _ignored_concurrency(stage, traits[stage.stage_id])
         stages.append(bound)
         used = () if stage.no_engine else bound.engine_args
         ignored_arguments |= vllm_omni.ENGINE_ARGS.intersection(stage.engine_args).difference(used)
@@ -129,6 +130,9 @@ def _bind_stage(
         method = "feed" if traits.stepped else "process_chunk"
         message = f"cannot take chunks: it has no {method}. Remove its async_chunk."
         raise error("async_chunk", message)
+    if traits.asynchronous and stage.runtime.group_size > 1:
+        message = "is async, and the ranks of a group must run in step. Use num_replicas instead."
+        raise error("runtime.group_size", message)
 
     bound = {name: value for name, value in keywords.items() if _gets(stage, traits, name, value)}
     for name, value in stage.engine_args.items():
@@ -174,7 +178,14 @@ def _ignored_batching(stage: StageSpec, traits: StageTraits) -> list[str]:
         "batch_wait_ms": stage.runtime.batch_wait_ms > 0,
     }
     keys = filter(asked.get, asked)
-    return [f"{key} has no effect on {stage.label}: it has no process_batch." for key in keys]
+    why = "set max_concurrency instead" if traits.asynchronous else "it has no process_batch"
+    return [f"{key} has no effect on {stage.label}: {why}." for key in keys]
+
+
+def _ignored_concurrency(stage: StageSpec, traits: StageTraits) -> list[str]:
+    if traits.asynchronous or stage.runtime.max_concurrency == StageRuntime().max_concurrency:
+        return []
+    return [f"max_concurrency has no effect on {stage.label}: it is not async."]
 
 
 def _takes_no(name: str, stage: StageSpec, traits: StageTraits) -> str:

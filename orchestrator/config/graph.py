@@ -51,6 +51,7 @@ class StageRuntime(msgspec.Struct, frozen=True, kw_only=True):
     max_batch_size: Annotated[
         v.Count | None, "The most requests at once. Default: the stage's own, or 1."
     ] = None
+    max_concurrency: Annotated[v.Count, "The most requests at once in an async stage."] = 32
     batch_wait_ms: Annotated[v.Milliseconds, "How long a batch waits to fill."] = 0.0
     timeout_s: Annotated[
         v.Seconds | None, "The longest time inside the stage's code with no result or chunk."
@@ -172,6 +173,7 @@ class StageTraits(msgspec.Struct, frozen=True, kw_only=True):
     takes_whole: bool = True
     takes_chunks: bool = False
     stepped: bool = False  # It is a `StepStage`.
+    asynchronous: bool = False  # Its code is `async def`.
     batches: bool = False  # It has `process_batch`.
     fetches: bool = False  # It has `fetch_models`.
     sleeps: bool = False
@@ -179,3 +181,8 @@ class StageTraits(msgspec.Struct, frozen=True, kw_only=True):
     output_type: str | None = None
     params_type: str | None = None  # The class's name.
     param_names: tuple[str, ...] = ()
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether requests join and leave its worker while others run there."""
+        return self.stepped or self.asynchronous

@@ -20,7 +20,7 @@ from orchestrator.engine.commands import Command
 from orchestrator.engine.config import EngineConfig
 from orchestrator.engine.mailbox import Mailbox
 from orchestrator.engine.parts import EngineParts
-from orchestrator.engine.workers.replicas import WorkerExited
+from orchestrator.engine.workers.replicas import AtBreakpoint, WorkerExited
 from orchestrator.engine.workers.startup import Startup
 from orchestrator.engine.workers.supervisor import Supervisor
 from orchestrator.errors import EngineDeadError, OmniError
@@ -88,6 +88,10 @@ class EngineLoop:
                     raise
             elif isinstance(item, WorkerExited):
                 owner.on_exit(*parts.replica_set.reap(item), now)
+            elif isinstance(item, AtBreakpoint):
+                parts.replica_set.debugged = True
+                if isinstance(owner, Supervisor):
+                    parts.scheduler.spare_inline_workers()
             elif parts.startup.done:  # An error from the cluster's `launch_agents`.
                 log.warning("%s", item)
             else:

@@ -81,7 +81,7 @@ class EngineParts:
         if config.check_only:
             self._mailbox.info = self._describe_pipeline()
             return False
-        stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.stepped]
+        stepped = [stage_id for stage_id, traits in loader.traits.items() if traits.interleaves]
         self.scheduler = Scheduler(self.startup.pipeline, stepped, self.lease_memory)
         notifier = FailureNotifier(self._mailbox.failure_callbacks)
         self.supervisor = Supervisor(self.replica_set, self.scheduler, loader, config, notifier)

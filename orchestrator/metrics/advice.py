@@ -156,18 +156,22 @@ def _copying(pipeline: Pipeline, used: list[StageLoad]) -> dict[str, Any] | None
 
 
 def _waits_outside(stage: StageLoad, used: list[StageLoad]) -> bool:
-    """A step stage that calls a server holds its requests, and is hardly ever busy."""
+    """A step or async stage that calls a server holds its requests, and is hardly ever busy."""
     waits = (stage.figures["wait_ms"]["mean"] or 0) / 1000
-    own = stage.traits.stepped and not (stage.spec.async_chunk and stage.spec.engine_input_source)
+    own = stage.traits.interleaves and not (
+        stage.spec.async_chunk and stage.spec.engine_input_source
+    )
     most = stage.present >= _BUSY * sum(each.present for each in used)
     return own and most and waits > max(0.02, 2 * stage.compute_s)
 
 
 def _larger_batches(stage: StageLoad) -> Remedy | None:
     full = stage.figures["batch_size"]["p90"] >= 0.8 * stage.batch_limit
-    if not (stage.traits.batches or stage.traits.stepped) or not (full and stage.has_queue):
+    if not (stage.traits.batches or stage.traits.interleaves) or not (full and stage.has_queue):
         return None
     size = max(2 * stage.batch_limit, _GROWTH)
+    if stage.traits.asynchronous:
+        return "Let it run more at once", [f"{stage.spec.name}.runtime.max_concurrency={size}"]
     return "Let it take larger batches", [f"{stage.spec.name}.runtime.max_batch_size={size}"]
 
 
@@ -178,7 +182,9 @@ class _Advisor:
         self._pipeline, self._used, self._spare = pipeline, used, spare
 
     def remedy(self, stage: StageLoad) -> Remedy:
-        batches, replicas = _larger_batches(stage), self._replicas(stage)
+        # More requests at once don't help an event loop that is busy.
+        batches = None if stage.traits.asynchronous else _larger_batches(stage)
+        replicas = self._replicas(stage)
         # A stage that batches already may gain nothing from larger batches: try replicas first.
         untried = stage.traits.stepped or stage.batch_limit == 1
         first = (batches or replicas) if untried else (replicas or batches)

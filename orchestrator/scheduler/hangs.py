@@ -19,6 +19,7 @@ probably is, or if it may be and replacing it loses no request or session.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from math import inf
 
 from orchestrator.scheduler import recovery
@@ -77,9 +78,16 @@ def review(state: SchedulerState) -> None:
             del state.watched[worker]
 
 
+def _bounded(state: SchedulerState) -> Iterable[WorkerState]:
+    """One inline stage at a debugger's prompt may hold up the others, so all are left alone."""
+    if state.debugged:
+        return [worker for worker in state.watched if worker.limits.killable]
+    return state.watched
+
+
 def next_deadline(state: SchedulerState) -> float:
     due = inf
-    for worker in state.watched:
+    for worker in _bounded(state):
         due = min(due, _deadline(worker))
         if (abandoned := worker.abandoned) and (abandoned.blocks_others or not worker.stuck):
             due = min(due, abandoned.since + _patience(state, worker))
@@ -89,7 +97,7 @@ def next_deadline(state: SchedulerState) -> float:
 def overdue(state: SchedulerState) -> list[WorkerState]:
     """The workers to replace now. The `stuck` of each says why."""
     found = []
-    for worker in state.watched:
+    for worker in _bounded(state):
         _track(state, worker)
         abandoned = worker.abandoned
         if _deadline(worker) <= state.now:

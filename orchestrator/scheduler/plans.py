@@ -13,7 +13,7 @@ _CALLER = StageSpec(stage_id=-1, name="prompt", stage_type=CodeRef(text="", name
 
 
 def initial_state(pipeline: Pipeline, stepped: Collection[int]) -> SchedulerState:
-    """`stepped` holds the ids of the `StepStage`s."""
+    """`stepped` holds the ids of the step and async stages."""
     stages = {
         spec.stage_id: StageState(spec, position, spec.stage_id in stepped)
         for position, spec in enumerate(pipeline.stages)

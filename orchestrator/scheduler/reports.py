@@ -152,6 +152,12 @@ def _on_progress(state: SchedulerState, worker: WorkerState, message: m.Progress
         streams.on_progress(state, task, message.done, message.total)
 
 
+def _on_timed_out(state: SchedulerState, worker: WorkerState, message: m.TimedOut) -> None:
+    if (task := worker.task(message.attempt_id)) is not None and task.status == RUNNING:
+        reason = f"gave no result or chunk within timeout_s ({worker.spec.runtime.timeout_s:g} s)"
+        fail_task(state, task, "timeout", reason)
+
+
 def _on_consumed(state: SchedulerState, worker: WorkerState, message: m.Consumed) -> None:
     if (task := worker.task(message.attempt_id)) is not None and task.source is not None:
         task.consumed = message.units
@@ -181,6 +187,7 @@ _HANDLERS: dict[type, Callable[[SchedulerState, WorkerState, Any], None]] = {
     m.Failed: _on_failed,
     m.Chunk: _on_chunk,
     m.Progress: _on_progress,
+    m.TimedOut: _on_timed_out,
     m.Consumed: _on_consumed,
     m.SlotRelease: _on_slot_release,
     m.RpcReply: _on_rpc_reply,

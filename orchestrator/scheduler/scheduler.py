@@ -62,7 +62,7 @@ from orchestrator.wire import messages as m
 
 class Scheduler:
     def __init__(self, pipeline: Pipeline, stepped: Collection[int], lend: reports.Lend) -> None:
-        """`stepped` holds the ids of the `StepStage`s, and `lend` leases shared memory."""
+        """`stepped` holds the ids of the step and async stages. `lend` leases shared memory."""
         self._state = initial_state(pipeline, stepped)
         self._lend = lend
         self._max_queued = pipeline.max_queued
@@ -189,6 +189,10 @@ class Scheduler:
         worker.accepting, worker.restarting = False, True
         for task in worker.tasks:
             streams.set_draining(self._state, task.request, True)
+
+    def spare_inline_workers(self) -> None:
+        """A user is debugging: from here on, no inline worker counts as stuck."""
+        self._state.debugged = True
 
     def on_report(self, report: m.Report) -> m.WorkerFault | None:
         """Returns why the worker must be replaced, if it says that it must."""

@@ -80,7 +80,7 @@ class StageState:
 
     spec: StageSpec
     position: int = -1
-    stepped: bool = False  # It is a `StepStage`.
+    stepped: bool = False  # A `StepStage`; or an async stage, which is scheduled as one.
     loop: Loop | None = None
     fixed_credit: bool = False  # Its workers hold one call's worth of tasks, and never more.
     readers: list[StageState] = field(default_factory=list)
@@ -427,6 +427,7 @@ class SchedulerState:
     workers: dict[int, WorkerState] = field(default_factory=dict)  # By worker id.
     # The workers that have a deadline, are in a hook, or hold a cancelled task.
     watched: dict[WorkerState, None] = field(default_factory=dict)
+    debugged: bool = False  # An inline stage has stopped at a breakpoint.
     unavailable: dict[StageState, str] = field(default_factory=dict)  # No replica is left, and why.
     paused: bool = False  # New requests wait in `deferred`, outside the graph.
     deferred: dict[RequestState, None] = field(default_factory=dict)

@@ -139,7 +139,7 @@ class Load(_Message):
     arena: ArenaSpec
     max_batch_size: int | None
     batch_wait_s: float
-    timed: bool  # The stage has a `timeout_s`, so each entry into its code is reported first.
+    timeout_s: float | None  # If it has one, each entry into its code is reported first.
     reruns: bool
     output_type: str | None = None
     input_template: str | None = None
@@ -148,6 +148,7 @@ class Load(_Message):
     clock: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.
     label: str = "an inline stage"  # For its log.
     watches_writes: bool = False  # Report the writes to what the arguments name.
+    max_concurrency: int = 1  # Of an async stage.
 
 
 # To a worker, at work.
@@ -431,6 +432,12 @@ class Progress(_Message):
     total: int
 
 
+class TimedOut(_Message):
+    """A request of an async stage is past `timeout_s`. It goes on until it is cancelled."""
+
+    attempt_id: int
+
+
 class SlotRequest(_Message):
     """Asks for a slot of shared memory."""
 
@@ -467,6 +474,7 @@ FromWorker = (
     | Chunk
     | Consumed
     | Progress
+    | TimedOut
     | SlotRequest
     | SlotRelease
     | RpcReply

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -25,14 +26,26 @@ from orchestrator.wire import messages as m
 from orchestrator.wire import modules
 from orchestrator.worker import resources
 from orchestrator.worker.errors import MissingPackage
+from orchestrator.worker.functions import function_stage, is_async, request_parameter
 from orchestrator.worker.logs import log
 from orchestrator.worker.runners.base import Runner
+from orchestrator.worker.runners.call import CallRunner
 from orchestrator.worker.runners.hooks import Hooks
+from orchestrator.worker.runners.step import StepRunner
 from orchestrator.worker.runners.task import make_params
-from orchestrator.worker.stage import FunctionStage, Stage, StepStage, overrides
+from orchestrator.worker.stage import Stage, StepStage, overrides
 
 _KEYWORDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-_METHODS = ("process", "process_batch", "process_chunk", "finish", "add", "step", "feed")
+_SERVING = ("process", "process_batch", "process_chunk", "finish")
+_STEPPING = ("add", "step", "feed", "end_input")
+_LIFE_CYCLE = ("warmup", "close", "sleep", "wake_up", "open_session", "close_session")
+_USE_PROCESS = "Write `async def process` in a Stage: its requests run at the same time."
+_NEVER_ASYNC = {
+    "process_batch": _USE_PROCESS,
+    "abort": "Clean up in a `finally` block of the request's own code, which may await.",
+    "fetch_models": "Call asyncio.run inside it.",
+    "probe_device": "Make it a plain method.",
+}
 
 
 class StageLoader:
@@ -42,7 +55,7 @@ class StageLoader:
     follower_pids: tuple[int, ...] = ()  # In a group, the process ids of ranks 1 and up.
 
     def __init__(self, inline: bool = False) -> None:
-        self._inline = inline
+        self.inline = inline
         self._stage: Stage | None = None
 
     def import_code(self, assign: m.Assign) -> None:
@@ -50,11 +63,17 @@ class StageLoader:
         if assign.folder and assign.masters_folder:
             modules.map_folder(assign.folder, assign.masters_folder)
         find = partial(resolve, beside=assign.folder)
-        with nullcontext() if self._inline else resources.importing():
+        with nullcontext() if self.inline else resources.importing():
             self.target = find(assign.stage)
             self.hooks = {name: find(ref) for name, ref in assign.hooks.items()}
         stores.open_connectors(assign.stores, find)
         self.traits = describe(self.target, assign.stage.text)
+        for name, hook in self.hooks.items():
+            if is_async(hook):
+                raise ConfigError(
+                    f"its {name} hook is async, and a hook can't be. Make it a plain function, "
+                    "or move what it awaits into an async stage."
+                )
 
     def load(self, load: m.Load) -> Stage:
         engine_args, default_params = unpack(load.engine_args), unpack(load.default_params)
@@ -65,9 +84,9 @@ class StageLoader:
         except InvalidRequest as error:
             raise ConfigError(f"default_sampling_params: {error}") from None
         if isinstance(self.target, type):
-            stage: Stage = self.target(**engine_args)
+            stage: Stage = self._call(partial(self.target, **engine_args))
         else:
-            stage = FunctionStage(self.target, engine_args)
+            stage = function_stage(self.target, engine_args)
         self._stage = stage
         if load.max_batch_size is not None:
             stage.max_batch_size = load.max_batch_size
@@ -77,8 +96,8 @@ class StageLoader:
             raise ConfigError(f"output_type must be one of {', '.join(OUTPUT_TYPES)}")
         if not set(stage.input_media or ()) <= set(KINDS):
             raise ConfigError(f"input_media must be a list of some of {', '.join(KINDS)}")
-        stage.warmup()
-        if not self._inline:
+        self._call(stage.warmup)
+        if not self.inline:
             resources.tidy_after_loading()
         return stage
 
@@ -89,9 +108,25 @@ class StageLoader:
         stage, self._stage = self._stage, None
         if stage is not None:
             try:
-                stage.close()
+                self._call(stage.close)
             except Exception:
                 log.exception("close() raised")
+
+    def _call(self, function: Callable[[], Any]) -> Any:
+        """An async stage's code runs inside its event loop, even that which does not await."""
+        if not self.traits.asynchronous:
+            return function()
+        from orchestrator.worker import event_loop
+
+        return event_loop.call(function, inline=self.inline)
+
+
+def runner_type(traits: StageTraits, inline: bool) -> Callable[..., Runner]:
+    if not traits.asynchronous:
+        return StepRunner if traits.stepped else CallRunner
+    from orchestrator.worker.runners.asynchronous import AsyncRunner
+
+    return partial(AsyncRunner, inline=inline)
 
 
 def resolve(ref: CodeRef, beside: str | None) -> Any:
@@ -130,14 +165,12 @@ def resolve(ref: CodeRef, beside: str | None) -> Any:
 def describe(target: Any, text: str) -> StageTraits:
     """The traits of a `Stage` subclass or a function."""
     if not isinstance(target, type):
-        _refuse_async(target, text)
-        return StageTraits(**_signature(target, skip=1))
+        signature = _signature(target, skip=1, omit=request_parameter(target))
+        return StageTraits(**signature, asynchronous=is_async(target))
     if not issubclass(target, Stage):
         raise ConfigError(f"{text!r} must extend orchestrator.Stage, or be a function")
     stepped = issubclass(target, StepStage)
-    own = {name for name in (*_METHODS, "fetch_models") if overrides(target, name)}
-    for name in own:
-        _refuse_async(getattr(target, name), f"{text}.{name}")
+    own = {name for name in (*_SERVING, *_STEPPING, "fetch_models") if overrides(target, name)}
     if stepped and not {"add", "step"} <= own:
         raise ConfigError(f"{text!r} is a StepStage, so it must define both add and step")
     if not stepped and not own & {"process", "process_batch", "process_chunk"}:
@@ -150,6 +183,7 @@ def describe(target: Any, text: str) -> StageTraits:
         takes_whole=stepped or bool(own & {"process", "process_batch"}),
         takes_chunks=("feed" if stepped else "process_chunk") in own,
         stepped=stepped,
+        asynchronous=_is_async_class(target, text),
         batches="process_batch" in own,
         fetches="fetch_models" in own,
         sleeps=overrides(target, "sleep"),
@@ -176,15 +210,23 @@ def _search_first(folder: str, module: str | None) -> None:
         sys.modules[top] = module_from_spec(spec)
 
 
-def _refuse_async(function: Any, text: str) -> None:
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-        raise ConfigError(
-            f"{text!r} is async, and a stage's code must not be. Call asyncio.run inside a plain "
-            "function, or write a StepStage to serve many requests at once."
-        )
+def _is_async_class(cls: type, text: str) -> bool:
+    """Whether its requests run on an event loop. Refuses a method that is async and can't be."""
+    for name, fix in _NEVER_ASYNC.items():
+        if is_async(getattr(cls, name)):
+            raise ConfigError(f"{text!r}: {name} can't be async. {fix}")
+    stepped = issubclass(cls, StepStage)
+    serving = _STEPPING if stepped else [name for name in _SERVING if overrides(cls, name)]
+    found = [name for name in (*serving, *_LIFE_CYCLE) if is_async(getattr(cls, name))]
+    if found and stepped:
+        raise ConfigError(f"{text!r}: {found[0]} can't be async in a StepStage. {_USE_PROCESS}")
+    if found and (plain := [name for name in serving if name not in found]):
+        fix = "Remove it" if plain[0] == "process_batch" else "Make both async, or neither"
+        raise ConfigError(f"{text!r}: {found[0]} is async, and {plain[0]} is not. {fix}.")
+    return bool(found)
 
 
-def _signature(target: Any, skip: int) -> dict[str, Any]:
+def _signature(target: Any, skip: int, omit: inspect.Parameter | None = None) -> dict[str, Any]:
     """The fields of `StageTraits` that say which `engine_args` the target takes."""
     try:
         parameters = list(inspect.signature(target).parameters.values())
@@ -192,7 +234,7 @@ def _signature(target: Any, skip: int) -> dict[str, Any]:
         return {"any_argument": True}
     if len(parameters) < skip:
         raise ConfigError(f"{target.__name__} must take the stage's input as its first argument")
-    named = [each for each in parameters[skip:] if each.kind in _KEYWORDS]
+    named = [each for each in parameters[skip:] if each.kind in _KEYWORDS and each != omit]
     return {
         "arguments": tuple(each.name for each in named),
         "required": tuple(each.name for each in named if each.default is each.empty),

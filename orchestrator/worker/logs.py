@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 log = logging.getLogger("omni_run")
@@ -16,6 +17,8 @@ log = logging.getLogger("omni_run")
 _MAX_IDS = 4
 _Lookup = Callable[[], list[str]]
 _serving: dict[int, tuple[str, _Lookup]] = {}  # The stages in this process, by thread.
+# The stage whose code this is. Inline async stages share a thread, so the thread can't tell.
+_current = ContextVar[tuple[str, _Lookup] | None]("stage", default=None)
 
 
 def install(label: str) -> None:
@@ -36,16 +39,18 @@ def install(label: str) -> None:
 def serving(label: str, running: _Lookup) -> Iterator[None]:
     """While this thread serves a stage, `running` gives the ids of the requests being run."""
     _serving[thread := threading.get_ident()] = label, running
+    token = _current.set((label, running))
     log.addFilter(_mark_inline)
     try:
         yield
     finally:
         del _serving[thread]
+        _current.reset(token)
 
 
 def _mark_inline(record: logging.LogRecord) -> bool:
     """An inline stage is in the user's process, where only our own logger is ours to touch."""
-    if (found := _serving.get(threading.get_ident())) and "omni_stage" not in vars(record):
+    if (found := _current.get()) and "omni_stage" not in vars(record):
         _mark(record, found[0], found[1]())
     return True
 

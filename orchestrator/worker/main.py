@@ -19,10 +19,8 @@ from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire import messages as m
 from orchestrator.worker.errors import ErrorInfo, WorkerStopped, describe_error
 from orchestrator.worker.file_tracker import FileTracker
-from orchestrator.worker.loader import StageLoader
+from orchestrator.worker.loader import StageLoader, runner_type
 from orchestrator.worker.runners.base import Runner
-from orchestrator.worker.runners.call import CallRunner
-from orchestrator.worker.runners.step import StepRunner
 
 
 class StageWorker:
@@ -89,11 +87,11 @@ class StageWorker:
         if load.watches_writes:
             files.watch_writes([unpack(load.engine_args), unpack(load.default_params)])
         stage, traits = self._loader.load(load), self._loader.traits
-        runner_type = StepRunner if traits.stepped else CallRunner
-        runner = runner_type(
+        runner = runner_type(traits, self._loader.inline)(
             stage, traits, load, self._loader.hooks, self._channel, self._worker_id
         )
         batch_size = stage.max_batch_size if traits.stepped or traits.batches else 1
+        batch_size = load.max_concurrency if traits.asynchronous else batch_size
         media = None if stage.input_media is None else tuple(stage.input_media)
         self._send(m.Ready(batch_size, stage.output_type, self._loader.follower_pids, media))
         runner.outbox.take_files_used = files.take

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.transport.channel import WorkerChannel
-from orchestrator.worker import logs
+from orchestrator.worker import debugger, logs
 from orchestrator.worker.errors import WorkerStopped
 from orchestrator.worker.main import StageWorker
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 def main(settings: dict[str, Any]) -> None:
     logs.install(settings["label"])
+    debugger.explain_in_worker()
     # Python 3.13's threshold. At the older 700, each frame of a few hundred tasks would start a
     # collection, which frees nothing and takes an eighth of a quick stage's time.
     gc.set_threshold(2000)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar, overload
 
 from orchestrator.worker import resources
@@ -45,7 +44,8 @@ def replay_mark(cls: type, name: str) -> ReplayMark | None:
 class Stage:
     """A step of a pipeline. The constructor runs in the worker and takes the `engine_args`.
 
-    Override `process`, `process_batch`, or `process_chunk` with `finish`.
+    Override `process`, `process_batch`, or `process_chunk` with `finish`. All but `process_batch`
+    may be `async def`, and the worker then runs up to `runtime.max_concurrency` requests at once.
     """
 
     max_batch_size: int = 1
@@ -141,16 +141,6 @@ class StepStage(Stage):
         After a step with no events, the worker then waits on it instead of stepping again.
         """
         return None
-
-
-class FunctionStage(Stage):
-    """A plain function as a stage. It is called with the request's input and the `engine_args`."""
-
-    def __init__(self, function: Callable[..., Any], engine_args: dict[str, Any]) -> None:
-        self._function = partial(function, **engine_args) if engine_args else function
-
-    def process(self, request: Request) -> Any:
-        return self._function(request.input)
 
 
 def overrides(cls: type, name: str) -> bool:

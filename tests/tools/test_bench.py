@@ -25,14 +25,14 @@ def command(*arguments):
 
 @pytest.mark.slow
 def test_quick_form_measures_everything():
-    result = command("--quick", "overhead", "loops", "recovery", "footprint")
+    result = command("--quick", "overhead", "loops", "concurrency", "recovery", "footprint")
     assert result.returncode == 0, result.stderr
     assert re.search(r"\d+ cores.*\nPython 3.*pyzmq \d", result.stdout)
     rows = re.findall(r"^\| (.*?) \| ([\d.,]+) .*? \| ([\d.,]+) ", result.stdout, re.MULTILINE)
     names = "\n".join(name for name, _, _ in rows)
     for subject in (
         *("latency", "under load", "1 MiB", "16 MiB", "64 MiB", "first result"),
-        *("PSS", "idle", "peak memory", "kill -9", "loop of three"),
+        *("PSS", "idle", "peak memory", "kill -9", "loop of three", "at once"),
     ):
         assert subject in names
     for name, ours, peer in rows:

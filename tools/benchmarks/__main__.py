@@ -21,6 +21,7 @@ LIBRARIES = {
     "peers": ("pyzmq", "ray", "mosec"),
     "scaling": ("pyzmq", "msgspec"),
     "loops": ("pyzmq", "msgspec"),
+    "concurrency": ("pyzmq", "msgspec"),
     "recovery": ("pyzmq", "msgspec"),
     "footprint": ("pyzmq", "msgspec"),
     "metrics": ("pyzmq", "msgspec"),

@@ -30,6 +30,13 @@ def waits(value: Any, ms: float = 20) -> Any:
     return value
 
 
+async def awaits(value: Any, ms: float = 100) -> Any:
+    import asyncio  # Here, so that the other toys' workers start without it.
+
+    await asyncio.sleep(ms / 1000)
+    return value
+
+
 def computes(value: Any, ms: float = 20) -> Any:
     until = time.thread_time() + ms / 1000
     while time.thread_time() < until:

@@ -26,6 +26,8 @@ def validate_report(report: m.Report, worker: WorkerView, shares_memory: bool) -
             released[message.slot] += 1
             held = len(worker.pinned.get(message.slot, ()))
             _require(released[message.slot] <= held, "a slot was released that was not held")
+        elif isinstance(message, m.TimedOut):
+            _require(worker.spec.runtime.timeout_s is not None, "the stage has no timeout_s")
         elif isinstance(message, m.SlotRequest):
             _require(
                 shares_memory and message.size > 0, "a slot was asked for that could not be used"

@@ -180,12 +180,13 @@ def first_config(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConf
         arena=m.NO_ARENA,
         max_batch_size=spec.runtime.max_batch_size,
         batch_wait_s=spec.runtime.batch_wait_ms / 1000,
-        timed=spec.runtime.timeout_s is not None,
+        timeout_s=spec.runtime.timeout_s,
         reruns=spec.runtime.max_retries > 0,
         output_type=spec.final_output_type,
         input_template=spec.input_template,
         traced=traced,
         label=spec.label,
+        max_concurrency=spec.runtime.max_concurrency,
     )
     return LoadConfig(load, spec.engine_args, traits.fetches)
 

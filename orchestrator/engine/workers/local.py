@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -13,7 +14,7 @@ from orchestrator.config.graph import Pipeline
 from orchestrator.engine.workers import reaper
 from orchestrator.engine.workers.failures import log
 from orchestrator.engine.workers.process import OnExit, ProcessGroup, WorkerProcess, start_thread
-from orchestrator.engine.workers.replicas import Replica, WorkerHandle, assignment
+from orchestrator.engine.workers.replicas import AtBreakpoint, Replica, WorkerHandle, assignment
 from orchestrator.transport.channel import Channel
 from orchestrator.transport.inproc import InprocChannel
 from orchestrator.wire import messages as m
@@ -64,9 +65,11 @@ class LocalHost:
             channel.deliver([m.Stop()], [m.Stop()])
 
         def run() -> str:
+            from orchestrator.worker import debugger
             from orchestrator.worker.main import StageWorker
             from orchestrator.worker.resources import free_memory
 
+            debugger.enable_inline(partial(self._post, AtBreakpoint()))
             worker = StageWorker(channel, worker_id, lock)
             try:
                 worker.run()

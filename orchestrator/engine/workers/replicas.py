@@ -181,6 +181,10 @@ class WorkerExited:
     cause: str
 
 
+class AtBreakpoint:
+    """Posted to the loop when an inline stage calls `breakpoint()`."""
+
+
 class ReplicaSet:
     """All of a pipeline's replicas. A worker's exit is given to `post`, as a `WorkerExited`."""
 
@@ -190,6 +194,7 @@ class ReplicaSet:
         self.replicas: list[Replica] = []
         self.by_worker_id: dict[int, Replica] = {}  # The workers whose exit has not been seen.
         self.unsettled = True  # While this is false, the supervisor has nothing to do.
+        self.debugged = False  # There has been an `AtBreakpoint`, so a start has no time limit.
         self._positions = {spec.stage_id: at for at, spec in enumerate(pipeline.stages)}
         self._post = post
         self._last_worker_id = 0

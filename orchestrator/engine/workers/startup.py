@@ -69,7 +69,7 @@ class Startup:
                 self._check_memory()
                 loader.start_loads(now)
             self.done = not self._awaited()
-        return inf if self.done else self._expire(now)
+        return inf if self.done or self._replica_set.debugged else self._expire(now)
 
     def _check_memory(self) -> None:
         """Check that the models fit, now that the sizes of the downloaded ones are known."""

@@ -150,6 +150,8 @@ class Supervisor:
             replica.deadline = inf
         elif replica.deadline > now:
             pass
+        elif replica.phase not in ("down", "stopping") and self.replica_set.debugged:
+            replica.deadline = inf
         elif replica.phase not in ("down", "stopping"):
             self.fail(replica, f"did not start within {self._start_timeout:g} s", now)
         elif replica.phase == "stopping" and replica.handle is not None:

@@ -1,4 +1,5 @@
-"""The loops that run a stage: `call.py` for a `Stage` or a function, `step.py` for a `StepStage`.
+"""The loops that run a stage: `call.py` for a `Stage` or a function, `step.py` for a `StepStage`,
+and `asynchronous.py` for async code.
 
 A request goes through three files. `base.py` receives it and decodes its input, the runner calls
 the stage, and `outbox.py` encodes the result and sends it. All of that happens on one thread.

@@ -1,4 +1,4 @@
-"""What both runners do: turn messages into tasks, start them, and clean up after failures.
+"""What all runners do: turn messages into tasks, start them, and clean up after failures.
 
 `receive` makes a `Task` for each `Run` and queues it in `ready`. A runner's `work` loop takes a
 task from there, calls `start` to decode its input, calls the stage, and hands the result to
@@ -28,7 +28,7 @@ from orchestrator.worker.runners.control import ControlListener
 from orchestrator.worker.runners.hooks import Hooks, InputHooks
 from orchestrator.worker.runners.meter import Meter
 from orchestrator.worker.runners.outbox import Outbox, ResultWriter
-from orchestrator.worker.runners.rpc import RpcQueue
+from orchestrator.worker.runners.rpc import RpcQueue, run_now
 from orchestrator.worker.runners.task import (
     InputPart,
     RequestContext,
@@ -42,6 +42,8 @@ _UNTIMED_BYTES = 256  # An input this short decodes in about the time that timin
 
 
 class Runner:
+    outbox_type = Outbox
+
     def __init__(
         self,
         stage: Stage,
@@ -61,7 +63,7 @@ class Runner:
         self.tasks: dict[int, Task] = {}  # By attempt id, until they end.
         self.ready = deque[Task]()
         self.meter = Meter(load)
-        self.outbox = Outbox(channel, worker_id, load.timed)
+        self.outbox = self.outbox_type(channel, worker_id, load.timeout_s is not None)
         self.control = ControlListener(channel, self.outbox, self.tasks)
         self._channel = channel
         self._arena = Arena(load.arena)
@@ -100,7 +102,7 @@ class Runner:
             self.tasks.clear()
             self.ready.clear()
             self._shares.clear()
-            self.rpcs.close()
+            run_now(self.rpcs.close())
             self.outbox.close()
 
     def work(self) -> None:

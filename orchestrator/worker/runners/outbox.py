@@ -273,3 +273,41 @@ class Outbox:
                 self.flush()
             if calls_seen != self._calls and self._wake_ups.empty():
                 self._wake_watchdog()
+
+
+class LoopOutbox(Outbox):
+    """For an async stage, whose requests take turns too quickly for each turn to be reported.
+
+    Only the watchdog reports one, if it is slow. Otherwise reports say what `background` gives.
+    """
+
+    background: Callable[[], m.Running]
+
+    def __init__(self, channel: WorkerChannel, worker_id: int, timed: bool) -> None:
+        super().__init__(channel, worker_id, timed=False)  # `heartbeat` serves `timeout_s`.
+        self._last_background: m.Running = ()
+
+    def enter(self, attempt_ids: tuple[int, ...], restart_timeout: bool = True) -> None:
+        self._calls += 1
+        self.running = attempt_ids
+        if not self._watching:
+            self._wake_watchdog()
+
+    def leave(self) -> None:
+        self.running = self.background()
+        self._timeout_restarts += self.running != self._last_background
+        self._last_background = self.running
+
+    def heartbeat(self) -> None:
+        """Tell the scheduler that the loop is alive, which restarts its clock for `timeout_s`."""
+        running = self.running
+        self.leave()
+        self._timeout_restarts += 1
+        self.flush()
+        self.running = running
+
+    def rest(self) -> None:
+        """The event loop is about to take over, and may wait for long."""
+        self.leave()
+        self._must_report = True
+        self.begin_idle()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +23,57 @@ from orchestrator.worker.stage import Stage, replay_mark
 _PROFILE_TABLE_ROWS = 100
 
 
+def run_now(coroutine: Coroutine[Any, Any, None]) -> None:
+    """Run a coroutine that never suspends, with no event loop."""
+    with suppress(StopIteration):
+        coroutine.send(None)
+
+
+async def _refuse(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    coroutine.close()
+    raise TypeError("it is async, and only a stage whose `process` is async has an event loop")
+
+
 class RpcQueue:
-    """Runs them one at a time, in the order of their arrival."""
+    """Runs them one at a time, in the order of their arrival.
+
+    Its coroutines suspend only in `settle`, which awaits what an async stage's method returns.
+    """
 
     def __init__(self, stage: Stage, outbox: Outbox, writer: PayloadWriter) -> None:
         self.waiting = deque[tuple[m.RpcRequest | m.OpenSession | m.CloseSession, Leases]]()
         self.stage = stage
         self.methods = RpcMethods(stage)
+        self.running: m.RunningHook | None = None
+        self.settle: Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]] = _refuse
         self._outbox = outbox
         self._writer = writer
         self._sessions: dict[int, dict[str, Any] | str] = {}  # Or why it could not be opened.
 
     def run_next(self) -> None:
+        run_now(self.answer_next())
+
+    async def answer_next(self) -> None:
         message, leases = self.waiting.popleft()
         if isinstance(message, m.RpcRequest):
-            self._outbox.enter_hook(m.RunningHook(message.method, call=message.number))
-            self._call(message, leases)
+            self._enter(m.RunningHook(message.method, call=message.number))
+            await self._call(message, leases)
         elif isinstance(message, m.OpenSession):
-            self._outbox.enter_hook(m.RunningHook("open_session", session=message.session))
-            self._open_session(message.session)
+            self._enter(m.RunningHook("open_session", session=message.session))
+            await self._open_session(message.session)
         else:
-            self._outbox.enter_hook(m.RunningHook("close_session"))
-            self._close_session(message.session)
+            self._enter(m.RunningHook("close_session"))
+            await self._close_session(message.session)
+        self.running = None
         self._outbox.leave()
         self._outbox.flush()
+
+    def _enter(self, hook: m.RunningHook) -> None:
+        self.running = hook
+        self._outbox.enter_hook(hook)
+
+    async def _result(self, returned: Any) -> Any:
+        return await self.settle(returned) if inspect.iscoroutine(returned) else returned
 
     def session(self, number: int) -> dict[str, Any]:
         session = self._sessions.get(number, "its session has been closed")
@@ -52,33 +81,35 @@ class RpcQueue:
             raise RequestFailed("stage_error", session)
         return session
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self.waiting.clear()
         for number in list(self._sessions):
-            self._close_session(number)
+            await self._close_session(number)
 
-    def _call(self, call: m.RpcRequest, leases: Leases) -> None:
+    async def _call(self, call: m.RpcRequest, leases: Leases) -> None:
         try:
             values = self.methods.call(call, leases)
+            if values is not None:
+                values[0] = await self._result(values[0])
             payload, _leases = (None, ()) if values is None else self._writer.pack(values, "result")
             self._outbox.put(self.methods.reply(call, payload))
         except Exception as error:
             info = describe_error(error)
             self._outbox.put(m.RpcReply(call.number, None, info.summary, info.traceback))
 
-    def _open_session(self, number: int) -> None:
+    async def _open_session(self, number: int) -> None:
         session: dict[str, Any] = {}
         try:
-            self.stage.open_session(session)
+            await self._result(self.stage.open_session(session))  # type: ignore[func-returns-value]
             self._sessions[number] = session
         except Exception as error:
             log.exception("open_session raised")
             self._sessions[number] = f"open_session raised {describe_error(error).summary}"
 
-    def _close_session(self, number: int) -> None:
+    async def _close_session(self, number: int) -> None:
         if isinstance(session := self._sessions.pop(number), dict):
             try:
-                self.stage.close_session(session)
+                await self._result(self.stage.close_session(session))  # type: ignore[func-returns-value]
             except Exception:
                 log.exception("close_session raised")
 
@@ -120,12 +151,20 @@ class RpcMethods:
 
         return pickle.loads(pickled)(self._stage, *args, **kwargs)
 
-    def _sleep(self, level: int) -> dict[str, int]:
+    def _sleep(self, level: int) -> dict[str, int] | Awaitable[dict[str, int]]:
         """Returns what was freed, as measured. Weights that leave a device take host memory."""
         before = resources.memory_in_use()
-        self._stage.sleep(level)
-        resources.free_memory()
-        return {key: before[key] - now for key, now in resources.memory_in_use().items()}
+        returned: Any = self._stage.sleep(level)  # type: ignore[func-returns-value]
+
+        def freed() -> dict[str, int]:
+            resources.free_memory()
+            return {key: before[key] - now for key, now in resources.memory_in_use().items()}
+
+        async def freed_later() -> dict[str, int]:
+            await returned
+            return freed()
+
+        return freed_later() if inspect.iscoroutine(returned) else freed()
 
     def _start_profile(self) -> None:
         if self._profiler is None:
