@@ -21,6 +21,13 @@ from orchestrator import InvalidRequest, Request, SamplingParams
 from ..checks import refuse_adapters
 from ..reasoning import ReasoningParser
 from .messages import messages_to_send
+from .structured import (
+    StreamedToolCalls,
+    ToolCallDelta,
+    UnusableAnswer,
+    structured_meta,
+    with_portable_tools,
+)
 
 _UNSENDABLE = ("detokenize", "guidance_scale", "output_hidden_states", "prompt_logprobs")
 _LONGEST_EVENT = 16 * 2**20
@@ -62,7 +69,7 @@ def request_body(
     if system_prompt and not any(each["role"] == "system" for each in messages):
         messages = [{"role": "system", "content": system_prompt}, *messages]
     body = {"messages": messages, "stream": True, "stream_options": {"include_usage": True}}
-    body |= {**fixed, **_sampling(request.params)}
+    body = with_portable_tools({**body, **fixed, **_sampling(request.params)})
     return {name: value for name, value in body.items() if value is not None}
 
 
@@ -88,6 +95,7 @@ class _ChoiceDelta(msgspec.Struct):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[ToolCallDelta] | None = None
 
 
 class _Logprobs(msgspec.Struct):
@@ -117,6 +125,9 @@ class _StreamedChoice:
         self._parser: ReasoningParser | None = None  # Made when the content begins.
         self._reasoning_field: list[str] = []
         self._logprobs: list[Any] = []
+        self._calls = StreamedToolCalls()
+        self._is_refusal = False
+        self._structured: dict[str, Any] = {}
 
     def add(self, choice: _Choice) -> str:
         """Take in one event's part, and return what it adds to the answer."""
@@ -128,6 +139,9 @@ class _StreamedChoice:
         delta = choice.delta or _ChoiceDelta()
         if reasoning := delta.reasoning or delta.reasoning_content:
             self._reasoning_field.append(reasoning)
+        for call in delta.tool_calls or ():
+            self._calls.add(call)
+        self._is_refusal |= bool(delta.refusal)
         if not (content := delta.content or delta.refusal):
             return ""
         if self._parser is None:
@@ -137,7 +151,20 @@ class _StreamedChoice:
         self.texts.append(self._parser.push(content))
         return self.texts[-1]
 
-    def finish(self) -> str:
+    def finish(self, body: Mapping[str, Any]) -> str:
+        """Check the answer against the request's body, and return the rest of its text."""
+        rest = self._rest()
+        # OpenAI's models may refuse in words, whatever form the answer was to have.
+        if self._is_refusal and ("response_format" in body or "tools" in body):
+            self.finish_reason = "content_filter"
+        try:
+            text = "".join(self.texts)
+            self._structured = structured_meta(body, text, self._calls, self.finish_reason)
+        except UnusableAnswer as error:
+            raise ServerFault(str(error)) from None
+        return rest
+
+    def _rest(self) -> str:
         """The end of the answer, which was held back in case it became a tag."""
         if self._parser is None:
             return ""
@@ -161,7 +188,8 @@ class _StreamedChoice:
 
     def notes(self) -> dict[str, Any]:
         extras = {"reasoning": self.reasoning, "logprobs": self._logprobs}
-        return {"finish_reason": self.finish_reason} | {k: v for k, v in extras.items() if v}
+        present = {name: value for name, value in extras.items() if value}
+        return {"finish_reason": self.finish_reason, **present, **self._structured}
 
 
 def _closes_unopened(text: str) -> bool:
@@ -173,8 +201,10 @@ def _closes_unopened(text: str) -> bool:
 class StreamedResponse:
     """Puts together the `n` completions of one response from its events."""
 
-    def __init__(self, n: int, template_opens_think: bool | None) -> None:
-        self._n = n
+    def __init__(self, body: Mapping[str, Any], template_opens_think: bool | None) -> None:
+        self.has_tool_calls = False
+        self._body = body
+        self._n: int = body.get("n", 1)
         self._completions = defaultdict[int, _StreamedChoice](
             partial(_StreamedChoice, template_opens_think)
         )
@@ -198,6 +228,7 @@ class StreamedResponse:
         first = ""
         for choice in event.choices or ():
             text = self._completions[choice.index].add(choice)
+            self.has_tool_calls |= bool(choice.delta and choice.delta.tool_calls)
             first += text if choice.index == 0 else ""
         return first
 
@@ -209,7 +240,7 @@ class StreamedResponse:
         if sorted(self._completions) != list(range(self._n)):
             message = f"gave {len(reasons)} completions for n={self._n}. Leave n out."
             raise ServerFault(message, code="invalid_request")
-        rests = [self._completions[index].finish() for index in range(self._n)]
+        rests = [self._completions[index].finish(self._body) for index in range(self._n)]
         return rests[0]
 
     def meta(self) -> dict[str, Any]:

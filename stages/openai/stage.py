@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,7 +32,7 @@ from orchestrator import (
     StepStage,
 )
 
-from ..chats import Messages, prompt_of
+from ..chats import prompt_of
 from ..checks import check_flag
 from ..reasoning import first_chunk, still_reasoning
 from .protocol import ServerFault, StreamedResponse, fault_in, read_events, request_body
@@ -49,12 +50,12 @@ _CONVERSATION = "omni_run.openai.conversation"  # A key of `request.session`.
 class _HttpCall:
     """The state of one request that the worker's thread and the HTTP thread share."""
 
-    messages: Messages
+    body: dict[str, Any]
     said: list[str] = field(default_factory=list)  # What was streamed, if there is a session.
     texts: deque[str] = field(default_factory=deque)
     room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_QUEUE_LENGTH))
     begun: bool = False  # Once text may have reached a reader, a retry would repeat it.
-    reasoned: bool = False  # Reasoning, and no text, has arrived since the last step.
+    alive: bool = False  # Reasoning or a tool call, and no text, has arrived since the last step.
     reasoning: str = ""  # All of it, until it has gone out with the first text.
     result: Future[StreamedResponse] = field(init=False)
 
@@ -112,9 +113,8 @@ class OpenAI(StepStage):
             post = self._client.build_request("POST", self._url, json=body)
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"The request cannot be sent as JSON: {error}") from None
-        call = self._calls[request] = _HttpCall(body["messages"])
-        work = self._complete(call, post, request.params.n)
-        call.result = asyncio.run_coroutine_threadsafe(work, self._loop)
+        call = self._calls[request] = _HttpCall(body)
+        call.result = asyncio.run_coroutine_threadsafe(self._complete(call, post), self._loop)
         call.result.add_done_callback(lambda _: self._wake())
 
     def step(self) -> list[StepEvent]:
@@ -133,8 +133,8 @@ class OpenAI(StepStage):
                 if request.session is not None:
                     call.said.append(text)
                 self._loop.call_soon_threadsafe(_release, call.room, count)
-            elif call.reasoned:
-                call.reasoned = False
+            elif call.alive:
+                call.alive = False
                 events.append(request.chunk(still_reasoning()))
             if ended:
                 del self._calls[request]
@@ -171,18 +171,18 @@ class OpenAI(StepStage):
         if stopped_early and request.params.stop:
             reason = "The server applied stop to the model's reasoning, so no answer came."
             return request.fail(InvalidRequest(f"{reason} Leave stop out."))
-        _remember(request, call)
+        _remember(request, call, meta.get("tool_calls"))
         return request.done(Output(None if call.begun else "", meta=meta))
 
     def _wake(self) -> None:
         with suppress(BlockingIOError):  # A full socket is readable already.
             self._waker.send(b"\0")
 
-    async def _complete(self, call: _HttpCall, post: httpx.Request, n: int) -> StreamedResponse:
+    async def _complete(self, call: _HttpCall, post: httpx.Request) -> StreamedResponse:
         retries = 0
         while True:
             try:
-                return await self._attempt(call, post, n)
+                return await self._attempt(call, post)
             except ServerFault as fault:
                 backoff = min(_FIRST_BACKOFF_S * 2 ** min(retries, 8), _LONGEST_BACKOFF_S)
                 wait = fault.retry_after or backoff * random.uniform(0.75, 1)
@@ -192,12 +192,12 @@ class OpenAI(StepStage):
             retries += 1
             await asyncio.sleep(wait)
 
-    async def _attempt(self, call: _HttpCall, post: httpx.Request, n: int) -> StreamedResponse:
+    async def _attempt(self, call: _HttpCall, post: httpx.Request) -> StreamedResponse:
         try:
             response = await self._client.send(post, stream=True)
             try:
                 return await self._read(
-                    call, response, StreamedResponse(n, self._template_opens_think)
+                    call, response, StreamedResponse(call.body, self._template_opens_think)
                 )
             finally:
                 await response.aclose()
@@ -225,12 +225,14 @@ class OpenAI(StepStage):
     async def _queue(self, call: _HttpCall, text: str, answer: StreamedResponse) -> None:
         if not call.begun and answer.streamed and answer.streamed.has_reasoning:
             call.reasoning = answer.streamed.reasoning if text else ""
-            call.reasoned = not text
+            call.alive = not text
+        elif answer.has_tool_calls:
+            call.alive = not text
         if text:
             await call.room.acquire()
             call.begun = True
             call.texts.append(text)
-        if text or call.reasoned:
+        if text or call.alive:
             self._wake()
 
     async def _shut_down(self) -> None:
@@ -242,11 +244,12 @@ class OpenAI(StepStage):
         await self._loop.shutdown_asyncgens()
 
 
-def _remember(request: Request, call: _HttpCall) -> None:
+def _remember(request: Request, call: _HttpCall, tool_calls: list[Any] | None = None) -> None:
     """Make this turn and its answer the session's conversation, if there is a session."""
     if request.session is not None:
-        answer = {"role": "assistant", "content": "".join(call.said)}
-        request.session[_CONVERSATION] = [*call.messages, answer]
+        calls = {"tool_calls": deepcopy(tool_calls)} if tool_calls else {}
+        answer = {"role": "assistant", "content": "".join(call.said), **calls}
+        request.session[_CONVERSATION] = [*call.body["messages"], answer]
 
 
 def _release(room: asyncio.Semaphore, count: int) -> None:

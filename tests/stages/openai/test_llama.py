@@ -1,5 +1,7 @@
 """The `openai` stage in a worker process, against llama.cpp's real server."""
 
+import json
+
 import httpx
 import pytest
 import yaml
@@ -10,6 +12,31 @@ from tools.benchmarks import llama_cpp
 PROGRAM = llama_cpp.find_program()
 KEY = "sk-secret-123"
 FRANCE = "What is the capital of France?"
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": CITY}}
+    for name in ("weather", "population")
+]
+# The model's own template knows no tools. A chat with none reads the same with this one.
+TEMPLATE = r"""
+{{- '<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face' }}
+{%- for tool in tools or [] %}{{ '\n' + tool | tojson }}{% endfor %}
+{{- '<|im_end|>\n' }}
+{%- for message in messages %}
+  {{- '<|im_start|>' + message.role + '\n' + (message.content or '') }}
+  {%- for call in message.tool_calls or [] %}
+    {{- '<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
+    {{- call.function.arguments | tojson + '}\n</tool_call>' }}
+  {%- endfor %}
+  {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+""".strip()
 
 pytestmark = [
     pytest.mark.models,
@@ -22,6 +49,7 @@ def address(tmp_path_factory):
     model_file = tmp_path_factory.mktemp("llama") / "model.gguf"
     llama_cpp.write_gguf(model_file, "float16")
     options = ["--api-key", KEY, "--parallel", "4", "--ctx-size", "8192", "--threads", "1"]
+    options += ["--jinja", "--chat-template", TEMPLATE]
     with llama_cpp.running(PROGRAM, model_file, *options) as address:
         yield address
     model_file.unlink()
@@ -69,6 +97,30 @@ def test_parameters_reach_the_server(omni):
     ends = [(each.text, each.finish_reason) for each in short.outputs]
     assert ends == [("The capital", "length")] * 2
     assert [len(token["top_logprobs"]) for token in short.meta["logprobs"]] == [3, 3]
+
+
+def test_json_is_parsed_unless_it_was_cut_short(omni):
+    form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    (out,) = omni.generate(FRANCE, SamplingParams(response_format=form, max_tokens=64))
+    assert out.meta["parsed"] == json.loads(out.value) == {"city": "Paris"}
+    (cut,) = omni.generate(FRANCE, SamplingParams(response_format=form, max_tokens=3))
+    assert cut.meta["finish_reason"] == "length" and "parsed" not in cut.meta
+
+
+def test_a_named_tool_is_called_and_its_result_is_read(omni):
+    chat = [{"role": "user", "content": "How many people live in Rome?"}]
+    choice = {"type": "function", "function": {"name": "population"}}
+    params = SamplingParams(tools=TOOLS, tool_choice=choice, max_tokens=64)
+    (out,) = omni.generate({"messages": chat}, params)
+    assert (out.value, out.meta["finish_reason"]) == ("", "tool_calls")
+    [call] = out.meta["tool_calls"]
+    assert call["function"]["name"] == "population"
+    assert json.loads(call["function"]["arguments"]).keys() == {"city"}
+
+    chat.append({"role": "assistant", "content": None, "tool_calls": [call]})
+    chat.append({"role": "tool", "tool_call_id": call["id"], "content": "Rome has 37 people."})
+    (out,) = omni.generate({"messages": chat})
+    assert "37" in out.value
 
 
 def test_aborts_free_the_servers_slots(omni, address):
