@@ -35,6 +35,11 @@ class StartedStage:
         """Whether it reads a chat's `messages` and answers them."""
         return self.traits.params_type == "SamplingParams"
 
+    @property
+    def is_prefill(self) -> bool:
+        """Whether it is a language model that hands on its KV cache for another to decode."""
+        return self.is_language_model and self.traits.output_type == "data"
+
     def takes(self, parameter: str) -> bool:
         """A stage that declares no type of sampling parameters takes any."""
         return self.traits.params_type is None or parameter in self.traits.param_names

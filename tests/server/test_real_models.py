@@ -2,13 +2,16 @@
 
 import base64
 import io
+import json
 import os
 import re
 import wave
+from typing import Literal
 
 import numpy as np
 import openai
 import pytest
+from pydantic import BaseModel, Field
 
 from support.browser import browser, expect, page  # noqa: F401
 from support.live import decode, opened
@@ -74,6 +77,109 @@ def test_chat_remembers_and_streams_the_same_answer(client):
     assert (
         len(chunks) > 4 and "".join(each.choices[0].delta.content or "" for each in chunks) == text
     )
+
+
+class Weather(BaseModel):
+    """Look up the weather in a city."""
+
+    city: Literal["Paris", "Rome"]
+    days: int = Field(ge=1, le=9)
+
+
+ROME = [{"role": "user", "content": "What is the weather in Rome?"}]
+FORCED = {"tools": [openai.pydantic_function_tool(Weather)], "tool_choice": "required"}
+
+
+def test_json_is_parsed_by_the_client_whole_or_streamed(client):
+    fields = {"model": "voice", "messages": ROME, "response_format": Weather}
+    [choice] = client.chat.completions.parse(**fields).choices
+    assert isinstance(choice.message.parsed, Weather) and choice.finish_reason == "stop"
+    with client.chat.completions.stream(**fields) as stream:
+        assert sum(event.type == "content.delta" for event in stream) > 4
+        assert stream.get_final_completion().choices[0].message.parsed == choice.message.parsed
+    with pytest.raises(openai.LengthFinishReasonError):
+        client.chat.completions.parse(**fields, max_tokens=2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_schema_that_cannot_be_compiled_is_refused_by_its_keyword(client, stream):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    for fields in (
+        {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "a", "schema": schema},
+            }
+        },
+        {"tools": [{"type": "function", "function": {"name": "a", "parameters": schema}}]},
+    ):
+        with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+            client.chat.completions.create(model="voice", messages=ROME, stream=stream, **fields)
+
+
+def test_a_tool_is_called_and_its_result_is_read(client):
+    with client.chat.completions.stream(model="voice", messages=ROME, **FORCED) as stream:
+        [done] = [each for each in stream if each.type == "tool_calls.function.arguments.done"]
+        [choice] = stream.get_final_completion().choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "Weather")
+    assert isinstance(done.parsed_arguments, Weather) and not choice.message.content
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "It is 37 degrees in Rome."}
+    chat = [*ROME, choice.message, result]
+    # Here speech recognition comes first, and must pass on the chat as it is.
+    [choice] = client.chat.completions.create(
+        model="assistant", messages=chat, max_tokens=20
+    ).choices
+    assert "37" in choice.message.content and choice.message.tool_calls is None
+
+
+def test_a_tool_call_is_not_spoken(client):
+    speech = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
+    [choice] = client.chat.completions.create(
+        model="voice", messages=ROME, **FORCED, **speech
+    ).choices
+    [call] = choice.message.tool_calls
+    assert json.loads(call.function.arguments).keys() == {"city", "days"}
+    assert (choice.message.content, choice.message.audio) == (None, None)
+
+
+def test_template_variables_and_penalties_reach_the_model(client):
+    def answer(**fields):
+        messages = [{"role": "user", "content": "Repeat exactly: la la la la la la"}]
+        found = client.chat.completions.create(
+            model="voice", messages=messages, max_tokens=8, **fields
+        )
+        return found.choices[0].message.content
+
+    assert answer(frequency_penalty=2, presence_penalty=2) != answer()
+    with pytest.raises(openai.BadRequestError, match="can't set 'chat_template'"):
+        answer(extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
+
+
+@pytest.fixture
+def langchain(server):
+    from langchain_openai import ChatOpenAI
+    from langsmith import tracing_context
+
+    # It would download a tokenizer only to count tokens, which nothing here asks for.
+    with tracing_context(enabled=False), openai.DefaultHttpxClient(trust_env=False) as http:
+        yield ChatOpenAI(model="voice", base_url=f"{server.url}/v1", api_key="no", http_client=http)
+
+
+@pytest.mark.parametrize("method", [{}, {"method": "function_calling"}], ids=["default", "calling"])
+def test_langchain_gets_structured_output(langchain, method):
+    assert isinstance(langchain.with_structured_output(Weather, **method).invoke(ROME), Weather)
+
+
+def test_langchain_binds_tools(langchain):
+    first, *rest = langchain.bind_tools([Weather], tool_choice="any").stream(ROME)
+    message = sum(rest, first)
+    [call] = message.tool_calls
+    assert call["name"] == "Weather" and Weather(**call["args"])
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "It is 37 degrees in Rome."}
+    free = langchain.bind_tools([Weather]).invoke([*ROME, message, result], max_tokens=20)
+    assert "37" in free.content
 
 
 def test_a_completion_continues_its_text(client):

@@ -29,9 +29,13 @@ from orchestrator.server.pipeline_info import PipelineInfo
 from orchestrator.server.state import RESERVATION, state_of
 
 MAX_RESULTS = 64
+# These set the form of the answer, so they go only to the stage that writes it.
+_ANSWER_PARAMS = ("response_format", "tools", "tool_choice", "parallel_tool_calls")
 # The API defines these parameters, so they are validated even for a stage that accepts any.
 _CHECKED_BY: dict[str, type] = {
-    **dict.fromkeys(("temperature", "top_p", "max_tokens", "seed"), SamplingParams),
+    **dict.fromkeys(
+        ("temperature", "top_p", "max_tokens", "seed", *_ANSWER_PARAMS), SamplingParams
+    ),
     **dict.fromkeys(
         ("num_inference_steps", "guidance_scale", "num_frames"), OmniDiffusionSamplingParams
     ),
@@ -93,6 +97,8 @@ class RequestBuilder:
         parameter class, and stages that accept any parameter. So an image's `guidance_scale` skips
         the language model that writes its prompt. `seed` goes to every stage that declares it.
         """
+        if name in _ANSWER_PARAMS:
+            return self._writers_declaring(name)
         info = self.model.info
         paths = [info.upstream(stages) for stages in self.targets.values()]
         all_stages = info.upstream(stage for stages in self.targets.values() for stage in stages)
@@ -103,6 +109,17 @@ class RequestBuilder:
                 alike = [stage for stage in declared if stage.traits.params_type == nearest]
                 return found + (declared if name == "seed" else alike)
         return found
+
+    def _writers_declaring(self, name: str) -> list[StartedStage]:
+        """The stages that may give the text, with their prefill stages, if all declare `name`.
+
+        An earlier language model is left alone: made to call a tool, it would hand on no text.
+        """
+        writers = self.targets.get("text", [])
+        if not all(name in stage.traits.param_names for stage in writers):
+            return []
+        sources = (self.model.info.stages[at] for stage in writers for at in stage.sources)
+        return writers + [stage for stage in sources if stage.is_prefill]
 
     def declares(self, name: str) -> bool:
         return any(stage.traits.params_type for stage in self.stages_for(name))
@@ -123,6 +140,11 @@ class RequestBuilder:
         if not (stages := self.stages_for(name)):
             known = {name for stage in self.model.info.stages for name in stage.traits.param_names}
             hint = "Leave it out." if field or name in known else suggest(name[:80], known)
+            if name in _ANSWER_PARAMS:
+                hint = (
+                    "The stage that gives the answer's text does not declare it. Leave it out, or "
+                    "give it to another stage in sampling_params_list."
+                )
             field = (field or name)[:80]
             raise invalid(f"The model {self.model.name!r} takes no {field!r} here. {hint}", field)
         if name in _CHECKED_BY:

@@ -18,7 +18,7 @@ from orchestrator.server.errors import invalid
 from orchestrator.server.http.body import parse_request
 from orchestrator.server.http.responses import event_stream, json_response
 from orchestrator.server.models import TRANSCRIPT_TTL_S, Model
-from orchestrator.server.openai import texts
+from orchestrator.server.openai import structured, texts
 from orchestrator.server.openai.audio import set_voice
 from orchestrator.server.openai.builder import RequestBuilder, find_model
 from orchestrator.server.openai.parts import CollectedOutput, OutputPart, Parts, collect
@@ -35,14 +35,10 @@ class ChatAudioOptions(msgspec.Struct, forbid_unknown_fields=True):
     voice: Any = None
 
 
-class ChatRequest(texts.TextRequest):
+class ChatRequest(structured.StructuredRequest):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "tools": ([],),
         "functions": ([],),
-        "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
-        "response_format": ({"type": "text"},),
         "moderation": (),
         "web_search_options": (),
         "best_of": (1,),
@@ -68,6 +64,7 @@ async def create_chat_completion(request: Request) -> Response:
     if body.audio is not None:
         set_voice(builder, body.audio.voice)
     _check_messages(body.messages, model)
+    structured.set_structured_params(builder, body)
     await texts.set_text_params(builder, body)
     prompt = {"messages": body.messages, "negative_prompt": body.negative_prompt}
     parts = await builder.run([prompt], body.n)
@@ -139,10 +136,14 @@ class _ChatSerializer:
         choices = []
         for index in range(self.body.n):
             text, sound, images = (found[index, kind] for kind in _KINDS)
-            message = {"role": "assistant", "content": text.joined(""), "refusal": None}
+            content = text.joined("")
+            structured.check_answer(self.body, content, text.meta)
+            message = {"role": "assistant", "content": content, "refusal": None}
+            if calls := structured.tool_calls(self.body, text.meta):
+                message |= {"content": content or None, "tool_calls": calls}
             if reasoning := _reasoning(text.meta):
                 message["reasoning"] = reasoning
-            self._save_transcript(index, text.joined(""))
+            self._save_transcript(index, content)
             if sound.values or images.values:
                 message |= await asyncio.to_thread(self._media, index, text, sound, images)
             choices.append({"index": index, "message": message, **self._ending(text.meta)})
@@ -162,6 +163,7 @@ class _ChatSerializer:
             return {**envelope, "choices": [{"index": index, "delta": role | delta, **ending}]}
 
         said = defaultdict[int, list[str]](list)
+        keeps_text = self.is_spoken or self.body.wants_json
         try:
             async with aclosing(parts):
                 async for part in parts:
@@ -171,13 +173,16 @@ class _ChatSerializer:
                         sent, metas[part.index] = len(_reasoning(metas[part.index])), part.meta
                         if reasoning := _reasoning(part.meta)[sent:]:
                             yield chunk(part.index, {"reasoning": reasoning})
-                        said[part.index] += part.values if self.is_spoken else ()
+                        said[part.index] += part.values if keeps_text else ()
                     for value in part.values:
                         yield chunk(part.index, await self._delta(part, value, encoders))
         finally:  # A client that interrupts an answer may still quote it.
             for index in begun:
                 self._save_transcript(index, "".join(said[index]))
         for index, meta in enumerate(metas):
+            structured.check_answer(self.body, "".join(said[index]), meta)
+            for at, call in enumerate(structured.tool_calls(self.body, meta)):
+                yield chunk(index, {"tool_calls": [{"index": at, **call}]})
             if index in encoders:
                 rest = self._audio(index, encoders[index].finish(), expires=True)
                 yield chunk(index, {"audio": rest})
@@ -223,7 +228,10 @@ class _ChatSerializer:
     def _ending(self, meta: texts.Meta) -> dict[str, Any]:
         entries = texts.logprobs(meta, self.body.top_logprobs)
         logprobs = {"content": [*entries]} if self.body.logprobs else None
-        return {"logprobs": logprobs, "finish_reason": texts.finish_reason(meta)}
+        reason = texts.finish_reason(meta)
+        if reason == "stop" and structured.tool_calls(self.body, meta):
+            reason = "tool_calls"
+        return {"logprobs": logprobs, "finish_reason": reason}
 
 
 def _reasoning(meta: texts.Meta) -> str:

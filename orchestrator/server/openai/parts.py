@@ -76,6 +76,8 @@ async def parts_of(outputs: OutputStream, targets: Targets, index: int, model: s
                 raise ApiError(500, "stage_error", f"{stage.spec.name} {problem}.")
             if kind in own and kind not in answering.values():
                 answering.setdefault(output.stage_id, kind)
+        elif own and output.finished and targets[own[0]][0].output_type:
+            answering.setdefault(output.stage_id, own[0])  # Its meta may hold tool calls.
         if (given := answering.get(output.stage_id)) is None:
             continue
         if value is not None and type_of(value) != given:

@@ -59,6 +59,27 @@ class Writer(Stage):
         yield Output(None, {**meta, "finish_reason": "stop" if kept == words else "length"})
 
 
+class Caller(Stage):
+    """Calls each of its tools with its input, and gives no text. With none, it adds a "!"."""
+
+    output_type = "text"
+    params_type = SamplingParams
+
+    def process(self, request):
+        params = request.params
+        if not params.tools:
+            text = f"{request.input}!"
+            return json.dumps({"text": text}) if params.response_format else text
+        arguments = {"text": request.input}
+        if request.input != "BROKEN!":
+            arguments = json.dumps(arguments)
+        calls = [
+            {"id": name, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for name in (tool["function"]["name"] for tool in params.tools)
+        ]
+        return Output(None, {"tool_calls": calls})
+
+
 @dataclasses.dataclass
 class VoiceParams:
     speaker: int | str | None = None
