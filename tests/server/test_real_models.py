@@ -141,18 +141,17 @@ def test_a_tool_call_is_not_spoken(client):
     ).choices
     [call] = choice.message.tool_calls
     assert json.loads(call.function.arguments).keys() == {"city", "days"}
-    assert (choice.message.content, choice.message.audio) == (None, None)
+    with wave.open(io.BytesIO(base64.b64decode(choice.message.audio.data))) as file:
+        assert (choice.message.content, file.getnframes()) == (None, 0)
 
 
 def test_template_variables_and_penalties_reach_the_model(client):
     def answer(**fields):
-        messages = [{"role": "user", "content": "Repeat exactly: la la la la la la"}]
-        found = client.chat.completions.create(
-            model="voice", messages=messages, max_tokens=8, **fields
-        )
+        found = client.chat.completions.create(model="voice", messages=ROME, max_tokens=8, **fields)
         return found.choices[0].message.content
 
-    assert answer(frequency_penalty=2, presence_penalty=2) != answer()
+    plain = answer()
+    assert answer(frequency_penalty=-2, presence_penalty=-2) != plain  # It then repeats itself.
     with pytest.raises(openai.BadRequestError, match="can't set 'chat_template'"):
         answer(extra_body={"chat_template_kwargs": {"chat_template": "{{ 1 }}"}})
 

@@ -108,7 +108,16 @@ def test_json_is_parsed_unless_it_was_cut_short(omni):
 
 
 def test_a_named_tool_is_called_and_its_result_is_read(omni):
-    chat = [{"role": "user", "content": "How many people live in Rome?"}]
+    # The server lets a model write before a forced call, and this one must be shown not to.
+    function = {"name": "population", "arguments": '{"city": "Paris"}'}
+    example = [
+        {"role": "user", "content": "Call population for Paris."},
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "1", "type": "function", "function": function}],
+        },
+    ]
+    chat = [*example, *example, {"role": "user", "content": "Call population for Rome."}]
     choice = {"type": "function", "function": {"name": "population"}}
     params = SamplingParams(tools=TOOLS, tool_choice=choice, max_tokens=64)
     (out,) = omni.generate({"messages": chat}, params)
@@ -117,8 +126,13 @@ def test_a_named_tool_is_called_and_its_result_is_read(omni):
     assert call["function"]["name"] == "population"
     assert json.loads(call["function"]["arguments"]).keys() == {"city"}
 
-    chat.append({"role": "assistant", "content": None, "tool_calls": [call]})
-    chat.append({"role": "tool", "tool_call_id": call["id"], "content": "Rome has 37 people."})
+    chat = [
+        {"role": "user", "content": "Call population for Rome."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "Rome has 37 people."},
+        {"role": "assistant", "content": "I have the result."},
+        {"role": "user", "content": "How many people does Rome have?"},
+    ]
     (out,) = omni.generate({"messages": chat})
     assert "37" in out.value
 
