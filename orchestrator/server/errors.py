@@ -23,6 +23,7 @@ log = logging.getLogger("omni_run")
 _MAX_MESSAGE_LENGTH = 2000  # A message may quote what the client sent.
 _STATUS_OF_CODE = {
     "session_lost": 410,
+    "loop_limit": 422,  # Not a 5xx, after which OpenAI's clients would run all the rounds again.
     "overloaded": 429,
     "worker_died": 503,
     "aborted": 503,

@@ -18,6 +18,7 @@ from orchestrator.server.jobs import JobStore
 from orchestrator.server.models import ModelRegistry
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_NOT_OK = ("failed", "dropped")
 _WORKER_STATES = ("starting", "ready", "stuck", "sleeping", "dead")
 # Each series: its type, its name, its key in the rows that `collect` builds, and its help.
 _MODEL_SERIES = (
@@ -29,6 +30,7 @@ _MODEL_SERIES = (
 )
 _STAGE_SERIES = (
     (Total, "requests", "outcome", "Requests that the stage ended."),
+    (Total, "dropped_items", "dropped_items", "Items that the stage dropped from a for_each."),
     (Total, "busy_seconds", "busy_s", "Time in the stage's code, over all its replicas."),
     (Total, "restarts", "restarts", "Workers that were started again."),
     (Total, "input_bytes", "bytes_in", "Bytes that the stage read."),
@@ -98,7 +100,7 @@ class PrometheusMetrics:
             for row, stage in zip(metrics["stages"], status["stages"], strict=True):
                 states = [worker["state"] for worker in stage["workers"]]
                 stages[model.name, row["name"]] = row | {
-                    "outcome": {"ok": row["completed"], "failed": row["failed"]},
+                    "outcome": {"ok": row["completed"], **{key: row[key] for key in _NOT_OK}},
                     "state": {state: states.count(state) for state in _WORKER_STATES},
                 }
         yield ready

@@ -56,11 +56,20 @@ def cannot_serve(model: str, reason: str) -> ApiError:
 
 
 async def parts_of(outputs: OutputStream, targets: Targets, index: int, model: str) -> Parts:
-    """Ends as soon as every target type is complete, which aborts any later stages."""
+    """Ends as soon as every target type is complete, which aborts any later stages.
+
+    OpenAI's responses have no place for a drop, so it is raised, nor for kept outputs.
+    """
     stage_ids = {kind: [each.spec.stage_id for each in stages] for kind, stages in targets.items()}
     answering: dict[int | None, str] = {}  # The type that each stage id answers with.
     deltas, complete, untyped = DeltaTracker(), set[str](), set[str]()
     async for output in outputs.deltas_only():
+        if output.dropped is not None:
+            which = f" (result {index})" if index else ""
+            message = f"Stage {output.stage_id} dropped the request{which}: {output.dropped}"
+            raise ApiError(422, "dropped", message)
+        if output.kept:
+            continue
         if not output.finished and output.delta is None:
             yield OutputPart(index, None, [], output.meta)
             continue

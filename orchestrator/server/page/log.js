@@ -92,8 +92,20 @@ export class Turn {
       case "value":
         part.element.append(...valueElements(message.value));
         break;
+      case "kept": {
+        const { value } = message;
+        const shown = typeof value === "string" ? [make("pre", { tabIndex: 0 }, value)] : valueElements(value);
+        part.element.append(caption("Kept. This is not the answer."), ...shown);
+        break;
+      }
+      case "dropped":
+        part.element.append(make("p", { className: "caption dropped" }, `Dropped: ${message.reason}`));
+        break;
       case "finished":
         part.clip?.finish();
+        if (message.meta.tool_calls) {
+          part.element.append(caption("Tool calls"), ...valueElements(message.meta.tool_calls));
+        }
         if (part.text?.textContent.trim() === "") part.text.remove();
         if (part.element.childElementCount === 1) part.element.append(caption("No output."));
     }

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from operator import itemgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -12,6 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from orchestrator.api.outputs import OmniRequestOutput
+from orchestrator.errors import RequestFailed
+from orchestrator.server.errors import to_api_error
 from orchestrator.server.http.body import parse_request
 from orchestrator.server.http.responses import event_stream, json_response
 from orchestrator.server.payloads.prompts import PromptReader
@@ -41,9 +42,18 @@ async def generate(request: Request) -> Response:
     )
     if body.stream:
         return event_stream(_events(outputs.deltas_only(), body.metrics))
-    async with aclosing(outputs.finished_only()):
-        results = [await _entry(out, "value", body.metrics) async for out in outputs]
-    results.sort(key=itemgetter("stage_id"))
+    results: list[dict[str, Any]] = []
+    try:
+        async for output in outputs.finished_only():
+            results.append(await _entry(output, "value", body.metrics))
+    except RequestFailed as failure:
+        if not (kept := [entry for entry in results if "kept" in entry]):
+            raise
+        error = to_api_error(failure)
+        return json_response(error.body() | {"outputs": kept}, error.status, error.headers)
+    finally:
+        await outputs.aclose()
+    results.sort(key=lambda entry: ("dropped" in entry, entry["stage_id"]))
     return json_response({"model": model.name, "outputs": results})
 
 
@@ -64,6 +74,10 @@ async def _entry(output: OmniRequestOutput, key: str | None, metrics: bool) -> d
     if key is not None:
         entry[key] = await to_json_async(output.value if output.finished else output.delta)
     entry["meta"] = output.meta and await to_json_async(output.meta)
+    if output.kept:
+        entry["kept"] = True
+    if output.dropped is not None:
+        entry["dropped"] = output.dropped
     if metrics and output.finished:
         entry["metrics"] = output.metrics
     return entry

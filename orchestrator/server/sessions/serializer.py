@@ -40,6 +40,13 @@ class OutputSerializer:
 
     async def send_output(self, output: OmniRequestOutput) -> None:
         """Raises if the output is a failure."""
+        if output.dropped is not None:
+            await self._emit("dropped", output.stage_id, reason=output.dropped)
+            return
+        if output.kept:  # A type of its own, so that no client joins it to the answer.
+            value, meta = await to_json_async((output.value, output.meta))
+            await self._emit("kept", output.stage_id, value=value, meta=meta)
+            return
         if (value := self._deltas.new_value(output)) is not None:
             await self._value(value, output)
         elif not output.finished and "progress" in output.meta:

@@ -121,3 +121,11 @@ class PickyOfChunks(Stage):
 
     def abort(self, request):
         self.aborted += 1
+
+
+def drop_all(value):
+    return Drop("not today")
+
+
+def long_enough(value, prompt):
+    return len(value) > 5
