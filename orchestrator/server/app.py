@@ -8,7 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router, WebSocketRoute
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from orchestrator.server import page
 from orchestrator.server.http.middleware import AdmissionMiddleware
@@ -18,13 +18,24 @@ from orchestrator.server.sessions.endpoint import SessionEndpoint
 from orchestrator.server.state import ServerState
 
 
-def _route(path: str, **handlers: Callable[[Request], Awaitable[Response]]) -> Route:
+_Handler = Callable[[Request], Awaitable[Response]]
+
+
+class _Endpoint:
+    """An ASGI app. Around a function, Starlette would add three layers of exception handling."""
+
+    def __init__(self, handlers: dict[str, _Handler]) -> None:
+        self._handlers = handlers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        handler = self._handlers["GET" if scope["method"] == "HEAD" else scope["method"]]
+        response = await handler(Request(scope, receive))
+        await response(scope, receive, send)
+
+
+def _route(path: str, **handlers: _Handler) -> Route:
     """One route for all of a path's methods, so that the `Allow` of a 405 lists them all."""
-
-    async def dispatch(request: Request) -> Response:
-        return await handlers["GET" if request.method == "HEAD" else request.method](request)
-
-    return Route(path, dispatch, methods=handlers)
+    return Route(path, _Endpoint(handlers), methods=handlers)
 
 
 _ROUTES = [

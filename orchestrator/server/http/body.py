@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from orchestrator.server.errors import ApiError, invalid
 from orchestrator.server.payloads.json_limits import parsed_size
@@ -81,7 +81,7 @@ async def _read_body(request: Request, types: dict[str, Any]) -> dict[str, Any]:
             return _from_form(_group_members(await _read_form(request)), types)
         except (MultiPartException, ValueError) as error:
             raise invalid(f"The form can't be read: {error}") from None
-    if size := parsed_size(body := await request.body()):
+    if size := parsed_size(body := await _receive_all(request)):
         request.scope[RESERVATION].charge(size)
     try:
         values = _JSON_OBJECT.decode(body or b"{}")
@@ -90,6 +90,16 @@ async def _read_body(request: Request, types: dict[str, Any]) -> dict[str, Any]:
     if isinstance(values.get("extra_body"), dict):  # vLLM-Omni's examples send it unexpanded.
         values |= values.pop("extra_body")
     return values
+
+
+async def _receive_all(request: Request) -> bytes:
+    """`request.body()` runs an async generator, which is slow beside a small request."""
+    chunks = []
+    while (message := await request.receive())["type"] == "http.request":
+        chunks.append(message.get("body", b""))
+        if not message.get("more_body"):
+            return b"".join(chunks)
+    raise ClientDisconnect
 
 
 class _FormParser(MultiPartParser):
