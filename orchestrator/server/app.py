@@ -17,7 +17,6 @@ from orchestrator.server.routes import admin, operations, pipeline
 from orchestrator.server.sessions.endpoint import SessionEndpoint
 from orchestrator.server.state import ServerState
 
-
 _Handler = Callable[[Request], Awaitable[Response]]
 
 

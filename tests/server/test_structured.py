@@ -20,7 +20,8 @@ def server(tmp_path_factory):
     two = pipeline(folder, "two", stage("Caller", name="first"), stage("Caller", name="last"))
     tidied = pipeline(folder, "tidied", stage("Caller", name="llm"), "same")
     deaf = pipeline(folder, "deaf", "Writer")
-    with serving(folder, two, tidied, deaf, "--worker-backend", "inline") as server:
+    split = pipeline(folder, "split", "Prefiller", "Caller")
+    with serving(folder, two, tidied, deaf, split, "--worker-backend", "inline") as server:
         yield server
         server.until_idle()
 
@@ -33,6 +34,11 @@ def post(server, model, **fields):
 def test_only_the_stage_that_answers_gets_the_format(server):
     [choice] = post(server, "two", response_format=JSON).json()["choices"]
     assert json.loads(choice["message"]["content"]) == {"text": "hi!!"}
+
+
+def test_a_prefill_stage_gets_the_tools_too(server):
+    [choice] = post(server, "split", tools=TOOLS).json()["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == '{"text": 2}'
 
 
 def test_calls_come_alike_whole_or_streamed(server):

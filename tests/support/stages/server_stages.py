@@ -80,6 +80,16 @@ class Caller(Stage):
         return Output(None, {"tool_calls": calls})
 
 
+class Prefiller(Stage):
+    """Like a prefill stage, it is a language model that gives data: here, its number of tools."""
+
+    output_type = "data"
+    params_type = SamplingParams
+
+    def process(self, request):
+        return len(request.params.tools or ())
+
+
 @dataclasses.dataclass
 class VoiceParams:
     speaker: int | str | None = None
