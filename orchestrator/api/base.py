@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.api.options import Options
 from orchestrator.api.stage_params import default_params
+from orchestrator.config.load import PipelineSource
 from orchestrator.engine.client import EngineClient
 from orchestrator.engine.status import WorkerFailure
 
@@ -31,8 +31,12 @@ class StageInfo:
 
 
 class OmniBase:
-    def __init__(self, model: str | os.PathLike[str] | None = None, **kwargs: Any) -> None:
-        """Start a pipeline: a bundled name, a YAML file, or a model's name or folder."""
+    def __init__(self, model: PipelineSource | None = None, **kwargs: Any) -> None:
+        """Start a pipeline: a bundled name, a YAML file, or a model's name or folder.
+
+        Or write it in Python: a list is `stage_args`, and a dict is the whole file. Stage types and
+        hooks may then be functions and classes.
+        """
         callback = kwargs.pop("on_failure", None)
         self._engine = Options.parse(model, kwargs).make_engine()
         self._engine.start()

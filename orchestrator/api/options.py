@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from orchestrator.config.arguments import bind
 from orchestrator.config.graph import Pipeline
-from orchestrator.config.load import load_pipeline
+from orchestrator.config.load import PipelineSource, load_pipeline
 from orchestrator.config.resources.placement import Placement, place
 from orchestrator.engine.client import EngineClient
 from orchestrator.engine.cluster_options import (
@@ -40,7 +40,7 @@ class Options(EngineConfig, frozen=True, kw_only=True):
     master: MasterOptions | RayOptions | None
 
     @classmethod
-    def parse(cls, model: str | os.PathLike[str] | None, keywords: Mapping[str, Any]) -> Options:
+    def parse(cls, model: PipelineSource | None, keywords: Mapping[str, Any]) -> Options:
         """Load and check the pipeline, and start nothing."""
         rest = {k: v for k, v in keywords.items() if v is not None or k not in _FOR_STAGES}
         backend = rest.pop("worker_backend", None) or "multi_process"
@@ -75,6 +75,10 @@ class Options(EngineConfig, frozen=True, kw_only=True):
             if backend == "ray"
             else MasterOptions.parse(joining, pipeline, pipeline_arguments(model, file, overrides))
         )
+        if pipeline.objects:
+            from orchestrator.wire.pickling import pickle_objects
+
+            pipeline = pickle_objects(pipeline)
         return cls(
             pipeline=pipeline,
             init_timeout=init_timeout,

@@ -5,7 +5,8 @@ user's modules that this imports, the files that its arguments name, and its mod
 only decides where or how fast it runs is left out, and so are credentials. `Dependencies` starts
 from the pipeline file. Only a running worker knows what the stage imports and which files it writes
 (and so are not inputs); its reports (`worker/file_tracker.py`) add that. Output folders store these
-digests, so a change to how one is computed stops old runs from resuming.
+digests, so a change to how one is computed stops old runs from resuming. `Pipeline.objects` is
+not covered: a pipeline in Python has no output folder.
 
 A headless worker is compared with its master by less, since hosts differ in their environment and
 paths: by `fingerprint` (the settings as written), `shared_files`, and the reported modules.

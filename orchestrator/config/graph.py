@@ -13,13 +13,29 @@ from orchestrator.config import values as v
 
 
 class CodeRef(msgspec.Struct, frozen=True, kw_only=True):
-    """Where a stage or hook is defined. One of `file` and `module` is set."""
+    """Where a stage or hook is defined. One of `file`, `module` and `object_key` is set."""
 
     text: str  # As the user wrote it.
     name: str
     file: str | None = None
     module: str | None = None
     extra: str | None = None  # The extra that a built-in stage needs.
+    object_key: str | None = None  # Its key in the stage's `StageObjects`.
+
+
+class StageObjects(msgspec.Struct, frozen=True, kw_only=True):
+    """What a pipeline in Python gives one stage, by keys such as "when" and "engine_args.model".
+
+    An inline stage gets the `values` themselves. For a worker process, `wire.pickling` replaces
+    them with the two pickles.
+    """
+
+    values: dict[str, Any] = {}
+    pickled: bytes = b""
+    context: bytes = b""
+
+
+OBJECT_ARGUMENT = "<a Python object>"  # In `engine_args`, for a value that is in `StageObjects`.
 
 
 # `builder.pipeline` resolves the keys of these types, which need the file's folder or other stages.
@@ -151,6 +167,8 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     document: dict[str, Any] = {}  # The file after overrides, its interpolations unresolved.
     origins: dict[str, str] = {}  # From a key's path to "file:line" or "--set ...", for messages.
     from_vllm_omni: bool = False  # The file was written for vLLM-Omni's engine.
+    in_python: bool = False  # It was given as a list or a dict, and has no file.
+    objects: dict[int, StageObjects] = {}  # By stage id.
 
     def where(self, path: str = "") -> str:
         """Where the key at a dotted `path` was written, to start an error message with."""

@@ -49,7 +49,7 @@ def json_schema() -> _Schema:
         stage[side] = _any_of(_mapping({}) | choices)
         stage[side]["description"] = f"The connector of each edge, as {prefix}N: NAME."
     stages = {"type": "array", "minItems": 1, "maxItems": limits.STAGES}
-    stages["items"] = _any_of(_mapping(stage, vllm_omni.STAGE_KEYS))
+    stages["items"] = _any_of(_mapping(stage, vllm_omni.STAGE_KEYS), stage["stage_type"])
 
     top = {
         "stage_args": _any_of(stages) | {"description": "The stages.", "not": {"type": "null"}},

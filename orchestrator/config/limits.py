@@ -13,6 +13,7 @@ NAME = 4096  # Characters in a name, or in a reference to code.
 INTERPOLATIONS = 2000
 INTERPOLATED = 100_000  # Characters in the values that hold one. OmegaConf parses them slowly.
 CHAIN = 16  # Interpolations, each referring to the next. Each costs some 40 Python frames.
+PICKLED_BYTES = 2**30  # One stage's Python objects, with all that they capture.
 
 STAGES = 256
 RANKS = 1024

@@ -1,4 +1,4 @@
-"""Finds the document for a bundled pipeline, a file or a model, and builds it."""
+"""Finds the document for a bundled pipeline, a file, a model or Python objects, and builds it."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from orchestrator.config.builder.objects import separate_objects
 from orchestrator.config.builder.pipeline import build_pipeline
 from orchestrator.config.catalog import bundled_files, read_catalog
+from orchestrator.config.document.python import program_folder, read_objects
 from orchestrator.config.document.reader import read_file
 from orchestrator.config.graph import Pipeline, StageSpec
 from orchestrator.config.naming import find_stage, no_such_stage
@@ -19,12 +21,15 @@ from orchestrator.config.section import Section
 from orchestrator.config.values import SecondsOrZero, SizeOrZero
 from orchestrator.errors import ConfigError, nearest
 
+# A name, a path, a list of stages, or what a pipeline file would hold.
+PipelineSource = str | os.PathLike[str] | Sequence[Any] | Mapping[str, Any]
+
 _SUFFIXES = (".yaml", ".yml")
 _ALIKE = 0.75  # With a lower cutoff, a model's name would be taken for a mistyped pipeline.
 
 
 def load_pipeline(
-    model: str | os.PathLike[str] | None = None,
+    model: PipelineSource | None = None,
     *,
     stage_configs_path: str | os.PathLike[str] | None = None,
     overrides: Sequence[str] = (),
@@ -43,6 +48,8 @@ def load_pipeline(
     source = _open(model, stage_configs_path, dict(keywords or {}))
     pipeline = build_pipeline(source, overrides, inline=inline, shm_threshold_bytes=threshold)
     pipeline = _keeping(pipeline, keep)
+    if pipeline.in_python:
+        pipeline = separate_objects(pipeline)
     if longest_wait_s is None:
         return pipeline
     return replace(pipeline, stages=tuple(_cap_wait(s, longest_wait_s) for s in pipeline.stages))
@@ -71,6 +78,10 @@ def _open(model: object, stage_configs_path: object, keywords: dict[str, Any]) -
         raise ConfigError(
             f"Name a pipeline file, a model, or one of: {', '.join(bundled_files())}."
         )
+    if isinstance(model, Mapping | list | tuple):
+        return _from_python(model, keywords)
+    if callable(model):
+        raise ConfigError("A pipeline of one function or class is a list: write Omni([stage]).")
     name = _text(model, "model")
     path = os.path.expanduser(name)
     if isinstance(model, str) and name in bundled_files():
@@ -125,6 +136,19 @@ def _from_file(name: str, *, bundled: bool, keywords: dict[str, Any]) -> Pipelin
         keywords=keywords,
         document=document,
         origins=origins,
+    )
+
+
+def _from_python(given: Mapping[str, Any] | Sequence[Any], keywords: dict[str, Any]) -> Pipeline:
+    document, origins = read_objects(given)
+    return Pipeline(
+        name="pipeline",
+        stages=(),
+        folder=program_folder(),
+        keywords=keywords,
+        document=document,
+        origins=origins,
+        in_python=True,
     )
 
 

@@ -42,6 +42,11 @@ class MasterOptions(msgspec.Struct, frozen=True):
             for name in (name for name in KEYWORDS if given[name] is not None):
                 raise ConfigError(f"{name} needs omni_master_port (--omni-master-port) beside it.")
             return None
+        if pipeline.in_python:
+            raise ConfigError(
+                "omni_master_port needs a pipeline file, which each headless worker reads too. "
+                "Write this pipeline as a file, or use worker_backend 'ray'."
+            )
         ids = None if stages is None else _ids(stages, pipeline)
         words = (*arguments, *_group_flags(pipeline))
         return cls(_address(address) or "127.0.0.1", _port(port), ids, words)

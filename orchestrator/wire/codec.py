@@ -30,7 +30,8 @@ _ITEMS_UNCOUNTED = 200_000  # A value with fewer is never counted.
 _OUT_OF_BAND_BYTES = 16384
 _ACCEPTED = (
     "use None, bool, int, float, str, bytes, list, tuple, dict, NumPy arrays and scalars, torch "
-    "tensors, PIL images, Audio, Video, or dataclasses, msgspec structs and namedtuples of these"
+    "tensors, PIL images, Audio, Video, enums, or dataclasses, msgspec structs and namedtuples "
+    "of these"
 )
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep; flatten it"
 

@@ -14,7 +14,7 @@ from typing import Annotated, Final, Literal, Union
 
 import msgspec
 
-from orchestrator.config.graph import CodeRef, ConnectorSpec, StageTraits
+from orchestrator.config.graph import CodeRef, ConnectorSpec, StageObjects, StageTraits
 
 PROTOCOL: Final = 3
 
@@ -109,6 +109,7 @@ class Assign(_Message):
     followers: tuple[dict[str, str], ...] = ()  # In a group, the environments of ranks 1 and up.
     stores: dict[str, ConnectorSpec] = {}  # The user's own connectors, by the name in a `Span`.
     masters_folder: str | None = None  # For a headless worker, whose `folder` is a copy of it.
+    objects: StageObjects | None = None  # For a pipeline in Python.
 
 
 class Fetch(_Message):

@@ -12,6 +12,9 @@ from types import ModuleType
 
 SHIPPED = "omni-run-shipped"  # The folder in which a host keeps the files that it was sent.
 
+_NOT_MODULES_OF_THE_USER = ("orchestrator", "omni_run_stages", "__main__", "__mp_main__")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
 _lock = threading.RLock()  # A file may load another while it is being imported.
 _folder_map: list[tuple[str, str]] = []  # The pipeline's folder here, and on the master.
 
@@ -85,6 +88,21 @@ def file_of(module: object) -> str | None:
 
 def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
+def is_runtime(package: str, file: str) -> bool:
+    """Whether a module is part of Python or of omni-run, or is the program that is running."""
+    is_standard = package in sys.stdlib_module_names and file.startswith(_STANDARD_LIBRARY + os.sep)
+    is_standard = is_standard or os.path.dirname(file) == _STANDARD_LIBRARY
+    return is_standard or package in _NOT_MODULES_OF_THE_USER
+
+
+def users_file(module: object) -> str | None:
+    """The file of a module that the user wrote, and so that no other host has installed."""
+    if (file := file_of(module)) is None or is_installed(file) or not os.path.isabs(file):
+        return None
+    name = str(object.__getattribute__(module, "__dict__").get("__name__"))
+    return None if is_runtime(name.partition(".")[0], file) else file
 
 
 def _origin(name: str) -> str | None:

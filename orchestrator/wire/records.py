@@ -1,9 +1,10 @@
-"""Encodes *records* (dataclasses, msgspec structs and namedtuples), and finds their classes.
+"""Encodes *records* (dataclasses, msgspec structs, namedtuples and enums), and finds their classes.
 
 A class travels as a reference to where it is defined. One that another process cannot import (it
 lives in a function, or in the script that is running) is represented there by a stand-in with the
 same name and fields. The stand-in keeps the original reference, so it decodes as the real class
-in the process that it came from.
+in the process that it came from. A worker of a pipeline in Python needs no stand-in: it is sent
+a copy of the class, and `adopt`s that under the original's reference.
 
 Instances are rebuilt without running their constructors, which have run once already. msgspec has
 no way to skip a struct's `__post_init__`, so its fields are set back afterwards.
@@ -15,6 +16,9 @@ import dataclasses
 import os
 import sys
 from collections import namedtuple
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
 from functools import cache, cached_property
 from typing import Any, Literal, cast
 
@@ -24,7 +28,7 @@ from orchestrator.wire import modules
 from orchestrator.wire.errors import CodecError
 from orchestrator.wire.values import Audio, Output, Video
 
-Kind = Literal["dataclass", "struct", "namedtuple"]
+Kind = Literal["dataclass", "struct", "namedtuple", "enum"]
 _MISSING = object()
 _HEAP_TYPE = 1 << 9
 
@@ -57,6 +61,8 @@ class RecordType(msgspec.Struct, frozen=True):
     reference: bytes
 
     def flatten(self, value: Any) -> dict[str, Any]:
+        if self.kind == "enum":
+            return {"name": value.name, "value": value.value}
         if self.kind == "namedtuple":
             state = dict(zip(self.fields, value, strict=True))
         else:  # A field with init=False may never have been set.
@@ -71,6 +77,8 @@ class RecordType(msgspec.Struct, frozen=True):
     def rebuild(self, state: dict[str, Any]) -> Any:
         if self.cls is _SetItems:
             return (frozenset if state["frozen"] else set)(state["items"])
+        if self.kind == "enum":
+            return self._rebuild_enum(state)
         if self.kind == "dataclass":
             value = object.__new__(self.cls)
         elif self.kind == "namedtuple":
@@ -80,6 +88,16 @@ class RecordType(msgspec.Struct, frozen=True):
         for name, item in state.items():
             object.__setattr__(value, name, item)
         return value
+
+    def _rebuild_enum(self, state: dict[str, Any]) -> Any:
+        if not issubclass(self.cls, Enum):
+            return self.cls(**state)  # A stand-in.
+        try:
+            return self.cls(state["value"])
+        except ValueError:
+            raise CodecError(
+                f"{self.cls.__qualname__} has no member {state['name']} here"
+            ) from None
 
     def _rebuild_struct(self, state: dict[str, Any]) -> Any:
         fields = {name: state.pop(name) for name in self.fields if name in state}
@@ -96,6 +114,7 @@ class RecordType(msgspec.Struct, frozen=True):
 
 _by_class: dict[type, RecordType] = {}
 _by_reference: dict[bytes, RecordType] = {}
+_offered: dict[bytes, Callable[[], object]] = {}
 
 
 def describe(cls: type) -> RecordType | None:
@@ -110,7 +129,7 @@ def describe(cls: type) -> RecordType | None:
         cls.__module__,
         cls.__qualname__,
         os.fsencode(modules.to_master_path(os.path.realpath(file))) if file else None,
-        _lookup(module, cls.__qualname__) is cls,
+        lookup(module, cls.__qualname__) is cls,
         *shape,
         os.urandom(8),
     )
@@ -121,6 +140,10 @@ def resolve(reference: bytes) -> RecordType:
     """The class in this process that a reference stands for."""
     if (record := _by_reference.get(reference)) is not None:
         return record
+    if (load := _offered.pop(reference, None)) is not None:
+        with suppress(ImportError):  # Its methods need a package that this stage does without.
+            load()
+        return resolve(reference)
     origin = msgspec.msgpack.decode(reference, type=_ClassReference)
     if (cls := _find(origin)) is None:
         return _remember(RecordType(_stand_in(origin), origin.kind, origin.fields, reference))
@@ -133,6 +156,17 @@ def resolve(reference: bytes) -> RecordType:
     return _by_reference.setdefault(reference, record)
 
 
+def adopt(cls: type, reference: bytes) -> None:
+    """Take `cls`, a copy of another process's class, for the class with this reference."""
+    origin = msgspec.msgpack.decode(reference, type=_ClassReference)
+    _remember(RecordType(cls, origin.kind, origin.fields, reference))
+
+
+def offer(reference: bytes, load: Callable[[], object]) -> None:
+    """Have `load` called if a value of this class arrives. It is to `adopt` a copy of the class."""
+    _offered[reference] = load
+
+
 def _remember(record: RecordType) -> RecordType:
     record = _by_reference.setdefault(record.reference, record)  # Threads agree on one stand-in.
     return _by_class.setdefault(record.cls, record)
@@ -141,6 +175,8 @@ def _remember(record: RecordType) -> RecordType:
 @cache
 def _shape(cls: Any) -> tuple[Kind, tuple[str, ...], bool] | None:
     """A record class's kind, its fields, and whether it is frozen."""
+    if issubclass(cls, Enum):
+        return "enum", ("name", "value"), True
     if issubclass(cls, msgspec.Struct):
         return "struct", cls.__struct_fields__, cls.__struct_config__.frozen
     if issubclass(cls, tuple):
@@ -159,7 +195,7 @@ def _is_derived(cls: type, name: str) -> bool:
     return name == "__orig_class__" or isinstance(getattr(cls, name, None), cached_property)
 
 
-def _lookup(module: Any, qualname: str) -> Any:
+def lookup(module: Any, qualname: str) -> Any:
     for name in qualname.split("."):
         module = getattr(module, name, None)
     return module
@@ -171,7 +207,7 @@ def _find(origin: _ClassReference) -> Any:
         return None
     file = modules.to_local_path(os.fsdecode(origin.file)) if origin.file else None
     if origin.module in ("__main__", "__mp_main__"):  # Importing it would run the script again.
-        return _lookup(modules.loaded_from(file), origin.qualname) if file else None
+        return lookup(modules.loaded_from(file), origin.qualname) if file else None
     try:
         module = modules.find_module(origin.module, file)
     except (Exception, SystemExit) as error:  # The module's own code runs here.
@@ -180,7 +216,7 @@ def _find(origin: _ClassReference) -> Any:
             f"{type(error).__name__}: {error}. Define it in a file that every stage can import, "
             "or send a dict"
         ) from error
-    return _lookup(module, origin.qualname)
+    return lookup(module, origin.qualname)
 
 
 def _stand_in(origin: _ClassReference) -> type:

@@ -18,12 +18,10 @@ from weakref import WeakSet
 
 from orchestrator.config.contents import digest_file, existing_paths, is_inside, named_paths
 from orchestrator.wire import messages as m
-from orchestrator.wire.modules import file_of, is_installed
+from orchestrator.wire.modules import file_of, is_installed, is_runtime
 
-_OUR_PACKAGES = ("orchestrator", "omni_run_stages")
 # Libraries copy a checkpoint's own code into these packages, in their caches.
 _GENERATED = ("transformers_modules", "diffusers_modules")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -42,7 +40,8 @@ class FileTracker:
     """Create it before the stage's code is imported."""
 
     def __init__(self, assign: m.Assign) -> None:
-        refs = [ref for ref in (assign.stage, *assign.hooks.values()) if ref.extra is None]
+        code = (assign.stage, *assign.hooks.values())
+        refs = [ref for ref in code if ref.extra is None and ref.object_key is None]
         self._folder = assign.folder or ""
         self._roots = {os.path.dirname(ref.file) for ref in refs if ref.file}
         self._roots.update([assign.folder] if assign.folder and refs else [])
@@ -106,15 +105,13 @@ class FileTracker:
 
     def _users_file(self, name: str, loaded: dict[str, ModuleType]) -> str | None:
         package, file = name.partition(".")[0], file_of(loaded[name])
-        if file is None or package in (*_OUR_PACKAGES, *_GENERATED, "__main__", "__mp_main__"):
-            return None
-        if package in sys.stdlib_module_names and is_inside(file, _STANDARD_LIBRARY):
+        if file is None or package in _GENERATED or is_runtime(package, file):
             return None
         # An installed library may also generate modules elsewhere, as torch's compiler does.
         installed = is_installed(file) or is_installed(file_of(loaded.get(package)) or "")
         if installed and package not in self._packages:
             return None
-        return None if os.path.dirname(file) == _STANDARD_LIBRARY else os.path.abspath(file)
+        return os.path.abspath(file)
 
 
 def _forget_edited_modules(roots: set[str]) -> None:

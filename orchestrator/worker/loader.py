@@ -7,7 +7,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -15,7 +15,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.graph import CodeRef, StageTraits
+from orchestrator.config.graph import OBJECT_ARGUMENT, CodeRef, StageTraits
 from orchestrator.config.values import OUTPUT_TYPES
 from orchestrator.connectors import stores
 from orchestrator.connectors.reader import unpack
@@ -57,13 +57,15 @@ class StageLoader:
     def __init__(self, inline: bool = False) -> None:
         self.inline = inline
         self._stage: Stage | None = None
+        self._objects: dict[str, Any] = {}  # What a pipeline in Python gives the stage.
 
     def import_code(self, assign: m.Assign) -> None:
         remember_secrets()  # Of this host's environment, which the master may not know.
         if assign.folder and assign.masters_folder:
             modules.map_folder(assign.folder, assign.masters_folder)
-        find = partial(resolve, beside=assign.folder)
         with nullcontext() if self.inline else resources.importing():
+            self._objects = _load_objects(assign)
+            find = partial(resolve, beside=assign.folder, objects=self._objects)
             self.target = find(assign.stage)
             self.hooks = {name: find(ref) for name, ref in assign.hooks.items()}
         stores.open_connectors(assign.stores, find)
@@ -75,8 +77,26 @@ class StageLoader:
                     "or move what it awaits into an async stage."
                 )
 
+    def fetch(self, fetch: m.Fetch) -> dict[str, Any]:
+        """Download the stage's models. Returns the `engine_args` to load it with."""
+        fetched = self.target.fetch_models(self._engine_args(fetch.engine_args))
+        objects = {(key, id(value)) for key, value in self._objects.items()}
+        return {
+            name: OBJECT_ARGUMENT if (f"engine_args.{name}", id(value)) in objects else value
+            for name, value in dict(fetched).items()
+        }
+
+    def _engine_args(self, payload: m.Payload) -> dict[str, Any]:
+        """The arguments, with each Python object in the place that was kept for it."""
+        engine_args: dict[str, Any] = unpack(payload)
+        for name, value in engine_args.items():
+            if isinstance(value, str) and value == OBJECT_ARGUMENT:
+                engine_args[name] = self._objects.get(f"engine_args.{name}", value)
+        return engine_args
+
     def load(self, load: m.Load) -> Stage:
-        engine_args, default_params = unpack(load.engine_args), unpack(load.default_params)
+        engine_args = self._engine_args(load.engine_args)
+        default_params = unpack(load.default_params)
         remember_secrets(engine_args, default_params)
         try:
             if self.traits.params_type is not None:
@@ -129,8 +149,24 @@ def runner_type(traits: StageTraits, inline: bool) -> Callable[..., Runner]:
     return partial(AsyncRunner, inline=inline)
 
 
-def resolve(ref: CodeRef, beside: str | None) -> Any:
-    """Import the function or class that `ref` names, looking first in the folder `beside`."""
+def _load_objects(assign: m.Assign) -> dict[str, Any]:
+    if assign.objects is None:
+        return {}
+    from orchestrator.wire.unpickling import load_objects
+
+    try:
+        return load_objects(assign.objects, assign.folder)
+    except ModuleNotFoundError as error:
+        raise MissingPackage(
+            f"{assign.stage.text!r} needs the module {error.name!r}, which its worker can't "
+            f"import. Install it for {sys.executable}, or keep it beside your script."
+        ) from None
+
+
+def resolve(ref: CodeRef, beside: str | None, objects: Mapping[str, Any] = {}) -> Any:
+    """The function or class that `ref` names: one of `objects`, or imported from `beside` first."""
+    if ref.object_key is not None:
+        return objects[ref.object_key]
     if beside is not None and ref.extra is None:
         _search_first(beside, ref.module)
     try:
@@ -164,6 +200,8 @@ def resolve(ref: CodeRef, beside: str | None) -> Any:
 
 def describe(target: Any, text: str) -> StageTraits:
     """The traits of a `Stage` subclass or a function."""
+    if isinstance(target, partial) and isinstance(target.func, type):
+        raise ConfigError(f"{text!r} is a partial of a class. Give its arguments as engine_args")
     if not isinstance(target, type):
         signature = _signature(target, skip=1, omit=request_parameter(target))
         return StageTraits(**signature, asynchronous=is_async(target))
@@ -233,7 +271,8 @@ def _signature(target: Any, skip: int, omit: inspect.Parameter | None = None) ->
     except ValueError:  # A function written in C may not tell.
         return {"any_argument": True}
     if len(parameters) < skip:
-        raise ConfigError(f"{target.__name__} must take the stage's input as its first argument")
+        name = getattr(target, "__name__", "the callable")
+        raise ConfigError(f"{name} must take the stage's input as its first argument")
     named = [each for each in parameters[skip:] if each.kind in _KEYWORDS and each != omit]
     return {
         "arguments": tuple(each.name for each in named),

@@ -73,8 +73,8 @@ class StageWorker:
             self._send(m.Described(self._loader.traits))
             while isinstance(message := self._receive(), m.Fetch):
                 with self._load_lock:
-                    engine_args = self._loader.target.fetch_models(unpack(message.engine_args))
-                self._send(m.Fetched(INLINE.pack(dict(engine_args), "engine_args")[0]))
+                    engine_args = self._loader.fetch(message)
+                self._send(m.Fetched(INLINE.pack(engine_args, "engine_args")[0]))
             assert isinstance(message, m.Load)
             with self._load_lock:
                 return self._load(message, self._files)

@@ -44,7 +44,8 @@ def test_a_bundled_name_wins_over_an_output_folder_of_that_name():
         (Path("voice"), "There is no file or folder 'voice'."),
         (None, "Name a pipeline file, a model, or one of: "),
         ("", "model must be a name or a path, not ''."),
-        (["voice"], "model must be a name or a path"),
+        (3, "model must be a name or a path"),
+        (len, "write Omni([stage])"),
     ],
 )
 def test_a_name_that_is_nothing(name, message):

@@ -305,6 +305,21 @@ class Level(enum.IntEnum):
     LOW = 1
 
 
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Count(int):
+    pass
+
+
+def test_an_enum_arrives_as_the_same_member():
+    both = Access.READ | Access.WRITE
+    [(key, [low, flags])] = carry({Level.LOW: [Level.LOW, both]}).items()
+    assert key is low is Level.LOW and flags is both
+
+
 @dataclass
 class Mapping(dict):
     x: int = 0
@@ -316,7 +331,7 @@ class Mapping(dict):
         ({"a": [0, 1, Point({1})]}, "output['a'][2].x is a set; use None, bool"),
         (Output(1, meta={"f": print}), "output.meta['f'] is a builtin_function_or_method"),
         ({frozenset(): 1}, "output.keys()[0] is a frozenset"),
-        ((Level.LOW,), "Level, which would not arrive as itself; make it a plain int"),
+        ((Count(1),), "Count, which would not arrive as itself; make it a plain int"),
         (collections.Counter(), "make it a plain dict"),
         (Mapping(), "make it a plain dict"),
         (np.ma.array([1]), "MaskedArray, which would not arrive as itself"),

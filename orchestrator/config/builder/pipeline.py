@@ -41,8 +41,10 @@ def build_pipeline(
 ) -> Pipeline:
     """`source` has a `document`, and no stages yet. The overrides change that document in place."""
     root = Section(source.document, "", source.origins)
+    _expand_short_entries(root)
     apply_overrides(root, overrides, TOP_KEYS)
     root = resolve(root)
+    _expand_short_entries(root)
     remember_secrets(root.data, source.keywords)
     root.allow(TOP_KEYS, _HOMES)
     runtime = root.section("runtime")
@@ -75,6 +77,14 @@ def build_pipeline(
         notices=translator.notices(),
         from_vllm_omni=translator.recognised,
     )
+
+
+def _expand_short_entries(root: Section) -> None:
+    """An entry of `stage_args` may be only a stage type. An interpolation may give either form."""
+    if isinstance(entries := root.data.get("stage_args"), list):
+        for position, entry in enumerate(entries):
+            if isinstance(entry, str) and "${" not in entry:
+                entries[position] = {"stage_type": entry}
 
 
 def _stage(

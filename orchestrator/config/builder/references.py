@@ -7,6 +7,7 @@ from shutil import which
 from typing import Any
 
 from orchestrator.config.catalog import read_catalog
+from orchestrator.config.document.python import NamedObject
 from orchestrator.config.graph import CodeRef
 from orchestrator.config.naming import DEFAULT_TYPE
 from orchestrator.config.section import Section
@@ -64,6 +65,8 @@ def anchor_paths(engine_args: dict[str, Any], folder: str | None) -> dict[str, A
 
 def _code(stage: Section, key: str, source: str, name: str, folder: str | None) -> CodeRef:
     text = stage.data[key]
+    if isinstance(text, NamedObject):
+        return CodeRef(text=text, name=name, object_key=key)
     if not _is_dotted(name) or not (source.endswith(".py") or _is_dotted(source)):
         raise stage.wrong(key, "file.py:Name or package.module:Name")
     if source.endswith(".py"):

@@ -6,7 +6,8 @@ They are unpacked under their whole original paths, so relative ones between the
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +15,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from orchestrator.config.contents import is_inside, project_files
+from orchestrator.config import limits
+from orchestrator.config.contents import is_inside, project_files, project_name
 from orchestrator.config.graph import HOOKS, CodeRef, Pipeline, StageSpec
 from orchestrator.engine.workers.failures import log
 from orchestrator.errors import ConfigError
-from orchestrator.wire.modules import SHIPPED
+from orchestrator.wire.modules import SHIPPED, users_file
 
 LARGEST_FILE = 16 * 2**20
 MAX_BYTES = 128 * 2**20
@@ -71,8 +73,8 @@ class Shipment:
 def pack(pipeline: Pipeline) -> Shipment:
     refs = [ref for stage in pipeline.stages for ref in _code_of(stage)]
     sizes: dict[str, int] = {}
-    if (folder := pipeline.folder) is not None and _is_used(folder, pipeline, refs):
-        for path in project_files(folder):  # Not hidden ones, which often hold secrets.
+    if (folder := pipeline.folder) is not None:
+        for path in _folder_files(folder, pipeline, refs):
             sizes[path] = os.path.getsize(path)
             if len(sizes) > _MAX_LISTED:
                 raise _too_large_error(folder)
@@ -94,6 +96,42 @@ def pack(pipeline: Pipeline) -> Shipment:
                 raise ConfigError(f"cannot read {path}: {error.strerror}") from None
             shipment.skipped.append(path)
     return shipment
+
+
+def for_agents(pipeline: Pipeline) -> Pipeline:
+    """The pipeline without a caller's objects and data, which go from the master to each worker.
+
+    An agent needs only the arguments that may be paths to relocate, or secrets to hide.
+    """
+    if not pipeline.in_python:
+        return pipeline
+
+    def texts(settings: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in settings.items() if type(v) is str and len(v) <= limits.NAME}
+
+    stages = tuple(
+        replace(stage, engine_args=texts(stage.engine_args), default_sampling_params={})
+        for stage in pipeline.stages
+    )
+    return replace(pipeline, stages=stages, keywords=texts(pipeline.keywords), objects={})
+
+
+def _folder_files(folder: str, pipeline: Pipeline, refs: list[CodeRef]) -> Iterator[str]:
+    """The files to ship from the pipeline's folder. Never hidden ones, which often hold secrets."""
+    if not pipeline.in_python:
+        yield from project_files(folder) if _is_used(folder, pipeline, refs) else ()
+        return
+    # A notebook's folder may be a home, so take only code, and what the arguments name.
+    if pipeline.objects:
+        yield from (str(path) for path in Path(folder).glob("[!.]*.py") if path.is_file())
+    imported = filter(None, map(users_file, sys.modules.copy().values()))
+    inner = (project_name(os.path.realpath(file), folder) for file in imported)
+    tops = {name.partition(os.sep)[0] for name in inner if not os.path.isabs(name)}
+    for top in tops.union(ref.module.partition(".")[0] for ref in refs if ref.module):
+        yield from (p for p in project_files(os.path.join(folder, top)) if p.endswith(".py"))
+    for value in (value for stage in pipeline.stages for value in stage.engine_args.values()):
+        if _is_path(value) and is_inside(value, folder):
+            yield from [value] if os.path.isfile(value) else project_files(value)
 
 
 def _code_of(stage: StageSpec) -> list[CodeRef]:

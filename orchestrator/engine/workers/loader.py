@@ -70,7 +70,8 @@ class Loader:
                 assign = host.assignment(replica)
                 stores = {self.store_prefix + name: spec for name, spec in assign.stores.items()}
                 folder = self._replica_set.folder if replica.remote else None
-                replica.send(replace(assign, stores=stores, masters_folder=folder))
+                objects = self._replica_set.objects.get(stage_id)  # Never those of another host.
+                replica.send(replace(assign, stores=stores, masters_folder=folder, objects=objects))
             elif isinstance(message, m.Described) and phase == "importing":
                 self.traits.setdefault(stage_id, message.traits)
                 replica.time_left = replica.deadline - now

@@ -190,6 +190,7 @@ class ReplicaSet:
 
     def __init__(self, pipeline: Pipeline, post: Callable[[Any], object]) -> None:
         self.stages = pipeline.stages
+        self.objects = pipeline.objects
         self.folder = pipeline.folder and os.path.realpath(pipeline.folder)
         self.replicas: list[Replica] = []
         self.by_worker_id: dict[int, Replica] = {}  # The workers whose exit has not been seen.

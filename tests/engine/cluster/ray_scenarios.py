@@ -136,6 +136,52 @@ def a_node_is_lost(folder):
     assert ray.is_initialized()
 
 
+SCRIPT = f"""
+import dataclasses, enum, re, socket
+import beside
+from orchestrator import Omni
+
+Size = enum.Enum("Size", "SMALL LARGE")
+table = bytes(6_000_000)  # More than one message between hosts may hold.
+
+@dataclasses.dataclass
+class Seen:
+    text: str
+    size: Size
+    host: str
+
+def look(text, pattern, words):
+    import imported_late
+    text = beside.upper(pattern.sub(words[-1], text)) + imported_late.MARK
+    return Seen(text, Size.LARGE if len(table) > 5e6 else Size.SMALL, socket.gethostname())
+
+def check(seen):
+    assert type(seen) is Seen and seen.size is Size.LARGE
+    return seen
+
+arguments = dict(pattern=re.compile("a+"), words=["x" * 3_000_000, "o"])
+stages = [dict(stage_type=look, engine_args=arguments), check]
+with Omni(stages, worker_backend="ray", ray_address="{HEAD}") as omni:
+    [output] = omni.generate("baat", use_tqdm=False)
+    assert output.value == Seen("BOT!", Size.LARGE, "second"), output
+"""
+
+
+def a_script_of_its_own_functions(folder):
+    """The workers can only go to the second node, which sees neither the script nor its modules."""
+    ray, private = user_of_ray(), folder / "private"
+    (private / "beside").mkdir(parents=True)
+    (private / "beside/__init__.py").write_text("def upper(text):\n    return text.upper()")
+    (private / "imported_late.py").write_text("MARK = '!'")
+    (private / "script.py").write_text(SCRIPT)
+    blocker = ray.util.placement_group([{"CPU": 2}])
+    assert blocker.wait(60)
+    with closing(second_node("--num-cpus 2 --num-gpus 1", private)):
+        subprocess.run([sys.executable, private / "script.py"], check=True)
+        ray.util.remove_placement_group(blocker)
+        until_all_is_released(ray)
+
+
 def the_recipe_and_a_killed_driver(folder):
     ray, blocks = user_of_ray(), doc_blocks(folder)
     [recipe] = (block for block in blocks if "worker_backend" in block)

@@ -76,7 +76,8 @@ def connect_to_ray(
     @contextmanager
     def launch_agents(port: int, fail: Callable[[OmniError], object]) -> Iterator[None]:
         client_keys, timeout = curve.Keys(**keys.for_client()), limit * _PLACEMENT_SHARE
-        job = RayJob(pipeline, shipment, resources, advertised, port, client_keys, timeout)
+        shipped = shipping.for_agents(pipeline)
+        job = RayJob(shipped, shipment, resources, advertised, port, client_keys, timeout)
         with closing(driver):
             driver.start_actors(job, fail)
             yield
