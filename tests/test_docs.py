@@ -106,7 +106,10 @@ class Examples:
         if name not in self.files:
             return not name.endswith((".yaml", ".yml"))
         entries = yaml.safe_load(self.files[name])["stage_args"]
-        return any(entry.get("stage_type", "llm") in stage_types() for entry in entries)
+        types = (
+            each if isinstance(each, str) else each.get("stage_type", "llm") for each in entries
+        )
+        return any(each in stage_types() for each in types)
 
     @property
     def model_starts(self):

@@ -150,6 +150,8 @@ def test_the_schema_and_the_loader_agree_on_each_key(validator, load, home, key)
         ("stage_args: []", False),
         ("stage_args: [{stage_typ: llm}]", False),
         ("stage_args: [{stage_type: lmm}]", False),
+        ("stage_args: [asr, 'mine.py:A']", True),
+        ("stage_args: [lmm]", False),
         ("stage_args: [{runtime: {replicas: 2}}]", False),
         ("stage_args: [{runtime: {devices: 'cuda:0'}}]", False),
         ("stage_args: [{output_connectors: {from_stage_1: mine}}]", False),

@@ -161,7 +161,8 @@ def check(seen):
 
 arguments = dict(pattern=re.compile("a+"), words=["x" * 3_000_000, "o"])
 stages = [dict(stage_type=look, engine_args=arguments), check]
-with Omni(stages, worker_backend="ray", ray_address="{HEAD}") as omni:
+on_ray = dict(worker_backend="ray", ray_address="{HEAD}", overrides=["*.runtime.devices=cpu"])
+with Omni(stages, **on_ray, init_timeout=120) as omni:
     [output] = omni.generate("baat", use_tqdm=False)
     assert output.value == Seen("BOT!", Size.LARGE, "second"), output
 """
