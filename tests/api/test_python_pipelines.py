@@ -46,18 +46,22 @@ def test_every_kind_of_callable_runs_in_a_worker_and_survives_its_death():
         seen.append(prompt)  # A stage and its hooks share their variables.
         return text
 
+    def done(text, prompt):
+        return text.endswith("..")
+
     stages = [
         functools.partial(guarded, suffix="-"),
         {"stage_type": Repeater(2), "runtime": {"num_replicas": 2}},
         {"stage_type": Repeater(7).count, "when": lambda value, prompt: prompt["prompt"] == "a"},
+        {"stage_type": lambda text: text + ".", "repeat": {"until": done, "max_rounds": 3}},
         {"stage_type": closure, "custom_process_input_func": remember},
     ]
     with Omni(stages) as omni:
         seen.append("too late")
         [(text, count, pid)] = values(run(omni, "a"))
-        assert (text, count) == ("a-a-7", 2) and pid != os.getpid()
-        kill_worker(omni, 3)
-        assert values(run(omni, "a"))[0][:2] == ("a-a-7", 2)
+        assert (text, count) == ("a-a-7..", 2) and pid != os.getpid()
+        kill_worker(omni, 4)
+        assert values(run(omni, "a"))[0][:2] == ("a-a-7..", 2)
     assert seen == ["too late"]
 
 
