@@ -39,7 +39,7 @@ from orchestrator.redaction import remember_secrets, secrecy
 from orchestrator.wire import modules, records, unpickling
 
 _CACHED_FUNCTION = type(cache(len))
-_CODE = FunctionType | MethodType | partial | type
+_CODE = (FunctionType, MethodType, partial, type)
 _OFFERED_CLASS_BYTES = 2**20  # A larger class arrives as a stand-in where no code names it.
 # Past these sizes, what a function captures is data, and is not searched for secrets.
 _SETTING_ITEMS, _SETTING_CHARACTERS, _OBJECTS_WITH_SETTINGS = 100, 8192, 1000
@@ -102,7 +102,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise _UnsupportedStruct
             if (record := records.describe(value)) is not None:
                 self.record_classes.add(value)
-            fill = partial(unpickling.fill_class, reduced[5], record and record.reference)
+            fill = partial(unpickling.fill_class, reduced[5], record.reference if record else None)
             return (*reduced[:5], fill)
         return reduced
 

@@ -161,26 +161,21 @@ def check(seen):
 
 arguments = dict(pattern=re.compile("a+"), words=["x" * 3_000_000, "o"])
 stages = [dict(stage_type=look, engine_args=arguments), check]
-on_ray = dict(worker_backend="ray", ray_address="{HEAD}", overrides=["*.runtime.devices=cpu"])
-with Omni(stages, **on_ray, init_timeout=120) as omni:
+with Omni(stages, worker_backend="ray", ray_address="{HEAD}", init_timeout=120) as omni:
     [output] = omni.generate("baat", use_tqdm=False)
     assert output.value == Seen("BOT!", Size.LARGE, "second"), output
 """
 
 
 def a_script_of_its_own_functions(folder):
-    """The workers can only go to the second node, which sees neither the script nor its modules."""
-    ray, private = user_of_ray(), folder / "private"
+    """The head has no CPU, and the second node sees neither the script nor its modules."""
+    private = folder / "private"
     (private / "beside").mkdir(parents=True)
     (private / "beside/__init__.py").write_text("def upper(text):\n    return text.upper()")
     (private / "imported_late.py").write_text("MARK = '!'")
     (private / "script.py").write_text(SCRIPT)
-    blocker = ray.util.placement_group([{"CPU": 2}])
-    assert blocker.wait(60)
-    with closing(second_node("--num-cpus 2 --num-gpus 1", private)):
+    with closing(second_node("--num-cpus 2", private)):
         subprocess.run([sys.executable, private / "script.py"], check=True)
-        ray.util.remove_placement_group(blocker)
-        until_all_is_released(ray)
 
 
 def the_recipe_and_a_killed_driver(folder):

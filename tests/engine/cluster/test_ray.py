@@ -52,16 +52,17 @@ def play(host, scenario, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "scenario",
-    [
-        "the_recipe_and_a_killed_driver",
-        "what_cannot_run_is_refused",
-        "a_node_is_lost",
-        "a_script_of_its_own_functions",
-    ],
+    "scenario", ["the_recipe_and_a_killed_driver", "what_cannot_run_is_refused", "a_node_is_lost"]
 )
 def test_on_a_real_cluster(head, scenario, tmp_path):
     play(head, scenario, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_script_runs_its_own_functions_on_a_node_that_lacks_them(tmp_path):
+    with host_for_ray() as host:
+        ray_start(host, "--head --include-dashboard false --num-cpus 0")
+        play(host, "a_script_of_its_own_functions", tmp_path)
 
 
 @pytest.mark.slow
