@@ -25,7 +25,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -40,6 +40,7 @@ from orchestrator.wire import modules, records, unpickling
 
 _CACHED_FUNCTION = type(cache(len))
 _CODE = (FunctionType, MethodType, partial, type)
+_WRAPPERS = (_CACHED_FUNCTION, staticmethod, classmethod, property, cached_property)
 _OFFERED_CLASS_BYTES = 2**20  # A larger class arrives as a stand-in where no code names it.
 # Past these sizes, what a function captures is data, and is not searched for secrets.
 _SETTING_ITEMS, _SETTING_CHARACTERS, _OBJECTS_WITH_SETTINGS = 100, 8192, 1000
@@ -257,7 +258,7 @@ def _refusal(
 
 def _find_culprit(value: Any, seen: set[int]) -> tuple[list[str], Any, Exception] | None:
     """The innermost part of the user's code or data that fails, the names to it, and its error."""
-    if id(value) in seen:
+    if id(value) in seen or isinstance(value, MemberDescriptorType):  # A slot fails for its class.
         return None
     seen.add(id(value))
     try:
@@ -270,7 +271,8 @@ def _find_culprit(value: Any, seen: set[int]) -> tuple[list[str], Any, Exception
             return [name] * bool(name) + found[0], found[1], found[2]
     # Code fails only for what it uses, which a cycle may have led the search to already.
     is_struct = isinstance(value, type) and issubclass(value, msgspec.Struct)
-    return None if isinstance(value, _CODE) and not is_struct else ([], value, error)
+    is_code = isinstance(value, (*_CODE, *_WRAPPERS))
+    return None if is_code and not is_struct else ([], value, error)
 
 
 def _parts(value: Any) -> list[tuple[str, Any]]:
@@ -290,7 +292,9 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
     elif isinstance(value, type):
         unnamed = [*value.__bases__, *(v for k, v in vars(value).items() if k[:2] == "__")]
         unnamed = [each for each in unnamed if isinstance(each, FunctionType | type)]
-    elif not isinstance(value, FunctionType):
+    elif isinstance(value, FunctionType):
+        unnamed = value.__annotations__.values()
+    else:
         module = sys.modules.get(type(value).__module__)
         if _is_imported(type(value)) and modules.users_file(module) is None:
             return []

@@ -116,10 +116,18 @@ def test_the_running_cell_shows_what_a_stage_prints_and_can_be_interrupted(noteb
 
 def test_a_new_pipeline_runs_what_was_redefined_and_the_old_one_does_not(notebook):
     cell = """
-        def answer(text):
-            return "new"
+        import functools, httpx
+        from orchestrator import Request
+
+        @functools.cache
+        def client():
+            reply = httpx.MockTransport(lambda sent: httpx.Response(200, text=sent.url.path))
+            return httpx.AsyncClient(transport=reply, base_url="http://127.0.0.1")
+
+        async def answer(text, request: Request):
+            return (await client().get(f"/new/{request.prompt['prompt']}")).text
 
         async with AsyncOmni([answer]) as second:
             print([out.value async for out in second.generate("c")], ask("c").value.text)
     """
-    assert notebook.run(cell) == "['new'] cc\n"
+    assert notebook.run(cell) == "['/new/c'] cc\n"

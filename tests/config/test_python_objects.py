@@ -139,6 +139,12 @@ def test_what_cannot_be_pickled_is_named():
         return helper(url)
 
     class Base(Stage, abc.ABC):
+        __slots__ = ("unused",)
+
+        @staticmethod
+        def make():
+            return Locked()
+
         @property
         def guard(self):
             return Locked, lock
@@ -173,7 +179,12 @@ def test_what_cannot_be_pickled_is_named():
     ]:
         said = refusal([entry])
         assert message in said and "Make it in the worker" in said
-    assert "Define it in a module, or make it a dataclass" in refusal([lambda text: Row(text)])
+
+    def annotated(row: Row):
+        return row
+
+    for entry in (lambda text: Row(text), annotated):
+        assert "Row), a msgspec.Struct, which can't be pickled" in refusal([entry])
 
 
 def test_a_refusal_does_not_quote_the_object():
