@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +31,8 @@ def start_completions(
         raise InvalidRequest(f"n must be at most {_MOST_COMPLETIONS}, not {params.n}")
     preceding = [] if model.encoder_decoder else prompt
     plan = AnswerPlan(model, params, preceding, is_chat=is_chat)
+    if plan.is_json:  # A stop string could only leave it invalid.
+        params = replace(params, stop=None)
     group = CompletionGroup(request, params, prompt, model, plan)
     completions = []
     for index in range(params.n):

@@ -54,7 +54,7 @@ class Reply:
     @property
     def is_whole(self) -> bool:
         """Whether the model has written all that it meant to: no limit or stop string cut it."""
-        return self._sampler.is_whole and not self._stream.stopped
+        return self._sampler.finish_reason == "stop" and not self._stream.stopped
 
     def advance(self, logits: Tensor, unconditional: Tensor | None = None) -> str | Output:
         """Pick the next token, and return the chunk to stream for it, or "" for none."""

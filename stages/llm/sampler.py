@@ -47,6 +47,8 @@ class Sampler:
         self.logprobs: list[dict[int, float]] = []
         """For each token, if asked: its own and the likeliest tokens' unadjusted values."""
         self.finish_reason: str | None = None
+        self.at_stop_token = False
+        """Whether the last token only ends the text, and is no part of it."""
 
         limits = [limit for limit in (params.max_tokens, max_tokens) if limit is not None]
         self._max_tokens = min(limits, default=math.inf)
@@ -68,16 +70,6 @@ class Sampler:
         self._counts = Counter[int]()  # Of the answer's tokens, if a penalty needs them.
         seed = None if params.seed is None else (int(params.seed) + index) % 2**64
         self._random = np.random.default_rng(seed)
-
-    @property
-    def at_stop_token(self) -> bool:
-        """Whether the last token only ends the text, and is no part of it."""
-        return self.token_ids[-1] in self._stops
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether the text has ended by itself, and with all that its grammar demands."""
-        return self.finish_reason == "stop" and (not self._constraint or self._constraint.may_end)
 
     def sample(self, logits: Tensor, unconditional: Tensor | None = None) -> int:
         """Pick and record the next token. `logits` is one row, and is left as it was.
@@ -143,6 +135,9 @@ class Sampler:
             self._counts[token] += 1
         if self._params.logprobs is not None:
             self.logprobs.append(_logprobs_of(token, logits, self._params.logprobs))
+        # Inside JSON or a call, a stop token is text like any other.
+        may_end = not self._constraint or self._constraint.may_end
+        self.at_stop_token = may_end and token in self._stops
         if self._constraint and not self.at_stop_token:
             self._constraint.advance(token)
         if self.at_stop_token or (self._constraint and self._constraint.must_end):

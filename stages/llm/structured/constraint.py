@@ -106,9 +106,8 @@ class Constraint:
             bits = np.frombuffer(each.compute_bitmask(), np.uint8)
             if each.is_error():
                 raise InvalidRequest(f"The schema is too complex to enforce: {_reason(each)}")
-            self._allowed |= np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(
-                bool
-            )
+            allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little")
+            self._allowed |= allowed.view(bool)
         self._allowed[self._eos_tokens] = False  # The sampler decides what ends a text.
 
 

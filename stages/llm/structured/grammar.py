@@ -46,7 +46,10 @@ class GrammarWriter:
     def calls(
         self, syntax: CallSyntax, functions: list[dict[str, Any]], *, several: bool, in_text: bool
     ) -> str:
-        """One call, or `several`. With `in_text`, free text comes first, and may be all."""
+        """One call, or `several`. With `in_text`, free text comes first, and may be all.
+
+        Each function's `parameters` are what `arguments_schema` gives.
+        """
         literal = self._literal
         more = f"({literal(syntax.separator)} call)*" if several and syntax.separator else ""
         # SentencePiece models write a space after the trigger.
@@ -64,7 +67,7 @@ class GrammarWriter:
         for index, function in enumerate(functions):
             head = literal(syntax.head_for(function["name"]))
             choices.append(f"{head} arguments_{index} {literal(syntax.tail)}")
-            schema = _json(_arguments_schema(function), lenient=function.get("strict") is False)
+            schema = _json(function["parameters"], lenient=function.get("strict") is False)
             rules.append(f"arguments_{index}: {schema}")
         return self._grammar([*rules, f"call: {' | '.join(choices)}"])
 
@@ -101,13 +104,10 @@ class GrammarWriter:
 
 def _json(schema: dict[str, Any], *, lenient: bool = False) -> str:
     options = {"x-guidance": {**_LAYOUT, "lenient": lenient}}
-    try:
-        return "%json " + json.dumps(schema | options, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"A schema must hold only JSON values: {error}") from None
+    return "%json " + json.dumps(schema | options)
 
 
-def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
+def arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
     """A function takes only the parameters that it lists, unless its schema says otherwise."""
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
     if schema["type"] != "object":
@@ -115,7 +115,5 @@ def _arguments_schema(function: dict[str, Any]) -> dict[str, Any]:
     listed, required = schema.get("properties"), schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list):
         return schema
-    is_closed = all(name in list(listed) for name in required) and not _OPENING_KEYWORDS & set(
-        schema
-    )
+    is_closed = listed.keys() >= set(map(str, required)) and _OPENING_KEYWORDS.isdisjoint(schema)
     return {"additionalProperties": False, **schema} if is_closed else schema

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
 from functools import partial
 from typing import Any
@@ -18,7 +17,8 @@ from ..reply import Reply
 from ..text import prompt_ending
 from .chat_template import offered_tools
 from .constraint import Constraint
-from .grammar import GrammarWriter, Reasoning
+from .grammar import GrammarWriter, Reasoning, arguments_schema
+from .schema import parse_valid, read_schema
 from .tool_calls import ToolCallParser
 from .tool_formats import HERMES, NAME, ToolFormat
 
@@ -36,11 +36,17 @@ class AnswerPlan:
         self._forced = params.tool_choice not in (None, "auto", "none")
         self._schema = None if self._forced else _schema_of(params.response_format)
         functions = _callable_functions(params)
+        self._functions = {each["name"]: each for each in functions}
         self._several = params.parallel_tool_calls and not isinstance(params.tool_choice, dict)
         if self._forced and not model.chat_template.knows_tools:
             self._several = False  # A model that never learned to call does not know when to stop.
         self._format = self._pick_format() if functions else None
         self._grammars = self._compile(functions)
+
+    @property
+    def is_json(self) -> bool:
+        """Whether the answer's text, if it has any, must be JSON."""
+        return self._schema is not None
 
     def constraint(self) -> Constraint | None:
         """A new one for each completion. None if the model writes freely."""
@@ -50,11 +56,16 @@ class AnswerPlan:
         if self._format is None:
             return None
         tools = offered_tools(self._params)
-        return ToolCallParser(self._model.tokenizer, self._format, tools)
+        return ToolCallParser(self._model.tokenizer, self._format, tools, in_text=not self.is_json)
 
     def meta(self, reply: Reply) -> dict[str, Any]:
-        """The `tool_calls` or `parsed` of a finished completion, and any new `finish_reason`."""
+        """The `tool_calls` or `parsed` of a finished completion, and any new `finish_reason`.
+
+        Raises `ValueError` if they are not valid.
+        """
         if reply.calls and (functions := reply.calls.functions):
+            for function in functions:
+                self._check_call(function["name"], function["arguments"])
             # The ids differ within a conversation, and a seeded request repeats them.
             origin = hashlib.sha256(repr((self._prompt, reply.token_ids)).encode()).hexdigest()
             calls = [
@@ -65,10 +76,13 @@ class AnswerPlan:
             return {"tool_calls": calls, "finish_reason": reason}
         if self._schema is None or not reply.is_whole or not self._params.detokenize:
             return {}
-        try:
-            return {"parsed": json.loads(reply.text)}
-        except (ValueError, RecursionError) as error:  # As for a number of 5,000 digits.
-            raise ValueError(f"The model wrote JSON that Python can't read: {error}") from None
+        return {"parsed": parse_valid(reply.text, self._schema, "response_format")}
+
+    def _check_call(self, name: str, arguments: str) -> None:
+        if (function := self._functions.get(name)) is None:
+            raise ValueError(f"The model called {name!r:.100}, which is not among the tools")
+        if self._grammars and function.get("strict") is not False:
+            parse_valid(arguments, function["parameters"], f"the tool {name}")
 
     def _pick_format(self) -> ToolFormat:
         own = self._model.chat_template.tool_format
@@ -82,10 +96,10 @@ class AnswerPlan:
                 "not a known one, and its tokenizer has no response_template for them. Set "
                 'tool_choice to "required" or to a function.'
             )
-        if self._schema is not None:
+        if self.is_json or any(each.get("strict") for each in self._functions.values()):
             raise InvalidRequest(
                 "This model's tool calls are not JSON, so tool_choice auto can't be combined with "
-                "response_format. Leave one of them out."
+                'response_format or a strict tool. Leave that out, or use tool_choice "required".'
             )
         return own
 
@@ -128,12 +142,12 @@ def _schema_of(response_format: dict[str, Any] | None) -> dict[str, Any] | None:
         case {"type": "json_object"}:
             return {"type": "object"}
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
+            return read_schema(schema, "response_format")
     return None
 
 
 def _callable_functions(params: SamplingParams) -> list[dict[str, Any]]:
-    """The functions that `tool_choice` lets the model call."""
+    """The functions that `tool_choice` lets the model call, each with its arguments' schema."""
     functions = {tool["function"]["name"]: tool["function"] for tool in offered_tools(params)}
     if functions and not params.detokenize:
         raise InvalidRequest("tools need detokenize to be true")
@@ -145,7 +159,10 @@ def _callable_functions(params: SamplingParams) -> list[dict[str, Any]]:
     if isinstance(params.tool_choice, dict):
         if (name := params.tool_choice["function"]["name"]) not in functions:
             raise InvalidRequest(f"tool_choice names {name!r}, which is not among the tools")
-        return [functions[name]]
+        functions = {name: functions[name]}
     if params.tool_choice == "required" and not functions:
         raise InvalidRequest('tool_choice is "required", but there are no tools')
-    return list(functions.values())
+    return [
+        {**each, "parameters": read_schema(arguments_schema(each), f"the tool {name}")}
+        for name, each in functions.items()
+    ]

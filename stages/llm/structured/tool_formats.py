@@ -35,6 +35,10 @@ class CallSyntax:
     def head_for(self, name: str) -> str:
         return self.head.replace("NAME", name)
 
+    def openings(self, names: list[str]) -> tuple[str, ...]:
+        """The texts with which a call of one of these functions can begin."""
+        return (self.trigger, *(map(self.head_for, names) if self.bare else ()))
+
     def write(self, functions: list[dict[str, Any]]) -> str:
         calls = (
             self.head_for(each["name"]) + json.dumps(each["arguments"], ensure_ascii=False)

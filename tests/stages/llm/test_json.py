@@ -1,16 +1,21 @@
 """`response_format`. A random model never writes JSON by itself, so all of it is the grammar's."""
 
 import json
+import select
+import socket
 
 import jsonschema
 import pytest
 
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
+from omni_run_stages.llm.structured.plan import AnswerPlan
+from omni_run_stages.llm.structured.schema import parse_valid
 from orchestrator import InvalidRequest, SamplingParams
 from support.llm import (
     SIZES,
     TEMPLATE,
+    TOKEN_BYTES,
     ask,
     counting_passes,
     handed,
@@ -62,10 +67,9 @@ def test_200_sampled_answers_of_a_real_model_are_valid():
         record(at={"anyOf": [{"$ref": "#/$defs/at"}, {"type": "null"}]})
         | {"$defs": {"at": record(x=DIGIT)}},
     ]
-    requests = [
-        ask("Answer in JSON.", response_format=by(each), temperature=1, seed=0, n=40, max_tokens=64)
-        for each in schemas
-    ]
+    # The longest valid answer, with every character escaped, has fewer bytes than `max_tokens`.
+    sampled = {"temperature": 1, "seed": 0, "n": 40, "max_tokens": 128}
+    requests = [ask("Answer in JSON.", response_format=by(each), **sampled) for each in schemas]
     results = run(LLM("HuggingFaceTB/SmolLM2-135M-Instruct"), *requests)
     for schema, result in zip(schemas, results, strict=True):
         outputs = result.meta["outputs"]
@@ -132,14 +136,95 @@ def test_json_that_was_cut_short_is_not_parsed(llm, tiny):
     whole = run_one(llm, "Hi", **JSON)
     exact = run_one(llm, "Hi", **JSON | {"max_tokens": len(whole.tokens)})
     check(exact.text, exact.meta)
-    for cut, reason in [
-        ({"max_tokens": len(whole.tokens) - 1}, "length"),
-        ({"stop": "age"}, "stop"),
-        ({"stop": "}"}, "stop"),
-        ({"stop_token_ids": tiny.tokenizer.encode(":")}, "stop"),
-    ]:
-        meta = run_one(llm, "Hi", **JSON | cut).meta
-        assert meta["finish_reason"] == reason and "parsed" not in meta
+    meta = run_one(llm, "Hi", **JSON | {"max_tokens": len(whole.tokens) - 1}).meta
+    assert meta["finish_reason"] == "length" and "parsed" not in meta
+
+
+def test_no_stop_string_or_stop_token_cuts_json(llm, tiny):
+    result = run_one(
+        llm, "Hi", **JSON, stop=["age", "}"], stop_token_ids=tiny.tokenizer.encode(":}")
+    )
+    check(result.text, result.meta)
+
+
+def test_preempted_json_is_as_it_is_alone(llm, tiny):
+    small = LLM(tiny.folder, kv_cache_memory_bytes=128 * TOKEN_BYTES)
+    requests = [ask("Hi", **JSON, temperature=1, seed=seed) for seed in range(6)]
+    assert [each.meta["parsed"] for each in run(small, *requests)] == [
+        each.meta["parsed"] for each in run(llm, *requests)
+    ]
+
+
+def doubling(levels):
+    """A short schema that a validator visits 2 ** `levels` times."""
+    defs = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(levels)}
+    return {"$ref": "#/$defs/d0", "$defs": defs | {f"d{levels}": {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "message"),
+    [
+        ({"type": "number", "exclusiveMinimum": 2, "maximum": 2.5}, "2", "exclusiveMinimum"),
+        ({"minimum": 2, "exclusiveMinimum": True, "maximum": 2.5}, "2", "exclusiveMinimum"),
+        ({"exclusiveMaximum": 1}, "0.99999999999999999999", "exclusiveMaximum"),
+        ({"properties": {"é": DIGIT}}, r'{"\u00e9": "x"}', "breaks type"),
+        ({"minProperties": 2}, '{"a": 1, "a": 2}', "minProperties"),
+        ({"const": 9007199254740993}, "9007199254740992", "const"),
+        ({"format": "date"}, '"2023-02-29"', "format"),
+        ({"type": "number"}, "1e999", "Out of range"),
+        (doubling(40), "1", "too long"),
+    ],
+)
+def test_invalid_json_that_the_grammar_admits_fails_alone(llm, tiny, schema, written, message):
+    with writing(tiny.tokenizer.encode(written)):
+        bad, free = run(
+            llm, ask("Hi", response_format=by(schema), max_tokens=99), ask("Hi", max_tokens=99)
+        )
+    assert message in str(bad.error) and free.text == written
+
+
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        ({"$schema": "http://json-schema.org/schema#", "items": [DIGIT]}, '[1, "a"]'),
+        ({"minimum": 0, "exclusiveMinimum": True, "maximum": 9, "exclusiveMaximum": False}, "1"),
+        ({"multipleOf": 0.1}, "0.3"),
+        ({"patternProperties": {"^a": DIGIT}, "additionalProperties": False}, '{"ab": 1}'),
+        ({"anyOf": [{"pattern": "^(a+)+$"}, {"type": "string"}]}, f'"{"a" * 60}!"'),
+        ({"type": "array", "items": {"$ref": "#"}}, "[[], [[]]]"),
+        ({"$ref": "#/definitions/a", "definitions": {"a": DIGIT}}, "1"),
+    ],
+)
+def test_valid_json_passes_the_validation(llm, tiny, schema, written):
+    with writing(tiny.tokenizer.encode(written)):
+        result = run_one(llm, "Hi", response_format=by(schema), max_tokens=99)
+    assert (result.error, result.meta.get("parsed")) == (None, json.loads(written))
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        (doubling(3000), "hold a .ref"),
+        ({"properties": {str(n): {} for n in range(8000)}}, "8000 properties"),
+        ({"enum": list(range(100_000))}, "characters"),
+    ],
+)
+def test_a_schema_that_would_crash_or_stall_the_worker_is_refused(llm, schema, message):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    with pytest.raises(InvalidRequest, match=f"response_format has .*{message}"):
+        llm.add(ask("Hi", response_format=by(schema)))
+    with pytest.raises(InvalidRequest, match=f"the tool f has .*{message}"):
+        AnswerPlan(llm._model, SamplingParams(tools=tools), [1], is_chat=True)
+
+
+def test_a_reference_to_a_url_is_never_fetched(llm, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        schema = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
+        with pytest.raises(InvalidRequest, match=r"\$ref"):
+            llm.add(ask("Hi", response_format=by(schema)))
+        with pytest.raises(ValueError, match="can't be checked"):
+            parse_valid("1", schema, "response_format")
+        assert select.select([server], [], [], 0)[0] == []
 
 
 def test_a_number_is_parsed_only_when_the_model_has_ended_it(llm, tiny):

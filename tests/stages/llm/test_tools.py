@@ -207,7 +207,35 @@ def test_each_step_of_a_call_has_an_event_so_that_it_is_not_taken_for_a_hang(mod
     assert all(steps)
 
 
-@pytest.mark.parametrize("name", ["hermes", "llama"])
+def test_a_stop_token_does_not_cut_a_call(model_of):
+    model = model_of("hermes", True)
+    stops = model.tiny.tokenizer.encode("</tool_call>")
+    assert calls_in(model.answer(HERMES_CALLS, stop_token_ids=stops).meta) == CALLS
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama", "mistral", "mistral_args"])
+def test_json_that_quotes_a_call_is_no_call(model_of, name):
+    quote = {"name": "Ada", "parameters": {"said": FAMILIES[name].written}}
+    written = json.dumps(quote, ensure_ascii=False)
+    result = model_of(name).answer(written, response_format={"type": "json_object"}, max_tokens=300)
+    assert (result.text, result.meta["parsed"], calls_in(result.meta)) == (written, quote, [])
+
+
+def test_a_call_that_no_grammar_led_must_name_a_tool_and_cannot_be_strict(model_of):
+    model = model_of("qwen_xml")
+    result = model.answer(FAMILIES["qwen_xml"].written.replace("now", "erase"))
+    assert "'erase', which is not among the tools" in str(result.error)
+    with pytest.raises(InvalidRequest, match="a strict tool"):
+        model.answer("Hi", tools=[tool(strict=True)])
+
+
+def test_invalid_arguments_that_the_grammar_admits_fail_the_request(model_of):
+    tools = [tool(parameters={"minProperties": 2})]
+    written = '<tool_call>\n{"name": "tag", "arguments": {"a": 1, "a": 2}}\n</tool_call>'
+    assert "minProperties" in str(model_of("hermes").answer(written, tools=tools).error)
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama", "mistral"])
 def test_with_a_response_format_the_answer_is_json_or_a_call(model_of, name):
     model, params = model_of(name), {"response_format": {"type": "json_object"}}
     called = model.answer(FAMILIES[name].written, **params)
