@@ -95,7 +95,7 @@ def output(stage, value=None, delta=None, error=None, request_id="7"):
 
 ONE, TWO = b"1>REQUEST 7, CHUNK 0;", b"2>REQUEST 7, CHUNK 1;"
 FIRST, SECOND = output(SHOUT, delta=ONE), output(SHOUT, delta=TWO)
-SHOUTED, JOINED = output(SHOUT, ONE + TWO), output(JOIN, (ONE + TWO, 7, None))
+SHOUTED, JOINED = output(SHOUT, ONE + TWO), output(JOIN, (ONE + TWO, 7, None, 0))
 DIED, ABORTED = output(SHOUT, error="worker_died"), output(None, error="aborted")
 QUIET, HEARD = Case(7, chunks=2), Case(7, chunks=2, listens=True)
 CANCELLED, TENSOR = Case(7, chunks=2, listens=True, abort="by id"), Case(7, words=3)
@@ -108,7 +108,7 @@ CANCELLED, TENSOR = Case(7, chunks=2, listens=True, abort="by id"), Case(7, word
         (HEARD, [FIRST, SECOND, SHOUTED, JOINED], None),
         (HEARD, [FIRST, DIED], None),
         (CANCELLED, [FIRST, ABORTED], None),
-        (TENSOR, [output(JOIN, (ONE, 7, numpy.array([8, 9, 10])))], None),
+        (TENSOR, [output(JOIN, (ONE, 7, numpy.array([8, 9, 10]), 0))], None),
         (QUIET, [], "lost"),
         (CANCELLED, [FIRST], "lost"),
         (HEARD, [FIRST, SECOND, SHOUTED], "lost"),
@@ -118,8 +118,9 @@ CANCELLED, TENSOR = Case(7, chunks=2, listens=True, abort="by id"), Case(7, word
         (HEARD, [FIRST, FIRST, SECOND, SHOUTED, JOINED], "wrong"),
         (HEARD, [SECOND, FIRST, SHOUTED, JOINED], "wrong"),
         (QUIET, [output(JOIN, JOINED.value, request_id="8")], "wrong"),
-        (TENSOR, [output(JOIN, (ONE, 7, numpy.array([9, 10, 11])))], "wrong"),
-        (TENSOR, [output(JOIN, (ONE, 7, None))], "wrong"),
+        (TENSOR, [output(JOIN, (ONE, 7, numpy.array([9, 10, 11]), 0))], "wrong"),
+        (TENSOR, [output(JOIN, (ONE, 7, None, 0))], "wrong"),
+        (QUIET, [output(JOIN, (*JOINED.value, 1))], "wrong"),
         (QUIET, [DIED], "failed"),
         (QUIET, [ABORTED], "failed"),
         (HEARD, [DIED], "failed"),

@@ -7,19 +7,19 @@ kept = []
 
 
 def _join(inputs):
-    text, (number, tensor) = inputs
-    return text, number, tensor
+    text, made = inputs
+    return text, *made
 
 
 def sloppy_join(inputs):
     """Wrong for request 50, raises for 60, and exits once for 70."""
-    text, number, tensor = _join(inputs)
+    text, number, *rest = _join(inputs)
     if number == 60:
         raise RuntimeError("sixty")
     if number == 70 and not os.path.exists(mark := os.environ["SOAK_MARK"]):
         os.mkdir(mark)
         os._exit(1)
-    return text, number + (number == 50), tensor
+    return text, number + (number == 50), *rest
 
 
 def leaky_bump(made):

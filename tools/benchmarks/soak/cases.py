@@ -20,6 +20,7 @@ class Case:
     chunks: int = 1
     repeat: int = 1  # Of each chunk's text.
     words: int = 0  # Of the tensor.
+    laps: int = 1  # Rounds of the loop.
     listens: bool = False  # The caller asks for the chunks too.
     abort: Literal["by id", "by leaving"] | None = None
     kills: int = 0  # Of random workers, while this request runs.
@@ -27,7 +28,7 @@ class Case:
 
     @property
     def prompt(self) -> list[int]:
-        return [self.number, self.chunks, self.repeat, self.words]
+        return [self.number, self.chunks, self.repeat, self.words, self.laps]
 
     def expected_chunks(self) -> list[bytes]:
         return [
@@ -45,8 +46,8 @@ class Case:
 def draw(number: int, random: Random, kills: int) -> Case:
     if kills:  # Short streams are over too soon for a kill to land in the middle of one.
         listens, delay = random.random() < 0.5, 2 * random.random()
-        return Case(number, "streamed", 2000, listens=listens, kills=kills, delay=delay)
-    case = Case(number)
+        return Case(number, "streamed", 2000, laps=3, listens=listens, kills=kills, delay=delay)
+    case = Case(number, laps=random.randint(2, 3) if random.random() < 0.1 else 1)
     aborted = random.random() < 0.03
     if aborted:
         case.abort = random.choice(("by id", "by leaving"))
@@ -101,7 +102,8 @@ def _matches(
     value = output.value if finished else output.delta
     if stage == SHOUT:
         return bool(value == text)
-    return value[:2] == (text, case.number) and case.is_tensor(value[2])
+    lapped = value[3:] == tuple(range(case.laps))
+    return value[:2] == (text, case.number) and lapped and case.is_tensor(value[2])
 
 
 def _may_fail(case: Case, output: OmniRequestOutput, outputs_before: int) -> bool:

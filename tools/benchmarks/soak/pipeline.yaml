@@ -1,5 +1,6 @@
-# prompt -> speak ~chunks~> shout -> join
-# prompt -> make ---------> bump ----^
+# prompt -> speak ~chunks~> shout ----> join
+# prompt -> make -> bump -> lap -> wait -^
+#                            ^------/
 stage_args:
   - name: speak
     stage_type: toys.py:speak
@@ -20,7 +21,15 @@ stage_args:
     runtime: *patient
   - name: join
     stage_type: toys.py:join
-    engine_input_source: [shout, bump]
+    engine_input_source: [shout, wait]
     runtime: *doubled
     final_output: true
     final_output_type: data
+  - name: lap
+    stage_type: toys.py:lap
+    engine_input_source: bump
+    runtime: *doubled
+  - name: wait
+    stage_type: toys.py:wait
+    repeat: {from: lap, until: "toys.py:has_lapped", max_rounds: 3}
+    runtime: *patient

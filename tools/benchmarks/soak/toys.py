@@ -1,7 +1,8 @@
-"""The soak's stages. A prompt is `[number, chunks, repeat, words]`."""
+"""The soak's stages. A prompt is `[number, chunks, repeat, words, laps]`."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from orchestrator import Request, Stage
 
 
 def speak(order: list[int]) -> Iterator[bytes]:
-    number, chunks, repeat, _ = order
+    number, chunks, repeat, *_ = order
     for place in range(chunks):
         yield b"request %d, chunk %d;" % (number, place) * repeat
 
@@ -29,7 +30,7 @@ class Make(Stage):
 
     def process_batch(self, requests: list[Request]) -> list[Any]:
         orders = (request.input for request in requests)
-        return [(n, numpy.arange(words) + n if words else None) for n, _, _, words in orders]
+        return [(n, numpy.arange(words) + n if words else None) for n, _, _, words, _ in orders]
 
 
 def bump(made: tuple[int, Any]) -> tuple[int, Any]:
@@ -40,6 +41,21 @@ def bump(made: tuple[int, Any]) -> tuple[int, Any]:
     return number, tensor
 
 
-def join(inputs: list[Any]) -> tuple[bytes, int, Any]:
-    text, (number, tensor) = inputs
-    return text, number, tensor
+def lap(made: tuple[Any, ...], request: Request) -> tuple[Any, ...]:
+    """Adds the round to the value, so that one which is skipped or run twice shows."""
+    return (*made, request.round)
+
+
+async def wait(made: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Every hundredth request sleeps, so that later ones overtake it."""
+    await asyncio.sleep(0 if made[0] % 100 else 0.005)
+    return made
+
+
+def has_lapped(made: tuple[Any, ...], prompt: dict[str, Any]) -> bool:
+    return bool(len(made[2:]) >= prompt["prompt"][-1])
+
+
+def join(inputs: list[Any]) -> tuple[Any, ...]:
+    text, made = inputs
+    return text, *made
