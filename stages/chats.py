@@ -14,14 +14,16 @@ def prompt_of(request: Request) -> dict[str, Any]:
     """What a language model is to read, as a prompt dict with any chat in it normalized.
 
     The first stage reads the request's prompt. A later one reads the output of the stage before
-    it. If that stage transcribed the prompt's recordings, it reads the prompt with the transcripts
-    in their places.
+    it, which may be a list of messages. If that stage transcribed the prompt's recordings, it reads
+    the prompt with the transcripts in their places.
     """
     if request.rendered_prompt is not None:
         return unwrap(request.rendered_prompt)
     value = request.input
     if isinstance(value, str) and "transcripts" in request.meta:
         return _transcribed(request.prompt, value, request.meta["transcripts"])
+    if isinstance(value, list) and value and all(isinstance(each, Mapping) for each in value):
+        return normalize_chat({"messages": value})
     # Only a stage that reads the prompt is handed the prompt's own object.
     is_first = "prompt" in request.prompt and value is request.prompt["prompt"]
     return unwrap(request.prompt if is_first else {"prompt": value})

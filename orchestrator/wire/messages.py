@@ -150,6 +150,7 @@ class Load(_Message):
     label: str = "an inline stage"  # For its log.
     watches_writes: bool = False  # Report the writes to what the arguments name.
     max_concurrency: int = 1  # Of an async stage.
+    starts_loop: bool = False  # It is the `from` of a `repeat`.
 
 
 # To a worker, at work.

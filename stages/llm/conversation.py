@@ -12,13 +12,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from orchestrator import SamplingParams
+from orchestrator import Request, SamplingParams
 
 from ..chats import Messages
 from ..lora.layers import AdapterMix
 from .prompts import PromptReader
 
 _KEY = "omni_run.llm.conversation"
+
+
+def is_turn(request: Request) -> bool:
+    """Whether the chat is needed after the answer: by a session, or to send back tool results."""
+    return request.session is not None or bool(request.params.tools)
 
 
 @dataclass(eq=False)

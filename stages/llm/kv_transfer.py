@@ -28,7 +28,7 @@ class Prefix:
     is_chat: bool = False
     """Whether it is a chat, whose answer may begin with reasoning, and not raw text."""
     source: dict[str, Any] | None = None
-    """In a session, the `prompt` that a prefill stage read, and its reader's `settings`."""
+    """For a turn, the `prompt` that a prefill stage read, and its reader's `settings`."""
 
 
 def pack_prefill(

@@ -14,6 +14,7 @@ from orchestrator import InvalidRequest, Request
 from ..chats import prompt_of
 from ..lora.layers import AdapterMix
 from .completions import is_guided
+from .conversation import is_turn
 from .kv_transfer import Prefix, check_params, unpack_prefill
 from .prompts import IS_NEGATIVE, NEGATIVE, PromptReader, negative_of
 from .stage import LLM
@@ -33,7 +34,7 @@ class Prefill(LLM):
             self._reader.check_template_params(given, request.params)
         tokens = self._reader.read(given, request.params, () if is_negative else mix)
         prompt = Prefix(tokens, is_chat=self._reader.is_chat(given))
-        if request.session is not None:
+        if is_turn(request):
             text = {key: given[key] for key in _TEXT_KEYS if key in given}
             prompt = replace(prompt, source={"prompt": text, "settings": self._reader.settings})
         self._loop.prefill(request, prompt, mix)
@@ -84,7 +85,7 @@ class Decode(LLM):
         prompt = unpack_prefill(request.input, self._model, mix)
         check_params(request.input, request.params)
         turn = None
-        if request.session is not None and (source := request.input.get("source")):
+        if is_turn(request) and (source := request.input.get("source")):
             reader = self._reader_with(**source["settings"])
             turn = self._begin_turn(request, reader, source["prompt"], mix)
             if turn.tokens != prompt.tokens:

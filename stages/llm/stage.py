@@ -22,7 +22,7 @@ from .batching.budget import kv_cache_bytes, tokens_within
 from .batching.loop import StepLoop
 from .batching.probe import PackingUnsupported, enable_packing
 from .completions import is_guided
-from .conversation import Conversation, Turn
+from .conversation import Conversation, Turn, is_turn
 from .generate_loop import GenerateLoop
 from .kv_transfer import Prefix
 from .model import LanguageModel, check_count, load_model
@@ -80,11 +80,11 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         given = prompt_of(request)
         self._reader.check_template_params(given, request.params)
         is_chat = self._reader.is_chat(given)
-        if request.session is None:
-            turn, tokens = None, self._reader.read(given, request.params, mix)
-        else:
+        if is_turn(request):
             turn = self._begin_turn(request, self._reader, given, mix)
             tokens = turn.tokens
+        else:
+            turn, tokens = None, self._reader.read(given, request.params, mix)
         prompt = Prefix(tokens, is_chat=is_chat)
         self._write(request, prompt, self._negative_for(request, tokens), mix, turn)
 
@@ -122,9 +122,9 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
     def _begin_turn(
         self, request: Request, reader: PromptReader, given: dict[str, Any], mix: AdapterMix
     ) -> Turn:
-        assert request.session is not None
+        session = {} if request.session is None else request.session
         most = self._longest_history(request.params)
-        return Conversation.of(request.session).begin(reader, given, request.params, mix, most)
+        return Conversation.of(session).begin(reader, given, request.params, mix, most)
 
     def _write(
         self,
@@ -134,7 +134,8 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         mix: AdapterMix,
         turn: Turn | None,
     ) -> None:
-        self._loop.generate(request, prompt, negative, mix, turn.conversation if turn else None)
+        cache_owner = None if request.session is None or turn is None else turn.conversation
+        self._loop.generate(request, prompt, negative, mix, cache_owner)
         if turn:
             turn.is_chat = prompt.is_chat
             self._turns[request] = turn
@@ -155,7 +156,7 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         return most - max(1, answer)
 
     def _follow(self, event: StepEvent) -> None:
-        """Note what a step did for a session's turn."""
+        """Note what a step did for a conversation's turn."""
         if event.kind == "chunk":
             text = event.value.value if isinstance(event.value, Output) else event.value
             self._turns[event.request].said += text or ""
@@ -163,12 +164,15 @@ class LLM(Updatable, TakesAdapters, HubStage, StepStage):
         turn = self._turns.pop(event.request)
         if event.kind == "done":
             meta = event.value.meta
-            meta.setdefault("cached_tokens", 0)
-            meta["forgotten_messages"] = turn.forgotten
+            if event.request.session is not None:
+                meta.setdefault("cached_tokens", 0)
+                meta["forgotten_messages"] = turn.forgotten
             turn.tool_calls = deepcopy(meta.get("tool_calls"))  # The caller may edit its own.
             if not event.request.params.detokenize:
                 turn.said = self._answer_in(meta["token_ids"], turn)
             turn.commit()
+            if event.request.params.tools and turn.messages is not None:
+                meta["messages"] = deepcopy(turn.conversation.messages)
 
     def _answer_in(self, tokens: list[int], turn: Turn) -> str:
         """The text that a turn would have streamed, had it been asked to detokenize."""

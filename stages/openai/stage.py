@@ -32,7 +32,7 @@ from orchestrator import (
     StepStage,
 )
 
-from ..chats import prompt_of
+from ..chats import Messages, prompt_of
 from ..checks import check_flag
 from ..reasoning import first_chunk, still_reasoning
 from .protocol import ServerFault, StreamedResponse, fault_in, read_events, request_body
@@ -130,8 +130,7 @@ class OpenAI(StepStage):
                 text = "".join(call.texts.popleft() for _ in range(count))
                 events.append(request.chunk(first_chunk(text, call.reasoning)))
                 call.reasoning = ""
-                if request.session is not None:
-                    call.said.append(text)
+                call.said.append(text)
                 self._loop.call_soon_threadsafe(_release, call.room, count)
             elif call.alive:
                 call.alive = False
@@ -171,7 +170,9 @@ class OpenAI(StepStage):
         if stopped_early and request.params.stop:
             reason = "The server applied stop to the model's reasoning, so no answer came."
             return request.fail(InvalidRequest(f"{reason} Leave stop out."))
-        _remember(request, call, meta.get("tool_calls"))
+        messages = _remember(request, call, meta.get("tool_calls"))
+        if request.params.tools:
+            meta["messages"] = deepcopy(messages)
         return request.done(Output(None if call.begun else "", meta=meta))
 
     def _wake(self) -> None:
@@ -244,12 +245,14 @@ class OpenAI(StepStage):
         await self._loop.shutdown_asyncgens()
 
 
-def _remember(request: Request, call: _HttpCall, tool_calls: list[Any] | None = None) -> None:
-    """Make this turn and its answer the session's conversation, if there is a session."""
+def _remember(request: Request, call: _HttpCall, tool_calls: list[Any] | None = None) -> Messages:
+    """The chat with its answer. It becomes the session's conversation, if there is a session."""
+    calls = {"tool_calls": deepcopy(tool_calls)} if tool_calls else {}
+    answer = {"role": "assistant", "content": "".join(call.said), **calls}
+    messages = [*call.body["messages"], answer]
     if request.session is not None:
-        calls = {"tool_calls": deepcopy(tool_calls)} if tool_calls else {}
-        answer = {"role": "assistant", "content": "".join(call.said), **calls}
-        request.session[_CONVERSATION] = [*call.body["messages"], answer]
+        request.session[_CONVERSATION] = messages
+    return messages
 
 
 def _release(room: asyncio.Semaphore, count: int) -> None:

@@ -172,7 +172,9 @@ class Loader:
         return [r for r in self._replica_set.replicas if r.phase == phase and r.host is not None]
 
 
-def first_config(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConfig:
+def first_config(
+    spec: StageSpec, traits: StageTraits, traced: bool, starts_loop: bool
+) -> LoadConfig:
     load = m.Load(
         engine_args=_encode(spec, spec.engine_args, "engine_args"),
         default_params=_encode(spec, spec.default_sampling_params, "default_sampling_params"),
@@ -185,6 +187,7 @@ def first_config(spec: StageSpec, traits: StageTraits, traced: bool) -> LoadConf
         reruns=spec.runtime.max_retries > 0,
         output_type=spec.final_output_type,
         input_template=spec.input_template,
+        starts_loop=starts_loop,
         traced=traced,
         label=spec.label,
         max_concurrency=spec.runtime.max_concurrency,

@@ -105,9 +105,11 @@ class Startup:
             return
         for notice in self.pipeline.notices:
             log.warning("%s", notice)
+        loop_starts = {spec.repeat.first for spec in self.pipeline.stages if spec.repeat}
         for position, spec in enumerate(self.pipeline.stages):
             traits, traced = self.loader.traits[spec.stage_id], self._config.files.trace is not None
-            self.loader.configs[position] = first_config(spec, traits, traced)
+            starts_loop = spec.stage_id in loop_starts
+            self.loader.configs[position] = first_config(spec, traits, traced, starts_loop)
 
     def _expire(self, now: float) -> float:
         replicas = self._replica_set.replicas

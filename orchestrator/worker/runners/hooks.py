@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from orchestrator.wire.chat import is_chat
 from orchestrator.wire.completion import completions
 from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, SPLIT, STREAM, Load
 from orchestrator.wire.values import Output
@@ -19,6 +20,7 @@ Hooks = dict[str, Callable[..., Any]]  # By their key in the pipeline file.
 class InputHooks:
     def __init__(self, hooks: Hooks, load: Load) -> None:
         self._source_ids = load.sources
+        self._starts_loop = load.starts_loop
         self._when = hooks.get("when")
         self._transform = hooks.get("custom_process_input_func")
         self._expand = hooks.get("prompt_expand_func")
@@ -39,7 +41,9 @@ class InputHooks:
             request.input = self.transform(request, request.input, sources)
         if self._template is not None and mode not in (SPLIT, EXPAND):
             is_companion = mode == MEMBER and request._run.item > 0  # It has none of the columns.
-            if not is_companion:
+            # A chat that a loop sends back already holds the first round's text.
+            continues_chat = self._starts_loop and request.round and is_chat(request.input)
+            if not is_companion and not continues_chat:
                 self._template.apply(request)
         if self._collect is not None and mode != SPLIT:
             if not isinstance(params := self._collect(request), dict | None):

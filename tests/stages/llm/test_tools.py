@@ -9,8 +9,8 @@ import pytest
 
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
-from orchestrator import InvalidRequest
-from support.llm import TEMPLATE, ask, handed, make_tiny, run, run_one, writing
+from orchestrator import InvalidRequest, Request
+from support.llm import TEMPLATE, ask, handed, kv_bytes, make_tiny, run, run_one, writing
 
 pytestmark = pytest.mark.models
 
@@ -320,6 +320,25 @@ def test_a_session_remembers_the_calls(model_of):
     model, session = model_of("plain"), {}
     model.answer(HERMES_CALLS, session=session)
     assert model.read("So?", session) == f"[user]Hi[assistant]{HERMES_CALLS}[user]So?[assistant]"
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_the_chat_comes_back_with_its_calls_and_can_be_sent_on_as_a_list(model_of, split):
+    model = model_of("plain")
+    stage, first = model.stage, ask("Hi", **OFFER)
+    if split:
+        stage, first = Decode(model.tiny.folder), handed(Prefill(model.tiny.folder), "Hi", **OFFER)
+    with writing(model.tiny.tokenizer.encode("Wait." + HERMES_CALLS)):
+        meta = run(stage, first)[0].meta
+    answer = {"role": "assistant", "content": "Wait.", "tool_calls": meta["tool_calls"]}
+    assert meta["messages"] == [HISTORY[0], answer]
+    assert kv_bytes(stage) == 0 or not split  # Without a session, no cache is kept.
+
+    chat = [*meta["messages"], *HISTORY[2:]]
+    with writing(model.tiny.tokenizer.encode("Wet.")):
+        (second,) = run(model.stage, Request(chat, prompt=first.prompt, params=first.params))
+    assert second.meta["messages"] == [*chat, {"role": "assistant", "content": "Wet."}]
+    assert "Rain" in model.tiny.tokenizer.decode(second.meta["prompt_token_ids"])
 
 
 def test_prefill_and_decode_need_the_same_tools(model_of):

@@ -91,3 +91,4 @@ def test_a_session_remembers_the_calls(bench):
     _, ending = server.run(session=session, tools=TOOLS)
     server.run(session=session)
     assert server.bodies[1]["messages"][1]["tool_calls"] == ending.meta["tool_calls"]
+    assert ending.meta["messages"] == server.bodies[1]["messages"][:2]
