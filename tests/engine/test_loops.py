@@ -46,6 +46,14 @@ def test_only_the_loop_runs_again_and_only_its_last_round_leaves(start):
     assert omni.collective_rpc(lambda stage: stage.calls, stage_ids=[0, 5]) == [[2], [1]]
 
 
+@pytest.mark.parametrize("judge", ["same", "GrowInChunks"])
+def test_a_stage_inside_the_loop_may_be_the_only_final_one(start, judge):
+    omni = start(toy("Grow", final_output=True), toy(judge, repeat=repeat(0)))
+    outputs = run(omni, needing(2, 9) * 20)
+    assert values(outputs) == ["01" if judge == "same" else "0", "loop_limit"] * 20
+    assert [each.final_output for each in omni.stage_list] == [True, False]
+
+
 def test_each_round_has_its_own_seed_and_the_meta_of_the_last(start):
     omni = start(toy("Seeds", repeat=repeat(), default_sampling_params={"seed": 7}))
     assert values(run(omni, needing(3))) == [[(7, None), (1_000_010, 0), (2_000_013, 1)]]
@@ -113,6 +121,7 @@ def named(*keys):
         ),
         (named({}, {}, {"engine_input_source": [0, 1], "repeat": repeat()}), "joins several"),
         (named({}, {"async_chunk": True, "repeat": repeat("a")}), "is in a loop"),
+        (named({"final_output": True}, {"repeat": repeat()}), "reaches no final stage"),
         (named({"on_error": "skip"}), "on_error must be fail or drop"),
     ],
 )

@@ -20,7 +20,7 @@ def check_graph(
     order = _topological_order(stages, sections)
     stages = loops.find_members(stages, order, sections)
     looped = {each for stage in stages if stage.repeat for each in stage.repeat.stages}
-    finals = _final_stages(order, sections)
+    finals = _final_stages(stages, sections)
     expander = _expanding_stage(stages, sections)
     return [
         replace(
@@ -57,15 +57,16 @@ def _topological_order(
     raise culprit.error("engine_input_source", message)
 
 
-def _final_stages(order: Sequence[StageSpec], sections: Mapping[int, Section]) -> set[int]:
-    finals = {stage.stage_id for stage in order if stage.final_output}
-    read = {source for stage in order for source in stage.engine_input_source}
-    unread = [stage for stage in order if stage.stage_id not in read]
+def _final_stages(stages: Sequence[StageSpec], sections: Mapping[int, Section]) -> set[int]:
+    finals = {stage.stage_id for stage in stages if stage.final_output}
+    read = {source for stage in stages for source in stage.engine_input_source}
+    unread = [stage for stage in stages if stage.stage_id not in read]
     if not finals:
         finals = {s.stage_id for s in unread if not sections[s.stage_id].has("final_output")}
     # Without cycles, every stage leads to one that nothing reads, so only those need a check.
     for stage in unread:
-        if stage.stage_id not in finals:
+        # The last stage of a loop serves a final stage inside it, by choosing its last round.
+        if finals.isdisjoint(stage.repeat.stages if stage.repeat else [stage.stage_id]):
             raise sections[stage.stage_id].error(
                 "final_output",
                 f"the output of {stage.label} reaches no final stage. "
