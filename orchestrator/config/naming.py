@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 
 from orchestrator.config import limits
 from orchestrator.config.section import Section
@@ -77,7 +76,6 @@ def _is_usable(name: str) -> bool:
     return name.isprintable() and as_whole(name) is None and name not in ("", "*", "runtime")
 
 
-@lru_cache(4096)
 def template_name(column: str) -> str:
     """What an `input_template` may also call a column: "Price (USD)" is `price_usd`."""
     return "_".join(re.findall(r"\w+", column.lower()))

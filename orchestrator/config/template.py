@@ -3,28 +3,62 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from typing import Any
 
 from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta, nodes
+from jinja2.filters import make_attrgetter
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from orchestrator.errors import ConfigError
 
 FUNCTIONS: Mapping[str, Any] = ImmutableSandboxedEnvironment().globals  # Such as `range`.
-_CHECK = "_check"
 _TEXT_FILTERS = (
-    *("capitalize", "center", "format", "join", "lower", "pprint", "replace", "string", "title"),
-    *("trim", "upper"),
+    *("capitalize", "center", "e", "escape", "forceescape", "format", "indent", "lower", "pprint"),
+    *("replace", "safe", "string", "striptags", "title", "trim", "truncate", "upper", "urlize"),
 )
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    """Jinja finalizes only what it prints, by when a filter or `%` may have made text of it.
+
+    So those call `check` too, as `~` does through `_check_concatenations`.
+    """
+
+    intercepted_binops = frozenset({"%"})
+
+    def __init__(self, check: Callable[[Any], Any]) -> None:
+        super().__init__(undefined=StrictUndefined, finalize=check)
+        self._check = check
+        self.globals.clear()  # Or a column called `range` would not count as a name.
+        self.filters |= {name: self._checking(self.filters[name]) for name in _TEXT_FILTERS}
+        self.filters |= {"join": self._join, "tojson": _to_json}
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A dict's keys come before its methods, so that `answer.items` is what the JSON holds."""
         if isinstance(obj, dict) and attribute in obj:
             return obj[attribute]
-        return super().getattr(obj, attribute)
+        found = super().getattr(obj, attribute)
+        formats = isinstance(obj, str) and attribute in ("format", "format_map")
+        return self._checking(found) if formats else found
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        return left % (self._check(right) if isinstance(left, str) else right)
+
+    def _checking(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def checked(*args: Any, **keywords: Any) -> Any:
+            keywords = {name: self._check(value) for name, value in keywords.items()}
+            return function(*map(self._check, args), **keywords)
+
+        return checked
+
+    def _join(self, items: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:
+        """Its parameters are named as those of Jinja's own `join`."""
+        parts = map(make_attrgetter(self, attribute), items)
+        return str(self._check(d)).join(str(self._check(part)) for part in parts)
 
 
 def compile_template(
@@ -34,13 +68,11 @@ def compile_template(
 
     Each value that the template turns into text first goes through `check`.
     """
-    environment = _Environment(undefined=StrictUndefined, finalize=check)
-    environment.globals.clear()  # Or a column called `range` would not count as a name.
-    environment.filters |= {"tojson": _to_json, _CHECK: check}
+    environment = _Environment(check)
     try:
         tree = environment.parse(source)
         names = frozenset(meta.find_undeclared_variables(tree))
-        _check_conversions(tree)
+        _check_concatenations(tree)
         tree.set_environment(environment)
         return environment.from_string(tree), names
     except TemplateSyntaxError as error:
@@ -53,22 +85,13 @@ def compile_template(
         raise ConfigError("input_template is nested too deeply. Simplify it.") from None
 
 
-def _check_conversions(tree: nodes.Template) -> None:
-    """Jinja finalizes only what it prints, and by then `~` or a filter may have made text of it."""
-
-    def checked(node: nodes.Expr) -> nodes.Expr:
-        return nodes.Filter(node, _CHECK, [], [], None, None, lineno=node.lineno)
-
+def _check_concatenations(tree: nodes.Template) -> None:
+    """Rewrite `a ~ b` as `(a | string) ~ (b | string)`. The sandbox can't intercept `~`."""
     for concat in list(tree.find_all(nodes.Concat)):
-        concat.nodes = [*map(checked, concat.nodes)]
-    for each in list(tree.find_all(nodes.Filter)):
-        if each.node is None or each.name not in _TEXT_FILTERS:
-            continue
-        if each.name == "join":
-            each.node = nodes.Filter(each.node, "list", [], [], None, None, lineno=each.lineno)
-        # With `attribute`, a join prints only a part of each item.
-        if all(keyword.key != "attribute" for keyword in each.kwargs):
-            each.node = checked(each.node)
+        concat.nodes = [
+            nodes.Filter(node, "string", [], [], None, None, lineno=node.lineno)
+            for node in concat.nodes
+        ]
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:

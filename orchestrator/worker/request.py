@@ -29,7 +29,7 @@ class Request:
     """True if the input arrives in chunks; `input` is then None."""
     session: dict[str, Any] | None = None
     rendered_prompt: dict[str, Any] | None = None
-    """In a first stage with an `input_template`: `prompt`, with that text as the user's message."""
+    """`prompt` with the text of the stage's `input_template`, at a first stage or beside media."""
     round = 0
     """In a loop, how often the request has been sent back."""
 

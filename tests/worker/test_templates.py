@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from omni_run_stages.chats import prompt_of
+from omni_run_stages.diffusion.prompts import read_prompt
 from orchestrator import Audio, InvalidRequest, Omni, Request
 from orchestrator.worker.runners.template import InputTemplate
 from support import STAGE_FOLDER, ref, run, stage, values
@@ -50,6 +51,15 @@ def as_first_stage(source, prompt):
         ),
         ("{{ input | map('upper') | join('-') ~ n }}", ["a", "b"], {"n": None}, "A-B"),
         ("{{ input.tolist() }}", np.arange(3), {}, "[0, 1, 2]"),
+        ("{{ '%.1f%s' % (input, n % 2) }} {{ '{:03}'.format(n) }}", 0.25, {"n": 7}, "0.21 007"),
+        ("{{ input | join(',', attribute='a') }}", [{"a": 1, "b": b""}, {"a": None}], {}, "1,"),
+        (
+            "{{ input | truncate(5, leeway=0) | e | indent(first=true) }}",
+            "<bcdef",
+            {},
+            "    &lt;b...",
+        ),
+        ("{{ input.__class__ }}", {"__class__": "data"}, {"self": 1}, "data"),
     ],
 )
 def test_what_a_template_prints(source, value, columns, text):
@@ -69,6 +79,17 @@ def test_what_a_template_prints(source, value, columns, text):
         ("{{ input | join }}", [Audio([0.0], 8000)], "Audio is not text"),
         ("{{ 'a' ~ input }}", np.arange(9999), "ndarray is not text"),
         ("{{ input | trim }}", b"raw", "bytes is not text"),
+        ("{{ '%s' % input }}", np.arange(9999), "ndarray is not text"),
+        ("{{ '%s' | format(input) }}", b"raw", "bytes is not text"),
+        ("{{ '{}'.format(input) }}", b"raw", "bytes is not text"),
+        ("{{ '{a}'.format_map(input) }}", {"a": b"raw"}, "bytes is not text"),
+        ("{{ 'a' | replace('a', input) }}", b"raw", "bytes is not text"),
+        ("{{ input | map('string') | join }}", [b"raw"], "bytes is not text"),
+        ("{{ input | join(attribute='a') }}", [{"a": b"raw"}], "bytes is not text"),
+        ("{{ input.values() }}", {"a": b"raw"}, "bytes is not text"),
+        ("{{ input.format(row) }}", "{0.__class__.__mro__}", "unsafe"),
+        ("{{ row[input] }}", "__class__", "unsafe"),
+        ("{% for n in range(input) %}{% endfor %}", 10**12, "Range too big"),
         ("{{ input.title }}", "text", "Call it"),
         ("{{ input | map('upper') }}", ["a"], "join"),
         ("{{ input.__class__.__mro__ }}", "", "unsafe"),
@@ -111,6 +132,18 @@ def test_a_prompt_without_text():
     assert as_first_stage("{{ a }} {{ input }}", {"a": 1, "input": 2}).input == "1 2"
     with pytest.raises(InvalidRequest, match="no 'input'"):
         as_first_stage("{{ input }}", {"prompt_token_ids": [1]})
+
+
+@pytest.mark.parametrize("reads_prompt", [True, False])
+def test_an_input_that_is_media_reaches_the_model_beside_the_text(reads_prompt):
+    """It is an item of a `for_each`, or the output of an earlier stage or round."""
+    images = [Image.new("RGB", (1, 1), color) for color in ("red", "blue")]
+    request = Request(images[1], prompt={"prompt": images, "style": "oil", "negative_prompt": "no"})
+    InputTemplate("In {{ style }}", reads_prompt).apply(request)
+    read = prompt_of(request)
+    assert (read["prompt"], read["multi_modal_data"]) == ("In oil", {"image": images[1]})
+    wanted = {"prompt": "In oil", "negative_prompt": "no", "image": images[1]}
+    assert read_prompt(request, takes_image=True) == wanted
 
 
 @pytest.fixture

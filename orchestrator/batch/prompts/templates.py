@@ -7,11 +7,14 @@ stage has a template, a row may need no prompt column.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import msgspec
 
 from orchestrator.config.graph import Pipeline
 from orchestrator.config.naming import template_name
+
+_column_name = lru_cache(4096)(template_name)  # Every row has the same columns.
 
 
 class TemplateColumns(msgspec.Struct, frozen=True):
@@ -37,11 +40,11 @@ class TemplateColumns(msgspec.Struct, frozen=True):
         return self.first is not None and self.first.isdisjoint(("input", "prompt"))
 
     def names(self, column: str) -> bool:
-        return bool(self.named) and template_name(column) in self.named
+        return bool(self.named) and _column_name(column) in self.named
 
     def count_in(self, columns: Iterable[str]) -> int:
         """How many of the named columns are among these."""
-        return len(self.named.intersection(map(template_name, columns))) if self.named else 0
+        return len(self.named.intersection(map(_column_name, columns))) if self.named else 0
 
 
 def _names_in(source: str) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterator, ValuesView
 from typing import Any
 
 from jinja2 import StrictUndefined, Undefined, UndefinedError
@@ -18,9 +18,10 @@ from orchestrator.wire.merge import type_of
 from orchestrator.worker.request import Request
 
 _MAX_NAMES_LISTED = 20
+_MODEL_INPUTS = ("messages", "prompt_token_ids", MEDIA)  # Of a prompt, for its first stages.
 _NOT_TEXT = {
     "tensor": "Use .tolist() for its numbers",
-    **dict.fromkeys(KINDS, "Leave it out: a prompt's media reach the model beside the text"),
+    **dict.fromkeys(KINDS, "Leave it out: media reach the model beside the text"),
 }
 
 
@@ -31,7 +32,7 @@ class InputTemplate:
 
     def apply(self, request: Request) -> None:
         """Replace the request's input with the rendered text."""
-        variables = _variables(request)
+        given, variables = request.input, _variables(request)
         try:
             request.input = text = self._template.render({**FUNCTIONS, **variables})
         except Exception as error:
@@ -39,8 +40,14 @@ class InputTemplate:
             lines = [f", line {each.lineno}" for each in frames if each.filename == "<template>"]
             reason = self._explain(error, variables)
             raise InvalidRequest(f"input_template{''.join(lines[-1:])}: {reason}") from None
+        media = _as_media(given)
         if self._reads_prompt:
-            request.rendered_prompt = _with_text(request.prompt, text)
+            # An input hook may have turned a prompt that is an image, say, into something else.
+            media = media or _as_media(request.prompt.get("prompt"))
+            request.rendered_prompt = with_media(_with_text(request.prompt, text), media)
+        elif media:
+            columns = {k: v for k, v in request.prompt.items() if k not in _MODEL_INPUTS}
+            request.rendered_prompt = with_media({**columns, "prompt": text}, media)
 
     def _explain(self, error: Exception, variables: dict[str, Any]) -> str:
         for name in self._names - variables.keys():
@@ -86,16 +93,21 @@ def _with_text(prompt: dict[str, Any], text: str) -> dict[str, Any]:
         result["messages"] = with_last_user_text(prompt["messages"], text)
         if result["messages"][-1]["role"] != "user":
             del result["prompt"]  # After a tool's result, for example, it would be a new turn.
-    return with_media(result, {kind: given}) if (kind := type_of(given)) in KINDS else result
+    return result
+
+
+def _as_media(value: Any) -> dict[str, Any]:
+    """The value as `multi_modal_data`, which is empty unless it is sound, images or video."""
+    return {kind: value} if (kind := type_of(value)) in KINDS else {}
 
 
 def _printable(value: Any) -> Any:
     """Refuse what Python would print as an abridged array or an address, and not as its content."""
     if isinstance(value, str):
         return value
-    unseen = [value]
+    unseen: list[Any] = [value]
     while unseen:
-        if isinstance(each := unseen.pop(), dict | list | tuple):
+        if isinstance(each := unseen.pop(), dict | list | tuple | ValuesView | ItemsView):
             unseen.extend(each.values() if isinstance(each, dict) else each)
         elif isinstance(each, Undefined):
             str(each)  # Raises, with the name.
