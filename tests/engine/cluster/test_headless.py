@@ -21,6 +21,7 @@ from support import (
     kill_worker,
     linux_only,
     log,
+    ref,
     run,
     scripted,
     stage,
@@ -411,3 +412,20 @@ def test_a_forked_child_does_not_keep_the_port(write_pipeline):
         pool.apply(int)  # It has started.
     with pool, Omni(pipeline, omni_master_address="127.0.0.1", omni_master_port=port) as omni:
         assert values(run(omni, "a")) == ["a"]
+
+
+def test_loops_templates_and_drops_work_in_a_headless_worker(write_pipeline, master, headless):
+    file = STAGE_FOLDER / "loop_stages.py"
+    looping = stage(
+        "drop_midway",
+        file,
+        input_template="{{ input }}{{ marks[round] }}",
+        repeat={"until": ref("enough", file), "max_rounds": 3},
+    )
+    pipeline = write_pipeline(stage("same", runtime={"process": False}), looping)
+    port, starting = master(pipeline)
+    headless(pipeline, 1, port, env=APART)
+    rows = [("abc", 2), ("abc", 9), ("axc", 3), ("a", 2)]
+    outputs = run(starting.result(), [{"prompt": "", "marks": m, "rounds": n} for m, n in rows])
+    assert values(outputs) == ["ab", "loop_limit", None, "invalid_request"]
+    assert outputs[2].dropped == "saw x"

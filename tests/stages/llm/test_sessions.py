@@ -258,6 +258,30 @@ def test_a_prefill_and_decode_pair_keeps_the_conversation_as_llm_does(tiny, tmp_
     assert found[0] == found[1]
 
 
+def test_each_round_of_a_loop_is_a_turn_of_a_session_and_a_new_chat_outside_one(tiny, tmp_path):
+    (tmp_path / "hooks.py").write_text(
+        "answers = []\n"
+        "def second(value, prompt):\n"
+        "    answers.append(value)\n"
+        "    return len(answers) % 2 == 0\n"
+    )
+    looping = {
+        "stage_type": "llm",
+        "engine_args": {"model": tiny.folder},
+        "input_template": "{{ 'Not' if round else 'Say' }} {{ input }}",
+        "repeat": {"until": "hooks.py:second", "max_rounds": 2},
+    }
+    (tmp_path / "p.yaml").write_text(json.dumps({"stage_args": [looping]}))
+    params = SamplingParams(temperature=0, max_tokens=4, logit_bias=LETTERS)
+    with Omni(tmp_path / "p.yaml", worker_backend="inline") as omni:
+        [alone] = omni.stream("Hi", params)
+        with omni.session() as session:
+            [turn] = session.stream("Hi", params)
+    draft = re.fullmatch(r"\[user]Not (.{4})\[assistant]", read(tiny, alone))[1]
+    assert read(tiny, turn) == f"[user]Say Hi[assistant]{draft}[user]Not {draft}[assistant]"
+    assert len(alone.value) == len(turn.value) == 4 and turn.meta["finish_reason"] == "length"
+
+
 def test_an_interrupted_turn_is_remembered_through_a_pipeline(tiny):
     endless = SamplingParams(temperature=0, max_tokens=500, logit_bias=LETTERS)
     with Omni(tiny.folder, worker_backend="inline") as omni, omni.session() as session:
