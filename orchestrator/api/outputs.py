@@ -8,6 +8,7 @@ from typing import Any, SupportsIndex
 from orchestrator.config.graph import StageSpec
 from orchestrator.errors import RequestFailed
 from orchestrator.metrics.figures import request_metrics
+from orchestrator.redaction import redact
 from orchestrator.scheduler.interface import RequestEvent
 from orchestrator.wire.completion import Completion, completions
 from orchestrator.wire.merge import merge, type_of
@@ -80,6 +81,15 @@ class OmniRequestOutput:
         tasks = [stats.row(self._order) for stats in self._stats]
         return request_metrics(self._submitted_at, self._at, self._position, tasks, self._stages)
 
+    @property
+    def dropped_items(self) -> list[dict[str, Any]]:
+        """The `stage_id`, `item` and `reason` of each item that a `for_each` has left out."""
+        found = [(each.position, *each.dropped_item) for each in self._stats if each.dropped_item]
+        return [
+            {"stage_id": self._stages[position].stage_id, "item": item, "reason": redact(reason)}
+            for position, item, reason in sorted(found)
+        ]
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         self._stats = [stats.only(self._order) for stats in self._stats]  # Not others' figures.
         return super().__reduce_ex__(protocol)
@@ -125,6 +135,12 @@ class OmniRequestOutput:
 def metrics_of(outputs: Sequence[OmniRequestOutput]) -> dict[str, Any]:
     """The metrics of a whole request, which are those of its last output."""
     return (outputs[0] if len(outputs) == 1 else max(outputs, key=lambda out: out._at)).metrics
+
+
+def dropped_items_of(outputs: Sequence[OmniRequestOutput]) -> list[dict[str, Any]]:
+    """The dropped items of the requests that these outputs belong to, each listed once."""
+    by_request = {out._order: out for out in outputs}
+    return [item for out in by_request.values() for item in out.dropped_items]
 
 
 class _OneOrList(list[OmniRequestOutput]):

@@ -23,13 +23,16 @@ class ResultPrinter:
         self._console.results(map(self._text, self._ready_outputs(skip_gaps)))
 
     def say_details(self, index: int, labels: Mapping[Any, str]) -> None:
-        """For a run without `-o`: a prompt's kept outputs, and why it was dropped, if it was."""
+        """For a run without `-o`: a prompt's kept outputs, and the reasons for its drops."""
         line = self._folder.results_file.read(index)
         for entry in line.outputs:
             if "kept" in entry:
                 self._console.say(
                     f"Prompt {index}, {labels[entry['stage_id']]}: {self._text(entry)}"
                 )
+        for each in line.dropped_items:
+            item, stage = each["item"], labels[each["stage_id"]]
+            self._console.say(f"Prompt {index}, item {item} dropped by {stage}: {each['reason']}")
         if line.status == "dropped":
             self._console.say(f"Prompt {index} dropped by {labels[line.dropped_by]}: {line.reason}")
 

@@ -186,8 +186,7 @@ class _BatchJob:
             for finished in groups:
                 while results := self._save(finished):
                     for result in results:
-                        has_details = self._keep or results_file.is_dropped(result.index)
-                        if has_details and self._args.output is None:
+                        if (self._keep or result.has_drops) and self._args.output is None:
                             self._printer.say_details(result.index, self._labels)
                         if result.error is not None:
                             self._print_failure(result)

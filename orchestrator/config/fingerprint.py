@@ -44,7 +44,7 @@ PLACEMENT_ARGUMENTS = (
     *("parallel_config", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
     *("device", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
 )
-_NOT_SETTINGS = ("runtime", "connector", "path", "keep")
+_NOT_SETTINGS = ("runtime", "connector", "path", "keep", "input_template")
 _PATH_WORD = "(_?(path|file|dir|directory|folder|root))?"
 _SCRATCH_KEY = rf"(?i)(.*[._])?(cache|te?mp|scratch|downloads?|offload){_PATH_WORD}"
 _OUTPUT_KEY = (
@@ -107,6 +107,8 @@ class Dependencies:
         written = _arguments_as_written(pipeline, stage)
         for key, value in settings.items():
             self._add_setting(key, value, written.get(key))
+        if stage.input_template is not None:  # A model reads all of it, even a password.
+            found.settings["input_template"] = _slow_digest(stage.input_template, salt)
         for name, value in without_credentials(stage.runtime.env).items():
             found.environment[f"runtime.env.{name}"] = _slow_digest(f"{name}={value}", salt)
         found.files = {key: files for key in self._paths if (files := self._inputs(key))}
@@ -273,8 +275,8 @@ def _settings(pipeline: Pipeline, stage: StageSpec) -> dict[str, Any]:
         value = getattr(stage, field.name)
         if field.name in _NOT_SETTINGS or value == field.default:
             continue
-        if isinstance(value, Repeat):
-            found |= {"repeat.from": value.first, "repeat.max_rounds": value.max_rounds}
+        if isinstance(value, Repeat):  # Like a timeout, `max_rounds` only decides what fails.
+            found["repeat.from"] = value.first
         elif isinstance(value, dict):
             found |= {f"{field.name}.{k}": value[k] for k in value if k not in PLACEMENT_ARGUMENTS}
         else:

@@ -101,8 +101,7 @@ def _on_checked(state: SchedulerState, worker: WorkerState, message: m.Checked) 
 def _on_dropped(state: SchedulerState, worker: WorkerState, message: m.Dropped) -> None:
     if (task := _take_task(state, worker, message.attempt_id, message.usage)) is not None:
         worker.has_served = True
-        _record(state, worker, task, message.usage, 0)
-        routing.drop_task(state, task, message.reason)
+        _drop(state, worker, task, message.usage, message.reason)
 
 
 def _on_cancelled(state: SchedulerState, worker: WorkerState, message: m.Cancelled) -> None:
@@ -113,13 +112,24 @@ def _on_cancelled(state: SchedulerState, worker: WorkerState, message: m.Cancell
 
 def _on_failed(state: SchedulerState, worker: WorkerState, message: m.Failed) -> None:
     if (task := _take_task(state, worker, message.attempt_id, message.usage)) is not None:
+        in_doubt = message.shared and not task.isolated  # It may be another request's error.
+        if worker.spec.on_error == "drop" and not in_doubt:
+            worker.stage.failed_s += message.usage.compute if message.usage else 0.0
+            _drop(state, worker, task, message.usage, message.message or message.code)
+            return
         _record_failure(state, worker, task, message.usage)
-        if message.shared and not task.isolated:
+        if in_doubt:
             recovery.retry(state, task, "suspect", message.code, message.message, message.traceback)
-        elif worker.spec.on_error == "drop":
-            routing.drop_task(state, task, message.message or message.code)
         else:
             fail_task(state, task, message.code, message.message, message.traceback)
+
+
+def _drop(
+    state: SchedulerState, worker: WorkerState, task: StageTask, usage: m.Usage | None, reason: str
+) -> None:
+    item = (task.item, reason) if task.mode == m.ITEM else None
+    _record(state, worker, task, usage or m.Usage(), 0, item)
+    routing.drop_task(state, task, reason)
 
 
 def _take_task(
@@ -205,7 +215,12 @@ def _hold(worker: WorkerState, payload: m.Payload) -> EncodedValue:
 
 
 def _record(
-    state: SchedulerState, worker: WorkerState, task: StageTask, usage: m.Usage | None, size: int
+    state: SchedulerState,
+    worker: WorkerState,
+    task: StageTask,
+    usage: m.Usage | None,
+    size: int,
+    dropped_item: tuple[int, str] | None = None,
 ) -> None:
     if usage is None:
         return
@@ -224,6 +239,7 @@ def _record(
         first_chunk=stream.first_at if stream else None,
         detail=usage.detail,
         late=request.ended,
+        dropped_item=dropped_item,
     )
     request.stats.append(stats)
     state.out.stats.append(stats)

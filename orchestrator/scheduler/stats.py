@@ -44,6 +44,7 @@ class BatchStats(Struct, frozen=True, gc=False):
     first_chunk: float | None = None
     detail: UsageDetail | None = None
     late: bool = False  # Its request had already ended, as after an abort.
+    dropped_item: tuple[int, str] | None = None  # Its place in a `for_each`'s list, and the reason.
 
     def row(self, order: int) -> TaskStats:
         at = order - self.first_order

@@ -144,6 +144,7 @@ class Load(_Message):
     reruns: bool
     output_type: str | None = None
     input_template: str | None = None
+    drops_errors: bool = False  # It has `on_error: drop`.
     store: str | None = None  # The name of its connector, if that is the user's own.
     traced: bool = False  # Each `Usage` lists its spans.
     clock: float = 0.0  # How far the orchestrator's clock is ahead of the worker's.

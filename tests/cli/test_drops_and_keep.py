@@ -45,10 +45,15 @@ def test_a_dropped_prompt_is_counted_apart_and_is_not_run_again():
 
 
 def test_dropped_items_and_errors_that_drop():
-    each = stage("sift", STAGES, for_each=True, on_error="drop")
-    done = run_here(*command("split", each, prompts=["a drop fail b"]))
+    stages = "split", stage("sift", STAGES, for_each=True, on_error="drop")
+    done = run_here(*command(*stages, prompts=["a drop fail b failing"]))
     assert done.stdout == '["a!", "b!"]\n' and "dropped items" in done.stderr
-    assert (summary()["ok"], summary()["stages"][1]["dropped_items"]) == (1, 2)
+    assert (summary()["ok"], summary()["stages"][1]["dropped_items"]) == (1, 3)
+    reason = "ValueError: cannot sift fail"
+    assert results()[0]["dropped_items"][1] == {"stage_id": 1, "item": 2, "reason": reason}
+    assert done.stderr.count("Traceback") == 1 and reason in done.stderr
+    said = run_here(*command(*stages, prompts=["a drop"], output=())).stderr
+    assert "Prompt 0, item 1 dropped by stage 1 (sift): <b>drop</b>\n" in said
 
 
 def test_kept_outputs_are_saved_on_every_line_and_not_printed():
@@ -107,3 +112,24 @@ def test_a_loop_that_runs_out_fails_and_prints_no_rejected_output():
     done = run_here(*command(loop, prompts=["a", "long-enough"]), "--keep=all", status=1)
     assert done.stdout == "long-enough!!\n" and "Prompt 0 failed (loop_limit)" in done.stderr
     assert outputs(results()[0]) == [(0, "a!!", True)]
+
+
+def test_a_higher_max_rounds_runs_only_the_prompts_that_ran_out():
+    loop = stage("sift", STAGES, repeat={"until": ref("long_enough", STAGES), "max_rounds": 2})
+    words = command(loop, prompts=["ten-long-a", "already-long"])
+    run_here(*words, status=1)
+    calls()
+    assert run_here(*words, "--set=sift.repeat.max_rounds=3").stdout.endswith(
+        "!!!\nalready-long!\n"
+    )
+    assert calls() == ["ten-long-a", "ten-long-a!", "ten-long-a!!"]
+
+
+def test_every_change_to_a_template_stops_a_resume():
+    def words(login):
+        template = f"Is https://{login}@example.com a safe link for {{{{ input }}}}?"
+        return command(stage("same", STAGES, input_template=template), prompts=["a"])
+
+    run_here(*words("user:first"))
+    assert "1 of 1 prompts are done" in run_here(*words("user:first")).stderr
+    assert "same.input_template" in run_here(*words("user:second"), status=2).stderr

@@ -30,11 +30,29 @@ def test_a_dropped_request_ends_there_with_one_output(start, kind, on_error, boo
     assert (metrics["requests"]["outcomes"]["ok"], metrics["stages"][1]["visits"]) == (2, 2)
 
 
-def test_in_a_for_each_only_the_item_leaves(start):
-    omni = start(toy("picky", for_each=True, on_error="drop"))
-    prompts = [{"prompt": ["a", "x", "boom", "b"]}, {"prompt": ["x"]}]
-    assert values(run(omni, prompts)) == [["a", "b"], []]
+@pytest.mark.parametrize("kind", ["picky", "PickyInBatches"])
+def test_in_a_for_each_only_the_item_leaves_and_its_reason_is_kept(start, kind):
+    omni = start(toy(kind, for_each=True, on_error="drop", stage_id=5), toy("same", stage_id=6))
+    outputs = run(omni, [{"prompt": ["a", "x", "boom", "b"]}, {"prompt": ["x"]}, {"prompt": ["a"]}])
+    assert values(outputs) == [["a", "b"], [], ["a"]]
+    assert outputs[0].dropped_items == [
+        {"stage_id": 5, "item": 1, "reason": "x is unwanted"},
+        {"stage_id": 5, "item": 2, "reason": "ValueError: can't read it"},
+    ]
+    assert [len(out.dropped_items) for out in outputs] == [2, 1, 0]
     assert omni.metrics()["stages"][0]["dropped_items"] == 3
+
+
+@pytest.mark.parametrize(
+    ("max_retries", "ends"),
+    [(1, ["a", "ValueError: can't read it"]), (0, ["stage_error", "stage_error"])],
+)
+def test_a_batch_that_raises_drops_only_a_request_that_is_known_to_be_at_fault(
+    start, max_retries, ends
+):
+    runtime = {"max_retries": max_retries, "max_batch_size": 2, "batch_wait_ms": 60_000}
+    omni = start(toy("PickyInBatches", on_error="drop", runtime=runtime))
+    assert endings(run(omni, ["a", "boom"])) == ends
 
 
 def test_a_drop_in_the_middle_of_a_stream_ends_every_stage_of_it(start):

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.api.outputs import OmniRequestOutput, metrics_of
+from orchestrator.api.outputs import OmniRequestOutput, dropped_items_of, metrics_of
 from orchestrator.batch.prompts import Prompt
 from orchestrator.media.encoding import FORMATS
 from orchestrator.redaction import redact, redact_result
@@ -37,6 +37,7 @@ class PromptResult(msgspec.Struct):
     files: dict[str, bytes] = {}  # By their paths inside the output folder.
     error: dict[str, Any] | None = None
     traceback: str = ""  # Of the stage's own code.
+    has_drops: bool = False  # The prompt, or an item of it, was dropped.
 
 
 def build_result(
@@ -80,6 +81,9 @@ def build_result(
     }
     if drop is not None and result.error is None:
         line |= {"status": "dropped", "reason": drop.dropped, "dropped_by": drop.stage_id}
+    if items := dropped_items_of(outputs):
+        line["dropped_items"] = items
+    result.has_drops = drop is not None or bool(items)
     if keep:
         line["keep"] = keep
     if result.files:

@@ -32,6 +32,7 @@ class StoredLine(msgspec.Struct, gc=False):
     inputs: str | None = None
     reason: str = ""  # Why it was dropped.
     dropped_by: int | None = None
+    dropped_items: list[dict[str, Any]] = []
     keep: list[int] = []  # The stages whose outputs `--keep` asked for when it ran.
 
 

@@ -188,6 +188,7 @@ def first_config(
         output_type=spec.final_output_type,
         input_template=spec.input_template,
         starts_loop=starts_loop,
+        drops_errors=spec.on_error == "drop",
         traced=traced,
         label=spec.label,
         max_concurrency=spec.runtime.max_concurrency,

@@ -85,6 +85,7 @@ class Runner:
         has_hooks = bool(hooks or load.input_template)
         self._always_prepares = bool(has_hooks or stage.params_type or not traits.takes_whole)
         self._charge_start = self.meter.computed if has_hooks else self.meter.transferred
+        self._dropped_errors: set[str] = set()  # The types of exception that have been logged.
         self._deferred: list[m.ToWorker] = []  # Received while waiting for a slot.
         self._shares: dict[int, tuple[m.Run, Leases]] = {}  # What a for_each's items share.
 
@@ -327,6 +328,11 @@ class Runner:
         error.__traceback__ = None  # Its frames would keep the request's input alive.
         if shared:
             info.log()
+        elif self.load.drops_errors and info.type_name not in self._dropped_errors:
+            # Nothing fails, so a bug that drops everything would otherwise pass in silence.
+            self._dropped_errors.add(info.type_name)
+            details = info.traceback.rstrip() or info.summary
+            log.warning("on_error: drop has dropped its first %s:\n%s", info.type_name, details)
         failures = [info.to_failed(task.attempt_id, shared, task.usage) for task in tasks]
         if started := [task for task in tasks if task.started]:
             self.outbox.enter_hook(m.RunningHook("abort", failures=failures))
