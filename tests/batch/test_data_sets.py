@@ -245,6 +245,12 @@ def test_tools_are_parameters_only_in_the_form_of_openai(caplog):
     assert caplog.text.count("tools has no effect") == 1
 
 
+def test_a_faulty_request_for_json_is_not_taken_for_data():
+    cell = '{"type": "json_schema", "schema": {}}'
+    with pytest.raises(ConfigError, match=r"rows\.tsv:2: response_format must be"):
+        read(table(["prompt", "response_format"], ["Hi", cell]))
+
+
 def test_parsed_json_and_tool_calls_are_saved_with_the_text():
     Path("model.py").write_text("""
 from orchestrator import Output

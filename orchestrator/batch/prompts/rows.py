@@ -53,6 +53,7 @@ _ALIASES = {
 KNOWN_KEYS = frozenset([*_SHAPES, *PARAMS, *MEDIA])
 # Data sets have columns of these names in other forms, and OpenAI's audio requests do too.
 _ALSO_DATA = ("tools", "tool_choice", "response_format")
+_ASKS_FOR_JSON = re.compile(r"""type["']\s*:\s*["']json_(schema|object)""")
 _RECORDING_COLUMNS = frozenset(datasets.RECORDING_COLUMNS)
 _MESSAGE_BODY_KEYS = ("content", "tool_calls", "audio", "refusal")  # A message needs one of these.
 _OPENAI_ENVELOPE = ("custom_id", "method", "url", "body")
@@ -199,6 +200,8 @@ class RowReader:
         try:
             parameter(name, value)
         except BadRow as error:
+            if name == "response_format" and _ASKS_FOR_JSON.search(str(value)):
+                raise  # Kept as data, it would let the row succeed with free text.
             if name not in self._reported_keys:
                 self._reported_keys.add(name)
                 self._source.notice(f"{name} has no effect, and is kept under extra: {error}")
