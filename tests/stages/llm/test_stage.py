@@ -217,7 +217,7 @@ def test_a_default_length_beyond_the_kv_budget_refuses_nothing(tiny, tmp_path):
 def test_the_default_kv_budget_keeps_within_the_cgroups_limit(tiny, monkeypatch, workers, shares):
     monkeypatch.setenv(HOST_WORKERS, str(workers))
     limit = cgroups.Memory(total=2**30, free=shares * 100 * TOKEN_BYTES)
-    monkeypatch.setattr(cgroups, "_memory_limits", lambda root: [limit])
+    monkeypatch.setattr(cgroups, "memory_limit", lambda root: limit)
     with pytest.raises(InvalidRequest, match=r"the budget holds 100\."):
         run_one(LLM(tiny.folder), PROMPT, max_tokens=500)
 
