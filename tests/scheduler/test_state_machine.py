@@ -73,6 +73,8 @@ def graphs(draw, lines):
     size = draw(st.integers(1, 6))
     expands = not lines and draw(rarely)
     loops = [] if expands else draw(loops_among(size))
+    if lines and not loops and draw(st.booleans()):  # Few batches get as far as a later loop.
+        loops = [range(min(size, draw(st.integers(1, 2))))]
     drawn, read = [], set()
     for stage_id in range(size):
         loop = next((each for each in loops if stage_id in each), None)
@@ -485,6 +487,8 @@ class Simulation(RuleBasedStateMachine):
                 simulated = self.workers[self.state.workers[worker_id]]
                 simulated.inbox += inbox
                 simulated.control += control
+                batches = self.state.workers[worker_id].batches
+                SEEN["batched again"] += sum(len(b.requests) > 1 and b.round > 0 for b in batches)
                 for message in control:
                     if isinstance(message, m.Cancel):
                         self.cancelled_at[message.attempt_id] = self.now
@@ -492,11 +496,6 @@ class Simulation(RuleBasedStateMachine):
                 self.open_sessions.append(session)
             case actions.RecordStats(stats):
                 SEEN["batched"] += sum(len(s.compute) for s in stats if len(s.compute) > 1)
-                SEEN["batched again"] += sum(
-                    len(each.requests) > 1 and each.round > 0
-                    for worker in self.workers
-                    for each in worker.batches
-                )
             case actions.DeliverEvents(events):
                 self.cut_short = {each.request for each in events if each.error or each.reason}
                 for event in events:
