@@ -48,13 +48,12 @@ def refusal(pipeline, **keywords):
     return str(caught.value)
 
 
-def test_a_dict_is_the_file_and_a_list_its_stages(tmp_path, monkeypatch):
-    monkeypatch.setenv("VOICE", "amy")
-    stages = ["asr", {"stage_type": "tts", "engine_args": {"voice": "${oc.env:VOICE} \\${x}"}}]
+def test_a_dict_is_the_file_and_a_list_its_stages(tmp_path):
+    stages = ["asr", {"stage_type": "tts", "engine_args": {"voice": "amy"}}]
     (file := tmp_path / "file.yaml").write_text(yaml.safe_dump({"stage_args": stages}))
     expected = load_pipeline(file, overrides=["asr.runtime.threads=2"]).stages
     assert [stage.name for stage in expected] == ["asr", "tts"]
-    assert expected[0].runtime.threads == 2 and expected[1].engine_args == {"voice": "amy ${x}"}
+    assert expected[0].runtime.threads == 2 and expected[1].engine_args == {"voice": "amy"}
     for given in (stages, tuple(stages), {"stage_args": stages}):
         assert load_pipeline(given, overrides=["asr.runtime.threads=2"]).stages == expected
 
@@ -85,15 +84,22 @@ def test_the_callers_objects_are_left_as_they_were():
     assert list(pipeline.objects) == [1]
 
 
-def test_an_argument_keeps_its_type_beside_an_interpolation():
+@pytest.mark.parametrize("text", ["${oc.env:HOME}", "echo ${x:-1} \\${y} ${", "???"])
+def test_text_is_never_interpolated(text):
+    arguments = {"example": text, "examples": [{"answer": text}]}
+    entry = {"stage_type": shout, "engine_args": arguments, "input_template": text}
+    [stage] = load_pipeline([entry | {"default_sampling_params": {"stop": [text]}}]).stages
+    assert (stage.engine_args, stage.input_template) == (arguments, text)
+    assert stage.default_sampling_params == {"stop": [text]}
+
+
+def test_an_argument_keeps_its_type():
     @dataclasses.dataclass
     class Settings:
         tool: Tool
 
     given = {"counts": collections.Counter("${"), "settings": Settings(Tool()), "pair": ("${", 1)}
-    entry = {"stage_type": shout, "name": "x", "engine_args": given | {"n": "${..name}"}}
-    pipeline = load_pipeline([entry])
-    assert pipeline.stages[0].engine_args["n"] == "x"
+    pipeline = load_pipeline([{"stage_type": shout, "engine_args": given}])
     assert all(pipeline.objects[0].values[f"engine_args.{k}"] is given[k] for k in given)
 
 
@@ -114,10 +120,6 @@ def holding_itself():
         ([{"stage_type": shout, "when": True}], "stage_args[0].when: this bool can't be called"),
         ([Counter()], "Give the class Counter itself"),
         (["voice"], "stage_args[0]: 'voice' is not a built-in stage type"),
-        (
-            [{"engine_args": {"a": "${ a"}}],
-            "stage_args[0].engine_args.a: a malformed interpolation",
-        ),
         ([{"engine_args": holding_itself()}], "stage_args[0].engine_args.again: nested over 64"),
     ],
 )

@@ -43,7 +43,8 @@ def build_pipeline(
     root = Section(source.document, "", source.origins)
     _expand_short_entries(root)
     apply_overrides(root, overrides, TOP_KEYS)
-    root = resolve(root)
+    if not source.in_python:  # A program's strings may be documents, and must stay as they are.
+        root = resolve(root)
     _expand_short_entries(root)
     remember_secrets(root.data, source.keywords)
     root.allow(TOP_KEYS, _HOMES)

@@ -63,8 +63,7 @@ class _Resolver:
             self._fail(longest, f"{message} Keep long text in a file, and give the stage its path.")
         OmegaConf.register_resolver(_STAND_IN, _use_stand_in, replace=True)
         with self._errors_at(()):  # It has no type for some keys, such as null.
-            objects = {path: None for path, item in _walk(root.data, ()) if _is_object(item)}
-            document = _copy(root.data, (), objects | self._stand_ins)
+            document = _copy(root.data, (), self._stand_ins)
             self._config = OmegaConf.create(document, flags={"allow_objects": True})
 
     def values(self) -> dict[_Path, Any]:
@@ -151,11 +150,6 @@ def _use_stand_in(number: int) -> Any:
     return _current.get().use(number)
 
 
-def _is_object(value: Any) -> bool:
-    """OmegaConf would take a caller's dataclass apart, and check it against its annotations."""
-    return not isinstance(value, str | int | float) and type(value) not in (dict, list)
-
-
 def _nesting(text: str) -> int:
     depth = deepest = 0
     for sign in re.findall(r"\$\{|[][{}]", text):
@@ -195,15 +189,15 @@ def _dotted(path: _Path) -> str:
 
 def _walk(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
     yield path, value
-    if type(value) in (dict, list):
+    if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _walk(item, (*path, key))
 
 
 def _copy(value: Any, path: _Path, replaced: dict[_Path, Any]) -> Any:
-    """Copies the plain containers alone: a pipeline may hold a caller's objects."""
-    if type(value) is dict:
+    """Copies the containers alone: a default pipeline may hold a caller's objects."""
+    if isinstance(value, dict):
         return {key: _copy(item, (*path, key), replaced) for key, item in value.items()}
-    if type(value) is list:
+    if isinstance(value, list):
         return [_copy(item, (*path, index), replaced) for index, item in enumerate(value)]
     return replaced.get(path, value)
