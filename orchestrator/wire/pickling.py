@@ -10,6 +10,7 @@ a script or notebook) *by value*, with the variables that it uses. On top of tha
 - A record class that goes by value keeps the caller's reference (see `records`), so its instances
   are of one class in every process. Each stage is also offered the record classes that it does not
   name, and loads one when a value of it first arrives.
+- The environment and the global random generators stay each process's own.
 - The source lines go along for tracebacks, and the captured secrets so that errors hide them.
 """
 
@@ -44,10 +45,16 @@ _WRAPPERS = (_CACHED_FUNCTION, staticmethod, classmethod, property, cached_prope
 _OFFERED_CLASS_BYTES = 2**20  # A larger class arrives as a stand-in where no code names it.
 # Past these sizes, what a function captures is data, and is not searched for secrets.
 _SETTING_ITEMS, _SETTING_CHARACTERS, _OBJECTS_WITH_SETTINGS = 100, 8192, 1000
-_MAKE_IT_THERE = (
-    "Make it in the worker: in a Stage's __init__, in a function under @functools.cache that the "
-    "stage calls, or in a module of its own whose function is the stage."
-)
+# By module. `from random import choice` gives a method of such an object, and copies of that
+# would make all workers draw the same numbers.
+_PROCESS_STATE = {"os": "environ", "random": "_inst", "numpy.random.mtrand": "_rand"}
+_MAKE_IT_THERE = """Make it in the worker: in a Stage's __init__, or in a cached function.
+
+    @functools.cache
+    def get_{name}():
+        return ...  # Make the {kind} here.
+
+Then call get_{name}() inside the stage's code, wherever that uses it."""
 
 
 class _TooLarge(Exception):
@@ -89,6 +96,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop the file's name.
         if isinstance(value, ModuleType):
             return _by_reference(value, "")
+        home = type(value).__module__
+        if (name := _PROCESS_STATE.get(home)) and value is getattr(sys.modules[home], name):
+            return getattr, (sys.modules[home], name)
         if isinstance(value, _CACHED_FUNCTION) and not _is_imported(value):
             return unpickling.cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is cached_property:  # Before Python 3.12, it holds a lock.
@@ -252,7 +262,9 @@ def _refusal(
             "Define it in a module, or make it a dataclass."
         )
     else:
-        problem = f"which can't be pickled for a worker ({type(error).__name__}). {_MAKE_IT_THERE}"
+        name = names[-1] if names and names[-1].isidentifier() else "object"
+        fix = _MAKE_IT_THERE.format(name=name, kind=kind_name)
+        problem = f"which can't be pickled for a worker ({type(error).__name__}). {fix}"
     return ConfigError(f"{where}: {subject}, {problem}")
 
 

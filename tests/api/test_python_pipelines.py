@@ -5,11 +5,13 @@ import collections
 import dataclasses
 import functools
 import os
+import random
 import re
 import subprocess
 import sys
 import threading
 
+import numpy as np
 import pytest
 import toy_stages
 
@@ -63,6 +65,20 @@ def test_every_kind_of_callable_runs_in_a_worker_and_survives_its_death():
         kill_worker(omni, 4)
         assert values(run(omni, "a"))[0][:2] == ("a-a-7..", 2)
     assert seen == ["too late"]
+
+
+def test_the_environment_and_the_global_random_generators_are_the_workers_own():
+    environ, choice, uniform, rand = os.environ, random.choice, random.random, np.random.rand
+
+    def draw(seed):
+        random.seed(seed)
+        np.random.seed(seed)
+        return environ.get("COLOUR"), choice(range(10**9)), uniform(), rand()
+
+    with Omni([{"stage_type": draw, "runtime": {"env": {"COLOUR": "red"}}}]) as omni:
+        [drawn] = values(run(omni, [7]))
+    plain, numpy = random.Random(7), np.random.RandomState(7)
+    assert drawn == ("red", plain.choice(range(10**9)), plain.random(), numpy.rand())
 
 
 def test_arguments_are_any_objects_through_a_fetch_and_a_reload():

@@ -182,6 +182,8 @@ def test_what_cannot_be_pickled_is_named():
         said = refusal([entry])
         assert message in said and "Make it in the worker" in said
 
+    assert "@functools.cache\n    def get_client():" in refusal([fetch])
+
     def annotated(row: Row):
         return row
 
