@@ -41,6 +41,7 @@ class _ClassReference(msgspec.Struct, frozen=True, array_like=True):
     kind: Kind
     fields: tuple[str, ...]
     frozen: bool
+    base: Literal["str", "int", None]  # What an enum's members are too, as with `IntEnum`.
     token: bytes  # Tells apart classes of one name, such as those from two calls of a function.
 
 
@@ -74,6 +75,13 @@ class RecordType(msgspec.Struct, frozen=True):
                 state[name] = _SetItems(list(item), type(item) is frozenset) if is_set else item
         return state
 
+    def for_json(self, value: Any) -> Any:
+        """An enum's value, or another record's fields by name."""
+        state = self.flatten(value)
+        if self.kind == "enum":
+            return state["value"]
+        return {name: state[name] for name in self.fields if name in state}
+
     def rebuild(self, state: dict[str, Any]) -> Any:
         if self.cls is _SetItems:
             return (frozenset if state["frozen"] else set)(state["items"])
@@ -90,8 +98,12 @@ class RecordType(msgspec.Struct, frozen=True):
         return value
 
     def _rebuild_enum(self, state: dict[str, Any]) -> Any:
-        if not issubclass(self.cls, Enum):
-            return self.cls(**state)  # A stand-in.
+        if not issubclass(self.cls, Enum):  # A stand-in.
+            if not issubclass(self.cls, str | int):
+                return self.cls(**state)
+            member = self.cls(state["value"])
+            vars(member).update(state)
+            return member
         try:
             return self.cls(state["value"])
         except ValueError:
@@ -131,6 +143,7 @@ def describe(cls: type) -> RecordType | None:
         os.fsencode(modules.to_master_path(os.path.realpath(file))) if file else None,
         lookup(module, cls.__qualname__) is cls,
         *shape,
+        "str" if issubclass(cls, str) else "int" if issubclass(cls, int) else None,
         os.urandom(8),
     )
     return _remember(RecordType(cls, origin.kind, origin.fields, msgspec.msgpack.encode(origin)))
@@ -226,6 +239,8 @@ def _stand_in(origin: _ClassReference) -> type:
         cls = cast(type, namedtuple("StandIn", origin.fields, rename=True))
     elif origin.kind == "struct":
         cls = msgspec.defstruct(name, origin.fields, frozen=origin.frozen, dict=True)
+    elif origin.base is not None:
+        cls = type(name, (str if origin.base == "str" else int,), {})
     else:
         cls = dataclasses.make_dataclass("StandIn", origin.fields, unsafe_hash=origin.frozen)
     cls.__name__, cls.__qualname__, cls.__module__ = name, origin.qualname, origin.module

@@ -3,7 +3,10 @@
 import asyncio
 import collections
 import dataclasses
+import enum
 import functools
+import json
+import operator
 import os
 import random
 import re
@@ -16,6 +19,7 @@ import pytest
 import toy_stages
 
 from orchestrator import AsyncOmni, ConfigError, Omni, Stage
+from orchestrator.server.payloads.values import to_json
 from support import kill_worker, run, values
 
 LOCK = threading.Lock()  # It can't be pickled, and need not be: a worker imports this module.
@@ -158,6 +162,20 @@ def test_another_version_of_python_can_import_a_function_but_not_run_a_lambda(mo
         Omni([{"stage_type": lambda text: text, "runtime": runtime}])
     with Omni([{"stage_type": toy_stages.same, "runtime": runtime}]) as omni:
         assert values(run(omni, "a")) == ["a"]
+
+
+def test_enums_are_plain_json_and_compare_as_before_where_their_class_is_missing(tmp_path):
+    class Mood(str, enum.Enum):
+        GLAD = "glad"
+
+    members = [Mood.GLAD, enum.IntEnum("Level", "LOW").LOW, enum.Enum("Size", {"BIG": 2.5}).BIG]
+    (file := tmp_path / "look.py").write_text(
+        "def look(given):\n    return given, [each in ('glad', 1, 2.5) for each in given]"
+    )
+    with Omni([f"{file}:look"]) as omni:
+        [(returned, equal)] = values(run(omni, [{"prompt": members}]))
+    assert all(map(operator.is_, returned, members)) and equal == [True, True, False]
+    assert json.dumps(to_json(returned)) == '["glad", 1, 2.5]'
 
 
 def test_a_partial_of_a_class_is_refused():

@@ -179,8 +179,7 @@ class _OutputEncoder:
         if kind := _file_kind(value):
             return self._save(kind, value)
         if (record := records.describe(type(value))) is not None:
-            state = record.flatten(value)
-            return {name: self.to_json(state[name]) for name in record.fields if name in state}
+            return self.to_json(record.for_json(value))
         if isinstance(value, list | tuple):
             return [self.to_json(item) for item in value]
         numpy = sys.modules.get("numpy")

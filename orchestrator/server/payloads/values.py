@@ -100,8 +100,7 @@ def to_json(value: Any) -> Any:
         return _tensor_to_json(value)
     if (record := records.describe(type(value))) is None:
         return str(value)  # A dtype.
-    state = record.flatten(value)
-    return {name: to_json(state[name]) for name in record.fields if name in state}
+    return to_json(record.for_json(value))
 
 
 def _tensor_to_json(value: Any) -> dict[str, Any]:
