@@ -14,6 +14,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from importlib import import_module
+from types import AsyncGeneratorType, CoroutineType
 from typing import Any
 
 import msgspec
@@ -118,6 +119,11 @@ def _library_tag(kind: type) -> int | None:
 
 
 def _unsupported(kind: type) -> Unencodable:
+    if kind in (CoroutineType, AsyncGeneratorType):
+        return Unencodable(
+            "comes from an async function, and was not awaited; await it in an `async def` "
+            "stage. A lambda or a plain decorator around an async function is not async"
+        )
     name = kind.__qualname__
     if kind.__module__ not in ("builtins", "__main__"):
         name = f"{kind.__module__}.{name}"

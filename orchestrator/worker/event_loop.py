@@ -13,10 +13,14 @@ import inspect
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+# For `asyncio.to_thread`, started as needed. The default, four more than there are cores, would
+# quietly override `max_concurrency`.
+_MAX_THREADS = 1024
 _creating = threading.Lock()
 
 
@@ -50,6 +54,7 @@ def call(function: Callable[[], Any], *, inline: bool) -> Any:
 def _loop(inline: bool, pid: int) -> asyncio.AbstractEventLoop:
     """Cached by `pid` too, as a forked child does not inherit the loop's thread."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS, "asyncio"))
 
     def run_for_ever() -> None:
         while True:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -228,6 +229,21 @@ def test_run_stage_keeps_one_loop_even_when_called_from_another():
     assert len(set(arrived)) == 1
     assert run_stage(async_stages.spell, ["x" * 600])[0].chunks == ["x"] * 600
     assert run_stage(async_stages.Brackets(), [["a", "b"]], chunked=True)[0].value == "[a][b]."
+
+
+def test_every_request_can_have_a_thread():
+    everyone = threading.Barrier(64, timeout=60)  # Python's own default is 32 at most.
+
+    async def meet(text):
+        await asyncio.gather(asyncio.to_thread(everyone.wait), asyncio.to_thread(everyone.wait))
+        return text
+
+    assert [each.value for each in run_stage(meet, ["a"] * 32)] == ["a"] * 32
+
+
+def test_a_lambda_around_an_async_function_is_told_to_await():
+    [result] = run_stage(lambda text: async_stages.spell(text), ["a"])
+    assert "await it in an `async def` stage" in result.error.message
 
 
 async def _async(self, *arguments):
