@@ -5,7 +5,6 @@ import collections
 import dataclasses
 import enum
 import functools
-import json
 import operator
 import os
 import random
@@ -175,7 +174,11 @@ def test_enums_are_plain_json_and_compare_as_before_where_their_class_is_missing
     with Omni([f"{file}:look"]) as omni:
         [(returned, equal)] = values(run(omni, [{"prompt": members}]))
     assert all(map(operator.is_, returned, members)) and equal == [True, True, False]
-    assert json.dumps(to_json(returned)) == '["glad", 1, 2.5]'
+    assert [(type(each), each) for each in to_json(returned)] == [
+        (str, "glad"),
+        (int, 1),
+        (float, 2.5),
+    ]
 
 
 def test_a_partial_of_a_class_is_refused():

@@ -77,14 +77,12 @@ async def to_json_async(value: Any) -> Any:
 
 def to_json(value: Any) -> Any:
     """What `responses.encode` can write. Bytes are left as they are, and become base64 there."""
-    if type(value) in _PLAIN:
-        return value
     if isinstance(value, np.generic) and value.dtype.kind in "biufUS":
         value = value.item()
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else {TYPE: "float", "value": repr(value)}
-    if isinstance(value, str | int):
-        return value
     if isinstance(value, bytes):
         return {TYPE: "bytes", "data": value}
     if isinstance(value, list | tuple):
