@@ -9,10 +9,10 @@ from torch import Tensor
 
 from orchestrator import InvalidRequest, Output, Request, SamplingParams, StepEvent
 
+from .answer_plan import AnswerPlan
 from .model import LanguageModel
 from .reply import Reply, reasoning_parser
 from .sampler import PromptScorer, Sampler
-from .structured.plan import AnswerPlan
 from .text import describe_tokens
 
 _MOST_COMPLETIONS = 128

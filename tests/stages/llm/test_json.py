@@ -7,9 +7,9 @@ import socket
 import jsonschema
 import pytest
 
+from omni_run_stages.llm.answer_plan import AnswerPlan
 from omni_run_stages.llm.split import Decode, Prefill
 from omni_run_stages.llm.stage import LLM
-from omni_run_stages.llm.structured.plan import AnswerPlan
 from omni_run_stages.llm.structured.schema import parse_valid
 from orchestrator import InvalidRequest, SamplingParams
 from support.llm import (

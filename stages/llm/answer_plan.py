@@ -11,16 +11,16 @@ from llguidance import LLMatcher
 
 from orchestrator import InvalidRequest, SamplingParams
 
-from ...reasoning import TAGS, open_tag_at_end
-from ..model import LanguageModel
-from ..reply import Reply
-from ..text import prompt_ending
-from .chat_template import offered_tools
-from .constraint import Constraint
-from .grammar import GrammarWriter, Reasoning, arguments_schema
-from .schema import parse_valid, read_schema
-from .tool_calls import ToolCallParser
-from .tool_formats import HERMES, NAME, ToolFormat
+from ..reasoning import TAGS, open_tag_at_end
+from .model import LanguageModel
+from .reply import Reply
+from .structured.chat_template import offered_tools
+from .structured.constraint import Constraint
+from .structured.grammar import GrammarWriter, Reasoning, arguments_schema
+from .structured.schema import parse_valid, read_schema
+from .structured.tool_calls import ToolCallParser
+from .structured.tool_formats import HERMES, NAME, ToolFormat
+from .text import prompt_ending
 
 
 class AnswerPlan:
