@@ -84,6 +84,15 @@ def test_a_hook_that_raises_fails_its_request_alone(start, kind):
     assert "no verdict" in failed.error.message and fine.value == "01"
 
 
+@pytest.mark.parametrize("key", ["when", "until"])
+def test_a_drop_or_a_coroutine_is_not_taken_for_true(start, key):
+    keys = {"when": repeat()["until"]} if key == "when" else {"repeat": repeat()}
+    omni = start(toy("Grow", **keys))
+    dropped, unawaited = run(omni, [*needing(0, until="drop"), *needing(0, until="coroutine")])
+    assert f"`{key}` must return true or false" in dropped.error.message
+    assert f"`{key}` can't be async" in unawaited.error.message
+
+
 def test_a_group_loops_too(start):
     omni = start(toy("Grow", repeat=repeat(), runtime={"group_size": 2, "devices": "cpu"}))
     assert values(run(omni, needing(3, 1))) == ["012", "0"]

@@ -10,7 +10,7 @@ from typing import Any
 from orchestrator.wire.chat import is_chat
 from orchestrator.wire.completion import completions
 from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, SPLIT, STREAM, Load
-from orchestrator.wire.values import Output
+from orchestrator.wire.values import Drop, Output
 from orchestrator.worker.request import Companion
 from orchestrator.worker.runners.task import WorkerRequest
 
@@ -35,7 +35,8 @@ class InputHooks:
     def apply(self, request: WorkerRequest, sources: list[Any]) -> bool:
         """Run the hooks that come before the stage. False if `when` skips the request."""
         mode, when = request._run.mode, self._when
-        if when and mode not in (ITEM, MEMBER, STREAM) and not when(request.input, request.prompt):
+        is_whole = mode not in (ITEM, MEMBER, STREAM)
+        if when and is_whole and not is_true("when", when(request.input, request.prompt)):
             return False
         if mode not in (ITEM, EXPAND, STREAM):
             request.input = self.transform(request, request.input, sources)
@@ -85,6 +86,16 @@ class InputHooks:
             if len(names) < len(found):
                 raise ValueError("each companion needs a role and an id suffix of its own")
         return found
+
+
+def is_true(hook: str, verdict: Any) -> bool:
+    """What `when` or `until` has answered. A `Drop` or a coroutine would always count as true."""
+    if type(verdict) is Drop:
+        raise TypeError(f"`{hook}` must return true or false. Return the Drop from a stage.")
+    if inspect.iscoroutine(verdict):
+        verdict.close()
+        raise TypeError(f"`{hook}` can't be async. Await that in a stage, and test its result.")
+    return bool(verdict)
 
 
 def _has_vllm_signature(hook: Callable[..., Any]) -> bool:

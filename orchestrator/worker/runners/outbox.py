@@ -24,6 +24,7 @@ from orchestrator.wire import codec
 from orchestrator.wire import messages as m
 from orchestrator.wire.values import Audio, Drop, Output
 from orchestrator.worker.errors import sendable
+from orchestrator.worker.runners.hooks import is_true
 from orchestrator.worker.runners.meter import Meter, count_output
 from orchestrator.worker.runners.task import Task
 
@@ -82,7 +83,8 @@ class ResultWriter:
         if self.until is None or (type(message) is m.Run and message.mode in (m.ITEM, m.MEMBER)):
             return None
         self.outbox.enter((task.attempt_id,))
-        again = not self.until(value.value if type(value) is Output else value, prompt)
+        whole = value.value if type(value) is Output else value
+        again = not is_true("until", self.until(whole, prompt))
         self.meter.computed(task.usage)
         self.outbox.leave()
         return again

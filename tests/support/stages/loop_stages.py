@@ -1,5 +1,6 @@
 """Stages for the tests of loops, drops and kept outputs. A prompt says how many rounds it needs."""
 
+import asyncio
 import os
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from orchestrator import Drop, Output, Stage, StepStage
 def enough(value, prompt):
     if prompt.get("until") == "raise":
         raise ValueError("no verdict")
+    if prompt.get("until") == "drop":
+        return Drop("no good")
+    if prompt.get("until") == "coroutine":
+        return asyncio.sleep(0, False)
     return len(value) >= prompt["rounds"]
 
 
