@@ -31,6 +31,7 @@ INSTALLS = {
     "stages/speech/tts.py": ["piper"],
     "stages/speech/sentences.py": ["piper"],
     "stages/*": ["models"],
+    "examples/*": ["models"],
     "tests/*": [",".join(EXTRAS)],
     "tools/*": [",".join(EXTRAS)],
 }
@@ -56,7 +57,7 @@ def imported(path):
 def test_every_imported_package_is_declared():
     providers = packages_distributions()
     undeclared = []
-    for top in ("orchestrator", "stages", "stage_configs", "tools", "tests"):
+    for top in ("orchestrator", "stages", "stage_configs", "examples", "tools", "tests"):
         for path in (ROOT / top).rglob("*.py"):
             file = path.relative_to(ROOT).as_posix()
             installs = next((each for at, each in INSTALLS.items() if fnmatch(file, at)), [""])

@@ -234,7 +234,9 @@ def resolves(page, link):
     return target.exists() and (not anchor or target.suffix != ".md" or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples/README.md"], ids=name_of
+)
 def test_relative_links_resolve(page):
     links = LINK.findall(re.sub(r"`[^`\n]*`", "", prose(page)))
     assert [x for x in links if not re.match(r"\w+:", x) and not resolves(page, x)] == []
