@@ -23,7 +23,7 @@ from orchestrator.scheduler.state import (
 
 def check(state: SchedulerState) -> None:
     requests = list(state.requests.values())
-    tasks = [task for request in requests for task in request._tasks]
+    tasks = [task for request in requests for task in request._tasks or ()]
     batches = {cast(TaskBatch, request.batch) for request in requests if request.batch}
     members = Counter((batch, request) for batch in batches for request in batch.requests)
     assert members == Counter((each.batch, each) for each in requests if each.batch)

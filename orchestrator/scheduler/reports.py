@@ -241,6 +241,7 @@ def _record(
         late=request.ended,
         dropped_item=dropped_item,
     )
+    request.stats = request.stats or []
     request.stats.append(stats)
     state.out.stats.append(stats)
 

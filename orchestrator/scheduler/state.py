@@ -286,8 +286,10 @@ class RequestState(Struct, eq=False, gc=False):
     finals_left: int
     session: SessionState | None = None
     batch: Batch | None = None
-    _tasks: dict[StageTask, None] = {}
-    stats: list[BatchStats] = []
+    # These two are made when first needed: a batched request needs neither, and each new container
+    # brings the next garbage collection closer.
+    _tasks: dict[StageTask, None] | None = None
+    stats: list[BatchStats] | None = None
     has_output: bool = False
     # At each join, the results that have arrived, by their index among the join's inputs.
     joins: dict[Route, dict[int, tuple[StageState, EncodedValue | None]]] | None = None
@@ -312,6 +314,8 @@ class RequestState(Struct, eq=False, gc=False):
         """Its queued and running tasks. Reading this undoes its batch, if it is in one."""
         if self.batch is not None:
             self.batch.unbatch()
+        if self._tasks is None:
+            self._tasks = {}
         return self._tasks
 
     def round_at(self, stage: StageState) -> int:
@@ -319,8 +323,7 @@ class RequestState(Struct, eq=False, gc=False):
 
     def release(self) -> None:
         self.prompt = self.joins = self.withheld = self.prompt_task = self.batch = None
-        self._tasks.clear()
-        self.session = None
+        self._tasks = self.session = None
 
 
 class StageTask(Struct, eq=False):
@@ -451,7 +454,7 @@ class SchedulerState:
     def emit(self, request: RequestState, kind: Any, position: int = -1, **fields: Any) -> None:
         """Queue a `RequestEvent` for the request's caller."""
         event = RequestEvent(request.submission, kind, self.now, position, **fields)
-        event.stats, event.order = request.stats, request.order
+        event.stats, event.order = request.stats or (), request.order
         self.out.events.append(event)
 
     def set_timer(self, seconds: float, request: RequestState, on_timer: OnTimer) -> None:

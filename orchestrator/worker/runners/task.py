@@ -126,8 +126,11 @@ class WorkerRequest(Request):
         return source
 
 
-class Task(msgspec.Struct, eq=False):
-    """One attempt at one request, from its `Run` message to its answer."""
+class Task(msgspec.Struct, eq=False, gc=False):
+    """One attempt at one request, from its `Run` message to its answer.
+
+    The garbage collector does not track it, so nothing that it holds may lead back to it.
+    """
 
     attempt_id: int
     request: WorkerRequest
