@@ -31,7 +31,7 @@ from orchestrator.scheduler.interface import (
 from orchestrator.wire.chat import MEDIA, is_chat, last_user_text, normalize_chat
 from orchestrator.wire.codec import CodecError, decode
 from orchestrator.wire.merge import check_joinable, type_of
-from orchestrator.wire.messages import ACK_STEP, Chunks, Payload, chunk_units
+from orchestrator.wire.messages import ACK_STEP, Chunks, Items, Payload, chunk_units
 from orchestrator.wire.values import Output
 
 if TYPE_CHECKING:
@@ -243,6 +243,8 @@ class GenerateCall:
         if self._streams.get(event.position, ((),))[0]:
             return self._end_of_stream(event, result)
         whole = read_result(result)
+        if isinstance(result.value, Items) and whole.meta:
+            whole.meta["items"] = list(map(_public, whole.meta["items"]))
         return self._make_output(event, whole.value, _public(whole.meta))
 
     def _chunk_output(self, event: RequestEvent) -> OmniRequestOutput:

@@ -148,6 +148,8 @@ def _bind_stage(
     for name in traits.required:
         if name not in bound:
             fix = f"Add it there, or use --set {stage.name}.engine_args.{name}=VALUE."
+            if name == "request":
+                fix += " For a function to get the request, annotate it: `request: Request`."
             raise error("engine_args", f"needs {name!r} in engine_args. {fix}")
     if (wanted := groups.size(bound)) not in (1, stage.runtime.group_size):
         fix = f"Use --set {stage.name}.runtime.group_size={wanted}."

@@ -7,18 +7,32 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Any
 
-from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta, nodes
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.filters import make_attrgetter
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from orchestrator.errors import ConfigError
+from orchestrator.errors import ConfigError, nearest
 
 FUNCTIONS: Mapping[str, Any] = ImmutableSandboxedEnvironment().globals  # Such as `range`.
 _TEXT_FILTERS = (
     *("capitalize", "center", "e", "escape", "forceescape", "format", "indent", "lower", "pprint"),
     *("replace", "safe", "string", "striptags", "title", "trim", "truncate", "upper", "urlize"),
 )
+
+
+class _Undefined(StrictUndefined):
+    """For a key that a dict lacks, its error also offers the nearest key."""
+
+    __slots__ = ()
+
+    @property
+    def _undefined_message(self) -> str:
+        message, name, owner = super()._undefined_message, self._undefined_name, self._undefined_obj
+        if isinstance(owner, dict) and isinstance(name, str):
+            meant = nearest(name, [key for key in owner if isinstance(key, str)])
+            return f"{message}. Did you mean {meant!r}?" if meant else message
+        return message
 
 
 class _Environment(ImmutableSandboxedEnvironment):
@@ -30,11 +44,11 @@ class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"%"})
 
     def __init__(self, check: Callable[[Any], Any]) -> None:
-        super().__init__(undefined=StrictUndefined, finalize=check)
+        super().__init__(undefined=_Undefined, finalize=check)
         self._check = check
         self.globals.clear()  # Or a column called `range` would not count as a name.
         self.filters |= {name: self._checking(self.filters[name]) for name in _TEXT_FILTERS}
-        self.filters |= {"join": self._join, "tojson": _to_json}
+        self.filters |= {"join": self._join, "tojson": _to_json, "default": _default, "d": _default}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A dict's keys come before its methods, so that `answer.items` is what the JSON holds."""
@@ -92,6 +106,13 @@ def _check_concatenations(tree: nodes.Template) -> None:
             nodes.Filter(node, "string", [], [], None, None, lineno=node.lineno)
             for node in concat.nodes
         ]
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    """Jinja's `default`, which here also replaces an empty cell and a null, but not 0 or false."""
+    is_empty = value is None or (isinstance(value, str) and not value)
+    is_missing = is_empty or isinstance(value, Undefined) or (boolean and not value)
+    return default_value if is_missing else value
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from orchestrator.connectors import stores
 from orchestrator.connectors.arena import Lease
 from orchestrator.wire import codec
 from orchestrator.wire.merge import merge
-from orchestrator.wire.messages import Chunks, Items, Payload, Span, Value
+from orchestrator.wire.messages import Items, Payload, Span, Value
 from orchestrator.wire.values import Output
 
 Leases = Mapping[int, Lease]
 NO_LEASES: Leases = {}
+
+
+@dataclass
+class ListOutput(Output):
+    """The output of a `for_each` stage, with each item's own `Output` in `items`."""
+
+    items: list[Output] = field(default_factory=list)
 
 
 def unpack(payload: Payload, leases: Leases = NO_LEASES, copy: bool = False) -> Any:
@@ -57,12 +65,14 @@ def read(value: Value, leases: Leases, copy: bool = False) -> Output:
         return decoded if type(decoded) is Output else Output(decoded)
     parts = [read(part, leases, copy) for part in value.parts]
     values = [part.value for part in parts]
-    whole = Output(values if isinstance(value, Items) else merge(values))
-    if isinstance(value, Chunks) and value.notes is not None:
+    if isinstance(value, Items):
+        metas = [part.meta for part in parts]
+        params = {name: each for part in parts for name, each in part.params.items()}
+        return ListOutput(values, {"items": metas} if any(metas) else {}, params, parts)
+    whole = Output(merge(values))
+    if value.notes is not None:
         parts.append(read(value.notes, leases, copy))
     for part in parts:
         whole.meta.update(part.meta)
         whole.params.update(part.params)
-    if isinstance(value, Items) and whole.meta:
-        whole.meta["items"] = [part.meta for part in parts]
     return whole

@@ -113,7 +113,7 @@ def _on_cancelled(state: SchedulerState, worker: WorkerState, message: m.Cancell
 def _on_failed(state: SchedulerState, worker: WorkerState, message: m.Failed) -> None:
     if (task := _take_task(state, worker, message.attempt_id, message.usage)) is not None:
         in_doubt = message.shared and not task.isolated  # It may be another request's error.
-        if worker.spec.on_error == "drop" and not in_doubt:
+        if worker.spec.on_error == "drop" and message.droppable and not in_doubt:
             worker.stage.failed_s += message.usage.compute if message.usage else 0.0
             _drop(state, worker, task, message.usage, message.message or message.code)
             return

@@ -285,7 +285,8 @@ def _gather(
     results = [each for each in gather.results if each is not None]
     leases = tuple(lease for each in results for lease in each.leases)
     if task.mode == ITEM:
-        items = Items([each.value for each in results if not isinstance(each.value, Items)])
+        gone = [(route.stage.spec.stage_id, at) for at, r in enumerate(gather.results) if r is None]
+        items = Items([r.value for r in results if not isinstance(r.value, Items)], tuple(gone))
         whole = EncodedValue(items, gather.size, leases)
     else:
         roles = [role for role, _ in gather.names]

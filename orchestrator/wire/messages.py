@@ -82,6 +82,7 @@ class Items(_Message):
     """The results of a `for_each` stage, in order."""
 
     parts: list[Payload | Chunks]
+    dropped: tuple[tuple[int, int], ...] = ()  # The stage's id and the place of each that has left.
 
 
 Value = Union[Payload, Chunks, Items]  # noqa: UP007
@@ -408,6 +409,7 @@ class Failed(_Message):
     traceback: str = ""
     shared: bool = False  # Others ran in the same step, so this one may be innocent.
     usage: Usage | None = None
+    droppable: bool = True  # Whether `on_error: drop` applies to it.
 
 
 class Cancelled(_Message):

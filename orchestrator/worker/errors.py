@@ -27,6 +27,10 @@ class MissingPackage(ConfigError):
     """The code needs a package that is not installed."""
 
 
+class MissingName(InvalidRequest):
+    """A template reads a name that is not there. It may be a typo, so it never becomes a drop."""
+
+
 class ErrorInfo(msgspec.Struct, array_like=True):
     """An exception as text, with no secrets in it and no reference to the stage's frames."""
 
@@ -36,6 +40,7 @@ class ErrorInfo(msgspec.Struct, array_like=True):
     traceback: str = ""
     foreseen: bool = False  # The message explains it, so the caller gets no traceback.
     blame: Literal["config", "missing", "stage"] = "stage"  # If it happened at start-up.
+    droppable: bool = True  # Whether `on_error: drop` applies to it.
 
     @property
     def type_name(self) -> str:
@@ -47,7 +52,7 @@ class ErrorInfo(msgspec.Struct, array_like=True):
             text = f"{self.type_name} in a call shared with other requests; the log has its text"
             return Failed(attempt_id, self.code, text, "", True, usage)
         details = "" if self.foreseen else self.traceback
-        return Failed(attempt_id, self.code, self.message, details, False, usage)
+        return Failed(attempt_id, self.code, self.message, details, False, usage, self.droppable)
 
     def to_start_failed(self) -> StartFailed:
         if self.blame == "stage":
@@ -78,6 +83,7 @@ def describe_error(error: BaseException, always_trace: bool = True) -> ErrorInfo
     summary = f"{type(error).__name__}: {text}".removesuffix(": ")
     if isinstance(error, InvalidRequest):
         info = ErrorInfo("invalid_request", text, summary, foreseen=True)
+        info.droppable = not isinstance(error, MissingName)
     elif isinstance(error, RequestFailed) and error.code in _CODES_A_STAGE_MAY_RAISE:
         code, message = sendable(error.code), sendable(str(error.message))
         info = ErrorInfo(code, message, summary, foreseen=True)

@@ -30,7 +30,7 @@ from orchestrator.worker.functions import function_stage, is_async, request_para
 from orchestrator.worker.logs import log
 from orchestrator.worker.runners.base import Runner
 from orchestrator.worker.runners.call import CallRunner
-from orchestrator.worker.runners.hooks import Hooks
+from orchestrator.worker.runners.hooks import Hooks, check_signature
 from orchestrator.worker.runners.step import StepRunner
 from orchestrator.worker.runners.task import make_params
 from orchestrator.worker.stage import Stage, StepStage, overrides
@@ -76,6 +76,7 @@ class StageLoader:
                     f"its {name} hook is async, and a hook can't be. Make it a plain function, "
                     "or move what it awaits into an async stage."
                 )
+            check_signature(name, hook)
 
     def fetch(self, fetch: m.Fetch) -> dict[str, Any]:
         """Download the stage's models. Returns the `engine_args` to load it with."""

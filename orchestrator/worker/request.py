@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -32,6 +33,8 @@ class Request:
     """`prompt` with the text of the stage's `input_template`, at a first stage or beside media."""
     round = 0
     """In a loop, how often the request has been sent back."""
+    dropped_items: Sequence[dict[str, int]] = ()
+    """The `stage_id` and the place, `item`, of each item that a `for_each` source has dropped."""
 
     prompt: dict[str, Any]
     params: Any

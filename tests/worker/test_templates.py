@@ -50,6 +50,9 @@ def as_first_stage(source, prompt):
             "calm01",
         ),
         ("{{ input | map('upper') | join('-') ~ n }}", ["a", "b"], {"n": None}, "A-B"),
+        ("{{ a | default('x') }}{{ b | d('y') }}", "", {"a": "", "b": None}, "xy"),
+        ("{{ a | default(1) }}{{ b | default(1) }}", "", {"a": 0, "b": False}, "0False"),
+        ("{{ a | default(1, true) }}{{ input.b | default(2) }}", {}, {"a": 0}, "12"),
         ("{{ input.tolist() }}", np.arange(3), {}, "[0, 1, 2]"),
         ("{{ '%.1f%s' % (input, n % 2) }} {{ '{:03}'.format(n) }}", 0.25, {"n": 7}, "0.21 007"),
         ("{{ input | join(',', attribute='a') }}", [{"a": 1, "b": b""}, {"a": None}], {}, "1,"),
@@ -74,6 +77,8 @@ def test_what_a_template_prints(source, value, columns, text):
         ("{{ [zzz] }}", "", "no 'zzz'"),
         ("{{ zzz | tojson }}", "", "no 'zzz'"),
         ("{{ input.score }}", {}, "no attribute 'score'"),
+        ("{{ input.chunck }}", {"chunk": 1, 2: 3}, "'chunck'. Did you mean 'chunk'"),
+        ("{{ input['chunck'] }}", {"chunk": 1}, "'chunck'. Did you mean 'chunk'"),
         ("{{ input }}", np.arange(9999), "ndarray is not text. Use .tolist"),
         ("{{ input }}", {"a": [Audio([0.0], 8000)]}, "Audio is not text"),
         ("{{ input | join }}", [Audio([0.0], 8000)], "Audio is not text"),
@@ -174,6 +179,15 @@ def test_items_joins_and_hooks_in_worker_processes(start):
     assert values(good) == ["A/t/split B/t/split +1", "SKIP/u/split +"]
     assert (bad.error.code, bad.error.stage_id) == ("invalid_request", 1)
     assert "no 'topic'. Did you mean 'topics'?" in bad.error.message
+
+
+def test_on_error_drop_does_not_hide_a_missing_name(start):
+    template = "{{ 6 // input.n }} {{ audience }}"
+    prompts = [{"prompt": {"n": n}, "audience": "kids"} for n in (2, 0)]
+    with start(stage("same", STAGES, input_template=template, on_error="drop")) as omni:
+        good, bad, *missing = run(omni, [*prompts, {"prompt": {"n": 2}}, {"prompt": {"m": 2}}])
+    assert (good.value, "by zero" in bad.dropped) == ("3 kids", True)
+    assert values(missing) == ["invalid_request"] * 2
 
 
 def test_a_stream_is_rendered_once_and_whole(start):

@@ -16,7 +16,6 @@ from orchestrator.config.graph import StageTraits
 from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.connectors.reader import NO_LEASES, Leases, read, unpack
 from orchestrator.connectors.writers import worker_writer
-from orchestrator.errors import InvalidRequest
 from orchestrator.transport.channel import WorkerChannel
 from orchestrator.wire import codec
 from orchestrator.wire import messages as m
@@ -25,6 +24,7 @@ from orchestrator.worker import logs
 from orchestrator.worker.errors import WorkerStopped, describe_error
 from orchestrator.worker.logs import log
 from orchestrator.worker.runners.control import ControlListener
+from orchestrator.worker.runners.for_each import split_input
 from orchestrator.worker.runners.hooks import Hooks, InputHooks
 from orchestrator.worker.runners.meter import Meter
 from orchestrator.worker.runners.outbox import Outbox, ResultWriter
@@ -262,10 +262,7 @@ class Runner:
             names = [(each.role, each.request_id_suffix) for each in companions]
             self.results.split(task, Output([each.prompt for each in companions]), names)
         elif run.mode == m.SPLIT:
-            if not isinstance(request.input, list | tuple):
-                error = TypeError if run.inputs else InvalidRequest
-                raise error(f"for_each needs a list as input, not a {type(request.input).__name__}")
-            self.results.split(task, Output(request.input, request.meta, request._overrides), [])
+            self.results.split(task, split_input(request, sources), [])
         elif task.parts is None and not self.traits.takes_whole:
             # The stage has only `process_chunk`, so it gets the input as a stream of one chunk.
             task.parts = deque([InputPart(None, NO_LEASES), InputPart(None, NO_LEASES, last=True)])
@@ -326,9 +323,10 @@ class Runner:
         shared = len(tasks) > 1
         info = describe_error(error, always_trace=shared)
         error.__traceback__ = None  # Its frames would keep the request's input alive.
+        drops = self.load.drops_errors and info.droppable
         if shared:
             info.log()
-        elif self.load.drops_errors and info.type_name not in self._dropped_errors:
+        elif drops and info.type_name not in self._dropped_errors:
             # Nothing fails, so a bug that drops everything would otherwise pass in silence.
             self._dropped_errors.add(info.type_name)
             details = info.traceback.rstrip() or info.summary

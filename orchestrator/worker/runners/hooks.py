@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from orchestrator.errors import ConfigError
 from orchestrator.wire.chat import is_chat
 from orchestrator.wire.completion import completions
 from orchestrator.wire.messages import EXPAND, ITEM, MEMBER, SPLIT, STREAM, Load
@@ -15,6 +16,8 @@ from orchestrator.worker.request import Companion
 from orchestrator.worker.runners.task import WorkerRequest
 
 Hooks = dict[str, Callable[..., Any]]  # By their key in the pipeline file.
+_ARGUMENTS = {"prompt_expand_func": ("prompt", "params"), "cfg_kv_collect_func": ("request",)}
+_VLLM_ARGUMENTS = ("stage_list", "engine_input_source", "prompt", "requires_multimodal_data")
 
 
 class InputHooks:
@@ -66,7 +69,7 @@ class InputHooks:
             for index in range(max(self._source_ids, default=-1) + 1)
         ]
         for stage_id, source in zip(self._source_ids, sources, strict=False):
-            output = source if type(source) is Output else Output(source)
+            output = source if isinstance(source, Output) else Output(source)
             stages[stage_id].engine_outputs = [_as_vllm_output(request.id, output)]
         inputs = self._transform(stages, list(self._source_ids), request.prompt, False)
         if not isinstance(inputs, list) or len(inputs) != 1:
@@ -96,6 +99,24 @@ def is_true(hook: str, verdict: Any) -> bool:
         verdict.close()
         raise TypeError(f"`{hook}` can't be async. Await that in a stage, and test its result.")
     return bool(verdict)
+
+
+def check_signature(name: str, hook: Callable[..., Any]) -> None:
+    """Refuse a hook that can't take the arguments that it will be called with."""
+    arguments: tuple[str, ...] = _ARGUMENTS.get(name, ("value", "prompt"))
+    try:
+        signature = inspect.signature(hook, follow_wrapped=False)  # A decorator may add some.
+    except ValueError:  # A function written in C may not tell.
+        return
+    if name == "custom_process_input_func" and _has_vllm_signature(hook):
+        arguments = _VLLM_ARGUMENTS
+    try:
+        signature.bind(*arguments)
+    except TypeError:
+        raise ConfigError(
+            f"its {name} hook is called with ({', '.join(arguments)}), but takes "
+            f"({', '.join(signature.parameters)}). Give it those parameters."
+        ) from None
 
 
 def _has_vllm_signature(hook: Callable[..., Any]) -> bool:

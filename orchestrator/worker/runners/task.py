@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.connectors.arena import Arena, Lease
-from orchestrator.connectors.reader import Leases, read, unpack
+from orchestrator.connectors.reader import Leases, ListOutput, read, unpack
 from orchestrator.errors import InvalidRequest, suggest
 from orchestrator.wire import messages as m
 from orchestrator.wire.values import Output
@@ -91,6 +91,11 @@ class WorkerRequest(Request):
         return {role: read(value, self._leases).value for role, value in companions.items()}
 
     @cached_property
+    def dropped_items(self) -> list[dict[str, int]]:  # type: ignore[override]
+        lists = [each for each in self._run.inputs if isinstance(each, m.Items)]
+        return [{"stage_id": stage, "item": at} for each in lists for stage, at in each.dropped]
+
+    @cached_property
     def _overrides(self) -> dict[str, Any]:
         """The sampling parameters that upstream stages have set for this request."""
         return unpack(self._run.overrides, self._leases) if self._run.overrides else {}
@@ -115,6 +120,8 @@ class WorkerRequest(Request):
         """Take over the meta and params of an upstream stage's output, and return its value."""
         if source.meta:
             self.meta.update(source.meta)
+        elif type(source) is ListOutput:  # Only stages are promised the list if it says nothing.
+            self.meta.setdefault("items", [each.meta for each in source.items])
         if source.params:
             self._overrides.update(source.params)
             vars(self).pop("params", None)

@@ -15,6 +15,7 @@ from orchestrator.media.decoding import KINDS
 from orchestrator.media.prompts import with_media
 from orchestrator.wire.chat import MEDIA, is_chat, last_user_text, with_last_user_text
 from orchestrator.wire.merge import type_of
+from orchestrator.worker.errors import MissingName
 from orchestrator.worker.request import Request
 
 _MAX_NAMES_LISTED = 20
@@ -39,7 +40,8 @@ class InputTemplate:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f", line {each.lineno}" for each in frames if each.filename == "<template>"]
             reason = self._explain(error, variables)
-            raise InvalidRequest(f"input_template{''.join(lines[-1:])}: {reason}") from None
+            kind = MissingName if isinstance(error, UndefinedError) else InvalidRequest
+            raise kind(f"input_template{''.join(lines[-1:])}: {reason}") from None
         media = _as_media(given)
         if self._reads_prompt:
             # An input hook may have turned a prompt that is an image, say, into something else.
