@@ -82,7 +82,7 @@ class Runner:
         self.rpcs = RpcQueue(stage, self.outbox, writer)
         self._context = RequestContext(load.default_params, stage.params_type, self.outbox.progress)
         self._hooks = InputHooks(hooks, load)
-        has_hooks = bool(hooks or load.input_template)
+        has_hooks = bool(hooks.keys() - {"until"} or load.input_template)  # That comes afterwards.
         self._always_prepares = bool(has_hooks or stage.params_type or not traits.takes_whole)
         self._charge_start = self.meter.computed if has_hooks else self.meter.transferred
         self._dropped_errors: set[str] = set()  # The types of exception that have been logged.

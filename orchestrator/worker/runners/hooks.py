@@ -93,6 +93,8 @@ class InputHooks:
 
 def is_true(hook: str, verdict: Any) -> bool:
     """What `when` or `until` has answered. A `Drop` or a coroutine would always count as true."""
+    if type(verdict) is bool:
+        return verdict
     if type(verdict) is Drop:
         raise TypeError(f"`{hook}` must return true or false. Return the Drop from a stage.")
     if inspect.iscoroutine(verdict):

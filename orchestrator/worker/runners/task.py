@@ -15,6 +15,7 @@ from orchestrator.connectors.arena import Arena, Lease
 from orchestrator.connectors.reader import Leases, ListOutput, read, unpack
 from orchestrator.errors import InvalidRequest, suggest
 from orchestrator.wire import messages as m
+from orchestrator.wire.codec import decode
 from orchestrator.wire.values import Output
 from orchestrator.worker.request import Request
 
@@ -78,7 +79,8 @@ class WorkerRequest(Request):
 
     @cached_property
     def prompt(self) -> dict[str, Any]:  # type: ignore[override]
-        prompt = unpack(self._run.prompt, self._leases)
+        sent = self._message.prompt
+        prompt = decode(sent, ()) if isinstance(sent, bytes) else unpack(sent, self._leases)
         return prompt if isinstance(prompt, dict) else {"prompt": prompt}
 
     @cached_property
