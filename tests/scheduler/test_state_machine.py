@@ -1,7 +1,7 @@
 """The scheduler on random graphs, with loops, drops and tiny limits, through every mishap.
 
-In CI the examples are always the same ones, so that it has no flakes. Elsewhere each run draws new
-ones; a failure prints its `--hypothesis-seed`. OMNI_RUN_EXAMPLES sets how many there are.
+In CI the seeds are fixed. Elsewhere each run draws new ones, and a failure prints its own, to give
+as OMNI_RUN_SEED. OMNI_RUN_EXAMPLES sets the number of examples.
 """
 
 import gc
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from hypothesis.stateful import run_state_machine_as_test as run_machine
@@ -352,10 +352,10 @@ class Simulation(RuleBasedStateMachine):
             for _ in range(4):
                 worker.step(fail=True)
 
-    @rule(seed=st.integers(0, 2**32))
-    def flurry(self, seed):
+    @rule(entropy=st.integers(0, 2**32))
+    def flurry(self, entropy):
         """Many steps for one draw, since it is the drawing that takes the time."""
-        rng = random.Random(seed)
+        rng = random.Random(entropy)
 
         def pick():
             return rng.randrange(1000)
@@ -599,21 +599,33 @@ def test_every_request_ends_once_and_nothing_leaks_or_deadlocks(machine, monkeyp
     options = settings(
         max_examples=examples,
         stateful_step_count=30,
-        derandomize=bool(os.environ.get("CI")),
         deadline=None,
         database=None,
         phases=[Phase.generate],  # Shrinking these takes minutes.
         suppress_health_check=list(HealthCheck),
     )
+    first = int(os.environ.get("OMNI_RUN_SEED", 0 if os.getenv("CI") else random.getrandbits(32)))
+    print(f"OMNI_RUN_SEED={first}")
     gc.disable()  # A slot must come back without the collector's help.
     try:
-        run_machine(machine, settings=options)
+        for number in range(first, first + 6):  # By chance, one seed may miss a rare case.
+            run_machine(seed(number)(lambda: machine()), settings=options)
+            if not (missed := too_rare(machine, examples)):
+                break
     finally:
         gc.enable()
+    assert not missed, "the run met these too rarely to mean much"
+
+
+def too_rare(machine, examples):
     codes = {"aborted", "overloaded", "session_lost", "stage_error", "timeout", "worker_died"}
-    assert set(ENDINGS) == {"ok", "dropped", "loop_limit", *codes}
-    assert ENDINGS["ok"] > examples, "too few requests got through for the run to mean much"
-    assert SEEN["replaced by default"] > examples / 5, "too few stayed in an aborted request"
-    assert SEEN["batched"] > examples or not machine.lines, "too few were batched"
-    assert SEEN["looped"] > examples / 10, "too few got through a loop's later rounds"
-    assert SEEN["batched again"] or not machine.lines, "no batch went round a loop"
+    assert set(ENDINGS) <= {"ok", "dropped", "loop_limit", *codes}
+    met = {
+        "every ending": len(ENDINGS) == len(codes) + 3,
+        "requests that got through": ENDINGS["ok"] > examples,
+        "workers that stayed in an aborted request": SEEN["replaced by default"] > examples / 5,
+        "batches": SEEN["batched"] > examples or not machine.lines,
+        "later rounds of a loop": SEEN["looped"] > examples / 10,
+        "batches that went round a loop": SEEN["batched again"] or not machine.lines,
+    }
+    return [what for what, often_enough in met.items() if not often_enough]
