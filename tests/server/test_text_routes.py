@@ -60,6 +60,13 @@ def test_chat_answers_with_usage_and_runs_only_what_text_needs(server, client):
     assert (answer.model, choice.message.audio, spoken()) == ("voice", None, before)
 
 
+def test_the_items_of_a_for_each_add_up():
+    first = {"prompt_token_ids": [1, 2], "token_ids": [3], "finish_reason": "length"}
+    meta = {"items": [first, {"token_ids": [4, 5], "finish_reason": "stop"}]}
+    assert usage([meta], 1) == {"prompt_tokens": 2, "completion_tokens": 3, "total_tokens": 5}
+    assert finish_reason(meta) == "length"
+
+
 def test_counts_that_are_not_counts_leave_usage_at_zero():
     metas = [{"token_ids": None, "prompt_tokens": "many"}, {"usage": {"completion_tokens": 2}}]
     assert usage(metas, 1) == {"prompt_tokens": 0, "completion_tokens": 2, "total_tokens": 2}

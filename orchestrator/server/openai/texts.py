@@ -64,6 +64,8 @@ def envelope(prefix: str, kind: str, model: str) -> dict[str, Any]:
 
 
 def finish_reason(meta: Meta) -> str:
+    if any(item.get("finish_reason") == "length" for item in _items(meta)):
+        return "length"
     reason = meta.get("finish_reason")
     return reason if isinstance(reason, str) and reason in _REASONS else "stop"
 
@@ -77,12 +79,20 @@ def usage(metas: Sequence[Meta], copies: int) -> dict[str, int]:
 
 def _count(meta: Meta, name: str, tokens: str) -> int:
     """A user's stage may put anything under these keys, which must not fail its answer."""
+    if counted := sum(_count(item, name, tokens) for item in _items(meta)):
+        return counted
     stated = meta["usage"] if isinstance(meta.get("usage"), dict) else meta
     if isinstance(count := stated.get(name), Integral):
         return int(count)
     with suppress(TypeError):
         return len(meta.get(tokens, ()))
     return 0
+
+
+def _items(meta: Meta) -> list[Meta]:
+    """The meta of each item, if the answer is a `for_each` stage's."""
+    items = meta.get("items")
+    return [each for each in items if isinstance(each, dict)] if isinstance(items, list) else []
 
 
 def logprobs(meta: Meta, top: int) -> Iterator[dict[str, Any]]:
