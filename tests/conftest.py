@@ -5,7 +5,7 @@ import signal
 import pytest
 import yaml
 
-from orchestrator import AsyncOmni, Omni
+from orchestrator import AsyncOmni, Omni, redaction
 from support import STAGES, assert_sound
 from support.fixtures import life, script, start_shared  # noqa: F401
 
@@ -45,6 +45,13 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forget_secrets():
+    """A process hides every secret that it has met, so one file's would garble another's errors."""
+    yield
+    redaction._known, redaction._searched_environment = {}, {}
 
 
 @pytest.fixture

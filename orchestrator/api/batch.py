@@ -57,7 +57,7 @@ class PromptRunner:
         self._events = EventQueue()
         source = RequestSource(engine)
         self._call = GenerateCall(source, self._events.put, None, modalities, timeout)
-        self._conversations: dict[int, Conversation] = {}  # By the prompt's index, as is the next.
+        self._conversations: dict[int, Conversation] = {}  # By the prompt's index.
         self._outputs: dict[int, list[OmniRequestOutput]] = {}  # Of requests still in flight.
 
     def run(self, prompts: Iterable[Any]) -> Generator[FinishedPrompts, None, None]:

@@ -79,7 +79,7 @@ class AsyncRunner(Runner):
         self._inbox = ThreadedInbox(channel)
         super().__init__(stage, traits, load, hooks, self._inbox, worker_id)
         self._inline = inline
-        self._jobs: dict[int, _Job] = {}  # By attempt id, as is the next.
+        self._jobs: dict[int, _Job] = {}  # By attempt id.
         self._cancelled: dict[int, _Job] = {}  # Those that have yet to end, oldest first.
         self._services: set[asyncio.Task[None]] = set()
         self._in_rpcs = False

@@ -172,7 +172,12 @@ def test_a_wrong_default_parameter_fails_the_start_and_not_each_request(refused)
         ("Mine = 3", ConfigError, "not a function"),
         ("class Mine: pass", ConfigError, "Stage"),
         ("from orchestrator import Stage\nclass Mine(Stage): pass", ConfigError, "process"),
-        ("async def Mine(x): return x", ConfigError, "async"),
+        (
+            "from orchestrator import Stage\nclass Mine(Stage):\n"
+            "    async def process_batch(self, requests): pass",
+            ConfigError,
+            "async",
+        ),
         ("def Mine(x, size): return x", ConfigError, "size"),
         ("import sys\nsys.exit('usage: mine.py FILE')", StartupError, "usage: mine.py FILE"),
     ],
